@@ -1,0 +1,53 @@
+"""Train reinforcement-learning agents as fast as your simulator and machine allow."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outpace.agent import Agent, load
+    from outpace.callback import Update
+    from outpace.config.schema import settings
+    from outpace.evaluation import Evaluation, evaluate
+    from outpace.run.summary import Run
+    from outpace.training import resume, train
+    from outpace_worker.errors import OutpaceError, UsageError
+
+__all__ = [
+    "Agent",
+    "Evaluation",
+    "OutpaceError",
+    "Run",
+    "Update",
+    "UsageError",
+    "evaluate",
+    "load",
+    "resume",
+    "settings",
+    "train",
+]
+
+# Imported on first use, so that `outpace --help` does not wait for Numba.
+_HOMES = {
+    "outpace.agent": ("Agent", "load"),
+    "outpace.callback": ("Update",),
+    "outpace.config.schema": ("settings",),
+    "outpace.evaluation": ("Evaluation", "evaluate"),
+    "outpace.run.summary": ("Run",),
+    "outpace.training": ("resume", "train"),
+    "outpace_worker.errors": ("OutpaceError", "UsageError"),
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(home), name)
+        raise AttributeError(f"module 'outpace' has no attribute {name!r}")

@@ -1,0 +1,134 @@
+"""A trained policy, loaded from a run, that takes raw observations and gives the env's actions."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outpace.backends import make_policy
+from outpace.bounds import Bounds
+from outpace.config import stored
+from outpace.config.schema import parse
+from outpace.policies.contract import Network, Policy, Snapshot
+from outpace.rollout import Rollout
+from outpace.run.folder import RunFolder
+from outpace_worker import names
+from outpace_worker.actions import each_decoder
+from outpace_worker.errors import EnvError, UsageError
+from outpace_worker.observations import ObservationWriter
+
+
+class Agent:
+    """What `outpace.load` returns. It follows one episode at a time, on the CPU."""
+
+    def __init__(self, network: Network, snapshot: Snapshot, settings: dict[str, Any]) -> None:
+        spec = network.spec
+        self._network, self._snapshot, self._settings = network, snapshot, settings
+        self._policy = greedy_policy(network, snapshot, streams=1)
+        self._bounds = Bounds(spec)
+        self._decode = each_decoder(spec)
+        # A ring of frames. One row is spare, so that `value` can look without disturbing them.
+        self._frames = Rollout(spec, spec.frame_stack + 1, masked=True)
+        writer = ObservationWriter(spec)
+        rows = range(spec.frame_stack + 1)
+        self._write = [writer.to_row(self._frames.observations, row) for row in rows]
+        self._last: int | None = None
+
+    def reset(self) -> None:
+        """Begin a new episode: forget the stacked frames."""
+        self._last = None
+
+    def act(self, observation: Any, *, mask: Any = None) -> Any:
+        """The likeliest action. `mask` is true for each allowed choice, branch after branch."""
+        row = self._stage(observation)
+        self._frames.masks[row] = True if mask is None else self._checked(mask)
+        self._last = row
+        return self._decode(self._policy.act(self._frames, row, row + 1))[0]
+
+    def value(self, observation: Any) -> float:
+        """The discounted return that the critic expects from here, in the env's reward units."""
+        row, last = self._stage(observation), self._last
+        arrays = self._frames.observations.arrays
+        if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
+            row = last  # Asked after `act`, about the same observation: it is stacked already.
+        mean, std = self._snapshot.normalizer.return_scale
+        return mean + std * float(self._policy.values(self._frames, row, row + 1)[0])
+
+    def _stage(self, observation: Any) -> int:
+        row = 0 if self._last is None else (self._last + 1) % len(self._write)
+        try:
+            self._write[row](observation)
+            self._bounds.check(self._frames.observations.vector[row])
+        except EnvError as error:
+            raise UsageError(error.problem) from None
+        self._frames.table["previous"][row] = row if self._last is None else self._last
+        return row
+
+    def _checked(self, mask: Any) -> Any:
+        branches = self._network.spec.branches
+        allowed = np.concatenate([np.ravel(part) for part in mask]).astype(bool)
+        if len(allowed) != sum(branches):
+            raise UsageError(
+                f"mask needs {sum(branches)} values, one a choice, not {len(allowed)}."
+            )
+        if not all(part.any() for part in np.split(allowed, np.cumsum(branches)[:-1])):
+            raise UsageError("mask forbids every choice of an action. Allow at least one.")
+        return allowed
+
+
+def load(
+    run: str | os.PathLike[str], *, checkpoint: str | int = "latest", encoder: Any = None
+) -> Agent:
+    """The policy of a run, at its "latest" or "best" checkpoint or at a step.
+
+    It unpickles nothing and runs no code from the folder. A run with its own encoder class gets
+    it from where the config says, or from `encoder`.
+    """
+    folder = RunFolder(run)
+    settings = folder.settings()
+    saved = folder.checkpoints.pick(checkpoint)
+    shaping = parse(saved.shaping)
+    if shaping["encoder"] is None and encoder is not None:
+        raise UsageError("This run was trained with no encoder of its own. Leave encoder out.")
+    if isinstance(encoder, str):
+        encoder = names.load(encoder, "encoder")
+    elif shaping["encoder"] is not None and encoder is None:
+        encoder = _named_encoder(settings.get("encoder") or shaping["encoder"], folder.path)
+    network = Network(saved.snapshot.normalizer.spec, shaping["hidden"], encoder)
+    return Agent(network, saved.snapshot, settings | shaping)
+
+
+def greedy_policy(network: Network, snapshot: Snapshot, streams: int) -> Policy:
+    policy = make_policy(network, "compiled" if network.is_plain else "torch", "cpu", streams, None)
+    policy.load(snapshot)
+    return policy
+
+
+def _named_encoder(name: str, folder: Path) -> Any:
+    """A run folder may come from a stranger, so what it names must be a class from outside it."""
+    import torch
+
+    stored.require_code({"encoder": name}, ("encoder",))
+    by_hand = f"If you trust it, pass it yourself: outpace.load(run, encoder={name!r})."
+    place = names.split(name)[0]
+    files = [os.path.expanduser(place)]
+    if not names.is_file(place):
+        top = importlib.machinery.PathFinder.find_spec(
+            place.split(".")[0], [*sys.path, os.getcwd()]
+        )
+        inner = place.split(".")[1:]
+        roots = top.submodule_search_locations or [] if top else []
+        files = (
+            [top.origin or ""] if top and not roots else [os.path.join(r, *inner) for r in roots]
+        )
+    if any(Path(file).resolve().is_relative_to(folder.resolve()) for file in files):
+        raise UsageError(f"The run's encoder is code inside its own folder. {by_hand}")
+    found = names.load(name, "encoder")
+    if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
+        raise UsageError(f"The run's encoder is not a torch.nn.Module class. {by_hand}")
+    return found

@@ -1,0 +1,44 @@
+"""When a run stops, and how far along it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from outpace.config.schema import Config
+from outpace.run.progress import WINDOW, Progress
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits on the run's totals."""
+
+    steps: float
+    seconds: float
+    until_return: float
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], progress: Progress) -> Budget:
+        """Time is the run's whole budget when there are no steps, and else one sitting's."""
+        steps, time, until_return = map(settings.get, ("steps", "time", "until_return"))
+        seconds = (time or math.inf) + (progress.seconds if steps else 0)
+        return cls(steps or math.inf, seconds, math.inf if until_return is None else until_return)
+
+    def has_return(self, progress: Progress) -> bool:
+        return progress.episodes >= WINDOW and (progress.mean_return or 0) >= self.until_return
+
+    def spent(self, progress: Progress) -> str | None:
+        if self.has_return(progress):
+            return "return"
+        if progress.steps >= self.steps:
+            return "steps"
+        return "time" if progress.seconds >= self.seconds else None
+
+    def rate_scale(self, config: Config, progress: Progress) -> float:
+        if config.lr_schedule == "constant":
+            return 1.0
+        if config.steps or config.deterministic:  # Which takes nothing from a clock.
+            return 1 - progress.steps / self.steps
+        return 1 - progress.seconds / self.seconds

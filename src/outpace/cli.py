@@ -1,0 +1,157 @@
+"""The `outpace` command. Values stay text here: `config` parses them, as it does a file's."""
+
+from time import perf_counter
+
+_LAUNCHED = perf_counter()  # Before the imports, which are part of the wait.
+
+import shutil  # noqa: E402
+import textwrap  # noqa: E402
+from json import dumps  # noqa: E402
+from typing import Annotated, Any  # noqa: E402
+
+import typer  # noqa: E402
+
+from outpace.console import conclude  # noqa: E402
+
+app = typer.Typer(
+    help="Train reinforcement-learning agents as fast as your simulator and machine allow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(name: str, value: str, meaning: str) -> Any:
+    return typer.Option(name, metavar=value, help=meaning, show_default=False)
+
+
+Text = str | None
+Texts = list[str] | None
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
+Env = Annotated[Text, typer.Argument(metavar="ENV", help="An id, file.py:Name or module:Name.")]
+EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the env. Repeatable.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Algo = Annotated[Text, _option("--algo", "NAME", "The algorithm: ppo.")]
+
+
+@app.command()
+def train(
+    env: Env = None,
+    algo: Algo = None,
+    steps: Annotated[Text, _option("--steps", "N", "Stop after N steps: 50000, 50k, 2M.")] = None,
+    time: Annotated[Text, _option("--time", "T", "Stop after this long: 90s, 10m, 2h.")] = None,
+    until_return: Annotated[
+        Text, _option("--until-return", "R", "Stop when the last 100 episodes average R.")
+    ] = None,
+    envs: Annotated[Text, _option("--envs", "N", "Copies of the env.")] = None,
+    plan: Annotated[Text, _option("--plan", "KIND", "auto or inline.")] = None,
+    device: Annotated[Text, _option("--device", "NAME", "auto, cpu, cuda:N or mps.")] = None,
+    seed: Annotated[Text, _option("--seed", "S", "Random if not given.")] = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="The same seed gives the same weights.")
+    ] = False,
+    env_arg: EnvArg = None,
+    pairs: Annotated[
+        Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")
+    ] = None,
+    config: Annotated[Text, _option("--config", "FILE", "Settings in YAML.")] = None,
+    init_from: Annotated[
+        Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
+    ] = None,
+    out: Annotated[Text, _option("--out", "DIR", "The run's folder; else under runs/.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Start, go on, or exit if done: for requeued jobs.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Train a policy on ENV."""
+    options = {"env": env, "algo": algo, "steps": steps, "time": time, "until_return": until_return}
+    options |= {"envs": envs, "plan": plan, "device": device, "seed": seed, "init_from": init_from}
+    options["deterministic"] = "true" if deterministic else None
+
+    def work() -> Any:
+        from outpace import display, training
+
+        with display.showing():
+            given = training.gather(config, pairs, env_arg, options)
+            return training.start(given, out, resume, _LAUNCHED)
+
+    conclude(work, json)
+
+
+@app.command()
+def resume(
+    run: RunPath,
+    steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
+    time: Annotated[Text, _option("--time", "T", "How long to train in this sitting.")] = None,
+    json: Json = False,
+) -> None:
+    """Go on from a run's last whole checkpoint."""
+
+    def work() -> Any:
+        from outpace import display, training
+
+        with display.showing():
+            given = training.gather(None, None, None, {"steps": steps, "time": time})
+            return training.go_on(run, given, _LAUNCHED)
+
+    conclude(work, json)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunPath,
+    env: Env = None,
+    env_arg: EnvArg = None,
+    checkpoint: Annotated[
+        str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
+    ] = "latest",
+    episodes: Annotated[Text, _option("--episodes", "N", "10 if not given.")] = None,
+    seed: Annotated[Text, _option("--seed", "S", "0 if not given.")] = None,
+    max_steps: Annotated[
+        Text, _option("--max-steps", "N", "Cut an episode here; 30,000 if not given.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Play episodes with a run's policy, on its own env or on ENV."""
+    options = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+
+    def work() -> Any:
+        from outpace import evaluation
+
+        given = {key: value for key, value in options.items() if value is not None}
+        return evaluation.evaluate(run, env, env_arg=env_arg, checkpoint=checkpoint, **given)
+
+    conclude(work, json)
+
+
+@app.command()
+def settings(algo: Algo = None, json: Json = False) -> None:
+    """List every setting, with its default and its meaning."""
+    conclude(lambda: _SettingsTable(algo or "ppo"), json)
+
+
+class _SettingsTable:
+    def __init__(self, algo: str) -> None:
+        from outpace.config import schema
+
+        self._rows = schema.settings(algo)
+
+    def to_json(self) -> str:
+        rows = {
+            key: {"default": default, "meaning": meaning} for key, default, meaning in self._rows
+        }
+        return dumps(rows, indent=2)
+
+    def __str__(self) -> str:
+        width = max(shutil.get_terminal_size((120, 0)).columns, 60)
+        return "\n".join(
+            textwrap.fill(f"{key:<19}{default:<12} {meaning}", width, subsequent_indent=" " * 32)
+            for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
+        )
+
+
+def main() -> None:
+    app(prog_name="outpace")

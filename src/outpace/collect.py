@@ -1,0 +1,237 @@
+"""Let a policy drive a pool, and write down what happens. It knows no algorithm or simulator."""
+
+from __future__ import annotations
+
+import math
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from outpace.bounds import Bounds
+from outpace.jit import Array, helper, kernel
+from outpace.policies.contract import Policy
+from outpace.pool import Pool
+from outpace.rollout import NO_ROW, Rollout
+from outpace_worker.errors import EnvError
+from outpace_worker.observations import not_finite
+from outpace_worker.slots import ENDED, READY, TERMINATED, TRUNCATED
+
+_STREAM = np.dtype(
+    [
+        ("head", np.int64),  # The row whose action is awaited or in flight.
+        ("steps", np.int64),
+        ("length", np.int64),  # These two are of the episode under way,
+        ("reward", np.float64),
+        ("last_length", np.int64),  # and these of the one before.
+        ("last_reward", np.float64),
+    ]
+)
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Episode(NamedTuple):
+    stream: int
+    reward: float
+    length: int
+    info: dict[str, float]
+
+
+def rows_needed(steps: int, streams: int, frame_stack: int, endings: int) -> int:
+    """Room for the steps, their endings, rows kept from before, and one last full report."""
+    return steps + endings + streams * (frame_stack + 4)
+
+
+class Collector:
+    def __init__(self, pool: Pool, policy: Policy, capacity: int) -> None:
+        self.policy = policy
+        self.halt = False  # Set it, even from a signal handler, to end a rollout early.
+        self.steps = 0
+        self.env_seconds = 0.0
+        self._pool = pool
+        self._rollout = Rollout(pool.spec, capacity)
+        self._bounds = Bounds(pool.spec)
+        self._streams = np.zeros(len(pool.slots.status), _STREAM)
+        self._episodes: list[Episode] = []
+        # The last `_waiting` rows need an action, and belong to the first of these streams.
+        self._waiting = 0
+        self._waiting_ids = np.zeros(len(self._streams), np.int64)
+
+    def under_way(self) -> tuple[Array, Array]:
+        """Live views of the length and the return of each stream's unfinished episode."""
+        return self._streams["length"], self._streams["reward"]
+
+    def reset(self, seed: int) -> None:
+        """Start every stream afresh. Episodes under way are dropped."""
+        self._streams["head"] = NO_ROW
+        self._rollout.size = 0
+        try:
+            self._record(self._pool.reset(seed))
+        except EnvError as error:
+            error.when = ", at its first reset"
+            raise
+
+    def collect(self, steps: int, deadline: float = math.inf) -> Rollout:
+        """At least `steps` steps, unless halted, late or out of room. Valid until the next call."""
+        rollout, pool, act = self._rollout, self._pool, self.policy.act
+        self._carry_over()
+        goal = self.steps + steps
+        full = len(rollout.table) - 2 * len(self._streams)
+        now = perf_counter()
+        try:
+            while self.steps < goal and now < deadline and rollout.size <= full and not self.halt:
+                actions = act(rollout, rollout.size - self._waiting, rollout.size)
+                sent = perf_counter()
+                pool.send(self._waiting_ids[: self._waiting], actions)
+                ids = pool.recv(1, deadline)
+                now = perf_counter()
+                self.env_seconds += now - sent
+                self._record(ids)
+        except EnvError as error:
+            error.when = self._position(error.copy)
+            raise
+        return rollout
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def _record(self, ids: Array) -> None:
+        slots, rollout, first = self._pool.slots, self._rollout, self._rollout.size
+        steps, endings, self._waiting = _append_reports(
+            ids,
+            slots.status,
+            slots.reward,
+            slots.current.vector,
+            slots.final.vector,
+            self._bounds.limits,
+            self._streams,
+            self._waiting_ids,
+            rollout.table,
+            rollout.observations.vector,
+            first,
+        )
+        if steps < 0:
+            self._examine(ids)
+            return self._record(ids)
+        self.steps += steps
+        rollout.size = first + endings + self._waiting
+        if endings:
+            ended = rollout.table["stream"][first : first + endings]
+            for images, final in zip(rollout.observations.images, slots.final.images, strict=True):
+                images[first : first + endings] = final[ended]
+            for stream in ended.tolist():
+                *_, length, reward = self._streams[stream].item()
+                self._episodes.append(Episode(stream, reward, length, slots.final_info[stream]))
+        if slots.current.images:
+            ready = self._waiting_ids[: self._waiting]
+            for images, new in zip(rollout.observations.images, slots.current.images, strict=True):
+                images[first + endings : rollout.size] = new[ready]
+        return None
+
+    def _examine(self, ids: Array) -> None:
+        """Raise, or warn and widen the bounds, for the values that the kernel refused."""
+        slots = self._pool.slots
+        for stream in ids.tolist():
+            if self._streams["head"][stream] != NO_ROW and not abs(slots.reward[stream]) < _LARGEST:
+                raise EnvError(not_finite("the reward", slots.reward[stream]), stream)
+            if slots.status[stream] & ENDED:
+                self._bounds.check(slots.final.vector[stream], stream)
+            if slots.status[stream] & READY:
+                self._bounds.check(slots.current.vector[stream], stream)
+
+    def _carry_over(self) -> None:
+        """Begin the next rollout with each stream's last row, whose action may be in flight."""
+        heads = self._streams["head"]
+        live = np.flatnonzero(heads != NO_ROW)
+        live = live[np.argsort(heads[live])]  # So the rows that wait for an action stay last.
+        self._rollout.keep(heads[live])
+        heads[live] = np.arange(self._rollout.size - len(live), self._rollout.size)
+
+    def _position(self, stream: int | None) -> str:
+        if stream is None:
+            return f", at about step {self._streams['steps'].max() + 1} of its copies"
+        steps, length = (self._streams[name][stream] + 1 for name in ("steps", "length"))
+        return f", at its step {steps} (step {length} of the episode)"
+
+
+@kernel
+def _append_reports(
+    ids: Array,
+    status: Array,
+    rewards: Array,
+    current: Array,
+    final: Array,
+    limits: Array,
+    streams: Array,
+    waiting_ids: Array,
+    table: Array,
+    vectors: Array,
+    size: int,
+) -> tuple[int, int, int]:
+    """Append the final observations, then those that need an action, and link each to its stream.
+
+    Returns the number of steps, endings and waiting rows. If any value is out of bounds, nothing
+    is written and the steps are -1.
+    """
+    steps = endings = waiting = 0
+    for i in ids:
+        stepped = streams[i]["head"] != NO_ROW
+        if (
+            (stepped and not abs(rewards[i]) < _LARGEST)
+            or (status[i] & ENDED and not _within(final, i, limits))
+            or (status[i] & READY and not _within(current, i, limits))
+        ):
+            return -1, 0, 0
+        steps += stepped
+        endings += stepped and (status[i] & ENDED) != 0
+    final_row = size
+    for i in ids:
+        stream = streams[i]
+        head = stream["head"]
+        if head != NO_ROW:
+            table[head]["reward"] = rewards[i]
+            stream["steps"] += 1
+            stream["length"] += 1
+            stream["reward"] += rewards[i]
+            if status[i] & ENDED:
+                table[head]["terminated"] = (status[i] & TERMINATED) != 0
+                table[head]["truncated"] = (status[i] & TRUNCATED) != 0
+                _write_row(table, vectors, final_row, i, head, final)
+                final_row += 1
+                stream["last_length"], stream["last_reward"] = stream["length"], stream["reward"]
+                head = NO_ROW
+        if head == NO_ROW:
+            stream["length"], stream["reward"] = 0, 0.0
+        if status[i] & READY:
+            row = size + endings + waiting
+            _write_row(table, vectors, row, i, head, current)
+            head = row
+            waiting_ids[waiting] = i
+            waiting += 1
+        stream["head"] = head
+    return steps, endings, waiting
+
+
+@helper
+def _within(source: Array, stream: int, limits: Array) -> bool:
+    inside = True
+    for j in range(source.shape[1]):
+        inside &= (limits[0, j] <= source[stream, j]) & (source[stream, j] <= limits[1, j])
+    return inside
+
+
+@helper
+def _write_row(
+    table: Array, vectors: Array, row: int, stream: int, before: int, source: Array
+) -> None:
+    new = table[row]
+    new["stream"], new["successor"] = stream, NO_ROW
+    new["reward"], new["weight"] = 0.0, 1.0
+    new["terminated"], new["truncated"], new["start"] = False, False, before == NO_ROW
+    new["previous"] = row if before == NO_ROW else before
+    if before != NO_ROW:
+        table[before]["successor"] = row
+    for j in range(source.shape[1]):
+        vectors[row, j] = source[stream, j]

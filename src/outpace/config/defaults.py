@@ -1,0 +1,64 @@
+"""Fill in what the user left unset, from the env's spaces and never from its name."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any
+
+from outpace.config.schema import Config
+from outpace_worker import atari
+from outpace_worker.errors import UsageError
+from outpace_worker.spec import Spec
+
+_STEPS = 1_000_000
+
+
+def before_launch(given: dict[str, Any], is_atari: bool) -> dict[str, Any]:
+    """The settings, with all that is needed to start the first env."""
+    defaults = {"seed": secrets.randbelow(2**31), "env_args": {}, "action_repeat": 1}
+    defaults |= {"frame_stack": 1, "image_size": None, "max_episode_steps": None}
+    if is_atari:
+        defaults |= {"action_repeat": atari.ACTION_REPEAT, "frame_stack": atari.FRAME_STACK}
+        defaults |= {"image_size": atari.IMAGE_SIZE, "reward_clip": atari.REWARD_CLIP}
+    settings = defaults | given
+    if all(settings.get(limit) is None for limit in ("steps", "time", "until_return")):
+        settings["steps"] = _STEPS
+    return settings
+
+
+def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config:
+    settings = _for_spaces(spec) | given
+    most = given.get("max_copies")
+    if fixed_envs is not None:
+        if given.get("envs", fixed_envs) != fixed_envs:
+            raise UsageError(
+                f"envs is {given['envs']}, but this env comes ready-made as {fixed_envs}. "
+                "Leave envs unset, or give a function that makes one single env."
+            )
+        settings["envs"] = fixed_envs
+    elif "envs" not in given:
+        settings["envs"] = min(
+            settings["envs"], settings["rollout_steps"], most or settings["envs"]
+        )
+    if most and settings["envs"] > most:
+        raise UsageError(f"{settings['envs']} envs is more than max_copies={most}. Change one.")
+    if "rollout_steps" not in given:
+        least = max(16 * settings["envs"], given.get("minibatch", 0))
+        settings["rollout_steps"] = max(settings["rollout_steps"], least)
+    if "minibatch" not in given:
+        settings["minibatch"] = min(settings["minibatch"], settings["rollout_steps"])
+    elif settings["minibatch"] > settings["rollout_steps"]:
+        raise UsageError(
+            f"minibatch={settings['minibatch']} is more than rollout_steps="
+            f"{settings['rollout_steps']}, which counts the steps of all envs together. Change one."
+        )
+    return Config(**settings)
+
+
+def _for_spaces(spec: Spec) -> dict[str, Any]:
+    settings = {"envs": 8, "hidden": (64, 64), "learning_rate": 2e-3, "entropy": 0.0}
+    settings |= {"rollout_steps": 512, "minibatch": 256, "epochs": 4}
+    if spec.images:
+        settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
+        settings |= {"rollout_steps": 1024, "entropy": 0.0 if spec.continuous_size else 0.01}
+    return settings

@@ -1,0 +1,119 @@
+"""Read and write YAML as people mean it: 3e-4 is a number, and 010 and 12:30 are not tricks."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from outpace_worker.errors import UsageError
+
+_TAG = "tag:yaml.org,2002:"
+_NUMBERS = {
+    "int": r"[-+]?(0|[1-9][0-9_]*)$",
+    "float": r"[-+]?((\d[\d_]*\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)$|\.nan$",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value!r} is set twice; keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, rule) for tag, rule in rules if not tag.endswith(("int", "float", "timestamp"))]
+    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _name, _pattern in _NUMBERS.items():
+    # The dumper learns them too, so that it quotes text that would read back as a number.
+    for _side in (_Loader, _Dumper):
+        _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))  # type: ignore[no-untyped-call]
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        data = yaml.load(_decode(path.read_bytes()), _Loader)
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError):
+        raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
+    if not isinstance(data, dict | None):
+        raise UsageError(
+            f"{path} must hold lines of the form `key: value`, a space after the colon."
+        )
+    return {str(key): value for key, value in (data or {}).items()}
+
+
+def dump(data: Mapping[str, Any]) -> str:
+    return yaml.dump(dict(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def can_dump(value: Any) -> bool:
+    try:
+        dump({"value": value})
+    except yaml.YAMLError:
+        return False
+    return True
+
+
+def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[str, Any]:
+    """A mapping as it is, or KEY=VALUE texts with each value read as YAML."""
+    if given is None or isinstance(given, Mapping):
+        return dict(given or {})
+    result = {}
+    for text in [given] if isinstance(given, str) else given:
+        key, equals, value = text.partition("=")
+        if not (equals and key.strip()):
+            raise UsageError(f"{option} takes KEY=VALUE, not {text!r}.")
+        result[key.strip()] = _value_of(value)
+    return result
+
+
+def _value_of(text: str) -> Any:
+    if text.strip() == "None":
+        return None
+    try:
+        value = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError):
+        return text
+    if text.lstrip()[:1] in ("[", "{", "'", '"'):
+        return value
+    # Outside brackets and quotes, text such as "a: b" or "run #3" stays as it was typed.
+    is_simple = isinstance(value, bool | int | float) or text.strip() in ("null", "~")
+    return value if is_simple and "#" not in text else text
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:  # Older Windows editors.
+            text = data.decode("cp1252")
+    # Editors and web pages leave these, and YAML refuses or misreads them.
+    text = re.sub(r"(?m)^[ \t\xa0]+|:[\t\xa0]+|[\t\xa0]+(?=\r?$| *#)", _plain_spaces, text)
+    return text.rstrip("\x1a")
+
+
+def _plain_spaces(match: re.Match[str]) -> str:
+    return match[0].replace("\t", "    ").replace("\xa0", " ")

@@ -1,0 +1,69 @@
+"""A run's `config.yaml`. Code is stored by name, where it has a name that finds it again."""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from outpace.config import files
+from outpace.config.schema import FORMAT, Config, parse
+from outpace_worker import names
+from outpace_worker.errors import UsageError
+
+CODE_KEYS = ("env", "encoder", "callback")
+UNNAMED = "<given from Python>"
+
+
+def read(path: Path) -> dict[str, Any]:
+    return parse(files.read(path), f" in {path}")
+
+
+def text(config: Config) -> str:
+    data = (
+        {"format": FORMAT} | vars(config) | {key: name_of(vars(config)[key]) for key in CODE_KEYS}
+    )
+    if not files.can_dump(config.env_args):
+        data |= {"env": UNNAMED, "env_args": {}}
+    return files.dump(data)
+
+
+def shaping(config: Config) -> dict[str, Any]:
+    """The settings that a policy's weights only make sense with."""
+    keys = ("hidden", "normalize", "frame_stack", "image_size", "action_repeat")
+    return {key: vars(config)[key] for key in keys} | {"encoder": name_of(config.encoder)}
+
+
+def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
+    """Whether a setting is what the run stored, as far as a file can tell."""
+    if key in CODE_KEYS:
+        return UNNAMED in (name_of(value), saved.get(key)) or name_of(value) == saved.get(key)
+    if key == "env_args":  # As text, since YAML turns a tuple into a list.
+        as_text = (files.dump(dict(sorted(args.items()))) for args in (value, saved.get(key, {})))
+        return not value or not files.can_dump(value) or len(set(as_text)) == 1
+    return bool(value == saved.get(key))
+
+
+def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) -> None:
+    for key in keys:
+        if isinstance(settings.get(key), str) and settings[key] == UNNAMED:
+            raise UsageError(
+                f"This run's {key} was a Python object that no file can name. Pass it again as "
+                f"{key}=... from Python, or name it as file.py:Name in the run's config.yaml."
+            )
+
+
+def name_of(code: Any) -> str | None:
+    if code is None or isinstance(code, str):
+        return code and names.absolute(code)
+    module = sys.modules.get(getattr(code, "__module__", ""))
+    attribute = getattr(code, "__qualname__", "")
+    # Importing a script by name would run it again, training and all.
+    if module is None or module.__name__ == "__main__" or vars(module).get(attribute) is not code:
+        return UNNAMED
+    file = getattr(module, "__file__", None)
+    if not file:
+        return UNNAMED
+    is_installed = Path(file).is_relative_to(sysconfig.get_path("purelib"))
+    return f"{module.__name__ if is_installed or not names.is_file(file) else file}:{attribute}"

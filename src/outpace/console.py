@@ -1,0 +1,58 @@
+"""How a command's result or failure reaches the shell."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, Protocol, TextIO
+
+from outpace_worker.errors import OutpaceError, UsageError
+
+_PACKAGES = tuple(
+    str(Path(__file__).parents[1] / name) + os.sep for name in ("outpace", "outpace_worker")
+)
+
+
+class Result(Protocol):
+    def to_json(self) -> str: ...
+
+
+def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
+    """Do the work, print what came of it, and exit with the status that says so."""
+    output = _reserve_stdout() if as_json else sys.stdout
+    try:
+        result = work()
+    except KeyboardInterrupt:
+        problem, status = "Interrupted.", 130
+    except OutpaceError as error:
+        if error.__cause__ is not None:
+            _print_users_traceback(error.__cause__)
+        problem, status = str(error), 2 if isinstance(error, UsageError) else 1
+    except SystemExit as error:
+        problem, status = f"The env or the callback called sys.exit({error.code!r}).", 1
+    else:
+        print(result.to_json() if as_json else result, file=output, flush=True)
+        sys.exit(130 if getattr(result, "stopped_by", None) == "signal" else 0)
+    print(f"Error: {problem}" if status != 130 else problem, file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": problem}), file=output, flush=True)
+    sys.exit(status)
+
+
+def _reserve_stdout() -> TextIO:
+    """Keep standard output for ourselves. All else, from C code and children too, goes to error."""
+    sys.stdout.flush()
+    ours = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return ours
+
+
+def _print_users_traceback(error: BaseException) -> None:
+    report = traceback.TracebackException.from_exception(error)
+    frames = [f for f in report.stack if not f.filename.startswith((*_PACKAGES, "<frozen "))]
+    report.stack = traceback.StackSummary.from_list(frames or report.stack)
+    print("".join(report.format()), file=sys.stderr)

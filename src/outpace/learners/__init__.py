@@ -1,0 +1,1 @@
+"""Learners turn rollouts into better weights."""

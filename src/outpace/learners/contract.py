@@ -1,0 +1,28 @@
+"""What a learner is to the training loop."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from outpace.jit import Array
+from outpace.policies.contract import Snapshot
+from outpace.rollout import Rollout
+
+
+class Learner(Protocol):
+    def observe(self, rollout: Rollout) -> None:
+        """Take in experience. The rollout must stay as it is until `step` has returned."""
+
+    def step(self, rate_scale: float) -> dict[str, float]:
+        """Learn from what was observed, at this share of the learning rate. Returns metrics."""
+
+    def snapshot(self) -> Snapshot:
+        """A copy that later learning leaves alone."""
+
+    def state(self) -> dict[str, Array]:
+        """All that `restore` needs beside a snapshot, to go on as if never stopped."""
+
+    def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
+        """Continue from a snapshot; with no state, with a fresh optimiser."""
+
+    def close(self) -> None: ...

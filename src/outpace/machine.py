@@ -1,0 +1,56 @@
+"""What this process may really use, inside a container too."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for group in _groups("cpu"):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            cores = min(cores, max(1, quota[0] // quota[1]))
+    return cores
+
+
+def free_memory() -> int:
+    free = int(psutil.virtual_memory().available)
+    for group in _groups("memory"):
+        for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
+            # The group's own count of use includes file caches, which give way when needed.
+            free = min(free, limit - int(psutil.Process().memory_info().rss))
+    return free
+
+
+def _groups(controller: str) -> list[Path]:
+    """The control groups, of either version, whose limits may bind this process."""
+    groups = [_CGROUPS, _CGROUPS / controller]
+    for line in _text(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(controller if controllers else "", path.lstrip("/"))
+            groups += [_CGROUPS / part for part in (own, *own.parents)]
+    return groups
+
+
+def _numbers(path: Path) -> list[int]:
+    """No limit is written as "max" or -1, and those are left out."""
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

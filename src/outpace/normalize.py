@@ -1,0 +1,180 @@
+"""Running statistics of observations and returns, and how they turn raw values into inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from outpace.jit import Array, kernel
+from outpace.rollout import Rollout
+from outpace_worker.spec import CATEGORY, NUMBERS, Field, Spec
+
+INPUT_LIMIT = 10.0  # In standard deviations; one wild reading must not swamp a network.
+_IMAGES_SAMPLED = 64  # From each rollout, for the statistics of float images.
+# A vector element's recipe: subtract, multiply and clip, or with `choices` make it one-hot.
+_RECIPE = np.dtype([(name, np.float64) for name in ("shift", "scale", "limit", "choices")])
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: float
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def unknown(cls, size: int) -> Moments:
+        return cls(0.0, np.zeros(size), np.ones(size))
+
+    @property
+    def std(self) -> Array:
+        # The floor keeps the rounding noise of a constant from being blown up into a signal.
+        return np.asarray(np.sqrt(self.variance) + 1e-7 * np.abs(self.mean) + 1e-10)
+
+    def including(self, samples: Array, rows: Array) -> Moments:
+        mean, variance = _mean_and_variance(samples, rows)
+        total = self.count + len(rows)
+        share, gap = len(rows) / total, mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * variance
+        return Moments(total, self.mean + share * gap, variance)
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """Frozen statistics. With `enabled` off they never change, and values pass as they are."""
+
+    spec: Spec
+    enabled: bool
+    moments: dict[str, Moments]  # "vector", "returns", and "image0" and so on by channel.
+
+    @classmethod
+    def unknown(cls, spec: Spec, enabled: bool) -> Normalizer:
+        sizes = {"vector": spec.vector_size, "returns": 1}
+        sizes |= {f"image{i}": field.stored_shape[2] for i, field in enumerate(spec.images)}
+        return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
+
+    def seeing(self, rollout: Rollout, rows: Array) -> Normalizer:
+        """The statistics after these rows' observations too."""
+        if not self.enabled:
+            return self
+        seen = {"vector": self.moments["vector"].including(rollout.observations.vector, rows)}
+        for i, images in enumerate(rollout.observations.images):
+            if images.dtype != np.uint8:
+                sample = images[rows[:: 1 + len(rows) // _IMAGES_SAMPLED]]
+                pixels = sample.reshape(-1, images.shape[-1]).astype(np.float64)
+                seen[f"image{i}"] = self.moments[f"image{i}"].including(
+                    pixels, np.arange(len(pixels))
+                )
+        return replace(self, moments=self.moments | seen)
+
+    def seeing_returns(self, returns: Array, rows: Array) -> Normalizer:
+        if not self.enabled:
+            return self
+        seen = self.moments["returns"].including(returns.reshape(-1, 1), rows)
+        return replace(self, moments=self.moments | {"returns": seen})
+
+    @cached_property
+    def return_scale(self) -> tuple[float, float]:
+        """A critic's output times the second, plus the first, is in the env's reward units."""
+        returns = self.moments["returns"]
+        return float(returns.mean[0]), float(returns.std[0]) if returns.count else 1.0
+
+    @cached_property
+    def recipe(self) -> Array:
+        """What `write_inputs` does with each element of the observation vector."""
+        recipe = np.zeros(self.spec.vector_size, _RECIPE)
+        recipe["scale"], recipe["limit"] = 1.0, np.inf
+        moments, start = self.moments["vector"], 0
+        for field in self.spec.vectors:
+            span = slice(start, start := start + field.size)
+            part = recipe[span]
+            if field.kind == CATEGORY:
+                part["shift"], part["choices"] = field.low, field.choices
+            elif field.kind == NUMBERS and self.enabled:
+                part["shift"], part["scale"] = moments.mean[span], 1 / moments.std[span]
+                part["limit"] = INPUT_LIMIT
+        return recipe
+
+    def image_scale(self, index: int) -> tuple[Array, Array]:
+        """What to subtract from each channel of an image, and then multiply it by."""
+        field, moments = self.spec.images[index], self.moments[f"image{index}"]
+        if field.stored_dtype != "uint8" and self.enabled:
+            return moments.mean, 1 / moments.std
+        return np.zeros_like(moments.mean), np.full_like(moments.mean, 1 / _brightest(field))
+
+    def inputs(self, rollout: Rollout, start: int, stop: int) -> Array:
+        """The network's inputs for the observation vectors of these rows."""
+        inputs = np.empty((stop - start, input_size(self.spec)), np.float32)
+        vectors = rollout.observations.vector
+        write_inputs(rollout.table, vectors, start, self.recipe, self.spec.frame_stack, inputs)
+        return inputs
+
+    def to_tensors(self) -> dict[str, Array]:
+        return {
+            f"{name}.{part}": np.atleast_1d(getattr(moments, part))
+            for name, moments in self.moments.items()
+            for part in ("count", "mean", "variance")
+        }
+
+    @classmethod
+    def from_tensors(cls, spec: Spec, enabled: bool, tensors: dict[str, Array]) -> Normalizer:
+        moments = {
+            name: Moments(
+                float(tensors[f"{name}.count"][0]),
+                tensors[f"{name}.mean"],
+                tensors[f"{name}.variance"],
+            )
+            for name in cls.unknown(spec, enabled).moments
+        }
+        return cls(spec, enabled, moments)
+
+
+def field_width(field: Field) -> int:
+    return sum(field.choices) if field.kind == CATEGORY else field.size
+
+
+def input_size(spec: Spec) -> int:
+    return spec.frame_stack * sum(field_width(field) for field in spec.vectors)
+
+
+def _brightest(field: Field) -> float:
+    return field.high[0] if 0 < field.high[0] < 1e30 else 1.0
+
+
+@kernel
+def write_inputs(
+    table: Array, vectors: Array, start: int, recipe: Array, stack: int, inputs: Array
+) -> None:
+    """Fill `inputs` for the rows from `start` on, each with its frames, oldest first."""
+    width = inputs.shape[1] // stack
+    for i in range(len(inputs)):
+        row = start + i
+        for frame in range(stack - 1, -1, -1):
+            column = frame * width
+            for j in range(len(recipe)):
+                how = recipe[j]
+                value = (vectors[row, j] - how["shift"]) * how["scale"]
+                if how["choices"] == 0:
+                    inputs[i, column] = min(max(value, -how["limit"]), how["limit"])
+                    column += 1
+                else:
+                    for choice in range(int(how["choices"])):
+                        inputs[i, column] = value == choice
+                        column += 1
+            row = table[row]["previous"]
+
+
+@kernel
+def _mean_and_variance(samples: Array, rows: Array) -> tuple[Array, Array]:
+    width = samples.shape[1]
+    mean, variance = np.zeros(width, np.float64), np.zeros(width, np.float64)
+    for row in rows:
+        for j in range(width):
+            mean[j] += samples[row, j]
+    for j in range(width):
+        mean[j] /= len(rows)
+    for row in rows:
+        for j in range(width):
+            variance[j] += (samples[row, j] - mean[j]) ** 2 / len(rows)
+    return mean, variance

@@ -1,0 +1,193 @@
+"""A tanh MLP in compiled code: forward, backward and Adam over one flat array of parameters.
+
+`sizes` lists the widths from input to output. Each layer stores its weights, inputs by outputs,
+and then its biases. A `work` array holds every layer's output for one block of rows.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from outpace.jit import Array, helper, kernel
+
+BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
+
+# A minimax fit of tanh(x) = x P(x^2) / Q(x^2), good to float32. Unlike libm's, it vectorises.
+_TANH_RANGE = np.float32(7.9)
+_P1, _P2, _P3 = np.array([1.293369938e-1, 2.959697284e-3, 1.152374765e-5], np.float32)
+_Q1, _Q2, _Q3, _Q4 = np.array(
+    [4.626693843e-1, 2.385090183e-2, 2.399037716e-4, 2.490040313e-7], np.float32
+)
+_ONE = np.float32(1)
+
+
+class Mlp:
+    """Shapes and names for a flat array. The actor's has the log standard deviations at its end."""
+
+    def __init__(self, name: str, sizes: tuple[int, ...], log_stds: int = 0) -> None:
+        self.name = name
+        self.sizes = np.array(sizes, np.int64)
+        self._log_stds = log_stds
+        self.count = sum((n + 1) * m for n, m in pairwise(sizes)) + log_stds
+
+    def new_parameters(self) -> Array:
+        return np.zeros(self.count, np.float32)
+
+    def new_work(self, rows: int = BLOCK) -> Array:
+        return np.zeros(rows * int(self.sizes.sum()), np.float32)
+
+    def named(self, flat: Array) -> dict[str, Array]:
+        """Views of the array, with PyTorch's names and its outputs-by-inputs weights."""
+        views, at = {}, 0
+        for layer, (n, m) in enumerate(pairwise(self.sizes.tolist())):
+            views[f"{self.name}.{layer}.weight"] = flat[at : at + n * m].reshape(n, m).T
+            views[f"{self.name}.{layer}.bias"] = flat[at + n * m : at + (n + 1) * m]
+            at += (n + 1) * m
+        return views | ({"log_std": flat[at:]} if self._log_stds else {})
+
+    def initialize(self, flat: Array, rng: np.random.Generator) -> None:
+        """Orthogonal hidden layers, and a last layer of zeros.
+
+        A new policy therefore ignores its inputs, so the first rollout can set the observation
+        statistics without changing any action's probability. The hidden biases are not zero,
+        or a constant observation, which normalises to zero, would leave no gradient at all.
+        """
+        views = self.named(flat)
+        for layer, (n, m) in enumerate(pairwise(self.sizes[:-1].tolist())):
+            q, r = np.linalg.qr(rng.standard_normal((max(n, m), min(n, m))))
+            q *= np.sign(np.diag(r))
+            views[f"{self.name}.{layer}.weight"][:] = TUNE["gain"] * (q if m >= n else q.T)
+            views[f"{self.name}.{layer}.bias"][:] = rng.uniform(-1, 1, m) * TUNE["bias"]
+        if self._log_stds:
+            views["log_std"][:] = TUNE["log_std"]
+
+
+TUNE = {"gain": math.sqrt(2), "bias": 0.1, "log_std": 0.0}
+
+
+def actor_and_critic(
+    inputs: int, hidden: tuple[int, ...], outputs: int, log_stds: int
+) -> tuple[Mlp, Mlp]:
+    return Mlp("actor", (inputs, *hidden, outputs), log_stds), Mlp("critic", (inputs, *hidden, 1))
+
+
+@helper
+def layer_output(work: Array, sizes: Array, layer: int, rows: int) -> Array:
+    """The part of `work` that holds a layer's output. Layer 0 is the input."""
+    at = 0
+    for earlier in range(layer):
+        at += rows * sizes[earlier]
+    return work[at : at + rows * sizes[layer]].reshape(rows, sizes[layer])
+
+
+@helper
+def forward(parameters: Array, sizes: Array, work: Array, rows: int) -> Array:
+    """Run the inputs that `work` holds through every layer, and return the last one's output."""
+    x = layer_output(work, sizes, 0, rows)
+    at = 0
+    for layer in range(1, len(sizes)):
+        n, m = sizes[layer - 1], sizes[layer]
+        y = layer_output(work, sizes, layer, rows)
+        np.dot(x, parameters[at : at + n * m].reshape(n, m), y)
+        bias = parameters[at + n * m : at + (n + 1) * m]
+        for i in range(rows):
+            for j in range(m):
+                y[i, j] += bias[j]
+        if layer < len(sizes) - 1:
+            _tanh(y.reshape(rows * m))
+        at += (n + 1) * m
+        x = y
+    return x
+
+
+@helper
+def forward_rows(parameters: Array, sizes: Array, work: Array, inputs: Array, rows: Array) -> Array:
+    x = layer_output(work, sizes, 0, len(rows))
+    for i in range(len(rows)):
+        for j in range(x.shape[1]):
+            x[i, j] = inputs[rows[i], j]
+    return forward(parameters, sizes, work, len(rows))
+
+
+@helper
+def backward(
+    parameters: Array, sizes: Array, work: Array, rows: int, gradient: Array, scratch: Array
+) -> None:
+    """Add to `gradient`, given that the output in `work` has been replaced by its derivative.
+
+    `scratch` needs room for any one layer's weights, and for its output.
+    """
+    at = 0
+    for layer in range(1, len(sizes)):
+        at += (sizes[layer - 1] + 1) * sizes[layer]
+    for layer in range(len(sizes) - 1, 0, -1):
+        n, m = sizes[layer - 1], sizes[layer]
+        at -= (n + 1) * m
+        x, d_y = layer_output(work, sizes, layer - 1, rows), layer_output(work, sizes, layer, rows)
+        d_weights, d_bias = gradient[at : at + n * m], gradient[at + n * m : at + (n + 1) * m]
+        np.dot(x.T, d_y, scratch[: n * m].reshape(n, m))
+        for k in range(n * m):
+            d_weights[k] += scratch[k]
+        for i in range(rows):
+            for j in range(m):
+                d_bias[j] += d_y[i, j]
+        if layer > 1:
+            weights = parameters[at : at + n * m].reshape(n, m)
+            np.dot(d_y, weights.T, scratch[: rows * n].reshape(rows, n))
+            flat = x.reshape(rows * n)
+            for k in range(rows * n):
+                flat[k] = scratch[k] * (_ONE - flat[k] * flat[k])
+
+
+@helper
+def adam_step(state: Array, step: int, rate: float, max_norm: float) -> float:
+    """Clip, apply and clear the gradient, and return its norm before clipping.
+
+    The rows of `state` are the parameters, their gradient and its two running moments.
+    """
+    parameters, gradient, mean, square = state[0], state[1], state[2], state[3]
+    total = 0.0
+    for k in range(len(gradient)):
+        total += np.float64(gradient[k]) * gradient[k]
+    norm = math.sqrt(total)
+    shrink = np.float32(min(1.0, max_norm / (norm + 1e-6)))
+    pace = np.float32(rate / (1 - ADAM_BETAS[0] ** float(step)))
+    unbias = np.float32(1 / math.sqrt(1 - ADAM_BETAS[1] ** float(step)))
+    new_mean, new_square = np.float32(1 - ADAM_BETAS[0]), np.float32(1 - ADAM_BETAS[1])
+    for k in range(len(gradient)):
+        g = gradient[k] * shrink
+        gradient[k] = 0
+        # A moment that decays for long enough turns denormal, and those are slow.
+        m = mean[k] + new_mean * (g - mean[k])
+        m = m if abs(m) > np.float32(1e-30) else np.float32(0)
+        v = max(square[k] + new_square * (g * g - square[k]), np.float32(1e-30))
+        mean[k], square[k] = m, v
+        parameters[k] -= pace * m / (np.sqrt(v) * unbias + np.float32(ADAM_EPSILON))
+    return norm
+
+
+@kernel
+def predict(parameters: Array, sizes: Array, work: Array, inputs: Array, outputs: Array) -> None:
+    for first in range(0, len(inputs), BLOCK):
+        rows = min(BLOCK, len(inputs) - first)
+        x = layer_output(work, sizes, 0, rows)
+        for i in range(rows):
+            for j in range(x.shape[1]):
+                x[i, j] = inputs[first + i, j]
+        y = forward(parameters, sizes, work, rows)
+        for i in range(rows):
+            for j in range(y.shape[1]):
+                outputs[first + i, j] = y[i, j]
+
+
+@helper
+def _tanh(values: Array) -> None:
+    for k in range(len(values)):
+        x = min(max(values[k], -_TANH_RANGE), _TANH_RANGE)
+        s = x * x
+        numerator = x * (_ONE + s * (_P1 + s * (_P2 + s * _P3)))
+        values[k] = numerator / (_ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4))))

@@ -1,0 +1,150 @@
+"""The policy for images, the user's own encoder, and GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from outpace.jit import Array
+from outpace.normalize import INPUT_LIMIT, Normalizer, input_size
+from outpace.policies.contract import Network, Snapshot
+from outpace.policies.distribution import Sampler
+from outpace.policies.encoders import DefaultEncoder, UsersEncoder
+from outpace.policies.mlp import actor_and_critic
+from outpace.rollout import Rollout
+from outpace_worker.errors import UsageError
+
+
+class TorchNetwork(nn.Module):
+    """Always in eval mode: dropout or batch statistics would make acting and learning differ."""
+
+    def __init__(self, network: Network, device: str, seed: int = 0) -> None:
+        super().__init__()
+        spec = self.spec = network.spec
+        self.device = torch.device(device)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            own = network.encoder
+            self.encoder = DefaultEncoder(spec) if own is None else UsersEncoder(spec, own)
+            self.encoder.eval().cpu()
+            mlps = actor_and_critic(
+                self._count_features(), network.hidden, network.outputs, spec.continuous_size
+            )
+            self.actor, self.critic = (
+                nn.ModuleList(nn.Linear(n, m) for n, m in pairwise(mlp.sizes.tolist()))
+                for mlp in mlps
+            )
+        self.log_std = nn.Parameter(torch.zeros(spec.continuous_size))
+        self.eval().to(self.device)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        rng, weights = np.random.default_rng(seed), self.weights()
+        for mlp in mlps:
+            flat = mlp.new_parameters()
+            mlp.initialize(flat, rng)
+            weights |= mlp.named(flat)
+        self.load_weights(weights)
+        self._image_scales: list[tuple[Tensor, Tensor]] = []
+
+    def weights(self) -> dict[str, Array]:
+        tensors = self.state_dict().items()
+        return {name: t.to("cpu", copy=True).numpy() for name, t in tensors if t.numel()}
+
+    def load_weights(self, weights: dict[str, Array]) -> None:
+        own = {name: tensor for name, tensor in self.state_dict().items() if tensor.numel()}
+        for name in sorted(own.keys() | weights.keys()):
+            if name not in own or name not in weights or own[name].shape != weights[name].shape:
+                raise UsageError(
+                    f"The saved weights do not fit this network, at {name!r}. "
+                    "Use the encoder that the run was trained with."
+                )
+        for name, tensor in own.items():
+            tensor.copy_(torch.from_numpy(weights[name]))
+
+    def use(self, normalizer: Normalizer) -> None:
+        def by_channel(values: Array) -> Tensor:
+            stacked = np.tile(values, self.spec.frame_stack).astype(np.float32)
+            return torch.from_numpy(stacked).to(self.device)
+
+        scales = map(normalizer.image_scale, range(len(self.spec.images)))
+        self._image_scales = [(by_channel(shift), by_channel(scale)) for shift, scale in scales]
+        self._clip_images = normalizer.enabled
+
+    def encode(self, vector: Tensor, frames: Sequence[Sequence[Tensor]]) -> Tensor:
+        """Features from normalised vectors, and from each image's stacked frames as stored."""
+        images = []
+        for stack, (shift, scale) in zip(frames, self._image_scales, strict=True):
+            stored = stack[0] if len(stack) == 1 else torch.cat(list(stack), dim=3)
+            if stored.dtype == torch.uint8:
+                image = stored.float().div_(1 / scale[:1])
+            else:
+                image = (stored - shift).mul_(scale)
+                image = image.clamp_(-INPUT_LIMIT, INPUT_LIMIT) if self._clip_images else image
+            images.append(image.permute(0, 3, 1, 2))  # Channels-last, with no copy.
+        features: Tensor = self.encoder(vector, images)
+        return features
+
+    def outputs(self, features: Tensor) -> Tensor:
+        return _through(self.actor, features)
+
+    def values(self, features: Tensor) -> Tensor:
+        return _through(self.critic, features)[:, 0]
+
+    def _count_features(self) -> int:
+        images = []
+        for field in self.spec.images:
+            height, width, channels = field.stored_shape
+            stacked = torch.zeros(2, height, width, channels * self.spec.frame_stack)
+            images.append(stacked.permute(0, 3, 1, 2))
+        with torch.no_grad():
+            return int(self.encoder(torch.zeros(2, input_size(self.spec)), images).shape[1])
+
+
+class TorchPolicy:
+    """The network runs on its device. Sampling is compiled: it beats a dozen small torch calls."""
+
+    def __init__(self, network: Network, streams: int, seed: int | None, device: str) -> None:
+        self._net = TorchNetwork(network, device).requires_grad_(False)
+        self._sampler = Sampler(network.spec, streams, seed)
+        self._log_std = np.zeros(network.spec.continuous_size, np.float32)
+        self._no_outputs = np.zeros((0, network.outputs), np.float32)
+        self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._net.load_weights(snapshot.weights)
+        self._net.use(snapshot.normalizer)
+        self._log_std[:] = snapshot.weights.get("log_std", 0)
+        self._snapshot = snapshot
+
+    @torch.inference_mode()
+    def act(self, rollout: Rollout, start: int, stop: int) -> Array:
+        outputs = self._no_outputs
+        if stop > start:
+            outputs = self._net.outputs(self._encode(rollout, start, stop)).cpu().numpy()
+        return self._sampler(outputs, self._log_std, self._snapshot.version, rollout, start)
+
+    @torch.inference_mode()
+    def values(self, rollout: Rollout, start: int, stop: int) -> Array:
+        return self._net.values(self._encode(rollout, start, stop)).cpu().numpy()
+
+    def _encode(self, rollout: Rollout, start: int, stop: int) -> Tensor:
+        def on_device(array: Array) -> Tensor:
+            return torch.from_numpy(array).to(self._net.device)
+
+        vector = self._snapshot.normalizer.inputs(rollout, start, stop)
+        ages = rollout.frames(np.arange(start, stop)).T
+        frames = [
+            [on_device(images[rows]) for rows in ages] for images in rollout.observations.images
+        ]
+        return self._net.encode(on_device(vector), frames)
+
+
+def _through(layers: nn.ModuleList, x: Tensor) -> Tensor:
+    for depth, layer in enumerate(layers):
+        x = layer(torch.tanh(x) if depth else x)
+    return x

@@ -1,0 +1,68 @@
+"""Where envs step, seen from the collector."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from outpace.jit import Array
+from outpace_worker.copies import Copies
+from outpace_worker.slots import Slots
+from outpace_worker.spec import Spec
+from outpace_worker.vector import VectorCopies
+
+
+class Pool(Protocol):
+    """Streams take actions and report into `slots`, in any order and at any pace.
+
+    A slot is the collector's from the `recv` that names it until the next `send`.
+    """
+
+    spec: Spec
+    slots: Slots
+
+    @property
+    def reset_seconds(self) -> float:
+        """How much of the time in `recv` has gone to resets."""
+
+    def reset(self, seed: int) -> Array:
+        """Start every stream afresh, and return the ids of those that have reported."""
+
+    def send(self, ids: Array, actions: Array) -> None:
+        """Give these READY streams an action each. The arrays are the pool's until `recv`."""
+
+    def recv(self, at_least: int, deadline: float) -> Array:
+        """The ids that have reported, after waiting for `at_least` or until `deadline`.
+
+        There may be fewer, even none, when a pool gains nothing by waiting.
+        """
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method on every env copy."""
+
+
+class InlinePool:
+    """Steps the envs in this process, inside `recv`."""
+
+    def __init__(self, envs: Copies | VectorCopies) -> None:
+        self.spec = envs.spec
+        self.slots = envs.slots
+        self._envs = envs
+        self._sent = np.zeros(0, np.int64), np.zeros((0, envs.spec.action_size))
+
+    @property
+    def reset_seconds(self) -> float:
+        return self._envs.reset_seconds
+
+    def reset(self, seed: int) -> Array:
+        return self._envs.reset(seed)
+
+    def send(self, ids: Array, actions: Array) -> None:
+        self._sent = ids, actions
+
+    def recv(self, at_least: int, deadline: float) -> Array:
+        return self._envs.step(*self._sent)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)

@@ -1,0 +1,174 @@
+"""Checkpoints: a folder each, with safetensors and JSON, that appears whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import shutil
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from outpace.config import values
+from outpace.jit import Array
+from outpace.normalize import Normalizer
+from outpace.policies.contract import Snapshot
+from outpace.run.disk import PARTIAL, sync_folder, write_durably
+from outpace_worker.errors import UsageError
+from outpace_worker.spec import Spec
+
+FORMAT = 1
+_TENSORS, _DETAILS = "tensors.safetensors", "checkpoint.json"
+
+log = logging.getLogger("outpace")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    steps: int
+    snapshot: Snapshot
+    shaping: dict[str, Any]  # The settings that the weights only make sense with.
+    optimizer: dict[str, Array] | None = None
+    progress: dict[str, Any] | None = None  # The best has no progress: it is a policy only.
+    mean_return: float | None = None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is whole, or None if there never was one."""
+        found = self._saved("step")
+        checkpoint = _newest_whole(found)
+        if found and checkpoint is None:
+            raise UsageError(
+                f"Every checkpoint in {self._folder} is damaged. Restore one from a copy, "
+                "or delete that folder to start the run again."
+            )
+        return checkpoint
+
+    def best(self) -> Checkpoint | None:
+        return _newest_whole(self._saved("best"))
+
+    def pick(self, which: str | int) -> Checkpoint:
+        """`latest`, `best`, or the one at a step."""
+        if which in ("latest", "best"):
+            checkpoint = (self.best() if which == "best" else None) or self.latest()
+            if checkpoint is None:
+                raise UsageError(
+                    f"{self._folder.parent} has no checkpoint yet. Let it train first."
+                )
+            return checkpoint
+        found = self._saved("best") | self._saved("step")
+        try:
+            step = values.count(0)(which)
+        except values.Wanted:
+            step = None
+        checkpoint = _newest_whole({step: found[step]}) if step in found else None
+        if checkpoint is None:
+            choices = ", ".join(["latest", "best", *map(str, sorted(found))])
+            raise UsageError(f"There is no whole checkpoint {which!r}. Choose from: {choices}.")
+        return checkpoint
+
+    def save(self, checkpoint: Checkpoint, kind: str, keep: int) -> None:
+        """Write a "step" or "best" checkpoint, and only then delete the oldest of its kind."""
+        final = self._folder / f"{kind}-{checkpoint.steps:012d}"
+        if final.exists():  # The weights change only with the steps.
+            return
+        partial = final.with_name(final.name + PARTIAL)
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            _write(partial, checkpoint)
+            partial.rename(final)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        sync_folder(self._folder)
+        for _, old in sorted(self._saved(kind).items())[:-keep]:
+            # Renamed first, so that a crash in mid-deletion leaves nothing that looks whole.
+            shutil.rmtree(old.rename(old.with_name(old.name + PARTIAL)), ignore_errors=True)
+
+    def clear_after(self, steps: int) -> None:
+        """Before resuming: delete unfinished writes, and set aside damaged later checkpoints."""
+        for partial in self._folder.glob(f"*{PARTIAL}"):
+            shutil.rmtree(partial, ignore_errors=True)
+        for step, path in self._saved("step").items():
+            if step > steps:
+                damaged = path.with_name(path.name + ".damaged")
+                shutil.rmtree(damaged, ignore_errors=True)
+                path.rename(damaged)
+
+    def _saved(self, kind: str) -> dict[int, Path]:
+        named = ((re.fullmatch(rf"{kind}-(\d+)", p.name), p) for p in self._folder.glob("*"))
+        return {int(match[1]): path for match, path in named if match}
+
+
+def _write(folder: Path, checkpoint: Checkpoint) -> None:
+    snapshot = checkpoint.snapshot
+    groups = {
+        "weights": snapshot.weights,
+        "normalizer": snapshot.normalizer.to_tensors(),
+        "optimizer": checkpoint.optimizer or {},
+    }
+    tensors = safetensors.numpy.save(
+        {
+            # safetensors writes memory as it lies, which would scramble a transposed view.
+            f"{group}/{name}": np.asarray(array, order="C")
+            for group, arrays in groups.items()
+            for name, array in arrays.items()
+        }
+    )
+    details = {
+        "format": FORMAT,
+        "steps": checkpoint.steps,
+        "version": snapshot.version,
+        "mean_return": checkpoint.mean_return,
+        "crc32": zlib.crc32(tensors),
+        "shaping": checkpoint.shaping,
+        "spec": snapshot.normalizer.spec.to_json(),
+        "progress": checkpoint.progress,
+    }
+    write_durably(folder / _TENSORS, tensors)
+    write_durably(folder / _DETAILS, json.dumps(details).encode())
+    sync_folder(folder)
+
+
+def _newest_whole(found: dict[int, Path]) -> Checkpoint | None:
+    for _, folder in sorted(found.items(), reverse=True):
+        try:
+            return _read(folder)
+        except UsageError:
+            raise
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            log.warning("Passing over the damaged checkpoint %s: %s", folder, error)
+        except OSError as error:
+            raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
+    return None
+
+
+def _read(folder: Path) -> Checkpoint:
+    details = json.loads((folder / _DETAILS).read_bytes())
+    if details["format"] != FORMAT:
+        raise UsageError(f"{folder} has format {details['format']}. Upgrade Outpace to read it.")
+    tensors = (folder / _TENSORS).read_bytes()
+    if zlib.crc32(tensors) != details["crc32"]:
+        raise ValueError("its tensors do not match their checksum")
+    groups: dict[str, dict[str, Array]] = {"weights": {}, "normalizer": {}, "optimizer": {}}
+    for key, array in safetensors.numpy.load(tensors).items():
+        group, name = key.split("/", 1)
+        groups[group][name] = array.copy()
+    spec, shaping = Spec.from_json(details["spec"]), details["shaping"]
+    normalizer = Normalizer.from_tensors(spec, shaping["normalize"], groups["normalizer"])
+    return Checkpoint(
+        steps=details["steps"],
+        snapshot=Snapshot(details["version"], groups["weights"], normalizer),
+        shaping=shaping,
+        optimizer=groups["optimizer"] or None,
+        progress=details["progress"],
+        mean_return=details["mean_return"],
+    )

@@ -1,0 +1,85 @@
+"""A run's folder: where things are in it, and who may write to it."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from outpace.config import stored
+from outpace.run.checkpoints import Checkpoints
+from outpace.run.disk import PARTIAL
+from outpace_worker.errors import UsageError, suggest
+
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Absolute, because envs change the working directory.
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.csv"
+        self.summary = self.path / "summary.json"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @classmethod
+    def new_for(cls, env: Any) -> RunFolder:
+        label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        label = re.sub(r"[^\w.-]+", "", re.split(r"[:/\\]", label)[-1]) or "run"
+        stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+        candidates = (cls(stem + (f"-{n}" if n > 1 else "")) for n in count(1))
+        return next(folder for folder in candidates if not folder.path.exists())
+
+    def holds_a_run(self) -> bool:
+        return self.config.is_file()
+
+    def settings(self) -> dict[str, Any]:
+        if not self.holds_a_run():
+            beside = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
+            raise UsageError(
+                f"{self.path} is not a run folder: it has no config.yaml."
+                + suggest(self.path.name, beside)
+            )
+        return stored.read(self.config)
+
+    def refuse_if_occupied(self) -> None:
+        if self.holds_a_run():
+            raise UsageError(
+                f"{self.path} already holds a run. Add --resume to go on with it, "
+                "or choose another --out."
+            )
+        leftovers = (_LOCK, self.config.name + PARTIAL)  # Of a run killed as it began.
+        if self.path.exists() and (
+            not self.path.is_dir() or any(name not in leftovers for name in os.listdir(self.path))
+        ):
+            raise UsageError(f"{self.path} is not an empty folder. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One writer at a time. The system drops the lock when a process dies, however it dies."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another process is training in {self.path}. Stop it first, or wait for it."
+            ) from None
+        except NotImplementedError:  # Some cluster file systems have no locks.
+            pass
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,57 @@
+"""A run's counters, which a checkpoint carries from one sitting to the next."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from outpace.collect import Episode
+
+WINDOW = 100  # Episodes in every mean.
+PHASES = ("env", "reset", "inference", "learning")
+
+
+@dataclass
+class Progress:
+    plan: dict[str, Any]
+    steps: int = 0
+    episodes: int = 0
+    updates: int = 0
+    seconds: float = 0.0
+    startup_seconds: float = 0.0
+    phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    stopped_by: str | None = None
+    # Of the last `WINDOW` episodes.
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    infos: list[dict[str, float]] = field(default_factory=list)
+
+    def add_episodes(self, episodes: list[Episode]) -> None:
+        if episodes:
+            self.episodes += len(episodes)
+            _, returns, lengths, infos = zip(*episodes[-WINDOW:], strict=True)
+            self.returns = [*self.returns, *returns][-WINDOW:]
+            self.lengths = [*self.lengths, *lengths][-WINDOW:]
+            self.infos = [*self.infos, *infos][-WINDOW:]
+
+    @property
+    def mean_return(self) -> float | None:
+        return _mean(self.returns)
+
+    @property
+    def mean_length(self) -> float | None:
+        return _mean(self.lengths)
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        """Each number's mean over the episodes that had it."""
+        seen = defaultdict(list)
+        for info in filter(None, self.infos):
+            for key, value in info.items():
+                seen[key].append(value)
+        return {key: sum(values) / len(values) for key, values in seen.items()}
+
+
+def _mean(values: list[float] | list[int]) -> float | None:
+    return sum(values) / len(values) if values else None

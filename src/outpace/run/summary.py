@@ -1,0 +1,101 @@
+"""How a run went: the value that `train` returns, `summary.json`, and the closing words."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from outpace.run.progress import WINDOW, Progress
+
+FORMAT = 1
+_REASONS = {
+    "steps": "its steps were done",
+    "time": "its time was up",
+    "return": "it reached its return",
+    "signal": "it was interrupted",
+    "callback": "its callback said so",
+    "error": "it failed",
+}
+_PHASES = {
+    "env": ("stepping the env", "action_repeat or a cheaper step would help most"),
+    "reset": ("resetting the env", "a cheaper reset would help most"),
+    "inference": ("choosing actions", "more envs would share that cost"),
+    "learning": ("learning", "fewer epochs or a smaller network would cut it"),
+    "other": ("logging, saving and the callback", "a larger rollout_steps makes those rarer"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """Counts and times cover all sittings. It can stand wherever the run's path is wanted."""
+
+    path: Path
+    steps: int
+    episodes: int
+    seconds: float
+    startup_seconds: float
+    steps_per_second: float
+    mean_return: float | None
+    info: dict[str, float]
+    stopped_by: str | None
+    restarts: int
+    plan: dict[str, Any]
+    shares: dict[str, float]
+
+    @classmethod
+    def _of(cls, path: Path, progress: Progress) -> Run:
+        seconds = progress.seconds or float("inf")
+        shares = {phase: spent / seconds for phase, spent in progress.phase_seconds.items()}
+        return cls(
+            path=path,
+            steps=progress.steps,
+            episodes=progress.episodes,
+            seconds=progress.seconds,
+            startup_seconds=progress.startup_seconds,
+            steps_per_second=progress.steps / seconds,
+            mean_return=progress.mean_return,
+            info=progress.mean_info,
+            stopped_by=progress.stopped_by,
+            restarts=0,  # An env in the trainer's own process cannot be restarted.
+            plan=progress.plan,
+            shares=shares | {"other": max(0.0, 1 - sum(shares.values()))},
+        )
+
+    def to_json(self) -> str:
+        data = asdict(self)
+        return json.dumps({"format": FORMAT, "run": str(data.pop("path")), **data}, indent=2)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Trained for {self.steps:,} steps in {clock(self.seconds)} "
+            f"({self.steps_per_second:,.0f} steps/s), until {_REASONS[self.stopped_by or 'error']}."
+        ]
+        if self.mean_return is None:
+            lines.append("No episode ended. If the env never ends one, set max_episode_steps.")
+        else:
+            numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
+            episodes = min(self.episodes, WINDOW)
+            lines.append(f"Last {episodes} episodes: return {self.mean_return:,.5g}{numbers}.")
+        if self.steps:
+            ranked = sorted(self.shares, key=self.shares.__getitem__, reverse=True)
+            lines.append("Where the time went:")
+            lines += [f"  {self.shares[phase]:4.0%}  {_PHASES[phase][0]}" for phase in ranked]
+            lines[-len(ranked)] += f" ({_PHASES[ranked[0]][1]})"
+        return "\n".join([*lines, f"Saved in {self.path}"])
+
+
+def clock(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def printable(text: str) -> str:
+    """Text from an env, with no way to steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

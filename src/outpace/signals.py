@@ -1,0 +1,35 @@
+"""Turn Ctrl-C, SIGTERM and a scheduler's SIGUSR1 into a request to stop at a safe point."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+_SAME_REQUEST_SECONDS = 1.0  # Launchers pass on a signal that the whole job has already had.
+
+
+@contextmanager
+def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
+    """A later second signal raises KeyboardInterrupt at once, to get out of an env that hangs."""
+    first: list[float] = []
+
+    def handle(*_: object) -> None:
+        if not first:
+            first.append(time.monotonic())
+            request_stop()
+        elif time.monotonic() - first[0] > _SAME_REQUEST_SECONDS:
+            raise KeyboardInterrupt
+
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+        before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

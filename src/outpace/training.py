@@ -1,0 +1,165 @@
+"""`train` and `resume`: work out what was asked for, and whether there is anything left to do."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from outpace import display
+from outpace.budget import Budget
+from outpace.config import files, stored
+from outpace.config.schema import parse
+from outpace.run.disk import replace_file
+from outpace.run.folder import RunFolder
+from outpace.run.progress import Progress
+from outpace.run.summary import Run
+from outpace.sitting import sit
+from outpace_worker.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+Pairs = Mapping[str, Any] | Iterable[str]
+
+_LIMITS = ("steps", "time", "until_return")
+# What may differ between sittings without making it another run.
+_CHANGEABLE = (
+    *_LIMITS,
+    *("plan", "device", "backend", "envs", "max_copies", "native_vector"),
+    *("callback", "checkpoint_every", "keep_checkpoints"),
+)
+
+log = logging.getLogger("outpace")
+
+
+def train(
+    env: Any = None,
+    *,
+    out: PathLike | None = None,
+    resume: bool = False,
+    config: PathLike | None = None,
+    env_arg: Pairs | None = None,
+    set: Pairs | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a policy, and return how it went.
+
+    `env` is an id, a name such as "file.py:Name", a class, a function that makes an env, or an
+    env. Every key of `outpace settings` is a keyword here, and wins over the `config` file.
+    With `resume`, a run already in `out` is continued, or returned if it is done. After a signal
+    the run is saved and KeyboardInterrupt is raised.
+    """
+    launched = perf_counter()
+    with display.showing(quiet):
+        given = gather(config, set, env_arg, {"env": env, **settings})
+        return _closed(start(given, out, resume, launched))
+
+
+def resume(
+    run: PathLike,
+    *,
+    steps: int | str | None = None,
+    time: float | str | None = None,
+    env: Any = None,
+    callback: Any = None,
+    encoder: Any = None,
+    quiet: bool = False,
+) -> Run:
+    """Go on from a run's last whole checkpoint.
+
+    `steps` is the new total, and `time` is for this sitting. `env`, `callback` and `encoder`
+    stand in for what the run's config.yaml cannot name.
+    """
+    launched = perf_counter()
+    with display.showing(quiet):
+        given = {"steps": steps, "time": time, "env": env, "callback": callback, "encoder": encoder}
+        return _closed(go_on(run, gather(None, None, None, given), launched))
+
+
+def gather(
+    config: PathLike | None, pairs: Pairs | None, env_arg: Pairs | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """All that the user set: options win over `--set`, which wins over the config file."""
+    given: dict[str, Any] = {}
+    for layer in (
+        {} if config is None else stored.read(Path(config).expanduser()),
+        parse(files.pairs(pairs, "--set")),
+        parse({key: value for key, value in options.items() if value is not None}),
+        {"env_args": files.pairs(env_arg, "--env-arg")},
+    ):
+        env_args = given.get("env_args", {}) | layer.get("env_args", {})
+        given |= layer | {"env_args": env_args}
+    return given
+
+
+def start(given: dict[str, Any], out: PathLike | None, resume: bool, launched: float) -> Run:
+    if resume and out is None:
+        raise UsageError("--resume needs --out, to know which run to go on with.")
+    folder = RunFolder.new_for(given.get("env")) if out is None else RunFolder(out)
+    if resume and folder.holds_a_run():
+        return _start_again(folder, given, launched)
+    if given.get("env") is None:
+        raise UsageError("Say which env to train on: a Gymnasium id, or file.py:Name.")
+    folder.refuse_if_occupied()
+    return sit(folder, given, None, launched, new=True)
+
+
+def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
+    folder = RunFolder(run)
+    saved = folder.settings()
+    with folder.locked():
+        checkpoint = folder.checkpoints.latest()
+        progress = Progress(**(checkpoint and checkpoint.progress or {"plan": {}}))
+        settings = saved | given | {"env_args": saved.get("env_args", {})}
+        if settings.get("steps"):
+            settings["time"] = given.get("time")
+        elif "time" in given:
+            settings["time"] += progress.seconds
+        if ("steps" in given or "time" in given) and Budget.of(saved, progress).has_return(
+            progress
+        ):
+            settings["until_return"] = None  # It was reached, and the user asks for more.
+        if reason := Budget.of(settings, progress).spent(progress):
+            return _already_done(folder, progress, reason)
+        return sit(folder, settings, checkpoint, launched, new=False)
+
+
+def _start_again(folder: RunFolder, given: dict[str, Any], launched: float) -> Run:
+    """The same command, run once more: as a cluster does when it requeues a job."""
+    saved = folder.settings()
+    for key, value in given.items():
+        if key not in _CHANGEABLE and not stored.agrees(key, value, saved):
+            raise UsageError(
+                f"{folder.path} holds a run with {key}={saved.get(key)!r}, not {value!r}. "
+                "Use the same settings, or --init-from it into another --out."
+            )
+    if any(given.get(limit) is not None for limit in _LIMITS):
+        given = dict.fromkeys(_LIMITS) | given
+    settings = saved | given | {"env_args": given["env_args"] or saved.get("env_args", {})}
+    with folder.locked():
+        checkpoint = folder.checkpoints.latest()
+        progress = Progress(**(checkpoint and checkpoint.progress or {"plan": {}}))
+        reason = Budget.of(settings, progress).spent(progress)
+        same_limits = all(settings.get(limit) == saved.get(limit) for limit in _LIMITS)
+        if reason or (progress.stopped_by == "callback" and same_limits):
+            return _already_done(folder, progress, reason or "callback")
+        return sit(folder, settings, checkpoint, launched, new=False)
+
+
+def _already_done(folder: RunFolder, progress: Progress, reason: str) -> Run:
+    log.info("This run is already done. To train it further, give a larger --steps.")
+    progress.stopped_by = reason
+    run = Run._of(folder.path, progress)
+    if not folder.summary.exists():  # It was killed between its last checkpoint and this.
+        replace_file(folder.summary, run.to_json() + "\n")
+    return run
+
+
+def _closed(run: Run) -> Run:
+    log.info("%s", run)
+    if run.stopped_by == "signal":
+        raise KeyboardInterrupt(f"Saved in {run.path}")
+    return run

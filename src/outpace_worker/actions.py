@@ -1,0 +1,66 @@
+"""Turn rows of numbers into the actions that an env declared."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+
+from .spec import CATEGORY, NUMBERS, Field, Spec, spans
+
+Decode = Callable[[Any], Any]
+
+
+def batch_decoder(spec: Spec) -> Decode:
+    """A function from action rows to a vector env's batched action."""
+    columns = _column_decoders(spec)
+    return lambda rows: _assemble(spec.action_tree, [column(rows) for column in columns])
+
+
+def each_decoder(spec: Spec) -> Decode:
+    """A function from action rows to a sequence of single envs' actions."""
+    columns = [
+        _to_ints(column)
+        if field.kind == CATEGORY and not field.shape
+        else _to_arrays(column, field)
+        for field, column in zip(spec.actions, _column_decoders(spec))
+    ]
+    if spec.action_tree == 0:
+        return columns[0]
+    return lambda rows: [
+        _assemble(spec.action_tree, leaves) for leaves in zip(*(column(rows) for column in columns))
+    ]
+
+
+def _column_decoders(spec: Spec) -> list[Decode]:
+    return [_column_decoder(field, span) for field, span in zip(spec.actions, spans(spec.actions))]
+
+
+def _column_decoder(field: Field, span: slice) -> Decode:
+    # Every action is a new array, because envs keep them and change them.
+    dtype, shape = np.dtype(field.dtype), (-1, *field.shape)
+    if field.kind == NUMBERS and dtype.kind != "f":
+        return lambda rows: np.rint(rows[:, span]).astype(dtype).reshape(shape)
+    if not field.shape:
+        return lambda rows: rows[:, span.start].astype(dtype)
+    if not field.path and len(field.shape) == 1:
+        return lambda rows: rows.astype(dtype)
+    return lambda rows: rows[:, span].astype(dtype).reshape(shape)
+
+
+def _to_ints(column: Decode) -> Decode:
+    return lambda rows: column(rows).tolist()
+
+
+def _to_arrays(column: Decode, field: Field) -> Decode:
+    if field.shape:
+        return column
+    return lambda rows: [np.asarray(value) for value in column(rows)]
+
+
+def _assemble(tree: Any, leaves: Any) -> Any:
+    if isinstance(tree, int):
+        return leaves[tree]
+    if "dict" in tree:
+        return {key: _assemble(child, leaves) for key, child in tree["dict"]}
+    return tuple(_assemble(child, leaves) for child in tree["tuple"])

@@ -1,0 +1,155 @@
+"""One way to step and reset, whichever generation of the gym API an env was written for."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .errors import EnvError, UsageError, suggest
+from .spec import Spec
+
+_MOST_INFO_NUMBERS = 64
+
+
+class Copy:
+    """One env. `step` returns the five values of Gymnasium, the reward as a float."""
+
+    def __init__(self, env: Any, spec: Spec, repeat: int, tick_limit: int | None) -> None:
+        self.env = env
+        self.step = self._tick if repeat == 1 else self._repeat_ticks
+        self._repeat = repeat
+        self._tick_limit = tick_limit or math.inf
+        self._ticks = 0
+        # An old-style observation of Tuple(anything, Dict) looks just like (observation, info).
+        paths = [field.path for field in spec.observations]
+        is_pair = all(path and path[0] in (0, 1) for path in paths)
+        self._second_keys = {p[1] for p in paths if is_pair and p[0] == 1 and len(p) > 1}
+
+    def reset(self, seed: int | None = None) -> Any:
+        self._ticks = 0
+        result = self.env.reset() if seed is None else self._seeded_reset(seed)
+        is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+        if is_pair and (result[1] is None or isinstance(result[1], Mapping)):
+            is_observation = self._second_keys and self._second_keys == set(result[1] or ())
+            return result if is_observation else result[0]
+        return result
+
+    def _seeded_reset(self, seed: int) -> Any:
+        seed_globals(seed)
+        # Old wrappers pass any keyword down to an env that may take none.
+        layers = (self.env, getattr(self.env, "unwrapped", self.env))
+        if all(_takes(layer.reset, "seed") for layer in layers):
+            return self.env.reset(seed=seed)
+        if callable(getattr(self.env, "seed", None)) and parameters_of(self.env.seed):
+            self.env.seed(seed)
+        return self.env.reset()
+
+    def _tick(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
+        result = self.env.step(action)
+        try:
+            observation, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            observation, reward, terminated, truncated, info = _from_old_step(result)
+        if not isinstance(reward, float):
+            reward = _as_reward(reward)
+        self._ticks += 1
+        return observation, reward, terminated, truncated or self._ticks >= self._tick_limit, info
+
+    def _repeat_ticks(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
+        total = 0.0
+        for _ in range(self._repeat):
+            # A copy each time, or an env that scales its action in place would compound it.
+            observation, reward, terminated, truncated, info = self._tick(_copied(action))
+            total += reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+def seed_globals(seed: int) -> None:
+    """Many envs ignore their seed and draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def copy_seed(seed: int, copy: int) -> int:
+    """Unrelated seeds, so that runs with neighbouring seeds share no episodes."""
+    # Thirty bits leave room for simulators that add to a seed and keep it in an int32.
+    return int(np.random.SeedSequence([seed, copy]).generate_state(1)[0]) >> 2
+
+
+def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
+    """The finite numbers in an `info`, nested keys joined with dots."""
+    numbers: dict[str, float] = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, Mapping):
+            numbers.update(info_numbers(value, f"{prefix}{key}."))
+        elif _is_number(value) and key != "TimeLimit.truncated":
+            number = float(value.item() if isinstance(value, np.ndarray) else value)
+            if math.isfinite(number):
+                numbers[f"{prefix}{key}"] = number
+        if len(numbers) >= _MOST_INFO_NUMBERS:
+            break
+    return numbers
+
+
+def find_attribute(env: Any, name: str) -> Any:
+    """Look through wrappers, which since Gymnasium 1.0 do not forward attributes."""
+    layer, known = env, []
+    while layer is not None:
+        if hasattr(layer, name):
+            return getattr(layer, name)
+        known += dir(layer)
+        layer = getattr(layer, "env", None)
+    raise UsageError(f"The env has no method {name!r}.{suggest(name, known)}")
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # Compiled code need not have a signature: assume anything.
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
+
+
+def _takes(function: Any, keyword: str) -> bool:
+    parameters = parameters_of(function)
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
+    if not isinstance(result, (tuple, list)) or len(result) != 4:
+        found = f"{len(result)} values" if isinstance(result, tuple) else f"{result!r:.80}"
+        raise EnvError(
+            f"step() returned {found}. Return (observation, reward, terminated, truncated, info)."
+        ) from None
+    observation, reward, done, info = result
+    truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
+    return observation, reward, bool(done) and not truncated, truncated, info
+
+
+def _as_reward(reward: Any) -> float:
+    try:
+        if isinstance(reward, (np.ndarray, list, tuple)):
+            reward = np.asarray(reward).item()
+        return float(reward)
+    except (TypeError, ValueError):
+        raise EnvError(f"the reward is {reward!r:.80}. Return one number.") from None
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, np.generic)):
+        return bool(value.size == 1 and value.dtype.kind in "biuf")
+    return isinstance(value, (int, float))
+
+
+def _copied(action: Any) -> Any:
+    if isinstance(action, dict):
+        return {key: _copied(value) for key, value in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(_copied, action))
+    return action.copy() if isinstance(action, np.ndarray) else action

@@ -1,0 +1,132 @@
+"""Start envs in two moves: one copy to read the Spec from, then as many as the plan wants."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from . import atari
+from .conventions import Copy, copy_seed, seed_globals
+from .copies import Copies
+from .errors import UsageError
+from .native import native_vector
+from .source import EnvSource
+from .spaces import read_spec
+from .spec import Spec
+from .vector import VectorCopies, is_vector
+
+log = logging.getLogger("outpace")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    action_repeat: int = 1
+    image_size: tuple[int, int] | None = None
+    frame_stack: int = 1
+    max_episode_steps: int | None = None
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Preprocessing:
+        return cls(**{entry.name: settings[entry.name] for entry in fields(cls)})
+
+
+class Launcher:
+    """Owns the envs that it makes. An env that the user made stays the user's to close."""
+
+    def __init__(self, source: EnvSource, preprocessing: Preprocessing, seed: int) -> None:
+        self.is_native = False
+        self._source = source
+        self._preprocessing = preprocessing
+        self._seed = seed
+        self._envs: list[Any] = []
+        self._first = self._make(0)
+        try:
+            self.spec = self._read_spec(self._first)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def fixed_count(self) -> int | None:
+        """The number of copies, where it is not ours to choose."""
+        if is_vector(self._first):
+            return int(self._first.num_envs)
+        return 1 if self._source.is_instance else None
+
+    def start(self, count: int, try_native: bool) -> Copies | VectorCopies:
+        repeat = 1 if self._source.is_atari else self._preprocessing.action_repeat
+        own_limit = self._preprocessing.max_episode_steps
+        limit = own_limit * repeat if own_limit else self._source.tick_limit
+        if is_vector(self._first):
+            return VectorCopies(self._first, self.spec, repeat, limit)
+        native = self._native(count, limit) if try_native and count > 1 else None
+        if native is not None:
+            self.close()
+            self._envs, self.is_native = [native], True
+            return VectorCopies(native, self.spec, repeat, None)
+        for index in range(1, count):
+            self._check_alike(self._make(index), index)
+        return Copies([Copy(env, self.spec, repeat, limit) for env in self._envs], self.spec)
+
+    def close(self) -> None:
+        envs, self._envs = self._envs, []
+        for env in () if self._source.is_instance else envs:
+            try:
+                getattr(env, "close", lambda: None)()
+            except Exception as error:  # It must not hide the result, or keep the others open.
+                log.warning("An env's close() raised %s: %s", type(error).__name__, error)
+
+    def _make(self, index: int) -> Any:
+        # Not the seed of its first reset, or the first episode would replay the constructor's draws.
+        seed_globals(copy_seed(self._seed, index) + 1)
+        steps = self._preprocessing
+        self._envs.append(self._source.make(index, steps.action_repeat, steps.image_size))
+        return self._envs[-1]
+
+    def _read_spec(self, env: Any) -> Spec:
+        prefix = "single_" if is_vector(env) else ""
+        spaces = [f"{prefix}observation_space", f"{prefix}action_space"]
+        for name in ("step", "reset", *spaces):
+            if getattr(env, name, None) is None:
+                raise UsageError(
+                    f"The env is a {type(env).__name__} with no {name}. "
+                    "An env needs step, reset, observation_space and action_space."
+                )
+        if hasattr(env, "step_wait") and not prefix:
+            raise UsageError("The env is a Stable-Baselines3 VecEnv. Give the single env instead.")
+        steps = self._preprocessing
+        spec = read_spec(getattr(env, spaces[0]), getattr(env, spaces[1]), steps.image_size)
+        if self._source.is_atari:
+            screen = (*env.unwrapped.observation_space.shape[:2], 3)
+            spec = replace(spec, observations=(replace(spec.observations[0], screen=screen),))
+        return replace(spec, action_repeat=steps.action_repeat, frame_stack=steps.frame_stack)
+
+    def _native(self, count: int, limit: int | None) -> Any:
+        source, steps = self._source, self._preprocessing
+        if source.registration is None:
+            return None
+        if not source.is_atari:
+            return native_vector(
+                source.registration, source.args, limit, self._first, self.spec, count
+            )
+        if limit is not None:
+            return None
+        size = steps.image_size or atari.IMAGE_SIZE
+        return atari.make_vector(source.registration, source.args, steps.action_repeat, size, count)
+
+    def _check_alike(self, env: Any, index: int) -> None:
+        if getattr(env, "unwrapped", env) is getattr(self._first, "unwrapped", self._first):
+            self._envs.pop()
+            raise UsageError(
+                "The env function returned the same env twice, so copies would step each other. "
+                "Make a new env in each call, or use --envs 1."
+            )
+        spaces = (env.observation_space, env.action_space)
+        if spaces != (self._first.observation_space, self._first.action_space):
+            other = self._read_spec(env)
+            if self.spec.mismatch(other) or other.actions != self.spec.actions:
+                raise UsageError(
+                    f"Env copy {index} has other spaces than copy 0: {spaces[0]} and {spaces[1]}. "
+                    "Give every copy the same."
+                )

@@ -1,0 +1,88 @@
+"""Turn whatever a user gave as ENV into a way to make copies of it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from . import atari, names
+from .conventions import parameters_of
+from .errors import UsageError, blame, suggest
+from .registry import creator_of, find_registration, make_registered
+
+_INDEX_NAMES = ("index", "rank")
+
+
+class EnvSource:
+    """An id, a name, a class, a function, or an env that already exists."""
+
+    def __init__(self, env: Any, args: dict[str, Any]) -> None:
+        self.args = dict(args)
+        self.registration: Any = None
+        self.tick_limit: int | None = None  # A time limit that is ours to apply.
+        self._target = self._resolve(env) if isinstance(env, str) else env
+        self.is_atari = bool(self.registration) and atari.is_atari(self.registration, self.args)
+        self.is_instance = not inspect.isclass(self._target) and hasattr(self._target, "step")
+        if self.is_instance:
+            if self.args:
+                raise UsageError("Env arguments need a class or a function, not a finished env.")
+        elif callable(self._target):
+            self._check_args()
+        else:
+            raise UsageError(
+                f"{env!r:.80} is not an env. Give a Gymnasium id, file.py:Name, "
+                "or a class or function that returns an env."
+            )
+
+    def make(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
+        """Copy number `index`. Only Atari does its own repeating and resizing."""
+        if self.is_instance:
+            return self._target
+        taken = parameters_of(self._target)
+        args = {**{name: index for name in _INDEX_NAMES if name in taken}, **self.args}
+        try:
+            if self.is_atari:
+                size = image_size or atari.IMAGE_SIZE
+                return atari.make_single(self.registration, args, repeat, size)
+            if self.registration:
+                return make_registered(self.registration, args)
+            return self._target(**args)
+        except Exception as error:
+            names.refuse_missing_package(error, "The env")
+            raise blame(error, "making it", index) from error
+
+    def _resolve(self, name: str) -> Any:
+        place, attribute = names.split(name)
+        if names.is_file(attribute):
+            raise UsageError(f"Say which class or function of the file to use: {name}:Name")
+        in_module: list[str] = []
+        if place:
+            module = names.import_place(place)
+            if hasattr(module, attribute):
+                return getattr(module, attribute)
+            in_module = [member for member in dir(module) if not member.startswith("_")]
+        self.registration = find_registration(attribute, in_module)
+        self.tick_limit = self.args.pop("max_episode_steps", self.registration.max_episode_steps)
+        return creator_of(self.registration.entry_point)
+
+    def _check_args(self) -> None:
+        parameters = parameters_of(self._target)
+        named = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        }
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for name in sorted(set(self.args) - set(named)):
+                raise UsageError(
+                    f"The env takes no argument {name!r}.{suggest(name, named)} "
+                    f"It takes: {', '.join(named) or 'none'}."
+                )
+        given = {
+            *self.args,
+            *_INDEX_NAMES,
+            *(self.registration.kwargs if self.registration else ()),
+        }
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in given:
+                raise UsageError(f"The env needs a value for {name!r}: --env-arg {name}=VALUE")

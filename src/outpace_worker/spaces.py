@@ -1,0 +1,99 @@
+"""Read a Spec from spaces, by class name, since legacy gym's are not Gymnasium's classes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .errors import UsageError
+from .spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, Spec
+
+_SUPPORTED = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+# Below this height and width a grid is learnt sooner as plain numbers than by convolutions.
+_SMALLEST_IMAGE = 16
+# A table of floats must be larger to be taken for an image: it may be a window of readings.
+_SMALLEST_FLOAT_PLANE = 32
+_MOST_CHANNELS = 32
+
+
+def read_spec(
+    observation_space: Any, action_space: Any, image_size: tuple[int, int] | None = None
+) -> Spec:
+    observations = [_as_image(field, image_size) for field in _leaves(observation_space, ())]
+    actions = sorted(_leaves(action_space, (), "action"), key=lambda field: field.kind != NUMBERS)
+    for root, fields in (("observation", observations), ("action", actions)):
+        if not any(field.size for field in fields):
+            raise UsageError(f"The env's {root} space is empty. Give it at least one value.")
+    positions = {field.path: index for index, field in enumerate(actions)}
+    return Spec(tuple(observations), tuple(actions), _tree(action_space, (), positions))
+
+
+def _type_of(space: Any) -> str | None:
+    return next((c.__name__ for c in type(space).__mro__ if c.__name__ in _SUPPORTED), None)
+
+
+def _leaves(space: Any, path: tuple[str | int, ...], root: str = "observation") -> list[Field]:
+    space_type = _type_of(space)
+    if space_type is None or (space_type in ("Dict", "Tuple") and not hasattr(space, "spaces")):
+        where = root + "_space" + "".join(f"[{key!r}]" for key in path)
+        raise UsageError(
+            f"The env's {where} is a {type(space).__name__}, which Outpace cannot use. "
+            f"Wrap the env so that it has only these spaces: {', '.join(_SUPPORTED)}."
+        )
+    if space_type == "Dict":
+        # Sorted, so that a policy transfers between envs that list their keys in another order.
+        children = sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    elif space_type == "Tuple":
+        children = list(enumerate(space.spaces))
+    else:
+        return [_leaf(space, space_type, path)]
+    return [leaf for key, child in children for leaf in _leaves(child, (*path, key), root)]
+
+
+def _leaf(space: Any, space_type: str, path: tuple[str | int, ...]) -> Field:
+    if space_type == "Box":
+        kind, low, high = NUMBERS, space.low, space.high
+    elif space_type == "MultiBinary":
+        kind, low, high = FLAGS, 0, 1
+    else:
+        count = space.n if space_type == "Discrete" else space.nvec
+        low = np.asarray(getattr(space, "start", 0), np.int64)
+        kind, high = CATEGORY, low + np.asarray(count, np.int64) - 1
+    shape = tuple(int(n) for n in space.shape)
+    low, high = (np.broadcast_to(np.asarray(end, np.float64), shape).ravel() for end in (low, high))
+    dtype = np.dtype(space.dtype).name
+    return Field(path, kind, shape, dtype, tuple(low.tolist()), tuple(high.tolist()))
+
+
+def _as_image(field: Field, size: tuple[int, int] | None) -> Field:
+    axes = _image_axes(field) if field.kind == NUMBERS else ""
+    if not axes:
+        return field
+    image = replace(field, kind=IMAGE, axes=axes, low=(min(field.low),), high=(max(field.high),))
+    if size is None or tuple(size) == image.stored_shape[:2]:
+        return image
+    return replace(image, resize=tuple(size))
+
+
+def _image_axes(field: Field) -> str:
+    shape = field.shape
+    if len(shape) == 2:
+        smallest = _SMALLEST_IMAGE if field.stored_dtype == "uint8" else _SMALLEST_FLOAT_PLANE
+        return "HW" if min(shape) >= smallest else ""
+    if len(shape) not in (3, 4):
+        return ""
+    axes = ("CHW" if shape[-3] < shape[-1] else "HWC").rjust(len(shape), "S")
+    sizes = dict(zip(axes, shape))
+    fits = min(sizes["H"], sizes["W"]) >= _SMALLEST_IMAGE and sizes["C"] <= _MOST_CHANNELS
+    return axes if fits else ""
+
+
+def _tree(space: Any, path: tuple[Any, ...], positions: dict[tuple[Any, ...], int]) -> Any:
+    if path in positions:
+        return positions[path]
+    if _type_of(space) == "Dict":
+        items = space.spaces.items()
+        return {"dict": [[key, _tree(child, (*path, key), positions)] for key, child in items]}
+    return {"tuple": [_tree(child, (*path, i), positions) for i, child in enumerate(space.spaces)]}

@@ -1,0 +1,140 @@
+"""What an env observes and accepts, as plain data. It fixes the memory layout everywhere."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+# Kinds of field. A category is one or more integers, each of which picks from `low` to `high`.
+NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
+
+
+@dataclass(frozen=True)
+class Field:
+    """One leaf of an observation or action space."""
+
+    path: tuple[str | int, ...]
+    kind: str
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]  # One for each element; an image has one for all.
+    high: tuple[float, ...]
+    axes: str = ""  # An image's axes in the env's order: Stack, Channel, Height, Width.
+    resize: tuple[int, ...] = ()  # The height and width to store, when they differ.
+    screen: tuple[int, ...] = ()  # Shape of the RGB screen that this grey image was made from.
+
+    def name(self, root: str = "observation") -> str:
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape, dtype=np.int64))
+
+    @property
+    def choices(self) -> list[int]:
+        """How many values each element of a category or of flags can take."""
+        return [int(high - low) + 1 for low, high in zip(self.low, self.high)]
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        """An image's height, width and channels after preprocessing."""
+        height, width = (self.shape[self.axes.index(axis)] for axis in "HW")
+        channels = self.size // (height * width)
+        height, width = self.resize or (height, width)
+        return height, width, channels
+
+    @property
+    def stored_dtype(self) -> str:
+        """Bytes stay bytes. Anything else may be depth, which 256 levels would ruin."""
+        return "uint8" if self.dtype in ("uint8", "bool") else "float32"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An env's observations and actions, and how they are preprocessed.
+
+    Observation fields other than images sit side by side in one float64 vector. An action is one
+    float64 vector too, its `NUMBERS` fields first.
+    """
+
+    observations: tuple[Field, ...]
+    actions: tuple[Field, ...]
+    action_tree: Any  # An index into `actions`, or {"dict": [[key, tree]]} or {"tuple": [tree]}.
+    action_repeat: int = 1
+    frame_stack: int = 1
+
+    @property
+    def vectors(self) -> list[Field]:
+        return [field for field in self.observations if field.kind != IMAGE]
+
+    @property
+    def images(self) -> list[Field]:
+        return [field for field in self.observations if field.kind == IMAGE]
+
+    @property
+    def vector_size(self) -> int:
+        return sum(field.size for field in self.vectors)
+
+    @property
+    def action_size(self) -> int:
+        return sum(field.size for field in self.actions)
+
+    @property
+    def continuous_size(self) -> int:
+        return sum(field.size for field in self.actions if field.kind == NUMBERS)
+
+    @property
+    def branches(self) -> list[int]:
+        """The number of choices in each discrete part of an action."""
+        return [n for field in self.actions if field.kind != NUMBERS for n in field.choices]
+
+    def mismatch(self, env: Spec) -> str | None:
+        """Why a policy made for this spec cannot run on `env`, if it cannot."""
+        for root, ours, theirs in (
+            ("observation", self.observations, env.observations),
+            ("action", self.actions, env.actions),
+        ):
+            wanted, found = ([_outline(field, root) for field in side] for side in (ours, theirs))
+            if wanted != found:
+                return f"the policy has {', '.join(wanted)}, but the env has {', '.join(found)}"
+        if self.frame_stack != env.frame_stack:
+            return f"the policy has frame_stack={self.frame_stack}, not {env.frame_stack}"
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        for field in (*data["observations"], *data["actions"]):
+            for end in ("low", "high"):  # JSON has no infinity.
+                field[end] = [x if math.isfinite(x) else str(x) for x in field[end]]
+        return data
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Spec:
+        def restore(field: dict[str, Any]) -> Field:
+            values: dict[str, Any] = {
+                key: tuple(value) if isinstance(value, (list, tuple)) else value
+                for key, value in field.items()
+            }
+            values.update({end: tuple(map(float, field[end])) for end in ("low", "high")})
+            return Field(**values)
+
+        fields = {side: tuple(map(restore, data[side])) for side in ("observations", "actions")}
+        return cls(**{**data, **fields})
+
+
+def spans(fields: list[Field] | tuple[Field, ...]) -> list[slice]:
+    """Where each field sits when they are laid side by side."""
+    ends = np.cumsum([field.size for field in fields], dtype=np.int64).tolist()
+    return [slice(end - field.size, end) for field, end in zip(fields, ends)]
+
+
+def _outline(field: Field, root: str) -> str:
+    """All that a network's shape and inputs depend on."""
+    if field.kind == IMAGE:
+        return f"{field.name(root)} as a {field.stored_dtype} image {field.stored_shape}"
+    if field.kind == CATEGORY:
+        return f"{field.name(root)} as choices among {field.choices}"
+    return f"{field.name(root)} as {field.size} {field.kind}"

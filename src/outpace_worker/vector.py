@@ -1,0 +1,178 @@
+"""Step a Gymnasium vector env, in any autoreset mode, with each of its copies as one stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from .actions import batch_decoder
+from .conventions import copy_seed, info_numbers, seed_globals
+from .errors import EnvError, UsageError, blame
+from .observations import ObservationWriter
+from .slots import READY, TERMINATED, TRUNCATED, Slots
+from .spec import Spec
+
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+
+
+def is_vector(env: Any) -> bool:
+    return hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
+
+
+class VectorCopies:
+    """A vector env behind the interface that `Copies` shares.
+
+    All copies tick together, but a stream reports only when it has something new: not while it
+    repeats an action, and without READY while it waits for a next-step reset.
+    """
+
+    def __init__(self, env: Any, spec: Spec, repeat: int, tick_limit: int | None) -> None:
+        count = env.num_envs
+        self.spec = spec
+        self.slots = Slots(spec, count)
+        self.reset_seconds = 0.0
+        self._env = env
+        self._mode = _autoreset_mode(env)
+        self._repeat = repeat
+        self._tick_limit = tick_limit
+        if tick_limit and not (self._mode == DISABLED or _is_stock(env)):
+            raise UsageError(
+                f"max_episode_steps needs to reset one copy at a time, which "
+                f"{type(env).__name__} may not do. Give the env its own time limit instead."
+            )
+        self._decode = batch_decoder(spec)
+        writer = ObservationWriter(spec)
+        self._write = writer.to_all_rows(self.slots.current)
+        self._write_final = [writer.to_row(self.slots.final, i) for i in range(count)]
+        self._everyone = np.arange(count, dtype=np.int64)
+        self._actions = np.zeros((count, spec.action_size))
+        self._ticks = np.zeros(count, np.int64)  # Into the episode; -1 before a next-step reset.
+
+    def reset(self, seed: int) -> np.ndarray[Any, Any]:
+        """Start every copy afresh, and return the streams that have reported."""
+        first_seed = copy_seed(seed, 0)  # A vector env counts up from it.
+        seed_globals(first_seed)
+        self._reset(seed=first_seed)
+        self._ticks[:] = 0
+        self.slots.status[:] = READY
+        return self._everyone
+
+    def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """Apply one action row to each stream, and return the streams that have reported."""
+        self._actions[ids] = rows
+        try:
+            return self._tick(ids)
+        except Exception as error:
+            blamed = blame(error, "step()", None)
+            raise blamed from blamed.__cause__
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        base = getattr(self._env, "unwrapped", self._env)
+        if not hasattr(base, "call"):
+            raise UsageError(
+                f"{type(base).__name__} has no call() to reach its copies with. "
+                "Train on single envs, or give it one."
+            )
+        try:
+            return list(base.call(name, *args, **kwargs))
+        except Exception as error:
+            raise blame(error, f"{name}()", None) from error
+
+    def _tick(self, acted: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        slots = self.slots
+        observations, reward, terminated, truncated, info = self._env.step(
+            self._decode(self._actions)
+        )
+        self._write(observations)
+        self._ticks += 1
+        reward = np.asarray(reward).reshape(slots.reward.shape)
+        if self._repeat == 1:
+            slots.reward[:] = reward
+        else:
+            slots.reward[acted] = 0.0
+            slots.reward += reward
+        slots.status[:] = READY
+        ended = np.logical_or(terminated, truncated)
+        cut = ~ended & (self._ticks >= self._tick_limit) if self._tick_limit else None
+        if cut is not None:
+            ended, truncated = ended | cut, np.logical_or(truncated, cut)
+        if ended.any():
+            self._end_episodes(ended, cut, terminated, truncated, info)
+        if self._repeat == 1:
+            return self._everyone
+        return self._everyone[ended | (self._ticks % self._repeat == 0)]
+
+    def _end_episodes(
+        self, ended: Any, cut: Any, terminated: Any, truncated: Any, info: Any
+    ) -> None:
+        slots = self.slots
+        to_reset = np.zeros_like(ended)
+        for stream in np.flatnonzero(ended).tolist():
+            mode = DISABLED if cut is not None and cut[stream] else self._mode
+            final_info = _info_of(info, stream)
+            if mode == SAME_STEP:
+                if "final_obs" not in final_info:
+                    raise EnvError(
+                        "it resets in the same step but its info has no 'final_obs'. "
+                        "Add it, or correct metadata['autoreset_mode']."
+                    )
+                self._write_final[stream](final_info.pop("final_obs"))
+                final_info = final_info.get("final_info", final_info)
+            else:
+                for final, current in zip(slots.final.arrays, slots.current.arrays):
+                    final[stream] = current[stream]
+            slots.final_info[stream] = info_numbers(final_info)
+            slots.status[stream] = (
+                (0 if mode == NEXT_STEP else READY)
+                | (TERMINATED if terminated[stream] else 0)
+                | (TRUNCATED if truncated[stream] else 0)
+            )
+            self._ticks[stream] = -1 if mode == NEXT_STEP else 0
+            to_reset[stream] = mode == DISABLED
+        if to_reset.any():
+            # What a partial reset returns for the other copies may be stale.
+            kept = [array[~to_reset] for array in slots.current.arrays]
+            self._reset(options={"reset_mask": to_reset.copy()})
+            for array, rows in zip(slots.current.arrays, kept):
+                array[~to_reset] = rows
+
+    def _reset(self, **keywords: Any) -> None:
+        began = perf_counter()
+        try:
+            self._write(self._env.reset(**keywords)[0])
+        except Exception as error:
+            blamed = blame(error, "reset()", None)
+            raise blamed from blamed.__cause__
+        self.reset_seconds += perf_counter() - began
+
+
+def _autoreset_mode(env: Any) -> str:
+    # The attribute comes first: vector envs of one class can share, and overwrite, one metadata.
+    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", NEXT_STEP)
+    return str(getattr(mode, "value", mode))
+
+
+def _is_stock(env: Any) -> bool:
+    """Whether the env is known to honour `reset_mask`. Others may reset every copy."""
+    classes = type(getattr(env, "unwrapped", env)).__mro__
+    return any(c.__name__ in ("SyncVectorEnv", "AsyncVectorEnv") for c in classes)
+
+
+def _info_of(info: Any, stream: int) -> dict[Any, Any]:
+    """One copy's share of a vector env's info, where `_key` says which copies have `key`."""
+    if not isinstance(info, Mapping):
+        return dict(info[stream]) if info else {}
+    share = {}
+    for key, value in info.items():
+        present = info.get(f"_{key}")
+        if str(key).startswith("_") or (present is not None and not present[stream]):
+            continue
+        if isinstance(value, Mapping):
+            share[key] = _info_of(value, stream)
+        elif isinstance(value, (list, tuple)) or np.ndim(value):
+            share[key] = value[stream]
+    return share
