@@ -10,6 +10,8 @@ from typing import Any
 from outpace.config.schema import Config
 from outpace.run.progress import WINDOW, Progress
 
+_UPDATES_BEFORE_DOUBLING = 32
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -35,6 +37,13 @@ class Budget:
         if progress.steps >= self.steps:
             return "steps"
         return "time" if progress.seconds >= self.seconds else None
+
+    def rollout_steps(self, config: Config, progress: Progress) -> int:
+        """Small at first, when each update gains much; larger later, when noise is the limit."""
+        steps = config.first_rollout_steps
+        while steps * 2 * _UPDATES_BEFORE_DOUBLING <= progress.steps:
+            steps *= 2
+        return int(min(steps, config.rollout_steps, self.steps - progress.steps))
 
     def rate_scale(self, config: Config, progress: Progress) -> float:
         if config.lr_schedule == "constant":

@@ -78,7 +78,7 @@ def evaluate(
             policy = load(policy, checkpoint=checkpoint, encoder=encoder)
         elif checkpoint != "latest":
             raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
-        settings = {"max_episode_steps": None} | policy._settings
+        settings: dict[str, Any] = {"max_episode_steps": None, **policy._settings}
         args = files.pairs(env_arg, "--env-arg")
         if env is None:
             stored.require_code(settings, ("env",))

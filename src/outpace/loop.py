@@ -69,7 +69,7 @@ class Loop:
         """One rollout and what is learnt from it. Returns why to stop, if it is time to."""
         progress, collector, acted = self.progress, self.collector, self._snapshot
         rate_scale = self.budget.rate_scale(self.config, progress)
-        wanted = int(min(self.config.rollout_steps, self.budget.steps - progress.steps))
+        wanted = self.budget.rollout_steps(self.config, progress)
         env_before, reset_before = collector.env_seconds, self.pool.reset_seconds
         began = perf_counter()
         collector.policy.load(acted)

@@ -30,7 +30,7 @@ class Moments:
     @property
     def std(self) -> Array:
         # The floor keeps the rounding noise of a constant from being blown up into a signal.
-        return np.asarray(np.sqrt(self.variance) + 1e-7 * np.abs(self.mean) + 1e-10)
+        return np.asarray(np.sqrt(self.variance) + 1e-12 * np.abs(self.mean) + 1e-8)
 
     def including(self, samples: Array, rows: Array) -> Moments:
         mean, variance = _mean_and_variance(samples, rows)

@@ -60,7 +60,7 @@ def sit(
         network = Network(launcher.spec, config.hidden, encoder)
         plan = make_plan(config, network)
         capacity = rollout_capacity(config, network, free_memory())
-        progress = Progress(**(resumed and resumed.progress or {}) | {"plan": asdict(plan)})
+        progress = replace(resumed.progress if resumed else Progress(), plan=asdict(plan))
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
 
@@ -69,7 +69,8 @@ def sit(
         policy = backends.make_policy(network, plan.backend, plan.device, plan.envs, seed)
         backends.warm_up(policy, learner, network)
         if start is not None:
-            learner.restore(_fitted(start, config, network.spec), resumed and resumed.optimizer)
+            optimizer = start.optimizer if resumed else None
+            learner.restore(_fitted(start, config, network.spec), optimizer)
 
         # A native vector env hides its copies from a callback, and is tried out on a spare one.
         try_native = config.native_vector and not callback and not config.max_copies

@@ -112,7 +112,7 @@ def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
     saved = folder.settings()
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
-        progress = Progress(**(checkpoint and checkpoint.progress or {"plan": {}}))
+        progress = checkpoint.progress if checkpoint else Progress()
         settings = saved | given | {"env_args": saved.get("env_args", {})}
         if settings.get("steps"):
             settings["time"] = given.get("time")
@@ -141,7 +141,7 @@ def _start_again(folder: RunFolder, given: dict[str, Any], launched: float) -> R
     settings = saved | given | {"env_args": given["env_args"] or saved.get("env_args", {})}
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
-        progress = Progress(**(checkpoint and checkpoint.progress or {"plan": {}}))
+        progress = checkpoint.progress if checkpoint else Progress()
         reason = Budget.of(settings, progress).spent(progress)
         same_limits = all(settings.get(limit) == saved.get(limit) for limit in _LIMITS)
         if reason or (progress.stopped_by == "callback" and same_limits):

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from .registry import creator_of, make_registered
 
 ACTION_REPEAT, IMAGE_SIZE, FRAME_STACK, REWARD_CLIP = 4, (84, 84), 4, 1.0
@@ -57,7 +59,7 @@ def make_vector(
         **{key: settings[key] for key in _SHARED_ARGS if key in settings},
     )
     wrapped = OneFrame(env)
-    wrapped.single_observation_space = Box(0, 255, size, "uint8")  # type: ignore[arg-type]
+    wrapped.single_observation_space = Box(0, 255, size, np.uint8)
     return wrapped
 
 

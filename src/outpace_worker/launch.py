@@ -16,6 +16,8 @@ from .spaces import read_spec
 from .spec import Spec
 from .vector import VectorCopies, is_vector
 
+_SYNC_VECTOR_ENV = "gymnasium.vector.sync_vector_env.SyncVectorEnv"
+
 log = logging.getLogger("outpace")
 
 
@@ -58,6 +60,9 @@ class Launcher:
         repeat = 1 if self._source.is_atari else self._preprocessing.action_repeat
         own_limit = self._preprocessing.max_episode_steps
         limit = own_limit * repeat if own_limit else self._source.tick_limit
+        if _is_a_plain_loop(self._first):
+            # Stepping its envs ourselves is faster, and no reset can overwrite a final observation.
+            return Copies([Copy(e, self.spec, repeat, limit) for e in self._first.envs], self.spec)
         if is_vector(self._first):
             return VectorCopies(self._first, self.spec, repeat, limit)
         native = self._native(count, limit) if try_native and count > 1 else None
@@ -78,7 +83,7 @@ class Launcher:
                 log.warning("An env's close() raised %s: %s", type(error).__name__, error)
 
     def _make(self, index: int) -> Any:
-        # Not the seed of its first reset, or the first episode would replay the constructor's draws.
+        # Not the seed of its first reset, which would replay the constructor's draws.
         seed_globals(copy_seed(self._seed, index) + 1)
         steps = self._preprocessing
         self._envs.append(self._source.make(index, steps.action_repeat, steps.image_size))
@@ -130,3 +135,8 @@ class Launcher:
                     f"Env copy {index} has other spaces than copy 0: {spaces[0]} and {spaces[1]}. "
                     "Give every copy the same."
                 )
+
+
+def _is_a_plain_loop(env: Any) -> bool:
+    """Gymnasium's SyncVectorEnv with no wrapper or subclass, which adds nothing to its envs."""
+    return f"{type(env).__module__}.{type(env).__name__}" == _SYNC_VECTOR_ENV

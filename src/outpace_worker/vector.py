@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
@@ -16,6 +17,8 @@ from .slots import READY, TERMINATED, TRUNCATED, Slots
 from .spec import Spec
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+
+log = logging.getLogger("outpace")
 
 
 def is_vector(env: Any) -> bool:
@@ -36,6 +39,7 @@ class VectorCopies:
         self.reset_seconds = 0.0
         self._env = env
         self._mode = _autoreset_mode(env)
+        self._warned = False
         self._repeat = repeat
         self._tick_limit = tick_limit
         if tick_limit and not (self._mode == DISABLED or _is_stock(env)):
@@ -103,7 +107,7 @@ class VectorCopies:
             self._end_episodes(ended, cut, terminated, truncated, info)
         if self._repeat == 1:
             return self._everyone
-        return self._everyone[ended | (self._ticks % self._repeat == 0)]
+        return np.flatnonzero(ended | (self._ticks % self._repeat == 0))
 
     def _end_episodes(
         self, ended: Any, cut: Any, terminated: Any, truncated: Any, info: Any
@@ -120,6 +124,8 @@ class VectorCopies:
                         "Add it, or correct metadata['autoreset_mode']."
                     )
                 self._write_final[stream](final_info.pop("final_obs"))
+                if not terminated[stream]:
+                    self._warn_if_overwritten(stream)
                 final_info = final_info.get("final_info", final_info)
             else:
                 for final, current in zip(slots.final.arrays, slots.current.arrays):
@@ -138,6 +144,17 @@ class VectorCopies:
             self._reset(options={"reset_mask": to_reset.copy()})
             for array, rows in zip(slots.current.arrays, kept):
                 array[~to_reset] = rows
+
+    def _warn_if_overwritten(self, stream: int) -> None:
+        """Gymnasium keeps a final observation by reference, and then resets the env."""
+        pairs = zip(self.slots.final.arrays, self.slots.current.arrays)
+        if not self._warned and all(np.array_equal(a[stream], b[stream]) for a, b in pairs):
+            self._warned = True
+            log.warning(
+                "A truncated episode's final observation equals the next one's first. If the env "
+                "reuses its array, same-step autoreset has overwritten it and values will be "
+                "biased: return a copy, or use another autoreset mode."
+            )
 
     def _reset(self, **keywords: Any) -> None:
         began = perf_counter()

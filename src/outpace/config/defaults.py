@@ -11,6 +11,8 @@ from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
 _STEPS = 1_000_000
+_FIRST_ROLLOUT = 512
+_LEAST_STEPS_EACH = 16  # For each env in a rollout; with fewer, advantages are mostly bootstrap.
 
 
 def before_launch(given: dict[str, Any], is_atari: bool) -> dict[str, Any]:
@@ -42,9 +44,12 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config
         )
     if most and settings["envs"] > most:
         raise UsageError(f"{settings['envs']} envs is more than max_copies={most}. Change one.")
-    if "rollout_steps" not in given:
-        least = max(16 * settings["envs"], given.get("minibatch", 0))
-        settings["rollout_steps"] = max(settings["rollout_steps"], least)
+    if "rollout_steps" in given:
+        settings.setdefault("first_rollout_steps", given["rollout_steps"])
+    else:
+        least = max(_LEAST_STEPS_EACH * settings["envs"], given.get("minibatch", 0))
+        first = settings.setdefault("first_rollout_steps", max(_FIRST_ROLLOUT, least))
+        settings["rollout_steps"] = max(settings["rollout_steps"], first)
     if "minibatch" not in given:
         settings["minibatch"] = min(settings["minibatch"], settings["rollout_steps"])
     elif settings["minibatch"] > settings["rollout_steps"]:
@@ -56,9 +61,10 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config
 
 
 def _for_spaces(spec: Spec) -> dict[str, Any]:
-    settings = {"envs": 8, "hidden": (64, 64), "learning_rate": 2e-3, "entropy": 0.0}
-    settings |= {"rollout_steps": 512, "minibatch": 256, "epochs": 4}
+    settings = {"envs": 8, "hidden": (64, 64), "learning_rate": 1e-3, "entropy": 0.0}
+    settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
     if spec.images:
         settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
-        settings |= {"rollout_steps": 1024, "entropy": 0.0 if spec.continuous_size else 0.01}
+        settings |= {"rollout_steps": 1024, "epochs": 4}
+        settings["entropy"] = 0.0 if spec.continuous_size else 0.01
     return settings

@@ -43,7 +43,7 @@ _Loader.yaml_implicit_resolvers = {
 for _name, _pattern in _NUMBERS.items():
     # The dumper learns them too, so that it quotes text that would read back as a number.
     for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))  # type: ignore[no-untyped-call]
+        _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def dump(data: Mapping[str, Any]) -> str:
-    return yaml.dump(dict(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(dict(data), Dumper=_Dumper, sort_keys=False, allow_unicode=False)
 
 
 def can_dump(value: Any) -> bool:

@@ -92,6 +92,9 @@ class Config:
         number(0, above=True), "Clips the actor's and the critic's gradient, apart.", 0.5
     )
     rollout_steps: int = _setting(count(), "Steps for one update, in total.", auto="by spaces")
+    first_rollout_steps: int = _setting(
+        count(), "Rollouts grow from this; to rollout_steps, unless you set only that.", auto="512"
+    )
     minibatch: int = _setting(count(), "The most steps in one gradient step.", auto="by spaces")
     epochs: int = _setting(count(), "Passes over each rollout.", auto="by spaces")
 

@@ -1,4 +1,4 @@
-"""Proximal policy optimisation. Its loss is in `ppo_torch`, and in `ppo_compiled` with its gradient."""
+"""Proximal policy optimisation. The loss is in `ppo_torch`, and again in `ppo_compiled`."""
 
 from __future__ import annotations
 

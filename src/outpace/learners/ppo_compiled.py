@@ -1,4 +1,4 @@
-"""PPO's update for plain MLPs, with its gradient written out. Tests hold it equal to `ppo_torch`."""
+"""PPO's update for plain MLPs, its gradient written out. Tests hold it equal to `ppo_torch`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class CompiledBackend:
         critic_metrics = critic_job.result() if critic_job else fit_critic()
         updates = len(batch.order) * (len(batch.edges) - 1)
         self._adam_steps += updates
-        return np.array(actor_metrics + critic_metrics) / updates
+        return np.array([total / updates for total in actor_metrics + critic_metrics])
 
     def weights(self) -> dict[str, Array]:
         return self._copy_of(_PARAMETERS, "")

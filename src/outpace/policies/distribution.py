@@ -19,7 +19,7 @@ MASKED_LOGIT = -1e9
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 UNBOUNDED = 1e18  # People write a type's largest value when they mean infinity.
 
-# One element of an action: the env gets clip(centre + reach * action). `choices` is 0 if continuous.
+# An action's element. The env gets clip(centre + reach * action); `choices` is 0 if continuous.
 _PART = np.dtype(
     [*((name, np.float64) for name in ("centre", "reach", "low", "high")), ("choices", np.int64)]
 )

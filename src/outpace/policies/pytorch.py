@@ -81,7 +81,7 @@ class TorchNetwork(nn.Module):
         for stack, (shift, scale) in zip(frames, self._image_scales, strict=True):
             stored = stack[0] if len(stack) == 1 else torch.cat(list(stack), dim=3)
             if stored.dtype == torch.uint8:
-                image = stored.float().div_(1 / scale[:1])
+                image = stored.float().mul_(scale[:1])
             else:
                 image = (stored - shift).mul_(scale)
                 image = image.clamp_(-INPUT_LIMIT, INPUT_LIMIT) if self._clip_images else image

@@ -7,7 +7,7 @@ import logging
 import re
 import shutil
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from outpace.jit import Array
 from outpace.normalize import Normalizer
 from outpace.policies.contract import Snapshot
 from outpace.run.disk import PARTIAL, sync_folder, write_durably
+from outpace.run.progress import Progress
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
@@ -34,7 +35,7 @@ class Checkpoint:
     snapshot: Snapshot
     shaping: dict[str, Any]  # The settings that the weights only make sense with.
     optimizer: dict[str, Array] | None = None
-    progress: dict[str, Any] | None = None  # The best has no progress: it is a policy only.
+    progress: Progress = field(default_factory=Progress)  # The best is a policy only, and has none.
     mean_return: float | None = None
 
 
@@ -131,7 +132,7 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
         "crc32": zlib.crc32(tensors),
         "shaping": checkpoint.shaping,
         "spec": snapshot.normalizer.spec.to_json(),
-        "progress": checkpoint.progress,
+        "progress": asdict(checkpoint.progress),
     }
     write_durably(folder / _TENSORS, tensors)
     write_durably(folder / _DETAILS, json.dumps(details).encode())
@@ -169,6 +170,6 @@ def _read(folder: Path) -> Checkpoint:
         snapshot=Snapshot(details["version"], groups["weights"], normalizer),
         shaping=shaping,
         optimizer=groups["optimizer"] or None,
-        progress=details["progress"],
+        progress=Progress(**details["progress"]),
         mean_return=details["mean_return"],
     )

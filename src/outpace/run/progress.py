@@ -14,7 +14,7 @@ PHASES = ("env", "reset", "inference", "learning")
 
 @dataclass
 class Progress:
-    plan: dict[str, Any]
+    plan: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
     episodes: int = 0
     updates: int = 0

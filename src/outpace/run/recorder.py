@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from time import perf_counter
 
 from outpace.config import stored
@@ -42,13 +41,11 @@ class Recorder:
 
     def log(self, row: Mapping[str, float | None], acted: Snapshot) -> None:
         """Log an update. `acted` is the policy that earned its return."""
-        progress, best = self._progress, self._best
-        mean_return = progress.mean_return
-        if mean_return is not None and progress.episodes >= _FEWEST_EPISODES_FOR_BEST:  # noqa: SIM102
-            if best is None or best.mean_return is None or mean_return >= best.mean_return:
-                self._best = Checkpoint(
-                    progress.steps, acted, self._shaping, None, None, mean_return
-                )
+        steps, earned = self._progress.steps, self._progress.mean_return
+        to_beat = self._best.mean_return if self._best else None
+        has_enough = self._progress.episodes >= _FEWEST_EPISODES_FOR_BEST
+        if has_enough and earned is not None and (to_beat is None or earned >= to_beat):
+            self._best = Checkpoint(steps, acted, self._shaping, mean_return=earned)
         with self._writing():
             self._metrics.write(row)
             self._events.write(row)
@@ -70,7 +67,7 @@ class Recorder:
             snapshot,
             self._shaping,
             optimizer,
-            asdict(progress),
+            progress,
             progress.mean_return,
         )
         with self._writing():

@@ -1,0 +1,30 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import settings
+
+import outpace
+
+# Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`outpace.train`, seeded and quiet, into a new folder each time."""
+    numbers = itertools.count()
+
+    def train(env, **settings):
+        defaults = {"seed": 0, "quiet": True, "out": tmp_path / f"run{next(numbers)}"}
+        return outpace.train(env, **defaults | settings)
+
+    return train

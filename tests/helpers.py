@@ -1,0 +1,84 @@
+import csv
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from outpace.collect import Collector, rows_needed
+from outpace.learners.ppo import PPOConfig
+from outpace.learners.ppo_compiled import CompiledBackend
+from outpace.normalize import Normalizer
+from outpace.policies.compiled import CompiledPolicy
+from outpace.policies.contract import Network, Snapshot
+from outpace.pool import InlinePool
+from outpace.run.folder import RunFolder
+from outpace_worker.launch import Launcher, Preprocessing
+from outpace_worker.source import EnvSource
+
+ENVS = str(Path(__file__).with_name("envs.py"))
+PPO_SETTINGS = PPOConfig(
+    learning_rate=1e-3,
+    gamma=0.9,
+    gae_lambda=0.8,
+    clip=0.2,
+    entropy=0.03,
+    value_weight=0.7,
+    max_grad_norm=0.5,
+    minibatch=64,
+    epochs=2,
+    reward_clip=None,
+)
+
+
+def open_pool(env, copies=1, *, native=False, args=None, **preprocessing):
+    launcher = Launcher(EnvSource(env, args or {}), Preprocessing(**preprocessing), seed=0)
+    return InlinePool(launcher.start(copies, native))
+
+
+def random_snapshot(network, seed=0, spread=0.3):
+    """Weights with no zeros in them, so that every path of a gradient is exercised."""
+    rng = np.random.default_rng(seed)
+    weights = CompiledBackend(network, PPO_SETTINGS, seed, cores=1).weights()
+    weights = {k: w + rng.normal(0, spread, w.shape).astype(np.float32) for k, w in weights.items()}
+    return Snapshot(1, weights, Normalizer.unknown(network.spec, True))
+
+
+def collector_for(pool, most_steps=2000, hidden=(8,)):
+    """A collector with a random MLP, which looks at no image."""
+    network, streams = Network(pool.spec, hidden), len(pool.slots.status)
+    policy = CompiledPolicy(network, streams, seed=0)
+    policy.load(random_snapshot(network))
+    capacity = rows_needed(most_steps, streams, pool.spec.frame_stack, endings=most_steps)
+    collector = Collector(pool, policy, capacity)
+    collector.reset(seed=0)
+    return collector
+
+
+def latest(run):
+    return RunFolder(run).checkpoints.pick("latest")
+
+
+def same_arrays(a, b):
+    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
+
+
+def metrics(run):
+    with Path(run, "metrics.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def command(*args):
+    return [sys.executable, "-m", "outpace", *map(str, args)]
+
+
+def cli(*args, **options):
+    return subprocess.run(command(*args), capture_output=True, text=True, timeout=200, **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.005)

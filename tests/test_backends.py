@@ -1,0 +1,164 @@
+"""The compiled back end and PyTorch's autograd agree."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from envs import MIXED_ACTIONS, Anything
+from helpers import PPO_SETTINGS, collector_for, open_pool, random_snapshot, same_arrays
+from outpace.learners.ppo import PPO
+from outpace.learners.ppo_compiled import CompiledBackend
+from outpace.learners.ppo_torch import TorchBackend
+from outpace.policies.compiled import CompiledPolicy
+from outpace.policies.contract import Network
+from outpace.policies.pytorch import TorchPolicy
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+any_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+CASES = {
+    "hybrid": (MIXED_ACTIONS, (16, 9), 2),
+    "continuous": (Box(-1, 1, (5,)), (7, 12, 5), 1),
+    "discrete-linear": (Discrete(4), (), 1),
+}
+
+
+@pytest.fixture(params=CASES.values(), ids=CASES)
+def case(request):
+    """A network, its snapshot, and a rollout that it acted in, with masks and uneven weights."""
+    action_space, hidden, stack = request.param
+    pool = open_pool(lambda: Anything(action_space=action_space), 3, frame_stack=stack)
+    network, collector = Network(pool.spec, hidden), collector_for(pool, hidden=hidden)
+    rollout, rng = collector.collect(700), np.random.default_rng(0)
+    snapshot = random_snapshot(network)
+    snapshot = replace(snapshot, normalizer=snapshot.normalizer.seeing(rollout, rollout.steps()))
+    rollout.masks = rng.random((len(rollout.table), sum(pool.spec.branches))) < 0.7
+    rollout.masks[:, np.cumsum(pool.spec.branches, dtype=int) - 1] = True
+    rollout["weight"][:] = rng.uniform(0.5, 1.5, rollout.size)
+    policy = CompiledPolicy(network, rollout.size, seed=1)
+    policy.load(snapshot)
+    policy.act(rollout, 0, rollout.size)
+    return network, snapshot, rollout
+
+
+def learner_for(kind, network, snapshot, state=None, **changes):
+    config = replace(PPO_SETTINGS, **changes)
+    if isinstance(kind, int):
+        backend = CompiledBackend(network, config, seed=0, cores=kind)
+    else:
+        backend = TorchBackend(network, config, seed=0, device=kind)
+    learner = PPO(config, backend, snapshot.normalizer, seed=0)
+    learner.restore(snapshot, state)
+    return learner
+
+
+def learn(learner, rollout):
+    learner.observe(rollout)
+    return learner.step(1.0)
+
+
+def assert_close(ours, theirs, tolerance):
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        atol = tolerance * np.abs(expected).max()
+        np.testing.assert_allclose(ours[name], expected, rtol=0, atol=atol, err_msg=name)
+
+
+@any_device
+@pytest.mark.parametrize("seed", [None, 5])
+def test_both_policies_give_the_same_actions_log_probabilities_and_values(case, seed, device):
+    network, snapshot, rollout = case
+    results = []
+    for policy in (CompiledPolicy(network, 300, seed), TorchPolicy(network, 300, seed, device)):
+        policy.load(snapshot)
+        actions = policy.act(rollout, 10, 310).copy()
+        values = policy.values(rollout, 10, 310)
+        results.append({"action": actions, "log_prob": rollout["log_prob"].copy(), "value": values})
+    assert_close(*results, 1e-5)
+
+
+@any_device
+@pytest.mark.parametrize("max_grad_norm", [1e9, 0.01])
+def test_both_learners_find_the_same_gradient(case, max_grad_norm, device):
+    network, snapshot, rollout = case
+    rollout["log_prob"][:] += np.random.default_rng(0).normal(0, 0.3, rollout.size)
+    rollout["log_prob"][rollout.steps()[:3]] -= 100  # Ratios that would overflow.
+    one_step = {"epochs": 1, "minibatch": len(rollout.steps()), "max_grad_norm": max_grad_norm}
+    ours, theirs = (learner_for(kind, network, snapshot, **one_step) for kind in (1, device))
+    found, expected = learn(ours, rollout), learn(theirs, rollout)
+    assert 0.2 < found["clip_fraction"] < 0.8
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    # After one step, Adam's first moment is a tenth of the gradient.
+    assert all(np.abs(moment).max() > 0 for moment in ours.state().values())
+    assert_close(ours.state(), theirs.state(), 1e-4)
+
+
+@any_device
+def test_both_learners_reach_the_same_weights_and_can_take_over_from_each_other(case, device):
+    network, snapshot, rollout = case
+    ours, theirs = (learner_for(kind, network, snapshot, clip=10.0) for kind in (1, device))
+    for _ in range(2):
+        assert learn(ours, rollout) == pytest.approx(learn(theirs, rollout), rel=1e-3, abs=1e-5)
+        assert_close(ours.snapshot().weights, theirs.snapshot().weights, 1e-4)
+        ours, theirs = (
+            learner_for(kind, network, other.snapshot(), other.state(), clip=10.0)
+            for kind, other in ((1, theirs), (device, ours))
+        )
+    moved = ours.snapshot().weights["actor.0.weight"] - snapshot.weights["actor.0.weight"]
+    assert np.abs(moved).max() > 0.01
+
+
+@pytest.mark.parametrize("kind", [1, "cpu"])
+def test_the_ratio_is_one_at_zero_lag(case, kind):
+    network, snapshot, rollout = case
+    found = learn(learner_for(kind, network, snapshot, learning_rate=0.0, clip=1e-4), rollout)
+    assert found["clip_fraction"] == found["policy_lag"] == 0
+
+
+def test_a_second_core_changes_nothing_and_neither_does_garbage_in_unused_rows(case):
+    network, snapshot, rollout = case
+    one, two = (learner_for(cores, network, snapshot) for cores in (1, 2))
+    learn(one, rollout)
+    unlearnt = np.setdiff1d(np.arange(len(rollout.table)), rollout.steps())
+    rollout.observations.vector[rollout.size :] = rollout.actions[unlearnt] = np.nan
+    for column in ("reward", "log_prob", "weight"):
+        rollout.table[column][unlearnt] = np.nan
+    learn(two, rollout)
+    assert same_arrays(one.snapshot().weights, two.snapshot().weights)
+
+
+def test_minibatches_that_do_not_divide_the_rollout_use_every_step_once_an_epoch(case, monkeypatch):
+    network, snapshot, rollout = case
+    batches = []
+    monkeypatch.setattr(CompiledBackend, "fit", lambda _, b, rate: batches.append(b) or np.zeros(7))
+    learn(learner_for(1, network, snapshot, minibatch=100), rollout)
+    (batch,), steps = batches, rollout.steps()
+    assert len(steps) == 702
+    assert set(np.diff(batch.edges)) == {87, 88}
+    assert [sorted(epoch[: batch.edges[-1]]) for epoch in batch.order] == [steps.tolist()] * 2
+    assert batch.order[0].tolist() != batch.order[1].tolist()
+
+
+def test_samples_follow_the_distribution_that_their_log_probabilities_claim():
+    pool = open_pool(lambda: Anything(Box(0, 1, (1,)), MIXED_ACTIONS))
+    network, rollout = Network(pool.spec, ()), collector_for(pool, 20_000).collect(1)
+    snapshot, count = random_snapshot(network, spread=0.7), 20_000
+    snapshot.weights["actor.0.weight"][:] = 0
+    policy = CompiledPolicy(network, count, seed=0)
+    policy.load(snapshot)
+    policy.act(rollout, 0, count)
+    actions, outputs = rollout.actions[:count], torch.tensor(snapshot.weights["actor.0.bias"])
+    normal = torch.distributions.Normal(
+        outputs[:3], torch.tensor(snapshot.weights["log_std"]).exp()
+    )
+    noise = (actions[:, :3] - normal.mean.numpy()) / normal.stddev.numpy()
+    assert np.cov(noise.T) == pytest.approx(np.eye(3), abs=0.03)
+    assert np.quantile(noise, [0.025, 0.5, 0.975]) == pytest.approx([-1.96, 0, 1.96], abs=0.04)
+    log_prob = normal.log_prob(torch.tensor(actions[:, :3])).sum(1).numpy()
+    for picks, logits in zip(actions[:, 3:].T, outputs[3:].split(pool.spec.branches), strict=True):
+        chances = logits.softmax(0).numpy()
+        assert np.bincount(picks.astype(int)) / count == pytest.approx(chances, abs=0.015)
+        log_prob += np.log(chances[picks.astype(int)])
+    assert rollout.table["log_prob"][:count] == pytest.approx(log_prob, abs=1e-4)

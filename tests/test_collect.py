@@ -1,0 +1,171 @@
+"""Nothing is dropped, doubled or shifted, whatever steps the envs."""
+
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import TransformObservation
+
+from envs import Counter, Endless
+from helpers import collector_for, open_pool, random_snapshot
+from outpace.collect import Collector, rows_needed
+from outpace.policies.contract import Network, Snapshot
+from outpace.pool import InlinePool
+
+COPY, EPISODE, STEP, LAST_ACTION = range(4)
+
+
+class RaggedPool(InlinePool):
+    """Finishes a random few of the actions in flight at each `recv`."""
+
+    def __init__(self, envs):
+        super().__init__(envs)
+        self.in_flight, self.rng = {}, np.random.default_rng(0)
+
+    def send(self, ids, actions):
+        self.in_flight.update(zip(ids.tolist(), actions.copy(), strict=True))
+
+    def recv(self, at_least, deadline):
+        count = self.rng.integers(1, len(self.in_flight) + 1)
+        ids = self.rng.permutation(list(self.in_flight))[:count]
+        return self._envs.step(ids, np.array([self.in_flight.pop(i) for i in ids]))
+
+
+def copying_counter(index, length):
+    return TransformObservation(Counter(index, length), np.copy, None)
+
+
+def vector_pool(kind, mode, length=None, **preprocessing):
+    make = copying_counter if mode == AutoresetMode.SAME_STEP else Counter
+    makers = [partial(make, index, length) for index in range(3)]
+    options = {"context": "spawn"} if kind is AsyncVectorEnv else {}
+    env = VectorWrapper(kind(makers, copy=False, autoreset_mode=mode, **options))
+    return open_pool(env, **preprocessing)
+
+
+def single_pool(length=None, **preprocessing):
+    return open_pool(Counter, 3, args={"length": length}, **preprocessing)
+
+
+POOLS = {
+    "single": single_pool,
+    "ragged": lambda **options: RaggedPool(single_pool(**options)._envs),
+    **{mode.name: partial(vector_pool, SyncVectorEnv, mode) for mode in AutoresetMode},
+}
+any_pool = pytest.mark.parametrize("make_pool", POOLS.values(), ids=POOLS)
+
+
+def transitions(collector, sizes=(7, 1, 20, 13, 50)):
+    """For each stream: observation, row, action and next observation, over several rollouts."""
+    seen = defaultdict(list)
+    for size in sizes:
+        before, rollout = collector.steps, collector.collect(size)
+        assert size <= len(rollout.steps()) == collector.steps - before < size + 3
+        vectors = rollout.observations.vector.copy()
+        for row in rollout.steps():
+            facts, action = rollout.table[row].copy(), rollout.actions[row, 0] - 1
+            seen[facts["stream"]].append((vectors[row], facts, action, vectors[facts["successor"]]))
+    assert len(seen) == 3
+    return seen
+
+
+def check_counting(pool):
+    collector = collector_for(pool)
+    for stream, steps in transitions(collector).items():
+        for count, (before, facts, action, after) in enumerate(steps):
+            episode, step = divmod(count, 3 + stream)
+            is_last = step == 2 + stream
+            assert before[:LAST_ACTION].tolist() == [stream, episode, step]
+            assert after.tolist() == [stream, episode, step + 1, action]
+            assert (facts["reward"], facts["start"]) == (step + 1, step == 0)
+            assert facts["terminated"] == (is_last and episode % 2 == 0)
+            assert facts["truncated"] == (is_last and episode % 2 == 1)
+    episodes = collector.take_episodes()
+    for stream, length in enumerate((3, 4, 5)):
+        own = [episode[1:] for episode in episodes if episode.stream == stream]
+        total = length * (length + 1) / 2
+        assert own[:2] == [(total, length, {"success": 1}), (total, length, {"success": 0})]
+
+
+@any_pool
+def test_every_step_is_recorded_once_and_in_its_place(make_pool):
+    check_counting(make_pool())
+
+
+def test_so_it_is_with_envs_in_subprocesses():
+    check_counting(vector_pool(AsyncVectorEnv, AutoresetMode.SAME_STEP))
+
+
+def test_a_reused_array_under_same_step_autoreset_is_saved_or_else_warned_of(caplog):
+    def make():
+        return SyncVectorEnv([partial(Counter, i) for i in range(3)], autoreset_mode="SameStep")
+
+    check_counting(open_pool(make))
+    assert not caplog.records
+    collector_for(open_pool(VectorWrapper(make()))).collect(100)
+    assert ["overwritten" in record.message for record in caplog.records] == [True]
+
+
+@any_pool
+def test_a_repeated_action_sums_its_rewards_and_stops_at_the_end_of_an_episode(make_pool):
+    for stream, steps in transitions(collector_for(make_pool(action_repeat=2))).items():
+        for before, facts, action, after in steps:
+            assert before[STEP] % 2 == 0
+            assert after[STEP] == min(before[STEP] + 2, 3 + stream)
+            assert after[LAST_ACTION] == action
+            assert facts["reward"] == sum(range(int(before[STEP]) + 1, int(after[STEP]) + 1))
+
+
+@any_pool
+def test_max_episode_steps_truncates_after_that_many_decisions(make_pool):
+    pool = make_pool(length=100, max_episode_steps=3, action_repeat=2)
+    for steps in transitions(collector_for(pool)).values():
+        for count, (_, facts, _, after) in enumerate(steps):
+            assert after[EPISODE : STEP + 1].tolist() == [count // 3, 2 * (count % 3 + 1)]
+            assert (facts["terminated"], facts["truncated"]) == (False, count % 3 == 2)
+
+
+@any_pool
+def test_stacked_frames_reach_across_rollouts_but_not_across_episodes(make_pool):
+    collector = collector_for(make_pool(length=9, frame_stack=4))
+    for size in (5, 1, 1, 17, 40, 2):
+        rollout = collector.collect(size)
+        rows = np.union1d(rollout.steps(), rollout["successor"][rollout.steps()])
+        for stack in rollout.observations.vector[rollout.frames(rows)]:
+            assert (stack[:, :STEP] == stack[-1, :STEP]).all()
+            assert stack[:, STEP].tolist() == [
+                max(stack[-1, STEP] - age, 0) for age in (3, 2, 1, 0)
+            ]
+
+
+def test_an_action_in_flight_keeps_the_version_that_chose_it():
+    pool = POOLS["ragged"]()
+    collector, first = collector_for(pool), random_snapshot(Network(pool.spec, (8,)))
+    late = 0
+    for version in range(2, 12):
+        in_flight = len(pool.in_flight)
+        collector.policy.load(Snapshot(version, first.weights, first.normalizer))
+        rollout = collector.collect(60)
+        assert (rollout["version"][rollout.steps()] == version - 1).sum() == in_flight
+        late += in_flight
+    assert late > 0
+
+
+def test_a_rollout_that_runs_out_of_room_ends_early_and_loses_nothing():
+    pool = single_pool(length=1)
+    collector = Collector(pool, collector_for(pool).policy, rows_needed(60, 3, 1, endings=0))
+    collector.reset(seed=0)
+    taken = [len(collector.collect(60).steps()) for _ in range(3)]
+    assert 30 <= min(taken) <= max(taken) < 60
+    assert len(collector.take_episodes()) == sum(taken)
+
+
+def test_a_deadline_or_a_halt_ends_a_rollout():
+    collector = collector_for(open_pool(Endless))
+    assert len(collector.collect(100, deadline=0.0).steps()) == 0
+    collector.halt = True
+    assert len(collector.collect(100).steps()) == 0
+    collector.halt = False
+    assert len(collector.collect(100).steps()) == 100

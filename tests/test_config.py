@@ -1,0 +1,119 @@
+import codecs
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import outpace
+from helpers import ENVS, latest, same_arrays
+from outpace import UsageError
+from outpace.config import files, stored
+from outpace.config.schema import parse
+from outpace.run.folder import RunFolder
+
+TEXT = "# café\nlearning_rate: 3e-4\nsteps: 5.0e4\nhidden: [32, 32]\nenv_args:\n  wind: 1e-2\n"
+MEANING = {"learning_rate": 3e-4, "steps": 50_000, "hidden": (32, 32), "env_args": {"wind": 0.01}}
+SAVED_AS = {
+    "plain": TEXT.encode(),
+    "bom-crlf": codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+    "utf-16": TEXT.encode("utf-16"),
+    "windows-1252": TEXT.encode("cp1252"),
+    "tabs": TEXT.replace("  ", "\t").replace(": ", ":\t").replace("\n", "\t\n").encode(),
+    "pasted-from-the-web": TEXT.replace(": ", ":\xa0").replace("  ", "\xa0\xa0").encode(),
+}
+
+
+@pytest.mark.parametrize("data", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_config_reads_the_same_however_it_was_saved(data):
+    Path("config.yaml").write_bytes(data)
+    assert stored.read(Path("config.yaml")) == MEANING
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gamma: 0.9\ngamma: 0.8", "line 2.*set twice"),
+        ("gama: 0.9", "'gama' in .*config.yaml. Did you mean 'gamma'"),
+        ("gamma:0.9", "key: value"),
+        ("hidden: [1,\nclip: }", "line 2"),
+        ("learning_rate: 0,001", "must be a number"),
+        ("steps: 50,000", "whole number"),
+        ("format: 2", "Upgrade"),
+        ("env: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_a_wrong_config_says_where_and_why(text, message):
+    Path("config.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        stored.read(Path("config.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("key", "meaning", "spellings"),
+    [
+        ("steps", 50_000, ["50000", "5.0e4", "50k", "50K", "0.05M", "50_000", 5e4]),
+        ("steps", 1100, ["1.1k"]),
+        ("steps", 2_000_000, ["2M", "2,000,000"]),
+        ("time", 90, ["90s", "1.5m", "1m30s", "1 min 30 s", "0:01:30", 90]),
+        ("hidden", (64, 32), ["64,32", "[64, 32]", "64x32", [64, 32]]),
+        ("image_size", (84, 84), [84, "84x84", [84, 84]]),
+        ("normalize", False, ["false", "No", "off", 0, False]),
+        ("checkpoint_every", "120s", ["2m", "120s", "2min"]),
+        ("checkpoint_every", 2_000_000, ["2M", 2e6]),
+    ],
+)
+def test_values_are_read_as_people_write_them(key, meaning, spellings):
+    assert [parse({key: spelling})[key] for spelling in spellings] == [meaning] * len(spellings)
+
+
+@pytest.mark.parametrize(
+    "value", [0, -5, 1.5, "k", "", "nan", "inf", "1e999999999", True, [1], "5 0"]
+)
+def test_what_is_not_a_count_is_refused(value):
+    with pytest.raises(UsageError, match="steps must be a whole number"):
+        parse({"steps": value})
+
+
+def test_env_arguments_get_types_and_text_stays_text():
+    meanings = {"3e-4": 3e-4, "7": 7, "true": True, "None": None, "[1, 2]": [1, 2], "'7'": "7"}
+    meanings |= {
+        text: text for text in ("007", "12:30", "a: b", "1 #3", "x=y", "", "2024-01-02", "*")
+    }
+    assert {text: files.pairs([f"k={text}"], "")["k"] for text in meanings} == meanings
+
+
+plain_data = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text("0e.-:\t\xa0é #\nno"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a1"), inner, max_size=3),
+)
+
+
+@given(plain_data)
+def test_what_is_written_reads_back_the_same(tmp_path_factory, value):
+    path = tmp_path_factory.getbasetemp() / "round-trip.yaml"
+    path.write_text(files.dump({"value": value, "text": "3e-4"}), encoding="utf-8")
+    assert files.read(path) == {"value": value, "text": "3e-4"}
+
+
+def test_options_win_over_set_which_wins_over_the_file(train):
+    Path("c.yaml").write_text("gamma: 0.1\nclip: 0.1\nepochs: 1\nenv_args: {reward: 2, delay: 9}")
+    sets = ["clip=0.3", "epochs=2"]
+    run = train(
+        f"{ENVS}:Endless", config="c.yaml", set=sets, epochs=3, env_arg=["delay=0"], steps=8
+    )
+    saved = RunFolder(run).settings()
+    assert (saved["gamma"], saved["clip"], saved["epochs"]) == (0.1, 0.3, 3)
+    assert saved["env_args"] == {"reward": 2, "delay": 0}
+
+
+def test_a_runs_config_has_every_setting_and_reruns_it_exactly(train):
+    first = train(f"{ENVS}:Anything", steps=1200, seed=None, frame_stack=2)
+    config = first.path / "config.yaml"
+    assert list(stored.read(config)) == [setting.key for setting in outpace.settings()]
+    again = train(None, config=config, seed=None)
+    assert same_arrays(latest(first).snapshot.weights, latest(again).snapshot.weights)
