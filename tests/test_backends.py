@@ -21,6 +21,7 @@ any_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", ma
 CASES = {
     "hybrid": (MIXED_ACTIONS, (16, 9), 2),
     "continuous": (Box(-1, 1, (5,)), (7, 12, 5), 1),
+    "tiled": (Box(-1, 1, (64,)), (64, 128, 5, 64), 1),
     "discrete-linear": (Discrete(4), (), 1),
 }
 
@@ -83,7 +84,7 @@ def test_both_policies_give_the_same_actions_log_probabilities_and_values(case, 
 @pytest.mark.parametrize("max_grad_norm", [1e9, 0.01])
 def test_both_learners_find_the_same_gradient(case, max_grad_norm, device):
     network, snapshot, rollout = case
-    rollout["log_prob"][:] += np.random.default_rng(0).normal(0, 0.3, rollout.size)
+    rollout["log_prob"][:] += np.resize([-0.5, -0.1, 0, 0.1, 0.5], rollout.size)  # Clear of the clip.
     rollout["log_prob"][rollout.steps()[:3]] -= 100  # Ratios that would overflow.
     one_step = {"epochs": 1, "minibatch": len(rollout.steps()), "max_grad_norm": max_grad_norm}
     ours, theirs = (learner_for(kind, network, snapshot, **one_step) for kind in (1, device))

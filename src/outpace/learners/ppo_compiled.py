@@ -14,7 +14,16 @@ from outpace.normalize import Normalizer
 from outpace.policies.compiled import plain_mlps
 from outpace.policies.contract import Network
 from outpace.policies.distribution import LOG_STD_RANGE, score, unscore
-from outpace.policies.mlp import BLOCK, Mlp, adam_step, backward, forward_rows, predict
+from outpace.policies.matmul import aligned_zeros
+from outpace.policies.mlp import (
+    BLOCK,
+    Mlp,
+    adam_step,
+    backward,
+    count_weights,
+    forward_rows,
+    predict,
+)
 from outpace.rollout import Rollout
 
 _PARAMETERS, _GRADIENT, _MEAN, _SQUARE = range(4)  # The rows of a network's `state`.
@@ -25,9 +34,9 @@ class _Trainable:
 
     def __init__(self, mlp: Mlp, rng: np.random.Generator) -> None:
         self.mlp = mlp
-        self.state = np.zeros((4, mlp.count), np.float32)
+        self.state = aligned_zeros(4, mlp.count)
         self.work = mlp.new_work()
-        scratch = np.zeros(max(mlp.count, len(self.work)), np.float32)
+        scratch = aligned_zeros(2, max(mlp.count, len(self.work)))
         self.arrays = self.state, mlp.sizes, self.work, scratch
         mlp.initialize(self.state[_PARAMETERS], rng)
 
@@ -119,8 +128,8 @@ def _fit_actor(
     entropy_weight: float,
 ) -> tuple[float, ...]:
     parameters, gradient = state[_PARAMETERS], state[_GRADIENT]
-    log_stds_at = len(parameters) - (actions.shape[1] - len(branches))
-    log_std, d_log_std = parameters[log_stds_at:], gradient[log_stds_at:]
+    at, continuous = count_weights(sizes), actions.shape[1] - len(branches)
+    log_std, d_log_std = parameters[at : at + continuous], gradient[at : at + continuous]
     d_log_prob, d_entropy = np.zeros(BLOCK, np.float64), np.zeros(BLOCK, np.float64)
     loss = mean_entropy = kl = clipped = norm = 0.0
     for update in range(len(order) * (len(edges) - 1)):

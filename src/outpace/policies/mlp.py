@@ -12,6 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from outpace.jit import Array, helper, kernel
+from outpace.policies.matmul import LINE, add_product, aligned_zeros, is_tiled
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
@@ -35,10 +36,10 @@ class Mlp:
         self.count = sum((n + 1) * m for n, m in pairwise(sizes)) + log_stds
 
     def new_parameters(self) -> Array:
-        return np.zeros(self.count, np.float32)
+        return aligned_zeros(1, self.count)[0, : self.count]
 
     def new_work(self, rows: int = BLOCK) -> Array:
-        return np.zeros(rows * int(self.sizes.sum()), np.float32)
+        return aligned_zeros(1, int((rows * self.sizes + LINE).sum()))[0]
 
     def named(self, flat: Array) -> dict[str, Array]:
         """Views of the array, with PyTorch's names and its outputs-by-inputs weights."""
@@ -47,7 +48,7 @@ class Mlp:
             views[f"{self.name}.{layer}.weight"] = flat[at : at + n * m].reshape(n, m).T
             views[f"{self.name}.{layer}.bias"] = flat[at + n * m : at + (n + 1) * m]
             at += (n + 1) * m
-        return views | ({"log_std": flat[at:]} if self._log_stds else {})
+        return views | ({"log_std": flat[at : self.count]} if self._log_stds else {})
 
     def initialize(self, flat: Array, rng: np.random.Generator) -> None:
         """Orthogonal hidden layers, and a last layer of zeros.
@@ -80,7 +81,7 @@ def layer_output(work: Array, sizes: Array, layer: int, rows: int) -> Array:
     """The part of `work` that holds a layer's output. Layer 0 is the input."""
     at = 0
     for earlier in range(layer):
-        at += rows * sizes[earlier]
+        at += _whole_lines(rows * sizes[earlier])
     return work[at : at + rows * sizes[layer]].reshape(rows, sizes[layer])
 
 
@@ -92,11 +93,18 @@ def forward(parameters: Array, sizes: Array, work: Array, rows: int) -> Array:
     for layer in range(1, len(sizes)):
         n, m = sizes[layer - 1], sizes[layer]
         y = layer_output(work, sizes, layer, rows)
-        np.dot(x, parameters[at : at + n * m].reshape(n, m), y)
+        weights = parameters[at : at + n * m].reshape(n, m)
         bias = parameters[at + n * m : at + (n + 1) * m]
-        for i in range(rows):
-            for j in range(m):
-                y[i, j] += bias[j]
+        if is_tiled(m):
+            for i in range(rows):
+                for j in range(m):
+                    y[i, j] = bias[j]
+            add_product(y, x, n, 1, weights)
+        else:
+            np.dot(x, weights, y)
+            for i in range(rows):
+                for j in range(m):
+                    y[i, j] += bias[j]
         if layer < len(sizes) - 1:
             _tanh(y.reshape(rows * m))
         at += (n + 1) * m
@@ -119,28 +127,46 @@ def backward(
 ) -> None:
     """Add to `gradient`, given that the output in `work` has been replaced by its derivative.
 
-    `scratch` needs room for any one layer's weights, and for its output.
+    `scratch` has two rows, each with room for any one layer's weights or output.
     """
-    at = 0
-    for layer in range(1, len(sizes)):
-        at += (sizes[layer - 1] + 1) * sizes[layer]
+    at = count_weights(sizes)
     for layer in range(len(sizes) - 1, 0, -1):
         n, m = sizes[layer - 1], sizes[layer]
         at -= (n + 1) * m
         x, d_y = layer_output(work, sizes, layer - 1, rows), layer_output(work, sizes, layer, rows)
         d_weights, d_bias = gradient[at : at + n * m], gradient[at + n * m : at + (n + 1) * m]
-        np.dot(x.T, d_y, scratch[: n * m].reshape(n, m))
-        for k in range(n * m):
-            d_weights[k] += scratch[k]
+        spare = scratch[0][: n * m]
+        if is_tiled(m):
+            add_product(d_weights.reshape(n, m), x, 1, n, d_y)
+        else:
+            np.dot(x.T, d_y, spare.reshape(n, m))
+            for k in range(n * m):
+                d_weights[k] += spare[k]
         for i in range(rows):
             for j in range(m):
                 d_bias[j] += d_y[i, j]
         if layer > 1:
-            weights = parameters[at : at + n * m].reshape(n, m)
-            np.dot(d_y, weights.T, scratch[: rows * n].reshape(rows, n))
+            weights, d_x = parameters[at : at + n * m].reshape(n, m), scratch[1][: rows * n]
+            if is_tiled(n):
+                transposed = spare.reshape(m, n)
+                _transpose(weights, transposed)
+                for k in range(rows * n):
+                    d_x[k] = 0
+                add_product(d_x.reshape(rows, n), d_y, m, 1, transposed)
+            else:
+                np.dot(d_y, weights.T, d_x.reshape(rows, n))
             flat = x.reshape(rows * n)
             for k in range(rows * n):
-                flat[k] = scratch[k] * (_ONE - flat[k] * flat[k])
+                flat[k] = d_x[k] * (_ONE - flat[k] * flat[k])
+
+
+@helper
+def count_weights(sizes: Array) -> int:
+    """Biases included."""
+    count = 0
+    for layer in range(1, len(sizes)):
+        count += (sizes[layer - 1] + 1) * sizes[layer]
+    return count
 
 
 @helper
@@ -191,3 +217,19 @@ def _tanh(values: Array) -> None:
         s = x * x
         numerator = x * (_ONE + s * (_P1 + s * (_P2 + s * _P3)))
         values[k] = numerator / (_ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4))))
+
+
+@helper
+def _transpose(matrix: Array, result: Array) -> None:
+    # A line at a time, or the long stride would evict each line before its next use.
+    for first in range(0, len(matrix), LINE):
+        strip = matrix[first : first + LINE]
+        for j in range(matrix.shape[1]):
+            line = result[j][first : first + LINE]
+            for i in range(len(strip)):
+                line[i] = strip[i, j]
+
+
+@helper
+def _whole_lines(floats: int) -> int:
+    return -(-floats // LINE) * LINE
