@@ -1,5 +1,6 @@
 """Small envs whose right answers are known."""
 
+import os
 import time
 
 import gymnasium
@@ -98,8 +99,6 @@ class Anything(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if seed is not None:
-            self.observation_space.seed(seed)
         return self.observation_space.sample(), {}
 
     def step(self, action):
@@ -164,8 +163,6 @@ class Noisy(Counter):
     """Prints from Python and below it."""
 
     def step(self, action):
-        import os
-
         if self.now[1] == 0:
             print("chatter")
             os.write(1, b"low-level chatter\n")

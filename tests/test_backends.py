@@ -84,7 +84,9 @@ def test_both_policies_give_the_same_actions_log_probabilities_and_values(case, 
 @pytest.mark.parametrize("max_grad_norm", [1e9, 0.01])
 def test_both_learners_find_the_same_gradient(case, max_grad_norm, device):
     network, snapshot, rollout = case
-    rollout["log_prob"][:] += np.resize([-0.5, -0.1, 0, 0.1, 0.5], rollout.size)  # Clear of the clip.
+    rollout["log_prob"][:] += np.resize(
+        [-0.5, -0.1, 0, 0.1, 0.5], rollout.size
+    )  # Clear of the clip.
     rollout["log_prob"][rollout.steps()[:3]] -= 100  # Ratios that would overflow.
     one_step = {"epochs": 1, "minibatch": len(rollout.steps()), "max_grad_norm": max_grad_norm}
     ours, theirs = (learner_for(kind, network, snapshot, **one_step) for kind in (1, device))

@@ -76,7 +76,15 @@ def test_what_is_not_a_count_is_refused(value):
 
 
 def test_env_arguments_get_types_and_text_stays_text():
-    meanings = {"3e-4": 3e-4, "7": 7, "true": True, "None": None, "[1, 2]": [1, 2], "'7'": "7"}
+    meanings = {
+        "3e-4": 3e-4,
+        "7": 7,
+        "true": True,
+        "None": None,
+        "[1, 2]": [1, 2],
+        "(1, 2)": (1, 2),
+        "'7'": "7",
+    }
     meanings |= {
         text: text for text in ("007", "12:30", "a: b", "1 #3", "x=y", "", "2024-01-02", "*")
     }
@@ -96,8 +104,8 @@ plain_data = st.recursive(
 @given(plain_data)
 def test_what_is_written_reads_back_the_same(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "round-trip.yaml"
-    path.write_text(files.dump({"value": value, "text": "3e-4"}), encoding="utf-8")
-    assert files.read(path) == {"value": value, "text": "3e-4"}
+    path.write_text(files.dump({"value": value, "pair": ("3e-4", value)}), encoding="utf-8")
+    assert files.read(path) == {"value": value, "pair": ("3e-4", value)}
 
 
 def test_options_win_over_set_which_wins_over_the_file(train):

@@ -101,7 +101,12 @@ class Superstitious(Endless):
         return np.array([self.layout, np.random.rand(), random.random()]), {}
 
 
-@pytest.mark.parametrize("env", [Endless, Legacy, HalfPorted, Superstitious])
+class Forgetful(Endless):
+    def reset(self, seed=None, options=None):
+        return np.array([self.np_random.random(), self.observation_space.sample()[0]]), {}
+
+
+@pytest.mark.parametrize("env", [Endless, Legacy, HalfPorted, OldWrapper, Superstitious, Forgetful])
 def test_copies_and_runs_get_different_seeds_and_a_seed_repeats(env):
     def first_observations(seed):
         pool = open_pool(env, 4)

@@ -71,7 +71,7 @@ OBSERVATIONS = {
 
 @pytest.mark.parametrize(("space", "show"), OBSERVATIONS.values(), ids=OBSERVATIONS)
 def test_a_reloaded_policy_reads_each_kind_of_observation(train, capsys, space, show):
-    run = train(lambda: Quiz(space, show), steps=3000, rollout_steps=256)
+    run = train(lambda: Quiz(space, show), steps=2500, rollout_steps=128, minibatch=64)
     policy = outpace.load(run)
     assert run.mean_return > 0.85
     assert [policy.act(show(bit)) for bit in (0, 1)] == [0, 1]
@@ -97,7 +97,7 @@ def test_each_part_of_a_hybrid_action_is_learnt_in_the_envs_own_units(train):
         ]
 
     quiz = partial(Quiz, Discrete(2), int, space, lambda *pair: -np.sum(errors(*pair)))
-    policy = outpace.load(train(quiz, steps=20_000))
+    policy = outpace.load(train(quiz, steps=40_000))
     for bit in (0, 1):
         assert space.contains(policy.act(bit))
         assert max(errors(bit, policy.act(bit))) < 0.15

@@ -24,6 +24,8 @@ class Bounds:
         self.limits = np.stack(with_slack(low, high))
 
     def check(self, vector: Array, copy: int | None = None) -> None:
+        if ((self.limits[0] <= vector) & (vector <= self.limits[1])).all():
+            return
         least, most = with_slack(-np.inf, np.inf)
         for field, span in self._fields:
             values, (low, high) = vector[span], self.limits[:, span]

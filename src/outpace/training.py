@@ -92,7 +92,7 @@ def gather(
     ):
         env_args = given.get("env_args", {}) | layer.get("env_args", {})
         given |= layer | {"env_args": env_args}
-    return given
+    return {key: value for key, value in given.items() if key != "env_args" or value}
 
 
 def start(given: dict[str, Any], out: PathLike | None, resume: bool, launched: float) -> Run:
@@ -113,15 +113,14 @@ def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
-        settings = saved | given | {"env_args": saved.get("env_args", {})}
+        settings = saved | given
         if settings.get("steps"):
             settings["time"] = given.get("time")
         elif "time" in given:
             settings["time"] += progress.seconds
-        if ("steps" in given or "time" in given) and Budget.of(saved, progress).has_return(
-            progress
-        ):
-            settings["until_return"] = None  # It was reached, and the user asks for more.
+        asks_for_more = "steps" in given or "time" in given
+        if asks_for_more and Budget.of(saved, progress).has_return(progress):
+            settings["until_return"] = None
         if reason := Budget.of(settings, progress).spent(progress):
             return _already_done(folder, progress, reason)
         return sit(folder, settings, checkpoint, launched, new=False)
@@ -138,7 +137,7 @@ def _start_again(folder: RunFolder, given: dict[str, Any], launched: float) -> R
             )
     if any(given.get(limit) is not None for limit in _LIMITS):
         given = dict.fromkeys(_LIMITS) | given
-    settings = saved | given | {"env_args": given["env_args"] or saved.get("env_args", {})}
+    settings = saved | given
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .spec import CATEGORY, NUMBERS, Field, Spec, spans
+from .spec import NUMBERS, Field, Spec, spans
 
 Decode = Callable[[Any], Any]
 
@@ -20,9 +20,7 @@ def batch_decoder(spec: Spec) -> Decode:
 def each_decoder(spec: Spec) -> Decode:
     """A function from action rows to a sequence of single envs' actions."""
     columns = [
-        _to_ints(column)
-        if field.kind == CATEGORY and not field.shape
-        else _to_arrays(column, field)
+        _to_arrays(column) if field.kind == NUMBERS and not field.shape else column
         for field, column in zip(spec.actions, _column_decoders(spec))
     ]
     if spec.action_tree == 0:
@@ -48,13 +46,8 @@ def _column_decoder(field: Field, span: slice) -> Decode:
     return lambda rows: rows[:, span].astype(dtype).reshape(shape)
 
 
-def _to_ints(column: Decode) -> Decode:
-    return lambda rows: column(rows).tolist()
-
-
-def _to_arrays(column: Decode, field: Field) -> Decode:
-    if field.shape:
-        return column
+def _to_arrays(column: Decode) -> Decode:
+    """A Box with no axes holds arrays all the same, and indexing would give scalars."""
     return lambda rows: [np.asarray(value) for value in column(rows)]
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import random
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,9 +43,8 @@ class Copy:
 
     def _seeded_reset(self, seed: int) -> Any:
         seed_globals(seed)
-        # Old wrappers pass any keyword down to an env that may take none.
-        layers = (self.env, getattr(self.env, "unwrapped", self.env))
-        if all(_takes(layer.reset, "seed") for layer in layers):
+        _seed_generators_of(self.env, seed)
+        if _takes_a_seed(self.env):
             return self.env.reset(seed=seed)
         if callable(getattr(self.env, "seed", None)) and parameters_of(self.env.seed):
             self.env.seed(seed)
@@ -75,6 +76,8 @@ def seed_globals(seed: int) -> None:
     """Many envs ignore their seed and draw from the global generators."""
     random.seed(seed)
     np.random.seed(seed)
+    if hasattr(sys.modules.get("torch"), "default_generator"):
+        sys.modules["torch"].default_generator.manual_seed(seed)
 
 
 def copy_seed(seed: int, copy: int) -> int:
@@ -116,9 +119,25 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
-def _takes(function: Any, keyword: str) -> bool:
-    parameters = parameters_of(function)
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+def _takes_a_seed(env: Any) -> bool:
+    parameters = parameters_of(env.reset)
+    if "seed" in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return "seed" in parameters
+    # An old wrapper passes any keyword down, to an env that may take none.
+    inner = getattr(env, "env", None)
+    return _takes_a_seed(inner) if hasattr(inner, "reset") else True
+
+
+def _seed_generators_of(env: Any, seed: int) -> None:
+    """For envs that sample from their spaces, or that forget to call `super().reset(seed=seed)`."""
+    for offset, space in enumerate((env.observation_space, env.action_space), 2):
+        if hasattr(space, "seed"):
+            space.seed(seed + offset)
+    base = getattr(env, "unwrapped", env)
+    if any(c.__module__ == "gymnasium.core" for c in type(base).__mro__):
+        with contextlib.suppress(AttributeError):
+            if isinstance(base.np_random, np.random.Generator):
+                base.np_random = np.random.default_rng(seed)
 
 
 def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:

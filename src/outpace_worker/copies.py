@@ -23,6 +23,7 @@ class Copies:
         self.slots = Slots(spec, len(copies))
         self.reset_seconds = 0.0
         self._copies = copies
+        self._steps = [copy.step for copy in copies]
         self._decode = each_decoder(spec)
         writer = ObservationWriter(spec)
         self._write = [writer.to_row(self.slots.current, i) for i in range(len(copies))]
@@ -40,21 +41,22 @@ class Copies:
 
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Apply one action row to each stream, and return the streams that have reported."""
-        actions = self._decode(rows)
+        actions, steps, write = self._decode(rows), self._steps, self._write
+        rewards, status = self._reward, self._status
         # Indexed, since iterating over an array ends in an exception that costs more than a step.
         for position, stream in enumerate(ids.tolist()):
             try:
-                step = self._copies[stream].step(actions[position])
-                observation, self._reward[stream], terminated, truncated, info = step
+                step = steps[stream](actions[position])
+                observation, rewards[stream], terminated, truncated, info = step
                 if terminated or truncated:
                     self._write_final[stream](observation)
                     self.slots.final_info[stream] = info_numbers(info) if info else {}
                     ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
-                    self._status[stream] = READY | ending
+                    status[stream] = READY | ending
                     self._begin_episode(stream, None)
                 else:
-                    self._write[stream](observation)
-                    self._status[stream] = READY
+                    write[stream](observation)
+                    status[stream] = READY
             except Exception as error:
                 blamed = blame(error, "step()", stream)
                 raise blamed from blamed.__cause__

@@ -36,8 +36,8 @@ def not_finite(name: str, value: float) -> str:
 
 def out_of_bounds(name: str, value: float, low: float, high: float) -> str:
     return (
-        f"{name} is {value:g}, outside its declared bounds [{low:g}, {high:g}]. Training goes on; "
-        "correct the observation space or the value. This is said once."
+        f"{name} is {value:g}, outside its declared bounds [{low:g}, {high:g}]. "
+        "Correct the observation space or the value. This is said once."
     )
 
 

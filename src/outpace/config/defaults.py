@@ -11,7 +11,7 @@ from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
 _STEPS = 1_000_000
-_FIRST_ROLLOUT = 512
+_FIRST_ROLLOUT = 256
 _LEAST_STEPS_EACH = 16  # For each env in a rollout; with fewer, advantages are mostly bootstrap.
 
 
@@ -61,10 +61,11 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config
 
 
 def _for_spaces(spec: Spec) -> dict[str, Any]:
-    settings = {"envs": 8, "hidden": (64, 64), "learning_rate": 1e-3, "entropy": 0.0}
-    settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
+    # A Gaussian's entropy has no top, so a bonus for it would only push actions past their bounds.
+    settings = {"envs": 8, "minibatch": 256, "entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
-        settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
-        settings |= {"rollout_steps": 1024, "epochs": 4}
-        settings["entropy"] = 0.0 if spec.continuous_size else 0.01
-    return settings
+        hidden: tuple[int, ...] = (128,) if spec.vectors else ()
+        learning = {"hidden": hidden, "learning_rate": 2.5e-4, "rollout_steps": 1024, "epochs": 4}
+    else:
+        learning = {"hidden": (64, 64), "learning_rate": 1e-3, "rollout_steps": 2048, "epochs": 8}
+    return settings | learning

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -30,6 +32,9 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
 
 class _Dumper(yaml.SafeDumper):
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
@@ -44,6 +49,9 @@ for _name, _pattern in _NUMBERS.items():
     # The dumper learns them too, so that it quotes text that would read back as a number.
     for _side in (_Loader, _Dumper):
         _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))
+# An env that was given a tuple must get one again on resume.
+_Dumper.add_representer(tuple, lambda dumper, items: dumper.represent_sequence("!tuple", items))
+_Loader.add_constructor("!tuple", _Loader.construct_tuple)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -89,8 +97,9 @@ def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[
 
 
 def _value_of(text: str) -> Any:
-    if text.strip() == "None":
-        return None
+    if text.strip() == "None" or text.startswith("("):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(text.strip())
     try:
         value = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):

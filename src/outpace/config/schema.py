@@ -93,7 +93,7 @@ class Config:
     )
     rollout_steps: int = _setting(count(), "Steps for one update, in total.", auto="by spaces")
     first_rollout_steps: int = _setting(
-        count(), "Rollouts grow from this; to rollout_steps, unless you set only that.", auto="512"
+        count(), "Rollouts grow from this to rollout_steps, unless you set only that.", auto="256"
     )
     minibatch: int = _setting(count(), "The most steps in one gradient step.", auto="by spaces")
     epochs: int = _setting(count(), "Passes over each rollout.", auto="by spaces")

@@ -24,6 +24,7 @@ def text(config: Config) -> str:
     data = (
         {"format": FORMAT} | vars(config) | {key: name_of(vars(config)[key]) for key in CODE_KEYS}
     )
+    data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
     if not files.can_dump(config.env_args):
         data |= {"env": UNNAMED, "env_args": {}}
     return files.dump(data)
@@ -39,10 +40,7 @@ def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
     """Whether a setting is what the run stored, as far as a file can tell."""
     if key in CODE_KEYS:
         return UNNAMED in (name_of(value), saved.get(key)) or name_of(value) == saved.get(key)
-    if key == "env_args":  # As text, since YAML turns a tuple into a list.
-        as_text = (files.dump(dict(sorted(args.items()))) for args in (value, saved.get(key, {})))
-        return not value or not files.can_dump(value) or len(set(as_text)) == 1
-    return bool(value == saved.get(key))
+    return not files.can_dump(value) or bool(value == saved.get(key))
 
 
 def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) -> None:

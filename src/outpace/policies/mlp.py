@@ -15,6 +15,7 @@ from outpace.jit import Array, helper, kernel
 from outpace.policies.matmul import LINE, add_product, aligned_zeros, is_tiled
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
+_FIRST_LOG_STD = -0.5  # At 0, a third of the first actions would be lost to clipping.
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 
 # A minimax fit of tanh(x) = x P(x^2) / Q(x^2), good to float32. Unlike libm's, it vectorises.
@@ -39,7 +40,7 @@ class Mlp:
         return aligned_zeros(1, self.count)[0, : self.count]
 
     def new_work(self, rows: int = BLOCK) -> Array:
-        return aligned_zeros(1, int((rows * self.sizes + LINE).sum()))[0]
+        return aligned_zeros(1, int((rows * self.sizes + LINE).sum())).ravel()
 
     def named(self, flat: Array) -> dict[str, Array]:
         """Views of the array, with PyTorch's names and its outputs-by-inputs weights."""
@@ -61,13 +62,10 @@ class Mlp:
         for layer, (n, m) in enumerate(pairwise(self.sizes[:-1].tolist())):
             q, r = np.linalg.qr(rng.standard_normal((max(n, m), min(n, m))))
             q *= np.sign(np.diag(r))
-            views[f"{self.name}.{layer}.weight"][:] = TUNE["gain"] * (q if m >= n else q.T)
-            views[f"{self.name}.{layer}.bias"][:] = rng.uniform(-1, 1, m) * TUNE["bias"]
+            views[f"{self.name}.{layer}.weight"][:] = math.sqrt(2) * (q if m >= n else q.T)
+            views[f"{self.name}.{layer}.bias"][:] = rng.uniform(-0.1, 0.1, m)
         if self._log_stds:
-            views["log_std"][:] = TUNE["log_std"]
-
-
-TUNE = {"gain": math.sqrt(2), "bias": 0.1, "log_std": 0.0}
+            views["log_std"][:] = _FIRST_LOG_STD
 
 
 def actor_and_critic(

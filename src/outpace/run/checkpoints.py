@@ -90,7 +90,8 @@ class Checkpoints:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         sync_folder(self._folder)
-        for _, old in sorted(self._saved(kind).items())[:-keep]:
+        others = [path for _, path in sorted(self._saved(kind).items()) if path != final]
+        for old in others[::-1][keep - 1 :]:
             # Renamed first, so that a crash in mid-deletion leaves nothing that looks whole.
             shutil.rmtree(old.rename(old.with_name(old.name + PARTIAL)), ignore_errors=True)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,8 @@ class RunFolder:
     def new_for(cls, env: Any) -> RunFolder:
         label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         label = re.sub(r"[^\w.-]+", "", re.split(r"[:/\\]", label)[-1]) or "run"
-        stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
-        candidates = (cls(stem + (f"-{n}" if n > 1 else "")) for n in count(1))
-        return next(folder for folder in candidates if not folder.path.exists())
+        # The random part tells apart the jobs of a sweep that start in the same second.
+        return cls(f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
     def holds_a_run(self) -> bool:
         return self.config.is_file()
