@@ -35,6 +35,7 @@ def test_a_config_reads_the_same_however_it_was_saved(data):
     [
         ("gamma: 0.9\ngamma: 0.8", "line 2.*set twice"),
         ("gama: 0.9", "'gama' in .*config.yaml. Did you mean 'gamma'"),
+        ("env_args:\n  a: 1\n\tb: 2", "line 3.*not tabs"),
         ("gamma:0.9", "key: value"),
         ("hidden: [1,\nclip: }", "line 2"),
         ("learning_rate: 0,001", "must be a number"),

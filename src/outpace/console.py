@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -24,6 +25,10 @@ class Result(Protocol):
 def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
     """Do the work, print what came of it, and exit with the status that says so."""
     output = _reserve_stdout() if as_json else sys.stdout
+    if isinstance(
+        output, io.TextIOWrapper
+    ):  # A path or an info key must not fail in an ASCII locale.
+        output.reconfigure(errors="backslashreplace")
     try:
         result = work()
     except KeyboardInterrupt:

@@ -56,12 +56,14 @@ _Loader.add_constructor("!tuple", _Loader.construct_tuple)
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        data = yaml.load(_decode(path.read_bytes()), _Loader)
+        raw = path.read_bytes()
+        data = yaml.load(_decode(raw), _Loader)
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        tabs = " Indent with spaces, not tabs." if b"\n\t" in raw else ""
+        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.{tabs}") from None
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
     if not isinstance(data, dict | None):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -38,8 +38,7 @@ class PPOConfig:
     reward_clip: float | None
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """One update's data. The columns are indexed by rollout row."""
 
     order: Array  # For each epoch, the rows to learn from, shuffled.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,18 @@ _Q1, _Q2, _Q3, _Q4 = np.array(
 _ONE = np.float32(1)
 
 
+class Trainable(NamedTuple):
+    """One network, with all the memory that training it needs."""
+
+    sizes: Array
+    parameters: Array
+    gradient: Array
+    mean: Array  # Adam's two running moments.
+    square: Array
+    work: Array
+    scratch: Array  # Two rows, each with room for any one layer's weights or output.
+
+
 class Mlp:
     """Shapes and names for a flat array. The actor's has the log standard deviations at its end."""
 
@@ -42,6 +55,13 @@ class Mlp:
     def new_work(self, rows: int = BLOCK) -> Array:
         return aligned_zeros(1, int((rows * self.sizes + LINE).sum())).ravel()
 
+    def new_trainable(self, rng: np.random.Generator) -> Trainable:
+        parameters, gradient, mean, square = (self.new_parameters() for _ in range(4))
+        self.initialize(parameters, rng)
+        work = self.new_work()
+        scratch = aligned_zeros(2, max(self.count, len(work)))
+        return Trainable(self.sizes, parameters, gradient, mean, square, work, scratch)
+
     def named(self, flat: Array) -> dict[str, Array]:
         """Views of the array, with PyTorch's names and its outputs-by-inputs weights."""
         views, at = {}, 0
@@ -49,7 +69,7 @@ class Mlp:
             views[f"{self.name}.{layer}.weight"] = flat[at : at + n * m].reshape(n, m).T
             views[f"{self.name}.{layer}.bias"] = flat[at + n * m : at + (n + 1) * m]
             at += (n + 1) * m
-        return views | ({"log_std": flat[at : self.count]} if self._log_stds else {})
+        return views | ({"log_std": flat[at:]} if self._log_stds else {})
 
     def initialize(self, flat: Array, rng: np.random.Generator) -> None:
         """Orthogonal hidden layers, and a last layer of zeros.
@@ -111,23 +131,19 @@ def forward(parameters: Array, sizes: Array, work: Array, rows: int) -> Array:
 
 
 @helper
-def forward_rows(parameters: Array, sizes: Array, work: Array, inputs: Array, rows: Array) -> Array:
-    x = layer_output(work, sizes, 0, len(rows))
+def forward_rows(net: Trainable, inputs: Array, rows: Array) -> Array:
+    x = layer_output(net.work, net.sizes, 0, len(rows))
     for i in range(len(rows)):
         for j in range(x.shape[1]):
             x[i, j] = inputs[rows[i], j]
-    return forward(parameters, sizes, work, len(rows))
+    return forward(net.parameters, net.sizes, net.work, len(rows))
 
 
 @helper
-def backward(
-    parameters: Array, sizes: Array, work: Array, rows: int, gradient: Array, scratch: Array
-) -> None:
-    """Add to `gradient`, given that the output in `work` has been replaced by its derivative.
-
-    `scratch` has two rows, each with room for any one layer's weights or output.
-    """
-    at = count_weights(sizes)
+def backward(net: Trainable, rows: int) -> None:
+    """Add to the gradient, given that the last output has been replaced by its derivative."""
+    sizes, parameters, gradient, _, _, work, scratch = net
+    at = _count_weights(sizes)
     for layer in range(len(sizes) - 1, 0, -1):
         n, m = sizes[layer - 1], sizes[layer]
         at -= (n + 1) * m
@@ -159,21 +175,9 @@ def backward(
 
 
 @helper
-def count_weights(sizes: Array) -> int:
-    """Biases included."""
-    count = 0
-    for layer in range(1, len(sizes)):
-        count += (sizes[layer - 1] + 1) * sizes[layer]
-    return count
-
-
-@helper
-def adam_step(state: Array, step: int, rate: float, max_norm: float) -> float:
-    """Clip, apply and clear the gradient, and return its norm before clipping.
-
-    The rows of `state` are the parameters, their gradient and its two running moments.
-    """
-    parameters, gradient, mean, square = state[0], state[1], state[2], state[3]
+def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
+    """Clip, apply and clear the gradient, and return its norm before clipping."""
+    _, parameters, gradient, mean, square, _, _ = net
     total = 0.0
     for k in range(len(gradient)):
         total += np.float64(gradient[k]) * gradient[k]
@@ -231,3 +235,12 @@ def _transpose(matrix: Array, result: Array) -> None:
 @helper
 def _whole_lines(floats: int) -> int:
     return -(-floats // LINE) * LINE
+
+
+@helper
+def _count_weights(sizes: Array) -> int:
+    """Biases included."""
+    count = 0
+    for layer in range(1, len(sizes)):
+        count += (sizes[layer - 1] + 1) * sizes[layer]
+    return count
