@@ -135,6 +135,27 @@ def test_an_encoder_instance_gets_a_dict_is_left_unchanged_and_keeps_frozen_weig
     assert outpace.evaluate(outpace.load(run, encoder=Joined), env).mean_return == 1
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_encoder_may_flatten_with_view(train, channels):
+    class Classic(torch.nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).view(len(images), -1)
+
+    shape = (20, 24, channels)
+    env = partial(Quiz, Box(0, 255, shape, np.uint8), partial(picture, shape=shape))
+    run = train(env, encoder=Classic(channels, 2, 8, 4), steps=1500)
+    assert (
+        outpace.evaluate(outpace.load(run, encoder=Classic(channels, 2, 8, 4)), env).mean_return
+        == 1
+    )
+
+
+def test_a_value_that_never_varied_in_training_cannot_upset_the_policy(train):
+    env = partial(Quiz, Box(-20, 20, (3,)), lambda bit: np.float32([bit, 9.81, 0]))
+    policy = outpace.load(train(env, steps=1000))
+    assert policy.value([1, 9.81, 1e-6]) == policy.value(np.float32([1, 9.81, 0]))
+
+
 def test_loading_runs_no_code_from_the_folder(train, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     run = train(picture_quiz, encoder=RowMeans, steps=16)

@@ -87,9 +87,14 @@ def test_env_arguments_get_types_and_text_stays_text():
         "'7'": "7",
     }
     meanings |= {
-        text: text for text in ("007", "12:30", "a: b", "1 #3", "x=y", "", "2024-01-02", "*")
+        text: text
+        for text in ("007", "off", "no", "12:30", "a: b", "1 #3", "x=y", "", "2024-01-02", "*")
     }
     assert {text: files.pairs([f"k={text}"], "")["k"] for text in meanings} == meanings
+    assert files.pairs(["a=[None, 1]", "b=[x, 1e-2]"], "") == {"a": [None, 1], "b": ["x", 0.01]}
+    for unclear in ("k={a:1}", "k=[1,2"):
+        with pytest.raises(UsageError, match="Write a list as"):
+            files.pairs([unclear], "")
 
 
 plain_data = st.recursive(

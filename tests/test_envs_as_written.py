@@ -1,7 +1,12 @@
 """Envs as people really write and name them."""
 
+import enum
+import multiprocessing
+import os
 import random
+import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +50,16 @@ class HalfPorted(Legacy):
         if seed is not None:
             self.seed(seed)
         return super().reset(), {}
+
+
+class TakesAnything(Legacy):
+    def reset(self, **kwargs):
+        return super().reset()
+
+
+class NoDefaults(Endless):
+    def reset(self, seed, options):
+        return super().reset(seed=seed)
 
 
 class OldWrapper:
@@ -106,7 +121,10 @@ class Forgetful(Endless):
         return np.array([self.np_random.random(), self.observation_space.sample()[0]]), {}
 
 
-@pytest.mark.parametrize("env", [Endless, Legacy, HalfPorted, OldWrapper, Superstitious, Forgetful])
+@pytest.mark.parametrize(
+    "env",
+    [Endless, Legacy, HalfPorted, OldWrapper, TakesAnything, NoDefaults, Superstitious, Forgetful],
+)
 def test_copies_and_runs_get_different_seeds_and_a_seed_repeats(env):
     def first_observations(seed):
         pool = open_pool(env, 4)
@@ -117,6 +135,41 @@ def test_copies_and_runs_get_different_seeds_and_a_seed_repeats(env):
     assert len(np.unique(first)) == first.size
     assert np.array_equal(first, first_observations(0))
     assert not np.intersect1d(first[:, -1], first_observations(1)[:, -1]).size
+
+
+def test_the_callers_own_random_numbers_go_on_undisturbed(train):
+    def draws(between):
+        np.random.seed(1), random.seed(1)
+        between()
+        return np.random.rand(), random.random()
+
+    assert draws(lambda: outpace.evaluate(train(Counter, steps=10))) == draws(lambda: None)
+
+
+def test_dict_keys_need_only_equal_strings_or_integers(train):
+    class Key(str, enum.Enum):
+        SPEED = "speed"
+
+    space = Dict({Key.SPEED: Discrete(2), np.str_("a"): Dict({np.int64(3): Discrete(2)})})
+    env = partial(Anything, space, space)
+    assert outpace.resume(train(env, steps=8), env=env, steps=16, quiet=True).steps == 16
+    with pytest.raises(UsageError, match="strings or integers"):
+        train(Anything(Dict({(1, 2): Discrete(2)})))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_simulator_forked_in_mid_run_can_be_terminated(train):
+    def restart_simulator(update):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(30)), daemon=True)
+        child.start()
+        started.wait(30)
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    assert train(Endless, steps=8, callback=restart_simulator).stopped_by == "steps"
 
 
 def test_an_env_may_keep_and_change_the_actions_that_it_is_given():

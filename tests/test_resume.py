@@ -11,8 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import outpace
 from envs import Anything, Counter, Endless, bit_quiz, picture_quiz
-from helpers import latest, metrics, same_arrays
+from helpers import ENVS, latest, metrics, same_arrays
 from outpace import OutpaceError, UsageError
+from outpace.learners.ppo_compiled import CompiledBackend
 from outpace.run import checkpoints
 from outpace.run.folder import RunFolder
 
@@ -95,9 +96,45 @@ def test_what_a_file_cannot_name_is_asked_for(train):
 
 
 def test_an_argument_that_a_file_cannot_hold_is_not_dropped_in_silence(train):
-    run = train(Endless, env_arg={"reward": np.float32(3)}, steps=100, **SMALL)
-    with pytest.raises(UsageError, match="env="):
-        outpace.resume(run, steps=200)
+    args = {"reward": np.ones(1) * 3, "delay": np.float32(0)}
+    run = train(Endless, env_arg=args, steps=100, max_episode_steps=1, **SMALL)
+    with pytest.raises(UsageError, match=r"env_arg=\{'reward'"):
+        outpace.resume(run, steps=200, env=Endless)
+    assert outpace.resume(run, steps=200, env_arg={"reward": 3}, quiet=True).mean_return == 3
+
+
+def test_a_requeued_job_may_find_its_code_in_another_folder(train):
+    for steps in (100, 200):
+        Path(f"job{steps}").mkdir()
+        env = shutil.copy(ENVS, f"job{steps}/sim.py") + ":Counter"
+        assert train(env, steps=steps, out="run", resume=True, **SMALL).steps == steps
+
+
+def test_an_update_that_breaks_off_leaves_the_weights_and_optimiser_from_before_it(
+    train, monkeypatch
+):
+    before, fit, calls = latest(train(Counter, steps=100, **SMALL)), CompiledBackend.fit, []
+
+    def fit_then_break(*args):
+        calls.append(fit(*args))
+        if len(calls) == 3:  # The first is the warm-up.
+            raise KeyboardInterrupt
+        return calls[-1]
+
+    monkeypatch.setattr(CompiledBackend, "fit", fit_then_break)
+    with pytest.raises(KeyboardInterrupt):
+        train(Counter, steps=200, out="run", **SMALL)
+    assert same_arrays(latest("run").snapshot.weights, before.snapshot.weights)
+    assert same_arrays(latest("run").optimizer, before.optimizer)
+
+
+def test_rollouts_grow_and_only_a_remnant_gets_less_than_the_rate(train):
+    growing = {"first_rollout_steps": 10, "rollout_steps": 30, "lr_schedule": "constant"}
+    rows = metrics(train(Counter, steps=1373, envs=1, learning_rate=0.01, **growing))
+    assert np.diff([0, *(int(row["steps"]) for row in rows)]).tolist() == [10] * 64 + [20] * 32 + [
+        30
+    ] * 3 + [3]
+    assert [row["learning_rate"] for row in rows] == ["0.01"] * 99 + ["0.001"]
 
 
 def test_checkpoints_are_periodic_and_pruned_and_the_best_outlives_a_collapse(train):

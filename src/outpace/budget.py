@@ -1,4 +1,4 @@
-"""When a run stops, and how far along it is."""
+"""When a run stops, and what changes as it goes."""
 
 from __future__ import annotations
 
@@ -38,16 +38,17 @@ class Budget:
             return "steps"
         return "time" if progress.seconds >= self.seconds else None
 
-    def rollout_steps(self, config: Config, progress: Progress) -> int:
-        """Small at first, when each update gains much; larger later, when noise is the limit."""
-        steps = config.first_rollout_steps
-        while steps * 2 * _UPDATES_BEFORE_DOUBLING <= progress.steps:
-            steps *= 2
-        return int(min(steps, config.rollout_steps, self.steps - progress.steps))
-
     def rate_scale(self, config: Config, progress: Progress) -> float:
         if config.lr_schedule == "constant":
             return 1.0
         if config.steps or config.deterministic:  # Which takes nothing from a clock.
             return 1 - progress.steps / self.steps
         return 1 - progress.seconds / self.seconds
+
+
+def rollout_steps(config: Config, progress: Progress) -> int:
+    """Small at first, when each update gains much; larger later, when noise is the limit."""
+    steps = config.first_rollout_steps
+    while steps * 2 * _UPDATES_BEFORE_DOUBLING <= progress.steps:
+        steps *= 2
+    return min(steps, config.rollout_steps)

@@ -23,6 +23,7 @@ from outpace.run.summary import printable
 from outpace_worker.errors import UsageError
 from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.source import EnvSource
+from outpace_worker.vector import is_vector
 
 EPISODES = 10
 MAX_STEPS = 30_000  # Just above the longest common time limit, Atari's 27,000.
@@ -81,8 +82,11 @@ def evaluate(
         settings: dict[str, Any] = {"max_episode_steps": None, **policy._settings}
         args = files.pairs(env_arg, "--env-arg")
         if env is None:
-            stored.require_code(settings, ("env",))
             env, args = settings.get("env"), settings.get("env_args", {}) | args
+            stored.require_code({"env": env, "env_args": args}, ("env",))
+        elif is_vector(env) and settings["max_episode_steps"]:  # It may not reset copies singly.
+            max_steps = min(max_steps, settings["max_episode_steps"])
+            settings["max_episode_steps"] = None
         with closing(Launcher(EnvSource(env, args), Preprocessing.of(settings), seed)) as launcher:
             rows = _play(_collector(policy, launcher), episodes, seed, max_steps)
         if capped := sum(row["capped"] for row in rows):

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from outpace.budget import Budget
+from outpace.budget import Budget, rollout_steps
 from outpace.callback import Callback
 from outpace.collect import Collector
 from outpace.config.schema import Config
 from outpace.learners.contract import Learner
-from outpace.policies.contract import Snapshot
 from outpace.pool import Pool
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
@@ -31,11 +30,9 @@ class Loop:
     recorder: Recorder
     progress: Progress
     callback: Callback | None
-    _snapshot: Snapshot = field(init=False)
-    _mid_update: bool = False
 
     def __post_init__(self) -> None:
-        self._snapshot = self.learner.snapshot()
+        self._remember()
         self._steps_before = self.progress.steps
         self._clock_zero = perf_counter() - self.progress.seconds
 
@@ -67,9 +64,10 @@ class Loop:
 
     def _update(self) -> str | None:
         """One rollout and what is learnt from it. Returns why to stop, if it is time to."""
-        progress, collector, acted = self.progress, self.collector, self._snapshot
+        progress, collector, acted = self.progress, self.collector, self._last_good[0]
         rate_scale = self.budget.rate_scale(self.config, progress)
-        wanted = self.budget.rollout_steps(self.config, progress)
+        planned = rollout_steps(self.config, progress)
+        wanted = int(min(planned, self.budget.steps - progress.steps))
         env_before, reset_before = collector.env_seconds, self.pool.reset_seconds
         began = perf_counter()
         collector.policy.load(acted)
@@ -79,11 +77,11 @@ class Loop:
 
         learnt: dict[str, float] = {}
         if steps and not collector.halt:  # After a signal there may be only seconds left to save.
-            self._mid_update = True
+            # A rollout cut down to a few steps moves the weights only as far as it has earned.
+            share = min(1.0, steps / min(planned, self.config.minibatch))
             self.learner.observe(rollout)
-            learnt = self.learner.step(rate_scale)
-            self._snapshot = self.learner.snapshot()
-            self._mid_update = False
+            learnt = self.learner.step(rate_scale * share)
+            self._remember()
         ended = perf_counter()
 
         in_pool, reset = collector.env_seconds - env_before, self.pool.reset_seconds - reset_before
@@ -123,6 +121,9 @@ class Loop:
     def _halt(self) -> None:
         self.collector.halt = True
 
+    def _remember(self) -> None:
+        """What a checkpoint saves: the learner itself is no use after an update that broke off."""
+        self._last_good = self.learner.snapshot(), self.learner.state()
+
     def _checkpoint(self) -> None:
-        # An update that broke off leaves the optimiser out of step with the last good weights.
-        self.recorder.checkpoint(self._snapshot, None if self._mid_update else self.learner.state())
+        self.recorder.checkpoint(*self._last_good)

@@ -29,8 +29,13 @@ class Moments:
 
     @property
     def std(self) -> Array:
-        # The floor keeps the rounding noise of a constant from being blown up into a signal.
-        return np.asarray(np.sqrt(self.variance) + 1e-12 * np.abs(self.mean) + 1e-8)
+        return np.asarray(np.sqrt(self.variance) + 1e-8)
+
+    @property
+    def scale(self) -> Array:
+        """Zero for what has never varied: any change at all in it would be a huge input."""
+        has_varied = np.sqrt(self.variance) > 1e-11 * np.abs(self.mean) + 1e-12
+        return np.asarray(has_varied / self.std)
 
     def including(self, samples: Array, rows: Array) -> Moments:
         mean, variance = _mean_and_variance(samples, rows)
@@ -53,6 +58,12 @@ class Normalizer:
         sizes = {"vector": spec.vector_size, "returns": 1}
         sizes |= {f"image{i}": field.stored_shape[2] for i, field in enumerate(spec.images)}
         return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
+
+    def for_a_new_task(self) -> Normalizer:
+        """The same values, but soon outweighed by new returns, whose scale may be another."""
+        returns = self.moments["returns"]
+        lighter = replace(returns, count=min(returns.count, 1.0))
+        return replace(self, moments=self.moments | {"returns": lighter})
 
     def seeing(self, rollout: Rollout, rows: Array) -> Normalizer:
         """The statistics after these rows' observations too."""
@@ -92,7 +103,7 @@ class Normalizer:
             if field.kind == CATEGORY:
                 part["shift"], part["choices"] = field.low, field.choices
             elif field.kind == NUMBERS and self.enabled:
-                part["shift"], part["scale"] = moments.mean[span], 1 / moments.std[span]
+                part["shift"], part["scale"] = moments.mean[span], moments.scale[span]
                 part["limit"] = INPUT_LIMIT
         return recipe
 
@@ -100,7 +111,7 @@ class Normalizer:
         """What to subtract from each channel of an image, and then multiply it by."""
         field, moments = self.spec.images[index], self.moments[f"image{index}"]
         if field.stored_dtype != "uint8" and self.enabled:
-            return moments.mean, 1 / moments.std
+            return moments.mean, moments.scale
         return np.zeros_like(moments.mean), np.full_like(moments.mean, 1 / _brightest(field))
 
     def inputs(self, rollout: Rollout, start: int, stop: int) -> Array:

@@ -26,9 +26,9 @@ from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace_worker import names
-from outpace_worker.conventions import copy_seed
 from outpace_worker.errors import UsageError
 from outpace_worker.launch import Launcher, Preprocessing
+from outpace_worker.seeds import copy_seed
 from outpace_worker.source import EnvSource
 from outpace_worker.spec import Spec
 
@@ -69,8 +69,7 @@ def sit(
         policy = backends.make_policy(network, plan.backend, plan.device, plan.envs, seed)
         backends.warm_up(policy, learner, network)
         if start is not None:
-            optimizer = start.optimizer if resumed else None
-            learner.restore(_fitted(start, config, network.spec), optimizer)
+            learner.restore(_fitted(start, config, network.spec), start.optimizer)
 
         # A native vector env hides its copies from a callback, and is tried out on a spare one.
         try_native = config.native_vector and not callback and not config.max_copies
@@ -96,6 +95,8 @@ def _inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     parent = RunFolder(given["init_from"])
     encoder = parent.settings().get("encoder")
     start = parent.checkpoints.pick("latest")
+    snapshot = replace(start.snapshot, normalizer=start.snapshot.normalizer.for_a_new_task())
+    start = replace(start, snapshot=snapshot, optimizer=None)
     return start, parse(start.shaping) | {"encoder": encoder} | given
 
 

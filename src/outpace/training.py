@@ -64,19 +64,20 @@ def resume(
     steps: int | str | None = None,
     time: float | str | None = None,
     env: Any = None,
+    env_arg: Pairs | None = None,
     callback: Any = None,
     encoder: Any = None,
     quiet: bool = False,
 ) -> Run:
     """Go on from a run's last whole checkpoint.
 
-    `steps` is the new total, and `time` is for this sitting. `env`, `callback` and `encoder`
-    stand in for what the run's config.yaml cannot name.
+    `steps` is the new total, and `time` is for this sitting. `env`, `env_arg`, `callback` and
+    `encoder` stand in for what the run's config.yaml cannot name.
     """
     launched = perf_counter()
     with display.showing(quiet):
         given = {"steps": steps, "time": time, "env": env, "callback": callback, "encoder": encoder}
-        return _closed(go_on(run, gather(None, None, None, given), launched))
+        return _closed(go_on(run, gather(None, None, env_arg, given), launched))
 
 
 def gather(
@@ -90,9 +91,16 @@ def gather(
         parse({key: value for key, value in options.items() if value is not None}),
         {"env_args": files.pairs(env_arg, "--env-arg")},
     ):
-        env_args = given.get("env_args", {}) | layer.get("env_args", {})
-        given |= layer | {"env_args": env_args}
-    return {key: value for key, value in given.items() if key != "env_args" or value}
+        given = _overlaid(given, layer)
+    return given
+
+
+def _overlaid(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Env arguments are merged one by one, and left out if there are none."""
+    merged = under | over
+    merged.pop("env_args", None)
+    env_args = under.get("env_args", {}) | over.get("env_args", {})
+    return merged | ({"env_args": env_args} if env_args else {})
 
 
 def start(given: dict[str, Any], out: PathLike | None, resume: bool, launched: float) -> Run:
@@ -113,7 +121,7 @@ def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
-        settings = saved | given
+        settings = _overlaid(saved, given)
         if settings.get("steps"):
             settings["time"] = given.get("time")
         elif "time" in given:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
-import random
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .errors import EnvError, UsageError, suggest
+from .seeds import seed_globals, seed_own_generators
 from .spec import Spec
 
 _MOST_INFO_NUMBERS = 64
@@ -27,6 +25,12 @@ class Copy:
         self._repeat = repeat
         self._tick_limit = tick_limit or math.inf
         self._ticks = 0
+        # Gymnasium's wrappers always pass both, so people forget to give them defaults.
+        self._required = {
+            name: None
+            for name, parameter in parameters_of(env.reset).items()
+            if name in ("seed", "options") and parameter.default is parameter.empty
+        }
         # An old-style observation of Tuple(anything, Dict) looks just like (observation, info).
         paths = [field.path for field in spec.observations]
         is_pair = all(path and path[0] in (0, 1) for path in paths)
@@ -34,7 +38,7 @@ class Copy:
 
     def reset(self, seed: int | None = None) -> Any:
         self._ticks = 0
-        result = self.env.reset() if seed is None else self._seeded_reset(seed)
+        result = self.env.reset(**self._required) if seed is None else self._seeded_reset(seed)
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
         if is_pair and (result[1] is None or isinstance(result[1], Mapping)):
             is_observation = self._second_keys and self._second_keys == set(result[1] or ())
@@ -43,12 +47,9 @@ class Copy:
 
     def _seeded_reset(self, seed: int) -> Any:
         seed_globals(seed)
-        _seed_generators_of(self.env, seed)
-        if _takes_a_seed(self.env):
-            return self.env.reset(seed=seed)
-        if callable(getattr(self.env, "seed", None)) and parameters_of(self.env.seed):
-            self.env.seed(seed)
-        return self.env.reset()
+        seed_own_generators(self.env, seed)
+        keywords = {"seed": seed} if _takes_a_seed(self.env) else {}
+        return self.env.reset(**{**self._required, **keywords})
 
     def _tick(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
         result = self.env.step(action)
@@ -72,20 +73,6 @@ class Copy:
         return observation, total, terminated, truncated, info
 
 
-def seed_globals(seed: int) -> None:
-    """Many envs ignore their seed and draw from the global generators."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if hasattr(sys.modules.get("torch"), "default_generator"):
-        sys.modules["torch"].default_generator.manual_seed(seed)
-
-
-def copy_seed(seed: int, copy: int) -> int:
-    """Unrelated seeds, so that runs with neighbouring seeds share no episodes."""
-    # Thirty bits leave room for simulators that add to a seed and keep it in an int32.
-    return int(np.random.SeedSequence([seed, copy]).generate_state(1)[0]) >> 2
-
-
 def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
     """The finite numbers in an `info`, nested keys joined with dots."""
     numbers: dict[str, float] = {}
@@ -93,7 +80,7 @@ def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
         if isinstance(value, Mapping):
             numbers.update(info_numbers(value, f"{prefix}{key}."))
         elif _is_number(value) and key != "TimeLimit.truncated":
-            number = float(value.item() if isinstance(value, np.ndarray) else value)
+            number = float(value.item() if hasattr(value, "item") else value)
             if math.isfinite(number):
                 numbers[f"{prefix}{key}"] = number
         if len(numbers) >= _MOST_INFO_NUMBERS:
@@ -128,18 +115,6 @@ def _takes_a_seed(env: Any) -> bool:
     return _takes_a_seed(inner) if hasattr(inner, "reset") else True
 
 
-def _seed_generators_of(env: Any, seed: int) -> None:
-    """For envs that sample from their spaces, or that forget to call `super().reset(seed=seed)`."""
-    for offset, space in enumerate((env.observation_space, env.action_space), 2):
-        if hasattr(space, "seed"):
-            space.seed(seed + offset)
-    base = getattr(env, "unwrapped", env)
-    if any(c.__module__ == "gymnasium.core" for c in type(base).__mro__):
-        with contextlib.suppress(AttributeError):
-            if isinstance(base.np_random, np.random.Generator):
-                base.np_random = np.random.default_rng(seed)
-
-
 def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
     if not isinstance(result, (tuple, list)) or len(result) != 4:
         found = f"{len(result)} values" if isinstance(result, tuple) else f"{result!r:.80}"
@@ -163,7 +138,7 @@ def _as_reward(reward: Any) -> float:
 def _is_number(value: Any) -> bool:
     if isinstance(value, (np.ndarray, np.generic)):
         return bool(value.size == 1 and value.dtype.kind in "biuf")
-    return isinstance(value, (int, float))
+    return isinstance(value, (int, float)) or getattr(value, "numel", int)() == 1  # A tensor.
 
 
 def _copied(action: Any) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from .actions import each_decoder
-from .conventions import Copy, copy_seed, find_attribute, info_numbers
+from .conventions import Copy, find_attribute, info_numbers
 from .errors import blame
 from .observations import ObservationWriter
+from .seeds import copy_seed
 from .slots import READY, TERMINATED, TRUNCATED, Slots
 from .spec import Spec
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from . import atari
-from .conventions import Copy, copy_seed, seed_globals
+from .conventions import Copy
 from .copies import Copies
 from .errors import UsageError
 from .native import native_vector
+from .seeds import copy_seed, save_globals, seed_globals
 from .source import EnvSource
 from .spaces import read_spec
 from .spec import Spec
@@ -42,8 +43,9 @@ class Launcher:
         self._preprocessing = preprocessing
         self._seed = seed
         self._envs: list[Any] = []
-        self._first = self._make(0)
+        self._restore_globals = save_globals()
         try:
+            self._first = self._make(0)
             self.spec = self._read_spec(self._first)
         except BaseException:
             self.close()
@@ -67,7 +69,7 @@ class Launcher:
             return VectorCopies(self._first, self.spec, repeat, limit)
         native = self._native(count, limit) if try_native and count > 1 else None
         if native is not None:
-            self.close()
+            self._close_envs()
             self._envs, self.is_native = [native], True
             return VectorCopies(native, self.spec, repeat, None)
         for index in range(1, count):
@@ -75,6 +77,10 @@ class Launcher:
         return Copies([Copy(env, self.spec, repeat, limit) for env in self._envs], self.spec)
 
     def close(self) -> None:
+        self._close_envs()
+        self._restore_globals()
+
+    def _close_envs(self) -> None:
         envs, self._envs = self._envs, []
         for env in () if self._source.is_instance else envs:
             try:

@@ -26,9 +26,9 @@ def native_vector(
     try:
         create = creator_of(entry_point)
         keywords = {**registration.kwargs, **args}
+        if ("max_episode_steps" in parameters_of(create)) != (limit is not None):
+            return None  # The trial is too short to notice another time limit.
         if limit is not None:
-            if "max_episode_steps" not in parameters_of(create):
-                return None
             keywords["max_episode_steps"] = limit
         with contextlib.closing(create(num_envs=1, **keywords)) as trial:
             same = _plays_alike(Copy(single, spec, 1, limit), trial, spec)

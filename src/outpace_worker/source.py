@@ -22,6 +22,8 @@ class EnvSource:
         self.tick_limit: int | None = None  # A time limit that is ours to apply.
         self._target = self._resolve(env) if isinstance(env, str) else env
         self.is_atari = bool(self.registration) and atari.is_atari(self.registration, self.args)
+        if self.is_atari and "frameskip" in self.args:
+            raise UsageError("Outpace skips Atari's frames itself. Use --set action_repeat=N.")
         self.is_instance = not inspect.isclass(self._target) and hasattr(self._target, "step")
         if self.is_instance:
             if self.args:
@@ -38,7 +40,7 @@ class EnvSource:
         """Copy number `index`. Only Atari does its own repeating and resizing."""
         if self.is_instance:
             return self._target
-        taken = parameters_of(self._target)
+        taken = set(parameters_of(self._target)) - set(getattr(self._target, "keywords", ()))
         args = {**{name: index for name in _INDEX_NAMES if name in taken}, **self.args}
         try:
             if self.is_atari:

@@ -44,12 +44,22 @@ def _leaves(space: Any, path: tuple[str | int, ...], root: str = "observation") 
         )
     if space_type == "Dict":
         # Sorted, so that a policy transfers between envs that list their keys in another order.
-        children = sorted(space.spaces.items(), key=lambda item: str(item[0]))
+        children = sorted(_items(space), key=lambda item: str(item[0]))
     elif space_type == "Tuple":
         children = list(enumerate(space.spaces))
     else:
         return [_leaf(space, space_type, path)]
     return [leaf for key, child in children for leaf in _leaves(child, (*path, key), root)]
+
+
+def _items(space: Any) -> list[tuple[Any, Any]]:
+    """A Dict's parts, under plain keys that equal its own and that JSON can hold."""
+    items = []
+    for key, child in space.spaces.items():
+        if not isinstance(key, (str, int, np.integer)):
+            raise UsageError(f"A Dict space has the key {key!r}. Use strings or integers as keys.")
+        items.append((str.__str__(key) if isinstance(key, str) else int(key), child))
+    return items
 
 
 def _leaf(space: Any, space_type: str, path: tuple[str | int, ...]) -> Field:
@@ -94,6 +104,6 @@ def _tree(space: Any, path: tuple[Any, ...], positions: dict[tuple[Any, ...], in
     if path in positions:
         return positions[path]
     if _type_of(space) == "Dict":
-        items = space.spaces.items()
+        items = _items(space)
         return {"dict": [[key, _tree(child, (*path, key), positions)] for key, child in items]}
     return {"tuple": [_tree(child, (*path, i), positions) for i, child in enumerate(space.spaces)]}

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from .actions import batch_decoder
-from .conventions import copy_seed, info_numbers, seed_globals
+from .conventions import info_numbers
 from .errors import EnvError, UsageError, blame
 from .observations import ObservationWriter
+from .seeds import copy_seed, seed_globals
 from .slots import READY, TERMINATED, TRUNCATED, Slots
 from .spec import Spec
 

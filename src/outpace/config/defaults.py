@@ -62,10 +62,9 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config
 
 def _for_spaces(spec: Spec) -> dict[str, Any]:
     # A Gaussian's entropy has no top, so a bonus for it would only push actions past their bounds.
-    settings = {"envs": 8, "minibatch": 256, "entropy": 0.0 if spec.continuous_size else 0.01}
+    settings: dict[str, Any] = {"envs": 8, "entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
-        hidden: tuple[int, ...] = (128,) if spec.vectors else ()
-        learning = {"hidden": hidden, "learning_rate": 2.5e-4, "rollout_steps": 1024, "epochs": 4}
-    else:
-        learning = {"hidden": (64, 64), "learning_rate": 1e-3, "rollout_steps": 2048, "epochs": 8}
-    return settings | learning
+        settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
+        return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4}
+    settings |= {"hidden": (64, 64), "learning_rate": 1e-3}
+    return settings | {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from outpace_worker.errors import UsageError
@@ -49,6 +50,8 @@ for _name, _pattern in _NUMBERS.items():
     # The dumper learns them too, so that it quotes text that would read back as a number.
     for _side in (_Loader, _Dumper):
         _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))
+_NUMPY_SCALAR: type[Any] = np.generic
+_Dumper.add_multi_representer(_NUMPY_SCALAR, lambda dumper, n: dumper.represent_data(n.item()))
 # An env that was given a tuple must get one again on resume.
 _Dumper.add_representer(tuple, lambda dumper, items: dumper.represent_sequence("!tuple", items))
 _Loader.add_constructor("!tuple", _Loader.construct_tuple)
@@ -80,7 +83,7 @@ def dump(data: Mapping[str, Any]) -> str:
 def can_dump(value: Any) -> bool:
     try:
         dump({"value": value})
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         return False
     return True
 
@@ -94,23 +97,30 @@ def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[
         key, equals, value = text.partition("=")
         if not (equals and key.strip()):
             raise UsageError(f"{option} takes KEY=VALUE, not {text!r}.")
-        result[key.strip()] = _value_of(value)
+        result[key.strip()] = _value_of(value, f"{option} {text}")
     return result
 
 
-def _value_of(text: str) -> Any:
-    if text.strip() == "None" or text.startswith("("):
-        with contextlib.suppress(ValueError, SyntaxError):
-            return ast.literal_eval(text.strip())
-    try:
-        value = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError):
+def _value_of(text: str, source: str) -> Any:
+    """Outside brackets and quotes, all but numbers, true, false and None stays as it was typed."""
+    words = {"true": True, "false": False, "None": None, "null": None}
+    word = text.strip()
+    if word in words or word.lower() in ("true", "false"):
+        return words.get(word, word.lower() == "true")
+    if any(re.fullmatch(pattern, word) for pattern in _NUMBERS.values()):
+        return yaml.load(word, _Loader)
+    if not word.startswith(("(", "[", "{", "'", '"')):
         return text
-    if text.lstrip()[:1] in ("[", "{", "'", '"'):
-        return value
-    # Outside brackets and quotes, text such as "a: b" or "run #3" stays as it was typed.
-    is_simple = isinstance(value, bool | int | float) or text.strip() in ("null", "~")
-    return value if is_simple and "#" not in text else text
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(word)
+    with contextlib.suppress(yaml.YAMLError, ValueError):
+        value = yaml.load(word, _Loader)
+        if not (isinstance(value, dict) and any(":" in str(key) for key in value)):
+            return value
+    raise UsageError(
+        f"Cannot read {source}. Write a list as [1, 2], a mapping as {{a: 1}}, and put quotes "
+        "around text that begins with a bracket."
+    )
 
 
 def _decode(data: bytes) -> str:

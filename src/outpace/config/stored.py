@@ -25,8 +25,7 @@ def text(config: Config) -> str:
         {"format": FORMAT} | vars(config) | {key: name_of(vars(config)[key]) for key in CODE_KEYS}
     )
     data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
-    if not files.can_dump(config.env_args):
-        data |= {"env": UNNAMED, "env_args": {}}
+    data["env_args"] = _storable(config.env_args)
     return files.dump(data)
 
 
@@ -39,11 +38,19 @@ def shaping(config: Config) -> dict[str, Any]:
 def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
     """Whether a setting is what the run stored, as far as a file can tell."""
     if key in CODE_KEYS:
-        return UNNAMED in (name_of(value), saved.get(key)) or name_of(value) == saved.get(key)
-    return not files.can_dump(value) or bool(value == saved.get(key))
+        # Not the folder: a cluster may give each attempt its own copy of the code.
+        ours, theirs = (Path(name or "").name for name in (name_of(value), saved.get(key)))
+        return ours == theirs or UNNAMED in (ours, theirs)
+    return bool((_storable(value) if key == "env_args" else value) == saved.get(key))
 
 
 def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) -> None:
+    for name, value in settings.get("env_args", {}).items() if "env" in keys else ():
+        if isinstance(value, str) and value == UNNAMED:
+            raise UsageError(
+                f"This run's env argument {name!r} was a Python object that no file can hold. "
+                f"Pass it again as env_arg={{{name!r}: ...}} from Python."
+            )
     for key in keys:
         if isinstance(settings.get(key), str) and settings[key] == UNNAMED:
             raise UsageError(
@@ -65,3 +72,7 @@ def name_of(code: Any) -> str | None:
         return UNNAMED
     is_installed = Path(file).is_relative_to(sysconfig.get_path("purelib"))
     return f"{module.__name__ if is_installed or not names.is_file(file) else file}:{attribute}"
+
+
+def _storable(args: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if files.can_dump(value) else UNNAMED for name, value in args.items()}

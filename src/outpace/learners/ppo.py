@@ -107,9 +107,8 @@ class PPO:
             target=(returns - mean) / std,
             weight=rollout["weight"].astype(np.float64),
         )
-        # A rollout cut down to a few steps moves the weights only as far as it has earned.
         rate = config.learning_rate * rate_scale
-        fitted = self._backend.fit(batch, rate * min(1.0, len(rows) / config.minibatch))
+        fitted = self._backend.fit(batch, rate)
         if not np.isfinite(fitted).all():
             raise OutpaceError(
                 "Learning diverged: a loss or a gradient is no longer finite. Lower learning_rate, "

@@ -45,17 +45,23 @@ class UsersEncoder(nn.Module):
         self._widths = [field_width(field) for field in spec.vectors]
         self._keys = [".".join(map(str, field.path)) for field in spec.vectors + spec.images]
         self._shapes = [_vector_shape(field, spec) for field in spec.vectors]
+        self._channels_last = True
         self.module = self._build(encoder)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         frames = vector.reshape(len(vector), self._spec.frame_stack, sum(self._widths))
         parts = frames.split(self._widths, dim=2) if self._widths else ()
         shaped = [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        if not self._channels_last:
+            images = [image.clone(memory_format=torch.contiguous_format) for image in images]
         tensors = [*shaped, *images]
         given = tensors[0] if self._keys == [""] else dict(zip(self._keys, tensors, strict=True))
         try:
             features = self.module(given)
         except Exception as error:
+            if images and self._channels_last:  # It is faster, but `view` refuses it.
+                self._channels_last = False
+                return self.forward(vector, images)
             shapes = {key: tuple(t.shape) for key, t in zip(self._keys, tensors, strict=True)}
             raise OutpaceError(
                 f"The encoder raised {type(error).__name__}: {error}\n"
@@ -66,7 +72,7 @@ class UsersEncoder(nn.Module):
                 f"The encoder returned a {type(features).__name__}. "
                 "Return one tensor, with a row of features for each observation."
             )
-        return features.reshape(len(vector), -1)
+        return features.reshape(len(vector), -1).float()
 
     def _build(self, encoder: Any) -> nn.Module:
         if isinstance(encoder, nn.Module):
@@ -129,4 +135,6 @@ def _cnn(channels: int, height: int, width: int) -> nn.Sequential:
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
             nn.init.zeros_(layer.bias)
-    return nn.Sequential(*layers)
+    cnn = nn.Sequential(*layers)
+    cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return cnn

@@ -40,9 +40,6 @@ class TorchNetwork(nn.Module):
             )
         self.log_std = nn.Parameter(torch.zeros(spec.continuous_size))
         self.eval().to(self.device)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         rng, weights = np.random.default_rng(seed), self.weights()
         for mlp in mlps:
             flat = mlp.new_parameters()

@@ -60,7 +60,7 @@ class Recorder:
             return self._progress.steps // every > self._saved_steps // every
         return perf_counter() - self._saved_at >= float(every.removesuffix("s"))
 
-    def checkpoint(self, snapshot: Snapshot, optimizer: dict[str, Array] | None) -> None:
+    def checkpoint(self, snapshot: Snapshot, optimizer: dict[str, Array]) -> None:
         progress, checkpoints = self._progress, self._folder.checkpoints
         latest = Checkpoint(
             progress.steps,
