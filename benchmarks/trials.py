@@ -1,8 +1,6 @@
-"""One measurement by one side, in a fresh process: `python -m benchmarks.trials NAME JSON`."""
+"""The measurements of `benchmarks.speed`, each by one side."""
 
-import json
 import statistics
-import sys
 import tempfile
 import time
 
@@ -14,7 +12,7 @@ TARGET_HIDDEN, TARGET_RATE = [128, 128], 3e-4
 CARTPOLE_GOAL = WORKLOADS["cartpole"].goal
 
 
-def _train(env, **settings):
+def train(env, **settings):
     import outpace
 
     with tempfile.TemporaryDirectory() as folder:
@@ -22,12 +20,12 @@ def _train(env, **settings):
         return run, outpace.load(run)
 
 
-def _figures(run) -> dict:
+def figures(run) -> dict:
     return {"seconds": run.seconds, "steps": run.steps, "return": run.mean_return}
 
 
 def outpace_target(seed: int, envs: int) -> dict:
-    run, _ = _train(
+    run, _ = train(
         Target,
         seed=seed,
         envs=envs,
@@ -39,25 +37,24 @@ def outpace_target(seed: int, envs: int) -> dict:
         learning_rate=TARGET_RATE,
         lr_schedule="constant",
     )
-    return _figures(run) | {"shares": run.shares}
+    return figures(run) | {"shares": run.shares}
 
 
 def outpace_cartpole(seed: int, native: bool) -> dict:
     env = "CartPole-v1" if native else cartpole
-    return _figures(_train(env, seed=seed, until_return=CARTPOLE_GOAL)[0])
+    return figures(train(env, seed=seed, until_return=CARTPOLE_GOAL)[0])
 
 
 def outpace_bandit(seed: int, steps: int, bounds: list[float] | None) -> dict:
     make = (lambda: Bandit(*bounds)) if bounds else (lambda: InteriorBandit(layout=seed))
-    run, policy = _train(make, seed=seed, steps=steps)
+    run, policy = train(make, seed=seed, steps=steps)
     env = make()
-    return _figures(run) | {"share": env.share_of_best(policy.act(env.reset()[0]))}
+    return figures(run) | {"share": env.share_of_best(policy.act(env.reset()[0]))}
 
 
 def outpace_goal(seed: int, workload: str, steps: int) -> dict:
     task = WORKLOADS[workload]
-    envs = 1 if workload == "camera" else None  # It stands for one server.
-    return _figures(_train(task.make, seed=seed, envs=envs, steps=steps, until_return=task.goal)[0])
+    return figures(train(task.make, seed=seed, steps=steps, until_return=task.goal)[0])
 
 
 def sb3_target(seed: int, envs: int, threads: int, steps: int = TARGET_STEPS) -> dict:
@@ -68,24 +65,30 @@ def sb3_target(seed: int, envs: int, threads: int, steps: int = TARGET_STEPS) ->
         "learning_rate": TARGET_RATE,
         "policy_kwargs": {"net_arch": TARGET_HIDDEN},
     }
-    return _sb3(Target, envs, seed, threads, steps, None, settings)
+    return sb3(_copies(Target, envs, seed), seed, threads, steps, None, settings)
 
 
 def sb3_cartpole(seed: int, threads: int, steps: int = 100_000) -> dict:
     """With the settings of RL Baselines3 Zoo."""
     settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-    return _sb3(cartpole, 8, seed, threads, steps, CARTPOLE_GOAL, settings)
+    return sb3(_copies(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, settings)
 
 
-def _sb3(make, envs: int, seed: int, threads: int, steps: int, goal: float | None, settings: dict):
+def _copies(make, count: int, seed: int):
+    from stable_baselines3.common.env_util import make_vec_env
+
+    return make_vec_env(make, count, seed)
+
+
+def sb3(envs, seed: int, threads: int, steps: int, goal: float | None, settings: dict) -> dict:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
 
-    def mean_return() -> float:
-        return statistics.fmean(episode["r"] for episode in model.ep_info_buffer)
+    def mean_return() -> float | None:
+        returns = [episode["r"] for episode in model.ep_info_buffer]
+        return statistics.fmean(returns) if returns else None
 
     class Stopwatch(BaseCallback):
         def _on_training_start(self) -> None:
@@ -97,11 +100,7 @@ def _sb3(make, envs: int, seed: int, threads: int, steps: int, goal: float | Non
             return mean_return() < goal
 
     torch.set_num_threads(threads)
-    model = PPO("MlpPolicy", make_vec_env(make, envs, seed), seed=seed, device="cpu", **settings)
+    model = PPO(env=envs, seed=seed, device="cpu", **{"policy": "MlpPolicy"} | settings)
     model.learn(steps, stopwatch := Stopwatch())
     seconds = time.perf_counter() - stopwatch.began
     return {"seconds": seconds, "steps": model.num_timesteps, "return": mean_return()}
-
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -9,6 +9,7 @@ import numpy as np
 from outpace.collect import Collector, rows_needed
 from outpace.learners.ppo import PPOConfig
 from outpace.learners.ppo_compiled import CompiledBackend
+from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.policies.compiled import CompiledPolicy
 from outpace.policies.contract import Network, Snapshot
@@ -29,6 +30,7 @@ PPO_SETTINGS = PPOConfig(
     minibatch=64,
     epochs=2,
     reward_clip=None,
+    max_policy_lag=4,
 )
 
 
@@ -40,18 +42,18 @@ def open_pool(env, copies=1, *, native=False, args=None, **preprocessing):
 def random_snapshot(network, seed=0, spread=0.3):
     """Weights with no zeros in them, so that every path of a gradient is exercised."""
     rng = np.random.default_rng(seed)
-    weights = CompiledBackend(network, PPO_SETTINGS, seed, cores=1).weights()
+    weights = CompiledBackend(network, PPO_SETTINGS, seed, Cores(1, 1)).weights()
     weights = {k: w + rng.normal(0, spread, w.shape).astype(np.float32) for k, w in weights.items()}
     return Snapshot(1, weights, Normalizer.unknown(network.spec, True))
 
 
-def collector_for(pool, most_steps=2000, hidden=(8,)):
+def collector_for(pool, most_steps=2000, hidden=(8,), overlap=False):
     """A collector with a random MLP, which looks at no image."""
     network, streams = Network(pool.spec, hidden), len(pool.slots.status)
     policy = CompiledPolicy(network, streams, seed=0)
     policy.load(random_snapshot(network))
     capacity = rows_needed(most_steps, streams, pool.spec.frame_stack, endings=most_steps)
-    collector = Collector(pool, policy, capacity)
+    collector = Collector(pool, policy, capacity, overlap)
     collector.reset(seed=0)
     return collector
 

@@ -12,6 +12,7 @@ from helpers import PPO_SETTINGS, collector_for, open_pool, random_snapshot, sam
 from outpace.learners.ppo import PPO
 from outpace.learners.ppo_compiled import CompiledBackend
 from outpace.learners.ppo_torch import TorchBackend
+from outpace.machine import Cores
 from outpace.policies.compiled import CompiledPolicy
 from outpace.policies.contract import Network
 from outpace.policies.pytorch import TorchPolicy
@@ -47,9 +48,9 @@ def case(request):
 def learner_for(kind, network, snapshot, state=None, **changes):
     config = replace(PPO_SETTINGS, **changes)
     if isinstance(kind, int):
-        backend = CompiledBackend(network, config, seed=0, cores=kind)
+        backend = CompiledBackend(network, config, seed=0, cores=Cores(kind, kind))
     else:
-        backend = TorchBackend(network, config, seed=0, device=kind)
+        backend = TorchBackend(network, config, seed=0, device=kind, cores=Cores(1, 1))
     learner = PPO(config, backend, snapshot.normalizer, seed=0)
     learner.restore(snapshot, state)
     return learner

@@ -27,7 +27,7 @@ class RaggedPool(InlinePool):
     def send(self, ids, actions):
         self.in_flight.update(zip(ids.tolist(), actions.copy(), strict=True))
 
-    def recv(self, at_least, deadline):
+    def recv(self, at_least, deadline, at_most):
         count = self.rng.integers(1, len(self.in_flight) + 1)
         ids = self.rng.permutation(list(self.in_flight))[:count]
         return self._envs.step(ids, np.array([self.in_flight.pop(i) for i in ids]))
@@ -146,7 +146,7 @@ def test_an_action_in_flight_keeps_the_version_that_chose_it():
     late = 0
     for version in range(2, 12):
         in_flight = len(pool.in_flight)
-        collector.policy.load(Snapshot(version, first.weights, first.normalizer))
+        collector.load(Snapshot(version, first.weights, first.normalizer))
         rollout = collector.collect(60)
         assert (rollout["version"][rollout.steps()] == version - 1).sum() == in_flight
         late += in_flight
@@ -155,7 +155,7 @@ def test_an_action_in_flight_keeps_the_version_that_chose_it():
 
 def test_a_rollout_that_runs_out_of_room_ends_early_and_loses_nothing():
     pool = single_pool(length=1)
-    collector = Collector(pool, collector_for(pool).policy, rows_needed(60, 3, 1, endings=0))
+    collector = Collector(pool, collector_for(pool)._policy, rows_needed(60, 3, 1, endings=0))
     collector.reset(seed=0)
     taken = [len(collector.collect(60).steps()) for _ in range(3)]
     assert 30 <= min(taken) <= max(taken) < 60

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from outpace.evaluation import Evaluation, evaluate
     from outpace.run.summary import Run
     from outpace.training import resume, train
+    from outpace.vectors.for_gymnasium import vector
+    from outpace.vectors.for_sb3 import sb3_vector
     from outpace_worker.errors import OutpaceError, UsageError
 
 __all__ = [
@@ -24,8 +26,10 @@ __all__ = [
     "evaluate",
     "load",
     "resume",
+    "sb3_vector",
     "settings",
     "train",
+    "vector",
 ]
 
 # Imported on first use, so that `outpace --help` does not wait for Numba.
@@ -36,6 +40,8 @@ _HOMES = {
     "outpace.evaluation": ("Evaluation", "evaluate"),
     "outpace.run.summary": ("Run",),
     "outpace.training": ("resume", "train"),
+    "outpace.vectors.for_gymnasium": ("vector",),
+    "outpace.vectors.for_sb3": ("sb3_vector",),
     "outpace_worker.errors": ("OutpaceError", "UsageError"),
 }
 

@@ -18,7 +18,7 @@ from outpace.policies.contract import Network, Policy, Snapshot
 from outpace.rollout import Rollout
 from outpace.run.folder import RunFolder
 from outpace_worker import names
-from outpace_worker.actions import each_decoder
+from outpace_worker.actions import each_decoder, idle_action
 from outpace_worker.errors import EnvError, UsageError
 from outpace_worker.observations import ObservationWriter
 
@@ -37,23 +37,32 @@ class Agent:
         writer = ObservationWriter(spec)
         rows = range(spec.frame_stack + 1)
         self._write = [writer.to_row(self._frames.observations, row) for row in rows]
-        self._last: int | None = None
+        self.reset()
 
     def reset(self) -> None:
-        """Begin a new episode: forget the stacked frames."""
-        self._last = None
+        """Begin a new episode: forget the stacked frames, and any pending action."""
+        self._last: int | None = None
+        self._pending = idle_action(self._network.spec)[None]
 
     def act(self, observation: Any, *, mask: Any = None) -> Any:
-        """The likeliest action. `mask` is true for each allowed choice, branch after branch."""
+        """The likeliest action. `mask` is true for each allowed choice, branch after branch.
+
+        With `action_delay=1` it is the action that is due now, which the call before chose.
+        """
         row = self._stage(observation)
         self._frames.masks[row] = True if mask is None else self._checked(mask)
         self._last = row
-        return self._decode(self._policy.act(self._frames, row, row + 1))[0]
+        action = self._policy.act(self._frames, row, row + 1)
+        if self._network.spec.action_delay:
+            action, self._pending = self._pending, action.copy()
+        return self._decode(action)[0]
 
     def value(self, observation: Any) -> float:
         """The discounted return that the critic expects from here, in the env's reward units."""
         row, last = self._stage(observation), self._last
-        arrays = self._frames.observations.arrays
+        spec, observations = self._network.spec, self._frames.observations
+        sensed = spec.vector_size - spec.action_delay * spec.action_size
+        arrays = [observations.vector[:, :sensed], *observations.images]
         if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
             row = last  # Asked after `act`, about the same observation: it is stacked already.
         mean, std = self._snapshot.normalizer.return_scale
@@ -61,6 +70,8 @@ class Agent:
 
     def _stage(self, observation: Any) -> int:
         row = 0 if self._last is None else (self._last + 1) % len(self._write)
+        if self._network.spec.action_delay:
+            self._frames.observations.vector[row, -self._pending.size :] = self._pending[0]
         try:
             self._write[row](observation)
             self._bounds.check(self._frames.observations.vector[row])

@@ -12,10 +12,10 @@ from threadpoolctl import threadpool_limits
 from outpace.config.schema import Config
 from outpace.learners.contract import Learner
 from outpace.learners.ppo import PPO, Backend, PPOConfig
-from outpace.machine import usable_cores
+from outpace.machine import Cores, usable_cores
 from outpace.normalize import Normalizer
-from outpace.plan import Plan
-from outpace.policies.contract import Network, Policy
+from outpace.plan import Plan, share_cores
+from outpace.policies.contract import Network, Policy, Snapshot
 from outpace.rollout import NO_ROW, Rollout
 
 
@@ -32,53 +32,60 @@ def make_policy(
     return TorchPolicy(network, streams, seed, device)
 
 
-def make_learner(config: Config, network: Network, plan: Plan) -> Learner:
+def make_learner(config: Config, network: Network, plan: Plan, cores: Cores) -> Learner:
     ppo = PPOConfig(**{entry.name: getattr(config, entry.name) for entry in fields(PPOConfig)})
     backend: Backend
     if plan.backend == "compiled":
         from outpace.learners.ppo_compiled import CompiledBackend
 
-        backend = CompiledBackend(network, ppo, config.seed, usable_cores())
+        backend = CompiledBackend(network, ppo, config.seed, cores)
     else:
         from outpace.learners.ppo_torch import TorchBackend
 
-        backend = TorchBackend(network, ppo, config.seed, plan.device)
+        backend = TorchBackend(network, ppo, config.seed, plan.device, cores)
     return PPO(ppo, backend, Normalizer.unknown(network.spec, config.normalize), config.seed)
 
 
-def warm_up(policy: Policy, learner: Learner, network: Network) -> None:
-    """Compile or load every kernel now: a simulator must not wait for that in mid-episode."""
-    rollout, untouched = Rollout(network.spec, 2), learner.snapshot()
+def warm_up_policy(policy: Policy, snapshot: Snapshot) -> None:
+    """Compile or load its kernels now: a simulator must not wait for that in mid-episode."""
+    policy.load(snapshot)
+    policy.act(Rollout(snapshot.normalizer.spec, 1), 0, 0)
+
+
+def warm_up_learner(learner: Learner, will_lag: bool) -> None:
+    untouched = learner.snapshot()
+    rollout = Rollout(untouched.normalizer.spec, 2)
     rollout.size = 2
     rollout["successor"][:] = 1, NO_ROW
-    policy.load(untouched)
-    policy.act(rollout, 0, 0)
+    rollout["version"][:] = untouched.version - will_lag
     learner.observe(rollout)
     learner.step(0.0)
     learner.restore(untouched, None)
 
 
 @contextmanager
-def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[None]:
+def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[Cores]:
     """Set process-wide switches for the length of a run, and put them back."""
+    cores = usable_cores()
     if plan.backend == "compiled":
         import scipy.linalg.cython_blas  # noqa: F401  A library must be loaded to be limited.
 
         # These matrices are too small to share between threads; whole networks are shared instead.
         with threadpool_limits(1, "blas"):
-            yield
+            yield Cores(cores, share_cores(plan, deterministic, cores).learning)
         return
     import torch
 
     threads, was_strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     was_timed = torch.backends.cudnn.benchmark
-    torch.set_num_threads(min(threads, usable_cores()))
+    shares = share_cores(plan, deterministic, cores)
+    torch.set_num_threads(min(threads, shares.acting))
     if plan.device != "cpu":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(deterministic or was_strict)
         torch.backends.cudnn.benchmark = not deterministic
     try:
-        yield
+        yield Cores(min(threads, cores), min(threads, shares.learning))
     finally:
         torch.set_num_threads(threads)
         if plan.device != "cpu":

@@ -33,7 +33,8 @@ class Bounds:
                 raise EnvError(not_finite(_element(field, i), values[i]), copy)
             for i in np.flatnonzero((values < low) | (values > high))[:1]:
                 name = _element(field, i)
-                log.warning(out_of_bounds(name, values[i], field.low[i], field.high[i]))
+                message = out_of_bounds(name, values[i], field.low[i], field.high[i])
+                log.warning(message, extra={"topic": field.name()})
                 low[:], high[:] = least, most
 
 

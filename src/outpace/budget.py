@@ -46,9 +46,9 @@ class Budget:
         return 1 - progress.seconds / self.seconds
 
 
-def rollout_steps(config: Config, progress: Progress) -> int:
+def rollout_steps(config: Config, steps_done: int) -> int:
     """Small at first, when each update gains much; larger later, when noise is the limit."""
     steps = config.first_rollout_steps
-    while steps * 2 * _UPDATES_BEFORE_DOUBLING <= progress.steps:
+    while steps * 2 * _UPDATES_BEFORE_DOUBLING <= steps_done:
         steps *= 2
     return min(steps, config.rollout_steps)

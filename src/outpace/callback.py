@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from outpace.pool import Pool
+from outpace.collect import Source
 from outpace_worker import names
 from outpace_worker.conventions import parameters_of
 from outpace_worker.errors import OutpaceError, UsageError
@@ -15,10 +15,10 @@ from outpace_worker.errors import OutpaceError, UsageError
 class Update:
     """Given to the callback after each update. `metrics` is that update's row of metrics.csv."""
 
-    def __init__(self, metrics: dict[str, Any], pool: Pool) -> None:
+    def __init__(self, metrics: dict[str, Any], envs: Source) -> None:
         self.metrics = dict(metrics)
         self.steps: int = metrics["steps"]
-        self._pool = pool
+        self._envs = envs
         self._stopped = False
 
     def stop(self) -> None:
@@ -27,7 +27,7 @@ class Update:
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method on every env copy, through any wrappers, and return the results."""
-        return self._pool.call(method, *args, **kwargs)
+        return self._envs.call(method, *args, **kwargs)
 
 
 class Callback:
@@ -38,8 +38,8 @@ class Callback:
         if not callable(self._function) or not parameters_of(self._function):
             raise UsageError("The callback must be callable with one argument, the update.")
 
-    def wants_to_stop(self, metrics: dict[str, Any], pool: Pool) -> bool:
-        update = Update(metrics, pool)
+    def wants_to_stop(self, metrics: dict[str, Any], envs: Source) -> bool:
+        update = Update(metrics, envs)
         _blaming_the_callback(self._function, update)
         return update._stopped
 

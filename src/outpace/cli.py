@@ -33,6 +33,7 @@ RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Env = Annotated[Text, typer.Argument(metavar="ENV", help="An id, file.py:Name or module:Name.")]
 EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the env. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Python = Annotated[Text, _option("--python", "PATH", "Run the env under this interpreter.")]
 Algo = Annotated[Text, _option("--algo", "NAME", "The algorithm: ppo.")]
 
 
@@ -46,7 +47,8 @@ def train(
         Text, _option("--until-return", "R", "Stop when the last 100 episodes average R.")
     ] = None,
     envs: Annotated[Text, _option("--envs", "N", "Copies of the env.")] = None,
-    plan: Annotated[Text, _option("--plan", "KIND", "auto or inline.")] = None,
+    plan: Annotated[Text, _option("--plan", "KIND", "auto, inline, central or actors.")] = None,
+    workers: Annotated[Text, _option("--workers", "N", "Processes that hold the envs.")] = None,
     device: Annotated[Text, _option("--device", "NAME", "auto, cpu, cuda:N or mps.")] = None,
     seed: Annotated[Text, _option("--seed", "S", "Random if not given.")] = None,
     deterministic: Annotated[
@@ -57,6 +59,10 @@ def train(
         Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")
     ] = None,
     config: Annotated[Text, _option("--config", "FILE", "Settings in YAML.")] = None,
+    python: Python = None,
+    step_timeout: Annotated[
+        Text, _option("--step-timeout", "T", "Restart a worker that takes longer than T.")
+    ] = None,
     init_from: Annotated[
         Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
     ] = None,
@@ -69,6 +75,7 @@ def train(
     """Train a policy on ENV."""
     options = {"env": env, "algo": algo, "steps": steps, "time": time, "until_return": until_return}
     options |= {"envs": envs, "plan": plan, "device": device, "seed": seed, "init_from": init_from}
+    options |= {"workers": workers, "python": python, "step_timeout": step_timeout}
     options["deterministic"] = "true" if deterministic else None
 
     def work() -> Any:
@@ -105,6 +112,7 @@ def evaluate(
     run: RunPath,
     env: Env = None,
     env_arg: EnvArg = None,
+    python: Python = None,
     checkpoint: Annotated[
         str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
     ] = "latest",
@@ -116,7 +124,7 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Play episodes with a run's policy, on its own env or on ENV."""
-    options = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+    options = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "python": python}
 
     def work() -> Any:
         from outpace import evaluation

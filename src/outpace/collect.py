@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from outpace.bounds import Bounds
 from outpace.jit import Array, helper, kernel
-from outpace.policies.contract import Policy
+from outpace.policies.contract import Policy, Snapshot
 from outpace.pool import Pool
 from outpace.rollout import NO_ROW, Rollout
 from outpace_worker.errors import EnvError
 from outpace_worker.observations import not_finite
-from outpace_worker.slots import ENDED, READY, TERMINATED, TRUNCATED
+from outpace_worker.slots import ENDED, FRESH, READY, TERMINATED, TRUNCATED
 
+PHASES = ("env", "reset", "inference")
 _STREAM = np.dtype(
     [
         ("head", np.int64),  # The row whose action is awaited or in flight.
@@ -42,63 +44,128 @@ def rows_needed(steps: int, streams: int, frame_stack: int, endings: int) -> int
     return steps + endings + streams * (frame_stack + 4)
 
 
+class Source(Protocol):
+    """Where the training loop gets its rollouts: a `Collector`, or many of them in actors."""
+
+    halt: bool  # Set it, even from a signal handler, to end a rollout early.
+    steps: int
+
+    @property
+    def restarts(self) -> int: ...
+
+    def reset(self, seed: int) -> None:
+        """Start every stream afresh. Episodes under way are dropped."""
+
+    def load(self, snapshot: Snapshot) -> None: ...
+
+    def collect(
+        self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
+    ) -> Rollout:
+        """At least `steps` steps, unless halted, late or out of room.
+
+        It is valid until the next call, or with overlap the one after. `meanwhile` is called
+        between steps, where it may `load` and `call`.
+        """
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call."""
+
+    def take_seconds(self) -> dict[str, float]:
+        """How the time in `collect` since the last call divides among the `PHASES`."""
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method on every env copy."""
+
+
 class Collector:
-    def __init__(self, pool: Pool, policy: Policy, capacity: int) -> None:
-        self.policy = policy
-        self.halt = False  # Set it, even from a signal handler, to end a rollout early.
+    def __init__(self, pool: Pool, policy: Policy, capacity: int, overlap: bool = False) -> None:
+        self.halt = False
         self.steps = 0
-        self.env_seconds = 0.0
+        self.rollout = Rollout(pool.spec, capacity)
+        self._spare = Rollout(pool.spec, capacity) if overlap else self.rollout
         self._pool = pool
-        self._rollout = Rollout(pool.spec, capacity)
+        self._policy = policy
         self._bounds = Bounds(pool.spec)
         self._streams = np.zeros(len(pool.slots.status), _STREAM)
+        self.heads = self._streams["head"]
+        self.carried = self.heads.copy()  # The heads as this rollout began.
         self._episodes: list[Episode] = []
+        self._pool_seconds = self._own_seconds = self._reset_seconds = 0.0
         # The last `_waiting` rows need an action, and belong to the first of these streams.
         self._waiting = 0
         self._waiting_ids = np.zeros(len(self._streams), np.int64)
+        self._record(self._waiting_ids[:0])  # Load the kernel before any simulator waits for it.
+
+    @property
+    def restarts(self) -> int:
+        return self._pool.restarts
 
     def under_way(self) -> tuple[Array, Array]:
         """Live views of the length and the return of each stream's unfinished episode."""
         return self._streams["length"], self._streams["reward"]
 
     def reset(self, seed: int) -> None:
-        """Start every stream afresh. Episodes under way are dropped."""
-        self._streams["head"] = NO_ROW
-        self._rollout.size = 0
+        self.heads[:] = NO_ROW
+        self.rollout.size = 0
         try:
             self._record(self._pool.reset(seed))
         except EnvError as error:
             error.when = ", at its first reset"
             raise
+        self._reset_seconds = self._pool.reset_seconds
 
-    def collect(self, steps: int, deadline: float = math.inf) -> Rollout:
-        """At least `steps` steps, unless halted, late or out of room. Valid until the next call."""
-        rollout, pool, act = self._rollout, self._pool, self.policy.act
+    def load(self, snapshot: Snapshot) -> None:
+        self._policy.load(snapshot)
+
+    def collect(
+        self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
+    ) -> Rollout:
         self._carry_over()
+        rollout, pool, act = self.rollout, self._pool, self._policy.act
         goal = self.steps + steps
         full = len(rollout.table) - 2 * len(self._streams)
-        now = perf_counter()
+        now = began = perf_counter()
+        in_pool = aside = 0.0
         try:
             while self.steps < goal and now < deadline and rollout.size <= full and not self.halt:
                 actions = act(rollout, rollout.size - self._waiting, rollout.size)
                 sent = perf_counter()
                 pool.send(self._waiting_ids[: self._waiting], actions)
-                ids = pool.recv(1, deadline)
+                ids = pool.recv(1, deadline, goal - self.steps)
                 now = perf_counter()
-                self.env_seconds += now - sent
+                in_pool += now - sent
                 self._record(ids)
+                if meanwhile:
+                    aside -= perf_counter()
+                    meanwhile()
+                    aside += perf_counter()
         except EnvError as error:
-            error.when = self._position(error.copy)
+            error.when = error.when or self._position(error.copy)
             raise
+        self._pool_seconds += in_pool
+        self._own_seconds += perf_counter() - began - in_pool - aside
         return rollout
 
     def take_episodes(self) -> list[Episode]:
-        """The episodes that have ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
 
+    def take_seconds(self) -> dict[str, float]:
+        reset = min(self._pool.reset_seconds - self._reset_seconds, self._pool_seconds)
+        seconds = {
+            "env": self._pool_seconds - reset,
+            "reset": reset,
+            "inference": self._own_seconds,
+        }
+        self._pool_seconds, self._own_seconds = 0.0, 0.0
+        self._reset_seconds = self._pool.reset_seconds
+        return seconds
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._pool.call(name, *args, **kwargs)
+
     def _record(self, ids: Array) -> None:
-        slots, rollout, first = self._pool.slots, self._rollout, self._rollout.size
+        slots, rollout, first = self._pool.slots, self.rollout, self.rollout.size
         steps, endings, self._waiting = _append_reports(
             ids,
             slots.status,
@@ -134,7 +201,8 @@ class Collector:
         """Raise, or warn and widen the bounds, for the values that the kernel refused."""
         slots = self._pool.slots
         for stream in ids.tolist():
-            if self._streams["head"][stream] != NO_ROW and not abs(slots.reward[stream]) < _LARGEST:
+            stepped = self.heads[stream] != NO_ROW and not slots.status[stream] & FRESH
+            if stepped and not abs(slots.reward[stream]) < _LARGEST:
                 raise EnvError(not_finite("the reward", slots.reward[stream]), stream)
             if slots.status[stream] & ENDED:
                 self._bounds.check(slots.final.vector[stream], stream)
@@ -143,11 +211,13 @@ class Collector:
 
     def _carry_over(self) -> None:
         """Begin the next rollout with each stream's last row, whose action may be in flight."""
-        heads = self._streams["head"]
+        heads = self.heads
         live = np.flatnonzero(heads != NO_ROW)
         live = live[np.argsort(heads[live])]  # So the rows that wait for an action stay last.
-        self._rollout.keep(heads[live])
-        heads[live] = np.arange(self._rollout.size - len(live), self._rollout.size)
+        self.rollout, self._spare = self._spare, self.rollout
+        self.rollout.begin_with(self._spare, heads[live])
+        heads[live] = np.arange(self.rollout.size - len(live), self.rollout.size)
+        self.carried[:] = heads
 
     def _position(self, stream: int | None) -> str:
         if stream is None:
@@ -177,7 +247,7 @@ def _append_reports(
     """
     steps = endings = waiting = 0
     for i in ids:
-        stepped = streams[i]["head"] != NO_ROW
+        stepped = streams[i]["head"] != NO_ROW and not status[i] & FRESH
         if (
             (stepped and not abs(rewards[i]) < _LARGEST)
             or (status[i] & ENDED and not _within(final, i, limits))
@@ -189,7 +259,8 @@ def _append_reports(
     final_row = size
     for i in ids:
         stream = streams[i]
-        head = stream["head"]
+        # A lost copy's last row keeps no successor, so its episode is cut there and bootstrapped.
+        head = NO_ROW if status[i] & FRESH else stream["head"]
         if head != NO_ROW:
             table[head]["reward"] = rewards[i]
             stream["steps"] += 1

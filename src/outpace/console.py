@@ -6,16 +6,10 @@ import io
 import json
 import os
 import sys
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn, Protocol, TextIO
 
-from outpace_worker.errors import OutpaceError, UsageError
-
-_PACKAGES = tuple(
-    str(Path(__file__).parents[1] / name) + os.sep for name in ("outpace", "outpace_worker")
-)
+from outpace_worker.errors import OutpaceError, UsageError, users_traceback
 
 
 class Result(Protocol):
@@ -35,7 +29,7 @@ def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
         problem, status = "Interrupted.", 130
     except OutpaceError as error:
         if error.__cause__ is not None:
-            _print_users_traceback(error.__cause__)
+            print(users_traceback(error.__cause__), file=sys.stderr)
         problem, status = str(error), 2 if isinstance(error, UsageError) else 1
     except SystemExit as error:
         problem, status = f"The env or the callback called sys.exit({error.code!r}).", 1
@@ -54,10 +48,3 @@ def _reserve_stdout() -> TextIO:
     ours = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     return ours
-
-
-def _print_users_traceback(error: BaseException) -> None:
-    report = traceback.TracebackException.from_exception(error)
-    frames = [f for f in report.stack if not f.filename.startswith((*_PACKAGES, "<frozen "))]
-    report.stack = traceback.StackSummary.from_list(frames or report.stack)
-    print("".join(report.format()), file=sys.stderr)

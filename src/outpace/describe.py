@@ -6,13 +6,15 @@ from outpace.config.schema import Config
 from outpace.plan import Plan
 from outpace.policies.contract import Network
 from outpace.policies.distribution import UNBOUNDED
-from outpace.run.summary import printable
+from outpace_worker.errors import printable
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field
 
 _MOST_FIELDS = 24
 
 
-def describe(config: Config, network: Network, plan: Plan, is_native: bool) -> list[str]:
+def describe(
+    config: Config, network: Network, plan: Plan, is_native: bool, threaded: bool
+) -> list[str]:
     spec = network.spec
     lines = [f"{field.name()}: {_observed(field, config)}" for field in spec.observations]
     lines += [f"{field.name('action')}: {_acted(field)}" for field in spec.actions]
@@ -20,15 +22,26 @@ def describe(config: Config, network: Network, plan: Plan, is_native: bool) -> l
         lines[_MOST_FIELDS:] = [f"and {len(lines) - _MOST_FIELDS} more fields"]
     if spec.frame_stack > 1 or spec.action_repeat > 1:
         lines.append(f"frame_stack {spec.frame_stack}, action_repeat {spec.action_repeat}")
+    if spec.action_delay:
+        lines.append(
+            "action_delay 1: an action takes effect a step late, and is observed meanwhile"
+        )
     parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
     engine = "compiled for" if plan.backend == "compiled" else "PyTorch on"
     envs = f"{plan.envs} env{'s' * (plan.envs > 1)}{' (native vector)' * is_native}"
     lines.append(
-        f"PPO, {envs} in this process, {' + '.join(parts) or 'linear'}, {engine} {plan.device}, "
-        f"seed {config.seed}"
+        f"PPO, {envs} in {_place(plan, threaded)}, {' + '.join(parts) or 'linear'}, "
+        f"{engine} {plan.device}, seed {config.seed}"
     )
     return [printable(line) for line in lines]
+
+
+def _place(plan: Plan, threaded: bool) -> str:
+    if not plan.workers:
+        return "this process"
+    role = "actor" if plan.kind == "actors" else "worker"
+    return f"{plan.workers} {role}{'s' * (plan.workers > 1)}{' (a thread each)' * threaded}"
 
 
 def _observed(field: Field, config: Config) -> str:

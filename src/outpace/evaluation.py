@@ -13,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from outpace import display
+from outpace import display, hosting
 from outpace.agent import Agent, greedy_policy, load
 from outpace.collect import Collector, rows_needed
 from outpace.config import files, stored, values
-from outpace.pool import InlinePool
+from outpace.config.schema import parse
+from outpace.plan import plan_kind
+from outpace.pool import InlinePool, Pool
 from outpace.run.folder import RunFolder
-from outpace.run.summary import printable
-from outpace_worker.errors import UsageError
+from outpace.workers.pool import WorkerPool
+from outpace_worker.errors import UsageError, printable
 from outpace_worker.launch import Launcher, Preprocessing
-from outpace_worker.source import EnvSource
 from outpace_worker.vector import is_vector
 
 EPISODES = 10
@@ -60,6 +61,7 @@ def evaluate(
     env: Any = None,
     *,
     env_arg: Mapping[str, Any] | Iterable[str] | None = None,
+    python: str | os.PathLike[str] | None = None,
     checkpoint: str | int = "latest",
     episodes: int | str = EPISODES,
     seed: int | str = 0,
@@ -67,7 +69,8 @@ def evaluate(
 ) -> Evaluation:
     """Evaluate a loaded policy or a run, on its own env or on `env`.
 
-    An episode that has not ended after `max_steps` is cut there, and marked as capped.
+    An episode that has not ended after `max_steps` is cut there, and marked as capped. The
+    run's own env is played under the run's interpreter, unless `python` names another.
     """
     episodes, max_steps = _count("episodes", episodes, 1), _count("max_steps", max_steps, 1)
     seed = _count("seed", seed, 0)
@@ -81,14 +84,22 @@ def evaluate(
             raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
         settings: dict[str, Any] = {"max_episode_steps": None, **policy._settings}
         args = files.pairs(env_arg, "--env-arg")
+        python = parse({"python": python})["python"]
         if env is None:
+            python = python or settings.get("python")
             env, args = settings.get("env"), settings.get("env_args", {}) | args
             stored.require_code({"env": env, "env_args": args}, ("env",))
         elif is_vector(env) and settings["max_episode_steps"]:  # It may not reset copies singly.
             max_steps = min(max_steps, settings["max_episode_steps"])
             settings["max_episode_steps"] = None
-        with closing(Launcher(EnvSource(env, args), Preprocessing.of(settings), seed)) as launcher:
-            rows = _play(_collector(policy, launcher), episodes, seed, max_steps)
+        given = Preprocessing.among(settings) | {"env": env, "env_args": args, "seed": seed}
+        given |= {
+            "envs": 1,
+            "python": python,
+            "step_timeout": python and settings.get("step_timeout"),
+        }
+        with closing(hosting.open_host(given, plan_kind(given | {"action_delay": 0}))) as host:
+            rows = _play(_collector(policy, host), episodes, seed, max_steps)
         if capped := sum(row["capped"] for row in rows):
             log.warning(
                 "%d of the episodes were cut at %d steps. --max-steps changes that.",
@@ -99,14 +110,19 @@ def evaluate(
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), len(rows), rows)
 
 
-def _collector(agent: Agent, launcher: Launcher) -> Collector:
-    spec, snapshot = launcher.spec, agent._snapshot
+def _collector(agent: Agent, host: hosting.Host) -> Collector:
+    spec, snapshot = host.spec, agent._snapshot
     if problem := agent._network.spec.mismatch(spec):
         raise UsageError(f"The policy does not fit this env: {problem}. Use one with its spaces.")
-    streams = launcher.fixed_count or 1
+    streams = host.fixed_count or 1
     snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
     policy = greedy_policy(replace(agent._network, spec=spec), snapshot, streams)
-    pool = InlinePool(launcher.start(streams, try_native=False))
+    pool: Pool
+    if isinstance(host, Launcher):
+        pool = InlinePool(host.start(streams, try_native=False))
+    else:
+        host.hire(streams, workers=1)
+        pool = WorkerPool(host, lock_step=True)
     return Collector(pool, policy, rows_needed(1, streams, spec.frame_stack, endings=1))
 
 

@@ -1,108 +1,176 @@
-"""The training loop: collect, learn, log, and save however it ends."""
+"""The training loop: collect, learn, log, and save however it ends.
+
+Envs are driven from the calling thread. With overlap, updates and checkpoints run on a second one,
+in order, and only that thread changes the run's progress until the loop has waited for it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from outpace.balance import Balance
 from outpace.budget import Budget, rollout_steps
 from outpace.callback import Callback
-from outpace.collect import Collector
+from outpace.collect import Episode, Source
 from outpace.config.schema import Config
 from outpace.learners.contract import Learner
-from outpace.pool import Pool
+from outpace.machine import Cores
+from outpace.rollout import Rollout
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace.signals import stopping_on_signals
 from outpace_worker.errors import EnvError, OutpaceError
 
+Result = TypeVar("Result")
+Row = dict[str, Any]
+
+
+class _Collected(NamedTuple):
+    rollout: Rollout
+    steps: int
+    planned: int
+    episodes: list[Episode]
+    seconds: dict[str, float]
+    was_halted: bool
+
 
 @dataclass
 class Loop:
     config: Config
     budget: Budget
-    pool: Pool
-    collector: Collector
+    collector: Source
     learner: Learner
     recorder: Recorder
     progress: Progress
     callback: Callback | None
+    balance: Balance | None  # Where copies give unequal numbers of steps.
+    overlap: bool
+    cores: Cores
 
     def __post_init__(self) -> None:
         self._remember()
-        self._steps_before = self.progress.steps
+        self._steps_before, self._restarts_before = self.progress.steps, self.progress.restarts
         self._clock_zero = perf_counter() - self.progress.seconds
+        self._beside = ThreadPoolExecutor(1, "outpace-learner") if self.overlap else None
+        self._update: Future[Row] | None = None
+        self._saving: Future[None] | None = None
+        self._idle_since: float | None = None  # When collection began to wait for the update.
+        self._stopped_by: str | None = None
 
     def position(self) -> tuple[int, float]:
         """The run's steps and seconds at this instant, for a display on another thread."""
         return self._steps_before + self.collector.steps, perf_counter() - self._clock_zero
 
     def run(self) -> Run:
-        progress = self.progress
-        progress.stopped_by = None
+        self.progress.stopped_by = None
         with stopping_on_signals(self._halt):
             try:
-                while progress.stopped_by is None:
-                    progress.stopped_by = self._update()
-                    if progress.stopped_by is None and self.recorder.checkpoint_is_due():
-                        self._checkpoint()
+                stopped_by = self._train()
             except BaseException as error:
                 # A signal to the whole job also reaches the simulator, and then the env raises.
                 was_signalled = self.collector.halt and isinstance(error, EnvError)
                 if not (was_signalled or isinstance(error, KeyboardInterrupt)):
-                    progress.stopped_by = "error"
                     with contextlib.suppress(OutpaceError):  # The first error is the one to tell.
-                        self._checkpoint()
-                        self.recorder.finish()
+                        self._finish("error")
                     raise
-                progress.stopped_by = "signal"
-            self._checkpoint()
-            return self.recorder.finish()
+                stopped_by = "signal"
+            return self._finish(stopped_by)
 
-    def _update(self) -> str | None:
-        """One rollout and what is learnt from it. Returns why to stop, if it is time to."""
-        progress, collector, acted = self.progress, self.collector, self._last_good[0]
-        rate_scale = self.budget.rate_scale(self.config, progress)
-        planned = rollout_steps(self.config, progress)
-        wanted = int(min(planned, self.budget.steps - progress.steps))
-        env_before, reset_before = collector.env_seconds, self.pool.reset_seconds
-        began = perf_counter()
-        collector.policy.load(acted)
-        rollout = collector.collect(wanted, self._clock_zero + self.budget.seconds)
-        collected = perf_counter()
-        steps = self._steps_before + collector.steps - progress.steps
+    def _train(self) -> str:
+        self.collector.load(self._last_good[0])
+        while True:
+            collected = self._collect()
+            self._await_update()
+            if self._stopped_by:
+                return self._stopped_by
+            steps, seconds = self.position()
+            is_last = steps >= self.budget.steps or seconds >= self.budget.seconds
+            waits = is_last or collected.was_halted or not self.overlap
+            self._set_idle(waits)
+            self._update = self._submit(self._learn, collected)
+            if waits:
+                self._await_update()
+                if self._stopped_by or self.collector.halt:
+                    return self._stopped_by or "signal"
+                if reason := self.budget.spent(self.progress):
+                    return reason
 
-        learnt: dict[str, float] = {}
-        if steps and not collector.halt:  # After a signal there may be only seconds left to save.
+    def _collect(self) -> _Collected:
+        collector, done = self.collector, self.position()[0]
+        planned = rollout_steps(self.config, done)
+        rollout = collector.collect(
+            int(min(planned, self.budget.steps - done)),
+            self._clock_zero + self.budget.seconds,
+            # New weights are used at once, unless the moment of their coming must not matter.
+            self._take_any_update if self._update and not self.config.deterministic else None,
+        )
+        steps, episodes = self.position()[0] - done, collector.take_episodes()
+        return _Collected(
+            rollout, steps, planned, episodes, collector.take_seconds(), collector.halt
+        )
+
+    def _take_any_update(self) -> None:
+        if self._update and self._update.done():
+            self._await_update()
+
+    def _await_update(self) -> None:
+        """Act on the update that is under way: new weights, the callback, perhaps a checkpoint."""
+        if self._update is None:
+            return
+        if self._idle_since is None:
+            self._set_idle(True)
+        row, self._update = self._update.result(), None
+        self.collector.load(self._last_good[0])
+        if self.collector.halt:
+            return
+        if (
+            "policy_loss" in row
+            and self.callback
+            and self.callback.wants_to_stop(row, self.collector)
+        ):
+            self._stopped_by = "callback"
+        elif self.budget.has_return(self.progress):
+            self._stopped_by = "return"
+        self.collector.halt |= self._stopped_by is not None
+        if self._saving and self._saving.done():
+            self._saving.result()  # A full disk ends the run.
+        is_over = self._stopped_by or self.budget.spent(self.progress)
+        if not is_over and self.recorder.checkpoint_is_due():
+            self._saving = self._submit(self.recorder.checkpoint, *self._last_good)
+
+    def _learn(self, collected: _Collected) -> Row:
+        """One update, and its row of metrics."""
+        acted, learnt, began = self._last_good[0], {}, perf_counter()
+        # After a signal there may be only seconds left to save.
+        if collected.steps and not (collected.was_halted or self.collector.halt):
             # A rollout cut down to a few steps moves the weights only as far as it has earned.
-            share = min(1.0, steps / min(planned, self.config.minibatch))
-            self.learner.observe(rollout)
-            learnt = self.learner.step(rate_scale * share)
+            share = min(1.0, collected.steps / min(collected.planned, self.config.minibatch))
+            if self.balance:
+                self.balance.weigh(collected.rollout)
+            self.learner.observe(collected.rollout)
+            learnt = self.learner.step(self.budget.rate_scale(self.config, self.progress) * share)
             self._remember()
-        ended = perf_counter()
-
-        in_pool, reset = collector.env_seconds - env_before, self.pool.reset_seconds - reset_before
-        spent = {"env": in_pool - reset, "reset": reset, "inference": collected - began - in_pool}
-        row = self._advance(steps, ended, spent | {"learning": ended - collected}, learnt)
-        if steps:
+        row = self._advance(collected, learnt, began)
+        if collected.steps:
             self.recorder.log(row, acted)
-        if learnt and self.callback and self.callback.wants_to_stop(row, self.pool):
-            return "callback"
-        return "signal" if collector.halt else self.budget.spent(progress)
+        return row
 
-    def _advance(
-        self, steps: int, now: float, spent: dict[str, float], learnt: dict[str, float]
-    ) -> dict[str, Any]:
+    def _advance(self, collected: _Collected, learnt: dict[str, float], began: float) -> Row:
         """Bring the counters up to date, and return the row of metrics."""
-        progress = self.progress
+        progress, idle_since, now = self.progress, self._idle_since, perf_counter()
         seconds = now - self._clock_zero - progress.seconds
-        progress.steps += steps
+        spent = collected.seconds | {"learning": now - idle_since if idle_since else 0.0}
+        progress.steps += collected.steps
         progress.seconds += seconds
         progress.updates += bool(learnt)
-        progress.add_episodes(self.collector.take_episodes())
+        progress.restarts = self._restarts_before + self.collector.restarts
+        progress.add_episodes(collected.episodes)
         for phase, phase_seconds in spent.items():
             progress.phase_seconds[phase] += phase_seconds
         return {
@@ -110,13 +178,34 @@ class Loop:
             "seconds": progress.seconds,
             "updates": progress.updates,
             "episodes": progress.episodes,
+            "restarts": progress.restarts,
             "mean_return": progress.mean_return,
             "mean_length": progress.mean_length,
-            "steps_per_second": steps / seconds,
+            "steps_per_second": collected.steps / seconds,
             **learnt,
             **{f"{phase}_seconds": phase_seconds for phase, phase_seconds in spent.items()},
+            "update_seconds": now - began,
             **{f"info/{key}": value for key, value in progress.mean_info.items()},
         }
+
+    def _finish(self, stopped_by: str) -> Run:
+        if self._beside:
+            self._beside.shutdown()
+        self.progress.stopped_by = stopped_by
+        self.progress.restarts = self._restarts_before + self.collector.restarts
+        self.recorder.checkpoint(*self._last_good)
+        return self.recorder.finish()
+
+    def _submit(self, work: Callable[..., Result], *args: Any) -> Future[Result]:
+        if self._beside:
+            return self._beside.submit(work, *args)
+        done: Future[Result] = Future()
+        done.set_result(work(*args))
+        return done
+
+    def _set_idle(self, is_idle: bool) -> None:
+        self._idle_since = perf_counter() if is_idle else None
+        self.cores.are_all_free = is_idle
 
     def _halt(self) -> None:
         self.collector.halt = True
@@ -124,6 +213,3 @@ class Loop:
     def _remember(self) -> None:
         """What a checkpoint saves: the learner itself is no use after an update that broke off."""
         self._last_good = self.learner.snapshot(), self.learner.state()
-
-    def _checkpoint(self) -> None:
-        self.recorder.checkpoint(*self._last_good)

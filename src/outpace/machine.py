@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+@dataclass
+class Cores:
+    """What an update may use, which it asks as it goes."""
+
+    total: int
+    beside_collection: int
+    are_all_free: bool = True
+
+    @property
+    def for_learning(self) -> int:
+        return self.total if self.are_all_free else self.beside_collection
 
 
 def usable_cores() -> int:

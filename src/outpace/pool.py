@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
 
 from outpace.jit import Array
-from outpace_worker.copies import Copies
+from outpace_worker.launch import Envs
 from outpace_worker.slots import Slots
 from outpace_worker.spec import Spec
-from outpace_worker.vector import VectorCopies
 
 
 class Pool(Protocol):
@@ -24,7 +24,10 @@ class Pool(Protocol):
 
     @property
     def reset_seconds(self) -> float:
-        """How much of the time in `recv` has gone to resets."""
+        """How long a stream has spent resetting, or waiting for another's reset, on average."""
+
+    @property
+    def restarts(self) -> int: ...
 
     def reset(self, seed: int) -> Array:
         """Start every stream afresh, and return the ids of those that have reported."""
@@ -32,10 +35,11 @@ class Pool(Protocol):
     def send(self, ids: Array, actions: Array) -> None:
         """Give these READY streams an action each. The arrays are the pool's until `recv`."""
 
-    def recv(self, at_least: int, deadline: float) -> Array:
+    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
         """The ids that have reported, after waiting for `at_least` or until `deadline`.
 
-        There may be fewer, even none, when a pool gains nothing by waiting.
+        There may be fewer, even none: it returns often enough for a signal to be acted on. There
+        may be more than `at_most`, if the streams move together.
         """
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -45,7 +49,9 @@ class Pool(Protocol):
 class InlinePool:
     """Steps the envs in this process, inside `recv`."""
 
-    def __init__(self, envs: Copies | VectorCopies) -> None:
+    restarts = 0
+
+    def __init__(self, envs: Envs) -> None:
         self.spec = envs.spec
         self.slots = envs.slots
         self._envs = envs
@@ -61,7 +67,7 @@ class InlinePool:
     def send(self, ids: Array, actions: Array) -> None:
         self._sent = ids, actions
 
-    def recv(self, at_least: int, deadline: float) -> Array:
+    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
         return self._envs.step(*self._sent)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:

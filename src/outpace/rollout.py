@@ -63,19 +63,46 @@ class Rollout:
             stack.append(self.table["previous"][stack[-1]])
         return np.stack(stack[::-1], axis=1)
 
-    def keep(self, rows: Array) -> None:
-        """Drop all but these rows, which end up last and in this order, and their older frames."""
+    def begin_with(self, source: Rollout, rows: Array) -> None:
+        """Hold only these rows of the source, last and in this order, and their older frames."""
         if self.spec.frame_stack > 1:
-            rows = np.concatenate([np.setdiff1d(self.frames(rows), rows), rows])
+            rows = np.concatenate([np.setdiff1d(source.frames(rows), rows), rows])
         self.size = len(rows)
         places = np.arange(self.size, dtype=np.int32)
-        new_place = np.full(len(self.table), NO_ROW, np.int32)
+        new_place = np.full(len(source.table), NO_ROW, np.int32)
         new_place[rows] = places
-        for column in self.columns:
-            column[: self.size] = column[rows]
+        for column, theirs in zip(self.columns, source.columns, strict=True):
+            column[: self.size] = theirs[rows]
         previous = new_place[self["previous"]]
         self["previous"][:] = np.where(previous == NO_ROW, places, previous)
         self["successor"][:] = NO_ROW
+
+    def used(self) -> list[Array]:
+        return [column[: self.size] for column in self.columns]
+
+    def extend(self, piece: list[Array], first_stream: int, carried: Array, tails: Array) -> Array:
+        """Append the `used` columns of another rollout, and return where each of its rows went.
+
+        For each of its streams, `carried` is the row that it began with, and `tails` that same row
+        here. Where there are both they become one, so that returns run on across the seam.
+        """
+        table = piece[0]
+        is_joined = (carried != NO_ROW) & (tails != NO_ROW)
+        is_new = ~is_joined[table["stream"]]
+        is_new[carried.max() + 1 :] = True
+        places = np.where(is_new, self.size + np.cumsum(is_new) - 1, NO_ROW)
+        seams = places[carried[is_joined]] = tails[is_joined]
+        rows, older = np.flatnonzero(places != NO_ROW), self.table["previous"][seams]
+        at = places[rows]
+        for column, theirs in zip(self.columns, piece, strict=True):
+            column[at] = theirs[rows]
+        successor = table["successor"][rows]
+        self.table["successor"][at] = np.where(successor == NO_ROW, NO_ROW, places[successor])
+        self.table["previous"][at] = places[table["previous"][rows]]
+        self.table["previous"][seams] = older
+        self.table["stream"][at] += first_stream
+        self.size += int(is_new.sum())
+        return places
 
     @staticmethod
     def row_bytes(spec: Spec) -> int:

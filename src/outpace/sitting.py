@@ -8,18 +8,17 @@ from dataclasses import asdict, replace
 from time import perf_counter
 from typing import Any
 
-from outpace import backends, display
+from outpace import backends, display, hosting
+from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
-from outpace.collect import Collector
 from outpace.config import defaults, stored
 from outpace.config.schema import Config, parse
 from outpace.describe import describe
 from outpace.loop import Loop
-from outpace.machine import free_memory
-from outpace.plan import make_plan, rollout_capacity
+from outpace.machine import free_memory, usable_cores
+from outpace.plan import make_plan, plan_kind, rollout_capacity
 from outpace.policies.contract import Network, Snapshot
-from outpace.pool import InlinePool
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
@@ -27,9 +26,7 @@ from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace_worker import names
 from outpace_worker.errors import UsageError
-from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.seeds import copy_seed
-from outpace_worker.source import EnvSource
 from outpace_worker.spec import Spec
 
 log = logging.getLogger("outpace")
@@ -50,33 +47,39 @@ def sit(
     callback = None if given.get("callback") is None else Callback(given["callback"])
     encoder = given.get("encoder")
     encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
-    source = EnvSource(given["env"], given.get("env_args", {}))
-    given = defaults.before_launch(given, source.is_atari)
+    given = defaults.before_launch(given)
+    kind = plan_kind(given)
 
     with ExitStack() as stack:
-        launcher = Launcher(source, Preprocessing.of(given), given["seed"])
-        stack.callback(launcher.close)
-        config = defaults.resolve(given, launcher.spec, launcher.fixed_count)
-        network = Network(launcher.spec, config.hidden, encoder)
-        plan = make_plan(config, network)
-        capacity = rollout_capacity(config, network, free_memory())
+        host = stack.enter_context(closing(hosting.open_host(given, kind)))
+        config = defaults.resolve(given, host.spec, host.fixed_count, host.is_atari)
+        network = Network(host.spec, config.hidden, encoder)
+        plan = make_plan(config, network, kind, host.fixed_count is not None, usable_cores())
+        capacity = rollout_capacity(config, network, plan, free_memory())
+        threaded = hosting.hire(host, config, plan)
         progress = replace(resumed.progress if resumed else Progress(), plan=asdict(plan))
+        budget = Budget.of(vars(config), progress)
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
 
-        stack.enter_context(backends.tuned_libraries(plan, config.deterministic))
-        learner = stack.enter_context(closing(backends.make_learner(config, network, plan)))
-        policy = backends.make_policy(network, plan.backend, plan.device, plan.envs, seed)
-        backends.warm_up(policy, learner, network)
+        cores = stack.enter_context(backends.tuned_libraries(plan, config.deterministic))
+        learner = stack.enter_context(closing(backends.make_learner(config, network, plan, cores)))
+        is_ragged = plan.workers > 0 and not config.deterministic
+        backends.warm_up_learner(learner, will_lag=plan.overlap or is_ragged)
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
 
-        # A native vector env hides its copies from a callback, and is tried out on a spare one.
-        try_native = config.native_vector and not callback and not config.max_copies
-        pool = InlinePool(launcher.start(config.envs, try_native))
-        collector = Collector(pool, policy, capacity)
+        if kind == "actors":
+            most_steps = budget.steps - progress.steps
+            collector = hosting.gatherer_for(
+                host, config, plan, network, learner.snapshot(), capacity, most_steps
+            )
+        else:
+            policy = backends.make_policy(network, plan.backend, plan.device, plan.envs, seed)
+            backends.warm_up_policy(policy, learner.snapshot())
+            collector = hosting.collector_for(host, config, plan, policy, capacity, threaded)
         collector.reset(seed)
-        for line in describe(config, network, plan, launcher.is_native):
+        for line in describe(config, network, plan, getattr(host, "is_native", False), threaded):
             log.info(line)
 
         if new:
@@ -84,8 +87,11 @@ def sit(
             folder.refuse_if_occupied()
         recorder = stack.enter_context(closing(Recorder(folder, config, progress)))
         progress.startup_seconds = perf_counter() - launched
-        budget = Budget.of(vars(config), progress)
-        loop = Loop(config, budget, pool, collector, learner, recorder, progress, callback)
+        balance = Balance(plan.envs) if is_ragged else None
+        loop = Loop(
+            config, budget, collector, learner, recorder, progress, callback, balance,
+            plan.overlap, cores,
+        )  # fmt: skip
         with display.progress_of(loop):
             return loop.run()
 

@@ -27,7 +27,8 @@ _LIMITS = ("steps", "time", "until_return")
 # What may differ between sittings without making it another run.
 _CHANGEABLE = (
     *_LIMITS,
-    *("plan", "device", "backend", "envs", "max_copies", "native_vector"),
+    *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
+    *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("callback", "checkpoint_every", "keep_checkpoints"),
 )
 

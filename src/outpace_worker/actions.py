@@ -11,6 +11,12 @@ from .spec import NUMBERS, Field, Spec, spans
 Decode = Callable[[Any], Any]
 
 
+def idle_action(spec: Spec) -> np.ndarray[Any, Any]:
+    """The row for when the policy has not chosen: as near to zero as the bounds allow."""
+    ends = (end for field in spec.actions for end in zip(field.low, field.high))
+    return np.array([min(max(0.0, low), high) for low, high in ends])
+
+
 def batch_decoder(spec: Spec) -> Decode:
     """A function from action rows to a vector env's batched action."""
     columns = _column_decoders(spec)

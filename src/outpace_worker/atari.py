@@ -12,7 +12,13 @@ import numpy as np
 
 from .registry import creator_of, make_registered
 
-ACTION_REPEAT, IMAGE_SIZE, FRAME_STACK, REWARD_CLIP = 4, (84, 84), 4, 1.0
+IMAGE_SIZE = (84, 84)
+DEFAULTS: dict[str, Any] = {
+    "action_repeat": 4,
+    "image_size": IMAGE_SIZE,
+    "frame_stack": 4,
+    "reward_clip": 1.0,
+}
 _NO_OPS = 30
 _SHARED_ARGS = ("repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
+from copy import deepcopy
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,20 +15,27 @@ from .actions import each_decoder
 from .conventions import Copy, find_attribute, info_numbers
 from .errors import blame
 from .observations import ObservationWriter
-from .seeds import copy_seed
-from .slots import READY, TERMINATED, TRUNCATED, Slots
+from .seeds import GlobalsOfItsOwn, copy_seed
+from .slots import PARKED, READY, TERMINATED, TRUNCATED, Slots
 from .spec import Spec
 
 
 class Copies:
     """Single envs behind the interface that `VectorCopies` shares."""
 
-    def __init__(self, copies: list[Copy], spec: Spec) -> None:
+    def __init__(self, copies: list[Copy], spec: Spec, slots: Slots | None, first: int) -> None:
+        """`first` is the number of the first copy in the whole run, for its seeds."""
         self.spec = spec
-        self.slots = Slots(spec, len(copies))
+        self.slots = slots or Slots(spec, len(copies))
         self.reset_seconds = 0.0
+        self.autoreset = True  # Or else the caller calls `begin` after an ending.
         self._copies = copies
-        self._steps = [copy.step for copy in copies]
+        self._first = first
+        self._steps: list[Any] = [copy.step for copy in copies]
+        self._resets: list[Any] = [copy.reset for copy in copies]
+        self._ahead: list[deque[Any]] = [deque() for _ in copies]
+        self._ticks = list(self._steps)  # What really steps, whatever stands in `_steps`.
+        self._episodes_left: list[float] = [math.inf] * len(copies)
         self._decode = each_decoder(spec)
         writer = ObservationWriter(spec)
         self._write = [writer.to_row(self.slots.current, i) for i in range(len(copies))]
@@ -33,11 +44,25 @@ class Copies:
         self._reward: Any = self.slots.reward.data
         self._status: Any = self.slots.status.data
 
+    @property
+    def are_all_parked(self) -> bool:
+        return not any(self._episodes_left)
+
+    def retire_after(self, episodes: int | None) -> None:
+        """Park each copy once it has ended at most this many more episodes."""
+        self._episodes_left = [min(left, episodes or math.inf) for left in self._episodes_left]
+
+    def separate_global_generators(self) -> None:
+        """Make each copy's draws the same as if it had the process to itself."""
+        for stream in range(len(self._copies)) if len(self._copies) > 1 else ():
+            own = GlobalsOfItsOwn()
+            for calls in (self._steps, self._ticks, self._resets):
+                calls[stream] = partial(own.call, calls[stream])
+
     def reset(self, seed: int) -> np.ndarray[Any, Any]:
         """Start every copy afresh, and return the streams that have reported."""
         for stream in range(len(self._copies)):
-            self._begin_episode(stream, copy_seed(seed, stream))
-        self.slots.status[:] = READY
+            self.begin(stream, copy_seed(seed, self._first + stream))
         return np.arange(len(self._copies), dtype=np.int64)
 
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -53,8 +78,7 @@ class Copies:
                     self._write_final[stream](observation)
                     self.slots.final_info[stream] = info_numbers(info) if info else {}
                     ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
-                    status[stream] = READY | ending
-                    self._begin_episode(stream, None)
+                    status[stream] = ending | self._after_ending(stream)
                 else:
                     write[stream](observation)
                     status[stream] = READY
@@ -73,11 +97,36 @@ class Copies:
                 raise blame(error, f"{name}()", stream) from error
         return results
 
-    def _begin_episode(self, stream: int, seed: int | None) -> None:
+    def begin(self, stream: int, seed: int | None) -> None:
         began = perf_counter()
         try:
-            self._write[stream](self._copies[stream].reset(seed))
+            self._write[stream](self._resets[stream](seed))
         except Exception as error:
             blamed = blame(error, "reset()", stream)
             raise blamed from blamed.__cause__
+        self._ahead[stream].clear()
+        self._status[stream] = READY
         self.reset_seconds += perf_counter() - began
+
+    def tick_ahead(self, stream: int, row: np.ndarray[Any, Any]) -> None:
+        """Step a copy now, with the action that a later `step` will bring, and keep the result."""
+        ahead = self._ahead[stream]
+        self._steps[stream] = lambda _: ahead.popleft()
+        try:
+            observation, *rest = self._ticks[stream](self._decode(row[None])[0])
+            # The env may fill the same arrays again before these have been read.
+            ahead.append((deepcopy(observation), *rest))
+        except Exception as error:
+            blamed = blame(error, "step()", stream)
+            raise blamed from blamed.__cause__
+
+    def has_ended_ahead(self, stream: int) -> bool:
+        return any(self._ahead[stream][0][2:4])
+
+    def _after_ending(self, stream: int) -> int:
+        self._episodes_left[stream] -= 1
+        if not self._episodes_left[stream]:
+            return PARKED
+        if self.autoreset:
+            self.begin(stream, None)
+        return READY if self.autoreset else 0

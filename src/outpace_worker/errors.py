@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import os
+import traceback
+from dataclasses import dataclass
 from typing import Iterable
+
+_AROUND = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+OWN_FILES = (
+    *(os.path.join(_AROUND, name, "") for name in ("outpace", "outpace_worker")),
+    "<frozen ",
+)
 
 
 class OutpaceError(Exception):
@@ -28,6 +37,48 @@ class EnvError(OutpaceError):
         return f"{who}{self.when}: {self.problem}"
 
 
+class WorkerTraceback(Exception):
+    """Stands for an exception in another process. Its text is that one's traceback."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong in a worker, as plain data that any interpreter can read."""
+
+    # A new copy may cure the first three. The others would only happen again.
+    RAISED, HUNG, DIED, INVALID, USAGE = "raised", "hung", "died", "invalid", "usage"
+
+    kind: str
+    problem: str
+    copy: int | None = None
+    stack: str = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> Fault:
+        if not isinstance(error, OutpaceError):
+            return cls(cls.RAISED, f"{type(error).__name__}: {error}", None, users_traceback(error))
+        cause = error.__cause__
+        kind = cls.USAGE if isinstance(error, UsageError) else cls.RAISED if cause else cls.INVALID
+        problem, copy = getattr(error, "problem", str(error)), getattr(error, "copy", None)
+        return cls(kind, problem, copy, users_traceback(cause) if cause else "")
+
+    def error(self, advice: str = "") -> OutpaceError:
+        problem = f"{self.problem.rstrip('.')}. {advice}" if advice else self.problem
+        error = UsageError(problem) if self.kind == self.USAGE else EnvError(problem, self.copy)
+        error.__cause__ = WorkerTraceback(self.stack) if self.stack else None
+        return error
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without Outpace's own frames, unless there are no others."""
+    if isinstance(error, WorkerTraceback):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not frame.filename.startswith(OWN_FILES)]
+    report.stack = traceback.StackSummary.from_list(frames or report.stack)
+    return "".join(report.format())
+
+
 def blame(error: Exception, doing: str, copy: int | None) -> EnvError:
     """Turn whatever an env caused into an error that names the copy."""
     if isinstance(error, EnvError):
@@ -44,3 +95,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_lowercase = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Text from an env, with no way to steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Callable, Mapping, Union
 
 from . import atari
 from .conventions import Copy
 from .copies import Copies
+from .delay import Delayed
 from .errors import UsageError
 from .native import native_vector
 from .seeds import copy_seed, save_globals, seed_globals
+from .slots import Slots
 from .source import EnvSource
 from .spaces import read_spec
 from .spec import Spec
 from .vector import VectorCopies, is_vector
+
+Envs = Union[Copies, VectorCopies, Delayed]
 
 _SYNC_VECTOR_ENV = "gymnasium.vector.sync_vector_env.SyncVectorEnv"
 
@@ -28,24 +32,33 @@ class Preprocessing:
     image_size: tuple[int, int] | None = None
     frame_stack: int = 1
     max_episode_steps: int | None = None
+    action_delay: int = 0
 
     @classmethod
-    def of(cls, settings: dict[str, Any]) -> Preprocessing:
-        return cls(**{entry.name: settings[entry.name] for entry in fields(cls)})
+    def of(cls, settings: Mapping[str, Any], is_atari: bool) -> Preprocessing:
+        return cls(**cls.among({**(atari.DEFAULTS if is_atari else {}), **settings}))
+
+    @classmethod
+    def among(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {entry.name: settings[entry.name] for entry in fields(cls) if entry.name in settings}
 
 
 class Launcher:
     """Owns the envs that it makes. An env that the user made stays the user's to close."""
 
-    def __init__(self, source: EnvSource, preprocessing: Preprocessing, seed: int) -> None:
+    def __init__(
+        self, source: EnvSource, preprocessing: Preprocessing, seed: int, first_index: int = 0
+    ) -> None:
         self.is_native = False
+        self.is_atari = source.is_atari
+        self._first_index = first_index
         self._source = source
         self._preprocessing = preprocessing
         self._seed = seed
         self._envs: list[Any] = []
         self._restore_globals = save_globals()
         try:
-            self._first = self._make(0)
+            self._first = self._make(first_index)
             self.spec = self._read_spec(self._first)
         except BaseException:
             self.close()
@@ -58,23 +71,38 @@ class Launcher:
             return int(self._first.num_envs)
         return 1 if self._source.is_instance else None
 
-    def start(self, count: int, try_native: bool) -> Copies | VectorCopies:
-        repeat = 1 if self._source.is_atari else self._preprocessing.action_repeat
+    @property
+    def ticks_together(self) -> bool:
+        """Whether the copies can only be stepped all at once."""
+        return is_vector(self._first) and not _is_a_plain_loop(self._first)
+
+    def start(
+        self,
+        count: int,
+        try_native: bool,
+        slots: Slots | None = None,
+        on_made: Callable[[], None] = lambda: None,
+    ) -> Envs:
+        repeat = 1 if self.is_atari else self._preprocessing.action_repeat
         own_limit = self._preprocessing.max_episode_steps
         limit = own_limit * repeat if own_limit else self._source.tick_limit
-        if _is_a_plain_loop(self._first):
-            # Stepping its envs ourselves is faster, and no reset can overwrite a final observation.
-            return Copies([Copy(e, self.spec, repeat, limit) for e in self._first.envs], self.spec)
-        if is_vector(self._first):
-            return VectorCopies(self._first, self.spec, repeat, limit)
         native = self._native(count, limit) if try_native and count > 1 else None
+        envs: Copies | VectorCopies
         if native is not None:
             self._close_envs()
             self._envs, self.is_native = [native], True
-            return VectorCopies(native, self.spec, repeat, None)
-        for index in range(1, count):
-            self._check_alike(self._make(index), index)
-        return Copies([Copy(env, self.spec, repeat, limit) for env in self._envs], self.spec)
+            envs = VectorCopies(native, self.spec, slots, repeat, None)
+        elif self.ticks_together:
+            envs = VectorCopies(self._first, self.spec, slots, repeat, limit)
+        else:
+            # Stepping a loop's envs ourselves is faster, and no reset overwrites an observation.
+            singles = self._first.envs if is_vector(self._first) else self._envs
+            for index in range(self._first_index + len(singles), self._first_index + count):
+                self._check_alike(self._make(index), index)
+                on_made()
+            copies = [Copy(env, self.spec, repeat, limit) for env in singles]
+            envs = Copies(copies, self.spec, slots, self._first_index)
+        return Delayed(envs) if self.spec.action_delay else envs
 
     def close(self) -> None:
         self._close_envs()
@@ -108,14 +136,19 @@ class Launcher:
             raise UsageError("The env is a Stable-Baselines3 VecEnv. Give the single env instead.")
         steps = self._preprocessing
         spec = read_spec(getattr(env, spaces[0]), getattr(env, spaces[1]), steps.image_size)
-        if self._source.is_atari:
+        if self.is_atari:
             screen = (*env.unwrapped.observation_space.shape[:2], 3)
             spec = replace(spec, observations=(replace(spec.observations[0], screen=screen),))
-        return replace(spec, action_repeat=steps.action_repeat, frame_stack=steps.frame_stack)
+        return replace(
+            spec,
+            action_repeat=steps.action_repeat,
+            frame_stack=steps.frame_stack,
+            action_delay=steps.action_delay,
+        )
 
     def _native(self, count: int, limit: int | None) -> Any:
         source, steps = self._source, self._preprocessing
-        if source.registration is None:
+        if source.registration is None or is_vector(self._first):
             return None
         if not source.is_atari:
             return native_vector(
@@ -135,12 +168,7 @@ class Launcher:
             )
         spaces = (env.observation_space, env.action_space)
         if spaces != (self._first.observation_space, self._first.action_space):
-            other = self._read_spec(env)
-            if self.spec.mismatch(other) or other.actions != self.spec.actions:
-                raise UsageError(
-                    f"Env copy {index} has other spaces than copy 0: {spaces[0]} and {spaces[1]}. "
-                    "Give every copy the same."
-                )
+            self.spec.require_alike(self._read_spec(env), index)
 
 
 def _is_a_plain_loop(env: Any) -> bool:

@@ -52,7 +52,7 @@ class ObservationWriter:
         """A function that writes one env's observation."""
         writes = [
             _number_writer(field, target.vector[row, span].reshape(field.shape))
-            for field, span in zip(self._spec.vectors, spans(self._spec.vectors))
+            for field, span in zip(self._spec.sensed_vectors, spans(self._spec.sensed_vectors))
         ]
         writes += [
             self._image_writer(field, images[row])
@@ -65,7 +65,7 @@ class ObservationWriter:
         rows = len(target.vector)
         writes = [
             _number_writer(field, target.vector[:, span].reshape(rows, *field.shape))
-            for field, span in zip(self._spec.vectors, spans(self._spec.vectors))
+            for field, span in zip(self._spec.sensed_vectors, spans(self._spec.sensed_vectors))
         ]
         writes += [
             _batched(field, [self._image_writer(field, image) for image in images])
@@ -74,7 +74,7 @@ class ObservationWriter:
         return self._joined(writes)
 
     def _joined(self, writes: list[Write]) -> Write:
-        fields = self._spec.vectors + self._spec.images
+        fields = self._spec.sensed_vectors + self._spec.images
         if not fields[0].path:
             return writes[0]
 
@@ -123,7 +123,7 @@ class ObservationWriter:
     def _warn(self, field: Field, message: str) -> None:
         if field.path not in self._warned:
             self._warned.add(field.path)
-            log.warning(message)
+            log.warning(message, extra={"topic": field.name()})
 
 
 def _number_writer(field: Field, target: np.ndarray[Any, Any]) -> Write:

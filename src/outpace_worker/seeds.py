@@ -39,6 +39,19 @@ def save_globals() -> Callable[[], None]:
     return restore
 
 
+class GlobalsOfItsOwn:
+    """Keeps a state of the global generators, which only its own calls move on."""
+
+    def __init__(self) -> None:
+        self._restore = save_globals()
+
+    def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        self._restore()
+        result = function(argument)
+        self._restore = save_globals()
+        return result
+
+
 def seed_own_generators(env: Any, seed: int) -> None:
     """Its spaces, Gymnasium's generator, and whatever an old-style `seed` method reaches."""
     for offset, space in enumerate((env.observation_space, env.action_space), 2):

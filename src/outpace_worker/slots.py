@@ -2,37 +2,62 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from typing import Any, Callable
 
 import numpy as np
 
+from .memory import Allocate
 from .spec import Spec
 
 # What a stream reports. An ending comes with a final observation; READY means that there is an
 # observation to act on, which after an ending is the first of the next episode.
 READY, TERMINATED, TRUNCATED = 1, 2, 4
 ENDED = TERMINATED | TRUNCATED
+FRESH = 8  # The copy is a new one: whatever the old one had under way is over.
+PARKED = 16  # After this ending the copy waits to be recycled.
+STATUS_BITS = 8
 
 
 class Observations:
     """Rows of raw observations, laid out as the Spec says."""
 
-    def __init__(self, spec: Spec, rows: int) -> None:
+    def __init__(self, spec: Spec, rows: int, allocate: Allocate = np.zeros) -> None:
         # Float64, so that a value far from zero keeps its detail until it is normalised.
-        self.vector = np.zeros((rows, spec.vector_size), np.float64)
-        self.images = [np.zeros((rows, *f.stored_shape), f.stored_dtype) for f in spec.images]
+        self.vector = allocate((rows, spec.vector_size), np.float64)
+        self.images = [allocate((rows, *f.stored_shape), f.stored_dtype) for f in spec.images]
 
     @property
     def arrays(self) -> list[np.ndarray[Any, Any]]:
         return [self.vector, *self.images]
 
+    def part(self, rows: slice) -> Observations:
+        part = copy.copy(self)
+        part.vector, *part.images = (array[rows] for array in self.arrays)
+        return part
+
 
 class Slots:
-    """Each stream's latest report."""
+    """Each stream's latest report. Status and info are never shared: messages carry them."""
 
-    def __init__(self, spec: Spec, streams: int) -> None:
-        self.current = Observations(spec, streams)
-        self.final = Observations(spec, streams)
-        self.reward = np.zeros(streams, np.float64)
+    def __init__(self, spec: Spec, streams: int, allocate: Allocate = np.zeros) -> None:
+        self.current = Observations(spec, streams, allocate)
+        self.final = Observations(spec, streams, allocate)
+        self.reward = allocate((streams,), np.float64)
         self.status = np.zeros(streams, np.uint8)
         self.final_info: list[dict[str, float]] = [{} for _ in range(streams)]
+
+    def part(self, streams: range) -> Slots:
+        part, rows = copy.copy(self), slice(streams.start, streams.stop)
+        part.current, part.final = self.current.part(rows), self.final.part(rows)
+        part.reward, part.status = self.reward[rows], self.status[rows]
+        part.final_info = self.final_info[rows]
+        return part
+
+
+def shared_layout(spec: Spec, streams: int) -> Callable[[Allocate], tuple[Slots, Any]]:
+    """What a trainer and its workers share: the slots, and a row of action for each."""
+    return lambda allocate: (
+        Slots(spec, streams, allocate),
+        allocate((streams, spec.action_size), np.float64),
+    )

@@ -13,6 +13,10 @@ from .registry import creator_of, find_registration, make_registered
 _INDEX_NAMES = ("index", "rank")
 
 
+def is_instance(env: Any) -> bool:
+    return not inspect.isclass(env) and hasattr(env, "step")
+
+
 class EnvSource:
     """An id, a name, a class, a function, or an env that already exists."""
 
@@ -24,7 +28,7 @@ class EnvSource:
         self.is_atari = bool(self.registration) and atari.is_atari(self.registration, self.args)
         if self.is_atari and "frameskip" in self.args:
             raise UsageError("Outpace skips Atari's frames itself. Use --set action_repeat=N.")
-        self.is_instance = not inspect.isclass(self._target) and hasattr(self._target, "step")
+        self.is_instance = is_instance(self._target)
         if self.is_instance:
             if self.args:
                 raise UsageError("Env arguments need a class or a function, not a finished env.")

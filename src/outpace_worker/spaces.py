@@ -1,4 +1,7 @@
-"""Read a Spec from spaces, by class name, since legacy gym's are not Gymnasium's classes."""
+"""Read a Spec from spaces, by class name, since legacy gym's are not Gymnasium's classes.
+
+An interpreter with neither library has home-made spaces, which are known by their attributes.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,14 @@ def read_spec(
 
 
 def _type_of(space: Any) -> str | None:
-    return next((c.__name__ for c in type(space).__mro__ if c.__name__ in _SUPPORTED), None)
+    classes = type(space).__mro__
+    named = next((c.__name__ for c in classes if c.__name__ in _SUPPORTED), None)
+    if named or any(c.__module__.startswith(("gym.", "gymnasium.")) for c in classes):
+        return named
+    if hasattr(space, "spaces"):
+        return "Dict" if hasattr(space.spaces, "items") else "Tuple"
+    marks = (("nvec", "MultiDiscrete"), ("n", "Discrete"), ("low", "Box"))
+    return next((name for attribute, name in marks if hasattr(space, attribute)), None)
 
 
 def _leaves(space: Any, path: tuple[str | int, ...], root: str = "observation") -> list[Field]:
@@ -71,9 +81,10 @@ def _leaf(space: Any, space_type: str, path: tuple[str | int, ...]) -> Field:
         count = space.n if space_type == "Discrete" else space.nvec
         low = np.asarray(getattr(space, "start", 0), np.int64)
         kind, high = CATEGORY, low + np.asarray(count, np.int64) - 1
-    shape = tuple(int(n) for n in space.shape)
+    shape = getattr(space, "shape", None)
+    shape = np.shape(high) if shape is None else tuple(int(n) for n in shape)
     low, high = (np.broadcast_to(np.asarray(end, np.float64), shape).ravel() for end in (low, high))
-    dtype = np.dtype(space.dtype).name
+    dtype = np.dtype(getattr(space, "dtype", np.float32 if kind == NUMBERS else np.int64)).name
     return Field(path, kind, shape, dtype, tuple(low.tolist()), tuple(high.tolist()))
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+
+from .errors import UsageError
 
 # Kinds of field. A category is one or more integers, each of which picks from `low` to `high`.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
@@ -56,8 +58,8 @@ class Field:
 class Spec:
     """An env's observations and actions, and how they are preprocessed.
 
-    Observation fields other than images sit side by side in one float64 vector. An action is one
-    float64 vector too, its `NUMBERS` fields first.
+    Observation fields other than images sit side by side in one float64 vector, and after them
+    any pending action. An action is one float64 vector too, its `NUMBERS` fields first.
     """
 
     observations: tuple[Field, ...]
@@ -65,10 +67,17 @@ class Spec:
     action_tree: Any  # An index into `actions`, or {"dict": [[key, tree]]} or {"tuple": [tree]}.
     action_repeat: int = 1
     frame_stack: int = 1
+    action_delay: int = 0
+
+    @property
+    def sensed_vectors(self) -> list[Field]:
+        """The fields of the vector that the env itself gives."""
+        return [field for field in self.observations if field.kind != IMAGE]
 
     @property
     def vectors(self) -> list[Field]:
-        return [field for field in self.observations if field.kind != IMAGE]
+        pending = self.actions if self.action_delay else ()
+        return self.sensed_vectors + [replace(f, path=("pending_action", *f.path)) for f in pending]
 
     @property
     def images(self) -> list[Field]:
@@ -100,9 +109,19 @@ class Spec:
             wanted, found = ([_outline(field, root) for field in side] for side in (ours, theirs))
             if wanted != found:
                 return f"the policy has {', '.join(wanted)}, but the env has {', '.join(found)}"
-        if self.frame_stack != env.frame_stack:
-            return f"the policy has frame_stack={self.frame_stack}, not {env.frame_stack}"
+        for key in ("frame_stack", "action_delay"):
+            if getattr(self, key) != getattr(env, key):
+                return f"the policy has {key}={getattr(self, key)}, not {getattr(env, key)}"
         return None
+
+    def require_alike(self, other: Spec, copy: int) -> None:
+        if self.mismatch(other) or other.actions != self.actions:
+            observed = ", ".join(_outline(field, "observation") for field in other.observations)
+            raise UsageError(
+                f"Env copy {copy} has other spaces than copy 0: it has {observed}, and actions "
+                f"of shape {', '.join(str(field.shape) for field in other.actions)}. "
+                "Give every copy the same, bounds included."
+            )
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)

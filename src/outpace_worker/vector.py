@@ -33,10 +33,12 @@ class VectorCopies:
     repeats an action, and without READY while it waits for a next-step reset.
     """
 
-    def __init__(self, env: Any, spec: Spec, repeat: int, tick_limit: int | None) -> None:
+    def __init__(
+        self, env: Any, spec: Spec, slots: Slots | None, repeat: int, tick_limit: int | None
+    ) -> None:
         count = env.num_envs
         self.spec = spec
-        self.slots = Slots(spec, count)
+        self.slots = slots or Slots(spec, count)
         self.reset_seconds = 0.0
         self._env = env
         self._mode = _autoreset_mode(env)
@@ -73,6 +75,9 @@ class VectorCopies:
         except Exception as error:
             blamed = blame(error, "step()", None)
             raise blamed from blamed.__cause__
+
+    def begin(self, stream: int, seed: int | None) -> None:
+        raise NotImplementedError("A vector env begins its episodes by itself.")
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         base = getattr(self._env, "unwrapped", self._env)

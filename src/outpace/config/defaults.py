@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import secrets
+from dataclasses import asdict
 from typing import Any
 
 from outpace.config.schema import Config
 from outpace_worker import atari
 from outpace_worker.errors import UsageError
+from outpace_worker.launch import Preprocessing
 from outpace_worker.spec import Spec
 
+ENVS = 8
 _STEPS = 1_000_000
 _FIRST_ROLLOUT = 256
 _LEAST_STEPS_EACH = 16  # For each env in a rollout; with fewer, advantages are mostly bootstrap.
 
 
-def before_launch(given: dict[str, Any], is_atari: bool) -> dict[str, Any]:
+def before_launch(given: dict[str, Any]) -> dict[str, Any]:
     """The settings, with all that is needed to start the first env."""
-    defaults = {"seed": secrets.randbelow(2**31), "env_args": {}, "action_repeat": 1}
-    defaults |= {"frame_stack": 1, "image_size": None, "max_episode_steps": None}
-    if is_atari:
-        defaults |= {"action_repeat": atari.ACTION_REPEAT, "frame_stack": atari.FRAME_STACK}
-        defaults |= {"image_size": atari.IMAGE_SIZE, "reward_clip": atari.REWARD_CLIP}
-    settings = defaults | given
+    settings = {"seed": secrets.randbelow(2**31), "env_args": {}} | given
     if all(settings.get(limit) is None for limit in ("steps", "time", "until_return")):
         settings["steps"] = _STEPS
     return settings
 
 
-def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config:
-    settings = _for_spaces(spec) | given
+def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
+    settings = _for_spaces(spec) | asdict(Preprocessing()) | (atari.DEFAULTS if is_atari else {})
+    settings |= given
     most = given.get("max_copies")
     if fixed_envs is not None:
         if given.get("envs", fixed_envs) != fixed_envs:
@@ -39,9 +39,9 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config
             )
         settings["envs"] = fixed_envs
     elif "envs" not in given:
-        settings["envs"] = min(
-            settings["envs"], settings["rollout_steps"], most or settings["envs"]
-        )
+        workers = given.get("workers") or 1
+        envs = math.ceil(ENVS / workers) * workers  # As many in each.
+        settings["envs"] = min(envs, max(settings["rollout_steps"], workers), most or envs)
     if most and settings["envs"] > most:
         raise UsageError(f"{settings['envs']} envs is more than max_copies={most}. Change one.")
     if "rollout_steps" in given:
@@ -62,7 +62,7 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None) -> Config
 
 def _for_spaces(spec: Spec) -> dict[str, Any]:
     # A Gaussian's entropy has no top, so a bonus for it would only push actions past their bounds.
-    settings: dict[str, Any] = {"envs": 8, "entropy": 0.0 if spec.continuous_size else 0.01}
+    settings: dict[str, Any] = {"entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
         settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
         return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4}

@@ -56,13 +56,33 @@ class Config:
     native_vector: bool = _setting(
         flag, "Use an id's own vector env, where it gives the same task.", True
     )
-    plan: str = _setting(one_of("auto", "inline"), "Who steps and who acts.", "auto")
+    plan: str = _setting(
+        one_of("auto", "inline", "central", "actors"), "Who steps and who acts.", "auto"
+    )
+    workers: int | None = _setting(count(0), "Processes that hold the envs.", None, auto="by plan")
+    python: str | None = _setting(values.interpreter, "Run the env under this interpreter.", None)
+    overlap: bool | None = _setting(flag, "Learn while collecting.", None, auto="with workers")
+    env_threads: bool | None = _setting(
+        flag, "Give each of a worker's copies a thread.", None, auto="if they wait"
+    )
+    step_timeout: float | None = _setting(
+        values.duration, "Restart a worker whose step or reset takes longer.", None, auto="60s"
+    )
+    recycle_episodes: int | None = _setting(
+        count(), "Replace a worker when each of its copies has played this many.", None
+    )
+    recycle_memory: int | None = _setting(
+        values.size, "Replace a worker that holds more, with its children: 4GB.", None
+    )
     device: str = _setting(values.device, "Where the network runs.", "auto")
     backend: str = _setting(
         one_of("auto", "compiled", "torch"), "auto is compiled for a plain MLP on the CPU.", "auto"
     )
 
     action_repeat: int = _setting(count(), "Env steps for each decision.", auto="1; Atari 4")
+    action_delay: int = _setting(
+        values.zero_or_one, "1: an action takes effect a step late, so the env never waits.", 0
+    )
     frame_stack: int = _setting(count(), "Observations seen at once.", auto="1; Atari 4")
     image_size: tuple[int, int] | None = _setting(
         values.image_size, "Resize images to this side, or [height, width].", None, auto="Atari 84"
@@ -97,6 +117,9 @@ class Config:
     )
     minibatch: int = _setting(count(), "The most steps in one gradient step.", auto="by spaces")
     epochs: int = _setting(count(), "Passes over each rollout.", auto="by spaces")
+    max_policy_lag: int = _setting(
+        count(), "Leave out steps chosen by a policy more updates old than this.", 4
+    )
 
     callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
     checkpoint_every: int | str = _setting(

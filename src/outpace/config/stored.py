@@ -31,7 +31,7 @@ def text(config: Config) -> str:
 
 def shaping(config: Config) -> dict[str, Any]:
     """The settings that a policy's weights only make sense with."""
-    keys = ("hidden", "normalize", "frame_stack", "image_size", "action_repeat")
+    keys = ("hidden", "normalize", "frame_stack", "image_size", "action_repeat", "action_delay")
     return {key: vars(config)[key] for key in keys} | {"encoder": name_of(config.encoder)}
 
 

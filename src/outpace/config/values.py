@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 import re
+import shutil
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -81,6 +82,22 @@ def steps_or_duration(value: Any) -> int | str:
         raise Wanted("a time such as 60s, or a number of steps such as 100k") from None
 
 
+def size(value: Any) -> int:
+    """Bytes. A unit is needed below a megabyte, since a bare 500 is not meant as bytes."""
+    wanted = "an amount of memory, such as 500MB or 4GB"
+    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i)?)?b?", str(value).strip().lower())
+    if not match:
+        raise Wanted(wanted)
+    result = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if result < 10**6:
+        raise Wanted(wanted)
+    return int(result)
+
+
+def zero_or_one(value: Any) -> int:
+    return int(one_of("0", "1")(value))
+
+
 def flag(value: Any) -> bool:
     if str(value).strip().lower() not in _TRUTH:
         raise Wanted("true or false")
@@ -118,6 +135,16 @@ def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise Wanted("a path")
     return os.path.abspath(os.path.expanduser(value))
+
+
+def interpreter(value: Any) -> str:
+    """A program, by its path or on PATH, or the folder of an environment that has one."""
+    given = path(value)
+    inside = [os.path.join(given, *parts, "python") for parts in (["bin"], ["Scripts"], [])]
+    for candidate in (given, os.fspath(value), *inside):
+        if found := shutil.which(candidate):
+            return os.path.abspath(found)  # Not resolved: a virtual environment's is a link.
+    raise Wanted("the path of a Python interpreter, such as ~/sim/bin/python")
 
 
 def code(value: Any) -> Any:

@@ -17,6 +17,8 @@ from outpace_worker.errors import OutpaceError
 
 # Beyond this the ratio of probabilities would overflow a gradient; such a step teaches nothing.
 LOG_RATIO_LIMIT = 20.0
+# A step chosen by an older policy counts at most this many times over.
+_MOST_IMPORTANCE = 2.0
 # What a back end's `fit` reports, in order, each as a mean over minibatches.
 FIT_METRICS = (
     *("policy_loss", "entropy", "approx_kl", "clip_fraction", "actor_grad_norm"),
@@ -36,6 +38,7 @@ class PPOConfig:
     minibatch: int
     epochs: int
     reward_clip: float | None
+    max_policy_lag: int
 
 
 class Batch(NamedTuple):
@@ -54,6 +57,9 @@ class Backend(Protocol):
 
     def take(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         """Hold on to the rollout for `fit`, and return the critic's output for every row."""
+
+    def log_probs(self, rows: Array) -> Array:
+        """Of these taken rows' actions, under the weights as they are now."""
 
     def fit(self, batch: Batch, rate: float) -> Array: ...
 
@@ -87,10 +93,16 @@ class PPO:
         normalizer = self._normalizer.seeing(rollout, rows)
         outputs = self._backend.take(rollout, self._normalizer if self._version else normalizer)
 
+        lag = self._version - rollout["version"][rows]
+        log_prob, importance = self._against_the_present(rows, lag)
+
         mean, std = normalizer.return_scale
         values = mean + std * outputs.astype(np.float64)
         reward_clip = config.reward_clip or math.inf
-        advantage = advantages(rollout.table, values, config.gamma, config.gae_lambda, reward_clip)
+        traces = np.minimum(importance, 1.0)
+        advantage = advantages(
+            rollout.table, values, traces, config.gamma, config.gae_lambda, reward_clip
+        )
         returns = values + advantage
         normalizer = normalizer.seeing_returns(returns, rows)
         mean, std = normalizer.return_scale
@@ -102,10 +114,10 @@ class PPO:
             order=rng.permuted(np.tile(rows, (config.epochs, 1)), axis=1),
             # Even parts, so that no step is dropped and no minibatch is a noisy remnant.
             edges=np.arange(minibatches + 1, dtype=np.int64) * len(rows) // minibatches,
-            log_prob=rollout["log_prob"].copy(),
+            log_prob=log_prob,
             advantage=(advantage - advantage_mean) / (advantage_std + 1e-8 * std),
             target=(returns - mean) / std,
-            weight=rollout["weight"].astype(np.float64),
+            weight=rollout["weight"] * importance,
         )
         rate = config.learning_rate * rate_scale
         fitted = self._backend.fit(batch, rate)
@@ -119,11 +131,29 @@ class PPO:
         metrics = dict(zip(FIT_METRICS, fitted.tolist(), strict=True)) | {
             "explained_variance": 1 - (advantage_std / returns_std) ** 2 if returns_std else 0.0,
             "learning_rate": rate,
-            "policy_lag": self._version - float(rollout["version"][rows].sum()) / len(rows),
+            "policy_lag": float(lag.sum()) / len(rows),
+            "stale_steps": int(np.count_nonzero(lag > config.max_policy_lag)),
         }
         self._normalizer = normalizer
         self._version += 1
         return metrics
+
+    def _against_the_present(self, rows: Array, lag: Array) -> tuple[Array, Array]:
+        """Each row's log-probability under the present policy, and its ratio to the acting one's.
+
+        Clipping around the acting policy would pull the update back toward it. So the clip is
+        around the present one, and the ratio makes up the difference (arXiv 2110.00641).
+        """
+        log_prob, importance = self._rollout["log_prob"].copy(), np.ones(self._rollout.size)
+        if lag.any():
+            old = rows[lag > 0]
+            present = self._backend.log_probs(old)
+            importance[old] = np.exp(
+                np.minimum(present - log_prob[old], math.log(_MOST_IMPORTANCE))
+            )
+            importance[rows[lag > self._config.max_policy_lag]] = 0.0
+            log_prob[old] = present
+        return log_prob, importance
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._version, self._backend.weights(), self._normalizer)

@@ -11,6 +11,7 @@ import numpy as np
 
 from outpace.jit import Array, helper, kernel
 from outpace.learners.ppo import LOG_RATIO_LIMIT, Batch, PPOConfig
+from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.policies.compiled import plain_mlps
 from outpace.policies.contract import Network
@@ -28,13 +29,14 @@ class _Adam(NamedTuple):
 class CompiledBackend:
     """The actor and the critic share nothing, so with two cores each learns on its own."""
 
-    def __init__(self, network: Network, config: PPOConfig, seed: int, cores: int) -> None:
+    def __init__(self, network: Network, config: PPOConfig, seed: int, cores: Cores) -> None:
         rng = np.random.default_rng(seed)
         self._mlps = plain_mlps(network)
         self._actor, self._critic = (mlp.new_trainable(rng) for mlp in self._mlps)
         self._config = config
         self._branches = np.array(network.spec.branches, np.int64)
-        self._second_core = ThreadPoolExecutor(1, "outpace-critic") if cores > 1 else None
+        self._second_core = ThreadPoolExecutor(1, "outpace-critic")
+        self._cores = cores
         self._adam_steps = 0
         self._rollout = Rollout(network.spec, 0)
         self._inputs = np.zeros((0, 0), np.float32)
@@ -45,11 +47,15 @@ class CompiledBackend:
         predict(critic.parameters, critic.sizes, critic.work, self._inputs, values)
         return values[:, 0]
 
+    def log_probs(self, rows: Array) -> Array:
+        acted = self._branches, self._rollout.actions, self._rollout.masks
+        return _log_probs(self._actor, self._inputs, rows, *acted)
+
     def fit(self, batch: Batch, rate: float) -> Array:
         config, rollout = self._config, self._rollout
         shared = self._inputs, batch, _Adam(self._adam_steps, rate, config.max_grad_norm)
         fit_critic = partial(_fit_critic, self._critic, *shared, config.value_weight)
-        critic_job = self._second_core.submit(fit_critic) if self._second_core else None
+        critic_job = self._second_core.submit(fit_critic) if self._cores.for_learning > 1 else None
         acted = self._branches, rollout.actions, rollout.masks
         totals = _fit_actor(self._actor, *shared, *acted, config.clip, config.entropy)
         totals += critic_job.result() if critic_job else fit_critic()
@@ -76,14 +82,29 @@ class CompiledBackend:
         self._adam_steps = int(optimizer["steps"][0]) if optimizer else 0
 
     def close(self) -> None:
-        if self._second_core:
-            self._second_core.shutdown()
+        self._second_core.shutdown()
 
     def _named(self, part: str, copy: bool) -> dict[str, Array]:
         named: dict[str, Array] = {}
         for mlp, net in zip(self._mlps, (self._actor, self._critic), strict=True):
             named |= mlp.named(getattr(net, part).copy() if copy else getattr(net, part))
         return named
+
+
+@kernel
+def _log_probs(
+    net: Trainable, inputs: Array, rows: Array, branches: Array, actions: Array, masks: Array
+) -> Array:
+    log_std = net.parameters[len(net.parameters) - (actions.shape[1] - len(branches)) :]
+    log_probs = np.empty(len(rows), np.float64)
+    for first in range(0, len(rows), BLOCK):
+        block = rows[first : first + BLOCK]
+        scored = score(forward_rows(net, inputs, block), log_std, branches, actions, masks, block)[
+            0
+        ]
+        for i in range(len(block)):
+            log_probs[first + i] = scored[i]
+    return log_probs
 
 
 @kernel

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outpace.jit import Array
 from outpace.learners.ppo import LOG_RATIO_LIMIT, Batch, PPOConfig
+from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.policies.contract import Network
 from outpace.policies.distribution import HALF_LOG_TAU, LOG_STD_RANGE, MASKED_LOGIT
@@ -21,8 +22,11 @@ _MOMENTS = {"mean.": "exp_avg", "square.": "exp_avg_sq"}  # Our names, and PyTor
 
 
 class TorchBackend:
-    def __init__(self, network: Network, config: PPOConfig, seed: int, device: str) -> None:
+    def __init__(
+        self, network: Network, config: PPOConfig, seed: int, device: str, cores: Cores
+    ) -> None:
         self._config = config
+        self._cores = cores
         self._net = TorchNetwork(network, device, seed)
         self._trained = {
             name: p for name, p in self._net.named_parameters() if p.requires_grad and p.numel()
@@ -48,7 +52,14 @@ class TorchBackend:
             "mask": self._upload(rollout.masks[:size]),
         }
         blocks = torch.arange(size, device=self._net.device).split(self._config.minibatch)
-        return torch.cat([self._net.values(self._encode(rows)) for rows in blocks]).cpu().numpy()
+        heads = [(self._net.outputs(x), self._net.values(x)) for x in map(self._encode, blocks)]
+        self._rows["outputs"], values = map(torch.cat, zip(*heads, strict=True))
+        return values.cpu().numpy()
+
+    @torch.no_grad()
+    def log_probs(self, rows: Array) -> Array:
+        on_device = self._upload(rows)
+        return self._score(self._rows["outputs"][on_device], on_device)[0].cpu().numpy()
 
     def fit(self, batch: Batch, rate: float) -> Array:
         for name in ("log_prob", "advantage", "target", "weight"):
@@ -89,6 +100,8 @@ class TorchBackend:
             return torch.stack([*means[:4], actor_norm, means[4], critic_norm])
 
     def _encode(self, rows: Tensor) -> Tensor:
+        if torch.get_num_threads() != (threads := self._cores.for_learning):
+            torch.set_num_threads(threads)  # For this thread alone.
         ages = self._rows["frames"][rows].unbind(1)
         frames = [[images.index_select(0, age) for age in ages] for images in self._images]
         return self._net.encode(self._rows["vector"][rows], frames)

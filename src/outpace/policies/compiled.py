@@ -32,6 +32,9 @@ class CompiledPolicy:
             view[...] = snapshot.weights[name]
         self._snapshot = snapshot
 
+    def seed(self, seed: int) -> None:
+        self._sampler.seed(seed)
+
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         sampler, snapshot = self._sampler, self._snapshot
         _act(

@@ -43,6 +43,8 @@ class Policy(Protocol):
 
     def load(self, snapshot: Snapshot) -> None: ...
 
+    def seed(self, seed: int) -> None: ...
+
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         """Write these rows' action, log-probability and version, honouring their masks.
 

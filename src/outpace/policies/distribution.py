@@ -49,9 +49,13 @@ class Sampler:
         self.parts = action_parts(spec)
         self.env_actions = np.zeros((streams, spec.action_size))
         # A generator for each stream, so that its actions do not depend on how it is batched.
-        self.generators = np.random.SeedSequence(seed or 0).generate_state(
-            0 if seed is None else streams, np.uint64
-        )
+        self.generators: Array = np.zeros(0, np.uint64)
+        if seed is not None:
+            self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        streams = len(self.env_actions)
+        self.generators = np.random.SeedSequence(seed).generate_state(streams, np.uint64)
 
     def __call__(
         self, outputs: Array, log_std: Array, version: int, rollout: Rollout, start: int

@@ -118,6 +118,9 @@ class TorchPolicy:
         self._log_std[:] = snapshot.weights.get("log_std", 0)
         self._snapshot = snapshot
 
+    def seed(self, seed: int) -> None:
+        self._sampler.seed(seed)
+
     @torch.inference_mode()
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         outputs = self._no_outputs

@@ -6,10 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from outpace import collect
 from outpace.collect import Episode
 
 WINDOW = 100  # Episodes in every mean.
-PHASES = ("env", "reset", "inference", "learning")
+PHASES = (*collect.PHASES, "learning")
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Progress:
     steps: int = 0
     episodes: int = 0
     updates: int = 0
+    restarts: int = 0
     seconds: float = 0.0
     startup_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))

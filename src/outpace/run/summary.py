@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.run.progress import WINDOW, Progress
+from outpace_worker.errors import printable
 
 FORMAT = 1
 _REASONS = {
@@ -58,7 +59,7 @@ class Run:
             mean_return=progress.mean_return,
             info=progress.mean_info,
             stopped_by=progress.stopped_by,
-            restarts=0,  # An env in the trainer's own process cannot be restarted.
+            restarts=progress.restarts,
             plan=progress.plan,
             shares=shares | {"other": max(0.0, 1 - sum(shares.values()))},
         )
@@ -81,6 +82,10 @@ class Run:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
             episodes = min(self.episodes, WINDOW)
             lines.append(f"Last {episodes} episodes: return {self.mean_return:,.5g}{numbers}.")
+        if self.restarts:
+            lines.append(
+                f"Workers were restarted {self.restarts:,} time{'s' * (self.restarts > 1)}."
+            )
         if self.steps:
             ranked = sorted(self.shares, key=self.shares.__getitem__, reverse=True)
             lines.append("Where the time went:")
@@ -94,8 +99,3 @@ def clock(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def printable(text: str) -> str:
-    """Text from an env, with no way to steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

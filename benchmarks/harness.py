@@ -1,0 +1,94 @@
+"""What the benchmarks share: trials in fresh processes, alternating sides, and saving by row."""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+from outpace.machine import usable_cores
+
+_PACKAGES = ("stable-baselines3", "torch", "gymnasium", "numba", "numpy")
+_TRIAL = (
+    "import importlib, json, sys; module, name, arguments = sys.argv[1:]; "
+    "print(json.dumps(getattr(importlib.import_module(module), name)(**json.loads(arguments))))"
+)
+
+
+def trial(function, **arguments) -> dict:
+    """One measurement by one side, in a process of its own."""
+    names = function.__module__, function.__name__
+    command = [sys.executable, "-c", _TRIAL, *names, json.dumps(arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{function.__name__} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def alternating(rounds: int, **sides) -> dict[str, list[dict]]:
+    """A round for each seed. The order flips, since a shared machine's speed drifts."""
+    results = {name: [] for name in sides}
+    for seed in range(rounds):
+        for name in list(sides)[:: -1 if seed % 2 else 1]:
+            results[name].append(sides[name](seed=seed))
+    return results
+
+
+def sb3_at_its_best(function, trial_steps: int, **arguments):
+    """SB3's trial, with the number of PyTorch threads that a short one finds faster."""
+
+    def seconds(threads: int) -> float:
+        return trial(function, seed=0, threads=threads, steps=trial_steps, **arguments)["seconds"]
+
+    threads = min({1, usable_cores()}, key=seconds)
+    return lambda seed: (
+        trial(function, seed=seed, threads=threads, **arguments) | {"threads": threads}
+    )
+
+
+def spread(values) -> dict[str, float]:
+    values = list(values)
+    return {"median": median(values), "least": min(values), "most": max(values)}
+
+
+def rate(run: dict) -> float:
+    return run["steps"] / run["seconds"]
+
+
+def rate_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
+    return spread(rate(a) / rate(b) for a, b in zip(tops, bottoms, strict=True))
+
+
+def machine() -> dict:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    cpu = names[0] if names else platform.processor()
+    versions = {package: version(package) for package in _PACKAGES}
+    return {"cpu": cpu, "cores": usable_cores(), "python": platform.python_version(), **versions}
+
+
+def main(rows: dict, name: str, description: str) -> None:
+    """Each row is saved as it finishes. With no ROW, those that the results lack are measured."""
+    stored = Path(__file__).parent / "results" / f"{name}.json"
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"measure again: {', '.join(rows)}")
+    parser.add_argument("--results", type=Path, default=stored, help="a new file starts afresh")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(rows):
+        parser.error(f"no row {', '.join(sorted(unknown))}; choose from {', '.join(rows)}")
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    for row in options.rows or rows:
+        if options.rows or row not in results:
+            results[row] = rows[row]() | {"machine": machine()}
+            options.results.parent.mkdir(parents=True, exist_ok=True)
+            partial_file = options.results.with_suffix(".partial")
+            partial_file.write_text(json.dumps(results, indent=1) + "\n")
+            partial_file.replace(options.results)
+        print(row)
+        for label, figure in results[row]["figures"].items():
+            middle, least, most = (f"{value:,.6g}" for value in figure.values())
+            print(f"  {label:<40}{middle:>10}  ({least} to {most})", flush=True)

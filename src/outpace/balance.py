@@ -1,0 +1,27 @@
+"""Weigh steps so that each env copy counts the same, however fast it is.
+
+This is the idea of Habitat's variable experience rollout (arXiv 2210.05064), but by a copy's pace
+over many rollouts, not one: a copy that has just been resetting is not a slow one.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outpace.rollout import Rollout
+
+_MEMORY = 0.95  # The share of its counts that is kept from one rollout to the next.
+_MOST_WEIGHT = 16.0  # Beyond this, a few steps of a very slow copy would make the update noise.
+
+
+class Balance:
+    def __init__(self, streams: int) -> None:
+        self._counts = np.zeros(streams)
+
+    def weigh(self, rollout: Rollout) -> None:
+        streams = rollout["stream"]
+        counts = np.bincount(streams[rollout.steps()], minlength=len(self._counts))
+        self._counts = _MEMORY * self._counts + counts
+        even_share = self._counts.mean()
+        weights = even_share / np.maximum(self._counts, even_share / _MOST_WEIGHT)
+        rollout["weight"][:] = (weights * counts.sum() / (weights @ counts))[streams]

@@ -1,0 +1,1 @@
+"""Workers behind the vector env interfaces of Gymnasium and of Stable-Baselines3."""

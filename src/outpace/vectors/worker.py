@@ -1,0 +1,179 @@
+"""A worker's job for a vector env: step its envs as they are, and pass on all that they say."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from outpace.vectors.layout import Layout, leaves
+from outpace_worker import wire
+from outpace_worker.errors import UsageError, users_traceback
+from outpace_worker.host import unpack
+from outpace_worker.link import Link
+from outpace_worker.memory import mapped
+from outpace_worker.source import EnvSource
+
+PICKLED = b"\x80"  # How a pickle begins, and no dtype's name.
+
+
+class Note(NamedTuple):
+    """What does not fit in shared memory. Most steps of most envs need none."""
+
+    env: int
+    info: dict[str, Any]
+    final: tuple[Any, dict[str, Any]] | None  # The observation and info before a same-step reset.
+    observation: Any
+
+
+def serve(link: Link) -> None:
+    envs: dict[int, Any] = {}
+
+    def close() -> None:
+        for env in envs.values():
+            with contextlib.suppress(Exception):  # One must not keep the others open.
+                env.close()
+
+    def make(payload: bytes) -> list[Any]:
+        for index, (packed, args) in pickle.loads(payload).items():
+            env = _make(unpack(packed, "the env"), unpack(args, "the env's arguments"), index)
+            if any(env.unwrapped is other.unwrapped for other in envs.values()):
+                raise UsageError("The env function returned the same env twice. Make a new one.")
+            envs[index] = env
+        return [
+            (e.observation_space, e.action_space, e.metadata, e.render_mode) for e in envs.values()
+        ]
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(close)
+        _answer(link, make, link.next()[1])
+        handle, count, mode, link.waiter.may_spin = link.expect(wire.START)
+        first = next(iter(envs.values()))
+        layout = mapped(handle, partial(Layout, first.observation_space, first.action_space, count))
+        group = _Group(envs, layout, mode)
+        jobs = {wire.STEP: group.step, wire.RESET: group.reset, wire.CALL: group.apply}
+        while True:
+            kind, payload = link.next()
+            _answer(link, jobs[kind], payload)
+
+
+def _make(target: Any, args: dict[str, Any], index: int) -> Any:
+    source = EnvSource(target, args)
+    try:
+        if source.registration:  # With the wrappers that the user's trainer is used to.
+            return gymnasium.make(source.registration, **args)
+        env = source.make(index, 1, None)
+    except Exception as error:
+        raise error.__cause__ or error from None
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(
+            f"The env is a {type(env).__name__}, and a vector env needs a gymnasium.Env. "
+            "Wrap a legacy gym env with Shimmy."
+        )
+    return env
+
+
+def _answer(link: Link, job: Callable[[bytes], list[Any]], payload: bytes) -> None:
+    try:
+        result = job(payload)
+        kind, reply = wire.REPORT, link.pack(result) if result else b""
+    except Exception as error:
+        kind, stack = wire.FAULT, users_traceback(error)
+        try:
+            reply = link.pack((error, stack))
+            pickle.loads(reply)
+        except Exception:  # An exception with arguments of its own may not survive the journey.
+            reply = link.pack((RuntimeError(f"{type(error).__name__}: {error}"), stack))
+    link.send(kind, reply)
+
+
+class _Group:
+    def __init__(self, envs: dict[int, Any], layout: Layout, mode: AutoresetMode) -> None:
+        self._envs, self._layout, self._mode = envs, layout, mode
+        self._own = slice(min(envs), max(envs) + 1)
+        self._is_fixed = layout.observations is not None
+        self._lanes = [(index, env, self._writer(index)) for index, env in envs.items()]
+        self._have_ended: set[int] = set()
+
+    def reset(self, payload: bytes) -> list[Note]:
+        requests, notes = pickle.loads(payload), []
+        for index, env, write in self._lanes:
+            if index in requests:
+                observation, info = env.reset(**requests[index])
+                write(observation)
+                self._have_ended.discard(index)
+                notes.append(self._note(index, info, None, observation))
+        return notes
+
+    def step(self, payload: bytes) -> list[Note]:
+        layout, have_ended, needs_notes = self._layout, self._have_ended, not self._is_fixed
+        if payload.startswith(PICKLED):
+            actions = pickle.loads(payload)
+        else:
+            actions = layout.actions(payload)[self._own].copy()  # Envs keep and change them.
+        rewards, notes = layout.rewards.data, []
+        layout.terminated[self._own] = layout.truncated[self._own] = False
+        for place, (index, env, write) in enumerate(self._lanes):
+            final = None
+            if index in have_ended:
+                observation, info = self._begin_next(index, env)
+                reward = 0.0
+            else:
+                observation, reward, terminated, truncated, info = env.step(actions[place])
+                if terminated or truncated:
+                    layout.terminated[index], layout.truncated[index] = terminated, truncated
+                    if self._mode == AutoresetMode.SAME_STEP:
+                        final = deepcopy((observation, info))  # The reset may reuse them.
+                        observation, info = env.reset()
+                    else:
+                        have_ended.add(index)
+            rewards[index] = reward if type(reward) is float else float(np.asarray(reward).item())
+            write(observation)
+            if info or final or needs_notes:
+                notes.append(self._note(index, info, final, observation))
+        return notes
+
+    def apply(self, payload: bytes) -> list[Any]:
+        function, arguments = unpack(payload, "the call's arguments")
+        return [(place, function(self._envs[index], value)) for place, index, value in arguments]
+
+    def _begin_next(self, index: int, env: Any) -> Any:
+        if self._mode == AutoresetMode.DISABLED:
+            raise UsageError(
+                f"Env {index} has ended, and autoreset is disabled. "
+                "Reset it with options={'reset_mask': ...} before the next step."
+            )
+        self._have_ended.remove(index)
+        return env.reset()
+
+    def _note(self, index: int, info: Any, final: Any, observation: Any) -> Note:
+        return Note(index, info, final, None if self._is_fixed else observation)
+
+    def _writer(self, index: int) -> Callable[[Any], None]:
+        tree = self._layout.observations
+        parts = [(path, array[index, ...]) for path, array in leaves(() if tree is None else tree)]
+
+        def write(observation: Any) -> None:
+            for path, target in parts:
+                value = observation
+                for key in path:
+                    value = value[key]
+                # Assignment alone would broadcast a wrong shape in silence.
+                if (
+                    getattr(value, "shape", None) != target.shape
+                    and np.shape(value) != target.shape
+                ):
+                    raise ValueError(
+                        f"Env {index}'s observation{''.join(f'[{key!r}]' for key in path)} has "
+                        f"shape {np.shape(value)}, but its space says {target.shape}."
+                    )
+                target[...] = value
+
+        return write

@@ -1,0 +1,287 @@
+"""Keep training workers alive: notice faults, replace a worker, and bring the new one up to date.
+
+Everything happens inside `poll`, on the caller's thread, and waits for no single worker.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from outpace.workers import faults, shipping
+from outpace.workers.process import WorkerProcess
+from outpace.workers.site import Site, share_out
+from outpace_worker import wire
+from outpace_worker.errors import Fault
+from outpace_worker.host import Recipe, unpack
+from outpace_worker.seeds import copy_seed
+from outpace_worker.spec import Spec
+from outpace_worker.waiting import AwakeClock
+
+STEP_TIMEOUT = 60.0
+_LEAST_MAKING_SECONDS = 120.0  # Imports, and a simulator's launch.
+_MEMORY_SECONDS = 1.0
+GONE = -1  # What the listener hears when a worker's process has been dismissed.
+
+log = logging.getLogger("outpace")
+
+
+@dataclass(eq=False)
+class Worker:
+    """A place in the crew, which one process after another fills."""
+
+    streams: range
+    process: WorkerProcess | None = None
+    life: int = -1  # How many processes came before this one.
+    stage: bytes = wire.MAKING
+    steps: int = 0  # Since it started, as the crew's owner counts them.
+    owed: int = 0  # Answers that it owes the crew's owner.
+    heard_at: float = 0.0
+    faults_in_a_row: int = 0
+    fault: Fault | None = None
+    is_spent: bool = False  # It is being recycled, and did nothing wrong.
+    burial: Future[tuple[int, str]] | None = None
+    due_at: float = 0.0
+
+    @property
+    def is_up(self) -> bool:
+        return self.process is not None and self.stage == wire.RUNNING
+
+
+Listener = Callable[[Worker, int, bytes], None]
+
+
+class Crew:
+    """It starts with one worker and one copy, to read the Spec from, and keeps them."""
+
+    spec: Spec
+    fixed_count: int | None
+    ticks_together: bool
+    is_atari: bool
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        python: str | None,
+        threads: int,
+        step_timeout: float | None,
+        memory_limit: int | None = None,
+    ) -> None:
+        self.workers = [Worker(range(1))]
+        self.restarts = 0
+        self.step_timeout = step_timeout or STEP_TIMEOUT
+        self._recipe = shipping.pack(recipe, "the env", python is not None, recipe.env)
+        self._memory_limit = memory_limit
+        self._clock = AwakeClock(self.step_timeout)
+        self._tended_at = self._weighed_at = 0.0
+        self._verdicts = faults.Verdicts()
+        self._said: set[str] = set()
+        self._job: Callable[[Worker], bytes] | None = None
+        self._listener: Listener = lambda *_: None
+        self._seed: int | None = None
+        self._calls: list[bytes] = []
+        self._known_calls: dict[bytes, bytes] = {}  # So that a repeated call is kept once.
+        self._call_number = 0
+        self._replies: dict[int, Any] | None = None  # By first stream, while a call is out.
+        self._burials = ThreadPoolExecutor(32, "outpace-burial")
+        self.site = Site("outpace_worker.host:serve", python, threads)
+        try:
+            self._start(self.workers[0])
+            while not hasattr(self, "spec"):
+                self.poll(math.inf)
+        except BaseException:
+            self.close()
+            raise
+
+    def copies_mostly_wait(self) -> bool:
+        """Try the first copy for a reset and a few steps. Ask before `hire`."""
+        first, answers = self.workers[0], []
+        self._listener = lambda _, kind, payload: answers.append((kind, payload))
+        self.send(first, wire.PROBE)
+        while not answers:
+            self.poll(math.inf)
+        return answers[0][0] == wire.WAITS and bool(pickle.loads(answers[0][1]))
+
+    def hire(self, envs: int, workers: int) -> None:
+        """Share the copies out, and start the other workers. They wait for `employ`."""
+        self.workers[0].streams, *others = share_out(envs, workers)
+        for streams in others:
+            self.workers.append(Worker(streams))
+            self._start(self.workers[-1])
+
+    def employ(self, job: Callable[[Worker], bytes], listener: Listener) -> None:
+        """Give each worker its job, and wait until all have made their copies."""
+        self._job, self._listener = job, listener
+        for worker in self.workers:
+            if worker.process:
+                self.send(worker, wire.START, job(worker))
+                worker.stage = wire.MAKING
+        while any(w.stage == wire.MAKING or not w.process for w in self.workers):
+            self.poll(math.inf)
+
+    def recycle(self, worker: Worker) -> None:
+        worker.is_spent = True
+        self._dismiss(worker, None)
+
+    def reset(self, seed: int) -> None:
+        self._seed = seed
+        for worker in self.workers:
+            self._reset(worker)
+
+    def send(self, worker: Worker, kind: int, payload: bytes = b"") -> None:
+        if worker.process:
+            if not self._is_awaited(worker):
+                worker.heard_at = self._clock.read()
+            worker.process.send(kind, payload)
+
+    def poll(self, deadline: float) -> None:
+        """Pass what workers have sent to the listener. It waits a tenth of a second at most."""
+        senders = self.site.wait(max(0.0, min(deadline - perf_counter(), self._clock.tick)))
+        now = self._clock.read()
+        for worker in senders:
+            self._hear(worker, now)
+        if now - self._tended_at >= self._clock.tick / 2:
+            self._tended_at = now
+            self._tend(now)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method on every copy, and later on every copy that replaces one."""
+        packed = shipping.pack((name, args, kwargs), "the call's arguments", self.site.is_foreign)
+        self._calls.append(self._known_calls.setdefault(packed, packed))
+        self._call_number += 1
+        asking = wire.pack_portably((self._call_number, [packed]))
+        for worker in self.workers:
+            self.send(worker, wire.CALL, asking)
+        replies = self._replies = {}
+        try:
+            while self._has_unanswered(range(self.workers[-1].streams.stop)):
+                self.poll(math.inf)
+        finally:
+            self._replies = None
+        for reply in replies.values():
+            if isinstance(reply, Fault):
+                self._calls.pop()
+                raise reply.error()
+        return [replies[stream] for stream in sorted(replies)]
+
+    def close(self) -> None:
+        try:
+            self._burials.shutdown()
+        finally:
+            self.site.close()
+
+    def _start(self, worker: Worker) -> None:
+        worker.process = self.site.start(worker)
+        worker.life += 1
+        worker.stage, worker.steps, worker.heard_at = wire.MAKING, 0, self._clock.read()
+        self.send(worker, wire.OPEN, wire.pack_portably((self._recipe, worker.streams.start)))
+        if self._job:
+            self.send(worker, wire.START, self._job(worker))
+        if self._calls:
+            self._reset(worker, is_rehearsal=True)
+            self.send(worker, wire.CALL, wire.pack_portably((self._call_number, self._calls)))
+        self._reset(worker)
+
+    def _reset(self, worker: Worker, is_rehearsal: bool = False) -> None:
+        if self._seed is not None:
+            # A new life has new seeds, or it would walk into the same fault.
+            seed = copy_seed(self._seed, worker.life) if worker.life else self._seed
+            self.send(worker, wire.RESET, wire.pack_portably((seed, is_rehearsal)))
+            if not is_rehearsal:
+                self.send(worker, wire.ALIVE, wire.RUNNING)
+            if worker.stage == wire.RUNNING:
+                worker.stage = wire.FIRST_RESET
+
+    def _hear(self, worker: Worker, now: float) -> None:
+        worker.heard_at = now
+        messages = worker.process.receive() if worker.process else []
+        if messages is None:
+            self._dismiss(worker, None)
+        for kind, payload in messages or ():
+            if kind == wire.ALIVE:
+                worker.stage = payload or worker.stage
+            elif kind == wire.FAULT:
+                self._dismiss(worker, pickle.loads(payload))
+            elif kind in (wire.FACTS, wire.REPLY, wire.LOG):
+                self._note(worker, kind, pickle.loads(payload))
+            else:
+                self._listener(worker, kind, payload)
+            if worker.process is None:
+                break
+
+    def _note(self, worker: Worker, kind: int, value: Any) -> None:
+        if kind == wire.FACTS and hasattr(self, "spec"):
+            self.spec.require_alike(Spec.from_json(value[0]), worker.streams.start)
+        elif kind == wire.FACTS:
+            self.spec = Spec.from_json(value[0])
+            self.fixed_count, self.ticks_together, self.is_atari = value[1:]
+        elif kind == wire.LOG and value[0] not in self._said:
+            self._said.add(value[0])
+            log.warning("%s", value[1])
+        elif kind == wire.REPLY and value[0] == self._call_number and self._replies is not None:
+            first, results = value[1], unpack(value[2], "the call's result")
+            if isinstance(results, Fault):
+                results = [results] * (worker.streams.stop - first)
+            self._replies.update(enumerate(results, first))
+
+    def _has_unanswered(self, streams: range) -> bool:
+        return self._replies is not None and any(s not in self._replies for s in streams)
+
+    def _is_awaited(self, worker: Worker) -> bool:
+        is_starting = worker.stage != wire.RUNNING
+        return is_starting or worker.owed > 0 or self._has_unanswered(worker.streams)
+
+    def _dismiss(self, worker: Worker, fault: Fault | None) -> None:
+        process, worker.process, worker.fault, worker.owed = worker.process, None, fault, 0
+        assert process is not None
+        self.site.dismiss(process)
+        is_hung = fault is not None and fault.kind == Fault.HUNG
+        worker.burial = self._burials.submit(self.site.bury, process, is_hung)
+        if fault and fault.kind in (Fault.USAGE, Fault.INVALID):
+            raise fault.error()
+        worker.due_at = perf_counter()
+        if not worker.is_spent:
+            in_a_row = faults.counted(worker.faults_in_a_row, worker.steps, len(worker.streams))
+            worker.faults_in_a_row = in_a_row
+            worker.due_at += faults.pause_after(in_a_row)
+        self._listener(worker, GONE, b"")
+
+    def _tend(self, now: float) -> None:
+        for worker in self.workers:
+            if worker.process is None:
+                self._replace(worker)
+            elif worker.process.status is not None:
+                self._hear(worker, now)
+                if worker.process:  # Something that it forked is holding its socket open.
+                    self._dismiss(worker, None)
+            elif self._is_awaited(worker) and now - worker.heard_at > self._time_limit(worker):
+                self._dismiss(worker, Fault(Fault.HUNG, wire.overdue(self._time_limit(worker))))
+        if self._memory_limit and now - self._weighed_at > _MEMORY_SECONDS:
+            self._weighed_at = now
+            for worker in filter(lambda worker: worker.is_up, self.workers):
+                if worker.process and worker.process.family.memory() > self._memory_limit:
+                    self.send(worker, wire.RETIRE)
+
+    def _time_limit(self, worker: Worker) -> float:
+        if worker.stage == wire.RUNNING:
+            return self.step_timeout
+        limit = wire.FIRST_RESET_TIMEOUTS * self.step_timeout
+        return max(limit, _LEAST_MAKING_SECONDS) if worker.stage == wire.MAKING else limit
+
+    def _replace(self, worker: Worker) -> None:
+        """Only now is a fault counted and told: a run that was signalled never gets this far."""
+        if worker.burial is None or not worker.burial.done() or perf_counter() < worker.due_at:
+            return
+        fault = faults.completed(worker.fault, *worker.burial.result())
+        if not worker.is_spent:
+            is_first_start = worker.life == 0 and worker.stage == wire.MAKING
+            self._verdicts.judge(fault, worker.streams, worker.faults_in_a_row, is_first_start)
+            self.restarts += 1
+        worker.is_spent, worker.burial = False, None
+        self._start(worker)

@@ -1,0 +1,66 @@
+"""What a worker's fault means: when to try again, when to give up, and what to tell the user."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import replace
+
+from outpace.workers.process import fate
+from outpace_worker.errors import OWN_FILES, Fault, printable
+
+ALREADY_MADE = "An env that is already made cannot move to a worker. Give a function that makes it."
+
+_FEW_STEPS = 10  # For each copy. A fault before so many counts as one that came at once.
+_MOST_IN_A_ROW = 5
+_MOST_KILLS_IN_A_ROW = 10  # A kill comes from outside, and says less about the env.
+_FIRST_PAUSE = 0.25  # Time enough for a signal to the whole job to reach the trainer too.
+_LONGEST_PAUSE = 4.0
+
+log = logging.getLogger("outpace")
+
+
+def pause_after(in_a_row: int) -> float:
+    return float(min(_FIRST_PAUSE * 2 ** (in_a_row - 1), _LONGEST_PAUSE))
+
+
+def counted(in_a_row: int, steps: int, copies: int) -> int:
+    return in_a_row + 1 if steps < _FEW_STEPS * copies else 1
+
+
+def completed(fault: Fault | None, status: int, stack: str) -> Fault:
+    """With what could only be known after the worker's end. None is a death with no last word."""
+    lines = stack.splitlines()
+    own = [line for line in lines if any(f'File "{files}' in line for files in OWN_FILES)]
+    stack = "\n".join(line for line in lines if line not in own and "Extension modules" not in line)
+    stack = stack.strip() if re.search(r'File "', stack) else ""
+    if fault is None:
+        return Fault(Fault.DIED, f"its process {fate(status)}", None, stack)
+    return replace(fault, stack=fault.stack or stack)
+
+
+def located(fault: Fault, streams: range) -> Fault:
+    is_known = fault.copy is not None or len(streams) > 1
+    return fault if is_known else replace(fault, copy=streams.start)
+
+
+class Verdicts:
+    def __init__(self) -> None:
+        self._shown: set[int] = set()
+
+    def judge(self, fault: Fault, streams: range, in_a_row: int, is_first_start: bool) -> None:
+        """Raise if the run must end, and otherwise say why the worker is being restarted."""
+        fault = located(fault, streams)
+        was_killed = fault.kind == Fault.DIED and "SIGKILL" in fault.problem
+        if is_first_start and not was_killed:
+            raise fault.error()
+        if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
+            raise fault.error(f"It failed at once {in_a_row} times in a row, so the run ends.")
+        copies = f"copies {streams.start} to {streams[-1]}" if len(streams) > 1 else "it"
+        message = printable(f"{str(fault.error()).rstrip('.')}. Restarting {copies}.")
+        # Without the numbers, which tell threads and steps apart but not causes.
+        cause = hash(re.sub(r"0x\w+|(?<!line )\b\d+", "", fault.stack))
+        if fault.stack and cause not in self._shown:
+            self._shown.add(cause)
+            message += "\n" + fault.stack.rstrip()
+        log.warning("%s", message)

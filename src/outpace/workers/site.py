@@ -1,0 +1,125 @@
+"""What a group of workers has in common: interpreter, shared memory, warden and one wait."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import selectors
+import shutil
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from typing import Any
+
+from outpace.workers import shipping
+from outpace.workers.process import WorkerProcess
+from outpace.workers.shared import SharedFile
+from outpace.workers.warden import Warden
+from outpace_worker import wire
+from outpace_worker.waiting import Waiter
+
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "LP_NUM_THREADS"),
+)
+_FLUSH_SECONDS = 0.001
+_MOST_WAITING_WORKERS = 16  # On a machine with fewer cores, since each costs memory.
+
+
+def count_workers(envs: int, wanted: int | None, cores: int) -> int:
+    """A process for each copy, within reason, so that a crash or a stall touches no other."""
+    return wanted or min(envs, max(cores, _MOST_WAITING_WORKERS))
+
+
+def share_out(envs: int, workers: int) -> list[range]:
+    edges = [math.ceil(envs * i / workers) for i in range(workers + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def threads_each(workers: int, cores: int) -> int:
+    """For the libraries inside each worker. One core is the trainer's."""
+    return max(1, (cores - 1) // workers)
+
+
+class Site:
+    def __init__(self, job: str, python: str | None, threads: int) -> None:
+        """`job` is the module:function that each worker runs, with `threads` for its libraries."""
+        self.is_foreign = python is not None
+        self._python = python or sys.executable
+        self._variables = _variables(python, threads)
+        setup = {"path": None} if python else shipping.surroundings()
+        self._setup = wire.pack_portably(setup | {"job": job})
+        is_portable = os.name != "posix" or os.environ.get("OUTPACE_PORTABLE") == "1"
+        self._scratch = tempfile.mkdtemp(prefix="outpace-") if is_portable else None
+        self._owner = os.getpid()
+        self._processes: set[WorkerProcess] = set()
+        self._heard: set[WorkerProcess] = set()  # Those that have not been dismissed.
+        self._selector = selectors.DefaultSelector()
+        self.waiter = Waiter(self._selector.select)
+        self.memory = SharedFile(self._scratch)
+        self._warden = Warden(self._scratch)
+
+    def start(self, key: Any) -> WorkerProcess:
+        """A new worker, whose messages `wait` announces under `key`."""
+        process = WorkerProcess(
+            self._python, self._variables, self._warden, self._scratch, [self.memory.descriptor]
+        )
+        self._processes.add(process)
+        self._heard.add(process)
+        self._selector.register(process.socket, selectors.EVENT_READ, key)
+        process.send(wire.SETUP, self._setup)
+        return process
+
+    def wait(self, timeout: float) -> list[Any]:
+        """The keys of the workers that have sent something, or hung up."""
+        for process in self._heard:
+            if process.flush():
+                timeout = min(timeout, _FLUSH_SECONDS)
+        if not self._heard:  # Windows cannot select on nothing.
+            time.sleep(timeout)
+            return []
+        return [key.data for key, _ in self.waiter.wait(timeout)]
+
+    def dismiss(self, process: WorkerProcess) -> None:
+        self._heard.remove(process)
+        self._selector.unregister(process.socket)
+        process.hang_up()
+
+    def bury(self, process: WorkerProcess, is_hung: bool) -> tuple[int, str]:
+        """End a dismissed worker and all that it started. It blocks, on any thread."""
+        if is_hung:
+            process.ask_for_its_stack()
+        self._warden.end([process.family], patiently=not is_hung)
+        self._processes.discard(process)
+        return process.remains()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # A fork of the trainer is tidying up after itself.
+            return
+        for process in list(self._heard):
+            self.dismiss(process)
+        self._warden.close()
+        for process in self._processes:
+            process.remains()
+        self._selector.close()
+        self.memory.close()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _variables(python: str | None, threads: int) -> dict[str, str]:
+    variables = os.environ | {
+        "PYTHONUNBUFFERED": "1"
+    }  # Or a crash would lose the env's last words.
+    for name in _THREAD_VARIABLES:
+        limit = threads
+        with contextlib.suppress(KeyError, ValueError):
+            limit = max(1, min(threads, int(variables[name])))
+        variables[name] = str(limit)
+    if python:
+        variables.pop("PYTHONHOME", None)
+        # As activating its environment would, so that the simulator finds its own programs.
+        variables["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", "")])
+    return variables

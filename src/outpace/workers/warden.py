@@ -1,0 +1,136 @@
+"""A small process that outlives the trainer by a moment, and ends what the trainer could not."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from typing import Any
+
+import psutil
+
+from outpace.workers import family
+from outpace.workers.family import Family
+
+_LOOK_SECONDS = 2.0
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from outpace.workers.warden import stand_by; stand_by(*sys.argv[2:])"
+)
+# Out of the terminal's reach: Ctrl-C is the trainer's to act on, and must not hit a simulator.
+DETACHED: dict[str, Any] = (
+    {"start_new_session": True}
+    if os.name == "posix"
+    else {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+)
+
+
+class Warden:
+    """The trainer's side. A thread keeps the families up to date, here and in the process."""
+
+    def __init__(self, scratch: str | None) -> None:
+        self._marks = f"OUTPACE_{secrets.token_hex(8).upper()}_"
+        self._scratch = scratch or ""
+        self._families: set[Family] = set()
+        self._made = 0
+        self._process = self._start()
+        self._telling = threading.Lock()
+        self._closing = threading.Event()
+        threading.Thread(target=self._keep_looking, name="outpace-warden", daemon=True).start()
+
+    def new_mark(self) -> str:
+        self._made += 1
+        return f"{self._marks}{self._made}_"
+
+    def watch(self, mark: str, pid: int) -> Family:
+        watched = Family(mark, psutil.Process(pid))
+        self._families.add(watched)
+        self._tell()
+        return watched
+
+    def end(self, families: list[Family], patiently: bool = True) -> None:
+        family.end(families, patiently=patiently)
+        self._families.difference_update(families)
+
+    def close(self) -> None:
+        self._closing.set()
+        try:
+            self.end(list(self._families))
+        except BaseException:  # Interrupted: the end of its input tells the process to take over.
+            self._hang_up()
+            raise
+        with self._telling:
+            self._process.kill()
+            self._process.wait()
+            self._hang_up()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        path = json.dumps([str(entry) for entry in sys.path])
+        return subprocess.Popen(
+            [sys.executable, "-c", _START, path, str(os.getpid()), self._marks, self._scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            **DETACHED,
+        )
+
+    def _keep_looking(self) -> None:
+        while not self._closing.wait(_LOOK_SECONDS):
+            family.note_descendants(list(self._families))
+            self._tell()
+
+    def _tell(self) -> None:
+        with self._telling, contextlib.suppress(OSError):  # If it has just died, next time.
+            if self._closing.is_set():
+                return
+            if self._process.poll() is not None:
+                self._hang_up()
+                self._process = self._start()
+            pids = [[p.pid for p in (f.worker, *f.noted)] for f in list(self._families)]
+            assert self._process.stdin is not None
+            self._process.stdin.write(json.dumps(pids).encode() + b"\n")
+
+    def _hang_up(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+
+def stand_by(trainer_pid: str, marks: str, scratch: str) -> None:
+    """The process. Each line of its input lists the families, the worker first in each."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # Meant for the whole job.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    families: list[Family] = []
+
+    def read() -> None:
+        with open(0, "rb", closefd=False) as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):  # The last may be torn.
+                    found = [_processes(pids) for pids in json.loads(line)]
+                    families[:] = [Family(marks, f[0], frozenset(f[1:])) for f in found if f]
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    trainer = _processes([int(trainer_pid)])
+    # The pipe alone would not do: anything that the trainer forked holds it open.
+    while reader.is_alive() and any(map(family.is_alive, trainer)):
+        reader.join(1.0)
+    reader.join(0.1)
+    family.end(list(families), marks)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)  # The reader may still hold the input's lock.
+
+
+def _processes(pids: list[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return found

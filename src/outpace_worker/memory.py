@@ -1,0 +1,50 @@
+"""Lay arrays out in a file that two processes both map."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from typing import Any, Callable, Tuple, TypeVar, Union
+
+import numpy as np
+
+Handle = Union[int, str]  # An inherited descriptor, or a path where there are none.
+Allocate = Callable[[Tuple[int, ...], Any], Any]  # As `np.zeros`.
+Layout = TypeVar("Layout")
+
+_ALIGNMENT = 64
+
+
+def open_handle(handle: Handle) -> int:
+    """A descriptor that is the caller's to close."""
+    if isinstance(handle, int):
+        return os.dup(handle)
+    return os.open(handle, os.O_RDWR | getattr(os, "O_BINARY", 0))
+
+
+def size_of(build: Callable[[Allocate], Any]) -> int:
+    arena = _Arena(None)
+    build(arena.allocate)
+    return arena.used + _ALIGNMENT  # An empty file cannot be mapped.
+
+
+def mapped(handle: Handle, build: Callable[[Allocate], Layout]) -> Layout:
+    """What `build` makes, its arrays in the file. Both sides must ask for the same ones."""
+    descriptor = open_handle(handle)
+    try:
+        return build(_Arena(mmap.mmap(descriptor, 0)).allocate)
+    finally:
+        os.close(descriptor)
+
+
+class _Arena:
+    def __init__(self, memory: mmap.mmap | None) -> None:
+        self.used = 0
+        self._memory = memory
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+        start, self.used = self.used, self.used + -(-size // _ALIGNMENT) * _ALIGNMENT
+        if self._memory is None:
+            return np.broadcast_to(np.zeros((), dtype), shape)
+        return np.ndarray(shape, dtype, self._memory, start)

@@ -1,0 +1,48 @@
+"""Waiting that costs no CPU, and time limits that a laptop's sleep does not use up."""
+
+from __future__ import annotations
+
+import os
+from time import perf_counter
+from typing import Any, Callable
+
+_SPIN_SECONDS = 500e-6
+_give_way = getattr(os, "sched_yield", lambda: None)
+
+
+class Waiter:
+    """Waking a sleeping core can cost more than a step, so spin while answers come quickly."""
+
+    def __init__(self, ready: Callable[[float | None], Any]) -> None:
+        self.may_spin = False  # Only with a core to spare.
+        self._ready = ready
+        self._was_quick = False
+
+    def wait(self, timeout: float | None) -> Any:
+        if not self.may_spin or timeout == 0:
+            return self._ready(timeout)
+        too_slow = perf_counter() + _SPIN_SECONDS
+        while self._was_quick and perf_counter() < too_slow:
+            ready = self._ready(0)
+            if ready:
+                return ready
+            _give_way()
+        ready = self._ready(timeout)
+        self._was_quick = perf_counter() < too_slow
+        return ready
+
+
+class AwakeClock:
+    """Read it every `tick` seconds. A longer gap means that the job was suspended, or that its
+    reader had other work, and counts as two ticks."""
+
+    def __init__(self, timeout: float) -> None:
+        self.tick = min(0.1, timeout / 8)
+        self._read_at = perf_counter()
+        self._seconds = 0.0
+
+    def read(self) -> float:
+        now = perf_counter()
+        self._seconds += min(now - self._read_at, 2 * self.tick)
+        self._read_at = now
+        return self._seconds
