@@ -9,6 +9,7 @@ from dataclasses import fields
 
 from threadpoolctl import threadpool_limits
 
+from outpace.allocator import keeping_freed_memory
 from outpace.config.schema import Config
 from outpace.learners.contract import Learner
 from outpace.learners.ppo import PPO, Backend, PPOConfig
@@ -85,7 +86,8 @@ def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[Cores]:
         torch.use_deterministic_algorithms(deterministic or was_strict)
         torch.backends.cudnn.benchmark = not deterministic
     try:
-        yield Cores(min(threads, cores), min(threads, shares.learning))
+        with keeping_freed_memory():
+            yield Cores(min(threads, cores), min(threads, shares.learning))
     finally:
         torch.set_num_threads(threads)
         if plan.device != "cpu":

@@ -44,6 +44,10 @@ class Inbox:
 
     def feed(self, data: bytes) -> list[Message]:
         held, messages = self._bytes, []
+        if not held and len(data) >= _HEADER.size:  # Nearly always it is one whole message.
+            kind, length = _HEADER.unpack_from(data)
+            if len(data) == _HEADER.size + length:
+                return [(kind, data[_HEADER.size :])]
         held += data
         while len(held) >= _HEADER.size:
             kind, length = _HEADER.unpack_from(held)

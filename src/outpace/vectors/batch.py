@@ -17,14 +17,17 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from outpace.config import files
 from outpace.config.schema import parse
 from outpace.machine import usable_cores
-from outpace.vectors.layout import Layout, mapped_tree
-from outpace.vectors.worker import Note
+from outpace.vectors.bells import READ_IT
+from outpace.vectors.layout import Copier, Layout, mapped_tree
+from outpace.vectors.worker import NOTHING_TO_SAY, Note
 from outpace.workers import faults, shipping
 from outpace.workers.site import Site, count_workers, share_out, threads_each
 from outpace_worker import wire
 from outpace_worker.errors import Fault, OutpaceError, UsageError, WorkerTraceback
 from outpace_worker.source import is_instance
-from outpace_worker.waiting import AwakeClock
+from outpace_worker.waiting import AwakeClock, Waiter
+
+_SHARED_DTYPES = {np.dtype(code): code.encode() for code in "?bBhHiIlLqQefd"}
 
 
 class Batch:
@@ -46,52 +49,54 @@ class Batch:
         self._shares = share_out(self.count, workers)
         self._timeout = math.inf  # Until the envs are made.
         self._clock = AwakeClock(given["step_timeout"] or math.inf)
+        self._is_closed = False
         self._owing: set[int] = set()
+        self._request = 0
+        self._unread = [0] * workers  # Empty replies that a bell has stood for.
+        self._answers: dict[int, wire.Message] = {}
+        self._waiter = Waiter(self._listen)
         self._site = Site("outpace.vectors.worker:serve", None, threads_each(workers, cores))
         self._finalizer = weakref.finalize(self, self._site.close)
         try:
             self._processes = [self._site.start(worker) for worker in range(workers)]
             for worker, share in enumerate(self._shares):
                 recipes = {index: (packed[id(targets[index])], args) for index in share}
-                self._send(worker, wire.OPEN, pickle.dumps(recipes))
+                self._processes[worker].send(wire.OPEN, pickle.dumps(recipes))
+                self._owing.add(worker)
             facts = self.wait()
             self.observation_space, self.action_space, self.metadata, self.render_mode = facts[0]
             _require_alike(facts)
-            build = partial(Layout, self.observation_space, self.action_space, self.count)
+            build = partial(Layout, self.observation_space, self.action_space, self.count, workers)
             self.layout = self._site.memory.lay_out(build)
         except BaseException:
             self.close()
             raise
         self._timeout = given["step_timeout"] or math.inf
+        self._copiers = mapped_tree(Copier, self.layout.observations)
         self._loose: list[Any] = [None] * self.count  # Observations that have no fixed size.
         # The caller sleeps while the workers step, so it needs no core of its own.
-        self._site.waiter.may_spin = workers < cores
-        start = pickle.dumps((self._site.memory.handle, self.count, mode, workers <= cores))
-        for process in self._processes:
-            process.send(wire.START, start)
+        self._waiter.may_spin = workers < cores
+        for worker, process in enumerate(self._processes):
+            start = self._site.memory.handle, self.count, workers, worker, mode, workers <= cores
+            process.send(wire.START, pickle.dumps(start))
 
     def start_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
         """`split` gives each env's action, for a batch that is not one plain array."""
         self._settle()
         is_plain = type(actions) is np.ndarray and actions.shape == self.layout.action_shape
-        if is_plain and actions.dtype.kind in "biuf" and actions.itemsize <= 8:
-            dtype = actions.dtype.str.encode()
-            self.layout.actions(dtype)[...] = actions
-            for worker in range(len(self._shares)):
-                self._send(worker, wire.STEP, dtype)
+        if is_plain and (code := _SHARED_DTYPES.get(actions.dtype)):
+            self.layout.actions(code[0])[...] = actions
+            self._ask(wire.STEP, [code] * len(self._shares), hint=code[0])
             return
         each = list(split(actions))
         if len(each) != self.count:
             raise UsageError(f"step() got {len(each)} actions for {self.count} envs.")
-        for worker, share in enumerate(self._shares):
-            self._send(worker, wire.STEP, pickle.dumps(each[share.start : share.stop]))
+        self._ask(wire.STEP, [pickle.dumps(each[s.start : s.stop]) for s in self._shares])
 
     def start_reset(self, requests: dict[int, dict[str, Any]]) -> None:
         """The keywords of `reset`, for each env that is to be reset."""
         self._settle()
-        packed = shipping.pack(requests, "the options")
-        for worker in range(len(self._shares)):
-            self._send(worker, wire.RESET, packed)
+        self._ask(wire.RESET, [shipping.pack(requests, "the options")] * len(self._shares))
 
     def finish(self, copy: bool) -> tuple[Any, list[Note]]:
         """The observations after a step or a reset, and what else there is to say."""
@@ -99,7 +104,7 @@ class Batch:
             raise UsageError("There is no step or reset to wait for. Start one first.")
         notes, observations = self.wait(), self.layout.observations
         if observations is not None:
-            return mapped_tree(np.ndarray.copy if copy else np.ndarray.view, observations), notes
+            return mapped_tree(Copier.__call__, self._copiers) if copy else observations, notes
         for note in notes:
             self._loose[note.env] = note.observation
         space = self.observation_space
@@ -114,45 +119,68 @@ class Batch:
         everyone = range(self.count)
         asked = [(place, everyone[index], value) for place, (index, value) in enumerate(values)]
         shares = [[item for item in asked if item[1] in share] for share in self._shares]
-        packed = [shipping.pack((function, own), "the call's arguments") for own in shares]
-        for worker, payload in enumerate(packed):
-            self._send(worker, wire.CALL, payload)
+        self._ask(wire.CALL, [shipping.pack((function, s), "the call's arguments") for s in shares])
         return [result for _, result in sorted(self.wait(), key=lambda pair: pair[0])]
 
     def wait(self) -> list[Any]:
         """Every worker's answers, in order. An env's exception is raised here as itself."""
-        answers: dict[int, wire.Message] = {}
+        for worker, unread in enumerate(self._unread):
+            if unread:  # Now, while the worker is busy.
+                self._hear(worker)
         began = self._clock.read()
         while self._owing:
-            senders = self._site.wait(self._clock.tick)
-            for worker in senders:
-                messages = self._processes[worker].receive()
-                if messages is None:
-                    self._fail(worker, None)
-                if messages:
-                    answers[worker] = messages[0]
-                    self._owing.remove(worker)
-            if not senders:
+            if not self._waiter.wait(self._clock.tick):
                 self._check_on_workers(self._clock.read() - began)
+        answers, self._answers = self._answers, {}
         results = []
-        for _, (kind, payload) in sorted(answers.items()):
+        for _, (kind, payload) in sorted(answers.items()) if answers else ():
             if kind == wire.FAULT:
                 error, stack = pickle.loads(payload)
                 raise error from WorkerTraceback(stack)
-            if payload:
-                results += pickle.loads(payload)
+            results += pickle.loads(payload)
         return results
 
     def close(self) -> None:
+        self._is_closed = True
         self._owing.clear()
         self._finalizer()
 
-    def _send(self, worker: int, kind: int, payload: bytes) -> None:
-        self._owing.add(worker)
-        self._processes[worker].send(kind, payload)
+    def _ask(self, kind: int, payloads: list[bytes], hint: int = READ_IT) -> None:
+        self._request += 1
+        for worker, payload in enumerate(payloads):
+            self._owing.add(worker)
+            self.layout.requests.ring(worker, self._request, hint)
+            self._processes[worker].send(kind, payload)
+
+    def _listen(self, timeout: float | None) -> bool:
+        """Take in the replies that have come, and say whether there were any."""
+        if not timeout:
+            for worker in self._owing:
+                hint = self.layout.replies.hint(worker, self._request)
+                if hint == NOTHING_TO_SAY:
+                    self._owing.remove(worker)
+                    self._unread[worker] += 1
+                    return True
+                if hint:
+                    return self._hear(worker)
+            return False
+        return sum(map(self._hear, self._site.wait(timeout))) > 0
+
+    def _hear(self, worker: int) -> bool:
+        messages = self._processes[worker].receive()
+        if messages is None:
+            self._fail(worker, None)
+        for message in messages:
+            if self._unread[worker]:
+                self._unread[worker] -= 1
+                continue
+            self._owing.remove(worker)
+            if message[1]:
+                self._answers[worker] = message
+        return bool(messages)
 
     def _settle(self) -> None:
-        if not self._finalizer.alive:
+        if self._is_closed:
             raise OutpaceError("This vector env is closed. Make a new one.")
         if self._owing:  # Ctrl-C broke into the last wait.
             self.wait()

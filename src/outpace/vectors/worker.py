@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from outpace.vectors.bells import READ_IT
 from outpace.vectors.layout import Layout, leaves
 from outpace_worker import wire
 from outpace_worker.errors import UsageError, users_traceback
@@ -20,8 +21,9 @@ from outpace_worker.host import unpack
 from outpace_worker.link import Link
 from outpace_worker.memory import mapped
 from outpace_worker.source import EnvSource
+from outpace_worker.waiting import Waiter
 
-PICKLED = b"\x80"  # How a pickle begins, and no dtype's name.
+NOTHING_TO_SAY = 2  # The hint for an empty reply.
 
 
 class Note(NamedTuple):
@@ -53,15 +55,36 @@ def serve(link: Link) -> None:
 
     with contextlib.ExitStack() as stack:
         stack.callback(close)
-        _answer(link, make, link.next()[1])
-        handle, count, mode, link.waiter.may_spin = link.expect(wire.START)
+        link.send(*_attempt(link, make, link.next()[1]))
+        handle, count, workers, worker, mode, may_spin = link.expect(wire.START)
         first = next(iter(envs.values()))
-        layout = mapped(handle, partial(Layout, first.observation_space, first.action_space, count))
-        group = _Group(envs, layout, mode)
-        jobs = {wire.STEP: group.step, wire.RESET: group.reset, wire.CALL: group.apply}
-        while True:
-            kind, payload = link.next()
-            _answer(link, jobs[kind], payload)
+        build = partial(Layout, first.observation_space, first.action_space, count, workers)
+        layout = mapped(handle, build)
+        _answer_requests(link, layout, worker, _Group(envs, layout, mode), may_spin)
+
+
+def _answer_requests(
+    link: Link, layout: Layout, worker: int, group: _Group, may_spin: bool
+) -> None:
+    jobs = {wire.STEP: group.step, wire.RESET: group.reset, wire.CALL: group.apply}
+    request = 0
+
+    def hear(timeout: float | None) -> tuple[int, bytes, bool] | None:
+        hint = layout.requests.hint(worker, request) if timeout == 0 else READ_IT
+        if hint == READ_IT:
+            return *link.next(), False
+        return (wire.STEP, bytes([hint]), True) if hint else None
+
+    waiter = Waiter(hear)
+    waiter.may_spin = may_spin
+    while True:
+        request += 1
+        kind, payload, is_unread = waiter.wait(None)
+        kind, reply = _attempt(link, jobs[kind], payload)
+        layout.replies.ring(worker, request, READ_IT if reply else NOTHING_TO_SAY)
+        link.send(kind, reply)
+        if is_unread:
+            link.next()
 
 
 def _make(target: Any, args: dict[str, Any], index: int) -> Any:
@@ -80,7 +103,7 @@ def _make(target: Any, args: dict[str, Any], index: int) -> Any:
     return env
 
 
-def _answer(link: Link, job: Callable[[bytes], list[Any]], payload: bytes) -> None:
+def _attempt(link: Link, job: Callable[[bytes], list[Any]], payload: bytes) -> wire.Message:
     try:
         result = job(payload)
         kind, reply = wire.REPORT, link.pack(result) if result else b""
@@ -91,7 +114,7 @@ def _answer(link: Link, job: Callable[[bytes], list[Any]], payload: bytes) -> No
             pickle.loads(reply)
         except Exception:  # An exception with arguments of its own may not survive the journey.
             reply = link.pack((RuntimeError(f"{type(error).__name__}: {error}"), stack))
-    link.send(kind, reply)
+    return kind, reply
 
 
 class _Group:
@@ -114,10 +137,10 @@ class _Group:
 
     def step(self, payload: bytes) -> list[Note]:
         layout, have_ended, needs_notes = self._layout, self._have_ended, not self._is_fixed
-        if payload.startswith(PICKLED):
+        if len(payload) > 1:
             actions = pickle.loads(payload)
         else:
-            actions = layout.actions(payload)[self._own].copy()  # Envs keep and change them.
+            actions = layout.actions(payload[0])[self._own].copy()  # Envs keep and change them.
         rewards, notes = layout.rewards.data, []
         layout.terminated[self._own] = layout.truncated[self._own] = False
         for place, (index, env, write) in enumerate(self._lanes):

@@ -1,0 +1,37 @@
+"""Keep glibc from handing freed tensors back to the system between minibatches.
+
+Each would have to be faulted in and zeroed again, which can take a quarter of a CNN's update.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # From malloc.h.
+_MEGABYTE = 1 << 20
+_KEEPING = {_TRIM_THRESHOLD: 1024 * _MEGABYTE, _TOP_PAD: 64 * _MEGABYTE}
+# What glibc arrives at by itself in a process that has freed a large array.
+_USUAL = {
+    _TRIM_THRESHOLD: 64 * _MEGABYTE,
+    _TOP_PAD: _MEGABYTE // 8,
+    _MMAP_THRESHOLD: 32 * _MEGABYTE,
+}
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting, value in (_USUAL | _KEEPING).items():
+        libc.mallopt(setting, value)
+    try:
+        yield
+    finally:
+        for setting, value in _USUAL.items():
+            libc.mallopt(setting, value)
+        libc.malloc_trim(0)
