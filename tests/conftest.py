@@ -1,5 +1,6 @@
 import itertools
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -28,3 +29,14 @@ def train(tmp_path):
         return outpace.train(env, **defaults | settings)
 
     return train
+
+
+@pytest.fixture(params=["native", "portable"])
+def transport(request, monkeypatch):
+    """Descriptors and nameless memory, or the TCP and named files that Windows gets."""
+    if request.param == "portable":
+        os.mkdir("temporary")
+        monkeypatch.setenv("OUTPACE_PORTABLE", "1")
+        monkeypatch.setenv("TMPDIR", os.path.abspath("temporary"))
+        monkeypatch.setattr(tempfile, "tempdir", None)
+    return request.param

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from outpace.collect import Collector, rows_needed
 from outpace.learners.ppo import PPOConfig
@@ -15,10 +17,14 @@ from outpace.policies.compiled import CompiledPolicy
 from outpace.policies.contract import Network, Snapshot
 from outpace.pool import InlinePool
 from outpace.run.folder import RunFolder
+from outpace.workers.crew import Crew
+from outpace.workers.family import is_alive
+from outpace_worker.host import Recipe
 from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.source import EnvSource
 
 ENVS = str(Path(__file__).with_name("envs.py"))
+SIMS = str(Path(__file__).with_name("sims.py"))
 PPO_SETTINGS = PPOConfig(
     learning_rate=1e-3,
     gamma=0.9,
@@ -37,6 +43,19 @@ PPO_SETTINGS = PPOConfig(
 def open_pool(env, copies=1, *, native=False, args=None, **preprocessing):
     launcher = Launcher(EnvSource(env, args or {}), Preprocessing(**preprocessing), seed=0)
     return InlinePool(launcher.start(copies, native))
+
+
+@contextlib.contextmanager
+def open_crew(env, copies, workers, args=None, **preprocessing):
+    recipe = Recipe(env, args or {}, preprocessing, seed=0)
+    with contextlib.closing(Crew(recipe, None, threads=1, step_timeout=None)) as crew:
+        crew.hire(copies, workers)
+        yield crew
+
+
+def living(pids):
+    processes = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+    return [process.pid for process in processes if is_alive(process)]
 
 
 def random_snapshot(network, seed=0, spread=0.3):

@@ -166,3 +166,24 @@ def test_samples_follow_the_distribution_that_their_log_probabilities_claim():
         assert np.bincount(picks.astype(int)) / count == pytest.approx(chances, abs=0.015)
         log_prob += np.log(chances[picks.astype(int)])
     assert rollout.table["log_prob"][:count] == pytest.approx(log_prob, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [1, "cpu", pytest.param("cuda:0", marks=needs_gpu)])
+def test_a_step_from_an_older_policy_counts_by_its_capped_importance_ratio(case, kind):
+    network, snapshot, rollout = case
+    present, weights = rollout["log_prob"].copy(), rollout["weight"].copy()
+    ratios = np.random.default_rng(1).uniform(0.3, 4, rollout.size)
+    lags = np.arange(rollout.size) % 7
+
+    def update(version, log_prob, weight):
+        rollout["version"][:], rollout["log_prob"][:] = version, log_prob
+        rollout["weight"][:] = weight
+        learner = learner_for(kind, network, snapshot, gae_lambda=0.0)
+        return learn(learner, rollout), learner.state()
+
+    ratios[lags == 0] = 1
+    metrics, lagging = update(snapshot.version - lags, present - np.log(ratios), weights)
+    _, expected = update(snapshot.version, present, weights * np.minimum(ratios, 2) * (lags <= 4))
+    assert_close(lagging, expected, 2e-3)
+    assert metrics["policy_lag"] == pytest.approx(lags[rollout.steps()].mean())
+    assert metrics["stale_steps"] == (lags[rollout.steps()] > 4).sum()

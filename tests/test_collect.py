@@ -1,5 +1,8 @@
 """Nothing is dropped, doubled or shifted, whatever steps the envs."""
 
+import contextlib
+import itertools
+import math
 from collections import defaultdict
 from functools import partial
 
@@ -9,12 +12,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import TransformObservation
 
 from envs import Counter, Endless
-from helpers import collector_for, open_pool, random_snapshot
+from helpers import collector_for, open_crew, open_pool, random_snapshot
+from outpace.actors.actor import Order
+from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, rows_needed
 from outpace.policies.contract import Network, Snapshot
 from outpace.pool import InlinePool
+from outpace.workers.pool import WorkerPool
 
-COPY, EPISODE, STEP, LAST_ACTION = range(4)
+COPY, EPISODE, STEP, LAST_ACTION, PENDING = range(5)
 
 
 class RaggedPool(InlinePool):
@@ -49,30 +55,59 @@ def single_pool(length=None, **preprocessing):
     return open_pool(Counter, 3, args={"length": length}, **preprocessing)
 
 
+def gatherer_for(crew):
+    network = Network(crew.spec, (8,))
+    order = Order(range(0), network, "compiled", random_snapshot(network), 100, False, None)
+    gatherer = Gatherer(crew, order, capacity=2000, overlap=True, most_steps=math.inf)
+    gatherer.reset(seed=0)
+    gatherer.load(order.snapshot)
+    return gatherer
+
+
 POOLS = {
     "single": single_pool,
     "ragged": lambda **options: RaggedPool(single_pool(**options)._envs),
     **{mode.name: partial(vector_pool, SyncVectorEnv, mode) for mode in AutoresetMode},
 }
-any_pool = pytest.mark.parametrize("make_pool", POOLS.values(), ids=POOLS)
+IN_WORKERS = {
+    "workers": lambda crew: collector_for(WorkerPool(crew, lock_step=False), overlap=True),
+    "threads": lambda crew: collector_for(WorkerPool(crew, lock_step=False, threaded=True)),
+    "lock-step": lambda crew: collector_for(WorkerPool(crew, lock_step=True)),
+    "actors": gatherer_for,
+}
 
 
-def transitions(collector, sizes=(7, 1, 20, 13, 50)):
+@pytest.fixture(params=[*POOLS, *IN_WORKERS])
+def make_collector(request):
+    """A collector of three counting envs, wherever they may step."""
+    with contextlib.ExitStack() as stack:
+
+        def make(length=None, **preprocessing):
+            if request.param in POOLS:
+                return collector_for(POOLS[request.param](length=length, **preprocessing))
+            crew = open_crew(Counter, 3, 2, {"length": length}, **preprocessing)
+            return IN_WORKERS[request.param](stack.enter_context(crew))
+
+        yield make
+
+
+def transitions(collector):
     """For each stream: observation, row, action and next observation, over several rollouts."""
     seen = defaultdict(list)
-    for size in sizes:
+    for size in itertools.cycle((7, 1, 20, 13, 50)):
+        if len(seen) == 3 and min(map(len, seen.values())) > 20:
+            return seen
         before, rollout = collector.steps, collector.collect(size)
-        assert size <= len(rollout.steps()) == collector.steps - before < size + 3
+        most = size + (20 if isinstance(collector, Gatherer) else 3)
+        assert size <= len(rollout.steps()) == collector.steps - before < most
         vectors = rollout.observations.vector.copy()
         for row in rollout.steps():
             facts, action = rollout.table[row].copy(), rollout.actions[row, 0] - 1
             seen[facts["stream"]].append((vectors[row], facts, action, vectors[facts["successor"]]))
-    assert len(seen) == 3
-    return seen
+    return None
 
 
-def check_counting(pool):
-    collector = collector_for(pool)
+def check_counting(collector):
     for stream, steps in transitions(collector).items():
         for count, (before, facts, action, after) in enumerate(steps):
             episode, step = divmod(count, 3 + stream)
@@ -89,28 +124,35 @@ def check_counting(pool):
         assert own[:2] == [(total, length, {"success": 1}), (total, length, {"success": 0})]
 
 
-@any_pool
-def test_every_step_is_recorded_once_and_in_its_place(make_pool):
-    check_counting(make_pool())
+def test_every_step_is_recorded_once_and_in_its_place(make_collector):
+    check_counting(make_collector())
 
 
 def test_so_it_is_with_envs_in_subprocesses():
-    check_counting(vector_pool(AsyncVectorEnv, AutoresetMode.SAME_STEP))
+    check_counting(collector_for(vector_pool(AsyncVectorEnv, AutoresetMode.SAME_STEP)))
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VectorWrapper], ids=["plain", "next-step"])
+def test_so_it_is_with_a_vector_env_in_a_worker(wrap, transport):
+    def make():
+        return wrap(SyncVectorEnv([partial(Counter, i) for i in range(3)]))
+
+    with open_crew(make, 3, workers=1) as crew:
+        check_counting(collector_for(WorkerPool(crew, lock_step=False)))
 
 
 def test_a_reused_array_under_same_step_autoreset_is_saved_or_else_warned_of(caplog):
     def make():
         return SyncVectorEnv([partial(Counter, i) for i in range(3)], autoreset_mode="SameStep")
 
-    check_counting(open_pool(make))
+    check_counting(collector_for(open_pool(make)))
     assert not caplog.records
     collector_for(open_pool(VectorWrapper(make()))).collect(100)
     assert ["overwritten" in record.message for record in caplog.records] == [True]
 
 
-@any_pool
-def test_a_repeated_action_sums_its_rewards_and_stops_at_the_end_of_an_episode(make_pool):
-    for stream, steps in transitions(collector_for(make_pool(action_repeat=2))).items():
+def test_a_repeated_action_sums_its_rewards_and_stops_at_the_end_of_an_episode(make_collector):
+    for stream, steps in transitions(make_collector(action_repeat=2)).items():
         for before, facts, action, after in steps:
             assert before[STEP] % 2 == 0
             assert after[STEP] == min(before[STEP] + 2, 3 + stream)
@@ -118,18 +160,16 @@ def test_a_repeated_action_sums_its_rewards_and_stops_at_the_end_of_an_episode(m
             assert facts["reward"] == sum(range(int(before[STEP]) + 1, int(after[STEP]) + 1))
 
 
-@any_pool
-def test_max_episode_steps_truncates_after_that_many_decisions(make_pool):
-    pool = make_pool(length=100, max_episode_steps=3, action_repeat=2)
-    for steps in transitions(collector_for(pool)).values():
+def test_max_episode_steps_truncates_after_that_many_decisions(make_collector):
+    collector = make_collector(length=100, max_episode_steps=3, action_repeat=2)
+    for steps in transitions(collector).values():
         for count, (_, facts, _, after) in enumerate(steps):
             assert after[EPISODE : STEP + 1].tolist() == [count // 3, 2 * (count % 3 + 1)]
             assert (facts["terminated"], facts["truncated"]) == (False, count % 3 == 2)
 
 
-@any_pool
-def test_stacked_frames_reach_across_rollouts_but_not_across_episodes(make_pool):
-    collector = collector_for(make_pool(length=9, frame_stack=4))
+def test_stacked_frames_reach_across_rollouts_but_not_across_episodes(make_collector):
+    collector = make_collector(length=9, frame_stack=4)
     for size in (5, 1, 1, 17, 40, 2):
         rollout = collector.collect(size)
         rows = np.union1d(rollout.steps(), rollout["successor"][rollout.steps()])
@@ -138,6 +178,28 @@ def test_stacked_frames_reach_across_rollouts_but_not_across_episodes(make_pool)
             assert stack[:, STEP].tolist() == [
                 max(stack[-1, STEP] - age, 0) for age in (3, 2, 1, 0)
             ]
+
+
+def test_a_delayed_action_is_observed_at_once_and_takes_effect_a_step_later(make_collector):
+    for steps in transitions(make_collector(action_delay=1)).values():
+        for before, facts, action, after in steps:
+            assert after[STEP] == before[STEP] + 1 == facts["reward"]
+            assert (after[PENDING], after[LAST_ACTION]) == (action, before[PENDING])
+            assert before[PENDING] == 0 or not facts["start"]
+
+
+def test_the_pieces_of_an_actor_join_without_a_seam():
+    with open_crew(Endless, 4, workers=2) as crew:
+        rollout = gatherer_for(crew).collect(400)
+    assert rollout.size - len(rollout.steps()) == len(set(rollout["stream"]))
+
+
+def test_with_overlap_a_rollout_stays_whole_while_the_next_is_collected():
+    collector = collector_for(single_pool(frame_stack=2), overlap=True)
+    first = collector.collect(30)
+    kept = [column.copy() for column in first.used()]
+    collector.collect(30)
+    assert all(map(np.array_equal, kept, first.used()))
 
 
 def test_an_action_in_flight_keeps_the_version_that_chose_it():

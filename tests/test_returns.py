@@ -22,23 +22,18 @@ def test_lambda_one_is_the_discounted_return_and_only_termination_drops_the_boot
     terminated, bootstrap
 ):
     values = np.array([3.0, -7, 2, 8])
-    found = advantages(chain([1, 2, 4], terminated), values, np.ones(4), 0.5, 1.0, math.inf)
+    found = advantages(chain([1, 2, 4], terminated), values, 0.5, 1.0, math.inf)
     assert found[0] == pytest.approx(1 + 0.5 * 2 + 0.25 * 4 + bootstrap - 3)
     assert found[-1] == 0
 
 
 def test_lambda_zero_is_the_one_step_error():
-    found = advantages(chain([1, 2]), np.array([3.0, 4, 10]), np.ones(3), 0.5, 0.0, math.inf)
+    found = advantages(chain([1, 2]), np.array([3.0, 4, 10]), 0.5, 0.0, math.inf)
     assert found.tolist() == [1 + 2 - 3, 2 + 5 - 4, 0]
 
 
-def test_a_trace_scales_what_a_step_passes_back_but_not_its_own_advantage():
-    found = advantages(chain([1, 2, 4]), np.zeros(4), np.array([0.1, 0.5, 0.25, 1]), 1, 1, math.inf)
-    assert found.tolist() == [1 + 0.5 * (2 + 0.25 * 4), 2 + 0.25 * 4, 4, 0]
-
-
 def test_rewards_are_clipped_on_both_sides():
-    assert advantages(chain([9, -9]), np.zeros(3), np.ones(3), 0.0, 0.0, 2.0).tolist() == [2, -2, 0]
+    assert advantages(chain([9, -9]), np.zeros(3), 0.0, 0.0, 2.0).tolist() == [2, -2, 0]
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(0, 1000))
@@ -57,5 +52,4 @@ def test_a_ragged_interleaved_rollout_has_the_advantages_of_its_streams_taken_al
         errors = rewards + gamma * following - values[rows[:-1]]
         for t in range(length):
             expected[rows[t]] = errors[t:] @ (gamma * gae_lambda) ** np.arange(length - t)
-    found = advantages(table, values, np.ones(len(values)), gamma, gae_lambda, math.inf)
-    assert found == pytest.approx(expected)
+    assert advantages(table, values, gamma, gae_lambda, math.inf) == pytest.approx(expected)

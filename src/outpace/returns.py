@@ -10,14 +10,12 @@ from outpace.rollout import NO_ROW
 
 @kernel
 def advantages(
-    table: Array, values: Array, traces: Array, gamma: float, gae_lambda: float, reward_clip: float
+    table: Array, values: Array, gamma: float, gae_lambda: float, reward_clip: float
 ) -> Array:
     """Generalised advantage estimates for the rows that `values` covers.
 
     A row with no successor gets zero, which ends the sum there and leaves its value as the
     bootstrap. So a time limit, a rollout's edge and a lost stream need no case of their own.
-    A row's trace, from 0 to 1, is how much of its advantage passes on to the row before: with
-    truncated importance ratios this is V-trace.
     """
     advantage = np.zeros(len(values), np.float64)
     for row in range(len(values) - 1, -1, -1):
@@ -26,8 +24,6 @@ def advantages(
             continue
         target = min(max(table[row]["reward"], -reward_clip), reward_clip)
         if not table[row]["terminated"]:
-            target += gamma * (
-                values[successor] + gae_lambda * traces[successor] * advantage[successor]
-            )
+            target += gamma * (values[successor] + gae_lambda * advantage[successor])
         advantage[row] = target - values[row]
     return advantage

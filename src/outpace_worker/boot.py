@@ -10,6 +10,8 @@ import socket
 import sys
 from typing import Any
 
+UNFIT = 78  # The exit status of an interpreter that is too old, or has no NumPy.
+
 
 def _connect(channel: str) -> socket.socket:
     if channel.startswith("port:"):
@@ -34,6 +36,8 @@ def _import_own_package(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    if sys.hexversion < 0x03070000 or not importlib.util.find_spec("numpy"):
+        sys.exit(UNFIT)
     _channel, _notes = sys.argv[1:]
     del sys.argv[1:]  # Some envs parse it.
     _connection = _connect(_channel)

@@ -99,9 +99,8 @@ class PPO:
         mean, std = normalizer.return_scale
         values = mean + std * outputs.astype(np.float64)
         reward_clip = config.reward_clip or math.inf
-        traces = np.minimum(importance, 1.0)
         advantage = advantages(
-            rollout.table, values, traces, config.gamma, config.gae_lambda, reward_clip
+            rollout.table, values, config.gamma, config.gae_lambda, reward_clip
         )
         returns = values + advantage
         normalizer = normalizer.seeing_returns(returns, rows)

@@ -17,7 +17,7 @@ from typing import Any
 from outpace.workers import faults, shipping
 from outpace.workers.process import WorkerProcess
 from outpace.workers.site import Site, share_out
-from outpace_worker import wire
+from outpace_worker import boot, wire
 from outpace_worker.errors import Fault
 from outpace_worker.host import Recipe, unpack
 from outpace_worker.seeds import copy_seed
@@ -278,7 +278,10 @@ class Crew:
         """Only now is a fault counted and told: a run that was signalled never gets this far."""
         if worker.burial is None or not worker.burial.done() or perf_counter() < worker.due_at:
             return
-        fault = faults.completed(worker.fault, *worker.burial.result())
+        status, stack = worker.burial.result()
+        if status == boot.UNFIT and not hasattr(self, "spec"):
+            raise faults.unfit(self.site.python)
+        fault = faults.completed(worker.fault, status, stack)
         if not worker.is_spent:
             is_first_start = worker.life == 0 and worker.stage == wire.MAKING
             self._verdicts.judge(fault, worker.streams, worker.faults_in_a_row, is_first_start)

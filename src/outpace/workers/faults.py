@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from outpace.workers.process import fate
-from outpace_worker.errors import OWN_FILES, Fault, printable
+from outpace_worker.errors import OWN_FILES, Fault, UsageError, printable
 
 ALREADY_MADE = "An env that is already made cannot move to a worker. Give a function that makes it."
 
@@ -37,6 +37,13 @@ def completed(fault: Fault | None, status: int, stack: str) -> Fault:
     if fault is None:
         return Fault(Fault.DIED, f"its process {fate(status)}", None, stack)
     return replace(fault, stack=fault.stack or stack)
+
+
+def unfit(python: str) -> UsageError:
+    return UsageError(
+        f"{python} cannot run an env: that takes Python 3.7 or newer, with NumPy. "
+        f"If it is new enough, run: {python} -m pip install numpy"
+    )
 
 
 def located(fault: Fault, streams: range) -> Fault:

@@ -47,7 +47,7 @@ class Site:
     def __init__(self, job: str, python: str | None, threads: int) -> None:
         """`job` is the module:function that each worker runs, with `threads` for its libraries."""
         self.is_foreign = python is not None
-        self._python = python or sys.executable
+        self.python = python or sys.executable
         self._variables = _variables(python, threads)
         setup = {"path": None} if python else shipping.surroundings()
         self._setup = wire.pack_portably(setup | {"job": job})
@@ -64,7 +64,7 @@ class Site:
     def start(self, key: Any) -> WorkerProcess:
         """A new worker, whose messages `wait` announces under `key`."""
         process = WorkerProcess(
-            self._python, self._variables, self._warden, self._scratch, [self.memory.descriptor]
+            self.python, self._variables, self._warden, self._scratch, [self.memory.descriptor]
         )
         self._processes.add(process)
         self._heard.add(process)
