@@ -1,5 +1,6 @@
 """Workers that really raise, crash, hang and get killed, and what is left afterwards."""
 
+import contextlib
 import json
 import os
 import random
@@ -18,7 +19,9 @@ from helpers import SIMS, cli, collector_for, command, latest, living, metrics, 
 from outpace.workers.pool import WorkerPool
 from sims import Leaky, Signed, Sim, events
 
-any_plan = pytest.mark.parametrize("plan", ["central", "actors"])
+any_plan = pytest.mark.parametrize(
+    "plan", ["central", pytest.param("actors", marks=pytest.mark.integration)]
+)
 CAUSES = {
     "raise": "step() raised RuntimeError: the gearbox fell out",
     "reset": "reset() raised RuntimeError: the map will not load",
@@ -38,6 +41,10 @@ def episodes_of(made):
     return [
         e for e in events(what="episode") if (e["pid"], e["index"]) == (made["pid"], made["index"])
     ]
+
+
+def is_a_worker(process):
+    return "boot.py" in "".join(process.as_dict(["cmdline"])["cmdline"] or ())
 
 
 def until(condition):
@@ -73,7 +80,7 @@ def launch():
 def test_a_faulty_worker_is_restarted_while_the_others_go_on(train, plan, fault, capsys):
     run = train(
         Sim, env_arg={"fault": fault, "delay": 0.002}, plan=plan, envs=2, workers=2,
-        step_timeout=2, callback=None, time=7 if fault in ("hang", "freeze") else 5,
+        step_timeout=2, time=7 if fault in ("hang", "freeze") else 5,
     )  # fmt: skip
     said = capsys.readouterr().err
     assert f"Env copy 0: {CAUSES[fault]}" in said
@@ -183,7 +190,7 @@ def test_a_sleep_longer_than_the_timeout_is_no_fault(launch, options):
 def test_nothing_outlives_a_trainer_that_is_killed(launch, transport, is_frozen):
     shared_before = set(Path("/dev/shm").glob("*"))
     trainer, _ = launch("--plan=central", children=True, fault="freeze" if is_frozen else None)
-    time.sleep(2.5)  # For a child with no mark to be noted.
+    wait_for(lambda: events(what="frozen") or not is_frozen)
     everyone = [process.pid for process in trainer.children(recursive=True)]
     assert set(everyone) > set(started())
     os.killpg(trainer.pid, signal.SIGKILL)
@@ -202,6 +209,15 @@ def test_a_crashed_workers_simulators_are_gone_before_its_successor_starts(train
 
     train(make, workers=1, envs=1, callback=until(second_life_has_played))
     assert [found["survivors"] for found in events(what="found")] == [[], []]
+    assert not living(started())
+
+
+def test_where_there_is_no_resource_limit_to_mark_they_are_found_by_having_been_seen(
+    train, monkeypatch
+):
+    monkeypatch.delattr(psutil, "RLIMIT_LOCKS", raising=False)
+    args = {"fault": "segfault", "children": True, "delay": 0.05, "at": 60}
+    assert train(Sim, env_arg=args, workers=1, envs=1, steps=62).restarts == 1
     assert not living(started())
 
 
@@ -237,27 +253,31 @@ def test_a_full_disk_on_the_learners_thread_ends_the_run(train, monkeypatch):
 
 
 @pytest.mark.integration
-@any_plan
+@pytest.mark.parametrize("plan", ["central", "actors"])
 def test_a_run_still_learns_through_a_hundred_random_kills(train, plan):
     Path("ready").mkdir()
     rng, kills, over = random.Random(0), [], threading.Event()
 
     def kill_at_random():
         while len(kills) < 100 and not over.wait(rng.uniform(0, 0.3)):
-            workers = [p for p in psutil.Process().children() if "boot.py" in "".join(p.cmdline())]
-            # Mostly those at work, but now and then one that is still starting.
-            victims = [
-                p for p in workers if Path("ready", str(p.pid)).exists() or rng.random() < 0.02
-            ]
-            if victims := [p for p in victims if p.pid not in kills]:
-                kills.append(rng.choice(victims).pid)
-                os.kill(kills[-1], signal.SIGKILL)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                kill_one()
+
+    def kill_one():
+        workers = [p for p in psutil.Process().children() if is_a_worker(p)]
+        # Mostly those at work, but now and then one that is still starting.
+        victims = [p for p in workers if Path("ready", str(p.pid)).exists() or rng.random() < 0.02]
+        if victims := [p for p in victims if p.pid not in kills]:
+            kills.append(rng.choice(victims).pid)
+            os.kill(kills[-1], signal.SIGKILL)
 
     killer = threading.Thread(target=kill_at_random)
     killer.start()
     try:
         done = until(lambda update: update.metrics["restarts"] >= 100)
-        run = train(Signed, env_arg={"folder": "ready"}, plan=plan, workers=4, callback=done)
+        run = train(
+            Signed, env_arg={"folder": "ready"}, plan=plan, workers=4, callback=done, time=200
+        )
     finally:
         over.set()
         killer.join()

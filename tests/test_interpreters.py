@@ -39,10 +39,10 @@ def version_of(python):
 
 def test_it_trains_resumes_and_evaluates_there(python):
     options = "--envs=4", "--workers=2", "--set=image_size=16", "--env-arg=pay=2", "--seed=0"
-    trained = cli("train", SIM, "--python", python, "--steps=1000", "--out=run", *options)
+    trained = cli("train", SIM, "--python", python, "--steps=300", "--out=run", *options)
     assert trained.returncode == 0, trained.stderr
-    resumed = json.loads(cli("resume", "run", "--steps=2500", "--json").stdout)
-    assert (resumed["steps"], resumed["info"]["python"]) == (2500, version_of(python))
+    resumed = json.loads(cli("resume", "run", "--steps=1500", "--json").stdout)
+    assert (resumed["steps"], resumed["info"]["python"]) == (1500, version_of(python))
     result = json.loads(cli("eval", "run", "--json").stdout)
     assert (result["mean_return"], result["rows"][0]["info"]["python"]) == (2, version_of(python))
 

@@ -59,7 +59,7 @@ class Talkative(gymnasium.Env):
         return self.gain + a + b
 
 
-PICTURE = Dict(picture=Box(0, 255, (256, 256, 3), np.uint8), gear=Discrete(3))
+PICTURE = Dict(picture=Box(0, 255, (128, 128, 3), np.uint8), gear=Discrete(3))
 MAKERS = {
     "cartpole": partial(gymnasium.make, "CartPole-v1", max_episode_steps=15),
     "nested": partial(Talkative, Anything().observation_space, Anything().action_space),

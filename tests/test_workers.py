@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -36,7 +37,8 @@ any_plan = pytest.mark.parametrize("plan", ["central", "actors"])
 def test_it_learns_while_it_collects_and_logs_a_bounded_lag(train, plan, transport):
     run = train("CartPole-v1", plan=plan, workers=2, steps=30_000)
     assert run.mean_return > 120
-    assert (run.steps, run.restarts) == (30_000, 0) or (plan == "actors" and run.steps < 30_008)
+    assert 30_000 <= run.steps < 30_008
+    assert run.restarts == 0
     assert (run.plan["kind"], run.plan["workers"], run.plan["overlap"]) == (plan, 2, True)
     assert 0.05 < np.mean([float(row["policy_lag"]) for row in metrics(run)]) < 3
     assert sum(run.shares.values()) == pytest.approx(1, abs=0.02)
@@ -70,11 +72,9 @@ def test_deterministic_weights_do_not_depend_on_the_number_of_workers(train, ove
 
 
 def test_deterministic_workers_give_the_weights_of_an_inline_run(train):
-    inline, central = (
-        latest(train(Anything, plan=plan, envs=3, deterministic=True, steps=900)).snapshot.weights
-        for plan in ("inline", "central")
-    )
-    assert same_arrays(inline, central)
+    settings = {"envs": 3, "deterministic": True, "native_vector": False, "steps": 900}
+    runs = [train("CartPole-v1", plan=plan, **settings) for plan in ("inline", "central")]
+    assert same_arrays(*(latest(run).snapshot.weights for run in runs))
 
 
 def test_deterministic_actors_repeat(train):
@@ -275,6 +275,7 @@ def test_no_room_for_shared_memory_is_a_message_with_the_size(train, monkeypatch
     def full(descriptor, data):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    tempfile.gettempdir()  # It writes too.
     monkeypatch.setattr(os, "write", full)
     with pytest.raises(outpace.UsageError, match="need 16 MB of shared memory: No space left"):
         outpace.vector(lambda: Anything(Box(0, 1, (2000, 1000))), 2)

@@ -52,6 +52,7 @@ class Fault:
     problem: str
     copy: int | None = None
     stack: str = ""
+    among: str = ""  # The copies that it may have been, when `copy` is not known.
 
     @classmethod
     def of(cls, error: Exception) -> Fault:
@@ -64,7 +65,10 @@ class Fault:
 
     def error(self, advice: str = "") -> OutpaceError:
         problem = f"{self.problem.rstrip('.')}. {advice}" if advice else self.problem
-        error = UsageError(problem) if self.kind == self.USAGE else EnvError(problem, self.copy)
+        if self.kind == self.USAGE:
+            return UsageError(problem)
+        error = EnvError(problem, self.copy)
+        error.when = f" ({self.among})" if self.among else ""
         error.__cause__ = WorkerTraceback(self.stack) if self.stack else None
         return error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from dataclasses import dataclass, fields, replace
 from typing import Any, Callable, Mapping, Union
@@ -167,8 +168,10 @@ class Launcher:
                 "Make a new env in each call, or use --envs 1."
             )
         spaces = (env.observation_space, env.action_space)
-        if spaces != (self._first.observation_space, self._first.action_space):
-            self.spec.require_alike(self._read_spec(env), index)
+        with contextlib.suppress(ValueError):  # Home-made spaces may not know how to compare.
+            if spaces == (self._first.observation_space, self._first.action_space):
+                return
+        self.spec.require_alike(self._read_spec(env), index)
 
 
 def _is_a_plain_loop(env: Any) -> bool:

@@ -99,9 +99,7 @@ class PPO:
         mean, std = normalizer.return_scale
         values = mean + std * outputs.astype(np.float64)
         reward_clip = config.reward_clip or math.inf
-        advantage = advantages(
-            rollout.table, values, config.gamma, config.gae_lambda, reward_clip
-        )
+        advantage = advantages(rollout.table, values, config.gamma, config.gae_lambda, reward_clip)
         returns = values + advantage
         normalizer = normalizer.seeing_returns(returns, rows)
         mean, std = normalizer.return_scale

@@ -1,7 +1,8 @@
 """Find and end all that a worker started, whatever session it moved to and whoever adopted it.
 
-Two nets catch them. Each inherits a mark in its environment; and in case it drops that, the
-worker's descendants are noted from time to time.
+Each inherits a mark: in its environment, and on Linux in a resource limit that no kernel has used
+since 2.4, which survives a new environment. Elsewhere, noting the worker's descendants from time
+to time makes up for that.
 """
 
 from __future__ import annotations
@@ -10,20 +11,20 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 import psutil
 
 _STEP_SECONDS = 1.0  # For a worker to finish the step that it is in.
-_CLOSE_SECONDS = 8.0  # For its envs to close.
 _EXIT_SECONDS = 1.0  # For a simulator to act on SIGTERM.
 _POLL_SECONDS = 0.005
+_VARIABLE = "OUTPACE_MARK_"
 
 
 @dataclass(eq=False)
 class Family:
-    mark: str  # The name of an environment variable.
+    mark: int
     worker: psutil.Process
     noted: frozenset[psutil.Process] = field(default_factory=frozenset)
 
@@ -33,6 +34,15 @@ class Family:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
+
+
+def marking_variable(mark: int) -> dict[str, str]:
+    return {f"{_VARIABLE}{mark}": "1"}
+
+
+def mark_limit(process: psutil.Process, mark: int) -> None:
+    with contextlib.suppress(AttributeError, psutil.Error, OSError, ValueError):
+        process.rlimit(psutil.RLIMIT_LOCKS, (mark, process.rlimit(psutil.RLIMIT_LOCKS)[1]))
 
 
 def note_descendants(families: Iterable[Family]) -> None:
@@ -53,22 +63,21 @@ def note_descendants(families: Iterable[Family]) -> None:
         family.noted = frozenset(found - {family.worker})
 
 
-def end(families: list[Family], marks: str | None = None, patiently: bool = True) -> None:
-    """Give workers whose socket has closed the time to close their envs, then end what is left.
+def end(families: list[Family], marks: Container[int], close_seconds: float) -> None:
+    """End these workers, whose sockets have closed, and all that carries one of the marks.
 
-    With `marks`, also whatever carries a mark that begins so.
+    They get `close_seconds` to close their envs first.
     """
     workers = [family.worker for family in families]
     note_descendants(families)
-    if patiently and not _gone(workers, _STEP_SECONDS):
+    if close_seconds and not _gone(workers, _STEP_SECONDS):
         if os.name == "posix":  # On Windows it would be no gentler than what follows.
             _to_each(workers, psutil.Process.terminate)
-        _gone(workers, _CLOSE_SECONDS)
+        _gone(workers, close_seconds)
     _to_each(workers, psutil.Process.kill)
-    prefixes = (marks,) if marks else tuple(family.mark for family in families)
     left = {process for family in families for process in family.noted}
     for stop in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
-        left = set(filter(is_alive, left)) | _marked(prefixes)
+        left = set(filter(is_alive, left)) | _marked(marks)
         if not left:
             break
         _to_each(left, stop)
@@ -82,14 +91,24 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _marked(prefixes: tuple[str, ...]) -> set[psutil.Process]:
+def _marked(marks: Container[int]) -> set[psutil.Process]:
     found = set()
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            if any(name.startswith(prefixes) for name in process.environ()):
+            if is_alive(process) and any(mark in marks for mark in _marks_of(process)):
                 found.add(process)
     return found
+
+
+def _marks_of(process: psutil.Process) -> list[int]:
+    marks = []
+    with contextlib.suppress(AttributeError, psutil.Error, OSError):
+        marks.append(process.rlimit(psutil.RLIMIT_LOCKS)[0])
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
+        names = (name for name in process.environ() if name.startswith(_VARIABLE))
+        marks += [int(name.removeprefix(_VARIABLE)) for name in names]
+    return marks
 
 
 def _to_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], None]) -> None:

@@ -47,8 +47,13 @@ def unfit(python: str) -> UsageError:
 
 
 def located(fault: Fault, streams: range) -> Fault:
-    is_known = fault.copy is not None or len(streams) > 1
-    return fault if is_known else replace(fault, copy=streams.start)
+    if len(streams) == 1:
+        return replace(fault, copy=streams.start)
+    return (
+        replace(fault, among=f"copies {streams.start} to {streams[-1]}")
+        if fault.copy is None
+        else fault
+    )
 
 
 class Verdicts:
@@ -63,8 +68,7 @@ class Verdicts:
             raise fault.error()
         if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
             raise fault.error(f"It failed at once {in_a_row} times in a row, so the run ends.")
-        copies = f"copies {streams.start} to {streams[-1]}" if len(streams) > 1 else "it"
-        message = printable(f"{str(fault.error()).rstrip('.')}. Restarting {copies}.")
+        message = printable(f"{str(fault.error()).rstrip('.')}. Restarting its worker.")
         # Without the numbers, which tell threads and steps apart but not causes.
         cause = hash(re.sub(r"0x\w+|(?<!line )\b\d+", "", fault.stack))
         if fault.stack and cause not in self._shown:

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
+from outpace.workers.family import marking_variable
 from outpace.workers.shared import SharedFile
 from outpace.workers.warden import DETACHED, Warden
 from outpace_worker import boot, wire
@@ -38,7 +39,7 @@ class WorkerProcess:
                 self._process = subprocess.Popen(
                     [python, boot.__file__, channel, str(self._notes.handle)],
                     stdin=subprocess.DEVNULL,
-                    env=variables | more | {mark: "1"},
+                    env=variables | more | marking_variable(mark),
                     pass_fds=descriptors,
                     **DETACHED,
                 )

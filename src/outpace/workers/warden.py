@@ -19,6 +19,9 @@ from outpace.workers import family
 from outpace.workers.family import Family
 
 _LOOK_SECONDS = 2.0
+_CLOSE_SECONDS = 8.0  # For envs to close.
+_ORPHANS_CLOSE_SECONDS = 3.0  # Whoever kills a trainer is in a hurry.
+_MARKS = 1 << 24  # Each warden has this many, from a random place among 62 bits.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from outpace.workers.warden import stand_by; stand_by(*sys.argv[2:])"
@@ -35,7 +38,7 @@ class Warden:
     """The trainer's side. A thread keeps the families up to date, here and in the process."""
 
     def __init__(self, scratch: str | None) -> None:
-        self._marks = f"OUTPACE_{secrets.token_hex(8).upper()}_"
+        self._first_mark = (1 << 62) + secrets.randbits(37) * _MARKS
         self._scratch = scratch or ""
         self._families: set[Family] = set()
         self._made = 0
@@ -44,18 +47,19 @@ class Warden:
         self._closing = threading.Event()
         threading.Thread(target=self._keep_looking, name="outpace-warden", daemon=True).start()
 
-    def new_mark(self) -> str:
+    def new_mark(self) -> int:
         self._made += 1
-        return f"{self._marks}{self._made}_"
+        return self._first_mark + self._made
 
-    def watch(self, mark: str, pid: int) -> Family:
+    def watch(self, mark: int, pid: int) -> Family:
         watched = Family(mark, psutil.Process(pid))
+        family.mark_limit(watched.worker, mark)
         self._families.add(watched)
         self._tell()
         return watched
 
     def end(self, families: list[Family], patiently: bool = True) -> None:
-        family.end(families, patiently=patiently)
+        family.end(families, {f.mark for f in families}, _CLOSE_SECONDS if patiently else 0)
         self._families.difference_update(families)
 
     def close(self) -> None:
@@ -72,8 +76,9 @@ class Warden:
 
     def _start(self) -> subprocess.Popen[bytes]:
         path = json.dumps([str(entry) for entry in sys.path])
+        args = path, str(os.getpid()), str(self._first_mark), self._scratch
         return subprocess.Popen(
-            [sys.executable, "-c", _START, path, str(os.getpid()), self._marks, self._scratch],
+            [sys.executable, "-c", _START, *args],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -101,7 +106,7 @@ class Warden:
         self._process.stdin.close()
 
 
-def stand_by(trainer_pid: str, marks: str, scratch: str) -> None:
+def stand_by(trainer_pid: str, first_mark: str, scratch: str) -> None:
     """The process. Each line of its input lists the families, the worker first in each."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # Meant for the whole job.
         if hasattr(signal, name):
@@ -113,7 +118,7 @@ def stand_by(trainer_pid: str, marks: str, scratch: str) -> None:
             for line in lines:
                 with contextlib.suppress(ValueError):  # The last may be torn.
                     found = [_processes(pids) for pids in json.loads(line)]
-                    families[:] = [Family(marks, f[0], frozenset(f[1:])) for f in found if f]
+                    families[:] = [Family(0, f[0], frozenset(f[1:])) for f in found if f]
 
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
@@ -122,7 +127,8 @@ def stand_by(trainer_pid: str, marks: str, scratch: str) -> None:
     while reader.is_alive() and any(map(family.is_alive, trainer)):
         reader.join(1.0)
     reader.join(0.1)
-    family.end(list(families), marks)
+    marks = range(int(first_mark), int(first_mark) + _MARKS)
+    family.end(list(families), marks, _ORPHANS_CLOSE_SECONDS)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # The reader may still hold the input's lock.
