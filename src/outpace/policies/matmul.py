@@ -21,6 +21,8 @@ from outpace.jit import Array, helper
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # A tile takes half of the vector registers. The rest hold its operands.
 _ROWS, _COLUMNS = 4, 64 if "+avx512f" in _FEATURES else 16
+# Rows of `right` at a time. More of a narrow strip would evict each other from the first cache.
+_DEPTH = 32 if _COLUMNS == 16 else 1024
 LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
 
 
@@ -45,13 +47,15 @@ def add_product(
 
     All three are C-contiguous float32, and `right`'s width is tiled.
     """
-    (rows, columns), inner = result.shape, len(right)
+    rows, columns = result.shape
     whole = rows - rows % _ROWS
-    for j in range(0, columns, _COLUMNS):
-        for i in range(0, whole, _ROWS):
-            _add_tile(result, left, right, i, j, inner, columns, row_stride, inner_stride)
-        for i in range(whole, rows):
-            _add_row(result, left, right, i, j, inner, columns, row_stride, inner_stride)
+    for first in range(0, len(right), _DEPTH):
+        a, b = left.reshape(left.size)[first * inner_stride :], right[first : first + _DEPTH]
+        for j in range(0, columns, _COLUMNS):
+            for i in range(0, whole, _ROWS):
+                _add_tile(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
+            for i in range(whole, rows):
+                _add_row(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
 
 
 def _tile_of(height: int) -> Any:
