@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.trials import figures, sb3, train
 from benchmarks.workloads import WORKLOADS, Camera, Rgbd, Straggler
 
-PONG, PONG_STEPS = "ALE/Pong-v5", 8 * 1024
+PONG, PONG_STEPS = "ALE/Pong-v5", 3 * 1024
 _LONG_WAIT = 0.1
 
 
@@ -148,9 +148,9 @@ def outpace_cheetah(seed: int, plan: str, cores: int) -> dict:
     return figures(train("HalfCheetah-v5", seed=seed, plan=plan, steps=200_000)[0])
 
 
-def outpace_pong(seed: int, plan: str) -> dict:
+def outpace_pong(seed: int) -> dict:
     settings = {"envs": 8, "rollout_steps": 8 * 128, "minibatch": 256, "epochs": 4}
-    run, _ = train(PONG, seed=seed, plan=plan, steps=PONG_STEPS, **settings)
+    run, _ = train(PONG, seed=seed, steps=PONG_STEPS, **settings)
     return figures(run) | {"shares": run.shares}
 
 

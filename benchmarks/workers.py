@@ -79,12 +79,12 @@ def cheetah() -> dict:
 
 def pong() -> dict:
     runs = alternating(
-        3,
-        inline=partial(trial, trials.outpace_pong, plan="inline"),
+        10,
+        outpace=partial(trial, trials.outpace_pong),
         sb3=sb3_at_its_best(trials.sb3_pong, 1024),
-        central=partial(trial, trials.outpace_pong, plan="central"),
+        again=partial(trial, trials.outpace_pong),
     )
-    return compared(runs, ("inline", "sb3"), ("central", "sb3"))
+    return compared(runs, ("outpace", "sb3"), ("outpace", "again"))
 
 
 ROWS = {row.__name__: row for row in (straggler, camera, rgbd, cartpoles, cheetah, pong)}

@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import math
 import subprocess
 import sys
 import time
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from outpace.actors.actor import Order
+from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, rows_needed
 from outpace.learners.ppo import PPOConfig
 from outpace.learners.ppo_compiled import CompiledBackend
@@ -75,6 +78,15 @@ def collector_for(pool, most_steps=2000, hidden=(8,), overlap=False):
     collector = Collector(pool, policy, capacity, overlap)
     collector.reset(seed=0)
     return collector
+
+
+def gatherer_for(crew):
+    network = Network(crew.spec, (8,))
+    order = Order(range(0), network, "compiled", random_snapshot(network), 100, False, None)
+    gatherer = Gatherer(crew, order, capacity=2000, overlap=True, most_steps=math.inf)
+    gatherer.reset(seed=0)
+    gatherer.load(order.snapshot)
+    return gatherer
 
 
 def latest(run):

@@ -37,6 +37,10 @@ class Sim(gymnasium.Env):
             for options in ([{}, {"env": {}}] if children else [])
         ]
         self.note("made", children=started, threads=os.environ.get("OMP_NUM_THREADS"))
+        if self.fault == "slow make":
+            time.sleep(3)
+        if self.fault == "flaky" and len(events(log, "made")) % 2 == 0:
+            raise RuntimeError("the port is taken")
         if self.fault == "make":
             raise RuntimeError("no licence")
 
@@ -86,6 +90,9 @@ class Sim(gymnasium.Env):
         self.level += float(np.sum(by))
         return self.level
 
+    def claim(self):
+        (self.folder.parent / "claimed").touch(exist_ok=False)
+
     def close(self):
         self.note("closed")
 
@@ -126,6 +133,9 @@ class GlobalDice(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         return np.random.random(2), {}
+
+    def roll(self):
+        return np.random.random()
 
     def step(self, action):
         time.sleep(0.0003 * (self.index % 2))

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections import defaultdict
 from functools import partial
 
@@ -12,8 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import TransformObservation
 
 from envs import Counter, Endless
-from helpers import collector_for, open_crew, open_pool, random_snapshot
-from outpace.actors.actor import Order
+from helpers import collector_for, gatherer_for, open_crew, open_pool, random_snapshot
 from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, rows_needed
 from outpace.policies.contract import Network, Snapshot
@@ -53,15 +51,6 @@ def vector_pool(kind, mode, length=None, **preprocessing):
 
 def single_pool(length=None, **preprocessing):
     return open_pool(Counter, 3, args={"length": length}, **preprocessing)
-
-
-def gatherer_for(crew):
-    network = Network(crew.spec, (8,))
-    order = Order(range(0), network, "compiled", random_snapshot(network), 100, False, None)
-    gatherer = Gatherer(crew, order, capacity=2000, overlap=True, most_steps=math.inf)
-    gatherer.reset(seed=0)
-    gatherer.load(order.snapshot)
-    return gatherer
 
 
 POOLS = {

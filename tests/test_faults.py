@@ -15,7 +15,18 @@ import pytest
 
 import outpace
 from envs import Counter
-from helpers import SIMS, cli, collector_for, command, latest, living, metrics, open_crew, wait_for
+from helpers import (
+    SIMS,
+    cli,
+    collector_for,
+    command,
+    gatherer_for,
+    latest,
+    living,
+    metrics,
+    open_crew,
+    wait_for,
+)
 from outpace.workers.pool import WorkerPool
 from sims import Leaky, Signed, Sim, events
 
@@ -102,6 +113,43 @@ def test_a_lost_episode_is_cut_at_its_last_good_step_and_bootstrapped(transport)
     assert rollout.steps().tolist() == [*range(7), *range(8, 28)]
     assert rollout["terminated"].nonzero()[0].tolist() == [27]
     assert [(e.reward, e.length) for e in collector.take_episodes()] == [(20, 20)]
+
+
+@pytest.mark.parametrize("fault", ["raise", "segfault"])
+def test_an_actors_lost_episode_does_not_run_on_into_the_next_life(fault):
+    with open_crew(Sim, 1, 1, {"fault": fault, "at": 12}) as crew:
+        rollout = gatherer_for(crew).collect(60)
+        assert crew.restarts == 1
+    seen, rows = rollout.observations.vector[:, 0], rollout.steps()
+    assert (seen[rollout["successor"][rows]] == seen[rows] + 1).all()
+
+
+@any_plan
+def test_waiting_for_another_worker_to_be_made_is_no_hang(train, plan):
+    args = {"fault": "slow make", "victim": 1}
+    assert train(Sim, env_arg=args, plan=plan, envs=2, step_timeout=0.4, steps=20).restarts == 0
+
+
+def test_failed_launches_with_good_lives_between_are_not_in_a_row(train):
+    args = {"fault": "flaky", "once": False}
+    assert train(Sim, env_arg=args, envs=1, recycle_episodes=1, steps=130).restarts == 6
+
+
+def test_a_call_that_fails_on_replay_is_a_fault_and_is_never_skipped(train):
+    def callback(update):
+        if update.metrics["updates"] == 1:
+            update.call("claim")
+            os.kill(events(what="made")[0]["pid"], signal.SIGKILL)
+
+    with pytest.raises(outpace.OutpaceError, match=r"claim\(\) raised FileExistsError"):
+        train(Sim, workers=1, envs=1, callback=callback, time=60)
+
+
+def test_a_fault_too_late_for_a_restart_is_still_told(train, capsys, monkeypatch):
+    monkeypatch.setattr("outpace.workers.faults.pause_after", lambda _: 600)
+    args = {"fault": "raise", "at": 1, "delay": 0.01}
+    assert train(Sim, env_arg=args, workers=2, envs=2, steps=100).restarts == 0
+    assert "the gearbox fell out. The run was ending." in capsys.readouterr().err
 
 
 def test_a_hung_thread_is_found_though_its_worker_still_answers(train, capsys):

@@ -21,7 +21,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 import outpace
-from envs import Anything, Counter, Faulty
+from envs import Anything, Counter, Faulty, Quiz
 from helpers import living, wait_for
 from sims import Sim, events
 
@@ -160,6 +160,15 @@ def test_an_envs_exception_is_raised_as_itself_with_its_traceback(closing):
         envs.step(np.zeros(2, int))
     assert "in explode" in str(caught.value.__cause__)
     assert envs.get_attr("steps") == (1, 1)
+
+
+def test_fractions_are_not_cut_to_fit_and_a_pending_step_is_not_dropped(closing):
+    envs = closing(outpace.vector(lambda: Quiz(Box(0, 9, (1,), np.uint8), lambda _: [0.7]), 1))
+    envs.reset_async()
+    with pytest.raises(gymnasium.error.AlreadyPendingCallError):
+        envs.get_attr("bit")
+    with pytest.raises(TypeError, match="same_kind"):
+        envs.reset_wait()
 
 
 def test_a_wrong_shape_is_not_broadcast(closing):

@@ -65,6 +65,7 @@ def test_an_inline_run_can_overlap_too(train):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_deterministic_weights_do_not_depend_on_the_number_of_workers(train, overlap):
     settings = {"plan": "central", "deterministic": True, "envs": 4, "steps": 1200}
+    settings["callback"] = lambda update: update.call("roll")
     runs = [train(GlobalDice, workers=n, overlap=overlap, **settings) for n in (1, 3, 4)]
     first, *others = (latest(run).snapshot.weights for run in runs)
     assert all(same_arrays(first, other) for other in others)
@@ -143,6 +144,17 @@ def test_a_policy_trained_with_action_delay_plays_the_same_loaded_as_in_evaluati
         assert policy.act(observation) == action
         observation = env.step(action)[0]
     assert len(set(played)) == 2
+
+
+def test_an_ending_with_no_info_does_not_get_the_one_before():
+    class Sometimes(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {} if self.now[1] else {"first": 1}
+
+    with open_crew(Sometimes, 1, 1) as crew:
+        collector = collector_for(WorkerPool(crew, lock_step=False))
+        collector.collect(9)
+    assert [episode.info for episode in collector.take_episodes()] == [{"first": 1}, {}, {}]
 
 
 def test_waiting_workers_use_no_cpu(transport):

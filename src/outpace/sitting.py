@@ -24,6 +24,7 @@ from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
+from outpace.workers.crew import Crew
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.seeds import copy_seed
@@ -93,7 +94,10 @@ def sit(
             plan.overlap, cores,
         )  # fmt: skip
         with display.progress_of(loop):
-            return loop.run()
+            run = loop.run()
+        if isinstance(host, Crew) and run.stopped_by != "signal":
+            host.tell_last_faults()
+        return run
 
 
 def _inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:

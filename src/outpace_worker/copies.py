@@ -7,7 +7,7 @@ from collections import deque
 from copy import deepcopy
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -23,7 +23,14 @@ from .spec import Spec
 class Copies:
     """Single envs behind the interface that `VectorCopies` shares."""
 
-    def __init__(self, copies: list[Copy], spec: Spec, slots: Slots | None, first: int) -> None:
+    def __init__(
+        self,
+        copies: list[Copy],
+        spec: Spec,
+        slots: Slots | None,
+        first: int,
+        show_life: Callable[[], None],
+    ) -> None:
         """`first` is the number of the first copy in the whole run, for its seeds."""
         self.spec = spec
         self.slots = slots or Slots(spec, len(copies))
@@ -31,6 +38,8 @@ class Copies:
         self.autoreset = True  # Or else the caller calls `begin` after an ending.
         self._copies = copies
         self._first = first
+        self._show_life = show_life
+        self._own_globals: dict[int, GlobalsOfItsOwn] = {}
         self._steps: list[Any] = [copy.step for copy in copies]
         self._resets: list[Any] = [copy.reset for copy in copies]
         self._ahead: list[deque[Any]] = [deque() for _ in copies]
@@ -55,7 +64,7 @@ class Copies:
     def separate_global_generators(self) -> None:
         """Make each copy's draws the same as if it had the process to itself."""
         for stream in range(len(self._copies)) if len(self._copies) > 1 else ():
-            own = GlobalsOfItsOwn()
+            own = self._own_globals[stream] = GlobalsOfItsOwn()
             for calls in (self._steps, self._ticks, self._resets):
                 calls[stream] = partial(own.call, calls[stream])
 
@@ -63,6 +72,7 @@ class Copies:
         """Start every copy afresh, and return the streams that have reported."""
         for stream in range(len(self._copies)):
             self.begin(stream, copy_seed(seed, self._first + stream))
+            self._show_life()
         return np.arange(len(self._copies), dtype=np.int64)
 
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -91,10 +101,13 @@ class Copies:
         results = []
         for stream, copy in enumerate(self._copies):
             found = find_attribute(copy.env, name)
+            if callable(found) and stream in self._own_globals:
+                found = partial(self._own_globals[stream].call, found)
             try:
                 results.append(found(*args, **kwargs) if callable(found) else found)
             except Exception as error:
                 raise blame(error, f"{name}()", stream) from error
+            self._show_life()
         return results
 
     def begin(self, stream: int, seed: int | None) -> None:

@@ -62,8 +62,8 @@ def unpack(packed: bytes, what: str) -> Any:
 
 
 def answer_calls(link: Link, envs: Envs, first: int, payload: bytes) -> None:
-    """Make a callback's calls, and reply to the last. Those before it are being replayed."""
-    number, (*replayed, asked) = pickle.loads(payload)
+    """Replay the calls that a callback has made, and reply to the one that it waits for, if any."""
+    number, replayed, asked = pickle.loads(payload)
 
     def make(packed: bytes) -> list[Any]:
         name, args, kwargs = unpack(packed, "the call's arguments")
@@ -73,6 +73,8 @@ def answer_calls(link: Link, envs: Envs, first: int, payload: bytes) -> None:
     for packed in replayed:
         make(packed)
         link.send(wire.ALIVE)
+    if asked is None:
+        return
     try:
         reply = link.pack(make(asked))
     except (EnvError, UsageError) as error:

@@ -82,8 +82,9 @@ class Launcher:
         count: int,
         try_native: bool,
         slots: Slots | None = None,
-        on_made: Callable[[], None] = lambda: None,
+        show_life: Callable[[], None] = lambda: None,
     ) -> Envs:
+        """`show_life` is called after each copy's part in anything slow that they all do."""
         repeat = 1 if self.is_atari else self._preprocessing.action_repeat
         own_limit = self._preprocessing.max_episode_steps
         limit = own_limit * repeat if own_limit else self._source.tick_limit
@@ -100,9 +101,9 @@ class Launcher:
             singles = self._first.envs if is_vector(self._first) else self._envs
             for index in range(self._first_index + len(singles), self._first_index + count):
                 self._check_alike(self._make(index), index)
-                on_made()
+                show_life()
             copies = [Copy(env, self.spec, repeat, limit) for env in singles]
-            envs = Copies(copies, self.spec, slots, self._first_index)
+            envs = Copies(copies, self.spec, slots, self._first_index, show_life)
         return Delayed(envs) if self.spec.action_delay else envs
 
     def close(self) -> None:

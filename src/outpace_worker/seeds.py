@@ -45,9 +45,9 @@ class GlobalsOfItsOwn:
     def __init__(self) -> None:
         self._restore = save_globals()
 
-    def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+    def call(self, _function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._restore()
-        result = function(argument)
+        result = _function(*args, **kwargs)
         self._restore = save_globals()
         return result
 

@@ -45,7 +45,7 @@ class Station:
         self._slots = slots.part(streams)
         self._actions = actions[streams.start : streams.stop]
         self._envs = launcher.start(
-            len(streams), False, self._slots, on_made=lambda: link.send(wire.ALIVE)
+            len(streams), False, self._slots, show_life=lambda: link.send(wire.ALIVE)
         )
         self._is_quick = False
         inner = undelayed(self._envs)

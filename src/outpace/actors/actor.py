@@ -15,6 +15,7 @@ from outpace.collect import Collector, Episode, rows_needed
 from outpace.jit import Array
 from outpace.policies.contract import Network, Snapshot
 from outpace.pool import InlinePool
+from outpace.rollout import NO_ROW
 from outpace_worker import names, wire
 from outpace_worker.copies import Copies
 from outpace_worker.delay import undelayed
@@ -67,7 +68,8 @@ class _Actor:
     def __init__(self, link: Link, launcher: Launcher, order: Order) -> None:
         count, network = len(order.streams), order.network
         self._link, self._order = link, order
-        self._envs = launcher.start(count, False, on_made=lambda: link.send(wire.ALIVE))
+        self._is_fresh = True  # Its next piece continues nothing that the trainer has.
+        self._envs = launcher.start(count, False, show_life=lambda: link.send(wire.ALIVE))
         inner = undelayed(self._envs)
         self._copies = inner if isinstance(inner, Copies) else None
         if self._copies:
@@ -89,6 +91,7 @@ class _Actor:
             self._policy.seed(copy_seed(seed, first))
             with numbered_from(first):
                 self._collector.reset(seed)
+            self._is_fresh = True
         elif kind == wire.CALL:
             answer_calls(self._link, self._envs, first, payload)
         elif kind == wire.RETIRE and self._copies:
@@ -115,8 +118,10 @@ class _Actor:
 
     def _send(self, steps: int) -> None:
         collector = self._collector
+        carried = np.full_like(collector.carried, NO_ROW) if self._is_fresh else collector.carried
+        self._is_fresh = False
         piece = Piece(
-            collector.rollout.used(), collector.carried, collector.heads, steps,
+            collector.rollout.used(), carried, collector.heads, steps,
             collector.take_episodes(), collector.take_seconds(), is_spent=collector.halt,
         )  # fmt: skip
         self._link.tell(wire.REPORT, piece)

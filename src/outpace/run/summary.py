@@ -77,7 +77,11 @@ class Run:
             f"({self.steps_per_second:,.0f} steps/s), until {_REASONS[self.stopped_by or 'error']}."
         ]
         if self.mean_return is None:
-            lines.append("No episode ended. If the env never ends one, set max_episode_steps.")
+            lines.append(
+                "No episode ended. Faults cut them short: the warnings above give the causes."
+                if self.restarts
+                else "No episode ended. If the env never ends one, set max_episode_steps."
+            )
         else:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
             episodes = min(self.episodes, WINDOW)

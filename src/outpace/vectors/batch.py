@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import pickle
 import weakref
@@ -11,6 +12,7 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
@@ -28,6 +30,8 @@ from outpace_worker.source import is_instance
 from outpace_worker.waiting import AwakeClock, Waiter
 
 _SHARED_DTYPES = {np.dtype(code): code.encode() for code in "?bBhHiIlLqQefd"}
+
+log = logging.getLogger("outpace")
 
 
 class Batch:
@@ -50,6 +54,7 @@ class Batch:
         self._timeout = math.inf  # Until the envs are made.
         self._clock = AwakeClock(given["step_timeout"] or math.inf)
         self._is_closed = False
+        self._is_started = False  # A step or a reset that nobody has begun to wait for.
         self._owing: set[int] = set()
         self._request = 0
         self._unread = [0] * workers  # Empty replies that a bell has stood for.
@@ -100,8 +105,9 @@ class Batch:
 
     def finish(self, copy: bool) -> tuple[Any, list[Note]]:
         """The observations after a step or a reset, and what else there is to say."""
-        if not self._owing:
-            raise UsageError("There is no step or reset to wait for. Start one first.")
+        if not self._is_started:
+            raise NoAsyncCallError("There is no step or reset to wait for. Start one.", "step")
+        self._is_started = False
         notes, observations = self.wait(), self.layout.observations
         if observations is not None:
             return mapped_tree(Copier.__call__, self._copiers) if copy else observations, notes
@@ -147,6 +153,7 @@ class Batch:
 
     def _ask(self, kind: int, payloads: list[bytes], hint: int = READ_IT) -> None:
         self._request += 1
+        self._is_started = kind != wire.CALL
         for worker, payload in enumerate(payloads):
             self._owing.add(worker)
             self.layout.requests.ring(worker, self._request, hint)
@@ -171,17 +178,21 @@ class Batch:
         if messages is None:
             self._fail(worker, None)
         for message in messages:
-            if self._unread[worker]:
+            if message[0] == wire.LOG:
+                log.warning("%s", pickle.loads(message[1])[1])
+            elif self._unread[worker]:
                 self._unread[worker] -= 1
-                continue
-            self._owing.remove(worker)
-            if message[1]:
-                self._answers[worker] = message
+            else:
+                self._owing.remove(worker)
+                if message[1]:
+                    self._answers[worker] = message
         return bool(messages)
 
     def _settle(self) -> None:
         if self._is_closed:
             raise OutpaceError("This vector env is closed. Make a new one.")
+        if self._is_started:
+            raise AlreadyPendingCallError("A step or a reset is under way. Wait for it.", "step")
         if self._owing:  # Ctrl-C broke into the last wait.
             self.wait()
 

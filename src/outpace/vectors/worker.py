@@ -197,6 +197,9 @@ class _Group:
                         f"Env {index}'s observation{''.join(f'[{key!r}]' for key in path)} has "
                         f"shape {np.shape(value)}, but its space says {target.shape}."
                     )
-                target[...] = value
+                if getattr(value, "dtype", None) is target.dtype:
+                    target[...] = value
+                else:
+                    np.copyto(target, value, casting="same_kind")
 
         return write

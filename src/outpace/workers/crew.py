@@ -104,8 +104,10 @@ class Crew:
         first, answers = self.workers[0], []
         self._listener = lambda _, kind, payload: answers.append((kind, payload))
         self.send(first, wire.PROBE)
+        first.owed = 1
         while not answers:
             self.poll(math.inf)
+        first.owed = 0
         return answers[0][0] == wire.WAITS and bool(pickle.loads(answers[0][1]))
 
     def hire(self, envs: int, workers: int) -> None:
@@ -126,12 +128,13 @@ class Crew:
             self.poll(math.inf)
 
     def recycle(self, worker: Worker) -> None:
-        worker.is_spent = True
+        worker.is_spent, worker.faults_in_a_row = True, 0
         self._dismiss(worker, None)
 
     def reset(self, seed: int) -> None:
         self._seed = seed
         for worker in self.workers:
+            worker.heard_at = self._clock.read()
             self._reset(worker)
 
     def send(self, worker: Worker, kind: int, payload: bytes = b"") -> None:
@@ -155,7 +158,7 @@ class Crew:
         packed = shipping.pack((name, args, kwargs), "the call's arguments", self.site.is_foreign)
         self._calls.append(self._known_calls.setdefault(packed, packed))
         self._call_number += 1
-        asking = wire.pack_portably((self._call_number, [packed]))
+        asking = wire.pack_portably((self._call_number, [], packed))
         for worker in self.workers:
             self.send(worker, wire.CALL, asking)
         replies = self._replies = {}
@@ -169,6 +172,13 @@ class Crew:
                 self._calls.pop()
                 raise reply.error()
         return [replies[stream] for stream in sorted(replies)]
+
+    def tell_last_faults(self) -> None:
+        """Those that came too near the end for a restart."""
+        for worker in self.workers:
+            if worker.burial and not worker.is_spent:
+                fault = faults.completed(worker.fault, *worker.burial.result())
+                self._verdicts.tell(faults.located(fault, worker.streams), "The run was ending.")
 
     def close(self) -> None:
         try:
@@ -185,7 +195,9 @@ class Crew:
             self.send(worker, wire.START, self._job(worker))
         if self._calls:
             self._reset(worker, is_rehearsal=True)
-            self.send(worker, wire.CALL, wire.pack_portably((self._call_number, self._calls)))
+            replayed = list(self._calls)
+            asked = replayed.pop() if self._has_unanswered(worker.streams) else None
+            self.send(worker, wire.CALL, wire.pack_portably((self._call_number, replayed, asked)))
         self._reset(worker)
 
     def _reset(self, worker: Worker, is_rehearsal: bool = False) -> None:
@@ -234,7 +246,9 @@ class Crew:
         return self._replies is not None and any(s not in self._replies for s in streams)
 
     def _is_awaited(self, worker: Worker) -> bool:
-        is_starting = worker.stage != wire.RUNNING
+        # Until there is a seed, one that has made its copies is only waiting for the others.
+        is_resetting = worker.stage == wire.FIRST_RESET and self._seed is not None
+        is_starting = worker.stage == wire.MAKING or is_resetting
         return is_starting or worker.owed > 0 or self._has_unanswered(worker.streams)
 
     def _dismiss(self, worker: Worker, fault: Fault | None) -> None:

@@ -68,7 +68,10 @@ class Verdicts:
             raise fault.error()
         if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
             raise fault.error(f"It failed at once {in_a_row} times in a row, so the run ends.")
-        message = printable(f"{str(fault.error()).rstrip('.')}. Restarting its worker.")
+        self.tell(fault, "Restarting its worker.")
+
+    def tell(self, fault: Fault, outcome: str) -> None:
+        message = printable(str(fault.error(outcome)))
         # Without the numbers, which tell threads and steps apart but not causes.
         cause = hash(re.sub(r"0x\w+|(?<!line )\b\d+", "", fault.stack))
         if fault.stack and cause not in self._shown:

@@ -43,6 +43,7 @@ class WorkerPool:
         self._reported: dict[int, int] = {}  # Statuses that the collector has yet to take.
         self._is_new = [True] * count  # No action may be sent until its copy has reported.
         self._ended_at: dict[int, float] = {}  # Of the streams that are resetting.
+        self._infos: dict[int, dict[str, float]] = {}  # Each comes just before its ending.
         self._parked: set[int] = set()
         order = Order(
             range(0), count, crew.site.memory.handle, threaded, lock_step, may_spin,
@@ -111,11 +112,12 @@ class WorkerPool:
     def _hear(self, worker: Worker, kind: int, payload: bytes) -> None:
         if kind == wire.INFO:
             stream, info = json.loads(payload)
-            self.slots.final_info[stream] = info
+            self._infos[stream] = info
         elif kind == GONE:
             for stream in worker.streams:
                 self._is_new[stream] = True
                 self._ended_at.pop(stream, None)
+                self._infos.pop(stream, None)
                 self._parked.discard(stream)
                 # The new copy will overwrite an observation yet to be taken, but not an ending.
                 if ending := self._reported.pop(stream, 0) & ENDED:
@@ -135,6 +137,8 @@ class WorkerPool:
             self._reported[stream] = status | (earlier or FRESH)
             return
         self._reported[stream] = status | earlier
+        if status & ENDED:
+            self.slots.final_info[stream] = self._infos.pop(stream, {})
         if (ended_at := self._ended_at.pop(stream, None)) is not None:
             self.reset_seconds += (perf_counter() - ended_at) / len(self._is_new)
         else:
