@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium
@@ -77,7 +77,7 @@ def array_copy(seed: int, seconds: float) -> dict:
 
 
 def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **options) -> dict:
-    """Stepping only, with no agent."""
+    """Stepping only, with no agent. A next-step reset is not counted as a step."""
     import outpace
 
     makers = [WORKLOADS[workload].make] * copies
@@ -87,16 +87,25 @@ def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **o
         envs = SubprocVecEnv(makers, start_method="fork")
         space = gymnasium.vector.utils.batch_space(envs.action_space, copies)
     else:
-        # In this mode every step of every copy is a real one, as in the bare loop and in SB3.
         make = outpace.vector if side == "outpace" else gymnasium.vector.AsyncVectorEnv
-        envs = make(makers, autoreset_mode="SameStep", **options)
+        envs = make(makers, **options)
         space = envs.action_space
     envs.reset()
-    actions = _random_actions(space, seed)
+    actions, outcomes = _random_actions(space, seed), []
     try:
-        return _timed(lambda: envs.step(next(actions)), seconds, copies)
+        result = _timed(lambda: outcomes.append(envs.step(next(actions))[2:4]), seconds, copies)
     finally:
         envs.close()
+    if side != "sb3" and "autoreset_mode" not in options:
+        result["steps"] *= 1 - float(np.any(outcomes, axis=1).mean())
+    return result
+
+
+def two_bare_loops(seed: int, workload: str, copies: int, seconds: float) -> dict:
+    """What two cores can give: half of the copies on each, and nothing between them."""
+    with ProcessPoolExecutor(2) as pool:
+        jobs = [pool.submit(bare_loop, seed, workload, copies // 2, seconds) for _ in range(2)]
+        return {"steps": sum(job.result()["steps"] for job in jobs), "seconds": seconds}
 
 
 def outpace_straggler(seed: int, seconds: float, workers: int | None) -> dict:

@@ -63,6 +63,10 @@ def cartpoles() -> dict:
         outpace=partial(trial, trials.vector, side="outpace", workers=2, **shared),
         bare=partial(trial, trials.bare_loop, **shared),
         again=partial(trial, trials.bare_loop, **shared),
+        two_loops=partial(trial, trials.two_bare_loops, **shared),
+        same_step=partial(
+            trial, trials.vector, side="outpace", workers=2, autoreset_mode="SameStep", **shared
+        ),
         gymnasium=partial(trial, trials.vector, side="gymnasium", **shared),
     )
     return compared(runs, *((side, "bare") for side in runs if side != "bare"))

@@ -154,10 +154,11 @@ class Batch:
     def _ask(self, kind: int, payloads: list[bytes], hint: int = READ_IT) -> None:
         self._request += 1
         self._is_started = kind != wire.CALL
-        for worker, payload in enumerate(payloads):
+        for worker in range(len(payloads)):
             self._owing.add(worker)
             self.layout.requests.ring(worker, self._request, hint)
-            self._processes[worker].send(kind, payload)
+        for process, payload in zip(self._processes, payloads, strict=True):
+            process.send(kind, payload)
 
     def _listen(self, timeout: float | None) -> bool:
         """Take in the replies that have come, and say whether there were any."""

@@ -122,15 +122,19 @@ class _Group:
         self._envs, self._layout, self._mode = envs, layout, mode
         self._own = slice(min(envs), max(envs) + 1)
         self._is_fixed = layout.observations is not None
-        self._lanes = [(index, env, self._writer(index)) for index, env in envs.items()]
+        self._writers = {index: self._writer(index) for index in envs}
         self._have_ended: set[int] = set()
+        # Plain arrays, end to end, can be written in one call.
+        is_plain = isinstance(layout.observations, np.ndarray) and layout.observations.ndim > 1
+        own = layout.observations[self._own] if is_plain else None
+        self._joined = None if own is None else own.reshape(-1, *own.shape[2:])
 
     def reset(self, payload: bytes) -> list[Note]:
         requests, notes = pickle.loads(payload), []
-        for index, env, write in self._lanes:
+        for index, env in self._envs.items():
             if index in requests:
                 observation, info = env.reset(**requests[index])
-                write(observation)
+                self._writers[index](observation)
                 self._have_ended.discard(index)
                 notes.append(self._note(index, info, None, observation))
         return notes
@@ -141,9 +145,9 @@ class _Group:
             actions = pickle.loads(payload)
         else:
             actions = layout.actions(payload[0])[self._own].copy()  # Envs keep and change them.
-        rewards, notes = layout.rewards.data, []
+        rewards, notes, observations = layout.rewards.data, [], []
         layout.terminated[self._own] = layout.truncated[self._own] = False
-        for place, (index, env, write) in enumerate(self._lanes):
+        for place, (index, env) in enumerate(self._envs.items()):
             final = None
             if index in have_ended:
                 observation, info = self._begin_next(index, env)
@@ -153,14 +157,15 @@ class _Group:
                 if terminated or truncated:
                     layout.terminated[index], layout.truncated[index] = terminated, truncated
                     if self._mode == AutoresetMode.SAME_STEP:
-                        final = deepcopy((observation, info))  # The reset may reuse them.
+                        final = _kept(observation), _kept(info)  # The reset may reuse them.
                         observation, info = env.reset()
                     else:
                         have_ended.add(index)
             rewards[index] = reward if type(reward) is float else float(np.asarray(reward).item())
-            write(observation)
+            observations.append(observation)
             if info or final or needs_notes:
                 notes.append(self._note(index, info, final, observation))
+        self._write_all(observations)
         return notes
 
     def apply(self, payload: bytes) -> list[Any]:
@@ -175,6 +180,16 @@ class _Group:
             )
         self._have_ended.remove(index)
         return env.reset()
+
+    def _write_all(self, observations: list[Any]) -> None:
+        if self._joined is not None:
+            try:
+                np.concatenate(observations, out=self._joined)
+                return
+            except ValueError:  # One by one, to say which has the wrong shape.
+                pass
+        for write, observation in zip(self._writers.values(), observations, strict=True):
+            write(observation)
 
     def _note(self, index: int, info: Any, final: Any, observation: Any) -> Note:
         return Note(index, info, final, None if self._is_fixed else observation)
@@ -203,3 +218,9 @@ class _Group:
                     np.copyto(target, value, casting="same_kind")
 
         return write
+
+
+def _kept(value: Any) -> Any:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return {} if type(value) is dict and not value else deepcopy(value)
