@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import cli
+import outpace
+from helpers import ENVS, cli
 
 SIM = str(Path(__file__).with_name("bare_sim.py")) + ":Old"
 
@@ -66,6 +67,17 @@ def test_a_fault_there_is_shown_with_its_traceback_and_restarted(python, train, 
     run = train(SIM, python=python, envs=1, env_arg={"crash_at": 40}, action_delay=1, steps=100)
     assert run.restarts == 2
     assert capsys.readouterr().err.count('raise ValueError("out of petrol")') == 1
+
+
+def test_a_run_loads_and_evaluates_where_its_interpreter_is_missing(train):
+    Path("python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    Path("python").chmod(0o755)
+    run = train(f"{ENVS}:Counter", python="python", envs=1, steps=50)
+    Path("python").unlink()
+    assert outpace.load(run).act(np.zeros(4)) in (-1, 0, 1)
+    with pytest.raises(outpace.UsageError, match="There is no interpreter at"):
+        outpace.evaluate(run)
+    assert outpace.evaluate(run, python=sys.executable).mean_return == 6
 
 
 def test_an_interpreter_with_no_numpy_is_told_so():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,11 @@ def open_host(given: Mapping[str, Any], kind: str) -> Host:
     if kind == "inline":
         return recipe.launch()
     python = given.get("python")
+    if python and not shutil.which(python):
+        raise UsageError(
+            f"There is no interpreter at {python}. Give --python the path of a Python interpreter, "
+            "such as ~/sim/bin/python, or correct it in the run's config.yaml."
+        )
     if python and not isinstance(recipe.env, str):
         recipe = recipe._replace(env=stored.name_of(recipe.env))
         if recipe.env == stored.UNNAMED:

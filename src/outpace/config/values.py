@@ -138,13 +138,16 @@ def path(value: Any) -> str:
 
 
 def interpreter(value: Any) -> str:
-    """A program, by its path or on PATH, or the folder of an environment that has one."""
+    """A program, by its path or on PATH, or the folder of an environment that has one.
+
+    One that is missing is no error yet, since a run must load on a machine that lacks it.
+    """
     given = path(value)
     inside = [os.path.join(given, *parts, "python") for parts in (["bin"], ["Scripts"], [])]
     for candidate in (given, os.fspath(value), *inside):
         if found := shutil.which(candidate):
             return os.path.abspath(found)  # Not resolved: a virtual environment's is a link.
-    raise Wanted("the path of a Python interpreter, such as ~/sim/bin/python")
+    return given
 
 
 def code(value: Any) -> Any:

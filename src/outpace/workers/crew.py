@@ -88,7 +88,7 @@ class Crew:
         self._calls: list[bytes] = []
         self._known_calls: dict[bytes, bytes] = {}  # So that a repeated call is kept once.
         self._call_number = 0
-        self._replies: dict[int, Any] | None = None  # By first stream, while a call is out.
+        self._replies: dict[int, Any] | None = None  # By stream, while a call is out.
         self._burials = ThreadPoolExecutor(32, "outpace-burial")
         self.site = Site("outpace_worker.host:serve", python, threads)
         try:
