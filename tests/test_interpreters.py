@@ -38,6 +38,7 @@ def version_of(python):
     return int(subprocess.check_output([python, "-c", code]))
 
 
+@pytest.mark.integration
 def test_it_trains_resumes_and_evaluates_there(python):
     options = "--envs=4", "--workers=2", "--set=image_size=16", "--env-arg=pay=2", "--seed=0"
     trained = cli("train", SIM, "--python", python, "--steps=300", "--out=run", *options)
