@@ -56,6 +56,21 @@ def test_every_kind_of_space_crosses_and_a_run_resumes(train, plan):
     assert 1200 <= outpace.resume(run, steps=1200, quiet=True).steps < 1203
 
 
+def test_acting_leaves_the_update_its_cores(train, monkeypatch):
+    import torch
+
+    monkeypatch.setattr("outpace.backends.usable_cores", lambda: 2)
+    before, seen = torch.get_num_threads(), set()
+    torch.set_num_threads(2)
+    try:
+        train(
+            picture_quiz, workers=1, steps=300, callback=lambda _: seen.add(torch.get_num_threads())
+        )
+    finally:
+        torch.set_num_threads(before)
+    assert seen == {1}
+
+
 def test_an_inline_run_can_overlap_too(train):
     run = train("CartPole-v1", overlap=True, steps=30_000)
     assert run.mean_return > 60  # At random it is 22.

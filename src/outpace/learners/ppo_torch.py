@@ -27,6 +27,7 @@ class TorchBackend:
     ) -> None:
         self._config = config
         self._cores = cores
+        self._callers_threads = torch.get_num_threads()
         self._net = TorchNetwork(network, device, seed)
         self._trained = {
             name: p for name, p in self._net.named_parameters() if p.requires_grad and p.numel()
@@ -42,7 +43,7 @@ class TorchBackend:
 
     @torch.no_grad()
     def take(self, rollout: Rollout, normalizer: Normalizer) -> Array:
-        size = rollout.size
+        size, self._callers_threads = rollout.size, torch.get_num_threads()
         self._net.use(normalizer)
         self._images = [self._upload(images[:size]) for images in rollout.observations.images]
         self._rows = {
@@ -71,6 +72,7 @@ class TorchBackend:
                 for first, stop in pairwise(batch.edges.tolist()):
                     metrics.append(self._learn_from(epoch[first:stop]))
         self._rows, self._images = {}, []
+        torch.set_num_threads(self._callers_threads)  # The warm-up runs on the thread that acts.
         return torch.stack(metrics).mean(dim=0).cpu().numpy()
 
     def _learn_from(self, rows: Tensor) -> Tensor:
