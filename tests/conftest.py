@@ -15,8 +15,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
+def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OUTPACE_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

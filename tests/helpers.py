@@ -22,6 +22,7 @@ from outpace.pool import InlinePool
 from outpace.run.folder import RunFolder
 from outpace.workers.crew import Crew
 from outpace.workers.family import is_alive
+from outpace.workers.site import share_out
 from outpace_worker.host import Recipe
 from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.source import EnvSource
@@ -52,7 +53,7 @@ def open_pool(env, copies=1, *, native=False, args=None, **preprocessing):
 def open_crew(env, copies, workers, args=None, **preprocessing):
     recipe = Recipe(env, args or {}, preprocessing, seed=0)
     with contextlib.closing(Crew(recipe, None, threads=1, step_timeout=None)) as crew:
-        crew.hire(copies, workers)
+        crew.hire(share_out(copies, workers))
         yield crew
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 
 from threadpoolctl import threadpool_limits
@@ -15,13 +15,18 @@ from outpace.learners.contract import Learner
 from outpace.learners.ppo import PPO, Backend, PPOConfig
 from outpace.machine import Cores, usable_cores
 from outpace.normalize import Normalizer
-from outpace.plan import Plan, share_cores
+from outpace.plan import Plan
 from outpace.policies.contract import Network, Policy, Snapshot
 from outpace.rollout import NO_ROW, Rollout
 
 
 def make_policy(
-    network: Network, backend: str, device: str, streams: int, seed: int | None
+    network: Network,
+    backend: str,
+    device: str,
+    streams: int,
+    seed: int | None,
+    graphs: bool = False,
 ) -> Policy:
     """With no seed, the policy takes its likeliest action."""
     if backend == "compiled":
@@ -30,21 +35,23 @@ def make_policy(
         return CompiledPolicy(network, streams, seed)
     from outpace.policies.pytorch import TorchPolicy
 
-    return TorchPolicy(network, streams, seed, device)
+    return TorchPolicy(network, streams, seed, device, graphs and device.startswith("cuda"))
 
 
-def make_learner(config: Config, network: Network, plan: Plan, cores: Cores) -> Learner:
-    ppo = PPOConfig(**{entry.name: getattr(config, entry.name) for entry in fields(PPOConfig)})
-    backend: Backend
+def make_backend(config: Config, network: Network, plan: Plan, cores: Cores) -> Backend:
     if plan.backend == "compiled":
         from outpace.learners.ppo_compiled import CompiledBackend
 
-        backend = CompiledBackend(network, ppo, config.seed, cores)
-    else:
-        from outpace.learners.ppo_torch import TorchBackend
+        return CompiledBackend(network, _ppo(config), config.seed, cores)
+    from outpace.learners.ppo_torch import TorchBackend
 
-        backend = TorchBackend(network, ppo, config.seed, plan.device, cores)
-    return PPO(ppo, backend, Normalizer.unknown(network.spec, config.normalize), config.seed)
+    fast_paths = plan.cuda_graphs and plan.device.startswith("cuda"), plan.mixed_precision
+    return TorchBackend(network, _ppo(config), config.seed, plan.device, cores, *fast_paths)
+
+
+def make_learner(config: Config, network: Network, backend: Backend) -> Learner:
+    normalizer = Normalizer.unknown(network.spec, config.normalize)
+    return PPO(_ppo(config), backend, normalizer, config.seed)
 
 
 def warm_up_policy(policy: Policy, snapshot: Snapshot) -> None:
@@ -67,29 +74,38 @@ def warm_up_learner(learner: Learner, will_lag: bool) -> None:
 @contextmanager
 def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[Cores]:
     """Set process-wide switches for the length of a run, and put them back."""
-    cores = usable_cores()
-    if plan.backend == "compiled":
-        import scipy.linalg.cython_blas  # noqa: F401  A library must be loaded to be limited.
+    cores, used = usable_cores(), {plan.backend, plan.act_backend}
+    with ExitStack() as stack:
+        if "compiled" in used:
+            import scipy.linalg.cython_blas  # noqa: F401  A library must be loaded to be limited.
 
-        # These matrices are too small to share between threads; whole networks are shared instead.
-        with threadpool_limits(1, "blas"):
-            yield Cores(cores, share_cores(plan, deterministic, cores).learning)
-        return
+            # These matrices are too small to share between threads; whole networks are shared.
+            stack.enter_context(threadpool_limits(1, "blas"))
+        if "torch" in used:
+            torchs = stack.enter_context(_tuned_torch(plan, deterministic))
+            cores = min(cores, torchs) if plan.backend == "torch" else cores
+        yield Cores(cores, min(cores, plan.learn_threads))
+
+
+@contextmanager
+def _tuned_torch(plan: Plan, deterministic: bool) -> Iterator[int]:
+    """Gives the most threads that the user lets PyTorch have."""
     import torch
 
     threads, was_strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    was_timed = torch.backends.cudnn.benchmark
-    shares = share_cores(plan, deterministic, cores)
-    torch.set_num_threads(min(threads, shares.acting))
-    if plan.device != "cpu":
+    is_strict = deterministic and not was_strict and {plan.device, plan.act_device} != {"cpu"}
+    torch.set_num_threads(min(threads, plan.act_threads))
+    if is_strict:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(deterministic or was_strict)
-        torch.backends.cudnn.benchmark = not deterministic
+        torch.use_deterministic_algorithms(True)
     try:
         with keeping_freed_memory():
-            yield Cores(min(threads, cores), min(threads, shares.learning))
+            yield threads
     finally:
         torch.set_num_threads(threads)
-        if plan.device != "cpu":
-            torch.use_deterministic_algorithms(was_strict)
-            torch.backends.cudnn.benchmark = was_timed
+        if is_strict:
+            torch.use_deterministic_algorithms(False)
+
+
+def _ppo(config: Config) -> PPOConfig:
+    return PPOConfig(**{entry.name: getattr(config, entry.name) for entry in fields(PPOConfig)})

@@ -5,16 +5,15 @@ from __future__ import annotations
 from outpace.config.schema import Config
 from outpace.plan import Plan
 from outpace.policies.contract import Network
-from outpace.policies.distribution import UNBOUNDED
+from outpace.words import counted
+from outpace_worker.actions import UNBOUNDED
 from outpace_worker.errors import printable
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field
 
 _MOST_FIELDS = 24
 
 
-def describe(
-    config: Config, network: Network, plan: Plan, is_native: bool, threaded: bool
-) -> list[str]:
+def describe(config: Config, network: Network, plan: Plan, is_native: bool) -> list[str]:
     spec = network.spec
     lines = [f"{field.name()}: {_observed(field, config)}" for field in spec.observations]
     lines += [f"{field.name('action')}: {_acted(field)}" for field in spec.actions]
@@ -28,20 +27,29 @@ def describe(
         )
     parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
-    engine = "compiled for" if plan.backend == "compiled" else "PyTorch on"
-    envs = f"{plan.envs} env{'s' * (plan.envs > 1)}{' (native vector)' * is_native}"
+    network_words = " + ".join(parts) or "linear"
     lines.append(
-        f"PPO, {envs} in {_place(plan, threaded)}, {' + '.join(parts) or 'linear'}, "
-        f"{engine} {plan.device}, seed {config.seed}"
+        f"PPO, {place(plan, is_native)}, {network_words}, {engine(plan)}, seed {config.seed}"
     )
     return [printable(line) for line in lines]
 
 
-def _place(plan: Plan, threaded: bool) -> str:
+def place(plan: Plan, is_native: bool = False) -> str:
+    envs = f"{counted(plan.envs, 'env')}{' (native vector)' * is_native}"
     if not plan.workers:
-        return "this process"
-    role = "actor" if plan.kind == "actors" else "worker"
-    return f"{plan.workers} {role}{'s' * (plan.workers > 1)}{' (a thread each)' * threaded}"
+        return f"{envs} in this process{', learning meanwhile' * plan.overlap}"
+    workers = counted(plan.workers, "actor" if plan.kind == "actors" else "worker")
+    return f"{envs} in {workers}{' (a thread each)' * plan.env_threads}"
+
+
+def engine(plan: Plan) -> str:
+    def on(backend: str, device: str) -> str:
+        return f"{'compiled for' if backend == 'compiled' else 'PyTorch on'} {device}"
+
+    paths = ["CUDA graphs"] * plan.cuda_graphs + ["bfloat16"] * plan.mixed_precision
+    learning = on(plan.backend, plan.device) + (f" ({', '.join(paths)})" if paths else "")
+    is_split = plan.act_device != plan.device
+    return f"{learning}, acting {on(plan.act_backend, plan.act_device)}" if is_split else learning
 
 
 def _observed(field: Field, config: Config) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from outpace.loop import Loop
-from outpace.run.summary import clock
+from outpace.words import duration
 
 _FIRST_GAP = 1.0  # Seconds between plain lines. It grows, so that the log of a week stays short.
 _LONGEST_GAP = 300.0
@@ -67,7 +67,7 @@ class _Status:
         if loop.collector.halt:
             parts.append("saving; interrupt again if the env hangs")
         elif left < float("inf"):
-            parts.append(f"{clock(max(left, 0))} left")
+            parts.append(f"{duration(max(left, 1))} left")
         return max(steps / budget.steps, seconds / budget.seconds) or None, ", ".join(parts)
 
 

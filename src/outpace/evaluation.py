@@ -18,7 +18,7 @@ from outpace.agent import Agent, greedy_policy, load
 from outpace.collect import Collector, rows_needed
 from outpace.config import files, stored, values
 from outpace.config.schema import parse
-from outpace.plan import plan_kind
+from outpace.plan import allowed_kinds
 from outpace.pool import InlinePool, Pool
 from outpace.run.folder import RunFolder
 from outpace.workers.pool import WorkerPool
@@ -98,7 +98,8 @@ def evaluate(
             "python": python,
             "step_timeout": python and settings.get("step_timeout"),
         }
-        with closing(hosting.open_host(given, plan_kind(given | {"action_delay": 0}))) as host:
+        kind = allowed_kinds(given | {"action_delay": 0})[0]
+        with closing(hosting.open_host(given, kind)) as host:
             rows = _play(_collector(policy, host), episodes, seed, max_steps)
         if capped := sum(row["capped"] for row in rows):
             log.warning(
@@ -121,7 +122,7 @@ def _collector(agent: Agent, host: hosting.Host) -> Collector:
     if isinstance(host, Launcher):
         pool = InlinePool(host.start(streams, try_native=False))
     else:
-        host.hire(streams, workers=1)
+        host.hire([range(streams)])
         pool = WorkerPool(host, lock_step=True)
     return Collector(pool, policy, rows_needed(1, streams, spec.frame_stack, endings=1))
 

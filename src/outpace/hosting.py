@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from outpace import backends
 from outpace.actors.actor import Order
 from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, Source
 from outpace.config import defaults, stored
 from outpace.config.schema import Config
 from outpace.machine import usable_cores
-from outpace.plan import Plan, workers_for
-from outpace.policies.contract import Network, Policy, Snapshot
+from outpace.plan import Plan, tries_native, workers_for
+from outpace.policies.contract import Network, Snapshot
 from outpace.pool import InlinePool
-from outpace.workers.crew import Crew
+from outpace.workers.crew import LEAST_MAKING_SECONDS, Crew
 from outpace.workers.pool import WorkerPool
 from outpace.workers.site import threads_each
 from outpace_worker.errors import UsageError
@@ -26,7 +27,9 @@ from outpace_worker.launch import Launcher, Preprocessing
 Host = Launcher | Crew
 
 
-def open_host(given: Mapping[str, Any], kind: str) -> Host:
+def open_host(
+    given: Mapping[str, Any], kind: str, least_making_seconds: float = LEAST_MAKING_SECONDS
+) -> Host:
     """It has made one copy, and knows the Spec. With workers, no env code runs in this process."""
     recipe = Recipe(given["env"], given["env_args"], Preprocessing.among(given), given["seed"])
     if kind == "inline":
@@ -44,61 +47,55 @@ def open_host(given: Mapping[str, Any], kind: str) -> Host:
                 "Another interpreter can only be given the env by name. Put it in a file of its "
                 "own, and name it as file.py:Name."
             )
+    # Libraries size their thread pools as they load, before there is a plan: allow for the most.
     cores = usable_cores()
-    workers = workers_for(kind, given.get("envs", defaults.ENVS), given.get("workers"), cores)
+    usual = cores if given.get("plan", "auto") == "auto" else defaults.ENVS
+    envs = given.get("envs") or given.get("max_copies") or usual
+    workers = workers_for(kind, envs, given.get("workers"), cores)
     threads = 1 if given.get("deterministic") else threads_each(workers, cores)
-    return Crew(recipe, python, threads, given.get("step_timeout"), given.get("recycle_memory"))
-
-
-def hire(host: Host, config: Config, plan: Plan) -> bool:
-    """Start the other workers, which takes a while. Says whether each copy gets a thread."""
-    if not isinstance(host, Crew):
-        return False
-    if host.ticks_together and (config.recycle_episodes or config.recycle_memory):
-        raise UsageError("A vector env's copies cannot be recycled. Give a single env instead.")
-    can_thread = plan.kind == "central" and plan.envs > plan.workers and not host.fixed_count
-    threaded = can_thread and not config.deterministic
-    if threaded:
-        threaded = host.copies_mostly_wait() if config.env_threads is None else config.env_threads
-    host.hire(plan.envs, plan.workers)
-    return threaded
+    limits = given.get("step_timeout"), given.get("recycle_memory"), least_making_seconds
+    return Crew(recipe, python, threads, *limits)
 
 
 def collector_for(
-    host: Host, config: Config, plan: Plan, policy: Policy, capacity: int, threaded: bool
+    host: Host,
+    config: Config,
+    plan: Plan,
+    network: Network,
+    snapshot: Snapshot,
+    *,
+    capacity: int,
+    seed: int,
+    most_steps: float,
 ) -> Source:
+    if isinstance(host, Crew) and plan.kind == "actors":
+        order = Order(
+            streams=range(0),
+            network=replace(network, encoder=config.encoder),
+            backend=plan.act_backend,
+            snapshot=snapshot,
+            largest_piece=config.rollout_steps // plan.workers + plan.envs,
+            lock_step=config.deterministic,
+            recycle_episodes=config.recycle_episodes,
+        )
+        return Gatherer(host, order, capacity, plan.overlap, most_steps)
+    policy = backends.make_policy(
+        network, plan.act_backend, plan.act_device, plan.envs, seed, plan.cuda_graphs
+    )
+    backends.warm_up_policy(policy, snapshot)
     if isinstance(host, Launcher):
-        # A native vector env hides its copies from a callback, and is tried out on a spare one.
-        try_native = config.native_vector and not config.callback and not config.max_copies
-        pool = InlinePool(host.start(plan.envs, try_native))
+        pool = InlinePool(host.start(plan.envs, tries_native(config)))
         return Collector(pool, policy, capacity, plan.overlap)
     workers = WorkerPool(
         host,
         lock_step=config.deterministic,
-        threaded=threaded,
+        threaded=plan.env_threads,
         may_spin=plan.workers + 1 + plan.overlap <= usable_cores(),
         recycle_episodes=config.recycle_episodes,
     )
     return Collector(workers, policy, capacity, plan.overlap)
 
 
-def gatherer_for(
-    host: Host,
-    config: Config,
-    plan: Plan,
-    network: Network,
-    snapshot: Snapshot,
-    capacity: int,
-    most_steps: float,
-) -> Source:
-    assert isinstance(host, Crew)
-    order = Order(
-        streams=range(0),
-        network=replace(network, encoder=config.encoder),
-        backend="compiled" if network.is_plain and config.backend != "torch" else "torch",
-        snapshot=snapshot,
-        largest_piece=config.rollout_steps // plan.workers + plan.envs,
-        lock_step=config.deterministic,
-        recycle_episodes=config.recycle_episodes,
-    )
-    return Gatherer(host, order, capacity, plan.overlap, most_steps)
+def tell_last_faults(host: Host) -> None:
+    if isinstance(host, Crew):
+        host.tell_last_faults()

@@ -52,6 +52,7 @@ class Loop:
     balance: Balance | None  # Where copies give unequal numbers of steps.
     overlap: bool
     cores: Cores
+    watch: Callable[[Row], None] | None  # It sees each row of metrics.
 
     def __post_init__(self) -> None:
         self._remember()
@@ -159,6 +160,8 @@ class Loop:
         row = self._advance(collected, learnt, began)
         if collected.steps:
             self.recorder.log(row, acted)
+            if self.watch:
+                self.watch(row)
         return row
 
     def _advance(self, collected: _Collected, learnt: dict[str, float], began: float) -> Row:

@@ -1,26 +1,19 @@
-"""Decide how a run executes, and refuse one that cannot fit."""
+"""How a run executes: what every plan must honour, and the plan for a kind that the user named."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any
 
-from outpace.collect import rows_needed
 from outpace.config.schema import Config
-from outpace.normalize import input_size
 from outpace.policies.contract import Network
-from outpace.rollout import Rollout
 from outpace.workers.faults import ALREADY_MADE
 from outpace.workers.site import count_workers
 from outpace_worker.errors import UsageError
 from outpace_worker.source import is_instance
 
-_MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
-_LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
-_WEIGHT_COPIES = 8  # Gradient, Adam's two, scratch, the policy's, the latest and best snapshots.
-_ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, against its input as floats.
+KINDS = ("inline", "central", "actors")
 _NEED_WORKERS = ("python", "workers", "step_timeout", "recycle_episodes", "recycle_memory")
 
 
@@ -29,38 +22,51 @@ class Plan:
     kind: str
     envs: int
     workers: int
-    device: str
+    device: str  # For learning, as is `backend`.
     backend: str
     overlap: bool  # Whether an update runs beside the next collection.
+    act_device: str
+    act_backend: str
+    act_threads: int
+    learn_threads: int  # While collection goes on. When that waits, an update takes every core.
+    env_threads: bool = False  # Whether each of a worker's copies has a thread.
+    cuda_graphs: bool = False
+    mixed_precision: bool = False
+
+    @property
+    def copies_a_process(self) -> int:
+        return -(-self.envs // max(1, self.workers))
 
 
-@dataclass(frozen=True)
-class Threads:
-    """How the trainer's own process shares the cores that its workers leave."""
-
-    acting: int
-    learning: int  # While collection goes on. When it waits, the update takes every core.
-
-
-def plan_kind(given: Mapping[str, Any]) -> str:
-    """It is settled first, since it says where the first copy is made."""
+def allowed_kinds(given: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those that honour the settings, the simplest first."""
     kind: str = given.get("plan", "auto")
     needs = [key for key in _NEED_WORKERS if given.get(key)]
-    if kind == "auto":
-        runs_ahead = given.get("action_delay") and not is_instance(given["env"])
-        kind = "central" if needs or (runs_ahead and given.get("workers") != 0) else "inline"
     if kind == "inline" and needs:
         raise UsageError(f"{needs[0]} needs workers, and plan=inline has none. Use --plan central.")
-    if kind != "inline" and given.get("workers") == 0:
-        raise UsageError(f"plan={kind} needs at least one worker. Leave --workers unset.")
-    if kind != "inline" and is_instance(given["env"]):
+    wants_workers = kind in KINDS[1:] or bool(needs)
+    if wants_workers and given.get("workers") == 0:
+        wanting = needs[0] if kind == "auto" else f"plan={kind}"
+        raise UsageError(f"{wanting} needs at least one worker. Leave --workers unset.")
+    if wants_workers and is_instance(given["env"]):
         raise UsageError(ALREADY_MADE)
     if kind == "actors" and given.get("python"):
         raise UsageError(
             "Actors run the policy beside the env, so they need Outpace's own interpreter. "
             "Use --plan central with --python."
         )
-    return kind
+    if kind != "auto":
+        return (kind,)
+    if given.get("workers") == 0 or is_instance(given["env"]):
+        return ("inline",)
+    if given.get("python") or given.get("action_delay"):
+        return ("central",)
+    return KINDS[1:] if needs else KINDS
+
+
+def tries_native(config: Config) -> bool:
+    """A native vector env hides its copies from a callback, and is tried out on a spare one."""
+    return config.native_vector and not config.callback and not config.max_copies
 
 
 def workers_for(kind: str, envs: int, wanted: int | None, cores: int) -> int:
@@ -69,65 +75,56 @@ def workers_for(kind: str, envs: int, wanted: int | None, cores: int) -> int:
     return 0 if kind == "inline" else wanted or min(envs, cores)
 
 
-def make_plan(config: Config, network: Network, kind: str, is_one_env: bool, cores: int) -> Plan:
+def check_workers(workers: int, envs: int, is_one_env: bool) -> None:
     """`is_one_env` when the copies come as one vector env, which cannot be shared out."""
-    workers = workers_for(kind, 1 if is_one_env else config.envs, config.workers, cores)
     if workers > 1 and is_one_env:
         raise UsageError(
             "A vector env stays whole, in one worker. Leave --workers unset, or give a function "
             "that makes one single env."
         )
-    if workers > config.envs:
-        raise UsageError(f"{workers} workers is more than the {config.envs} envs. Change one.")
+    if workers > envs:
+        raise UsageError(f"{workers} workers is more than the {envs} envs. Change one.")
+
+
+def plan_by_rule(config: Config, network: Network, kind: str, is_one_env: bool, cores: int) -> Plan:
+    """With nothing measured."""
+    workers = workers_for(kind, 1 if is_one_env else config.envs, config.workers, cores)
+    check_workers(workers, config.envs, is_one_env)
     overlap = config.overlap
     if overlap is None:
         overlap = kind != "inline" and not config.deterministic
+    device = usual_device(config, network)
+    act_device = device if config.act_device == "auto" else found_device(config.act_device)
+    act_device = "cpu" if kind == "actors" else act_device
+    plan = Plan(
+        kind, config.envs, workers, device, backend_on(device, config, network), overlap,
+        act_device, backend_on(act_device, config, network), cores, cores,
+    )  # fmt: skip
+    if config.deterministic or not overlap:  # The number of threads changes how sums round.
+        return plan
+    left = max(0, cores - workers)
+    return replace(plan, act_threads=1 + left // 4, learn_threads=max(1, left - 1 - left // 4))
+
+
+def usual_device(config: Config, network: Network) -> str:
     can_compile = network.is_plain and config.device in ("auto", "cpu")
     if config.backend == "compiled" and not can_compile:
         raise UsageError(
             "backend=compiled serves plain MLPs on the CPU, with no images and no encoder. "
             "Leave backend unset."
         )
-    if can_compile and config.backend != "torch":
-        return Plan(kind, config.envs, workers, "cpu", "compiled", overlap)
-    return Plan(kind, config.envs, workers, _torch_device(config.device), "torch", overlap)
+    return "cpu" if can_compile and config.backend != "torch" else found_device(config.device)
 
 
-def share_cores(plan: Plan, deterministic: bool, cores: int) -> Threads:
-    if deterministic or not plan.overlap:  # The number of threads changes how sums round.
-        return Threads(acting=cores, learning=cores)
-    left = max(0, cores - plan.workers)
-    acting = 1 + left // 4
-    return Threads(acting, learning=max(1, left - acting))
+def backend_on(device: str, config: Config, network: Network) -> str:
+    can_compile = network.is_plain and device == "cpu" and config.backend != "torch"
+    return "compiled" if can_compile else "torch"
 
 
-def rollout_capacity(config: Config, network: Network, plan: Plan, free_bytes: int) -> int:
-    """Rows to allocate: enough for an ending after every step, or else as many as fit."""
-    spec, steps = network.spec, config.rollout_steps
-    steps += steps // 2 if plan.kind == "actors" else 0  # A last piece may run over.
-    inputs = input_size(spec)
-    row = (
-        (1 + plan.overlap) * Rollout.row_bytes(spec)
-        + 4 * inputs
-        + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
-    )
-    pixels = sum(h * w * c for h, w, c in (field.stored_shape for field in spec.images))
-    minibatch = 4 * pixels * spec.frame_stack * config.minibatch * _ACTIVATION_COPIES
-    weights = sum(n * m for n, m in pairwise((inputs, *network.hidden, network.outputs)))
-    weights *= 2 * 4 * _WEIGHT_COPIES
-    affordable = int(_MEMORY_SHARE * free_bytes - minibatch - weights) // row
-    least = rows_needed(steps, config.envs, spec.frame_stack, endings=steps // 16)
-    if affordable < least:
-        raise UsageError(
-            f"This run needs more than the {_gigabytes(free_bytes)} of memory that is free: "
-            f"{_gigabytes(least * row)} for a rollout of {config.rollout_steps:,} steps and "
-            f"{_gigabytes(minibatch + weights)} for the network. Lower rollout_steps"
-            + (" and minibatch, or set image_size=84." if spec.images else " or hidden.")
-        )
-    return min(affordable, rows_needed(steps, config.envs, spec.frame_stack, endings=steps))
-
-
-def _torch_device(wanted: str) -> str:
+def found_device(wanted: str) -> str:
+    """For "auto", the first GPU if there is one."""
+    if wanted == "cpu":
+        return wanted
     import torch
 
     found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -139,7 +136,3 @@ def _torch_device(wanted: str) -> str:
             "Use one of those, or install a PyTorch build for your GPU."
         )
     return device
-
-
-def _gigabytes(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -12,19 +12,19 @@ from outpace import backends, display, hosting
 from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
+from outpace.capacity import rollout_capacity
 from outpace.config import defaults, stored
 from outpace.config.schema import Config, parse
 from outpace.describe import describe
 from outpace.loop import Loop
-from outpace.machine import free_memory, usable_cores
-from outpace.plan import make_plan, plan_kind, rollout_capacity
-from outpace.policies.contract import Network, Snapshot
+from outpace.machine import free_memory
+from outpace.planner.arrange import arrange
+from outpace.policies.contract import Snapshot
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
-from outpace.workers.crew import Crew
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.seeds import copy_seed
@@ -39,68 +39,67 @@ def sit(
     """Train until the budget is spent. A `new` run's folder appears only once it can start."""
     start = resumed
     if start is None and given.get("init_from"):
-        start, given = _inherit(given)
-    stored.require_code(given)
-    # Before any env runs, since one may change the working directory.
-    given |= {
-        k: stored.name_of(given[k]) for k in stored.CODE_KEYS if isinstance(given.get(k), str)
-    }
+        start, given = inherit(given)
+    given, encoder = prepared(given)
     callback = None if given.get("callback") is None else Callback(given["callback"])
-    encoder = given.get("encoder")
-    encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
-    given = defaults.before_launch(given)
-    kind = plan_kind(given)
 
     with ExitStack() as stack:
-        host = stack.enter_context(closing(hosting.open_host(given, kind)))
-        config = defaults.resolve(given, host.spec, host.fixed_count, host.is_atari)
-        network = Network(host.spec, config.hidden, encoder)
-        plan = make_plan(config, network, kind, host.fixed_count is not None, usable_cores())
-        capacity = rollout_capacity(config, network, plan, free_memory())
-        threaded = hosting.hire(host, config, plan)
-        progress = replace(resumed.progress if resumed else Progress(), plan=asdict(plan))
+        arranged = arrange(given, encoder, stack)
+        host, network = arranged.copies.host, arranged.job.network
+        config, plan = arranged.config, arranged.plan
+        capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
+        progress = replace(resumed.progress if resumed else Progress())
         budget = Budget.of(vars(config), progress)
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
 
         cores = stack.enter_context(backends.tuned_libraries(plan, config.deterministic))
-        learner = stack.enter_context(closing(backends.make_learner(config, network, plan, cores)))
+        backend = stack.enter_context(closing(backends.make_backend(config, network, plan, cores)))
+        learner = backends.make_learner(config, network, backend)
         is_ragged = plan.workers > 0 and not config.deterministic
         backends.warm_up_learner(learner, will_lag=plan.overlap or is_ragged)
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
 
-        if kind == "actors":
-            most_steps = budget.steps - progress.steps
-            collector = hosting.gatherer_for(
-                host, config, plan, network, learner.snapshot(), capacity, most_steps
-            )
-        else:
-            policy = backends.make_policy(network, plan.backend, plan.device, plan.envs, seed)
-            backends.warm_up_policy(policy, learner.snapshot())
-            collector = hosting.collector_for(host, config, plan, policy, capacity, threaded)
+        collector = hosting.collector_for(
+            host, config, plan, network, learner.snapshot(),
+            capacity=capacity, seed=seed, most_steps=budget.steps - progress.steps,
+        )  # fmt: skip
         collector.reset(seed)
-        for line in describe(config, network, plan, getattr(host, "is_native", False), threaded):
-            log.info(line)
+        for line in describe(config, network, plan, host.is_native):
+            log.info("%s", line)
+        for line in arranged.reasons:
+            log.info("  %s", line)
 
         if new:
             stack.enter_context(folder.locked())
             folder.refuse_if_occupied()
         recorder = stack.enter_context(closing(Recorder(folder, config, progress)))
-        progress.startup_seconds = perf_counter() - launched
+        progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launched
         balance = Balance(plan.envs) if is_ragged else None
         loop = Loop(
             config, budget, collector, learner, recorder, progress, callback, balance,
-            plan.overlap, cores,
+            plan.overlap, cores, arranged.drift,
         )  # fmt: skip
         with display.progress_of(loop):
             run = loop.run()
-        if isinstance(host, Crew) and run.stopped_by != "signal":
-            host.tell_last_faults()
+        if run.stopped_by != "signal":
+            hosting.tell_last_faults(host)
         return run
 
 
-def _inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+def prepared(given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The settings with all that the first env needs, and the user's encoder if there is one."""
+    stored.require_code(given)
+    # Before any env runs, since one may change the working directory.
+    names_given = [key for key in stored.CODE_KEYS if isinstance(given.get(key), str)]
+    given = given | {key: stored.name_of(given[key]) for key in names_given}
+    encoder = given.get("encoder")
+    encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
+    return defaults.before_launch(given), encoder
+
+
+def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     """The checkpoint to start from, and the settings with the network's shape filled in."""
     parent = RunFolder(given["init_from"])
     encoder = parent.settings().get("encoder")

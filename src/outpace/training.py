@@ -29,7 +29,7 @@ _CHANGEABLE = (
     *_LIMITS,
     *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
-    *("callback", "checkpoint_every", "keep_checkpoints"),
+    *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
 )
 
 log = logging.getLogger("outpace")
@@ -122,7 +122,7 @@ def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
-        settings = _overlaid(saved, given)
+        settings = _overlaid(_unplanned(saved, progress), given)
         if settings.get("steps"):
             settings["time"] = given.get("time")
         elif "time" in given:
@@ -146,15 +146,21 @@ def _start_again(folder: RunFolder, given: dict[str, Any], launched: float) -> R
             )
     if any(given.get(limit) is not None for limit in _LIMITS):
         given = dict.fromkeys(_LIMITS) | given
-    settings = saved | given
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
+        settings = _unplanned(saved, progress) | given
         reason = Budget.of(settings, progress).spent(progress)
         same_limits = all(settings.get(limit) == saved.get(limit) for limit in _LIMITS)
         if reason or (progress.stopped_by == "callback" and same_limits):
             return _already_done(folder, progress, reason or "callback")
         return sit(folder, settings, checkpoint, launched, new=False)
+
+
+def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    """Without what the planner chose for the last machine, unless the user has changed it since."""
+    planned = {key: progress.plan[key] for key in progress.plan.get("planned", ())}
+    return {key: value for key, value in saved.items() if (key, value) not in planned.items()}
 
 
 def _already_done(folder: RunFolder, progress: Progress, reason: str) -> Run:

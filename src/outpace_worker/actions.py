@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -10,11 +10,29 @@ from .spec import NUMBERS, Field, Spec, spans
 
 Decode = Callable[[Any], Any]
 
+UNBOUNDED = 1e18  # People write a type's largest value when they mean infinity.
+
 
 def idle_action(spec: Spec) -> np.ndarray[Any, Any]:
     """The row for when the policy has not chosen: as near to zero as the bounds allow."""
     ends = (end for field in spec.actions for end in zip(field.low, field.high))
     return np.array([min(max(0.0, low), high) for low, high in ends])
+
+
+def random_rows(fields: Sequence[Field], count: int, seed: int) -> np.ndarray[Any, Any]:
+    """Values that the fields allow. Where a bound is missing or vast, they stay near the other."""
+    rng = np.random.RandomState(seed)
+    parts = [np.zeros((count, 0))]
+    for field in fields:
+        low, high = np.array(field.low, np.float64), np.array(field.high, np.float64)
+        if field.kind == NUMBERS:
+            nearest_zero = np.clip(0.0, low, high)
+            low = np.where(low < -UNBOUNDED, nearest_zero - 1, low).clip(low, None)
+            high = np.where(high > UNBOUNDED, nearest_zero + 1, high).clip(None, high)
+            parts.append(rng.uniform(low, high, (count, field.size)))
+        else:
+            parts.append(np.floor(rng.uniform(low, high + 1, (count, field.size))))
+    return np.concatenate(parts, axis=1)
 
 
 def batch_decoder(spec: Spec) -> Decode:

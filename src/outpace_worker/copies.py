@@ -35,6 +35,7 @@ class Copies:
         self.spec = spec
         self.slots = slots or Slots(spec, len(copies))
         self.reset_seconds = 0.0
+        self.endings = 0
         self.autoreset = True  # Or else the caller calls `begin` after an ending.
         self._copies = copies
         self._first = first
@@ -137,6 +138,7 @@ class Copies:
         return any(self._ahead[stream][0][2:4])
 
     def _after_ending(self, stream: int) -> int:
+        self.endings += 1
         self._episodes_left[stream] -= 1
         if not self._episodes_left[stream]:
             return PARKED

@@ -18,6 +18,8 @@ OWN_FILES = (
 class OutpaceError(Exception):
     """The run failed. The command line exits with status 1."""
 
+    kind = ""  # Of the Fault, if it happened in a worker.
+
 
 class UsageError(OutpaceError, ValueError):
     """Bad usage or input. The command line exits with status 2."""
@@ -52,7 +54,7 @@ class Fault:
     problem: str
     copy: int | None = None
     stack: str = ""
-    among: str = ""  # The copies that it may have been, when `copy` is not known.
+    when: str = ""  # Or which copies it may have been, when `copy` is not known.
 
     @classmethod
     def of(cls, error: Exception) -> Fault:
@@ -61,14 +63,15 @@ class Fault:
         cause = error.__cause__
         kind = cls.USAGE if isinstance(error, UsageError) else cls.RAISED if cause else cls.INVALID
         problem, copy = getattr(error, "problem", str(error)), getattr(error, "copy", None)
-        return cls(kind, problem, copy, users_traceback(cause) if cause else "")
+        stack = users_traceback(cause) if cause else ""
+        return cls(kind, problem, copy, stack, getattr(error, "when", ""))
 
     def error(self, advice: str = "") -> OutpaceError:
         problem = f"{self.problem.rstrip('.')}. {advice}" if advice else self.problem
         if self.kind == self.USAGE:
             return UsageError(problem)
         error = EnvError(problem, self.copy)
-        error.when = f" ({self.among})" if self.among else ""
+        error.when, error.kind = self.when, self.kind
         error.__cause__ = WorkerTraceback(self.stack) if self.stack else None
         return error
 

@@ -5,20 +5,15 @@ from __future__ import annotations
 import contextlib
 import importlib
 import pickle
-import time
-from typing import Any, Callable, Iterator, NamedTuple
-
-import numpy as np
+from functools import partial
+from typing import Any, Iterator, NamedTuple
 
 from . import wire
-from .actions import idle_action
 from .errors import EnvError, Fault, UsageError
 from .launch import Envs, Launcher, Preprocessing
 from .link import Link
+from .probe import Probe
 from .source import EnvSource
-
-_PROBE_STEPS = 3
-_STEP_WAIT, _RESET_WAIT = 0.001, 0.1  # Seconds off the CPU that make a thread worth its cost.
 
 
 class Recipe(NamedTuple):
@@ -41,10 +36,12 @@ def serve(link: Link) -> None:
     with contextlib.closing(recipe.launch(first)) as launcher, link.reporting_faults():
         facts = launcher.fixed_count, launcher.ticks_together, launcher.is_atari
         link.tell(wire.FACTS, (launcher.spec.to_json(), *facts))
+        probe = Probe(launcher, partial(link.send, wire.ALIVE))
         kind, payload = link.next()
-        if kind == wire.PROBE:
-            link.send(wire.ALIVE, wire.FIRST_RESET)
-            link.tell(wire.WAITS, _mostly_waits(launcher.start(1, try_native=False)))
+        while kind == wire.PROBE:
+            with numbered_from(first):
+                answer = probe.answer(*pickle.loads(payload))
+            link.tell(wire.ANSWER, (answer, len(launcher.made)))
             kind, payload = link.next()
         link.send(wire.ALIVE, wire.MAKING)
         module, order = pickle.loads(payload)
@@ -94,18 +91,3 @@ def numbered_from(first: int) -> Iterator[None]:
         if error.copy is not None:
             error.copy += first
         raise
-
-
-def _mostly_waits(envs: Envs) -> bool:
-    """Whether a reset or a step spends its time off the CPU, as the client of a server does."""
-
-    def waits(work: Callable[[], Any], least: float) -> bool:
-        began, cpu_began = time.perf_counter(), time.process_time()
-        work()
-        computing = time.process_time() - cpu_began
-        return time.perf_counter() - began - computing > max(least, 2 * computing)
-
-    ids, rows = np.zeros(1, np.int64), idle_action(envs.spec)[None]
-    return waits(lambda: envs.reset(0), _RESET_WAIT) or all(
-        waits(lambda: envs.step(ids, rows), _STEP_WAIT) for _ in range(_PROBE_STEPS)
-    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from dataclasses import dataclass, fields, replace
+from time import perf_counter
 from typing import Any, Callable, Mapping, Union
 
 from . import atari
@@ -52,6 +53,8 @@ class Launcher:
     ) -> None:
         self.is_native = False
         self.is_atari = source.is_atari
+        self.takes_index = bool(source.index_names)
+        self.making_seconds = 0.0  # For the latest copy.
         self._first_index = first_index
         self._source = source
         self._preprocessing = preprocessing
@@ -85,30 +88,57 @@ class Launcher:
         show_life: Callable[[], None] = lambda: None,
     ) -> Envs:
         """`show_life` is called after each copy's part in anything slow that they all do."""
-        repeat = 1 if self.is_atari else self._preprocessing.action_repeat
-        own_limit = self._preprocessing.max_episode_steps
-        limit = own_limit * repeat if own_limit else self._source.tick_limit
-        native = self._native(count, limit) if try_native and count > 1 else None
-        envs: Copies | VectorCopies
-        if native is not None:
+        envs: Copies | VectorCopies | None = self.native(count, slots) if try_native else None
+        if isinstance(envs, VectorCopies):
             self._close_envs()
-            self._envs, self.is_native = [native], True
-            envs = VectorCopies(native, self.spec, slots, repeat, None)
-        elif self.ticks_together:
-            envs = VectorCopies(self._first, self.spec, slots, repeat, limit)
+            self._envs, self.is_native = [envs.env], True
         else:
-            # Stepping a loop's envs ourselves is faster, and no reset overwrites an observation.
-            singles = self._first.envs if is_vector(self._first) else self._envs
-            for index in range(self._first_index + len(singles), self._first_index + count):
-                self._check_alike(self._make(index), index)
-                show_life()
-            copies = [Copy(env, self.spec, repeat, limit) for env in singles]
-            envs = Copies(copies, self.spec, slots, self._first_index, show_life)
+            self.grow(count, show_life)
+            envs = self.over(slice(None), slots, show_life)
         return Delayed(envs) if self.spec.action_delay else envs
+
+    @property
+    def made(self) -> list[Any]:
+        # Stepping a loop's envs ourselves is faster, and no reset overwrites an observation.
+        return list(self._first.envs if _is_a_plain_loop(self._first) else self._envs)
+
+    def grow(self, count: int, show_life: Callable[[], None] = lambda: None) -> None:
+        """Make copies until there are `count`."""
+        while len(self._envs) < count and not self.fixed_count:
+            index = self._first_index + len(self._envs)
+            self._check_alike(self._make(index), index)
+            show_life()
+
+    def over(
+        self, which: slice, slots: Slots | None = None, show_life: Callable[[], None] = lambda: None
+    ) -> Copies | VectorCopies:
+        """What steps these of the copies, with no delay."""
+        repeat, limit = self._repeat_and_limit()
+        if self.ticks_together:
+            return VectorCopies(self._first, self.spec, slots, repeat, limit)
+        copies = [Copy(env, self.spec, repeat, limit) for env in self.made[which]]
+        return Copies(copies, self.spec, slots, self._first_index, show_life)
+
+    def native(self, count: int, slots: Slots | None = None) -> VectorCopies | None:
+        """A new vector env of the id's own, if it has one that gives the same task."""
+        repeat, limit = self._repeat_and_limit()
+        env = self._native(count, limit) if count > 1 else None
+        return None if env is None else VectorCopies(env, self.spec, slots, repeat, None)
+
+    @property
+    def episode_limit(self) -> float | None:
+        """In decisions."""
+        repeat, limit = self._repeat_and_limit()
+        return limit and limit / repeat
 
     def close(self) -> None:
         self._close_envs()
         self._restore_globals()
+
+    def _repeat_and_limit(self) -> tuple[int, int | None]:
+        repeat = 1 if self.is_atari else self._preprocessing.action_repeat
+        own_limit = self._preprocessing.max_episode_steps
+        return repeat, own_limit * repeat if own_limit else self._source.tick_limit
 
     def _close_envs(self) -> None:
         envs, self._envs = self._envs, []
@@ -121,8 +151,9 @@ class Launcher:
     def _make(self, index: int) -> Any:
         # Not the seed of its first reset, which would replay the constructor's draws.
         seed_globals(copy_seed(self._seed, index) + 1)
-        steps = self._preprocessing
+        steps, began = self._preprocessing, perf_counter()
         self._envs.append(self._source.make(index, steps.action_repeat, steps.image_size))
+        self.making_seconds = perf_counter() - began
         return self._envs[-1]
 
     def _read_spec(self, env: Any) -> Spec:

@@ -40,12 +40,18 @@ class EnvSource:
                 "or a class or function that returns an env."
             )
 
+    @property
+    def index_names(self) -> list[str]:
+        """The parameters through which a copy is told its number."""
+        given = {*getattr(self._target, "keywords", ()), *self.args}
+        taken = () if self.is_instance else parameters_of(self._target)
+        return [name for name in _INDEX_NAMES if name in taken and name not in given]
+
     def make(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         """Copy number `index`. Only Atari does its own repeating and resizing."""
         if self.is_instance:
             return self._target
-        taken = set(parameters_of(self._target)) - set(getattr(self._target, "keywords", ()))
-        args = {**{name: index for name in _INDEX_NAMES if name in taken}, **self.args}
+        args = {**dict.fromkeys(self.index_names, index), **self.args}
         try:
             if self.is_atari:
                 size = image_size or atari.IMAGE_SIZE

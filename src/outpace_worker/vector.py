@@ -40,7 +40,7 @@ class VectorCopies:
         self.spec = spec
         self.slots = slots or Slots(spec, count)
         self.reset_seconds = 0.0
-        self._env = env
+        self.env = env
         self._mode = _autoreset_mode(env)
         self._warned = False
         self._repeat = repeat
@@ -80,7 +80,7 @@ class VectorCopies:
         raise NotImplementedError("A vector env begins its episodes by itself.")
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        base = getattr(self._env, "unwrapped", self._env)
+        base = getattr(self.env, "unwrapped", self.env)
         if not hasattr(base, "call"):
             raise UsageError(
                 f"{type(base).__name__} has no call() to reach its copies with. "
@@ -93,7 +93,7 @@ class VectorCopies:
 
     def _tick(self, acted: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         slots = self.slots
-        observations, reward, terminated, truncated, info = self._env.step(
+        observations, reward, terminated, truncated, info = self.env.step(
             self._decode(self._actions)
         )
         self._write(observations)
@@ -165,7 +165,7 @@ class VectorCopies:
     def _reset(self, **keywords: Any) -> None:
         began = perf_counter()
         try:
-            self._write(self._env.reset(**keywords)[0])
+            self._write(self.env.reset(**keywords)[0])
         except Exception as error:
             blamed = blame(error, "reset()", None)
             raise blamed from blamed.__cause__

@@ -16,7 +16,7 @@ from outpace_worker.spec import Spec
 ENVS = 8
 _STEPS = 1_000_000
 _FIRST_ROLLOUT = 256
-_LEAST_STEPS_EACH = 16  # For each env in a rollout; with fewer, advantages are mostly bootstrap.
+LEAST_STEPS_EACH = 16  # For each env in a rollout; with fewer, advantages are mostly bootstrap.
 
 
 def before_launch(given: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
     if "rollout_steps" in given:
         settings.setdefault("first_rollout_steps", given["rollout_steps"])
     else:
-        least = max(_LEAST_STEPS_EACH * settings["envs"], given.get("minibatch", 0))
+        least = max(LEAST_STEPS_EACH * settings["envs"], given.get("minibatch", 0))
         first = settings.setdefault("first_rollout_steps", max(_FIRST_ROLLOUT, least))
         settings["rollout_steps"] = max(settings["rollout_steps"], first)
     if "minibatch" not in given:

@@ -51,7 +51,7 @@ class Config:
         values.path, "Start from this run's weights and normalisers.", None
     )
 
-    envs: int = _setting(count(), "Copies of the env.", auto="8")
+    envs: int = _setting(count(), "Copies of the env.", auto="planned; 8")
     max_copies: int | None = _setting(count(), "The most copies that may exist at once.", None)
     native_vector: bool = _setting(
         flag, "Use an id's own vector env, where it gives the same task.", True
@@ -59,9 +59,9 @@ class Config:
     plan: str = _setting(
         one_of("auto", "inline", "central", "actors"), "Who steps and who acts.", "auto"
     )
-    workers: int | None = _setting(count(0), "Processes that hold the envs.", None, auto="by plan")
+    workers: int | None = _setting(count(0), "Processes that hold the envs.", None, auto="planned")
     python: str | None = _setting(values.interpreter, "Run the env under this interpreter.", None)
-    overlap: bool | None = _setting(flag, "Learn while collecting.", None, auto="with workers")
+    overlap: bool | None = _setting(flag, "Learn while collecting.", None, auto="planned")
     env_threads: bool | None = _setting(
         flag, "Give each of a worker's copies a thread.", None, auto="if they wait"
     )
@@ -75,6 +75,10 @@ class Config:
         values.size, "Replace a worker that holds more, with its children: 4GB.", None
     )
     device: str = _setting(values.device, "Where the network runs.", "auto")
+    act_device: str = _setting(values.device, "Where it chooses actions, if elsewhere.", "auto")
+    mixed_precision: bool | None = _setting(
+        flag, "Train the CNN in bfloat16 on a GPU.", None, auto="if faster"
+    )
     backend: str = _setting(
         one_of("auto", "compiled", "torch"), "auto is compiled for a plain MLP on the CPU.", "auto"
     )

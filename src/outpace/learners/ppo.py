@@ -55,6 +55,8 @@ class Batch(NamedTuple):
 class Backend(Protocol):
     """A network with its optimiser."""
 
+    rounds_coarsely: bool  # Then even at zero lag its policy is not quite the one that acted.
+
     def take(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         """Hold on to the rollout for `fit`, and return the critic's output for every row."""
 
@@ -142,8 +144,8 @@ class PPO:
         around the present one, and the ratio makes up the difference (arXiv 2110.00641).
         """
         log_prob, importance = self._rollout["log_prob"].copy(), np.ones(self._rollout.size)
-        if lag.any():
-            old = rows[lag > 0]
+        old = rows if self._backend.rounds_coarsely else rows[lag > 0]
+        if len(old):
             present = self._backend.log_probs(old)
             importance[old] = np.exp(
                 np.minimum(present - log_prob[old], math.log(_MOST_IMPORTANCE))

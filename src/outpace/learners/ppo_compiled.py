@@ -29,6 +29,8 @@ class _Adam(NamedTuple):
 class CompiledBackend:
     """The actor and the critic share nothing, so with two cores each learns on its own."""
 
+    rounds_coarsely = False
+
     def __init__(self, network: Network, config: PPOConfig, seed: int, cores: Cores) -> None:
         rng = np.random.default_rng(seed)
         self._mlps = plain_mlps(network)

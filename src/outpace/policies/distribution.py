@@ -12,12 +12,12 @@ import numpy as np
 
 from outpace.jit import Array, helper, kernel
 from outpace.rollout import Rollout
+from outpace_worker.actions import UNBOUNDED
 from outpace_worker.spec import NUMBERS, Spec
 
 LOG_STD_RANGE = (-5.0, 2.0)
 MASKED_LOGIT = -1e9
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
-UNBOUNDED = 1e18  # People write a type's largest value when they mean infinity.
 
 # An action's element. The env gets clip(centre + reach * action); `choices` is 0 if continuous.
 _PART = np.dtype(

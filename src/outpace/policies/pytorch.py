@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from outpace.jit import Array
 from outpace.normalize import INPUT_LIMIT, Normalizer, input_size
 from outpace.policies.contract import Network, Snapshot
+from outpace.policies.cuda import GraphedForward, downloaded
 from outpace.policies.distribution import Sampler
 from outpace.policies.encoders import DefaultEncoder, UsersEncoder
 from outpace.policies.mlp import actor_and_critic
@@ -46,11 +49,14 @@ class TorchNetwork(nn.Module):
             mlp.initialize(flat, rng)
             weights |= mlp.named(flat)
         self.load_weights(weights)
-        self._image_scales: list[tuple[Tensor, Tensor]] = []
+        # For each image, a shift and a scale by channel. Graphs need them to stay where they are.
+        self._image_scales = [
+            torch.zeros(2, field.stored_shape[2] * spec.frame_stack, device=self.device)
+            for field in spec.images
+        ]
 
     def weights(self) -> dict[str, Array]:
-        tensors = self.state_dict().items()
-        return {name: t.to("cpu", copy=True).numpy() for name, t in tensors if t.numel()}
+        return downloaded({k: t for k, t in self.state_dict().items() if t.numel()}, self.device)
 
     def load_weights(self, weights: dict[str, Array]) -> None:
         own = {name: tensor for name, tensor in self.state_dict().items() if tensor.numel()}
@@ -64,19 +70,18 @@ class TorchNetwork(nn.Module):
             tensor.copy_(torch.from_numpy(weights[name]))
 
     def use(self, normalizer: Normalizer) -> None:
-        def by_channel(values: Array) -> Tensor:
-            stacked = np.tile(values, self.spec.frame_stack).astype(np.float32)
-            return torch.from_numpy(stacked).to(self.device)
-
-        scales = map(normalizer.image_scale, range(len(self.spec.images)))
-        self._image_scales = [(by_channel(shift), by_channel(scale)) for shift, scale in scales]
+        for index, scales in enumerate(self._image_scales):
+            stacked = np.tile(normalizer.image_scale(index), self.spec.frame_stack)
+            scales.copy_(torch.from_numpy(stacked.astype(np.float32)))
         self._clip_images = normalizer.enabled
 
-    def encode(self, vector: Tensor, frames: Sequence[Sequence[Tensor]]) -> Tensor:
-        """Features from normalised vectors, and from each image's stacked frames as stored."""
-        images = []
-        for stack, (shift, scale) in zip(frames, self._image_scales, strict=True):
-            stored = stack[0] if len(stack) == 1 else torch.cat(list(stack), dim=3)
+    def encode(self, vector: Tensor, frames: Sequence[Tensor]) -> Tensor:
+        """Features from normalised vectors, and from the frames as stored: image after image,
+        and of each the oldest first."""
+        images, depth = [], self.spec.frame_stack
+        for index, (shift, scale) in enumerate(self._image_scales):
+            stack = frames[index * depth : (index + 1) * depth]
+            stored = stack[0] if depth == 1 else torch.cat(list(stack), dim=3)
             if stored.dtype == torch.uint8:
                 image = stored.float().mul_(scale[:1])
             else:
@@ -105,18 +110,32 @@ class TorchNetwork(nn.Module):
 class TorchPolicy:
     """The network runs on its device. Sampling is compiled: it beats a dozen small torch calls."""
 
-    def __init__(self, network: Network, streams: int, seed: int | None, device: str) -> None:
+    def __init__(
+        self, network: Network, streams: int, seed: int | None, device: str, graphs: bool = False
+    ) -> None:
         self._net = TorchNetwork(network, device).requires_grad_(False)
         self._sampler = Sampler(network.spec, streams, seed)
         self._log_std = np.zeros(network.spec.continuous_size, np.float32)
         self._no_outputs = np.zeros((0, network.outputs), np.float32)
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
+        self._rows_to_graph = streams if graphs else 0
+        self._graphed: GraphedForward | None = None
+        self._stream: torch.cuda.Stream | None = None
+        if self._net.device.type == "cuda":  # So that an action never queues behind an update.
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            torch.cuda.synchronize(device)
 
+    @torch.no_grad()
     def load(self, snapshot: Snapshot) -> None:
-        self._net.load_weights(snapshot.weights)
-        self._net.use(snapshot.normalizer)
         self._log_std[:] = snapshot.weights.get("log_std", 0)
         self._snapshot = snapshot
+        with self._on_its_stream():
+            self._net.load_weights(snapshot.weights)
+            self._net.use(snapshot.normalizer)
+            if self._stream and self._rows_to_graph and not self._graphed:
+                rows, outputs = self._rows_to_graph, self._no_outputs.shape[1]
+                examples = self._inputs(Rollout(self._net.spec, rows), 0, rows)
+                self._graphed = GraphedForward(self._outputs, examples, outputs, self._stream)
 
     def seed(self, seed: int) -> None:
         self._sampler.seed(seed)
@@ -125,23 +144,33 @@ class TorchPolicy:
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         outputs = self._no_outputs
         if stop > start:
-            outputs = self._net.outputs(self._encode(rollout, start, stop)).cpu().numpy()
+            inputs = self._inputs(rollout, start, stop)
+            with self._on_its_stream():
+                if self._graphed:
+                    outputs = self._graphed(inputs)
+                else:
+                    outputs = self._outputs(*map(self._upload, inputs)).cpu().numpy()
         return self._sampler(outputs, self._log_std, self._snapshot.version, rollout, start)
 
     @torch.inference_mode()
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
-        return self._net.values(self._encode(rollout, start, stop)).cpu().numpy()
+        with self._on_its_stream():
+            vector, *frames = map(self._upload, self._inputs(rollout, start, stop))
+            return self._net.values(self._net.encode(vector, frames)).cpu().numpy()
 
-    def _encode(self, rollout: Rollout, start: int, stop: int) -> Tensor:
-        def on_device(array: Array) -> Tensor:
-            return torch.from_numpy(array).to(self._net.device)
-
-        vector = self._snapshot.normalizer.inputs(rollout, start, stop)
+    def _inputs(self, rollout: Rollout, start: int, stop: int) -> list[Array]:
         ages = rollout.frames(np.arange(start, stop)).T
-        frames = [
-            [on_device(images[rows]) for rows in ages] for images in rollout.observations.images
-        ]
-        return self._net.encode(on_device(vector), frames)
+        frames = [images[rows] for images in rollout.observations.images for rows in ages]
+        return [self._snapshot.normalizer.inputs(rollout, start, stop), *frames]
+
+    def _outputs(self, vector: Tensor, *frames: Tensor) -> Tensor:
+        return self._net.outputs(self._net.encode(vector, frames))
+
+    def _upload(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._net.device)
+
+    def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
 
 def _through(layers: nn.ModuleList, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.run.progress import WINDOW, Progress
+from outpace.words import duration
 from outpace_worker.errors import printable
 
 FORMAT = 1
@@ -73,7 +74,7 @@ class Run:
 
     def __str__(self) -> str:
         lines = [
-            f"Trained for {self.steps:,} steps in {clock(self.seconds)} "
+            f"Trained for {self.steps:,} steps in {duration(self.seconds)} "
             f"({self.steps_per_second:,.0f} steps/s), until {_REASONS[self.stopped_by or 'error']}."
         ]
         if self.mean_return is None:
@@ -96,10 +97,3 @@ class Run:
             lines += [f"  {self.shares[phase]:4.0%}  {_PHASES[phase][0]}" for phase in ranked]
             lines[-len(ranked)] += f" ({_PHASES[ranked[0]][1]})"
         return "\n".join([*lines, f"Saved in {self.path}"])
-
-
-def clock(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
@@ -16,7 +16,7 @@ from typing import Any
 
 from outpace.workers import faults, shipping
 from outpace.workers.process import WorkerProcess
-from outpace.workers.site import Site, share_out
+from outpace.workers.site import Site
 from outpace_worker import boot, wire
 from outpace_worker.errors import Fault
 from outpace_worker.host import Recipe, unpack
@@ -25,7 +25,7 @@ from outpace_worker.spec import Spec
 from outpace_worker.waiting import AwakeClock
 
 STEP_TIMEOUT = 60.0
-_LEAST_MAKING_SECONDS = 120.0  # Imports, and a simulator's launch.
+LEAST_MAKING_SECONDS = 120.0  # Imports, and a simulator's launch.
 _MEMORY_SECONDS = 1.0
 GONE = -1  # What the listener hears when a worker's process has been dismissed.
 
@@ -40,6 +40,7 @@ class Worker:
     process: WorkerProcess | None = None
     life: int = -1  # How many processes came before this one.
     stage: bytes = wire.MAKING
+    copies_made: int = 0  # Before it was employed.
     steps: int = 0  # Since it started, as the crew's owner counts them.
     owed: int = 0  # Answers that it owes the crew's owner.
     heard_at: float = 0.0
@@ -64,6 +65,7 @@ class Crew:
     fixed_count: int | None
     ticks_together: bool
     is_atari: bool
+    is_native = False
 
     def __init__(
         self,
@@ -72,12 +74,14 @@ class Crew:
         threads: int,
         step_timeout: float | None,
         memory_limit: int | None = None,
+        least_making_seconds: float = LEAST_MAKING_SECONDS,
     ) -> None:
         self.workers = [Worker(range(1))]
         self.restarts = 0
         self.step_timeout = step_timeout or STEP_TIMEOUT
         self._recipe = shipping.pack(recipe, "the env", python is not None, recipe.env)
         self._memory_limit = memory_limit
+        self._least_making_seconds = least_making_seconds
         self._clock = AwakeClock(self.step_timeout)
         self._tended_at = self._weighed_at = 0.0
         self._verdicts = faults.Verdicts()
@@ -99,23 +103,61 @@ class Crew:
             self.close()
             raise
 
-    def copies_mostly_wait(self) -> bool:
-        """Try the first copy for a reset and a few steps. Ask before `hire`."""
-        first, answers = self.workers[0], []
-        self._listener = lambda _, kind, payload: answers.append((kind, payload))
-        self.send(first, wire.PROBE)
-        first.owed = 1
-        while not answers:
-            self.poll(math.inf)
-        first.owed = 0
-        return answers[0][0] == wire.WAITS and bool(pickle.loads(answers[0][1]))
+    def ask(self, workers: Sequence[Worker], *question: Any) -> list[Any]:
+        """Put a question to these workers' `Probe` at once, before they are employed.
 
-    def hire(self, envs: int, workers: int) -> None:
-        """Share the copies out, and start the other workers. They wait for `employ`."""
-        self.workers[0].streams, *others = share_out(envs, workers)
-        for streams in others:
-            self.workers.append(Worker(streams))
-            self._start(self.workers[-1])
+        One that fails answers with its Fault, and its place is empty until the next `hire`.
+        """
+        return self._ask(dict.fromkeys(workers, question))
+
+    def ask_each(self, question: str, values: Sequence[Any]) -> list[Any]:
+        """Every worker, with a value of its own."""
+        return self._ask({w: (question, v) for w, v in zip(self.workers, values, strict=True)})
+
+    def _ask(self, workers: dict[Worker, tuple[Any, ...]]) -> list[Any]:
+        answers: dict[Worker, Any] = {}
+
+        def hear(worker: Worker, kind: int, payload: bytes) -> None:
+            worker.owed, worker.stage = 0, wire.RUNNING
+            if kind == wire.ANSWER:
+                answers[worker], worker.copies_made = pickle.loads(payload)
+
+        self._listener = hear
+        for worker, question in workers.items():
+            self.send(worker, wire.PROBE, wire.pack_portably(question))
+            worker.owed = 1
+        while any(worker.process and worker.owed for worker in workers):
+            self.poll(math.inf)
+        for worker in workers:
+            if worker.burial:
+                fault = faults.completed(worker.fault, *worker.burial.result())
+                answers[worker] = faults.located(fault, worker.streams)
+        return [answers[worker] for worker in workers]
+
+    def hire(self, shares: Sequence[range], threaded: bool = False) -> None:
+        """Have a worker for each share of the copies. They wait for `employ`.
+
+        One with too many is replaced, since to close a copy might break those beside it.
+        """
+        wanted = {share.start: share for share in shares}
+        for worker in self.workers:
+            share = wanted.get(worker.streams.start)
+            if share is None or worker.copies_made > (1 if threaded else len(share)):
+                self.let_go(worker)
+        for worker in self.workers:
+            if worker.burial:  # It may hold a port that a new copy needs.
+                worker.burial.result()
+        kept = {worker.streams.start: worker for worker in self.workers if worker.process}
+        self.workers = [kept.get(share.start) or Worker(share) for share in shares]
+        for worker, share in zip(self.workers, shares, strict=True):
+            worker.streams = share
+            if not worker.process:
+                self._start(worker)
+
+    def let_go(self, worker: Worker) -> None:
+        """Before it is employed."""
+        if worker.process:
+            self._dismiss(worker, None)
 
     def employ(self, job: Callable[[Worker], bytes], listener: Listener) -> None:
         """Give each worker its job, and wait until all have made their copies."""
@@ -124,6 +166,8 @@ class Crew:
             if worker.process:
                 self.send(worker, wire.START, job(worker))
                 worker.stage = wire.MAKING
+            else:  # It failed before it had a job, which is judged as any other fault.
+                worker.due_at, worker.stage = 0.0, wire.MAKING
         while any(w.stage == wire.MAKING or not w.process for w in self.workers):
             self.poll(math.inf)
 
@@ -257,13 +301,16 @@ class Crew:
         self.site.dismiss(process)
         is_hung = fault is not None and fault.kind == Fault.HUNG
         worker.burial = self._burials.submit(self.site.bury, process, is_hung)
-        if fault and fault.kind in (Fault.USAGE, Fault.INVALID):
+        is_probed = self._job is None and hasattr(self, "spec")  # Then `ask` tells of it.
+        if fault and fault.kind in (Fault.USAGE, Fault.INVALID) and not is_probed:
             raise fault.error()
         worker.due_at = perf_counter()
         if not worker.is_spent:
             in_a_row = faults.counted(worker.faults_in_a_row, worker.steps, len(worker.streams))
             worker.faults_in_a_row = in_a_row
             worker.due_at += faults.pause_after(in_a_row)
+        if is_probed:
+            worker.due_at = math.inf
         self._listener(worker, GONE, b"")
 
     def _tend(self, now: float) -> None:
@@ -286,7 +333,7 @@ class Crew:
         if worker.stage == wire.RUNNING:
             return self.step_timeout
         limit = wire.FIRST_RESET_TIMEOUTS * self.step_timeout
-        return max(limit, _LEAST_MAKING_SECONDS) if worker.stage == wire.MAKING else limit
+        return max(limit, self._least_making_seconds) if worker.stage == wire.MAKING else limit
 
     def _replace(self, worker: Worker) -> None:
         """Only now is a fault counted and told: a run that was signalled never gets this far."""

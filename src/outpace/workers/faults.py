@@ -50,7 +50,7 @@ def located(fault: Fault, streams: range) -> Fault:
     if len(streams) == 1:
         return replace(fault, copy=streams.start)
     return (
-        replace(fault, among=f"copies {streams.start} to {streams[-1]}")
+        replace(fault, when=f" (copies {streams.start} to {streams[-1]})")
         if fault.copy is None
         else fault
     )

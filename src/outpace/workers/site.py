@@ -110,9 +110,8 @@ class Site:
 
 
 def _variables(python: str | None, threads: int) -> dict[str, str]:
-    variables = os.environ | {
-        "PYTHONUNBUFFERED": "1"
-    }  # Or a crash would lose the env's last words.
+    variables = dict(os.environ)
+    variables["PYTHONUNBUFFERED"] = "1"  # Or a crash would lose the env's last words.
     for name in _THREAD_VARIABLES:
         limit = threads
         with contextlib.suppress(KeyError, ValueError):

@@ -1,0 +1,62 @@
+"""How much memory a run's rollouts and network take, and a refusal if that is too much."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from outpace.collect import rows_needed
+from outpace.config.schema import Config
+from outpace.normalize import input_size
+from outpace.policies.contract import Network
+from outpace.rollout import Rollout
+from outpace.words import size
+from outpace_worker.errors import UsageError
+
+_MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
+_LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
+_WEIGHT_COPIES = 8  # Gradient, Adam's two, scratch, the policy's, the latest and best snapshots.
+_ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, against its input as floats.
+
+
+class Needs(NamedTuple):
+    network_bytes: int
+    row_bytes: int
+    least_rows: int
+    most_rows: int  # Enough for an ending after every step.
+
+    @property
+    def least_bytes(self) -> int:
+        return self.network_bytes + self.least_rows * self.row_bytes
+
+
+def needs(config: Config, network: Network, kind: str, overlap: bool) -> Needs:
+    spec, steps = network.spec, config.rollout_steps
+    steps += steps // 2 if kind == "actors" else 0  # A last piece may run over.
+    inputs = input_size(spec)
+    learners = 4 * inputs + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
+    pixels = sum(h * w * c for h, w, c in (field.stored_shape for field in spec.images))
+    minibatch = 4 * pixels * spec.frame_stack * config.minibatch * _ACTIVATION_COPIES
+    weights = sum(n * m for n, m in pairwise((inputs, *network.hidden, network.outputs)))
+    return Needs(
+        network_bytes=minibatch + weights * 2 * 4 * _WEIGHT_COPIES,
+        row_bytes=(1 + overlap) * Rollout.row_bytes(spec) + learners,
+        least_rows=rows_needed(steps, config.envs, spec.frame_stack, endings=steps // 16),
+        most_rows=rows_needed(steps, config.envs, spec.frame_stack, endings=steps),
+    )
+
+
+def rollout_capacity(
+    config: Config, network: Network, kind: str, overlap: bool, free_bytes: int
+) -> int:
+    """Rows to allocate: as many as could be needed, or else as many as fit."""
+    need = needs(config, network, kind, overlap)
+    affordable = int(_MEMORY_SHARE * free_bytes - need.network_bytes) // need.row_bytes
+    if affordable < need.least_rows:
+        raise UsageError(
+            f"This run needs more than the {size(free_bytes)} of memory that is free: "
+            f"{size(need.least_rows * need.row_bytes)} for a rollout of {config.rollout_steps:,} "
+            f"steps and {size(need.network_bytes)} for the network. Lower rollout_steps"
+            + (" and minibatch, or set image_size=84." if network.spec.images else " or hidden.")
+        )
+    return min(affordable, need.most_rows)

@@ -1,0 +1,1 @@
+"""Measure the env and the machine, and choose from that how to run."""

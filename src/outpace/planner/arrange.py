@@ -1,0 +1,184 @@
+"""Come to a plan and to the copies that it needs: measure, choose, start them, and look again."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from time import perf_counter
+from typing import Any
+
+from outpace import capacity
+from outpace.config.schema import Config
+from outpace.machine import free_memory, usable_cores
+from outpace.plan import Plan, plan_by_rule, tries_native
+from outpace.planner import survey
+from outpace.planner.cache import Cache, Measured, digest
+from outpace.planner.choose import Decision, choose, wants_threads
+from outpace.planner.copies import Copies
+from outpace.planner.devices import time_devices
+from outpace.planner.drift import Drift
+from outpace.planner.explain import reasons
+from outpace.planner.facts import SHARED, UNTESTED, EnvFacts, Job, Machine
+from outpace.planner.fast_paths import with_fast_paths
+from outpace.planner.predict import Prediction
+from outpace.policies.contract import Network
+from outpace.words import counted
+from outpace_worker.errors import Fault, UsageError, printable
+
+_PLANNED_SETTINGS = ("envs", "overlap", "mixed_precision")  # Chosen afresh in every sitting.
+
+log = logging.getLogger("outpace")
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    copies: Copies
+    job: Job
+    plan: Plan
+    config: Config
+    prediction: Prediction | None = None
+    reasons: list[str] = field(default_factory=list)
+    drift: Drift | None = None
+    measured_since: float | None = None  # When the planner first stepped the env.
+
+    def record(self) -> dict[str, Any]:
+        """For the summary, and for the next sitting."""
+        unset = [key for key in _PLANNED_SETTINGS if self.job.given.get(key) is None]
+        return asdict(self.plan) | {
+            "predicted_steps_per_second": self.prediction and self.prediction.rate,
+            "measuring_seconds": perf_counter() - since if (since := self.measured_since) else 0.0,
+            "reasons": self.reasons,
+            "planned": unset if self.prediction else [],
+        }
+
+
+def arrange(given: Mapping[str, Any], encoder: Any, stack: ExitStack) -> Arrangement:
+    """The `stack` closes the copies."""
+    cache = Cache(given) if given.get("plan", "auto") == "auto" else None
+    # Under `deterministic` every run must put its copies through the same trial.
+    known = cache.read() if cache and not given.get("deterministic") else None
+    copies = Copies(given, expects_inline=bool(known and known.was_inline))
+    stack.callback(copies.close)
+    job = job_for(given, encoder, copies)
+    if cache is None:
+        return _by_rule(copies, job)
+    planning = Planning(copies, job, known)
+    chosen = planning.settle().chosen
+    if not planning.is_remembered and not given.get("deterministic"):
+        planning.remember(cache)
+    lines = reasons(job, planning.env, planning.machine, planning.decision, copies.why_stuck)
+    plan = chosen.plan
+    if planning.is_remembered:  # What matched on the device then is checked again now.
+        plan = with_fast_paths(plan, chosen.config, job.network)
+        lines[0] = lines[0].replace("Measured", "Measured earlier", 1)
+    config = replace(chosen.config, overlap=plan.overlap)
+    if plan.device != "cpu":
+        config = replace(config, mixed_precision=plan.mixed_precision)
+    drift = Drift(chosen.prediction, when_wrong=cache.forget)
+    return Arrangement(copies, job, plan, config, chosen.prediction, lines, drift, planning.began)
+
+
+def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
+    """It refuses what no plan could run, before anything large is built."""
+    host = copies.host
+    job = Job(given, Network(host.spec, ()), copies.kinds, host.fixed_count, host.is_atari)
+    config = job.config()
+    job = replace(job, network=Network(host.spec, config.hidden, encoder))
+    capacity.rollout_capacity(config, job.network, job.kinds[0], False, free_memory())
+    if host.ticks_together and (config.recycle_episodes or config.recycle_memory):
+        raise UsageError("A vector env's copies cannot be recycled. Give a single env instead.")
+    return job
+
+
+class Planning:
+    def __init__(
+        self, copies: Copies, job: Job, known: Measured | None = None, thorough: bool = False
+    ) -> None:
+        self._copies, self._job = copies, job
+        self._spec = digest(job.network.spec)
+        self.began: float | None = None
+        self.is_remembered = known is not None and known.spec == self._spec
+        if known and self.is_remembered:
+            self.env, devices, round_trip = known.env, known.devices, known.round_trip
+        else:
+            devices = time_devices(job.config(), job.network, usable_cores(), every=thorough)
+            round_trip, self.began = survey.round_trip(copies), perf_counter()
+            self.env = survey.env_facts(copies, job, thorough)
+            self._sources = copies.ask("sources")
+        self.machine = Machine(
+            cores=usable_cores(), free_bytes=free_memory(), round_trip=round_trip, devices=devices
+        )
+
+    def settle(self) -> Decision:
+        """Choose, and choose again for as long as making the copies teaches something."""
+        while True:
+            self.decision = choose(self._job, self.env, self.machine)
+            learnt = self._tried(self.decision.chosen.plan, self.decision.chosen.config)
+            if learnt is None:
+                return self.decision
+            self.env = learnt
+
+    def remember(self, cache: Cache) -> None:
+        # A port that is taken or a crash today says little about tomorrow.
+        if not (self.env.most_copies or self.env.has_crashed or isinstance(self._sources, Fault)):
+            was_inline = self.decision.chosen.plan.kind == "inline"
+            machine = self.machine
+            measured = Measured(
+                self.env, machine.devices, machine.round_trip, self._spec, was_inline
+            )
+            cache.write(measured, self._sources)
+
+    def _tried(self, plan: Plan, config: Config) -> EnvFacts | None:
+        copies, job, env = self._copies, self._job, self.env
+        if plan.copies_a_process > 1 and env.sharing == UNTESTED and not job.fixed_count:
+            env = survey.with_sharing(copies, job, env)
+            if env.sharing == SHARED and config.workers:
+                log.warning(
+                    "Copies of this env share state inside a process, so they will disturb each "
+                    "other. Leave --workers unset, or make it equal to --envs."
+                )
+            return env
+        is_native = plan.kind == "inline" and tries_native(config) and self._may_be_native()
+        if failure := copies.make(plan, is_native):
+            return self._with_fewer(*failure)
+        is_new = not self.is_remembered and env.scaling is None and not config.deterministic
+        if plan.workers > 1 and is_new:
+            self.env = survey.with_scaling(copies, env, plan.workers, self.machine.cores)
+            copies.place(plan)  # In place of any that failed.
+            return self.env if self.env.most_rate else None
+        return None
+
+    def _may_be_native(self) -> bool:
+        return self.env.native_step is not None or self._job.is_atari
+
+    def _with_fewer(self, started: int, fault: Fault) -> EnvFacts:
+        given = self._job.given
+        is_asked_for = "envs" in given or started < (given.get("workers") or 0)
+        if not started or fault.kind == Fault.USAGE:
+            raise fault.error()
+        if is_asked_for:
+            raise fault.error(f"Only {counted(started, 'copy', 'copies')} would start.")
+        log.warning(
+            "%s",
+            printable(
+                f"Copy {started} of the env did not start: {fault.problem.rstrip('.')}. "
+                f"Going on with {'one' if started == 1 else f'at most {started}'}."
+            ),
+        )
+        return replace(self.env, most_copies=started, refusal=fault.problem)
+
+
+def _by_rule(copies: Copies, job: Job) -> Arrangement:
+    config, (kind,) = job.config(), job.kinds
+    plan = plan_by_rule(config, job.network, kind, job.fixed_count is not None, usable_cores())
+    can_thread = kind == "central" and plan.envs > plan.workers and not job.fixed_count
+    if can_thread and not config.deterministic:
+        threaded = config.env_threads
+        if threaded is None:
+            timings = copies.ask("play", 0.0, 2, 2)
+            threaded = not isinstance(timings, Fault) and wants_threads(EnvFacts(**timings))
+        plan = replace(plan, env_threads=threaded)
+    copies.place(plan)
+    return Arrangement(copies, job, with_fast_paths(plan, config, job.network), config)

@@ -1,0 +1,212 @@
+"""From facts to a plan. Nothing here measures, starts or reads anything."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from outpace import capacity
+from outpace.config import defaults
+from outpace.config.schema import Config
+from outpace.plan import Plan, check_workers
+from outpace.planner import thrift
+from outpace.planner.facts import APART, SHARED, UNTESTED, Device, EnvFacts, Job, Machine
+from outpace.planner.predict import Prediction, predict
+from outpace.words import counted, size
+from outpace_worker.errors import UsageError
+
+MOST_WAITING_COPIES = 16  # Or the cores, if more. Each may be a whole simulator.
+_MOST_COPIES = 256
+_COPIES_A_WORKER = (1, 2, 4, 8)
+_MEMORY_SHARE = 0.8
+_ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # Its libraries,
+_ACTOR_LAUNCH = {"compiled": 1.0, "torch": 3.0}  # and the time to import them.
+_OPEN_HORIZON = 60.0  # Seconds that a run is taken to last, at least, if its steps are not set.
+_SIMULATOR_STEP = 1e-3
+_COSTLY_MAKING = 0.2
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: Plan
+    config: Config
+    prediction: Prediction
+    bytes: float
+    worth: float  # Its rate, less what it costs to start and to learning.
+
+
+@dataclass(frozen=True)
+class Decision:
+    chosen: Candidate
+    ranked: list[Candidate]  # All that fit, the best first, with the learning settings untouched.
+    changes: dict[str, int]  # To the learning settings.
+    is_short_of_memory: bool
+
+
+def choose(job: Job, env: EnvFacts, machine: Machine) -> Decision:
+    every = sorted(_candidates(job, env, machine), key=lambda candidate: -candidate.worth)
+    ranked = [c for c in every if c.bytes <= _MEMORY_SHARE * machine.free_bytes]
+    if not ranked:
+        least = min(every, key=lambda candidate: candidate.bytes)
+        can_learn_more = least.plan.copies_a_process > 1 and env.sharing == UNTESTED
+        if least.plan.envs > 1 and not (can_learn_more and env.copy_bytes < machine.free_bytes / 2):
+            raise UsageError(
+                f"{counted(least.plan.envs, 'env')} would need about {size(least.bytes)} of "
+                f"memory, and {size(machine.free_bytes)} is free. Lower --envs, or leave it unset."
+            )
+        ranked = [least]
+    best = ranked[0]
+    changes = thrift.changes(job, best.plan, best.config, env, machine)
+    config = job.config(envs=best.plan.envs, **changes)
+    chosen = replace(best, config=config, prediction=predict(best.plan, config, env, machine))
+    return Decision(chosen, ranked, changes, every[0].plan.envs > best.plan.envs)
+
+
+def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate]:
+    base = job.config()
+    configs: dict[int, Config] = {}
+    for kind, envs, workers in sorted(set(_shapes(job, base, env, machine.cores))):
+        if envs not in configs:
+            configs[envs] = job.config(envs=envs)
+        config = configs[envs]
+        threaded = kind == "central" and envs > workers and not job.fixed_count
+        threaded &= not base.deterministic
+        threaded &= wants_threads(env) if base.env_threads is None else base.env_threads
+        overlaps = [False] if base.deterministic else [False, True] if not workers else [True]
+        overlaps = overlaps if base.overlap is None else [base.overlap]
+        for overlap, (learning, acting) in product(overlaps, _placings(base, kind, machine)):
+            plan = Plan(
+                kind, envs, workers, learning.name, learning.backend, overlap,
+                acting.name, acting.backend, machine.cores, machine.cores, threaded,
+                learning.cuda_graphs or acting.cuda_graphs, learning.mixed_precision,
+            )  # fmt: skip
+            plan = _with_threads(plan, config, env, machine)
+            prediction = predict(plan, config, env, machine)
+            worth = _worth(plan, config, prediction.rate, env, machine.cores)
+            yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), worth)
+
+
+def wants_threads(env: EnvFacts) -> bool:
+    """Whether copies that took turns would mostly hold each other up for nothing."""
+    return (env.waits and env.step > _SIMULATOR_STEP) or env.reset_waiting > 0.1
+
+
+def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple[str, int, int]]:
+    """Kinds, with their numbers of envs and of workers."""
+    counts = _env_counts(job, base, env, cores)
+    check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
+    may_pack = env.sharing in (UNTESTED, APART) or job.fixed_count or base.workers
+    kinds = job.kinds
+    if base.deterministic:  # The kinds give other weights, so no clock may choose among them.
+        needs_workers = env.waits or env.sharing == SHARED or env.has_crashed
+        kinds = ("central",) if needs_workers and "central" in kinds else kinds[:1]
+    elif env.has_crashed and len(kinds) > 1:
+        kinds = tuple(kind for kind in kinds if kind != "inline")
+    if kinds == ("inline",) and not may_pack and min(counts) > 1:
+        raise UsageError(
+            "Copies of this env share state inside a process, and here they cannot have one "
+            "each. Use --envs 1, or give the env as file.py:Name with --plan central."
+        )
+    for kind, envs in product(kinds, counts):
+        if kind == "inline":
+            options = {0} if may_pack or envs == 1 else set()
+        elif base.workers or job.fixed_count:
+            options = {base.workers or 1} if (base.workers or 1) <= envs else set()
+        elif not may_pack:
+            options = {envs}
+        elif "envs" in job.given:
+            options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_COPIES)}
+            options |= {envs} if envs <= _MOST_COPIES else set()
+        else:
+            options = {envs // each for each in _COPIES_A_WORKER if envs % each == 0} | {1}
+        yield from ((kind, envs, workers) for workers in options)
+
+
+def _env_counts(job: Job, base: Config, env: EnvFacts, cores: int) -> list[int]:
+    if job.fixed_count or "envs" in job.given:
+        return [base.envs]
+    least = base.workers or 1
+    most = min(base.max_copies or _MOST_COPIES, env.most_copies or _MOST_COPIES)
+    if env.may_be_one_server:
+        return [least]
+    if base.deterministic:
+        return [max(least, min(base.envs, most))]
+    most = min(most, max(base.envs, base.rollout_steps // defaults.LEAST_STEPS_EACH))
+    if env.waits or env.has_children:
+        most = min(most, max(MOST_WAITING_COPIES, cores))
+    workers = [base.workers] if base.workers else _worker_counts(cores)
+    counts = {w * each for w in workers for each in (*_COPIES_A_WORKER, 16)}
+    return sorted({count for count in counts if count <= most} | {max(least, most)})
+
+
+def _worker_counts(cores: int) -> list[int]:
+    steps = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, cores - 2, cores - 1, cores)
+    return sorted({count for count in steps if 1 <= count <= cores})
+
+
+def _placings(base: Config, kind: str, machine: Machine) -> Iterator[tuple[Device, Device]]:
+    """A device for learning and one for acting. One that the user named serves both."""
+
+    def named(name: str) -> list[Device]:
+        wanted = "cuda:0" if name == "cuda" else name
+        return [device for device in machine.devices if wanted in ("auto", device.name)]
+
+    learners = named(base.device)
+    if base.deterministic:  # The last is the GPU, if it was worth measuring.
+        learners = learners[:1] if learners[0].backend == "compiled" else learners[-1:]
+    for learning in learners:
+        if kind == "actors":
+            yield from (
+                (learning, cpu) for cpu in named("cpu") if base.act_device in ("auto", "cpu")
+            )
+        elif base.act_device == "auto" and (base.device != "auto" or base.deterministic):
+            yield learning, learning
+        else:
+            yield from ((learning, acting) for acting in named(base.act_device))
+
+
+def _with_threads(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Plan:
+    """Threads spin while they wait for each other, so they get only cores that are really free."""
+    if config.deterministic:  # The number of threads changes how sums round.
+        return plan
+    acting, cores = machine.device(plan.act_device), machine.cores
+    batch = plan.envs if plan.kind == "inline" else 1
+    shares_well = acting.acting.seconds(batch) < 0.9 * acting.acting_alone.seconds(batch)
+    plan = replace(plan, act_threads=cores if shares_well and not plan.overlap else 1)
+    if not plan.overlap:
+        return plan
+    busy = predict(plan, config, env, machine).busy_cores
+    left = round(cores - busy) if plan.backend == "compiled" else math.floor(cores - max(1, busy))
+    return replace(plan, learn_threads=max(1, left))
+
+
+def _bytes(job: Job, plan: Plan, config: Config, env: EnvFacts) -> float:
+    processes = max(1, plan.workers)
+    copies = 0 if job.fixed_count else (plan.envs - processes) * env.copy_bytes
+    libraries = plan.workers * _ACTOR_BYTES[plan.act_backend] * (plan.kind == "actors")
+    trainer = capacity.needs(config, job.network, plan.kind, plan.overlap).least_bytes
+    return (processes - 1) * env.process_bytes + copies + libraries + trainer
+
+
+def _worth(plan: Plan, config: Config, rate: float, env: EnvFacts, cores: int) -> float:
+    """Steps that teach as much as those of the plainest plan, for each second from now on."""
+    # Few copies give correlated steps. Many give short pieces of episode, and larger rollouts.
+    many = plan.envs / defaults.ENVS
+    worth = min(1.0 if env.most_rate else many**0.03, many**-0.1, 1.15 * many**-0.3)
+    worth *= 0.95 if plan.overlap else 1.0  # Some steps lag.
+    worth *= 0.97 ** ((plan.device != "cpu") + (plan.act_device != "cpu"))  # Others may want it.
+    worth /= 1 + 0.003 * plan.workers
+    is_a_simulator = env.waits or env.has_children or env.step > _SIMULATOR_STEP
+    if plan.kind == "inline":
+        # Its crash would end the run, and the copies that were measured would be made again.
+        worth *= 0.6 if env.making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
+        starting = plan.envs * env.making
+    else:
+        worth *= 1.0 if is_a_simulator else 0.95
+        launch = env.launch * (plan.workers > 1)
+        launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
+        starting = launch * max(1, plan.workers / cores) + (plan.copies_a_process - 1) * env.making
+    lasts = config.steps / rate if config.steps else max(config.time or 0, _OPEN_HORIZON)
+    return float(rate * worth * lasts / (lasts + starting))

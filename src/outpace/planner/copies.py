@@ -1,0 +1,123 @@
+"""The env's copies from before there is a plan until training takes them over."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+from outpace import hosting
+from outpace.plan import Plan, allowed_kinds
+from outpace.planner.footprint import Footprint
+from outpace.workers.crew import LEAST_MAKING_SECONDS, Crew
+from outpace.workers.site import share_out
+from outpace_worker.errors import Fault, OutpaceError, UsageError
+from outpace_worker.probe import Probe
+
+
+class Copies:
+    """The first is made in a worker if it can be, where a crash or a hang can be told of."""
+
+    host: hosting.Host
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        expects_inline: bool = False,
+        least_making_seconds: float = LEAST_MAKING_SECONDS,
+    ) -> None:
+        self.kinds = allowed_kinds(given)
+        self.why_stuck = ""  # In this process, though workers were allowed.
+        self.launch_seconds = 0.0
+        self._given, self._least_making_seconds = given, least_making_seconds
+        try:
+            self._open("inline" if expects_inline and "inline" in self.kinds else self.kinds[-1])
+        except OutpaceError as error:
+            # An object may rely on what its script had set up, or hold what cannot be sent.
+            may_need_us = error.kind == Fault.RAISED and not isinstance(given["env"], str)
+            is_refused = isinstance(error, UsageError) or may_need_us
+            if not (is_refused and len(self.kinds) > 1 and "inline" in self.kinds):
+                raise
+            self.kinds, self.why_stuck = ("inline",), str(error)
+        if self.why_stuck:
+            self._open("inline")
+
+    def ask(self, *question: Any) -> Any:
+        """The first copy's answer. In a worker it may be a Fault, and then the copy is replaced."""
+        if not isinstance(self.host, Crew):
+            return self._probe.answer(*question)
+        self._ensure_a_first(self.host)
+        return self.host.ask(self.host.workers[:1], *question)[0]
+
+    def ask_all(self, *question: Any) -> list[Any]:
+        assert isinstance(self.host, Crew)
+        return self.host.ask(self.host.workers, *question)
+
+    def footprint(self) -> Footprint:
+        if not isinstance(self.host, Crew):
+            return self._footprint
+        self._ensure_a_first(self.host)
+        process = self.host.workers[0].process
+        assert process is not None
+        address = process.socket.getsockname()
+        return Footprint(process.family.worker.pid, address[1] if address else None)
+
+    def keep_apart(self) -> None:
+        """Drop a first copy that another has been beside. Closing that one might break it."""
+        if isinstance(self.host, Crew):
+            self.host.let_go(self.host.workers[0])
+        else:
+            self._reopen("inline")
+
+    def place(self, plan: Plan) -> None:
+        """Move to where the plan wants the copies, and start its workers."""
+        if (plan.kind == "inline") == isinstance(self.host, Crew):
+            self._reopen(plan.kind)
+        if isinstance(self.host, Crew):
+            self.host.hire(share_out(plan.envs, plan.workers), plan.env_threads)
+
+    def make(self, plan: Plan, is_native: bool) -> tuple[int, Fault] | None:
+        """Make the plan's copies. If one fails, gives how many come before it, and its fault."""
+        shares = share_out(plan.envs, max(1, plan.workers))
+        if plan.kind == "inline":
+            self.place(plan)
+            made, _, problem = self.ask("grow", 1 if is_native else plan.envs)
+            return (made, Fault(Fault.RAISED, problem, made)) if problem else None
+        if not isinstance(self.host, Crew):
+            self._reopen(plan.kind)
+        crew = self.host
+        assert isinstance(crew, Crew)
+        is_unsure = len(crew.workers) == 1 and len(shares) > 2  # One failure says as much as ten.
+        for hired in [shares[:2], shares] if is_unsure else [shares]:
+            crew.hire(hired, plan.env_threads)
+            counts = [1 if plan.env_threads else len(share) for share in hired]
+            for share, answer in zip(hired, crew.ask_each("grow", counts), strict=True):
+                if isinstance(answer, Fault):
+                    return answer.copy or share.start, answer
+                if answer[2]:
+                    failed = share.start + answer[0]
+                    return failed, Fault(Fault.RAISED, answer[2], failed)
+        return None
+
+    def close(self) -> None:
+        self.host.close()
+
+    def _open(self, kind: str) -> None:
+        began = perf_counter()
+        if kind == "inline":
+            self._footprint = Footprint()
+        self.host = hosting.open_host(self._given, kind, self._least_making_seconds)
+        self.launch_seconds = perf_counter() - began
+        if not isinstance(self.host, Crew):
+            self._probe = Probe(self.host, lambda _: None)
+
+    def _reopen(self, kind: str) -> None:
+        spec = self.host.spec
+        self.host.close()  # First, so that there is never one copy too many.
+        self._open(kind)
+        spec.require_alike(self.host.spec, 0)
+
+    @staticmethod
+    def _ensure_a_first(crew: Crew) -> None:
+        if not crew.workers[0].process:
+            crew.hire([range(1)])

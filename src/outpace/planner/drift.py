@@ -1,0 +1,53 @@
+"""Notice when training runs far below the prediction, and say which part changed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from outpace.planner.explain import LIMITS
+from outpace.planner.predict import Prediction
+from outpace.words import duration, rate
+
+_FAR_BELOW = 0.5
+_WINDOW_SECONDS, _WINDOW_UPDATES = 5.0, 2
+_PARTS = LIMITS | {"other": "logging, saving and the callback"}
+
+log = logging.getLogger("outpace")
+
+
+class Drift:
+    """Give it each row of metrics. It speaks once for each part."""
+
+    def __init__(self, prediction: Prediction, when_wrong: Callable[[], None]) -> None:
+        self._prediction, self._when_wrong = prediction, when_wrong
+        self._told: set[str] = set()
+        self._rows: list[Mapping[str, Any]] = []
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        self._rows.append(row)
+        first = self._rows[0]  # It only marks where the window begins.
+        seconds, steps = (row[key] - first[key] for key in ("seconds", "steps"))
+        if seconds < _WINDOW_SECONDS or len(self._rows) <= _WINDOW_UPDATES:
+            return
+        later, self._rows = self._rows[1:], [row]
+        if steps / seconds >= _FAR_BELOW * self._prediction.rate:
+            return
+        expected = self._prediction.phases | {"other": 0.0}
+        found = {
+            part: sum(each[f"{part}_seconds"] for each in later) / steps
+            for part in self._prediction.phases
+        }
+        found["other"] = seconds / steps - sum(found.values())
+        part = max(found, key=lambda name: found[name] - expected[name])
+        if part not in self._told:
+            self._told.add(part)
+            self._when_wrong()
+            cause = " Workers were restarted." if row["restarts"] > first["restarts"] else ""
+            log.warning(
+                "Training runs at %s steps/s, far below the predicted %s. The part that changed "
+                "is %s: %s for each step, where %s was expected.%s",
+                *(rate(steps / seconds), rate(self._prediction.rate), _PARTS[part]),
+                *(duration(found[part]), duration(expected[part]), cause),
+            )

@@ -1,0 +1,118 @@
+"""Say why a plan was chosen, in a few lines."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from outpace.planner.choose import MOST_WAITING_COPIES, Candidate, Decision, choose
+from outpace.planner.facts import SHARED, TOO_SLOW_TO_TEST, EnvFacts, Job, Machine
+from outpace.words import counted, duration, rate, size
+from outpace_worker.errors import UsageError, printable
+
+LIMITS = {
+    "env": "stepping the env",
+    "reset": "resetting the env",
+    "inference": "choosing actions",
+    "messages": "messages to and from the workers",
+    "learning": "learning",
+}
+
+
+def reasons(
+    job: Job, env: EnvFacts, machine: Machine, decision: Decision, why_stuck: str = ""
+) -> list[str]:
+    chosen = decision.chosen
+    lines = [f"Measured: {measured(env)}.", *_about_copies(job, env, machine, decision)]
+    if why_stuck:
+        lines.append(
+            f"The env stays in this process, since a worker could not take it. {why_stuck}"
+        )
+    if env.has_crashed and chosen.plan.workers:
+        lines.append("It failed once while it was measured, so it runs where it can be restarted.")
+    if len(machine.devices) > 1:
+        lines.append(_about_devices(machine, chosen))
+    if decision.changes:
+        changed = ", ".join(f"{key}={value}" for key, value in decision.changes.items())
+        lines.append(f"Samples are dear and the learner has time to spare, so {changed}.")
+    others = [c for c in best_of_each_kind(decision) if c.plan.kind != chosen.plan.kind]
+    against = " and ".join(f"{rate(c.prediction.rate)} for {c.plan.kind}" for c in others)
+    lines.append(
+        f"Predicted: {rate(chosen.prediction.rate)} steps/s for {chosen.plan.kind}"
+        f"{f', against {against}' if against else ''}. "
+        f"The limit is {LIMITS[chosen.prediction.limit]}."
+    )
+    return [printable(line) for line in lines]
+
+
+def measured(env: EnvFacts) -> str:
+    doing = "computing"
+    if env.waits:
+        doing = "waiting for its own simulator" if env.has_children else "mostly waiting"
+    tail = (
+        f" (up to {duration(env.step_tail)})" if env.step_tail > 2 * env.step and env.waits else ""
+    )
+    return (
+        f"a step takes {duration(env.step)}{tail}, {doing}; a reset {duration(env.reset)}; "
+        f"{size(env.step_bytes)} a step"
+    )
+
+
+def best_of_each_kind(decision: Decision) -> list[Candidate]:
+    best: dict[str, Candidate] = {}
+    for candidate in decision.ranked:
+        best.setdefault(candidate.plan.kind, candidate)
+    return list(best.values())
+
+
+def with_more_copies(job: Job, env: EnvFacts, machine: Machine) -> Candidate | None:
+    """The plan if copies were independent, and their number were ours to choose."""
+    given = {k: v for k, v in job.given.items() if k not in ("envs", "max_copies", "workers")}
+    try:
+        freed = replace(env, takes_index=True, most_copies=None)
+        more = choose(replace(job, given=given), freed, machine).chosen
+    except UsageError:
+        return None
+    return more if more.plan.envs <= max(MOST_WAITING_COPIES, 8 * machine.cores) else None
+
+
+def _about_copies(job: Job, env: EnvFacts, machine: Machine, decision: Decision) -> list[str]:
+    plan = decision.chosen.plan
+    lines: list[str] = []
+    if job.fixed_count:
+        return lines
+    if (
+        env.may_be_one_server
+        and plan.envs == 1
+        and not {"envs", "max_copies"} & {key for key, value in job.given.items() if value}
+    ):
+        lines.append(
+            "It talks to something outside its process and takes no index, so that may be one "
+            "shared server: one copy."
+        )
+        if (more := with_more_copies(job, env, machine)) and more.plan.envs > 1:
+            lines[-1] += (
+                f" If copies are independent, --envs {more.plan.envs} would give about "
+                f"{rate(more.prediction.rate)} steps/s."
+            )
+    if env.most_copies:
+        lines.append(f"Only {counted(env.most_copies, 'copy', 'copies')} would start.")
+    elif env.sharing == SHARED and plan.copies_a_process == 1:
+        lines.append("Its copies share state inside a process, so no two are in the same one.")
+    elif env.sharing == TOO_SLOW_TO_TEST and plan.envs > 1:
+        lines.append("Each copy has a process: to check that two can share one would take long.")
+    if env.most_rate and env.scaling:
+        at_once, gain = env.scaling
+        lines.append(f"{at_once} copies at once gave only {gain:.1f} times the steps of one.")
+    if decision.is_short_of_memory:
+        lines.append(
+            f"A copy takes {size(env.process_bytes)} and {size(machine.free_bytes)} is free, "
+            "which limits their number."
+        )
+    return lines
+
+
+def _about_devices(machine: Machine, chosen: Candidate) -> str:
+    batch = chosen.plan.envs if chosen.plan.kind == "inline" else 1
+    learning = (f"{duration(d.learning.gradient_step)} on {d.name}" for d in machine.devices)
+    acting = (f"{duration(d.acting_alone.seconds(batch))} on {d.name}" for d in machine.devices)
+    return f"A gradient step takes {' and '.join(learning)}; acting {' and '.join(acting)}."

@@ -1,0 +1,134 @@
+"""What the planner knows: plain numbers, measured or merely described. Times are in seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from outpace.config import defaults
+from outpace.config.schema import Config
+from outpace.policies.contract import Network
+
+# What is known of two copies in one process.
+UNTESTED, APART, SHARED, TOO_SLOW_TO_TEST = "untested", "apart", "shared", "too slow to test"
+_UNSEEN_EPISODE = 200  # Steps, when none has ended yet.
+_UNSEEN_RESET_SHARE = 0.25  # A first reset may load a world, and say little of the later ones.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvFacts:
+    step: float
+    step_cpu: float  # With that of the processes which it started.
+    step_median: float = 0.0
+    step_tail: float = 0.0
+    step_samples: list[float] = field(default_factory=list, repr=False)
+    steps_seen: int = 0
+    waits: bool = False  # For much of a step, this process has nothing to do.
+    reset: float = 0.0
+    reset_tail: float = 0.0
+    reset_waiting: float = 0.0  # Of the first.
+    resets_seen: int = 2
+    episode_steps: float | None = None
+    episode_limit: float | None = None
+    step_bytes: int = 0  # Of an observation, as it is stored.
+    native_step: float | None = None  # In the id's own vector env.
+
+    launch: float = 0.5  # A worker and its first copy.
+    making: float = 0.0  # One copy more.
+    process_bytes: int = 50_000_000  # A worker with one copy, and what that started.
+    copy_bytes: int = 1_000_000
+
+    is_one_env: bool = False  # Its copies come together, and cannot be shared out.
+    takes_index: bool = False
+    has_children: bool = False
+    is_connected: bool = False  # It, or a process that it started, has a network socket.
+    has_crashed: bool = False
+    sharing: str = UNTESTED
+    most_copies: int | None = None  # As many as would start,
+    refusal: str = ""  # and what the next one said.
+    scaling: tuple[int, float] | None = None  # So many at once went so many times as fast as one.
+    most_rate: float | None = None  # Set if that was far fewer times than the cores allow.
+
+    @property
+    def may_be_one_server(self) -> bool:
+        """A simulator that a copy started, and talks to through no port, is that copy's own."""
+        is_outside = self.is_connected or (self.waits and not self.has_children)
+        return is_outside and not self.takes_index
+
+    @property
+    def reset_a_step(self) -> float:
+        guess = min(self.episode_limit or float("inf"), max(_UNSEEN_EPISODE, 2 * self.steps_seen))
+        share = self.reset / (self.episode_steps or guess)
+        return share if self.resets_seen > 1 else min(share, _UNSEEN_RESET_SHARE * self.step)
+
+    @property
+    def seconds(self) -> float:
+        """What one copy takes for a step, resets included."""
+        return self.step + self.reset_a_step
+
+    @property
+    def cpu_seconds(self) -> float:
+        reset_waits = self.reset_waiting > self.reset_tail / 2 and not self.has_children
+        return self.step_cpu + (0.0 if reset_waits else self.reset_a_step)
+
+
+@dataclass(frozen=True)
+class Acting:
+    """One round of choosing actions and recording the steps."""
+
+    fixed: float
+    each: float
+
+    def seconds(self, batch: float) -> float:
+        return self.fixed + self.each * batch
+
+
+@dataclass(frozen=True)
+class Learning:
+    gradient_step: float  # On a whole minibatch.
+    each: float  # For every step of the rollout, before the first of those.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """This run's network on one device. On the CPU, `_alone` is with one thread, not all."""
+
+    name: str
+    backend: str
+    model: str = ""
+    acting: Acting
+    acting_alone: Acting
+    learning: Learning
+    learning_alone: Learning
+    minibatch: int
+    handing_over: float = 0.0  # New weights, from the learner to the policy.
+    cuda_graphs: bool = False
+    mixed_precision: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    cores: int
+    free_bytes: int
+    round_trip: float  # To a worker and back.
+    devices: tuple[Device, ...]
+
+    def device(self, name: str) -> Device:
+        return next(device for device in self.devices if device.name == name)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the user asked for."""
+
+    given: Mapping[str, Any]
+    network: Network
+    kinds: tuple[str, ...]
+    fixed_count: int | None = None
+    is_atari: bool = False
+
+    def config(self, **chosen: Any) -> Config:
+        """With these of the planner's choices, wherever the user made none."""
+        given = {**self.given, **{k: v for k, v in chosen.items() if self.given.get(k) is None}}
+        return defaults.resolve(given, self.network.spec, self.fixed_count, self.is_atari)

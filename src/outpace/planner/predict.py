@@ -1,0 +1,171 @@
+"""How fast a plan would train. Every time here is in seconds for one step of the run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outpace.config.schema import Config
+from outpace.plan import Plan, tries_native
+from outpace.planner.facts import Acting, Device, EnvFacts, Machine
+
+# What a step under `central` costs beyond the env and the policy, in round trips to a worker.
+_TRAINERS_ROUND, _TRAINERS_MESSAGE, _WORKERS_MESSAGE = 0.7, 0.5, 1.0
+_QUICK_STEP = 200e-6  # A worker reports quicker steps together.
+_PIECES_AN_UPDATE = 4  # From each actor,
+_PIECE = 6.0  # at this many round trips to ship one and as many to join it.
+_COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
+_LOGGING = 4e-4  # For each update.
+_COMPILED_THREADS = 2
+_SHARPNESS = 6  # Limits that are nearly equal get in each other's way.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    rate: float
+    ceiling: float  # With no agent at all, on the same cores and copies.
+    phases: dict[str, float]  # As a run logs them. They add up to 1 / rate.
+    limit: str  # "env", "reset", "inference", "messages" or "learning".
+    collecting: float  # If learning were free.
+    updating: float  # With every core.
+    busy_cores: float  # By collection, at this rate.
+
+
+class _Collection(NamedTuple):
+    seconds: float
+    cpu: float
+    causes: dict[str, float]  # What the seconds are made of, in any unit.
+
+
+def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Prediction:
+    device = machine.device(plan.act_device)
+    alone = plan.act_threads == 1 or plan.kind == "actors"
+    acting = device.acting_alone if alone else device.acting
+    if plan.kind == "inline":
+        collection = _inline(plan, config, env, acting)
+    elif plan.kind == "central":
+        collection = _central(plan, config, env, acting, machine)
+    else:
+        collection = _actors(plan, config, env, acting, machine)
+    collecting = max(collection.seconds, 1 / (env.most_rate or math.inf))
+    updating = update_seconds(plan, config, machine, machine.cores)
+    seconds = collecting + updating
+    if plan.overlap:
+        beside = update_seconds(plan, config, machine, plan.learn_threads)
+        if plan.backend == "torch" and beside > collecting:  # It takes every core once they wait.
+            beside = collecting + (1 - collecting / beside) * updating
+        work = (collection.cpu + update_seconds(plan, config, machine, 1)) / machine.cores
+        seconds = _slowest(collecting, work) if plan.device == "cpu" else collecting
+        seconds = max(seconds, _slowest(beside, work) if plan.backend == "compiled" else beside)
+    total = sum(collection.causes.values())
+    causes = {name: collecting * part / total for name, part in collection.causes.items()}
+    causes["learning"] = seconds - collecting
+    phases = {name: causes[name] for name in ("env", "reset", "inference", "learning")}
+    phases["env"] += causes.get("messages", 0.0)
+    is_learner_bound = plan.overlap and updating > collecting
+    return Prediction(
+        rate=1 / seconds,
+        ceiling=max(1 / collecting, ceiling(plan.envs, config, env, machine.cores)),
+        phases=phases,
+        limit="learning" if is_learner_bound else max(causes, key=causes.__getitem__),
+        collecting=collecting,
+        updating=updating,
+        busy_cores=collection.cpu / seconds,
+    )
+
+
+def ceiling(copies: int, config: Config, env: EnvFacts, cores: int) -> float:
+    singly = min(
+        (1 if env.is_one_env else copies) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
+    )
+    native = 1 / env.native_step if env.native_step and tries_native(config) else 0.0
+    return min(max(singly, native), env.most_rate or math.inf)
+
+
+def update_seconds(plan: Plan, config: Config, machine: Machine, threads: int) -> float:
+    device = machine.device(plan.device)
+
+    def seconds(gradient_step: float, each: float) -> float:
+        # A smaller minibatch than was timed is taken to be no quicker.
+        steps = config.epochs / min(config.minibatch, device.minibatch)
+        return (
+            steps * gradient_step + each + (device.handing_over + _LOGGING) / config.rollout_steps
+        )
+
+    slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
+    fastest = seconds(device.learning.gradient_step, device.learning.each)
+    most = _most_threads(device, machine.cores)
+    if threads >= most:
+        return fastest
+    return fastest + (slowest - fastest) * (1 / threads - 1 / most) / (1 - 1 / most)  # Amdahl.
+
+
+def _most_threads(device: Device, cores: int) -> int:
+    return min(cores, _COMPILED_THREADS) if device.backend == "compiled" else cores
+
+
+def _inline(plan: Plan, config: Config, env: EnvFacts, acting: Acting) -> _Collection:
+    causes = {"env": env.step, "reset": env.reset_a_step}
+    cpu = env.cpu_seconds
+    if env.native_step and plan.envs > 1 and tries_native(config):
+        causes, cpu = {"env": env.native_step, "reset": 0.0}, env.native_step
+    causes["inference"] = acting.seconds(plan.envs) / plan.envs
+    return _Collection(sum(causes.values()), cpu + causes["inference"], causes)
+
+
+def _actors(
+    plan: Plan, config: Config, env: EnvFacts, acting: Acting, machine: Machine
+) -> _Collection:
+    copies = plan.envs / plan.workers
+    piece = max(copies, config.rollout_steps / (plan.workers * _PIECES_AN_UPDATE))
+    shipping = _PIECE * machine.round_trip / piece + env.step_bytes / _COPY_RATE
+    inference = acting.seconds(copies) / copies
+    causes = {"env": env.step, "reset": env.reset_a_step, "inference": inference}
+    causes["messages"] = shipping
+    cpu = env.cpu_seconds + inference + 2 * shipping
+    seconds = max(sum(causes.values()) / plan.workers, cpu / machine.cores, shipping)
+    return _Collection(seconds, cpu, causes)
+
+
+def _central(
+    plan: Plan, config: Config, env: EnvFacts, acting: Acting, machine: Machine
+) -> _Collection:
+    """The policy serves whichever copies are ready, so its batch grows with the load."""
+    trip, in_turn = machine.round_trip, 1 if plan.env_threads else plan.envs / plan.workers
+    group = in_turn if env.step < _QUICK_STEP or env.is_one_env else 1  # Steps in one message.
+    workers_part = _WORKERS_MESSAGE * trip / group
+    fixed, each = (
+        acting.fixed + _TRAINERS_ROUND * trip,
+        acting.each + _TRAINERS_MESSAGE * trip / group,
+    )
+    lanes = plan.envs / in_turn
+    stepping = group * (env.seconds + workers_part)
+    if config.deterministic:  # Every round waits for its slowest copy.
+        slowest = env.step + (env.step_tail - env.step) * min(1.0, (lanes - 1) / 10)
+        seconds = in_turn * (max(slowest, env.step) + plan.envs / in_turn * env.reset_a_step)
+        seconds = (seconds + trip + fixed + each * plan.envs) / plan.envs
+        batch: float = plan.envs
+    else:
+        batch, seconds = group, math.inf
+        for _ in range(12):
+            serving = fixed + each * batch
+            queueing = min(1.0, serving / batch / seconds) * serving / 2 * (plan.envs > group)
+            away = 0.0 if config.action_delay else stepping
+            cycle = max(away + trip / 2 + serving + queueing, stepping * in_turn / group)
+            cpu = env.cpu_seconds + workers_part + serving / batch
+            seconds = max(cycle / plan.envs, _slowest(serving / batch, cpu / machine.cores))
+            batch = (
+                batch + min(max(group, serving / seconds * 1.2), max(group, plan.envs / 2))
+            ) / 2
+    inference = acting.seconds(batch) / batch
+    messages = workers_part + (fixed - acting.fixed) / batch + each - acting.each
+    cpu = env.cpu_seconds + inference + messages
+    at_once = min(lanes, machine.cores * env.seconds / max(env.cpu_seconds, 1e-9))
+    causes = {"env": env.step / at_once, "reset": env.reset_a_step / at_once}
+    causes |= {"inference": inference, "messages": messages}
+    return _Collection(max(seconds, cpu / machine.cores), cpu, causes)
+
+
+def _slowest(*seconds: float) -> float:
+    return float(sum(each**_SHARPNESS for each in seconds) ** (1 / _SHARPNESS))

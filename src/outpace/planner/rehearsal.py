@@ -1,0 +1,62 @@
+"""Made-up envs and weights, on which a run's real policy and learner can be timed and compared."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from outpace.collect import Collector, rows_needed
+from outpace.jit import Array
+from outpace.policies.contract import Policy, Snapshot
+from outpace_worker.actions import random_rows
+from outpace_worker.slots import READY, Slots
+from outpace_worker.spec import Spec
+
+
+class NoisePool:
+    """Each stream shows one random observation for ever, and takes no time."""
+
+    reset_seconds, restarts = 0.0, 0
+
+    def __init__(self, spec: Spec, streams: int) -> None:
+        rng = np.random.default_rng(0)
+        self.spec, self.slots = spec, Slots(spec, streams)
+        self.slots.current.vector[:] = random_rows(spec.vectors, streams, seed=0)
+        for images in self.slots.current.images:
+            noise = np.frombuffer(rng.bytes(images.size), np.uint8).reshape(images.shape)
+            images[:] = noise if images.dtype == np.uint8 else noise / np.float32(255)
+        self.slots.reward[:] = rng.normal(size=streams)
+        self.slots.status[:] = READY
+        self._ids = np.arange(streams, dtype=np.int64)
+
+    def reset(self, seed: int) -> Array:
+        return self._ids
+
+    def send(self, ids: Array, actions: Array) -> None:
+        pass
+
+    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+        return self._ids
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return []
+
+
+def collector_of_noise(spec: Spec, policy: Policy, streams: int, most_steps: int) -> Collector:
+    capacity = rows_needed(most_steps + streams, streams, spec.frame_stack, endings=0)
+    collector = Collector(NoisePool(spec, streams), policy, capacity)
+    collector.reset(0)
+    return collector
+
+
+def stirred(snapshot: Snapshot) -> Snapshot:
+    """A new policy's last layer is zero, which would stop every gradient before it."""
+    rng, weights = np.random.default_rng(0), dict(snapshot.weights)
+    for name, weight in weights.items():
+        if name.startswith(("actor.", "critic.")) and weight.ndim == 2:
+            noise = rng.normal(0, 0.5 / math.sqrt(weight.shape[1]), weight.shape)
+            weights[name] = weight + noise.astype(np.float32)
+    return replace(snapshot, version=1, weights=weights)

@@ -1,0 +1,121 @@
+"""Measure an env for as short a time as will do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+from outpace.config import defaults
+from outpace.plan import tries_native
+from outpace.planner.copies import Copies
+from outpace.planner.facts import APART, SHARED, TOO_SLOW_TO_TEST, EnvFacts, Job
+from outpace.rollout import Rollout
+from outpace.workers.crew import Crew
+from outpace_worker.errors import Fault
+
+_FIRST_STEPS = 2  # Timed ones, after one that is not.
+_PLAY_SECONDS = (0.02, 0.6)  # Least and most: between them, the time of this many steps.
+_ENOUGH_STEPS = 1000
+_SHARING_SECONDS = 0.6
+_SHARING_STEPS = (4, 24)
+_SHARING_PLAYS, _SHARING_RESETS = 10, 6  # What that test takes, at worst, in plays and resets.
+_SCALING_SECONDS = 0.6
+_POOR_SCALING = 0.65
+_NATIVE_MAKING = 0.3
+_PINGS = 15
+_USUAL_ROUND_TRIP = 100e-6
+
+
+def env_facts(copies: Copies, job: Job, thorough: bool) -> EnvFacts:
+    timings, has_crashed = first_timings(copies)
+    footprint, making = copies.footprint(), copies.ask("making")
+    has_children, is_connected = bool(footprint.children()), footprint.is_connected()
+    process_bytes, childrens_cpu = footprint.bytes(), 0.0
+    least, most = (3 * each if thorough else each for each in _PLAY_SECONDS)
+    seconds = min(max(least, _ENOUGH_STEPS * timings["step"]), most)
+    seconds = max(seconds, most / 2) if has_children else seconds  # Their clocks are coarse.
+    # How long a copy has played may change what it does later.
+    if not job.given.get("deterministic") and timings["step"] * _FIRST_STEPS < most:
+        before = footprint.childrens_cpu()
+        longer = copies.ask("play", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
+        if isinstance(longer, Fault):
+            has_crashed |= longer.kind in (Fault.DIED, Fault.HUNG)
+        else:
+            steps = longer["steps_seen"] - timings["steps_seen"]
+            childrens_cpu, timings = max(0.0, footprint.childrens_cpu() - before) / steps, longer
+    facts = EnvFacts(
+        **timings | making | {"step_cpu": timings["step_cpu"] + childrens_cpu},
+        step_bytes=Rollout.row_bytes(job.network.spec),
+        launch=copies.launch_seconds,
+        process_bytes=process_bytes,
+        copy_bytes=process_bytes,
+        is_one_env=job.fixed_count is not None,
+        has_children=has_children,
+        is_connected=is_connected,
+        has_crashed=has_crashed,
+    )
+    count = job.given.get("envs", defaults.ENVS)
+    may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_count
+    if may_be_native and not facts.may_be_one_server and count * facts.making < _NATIVE_MAKING:
+        native = copies.ask("native_step", count)
+        facts = replace(facts, native_step=None if isinstance(native, Fault) else native)
+    return facts
+
+
+def first_timings(copies: Copies) -> tuple[dict[str, Any], bool]:
+    """Of a reset and three steps, and whether that took a second try."""
+    timings = copies.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+    if not isinstance(timings, Fault):
+        return timings, False
+    if timings.kind in (Fault.RAISED, Fault.DIED):  # Simulators often fail once as they start.
+        timings = copies.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+    if isinstance(timings, Fault):
+        raise timings.error()
+    return timings, True
+
+
+def round_trip(copies: Copies) -> float:
+    def ping() -> float:
+        began = perf_counter()
+        copies.ask("ping")
+        return perf_counter() - began
+
+    is_remote = isinstance(copies.host, Crew)
+    return median(ping() for _ in range(_PINGS)) if is_remote else _USUAL_ROUND_TRIP
+
+
+def with_sharing(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
+    """Make a second copy beside the first, unless it is quicker to give each a process."""
+    fewest, most = _SHARING_STEPS
+    steps = (_SHARING_SECONDS - _SHARING_RESETS * env.reset) / (_SHARING_PLAYS * env.step)
+    is_needed = job.kinds == ("inline",) or job.given.get("envs", 0) > 2 * defaults.ENVS
+    if job.given.get("deterministic"):
+        steps = 2 * fewest
+    elif steps < fewest and not is_needed:
+        return replace(env, sharing=TOO_SLOW_TO_TEST)
+    before = copies.footprint().bytes()
+    if copies.ask("copies_are_apart", int(min(max(fewest, steps), most))) is not True:
+        copies.keep_apart()
+        return replace(env, sharing=SHARED)
+    grown = max(0, copies.footprint().bytes() - before)
+    return replace(env, sharing=APART, copy_bytes=grown, making=copies.ask("making")["making"])
+
+
+def with_scaling(copies: Copies, env: EnvFacts, workers: int, cores: int) -> EnvFacts:
+    """Step a copy in every worker at once. A lock, a server or a GPU may let only one work."""
+    seconds = 0.2 if env.waits else 0.04
+    if env.reset_tail + 4 * env.step > _SCALING_SECONDS:
+        return env
+    expected = min(workers, cores * env.step / max(env.step_cpu, 1e-9))
+    gain = 0.0
+    for _ in range(2):  # A machine's speed drifts, so a poor result is tried again.
+        paces = copies.ask_all("pace", seconds)
+        alone = env.step if env.waits else copies.ask("pace", seconds / 2)
+        if any(isinstance(pace, Fault) for pace in (alone, *paces)):
+            return env
+        gain = max(gain, sum(alone / pace for pace in paces))
+        if gain >= _POOR_SCALING * expected:
+            return replace(env, scaling=(workers, gain))
+    return replace(env, scaling=(workers, gain), most_rate=gain / env.seconds)

@@ -1,0 +1,34 @@
+"""Quantities as people say them."""
+
+from __future__ import annotations
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 60:
+        minutes, seconds = divmod(round(seconds), 60)
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{_rounded(seconds * 1e3)} ms" if seconds >= 1e-3 else f"{_rounded(seconds * 1e6)} us"
+
+
+def size(count: float) -> str:
+    unit, name = next((u for u in _SIZES if count >= u[0]), _SIZES[-1])
+    return f"{_rounded(count / unit)} {name}"
+
+
+def rate(per_second: float) -> str:
+    """To three figures, since a prediction is no better."""
+    return _rounded(float(f"{per_second:.3g}"))
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+_SIZES = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes"))

@@ -1,0 +1,107 @@
+"""Questions about an env, answered where it lives, by the copies that training will go on with."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from typing import Any, Callable
+
+from . import wire
+from .errors import EnvError
+from .launch import Launcher
+from .player import Player
+
+_NATIVE_SECONDS = 0.004
+
+
+class Probe:
+    """Each question is a method that takes and returns plain values."""
+
+    def __init__(self, launcher: Launcher, show_life: Callable[[bytes], None]) -> None:
+        self._launcher = launcher
+        self._show_life = show_life
+        self._player: Player | None = None
+
+    def answer(self, question: str, *args: Any) -> Any:
+        return getattr(self, question)(*args)
+
+    def ping(self) -> None:
+        pass
+
+    def making(self) -> dict[str, Any]:
+        launcher = self._launcher
+        return {"making": launcher.making_seconds, "takes_index": launcher.takes_index}
+
+    def grow(self, count: int) -> tuple[int, float, str]:
+        """How many copies there are afterwards, what the last took, and why not more."""
+        made, launcher = len(self._launcher.made), self._launcher
+        try:
+            while made < count and not launcher.fixed_count:
+                self._show_life(wire.MAKING)
+                launcher.grow(made + 1)
+                made += 1
+        except EnvError as error:
+            return made, 0.0, error.problem
+        return made, launcher.making_seconds, ""
+
+    def play(self, seconds: float, least_steps: int, most_steps: int) -> dict[str, Any]:
+        """Step the first copy at random, and give its timings so far."""
+        self._first().play(seconds, least_steps, most_steps)
+        return self._first().timings()
+
+    def pace(self, seconds: float) -> float:
+        """What a step takes just now."""
+        return self._first().play(seconds, least_steps=2)
+
+    def native_step(self, count: int) -> float | None:
+        """What the id's own vector env takes for one copy's step."""
+        self._show_life(wire.MAKING)
+        envs = self._launcher.native(count)
+        if envs is None:
+            return None
+        try:
+            player = Player(envs, None, self._show_life)
+            player.play(0.0, least_steps=2)
+            return player.play(_NATIVE_SECONDS, least_steps=8)
+        finally:
+            envs.env.close()
+
+    def copies_are_apart(self, steps: int) -> bool:
+        from .sharing import are_apart
+
+        return are_apart(self._launcher, steps, self._show_life)
+
+    def check_up(self, seconds: float, most_steps: int) -> dict[str, Any]:
+        from .checkup import check_up
+
+        return check_up(self._launcher, seconds, most_steps, self._show_life)
+
+    def hot_spots(self, seconds: float) -> dict[str, Any]:
+        from .hot_spots import profiled
+
+        return profiled(lambda: self._first().play(seconds, least_steps=2))
+
+    def sources(self) -> list[str]:
+        """Files whose change may change the env: its classes', and all that are not installed."""
+        paths = sysconfig.get_paths()
+        installed = tuple(paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+        files = {name: _file_of(module) for name, module in list(sys.modules.items())}
+        env = self._launcher.made[0]
+        classes = {type(layer).__module__ for layer in (env, getattr(env, "unwrapped", env))}
+        return sorted(
+            os.path.abspath(file)
+            for name, file in files.items()
+            if file and (name in classes or not file.startswith(installed))
+        )
+
+    def _first(self) -> Player:
+        if self._player is None:
+            envs = self._launcher.over(slice(1))
+            self._player = Player(envs, self._launcher.episode_limit, self._show_life)
+        return self._player
+
+
+def _file_of(module: Any) -> str:
+    file = getattr(module, "__dict__", {}).get("__file__")  # A lazy module would import itself.
+    return file if isinstance(file, str) else ""
