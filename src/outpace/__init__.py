@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from outpace.agent import Agent, load
     from outpace.callback import Update
     from outpace.config.schema import settings
+    from outpace.diagnosis.examination import doctor
+    from outpace.diagnosis.report import Report
     from outpace.evaluation import Evaluation, evaluate
     from outpace.run.summary import Run
     from outpace.training import resume, train
@@ -20,9 +22,11 @@ __all__ = [
     "Agent",
     "Evaluation",
     "OutpaceError",
+    "Report",
     "Run",
     "Update",
     "UsageError",
+    "doctor",
     "evaluate",
     "load",
     "resume",
@@ -37,6 +41,8 @@ _HOMES = {
     "outpace.agent": ("Agent", "load"),
     "outpace.callback": ("Update",),
     "outpace.config.schema": ("settings",),
+    "outpace.diagnosis.examination": ("doctor",),
+    "outpace.diagnosis.report": ("Report",),
     "outpace.evaluation": ("Evaluation", "evaluate"),
     "outpace.run.summary": ("Run",),
     "outpace.training": ("resume", "train"),

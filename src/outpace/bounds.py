@@ -9,7 +9,7 @@ import numpy as np
 from outpace.jit import Array
 from outpace_worker.errors import EnvError
 from outpace_worker.observations import not_finite, out_of_bounds, with_slack
-from outpace_worker.spec import Field, Spec, spans
+from outpace_worker.spec import Spec, spans
 
 log = logging.getLogger("outpace")
 
@@ -30,13 +30,9 @@ class Bounds:
         for field, span in self._fields:
             values, (low, high) = vector[span], self.limits[:, span]
             for i in np.flatnonzero(~((least <= values) & (values <= most)))[:1]:
-                raise EnvError(not_finite(_element(field, i), values[i]), copy)
+                raise EnvError(not_finite(field.element_name(i), values[i]), copy)
             for i in np.flatnonzero((values < low) | (values > high))[:1]:
-                name = _element(field, i)
+                name = field.element_name(i)
                 message = out_of_bounds(name, values[i], field.low[i], field.high[i])
                 log.warning(message, extra={"topic": field.name()})
                 low[:], high[:] = least, most
-
-
-def _element(field: Field, flat_index: int) -> str:
-    return field.name() + "".join(f"[{i}]" for i in np.unravel_index(flat_index, field.shape))

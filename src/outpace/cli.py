@@ -35,37 +35,65 @@ EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the e
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Python = Annotated[Text, _option("--python", "PATH", "Run the env under this interpreter.")]
 Algo = Annotated[Text, _option("--algo", "NAME", "The algorithm: ppo.")]
+Steps = Annotated[Text, _option("--steps", "N", "Stop after N steps: 50000, 50k, 2M.")]
+Time = Annotated[Text, _option("--time", "T", "Stop after this long: 90s, 10m, 2h.")]
+UntilReturn = Annotated[
+    Text, _option("--until-return", "R", "Stop when the last 100 episodes average R.")
+]
+Envs = Annotated[Text, _option("--envs", "N", "Copies of the env.")]
+Plan = Annotated[Text, _option("--plan", "KIND", "auto, inline, central or actors.")]
+Workers = Annotated[Text, _option("--workers", "N", "Processes that hold the envs.")]
+Device = Annotated[Text, _option("--device", "NAME", "auto, cpu, cuda:N or mps.")]
+Seed = Annotated[Text, _option("--seed", "S", "Random if not given.")]
+Deterministic = Annotated[
+    bool, typer.Option("--deterministic", help="The same seed gives the same weights.")
+]
+Pairs = Annotated[
+    Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")
+]
+Config = Annotated[Text, _option("--config", "FILE", "Settings in YAML.")]
+StepTimeout = Annotated[
+    Text, _option("--step-timeout", "T", "Take a worker for hung if a step takes longer than T.")
+]
+InitFrom = Annotated[
+    Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
+]
+_SETTINGS = (
+    *("env", "algo", "steps", "time", "until_return", "envs", "plan", "workers", "device"),
+    *("seed", "python", "step_timeout", "init_from"),
+)
+
+
+def _given(context: typer.Context) -> dict[str, Any]:
+    """The settings among a command's options, which `train` and `doctor` share."""
+    from outpace import training
+
+    values = context.params
+    options = {key: values[key] for key in _SETTINGS}
+    options["deterministic"] = "true" if values["deterministic"] else None
+    return training.gather(values["config"], values["pairs"], values["env_arg"], options)
 
 
 @app.command()
 def train(
+    context: typer.Context,
     env: Env = None,
     algo: Algo = None,
-    steps: Annotated[Text, _option("--steps", "N", "Stop after N steps: 50000, 50k, 2M.")] = None,
-    time: Annotated[Text, _option("--time", "T", "Stop after this long: 90s, 10m, 2h.")] = None,
-    until_return: Annotated[
-        Text, _option("--until-return", "R", "Stop when the last 100 episodes average R.")
-    ] = None,
-    envs: Annotated[Text, _option("--envs", "N", "Copies of the env.")] = None,
-    plan: Annotated[Text, _option("--plan", "KIND", "auto, inline, central or actors.")] = None,
-    workers: Annotated[Text, _option("--workers", "N", "Processes that hold the envs.")] = None,
-    device: Annotated[Text, _option("--device", "NAME", "auto, cpu, cuda:N or mps.")] = None,
-    seed: Annotated[Text, _option("--seed", "S", "Random if not given.")] = None,
-    deterministic: Annotated[
-        bool, typer.Option("--deterministic", help="The same seed gives the same weights.")
-    ] = False,
+    steps: Steps = None,
+    time: Time = None,
+    until_return: UntilReturn = None,
+    envs: Envs = None,
+    plan: Plan = None,
+    workers: Workers = None,
+    device: Device = None,
+    seed: Seed = None,
+    deterministic: Deterministic = False,
     env_arg: EnvArg = None,
-    pairs: Annotated[
-        Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")
-    ] = None,
-    config: Annotated[Text, _option("--config", "FILE", "Settings in YAML.")] = None,
+    pairs: Pairs = None,
+    config: Config = None,
     python: Python = None,
-    step_timeout: Annotated[
-        Text, _option("--step-timeout", "T", "Restart a worker that takes longer than T.")
-    ] = None,
-    init_from: Annotated[
-        Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
-    ] = None,
+    step_timeout: StepTimeout = None,
+    init_from: InitFrom = None,
     out: Annotated[Text, _option("--out", "DIR", "The run's folder; else under runs/.")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Start, go on, or exit if done: for requeued jobs.")
@@ -73,17 +101,50 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a policy on ENV."""
-    options = {"env": env, "algo": algo, "steps": steps, "time": time, "until_return": until_return}
-    options |= {"envs": envs, "plan": plan, "device": device, "seed": seed, "init_from": init_from}
-    options |= {"workers": workers, "python": python, "step_timeout": step_timeout}
-    options["deterministic"] = "true" if deterministic else None
 
     def work() -> Any:
         from outpace import display, training
 
         with display.showing():
-            given = training.gather(config, pairs, env_arg, options)
-            return training.start(given, out, resume, _LAUNCHED)
+            return training.start(_given(context), out, resume, _LAUNCHED)
+
+    conclude(work, json)
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    env: Env = None,
+    algo: Algo = None,
+    steps: Steps = None,
+    time: Time = None,
+    until_return: UntilReturn = None,
+    envs: Envs = None,
+    plan: Plan = None,
+    workers: Workers = None,
+    device: Device = None,
+    seed: Seed = None,
+    deterministic: Deterministic = False,
+    env_arg: EnvArg = None,
+    pairs: Pairs = None,
+    config: Config = None,
+    python: Python = None,
+    step_timeout: StepTimeout = None,
+    init_from: InitFrom = None,
+    html: Annotated[Text, _option("--html", "FILE", "Also write a page with charts.")] = None,
+    # So that `train` can be swapped for `doctor` in any command.
+    out: Annotated[Text, typer.Option("--out", hidden=True)] = None,
+    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
+    json: Json = False,
+) -> None:
+    """Say how fast training on ENV would be, what limits it, and what to change."""
+
+    def work() -> Any:
+        from outpace import display
+        from outpace.diagnosis.examination import examine
+
+        with display.showing():
+            return examine(_given(context), html)
 
     conclude(work, json)
 

@@ -19,9 +19,8 @@ class Result(Protocol):
 def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
     """Do the work, print what came of it, and exit with the status that says so."""
     output = _reserve_stdout() if as_json else sys.stdout
-    if isinstance(
-        output, io.TextIOWrapper
-    ):  # A path or an info key must not fail in an ASCII locale.
+    # A path or an info key must not fail in an ASCII locale.
+    if isinstance(output, io.TextIOWrapper):
         output.reconfigure(errors="backslashreplace")
     try:
         result = work()
@@ -35,7 +34,8 @@ def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
         problem, status = f"The env or the callback called sys.exit({error.code!r}).", 1
     else:
         print(result.to_json() if as_json else result, file=output, flush=True)
-        sys.exit(130 if getattr(result, "stopped_by", None) == "signal" else 0)
+        is_broken = getattr(result, "plan", {}) is None  # The doctor could not step the env.
+        sys.exit(130 if getattr(result, "stopped_by", None) == "signal" else int(is_broken))
     print(f"Error: {problem}" if status != 130 else problem, file=sys.stderr)
     if as_json:
         print(json.dumps({"error": problem}), file=output, flush=True)

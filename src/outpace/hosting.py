@@ -27,9 +27,7 @@ from outpace_worker.launch import Launcher, Preprocessing
 Host = Launcher | Crew
 
 
-def open_host(
-    given: Mapping[str, Any], kind: str, least_making_seconds: float = LEAST_MAKING_SECONDS
-) -> Host:
+def open_host(given: Mapping[str, Any], kind: str, usual_timeout: float | None = None) -> Host:
     """It has made one copy, and knows the Spec. With workers, no env code runs in this process."""
     recipe = Recipe(given["env"], given["env_args"], Preprocessing.among(given), given["seed"])
     if kind == "inline":
@@ -53,8 +51,10 @@ def open_host(
     envs = given.get("envs") or given.get("max_copies") or usual
     workers = workers_for(kind, envs, given.get("workers"), cores)
     threads = 1 if given.get("deterministic") else threads_each(workers, cores)
-    limits = given.get("step_timeout"), given.get("recycle_memory"), least_making_seconds
-    return Crew(recipe, python, threads, *limits)
+    timeout, least_making = given.get("step_timeout"), LEAST_MAKING_SECONDS
+    if usual_timeout:  # In place of both of training's limits.
+        timeout, least_making = timeout or usual_timeout, 0.0
+    return Crew(recipe, python, threads, timeout, given.get("recycle_memory"), least_making)
 
 
 def collector_for(

@@ -1,6 +1,9 @@
-"""Quantities as people say them."""
+"""Quantities and paths as people say them."""
 
 from __future__ import annotations
+
+import os
+import sysconfig
 
 
 def duration(seconds: float) -> str:
@@ -25,6 +28,14 @@ def rate(per_second: float) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def short_paths(text: str) -> str:
+    """Files from the working directory or from their package, where they are in either."""
+    for folder in (sysconfig.get_path("purelib"), os.getcwd()):
+        if folder != os.path.dirname(folder):
+            text = text.replace(os.path.join(folder, ""), "")
+    return text
 
 
 def _rounded(value: float) -> str:

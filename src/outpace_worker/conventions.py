@@ -22,6 +22,7 @@ class Copy:
     def __init__(self, env: Any, spec: Spec, repeat: int, tick_limit: int | None) -> None:
         self.env = env
         self.step = self._tick if repeat == 1 else self._repeat_ticks
+        self.seeds_all = True  # Or else a seed goes to `reset` alone, if that takes one.
         self._repeat = repeat
         self._tick_limit = tick_limit or math.inf
         self._ticks = 0
@@ -46,9 +47,10 @@ class Copy:
         return result
 
     def _seeded_reset(self, seed: int) -> Any:
-        seed_globals(seed)
-        seed_own_generators(self.env, seed)
         keywords = {"seed": seed} if _takes_a_seed(self.env) else {}
+        if self.seeds_all or not keywords:
+            seed_globals(seed)
+            seed_own_generators(self.env, seed)
         return self.env.reset(**{**self._required, **keywords})
 
     def _tick(self, action: Any) -> tuple[Any, float, Any, Any, Any]:

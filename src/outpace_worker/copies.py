@@ -37,7 +37,7 @@ class Copies:
         self.reset_seconds = 0.0
         self.endings = 0
         self.autoreset = True  # Or else the caller calls `begin` after an ending.
-        self._copies = copies
+        self.copies = copies
         self._first = first
         self._show_life = show_life
         self._own_globals: dict[int, GlobalsOfItsOwn] = {}
@@ -64,17 +64,17 @@ class Copies:
 
     def separate_global_generators(self) -> None:
         """Make each copy's draws the same as if it had the process to itself."""
-        for stream in range(len(self._copies)) if len(self._copies) > 1 else ():
+        for stream in range(len(self.copies)) if len(self.copies) > 1 else ():
             own = self._own_globals[stream] = GlobalsOfItsOwn()
             for calls in (self._steps, self._ticks, self._resets):
                 calls[stream] = partial(own.call, calls[stream])
 
     def reset(self, seed: int) -> np.ndarray[Any, Any]:
         """Start every copy afresh, and return the streams that have reported."""
-        for stream in range(len(self._copies)):
+        for stream in range(len(self.copies)):
             self.begin(stream, copy_seed(seed, self._first + stream))
             self._show_life()
-        return np.arange(len(self._copies), dtype=np.int64)
+        return np.arange(len(self.copies), dtype=np.int64)
 
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Apply one action row to each stream, and return the streams that have reported."""
@@ -100,7 +100,7 @@ class Copies:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
-        for stream, copy in enumerate(self._copies):
+        for stream, copy in enumerate(self.copies):
             found = find_attribute(copy.env, name)
             if callable(found) and stream in self._own_globals:
                 found = partial(self._own_globals[stream].call, found)

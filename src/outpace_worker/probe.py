@@ -8,9 +8,13 @@ import sysconfig
 from typing import Any, Callable
 
 from . import wire
+from .checkup import CheckUp, render_seconds
 from .errors import EnvError
+from .hot_spots import profiled
 from .launch import Launcher
 from .player import Player
+from .repeats import seeding
+from .sharing import are_apart
 
 _NATIVE_SECONDS = 0.004
 
@@ -22,6 +26,7 @@ class Probe:
         self._launcher = launcher
         self._show_life = show_life
         self._player: Player | None = None
+        self._check_up: CheckUp | None = None
 
     def answer(self, question: str, *args: Any) -> Any:
         return getattr(self, question)(*args)
@@ -68,19 +73,25 @@ class Probe:
             envs.env.close()
 
     def copies_are_apart(self, steps: int) -> bool:
-        from .sharing import are_apart
-
+        self._player = None  # Its episode will not be the one under way.
         return are_apart(self._launcher, steps, self._show_life)
 
-    def check_up(self, seconds: float, most_steps: int) -> dict[str, Any]:
-        from .checkup import check_up
+    def check_up(self, seconds: float) -> dict[str, Any]:
+        self._player = None
+        self._check_up = self._check_up or CheckUp(self._launcher, self._show_life)
+        return self._check_up.go_on(seconds)
 
-        return check_up(self._launcher, seconds, most_steps, self._show_life)
+    def render_seconds(self) -> float | None:
+        self._show_life(wire.FIRST_RESET)  # A first picture may open a display.
+        return render_seconds(self._launcher.made[0])
 
     def hot_spots(self, seconds: float) -> dict[str, Any]:
-        from .hot_spots import profiled
+        self._first().play(0.0, least_steps=1)
+        return profiled(lambda: self.pace(seconds))
 
-        return profiled(lambda: self._first().play(seconds, least_steps=2))
+    def seeding(self, steps: int) -> str | None:
+        self._player = None
+        return seeding(self._launcher, steps, self._show_life)
 
     def sources(self) -> list[str]:
         """Files whose change may change the env: its classes', and all that are not installed."""

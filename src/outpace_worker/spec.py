@@ -31,6 +31,9 @@ class Field:
     def name(self, root: str = "observation") -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
 
+    def element_name(self, flat_index: int) -> str:
+        return self.name() + "".join(f"[{i}]" for i in np.unravel_index(flat_index, self.shape))
+
     @property
     def size(self) -> int:
         return int(np.prod(self.shape, dtype=np.int64))

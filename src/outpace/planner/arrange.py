@@ -96,7 +96,8 @@ class Planning:
     def __init__(
         self, copies: Copies, job: Job, known: Measured | None = None, thorough: bool = False
     ) -> None:
-        self._copies, self._job = copies, job
+        """A `thorough` one measures for longer, and will not be followed by training."""
+        self._copies, self._job, self._thorough = copies, job, thorough
         self._spec = digest(job.network.spec)
         self.began: float | None = None
         self.is_remembered = known is not None and known.spec == self._spec
@@ -111,11 +112,12 @@ class Planning:
             cores=usable_cores(), free_bytes=free_memory(), round_trip=round_trip, devices=devices
         )
 
-    def settle(self) -> Decision:
-        """Choose, and choose again for as long as making the copies teaches something."""
+    def settle(self, is_sound: bool = True) -> Decision:
+        """Choose, and choose again while making copies teaches something, if the env is sound."""
         while True:
             self.decision = choose(self._job, self.env, self.machine)
-            learnt = self._tried(self.decision.chosen.plan, self.decision.chosen.config)
+            chosen = self.decision.chosen
+            learnt = self._tried(chosen.plan, chosen.config) if is_sound else None
             if learnt is None:
                 return self.decision
             self.env = learnt
@@ -140,6 +142,8 @@ class Planning:
                     "other. Leave --workers unset, or make it equal to --envs."
                 )
             return env
+        if self._thorough and plan.kind == "inline":
+            return None
         is_native = plan.kind == "inline" and tries_native(config) and self._may_be_native()
         if failure := copies.make(plan, is_native):
             return self._with_fewer(*failure)

@@ -10,7 +10,7 @@ from itertools import product
 from outpace import capacity
 from outpace.config import defaults
 from outpace.config.schema import Config
-from outpace.plan import Plan, check_workers
+from outpace.plan import Plan, check_workers, workers_for
 from outpace.planner import thrift
 from outpace.planner.facts import APART, SHARED, UNTESTED, Device, EnvFacts, Job, Machine
 from outpace.planner.predict import Prediction, predict
@@ -74,8 +74,9 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
         threaded = kind == "central" and envs > workers and not job.fixed_count
         threaded &= not base.deterministic
         threaded &= wants_threads(env) if base.env_threads is None else base.env_threads
-        overlaps = [False] if base.deterministic else [False, True] if not workers else [True]
-        overlaps = overlaps if base.overlap is None else [base.overlap]
+        overlaps = [False, True] if base.plan == "auto" and not workers else [bool(workers)]
+        if base.overlap is not None or base.deterministic:
+            overlaps = [bool(base.overlap)]
         for overlap, (learning, acting) in product(overlaps, _placings(base, kind, machine)):
             plan = Plan(
                 kind, envs, workers, learning.name, learning.backend, overlap,
@@ -95,6 +96,10 @@ def wants_threads(env: EnvFacts) -> bool:
 
 def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple[str, int, int]]:
     """Kinds, with their numbers of envs and of workers."""
+    if base.plan != "auto":  # As `plan_by_rule` has it.
+        most = 1 if job.fixed_count else base.envs
+        yield base.plan, base.envs, workers_for(base.plan, most, base.workers, cores)
+        return
     counts = _env_counts(job, base, env, cores)
     check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
     may_pack = env.sharing in (UNTESTED, APART) or job.fixed_count or base.workers

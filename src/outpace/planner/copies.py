@@ -9,7 +9,7 @@ from typing import Any
 from outpace import hosting
 from outpace.plan import Plan, allowed_kinds
 from outpace.planner.footprint import Footprint
-from outpace.workers.crew import LEAST_MAKING_SECONDS, Crew
+from outpace.workers.crew import Crew
 from outpace.workers.site import share_out
 from outpace_worker.errors import Fault, OutpaceError, UsageError
 from outpace_worker.probe import Probe
@@ -24,12 +24,12 @@ class Copies:
         self,
         given: Mapping[str, Any],
         expects_inline: bool = False,
-        least_making_seconds: float = LEAST_MAKING_SECONDS,
+        usual_timeout: float | None = None,
     ) -> None:
         self.kinds = allowed_kinds(given)
         self.why_stuck = ""  # In this process, though workers were allowed.
         self.launch_seconds = 0.0
-        self._given, self._least_making_seconds = given, least_making_seconds
+        self._given, self._usual_timeout = given, usual_timeout
         try:
             self._open("inline" if expects_inline and "inline" in self.kinds else self.kinds[-1])
         except OutpaceError as error:
@@ -106,7 +106,7 @@ class Copies:
         began = perf_counter()
         if kind == "inline":
             self._footprint = Footprint()
-        self.host = hosting.open_host(self._given, kind, self._least_making_seconds)
+        self.host = hosting.open_host(self._given, kind, self._usual_timeout)
         self.launch_seconds = perf_counter() - began
         if not isinstance(self.host, Crew):
             self._probe = Probe(self.host, lambda _: None)

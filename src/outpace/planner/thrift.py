@@ -18,7 +18,8 @@ _MOST_SLOWING = 0.97
 def changes(job: Job, plan: Plan, base: Config, env: EnvFacts, machine: Machine) -> dict[str, int]:
     """The boldest settings that cost no time, of those that the user left unset."""
     before = predict(plan, base, env, machine)
-    if base.deterministic or before.collecting < _DEAR_STEP or before.limit == "learning":
+    is_ours_to_change = base.plan == "auto" and not base.deterministic
+    if not is_ours_to_change or before.collecting < _DEAR_STEP or before.limit == "learning":
         return {}
     least = max(_SMALLEST_ROLLOUT, defaults.LEAST_STEPS_EACH * plan.envs)
     least = max(least, job.given.get("minibatch", 0), job.given.get("first_rollout_steps", 0))

@@ -53,7 +53,7 @@ def _record(
 
 
 class GraphedStep:
-    """A gradient step on up to `rows` rows. Its first input weighs them, and is zero for padding."""
+    """A gradient step on up to `rows` rows. Its first input weighs them: padding has zero."""
 
     def __init__(self, step: Callable[..., Tensor], rows: int, changed: Iterable[Tensor]) -> None:
         """`changed` is all that a step writes to, which the rehearsals must leave as it was."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.run.progress import WINDOW, Progress
-from outpace.words import duration
+from outpace.words import counted, duration
 from outpace_worker.errors import printable
 
 FORMAT = 1
@@ -85,12 +85,10 @@ class Run:
             )
         else:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
-            episodes = min(self.episodes, WINDOW)
-            lines.append(f"Last {episodes} episodes: return {self.mean_return:,.5g}{numbers}.")
+            episodes = counted(min(self.episodes, WINDOW), "episode")
+            lines.append(f"Last {episodes}: return {self.mean_return:,.5g}{numbers}.")
         if self.restarts:
-            lines.append(
-                f"Workers were restarted {self.restarts:,} time{'s' * (self.restarts > 1)}."
-            )
+            lines.append(f"Workers were restarted {counted(self.restarts, 'time')}.")
         if self.steps:
             ranked = sorted(self.shares, key=self.shares.__getitem__, reverse=True)
             lines.append("Where the time went:")

@@ -1,0 +1,1 @@
+"""Say why training is slow or will not learn, and what to do: `outpace doctor`."""

@@ -1,0 +1,89 @@
+"""`doctor`: measure as the planner does but for longer, look for bugs, and weigh remedies."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from outpace import display
+from outpace.config import stored
+from outpace.diagnosis import page
+from outpace.diagnosis.bugs import bugs, of_fault
+from outpace.diagnosis.findings import ranked
+from outpace.diagnosis.remedies import Case, remedies
+from outpace.diagnosis.report import Report, report_of
+from outpace.diagnosis.symptoms import observe
+from outpace.plan import allowed_kinds
+from outpace.planner.arrange import Planning, job_for
+from outpace.planner.copies import Copies
+from outpace.planner.devices import time_devices
+from outpace.planner.facts import Device
+from outpace.policies.contract import Network
+from outpace.sitting import inherit, prepared
+from outpace.training import Pairs, PathLike, gather
+from outpace_worker.errors import EnvError, Fault, UsageError
+
+STEP_TIMEOUT = 10.0  # Someone is waiting for this answer.
+
+log = logging.getLogger("outpace")
+
+
+def doctor(
+    env: Any = None,
+    *,
+    html: PathLike | None = None,
+    config: PathLike | None = None,
+    env_arg: Pairs | None = None,
+    set: Pairs | None = None,
+    **settings: Any,
+) -> Report:
+    """Say how fast `train` would go with these arguments, what limits it, and what to change.
+
+    Print the report to read it. With `html` it is also written there, as one page with charts.
+    An env that raises, crashes or hangs gives a report too, with no plan.
+    """
+    with display.showing(quiet=True):
+        return examine(gather(config, set, env_arg, {"env": env, **settings}), html)
+
+
+def examine(given: dict[str, Any], html: PathLike | None) -> Report:
+    if given.get("env") is None:
+        raise UsageError("Say which env to examine: a Gymnasium id, or file.py:Name.")
+    path = None if html is None else page.checked_path(Path(html))
+    name = given["env"] if isinstance(given["env"], str) else stored.name_of(given["env"])
+    if name is None or name == stored.UNNAMED:
+        name = getattr(given["env"], "__name__", type(given["env"]).__name__)
+    given, encoder = prepared(inherit(given)[1] if given.get("init_from") else given)
+    allowed_kinds(given)  # It refuses settings that contradict each other.
+    log.info("Measuring. This takes a few seconds.")
+    try:
+        report = _examined(name, given, encoder)
+    except EnvError as error:
+        fault = Fault.of(error)
+        report = Report(name, [of_fault(replace(fault, kind=error.kind or fault.kind))])
+    if path:
+        page.write(report, path)
+        log.info("The page is in %s", path)
+    return report
+
+
+def _examined(name: str, given: dict[str, Any], encoder: Any) -> Report:
+    # Whatever the plan, the env is examined in a worker, where a hang or a crash can be told of.
+    anywhere = {key: value for key, value in given.items() if key not in ("plan", "workers")}
+    with closing(Copies(anywhere, usual_timeout=STEP_TIMEOUT)) as copies:
+        job = job_for(given, encoder, copies)
+        job = job if copies.why_stuck else replace(job, kinds=allowed_kinds(given))
+        planning = Planning(copies, job, thorough=True)
+        symptoms = observe(copies, planning.env)
+        decision = planning.settle(is_sound=not (symptoms.fault or symptoms.leak))
+    env, machine = planning.env, planning.machine
+
+    def time_network(network: Network) -> tuple[Device, ...]:
+        return time_devices(job.config(), network, machine.cores, every=False)
+
+    case = Case(job, env, machine, symptoms, time_network)
+    findings = ranked([*remedies(case), *bugs(symptoms, env, machine)])
+    return report_of(name, findings, decision, env, machine, symptoms)

@@ -1,0 +1,283 @@
+"""Findings about speed. Each gain comes from planning again, as if the change had been made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from outpace.describe import engine, place
+from outpace.diagnosis.findings import Finding
+from outpace.diagnosis.symptoms import Symptoms
+from outpace.plan import allowed_kinds
+from outpace.planner.choose import MOST_WAITING_COPIES, Candidate, choose
+from outpace.planner.explain import with_more_copies
+from outpace.planner.facts import Device, EnvFacts, Job, Learning, Machine
+from outpace.policies.contract import Network
+from outpace.words import counted, duration, rate, size
+from outpace_worker.errors import UsageError
+
+_WORTH_SAYING = 1.1
+_EXECUTION = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
+_WASTED_SHARE = 0.15  # Of a step.
+_FRAME_RATES = (10, 15, 20, 24, 25, 30, 50, 60, 120)
+_HEAVY_INFO = 20_000
+_LONG_EPISODE = 100
+_SIDES = (84, 64)
+_DEAR_RATE = 1000
+_MOST_FROM_REPLAY = 2.0
+_GPU_GAIN = 10
+
+
+@dataclass(frozen=True)
+class Case:
+    job: Job
+    env: EnvFacts
+    machine: Machine
+    symptoms: Symptoms
+    time_network: Callable[[Network], tuple[Device, ...]]
+
+    @property
+    def best(self) -> Candidate:
+        return choose(self.job, self.env, self.machine).ranked[0]
+
+    def given(self, **settings: Any) -> Case:
+        return replace(self, job=replace(self.job, given={**self.job.given, **settings}))
+
+    def with_env(self, **facts: Any) -> Case:
+        return replace(self, env=replace(self.env, **facts))
+
+    def with_step(self, times: float, cpu_times: float | None = None) -> Case:
+        """As if a step took so many times as long, and so many times the CPU."""
+        env, step = self.env, self.env.step * times
+        cpu = env.step_cpu * (times if cpu_times is None else cpu_times)
+        return self.with_env(
+            step=step,
+            step_cpu=cpu,
+            step_tail=env.step_tail * times,
+            waits=env.waits and cpu < 0.75 * step,
+            native_step=env.native_step and env.native_step * times,
+            most_rate=env.most_rate and env.most_rate / times,
+            # What it waited for may be gone, but not what the planner knew of its copies.
+            takes_index=env.takes_index or not env.may_be_one_server,
+        )
+
+
+Gain = Callable[[Case], float]
+
+
+def remedies(case: Case) -> Iterator[Finding]:
+    best = case.best
+
+    def gain(changed: Case) -> float:
+        try:
+            return changed.best.prediction.rate / best.prediction.rate
+        except UsageError:  # It would not fit.
+            return 1.0
+
+    for rule in (_copies, _settings, _waste, _delay, _resets, _repeat, _images, _learning):
+        found = rule(case, best, gain)
+        yield from (finding for finding in found if finding.predicted_speedup >= _WORTH_SAYING)
+    yield from _info(case, gain)
+
+
+def _copies(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    job, env, envs = case.job, case.env, best.plan.envs
+    singly = replace(job, fixed_count=None), replace(env, is_one_env=False)
+    more = with_more_copies(*singly, case.machine)
+    if more and more.plan.envs > envs and not env.most_rate:
+        wanted, speedup = more.plan.envs, more.prediction.rate / best.prediction.rate
+        if job.fixed_count:
+            fix = "Give a function that makes one single env, and Outpace makes the copies."
+        elif env.most_copies:
+            fix = f"Give the env an `index` parameter, and take its port from that: {env.refusal}"
+        elif env.may_be_one_server:
+            fix = (
+                f"If copies are independent, use --envs {wanted}. If they share one server, start "
+                "a server for each, and pick it by an `index` parameter."
+            )
+        else:
+            fix = f"Use --envs {wanted}, or leave it and max_copies unset."
+    elif env.waits and envs >= MOST_WAITING_COPIES and not (job.fixed_count or env.most_rate):
+        wanted = 2 * envs
+        speedup = gain(case.given(envs=wanted, max_copies=None))
+        fix = f"Use --envs {wanted}, if what they wait for can serve so many."
+    else:
+        return
+    yield Finding(
+        "More copies of the env would run side by side",
+        f"With {counted(envs, 'copy', 'copies')}, collection keeps "
+        f"{best.prediction.busy_cores:.1f} of {counted(case.machine.cores, 'core')} busy. "
+        f"{wanted} would give about {rate(speedup * best.prediction.rate)} steps/s.",
+        fix,
+        speedup,
+    )
+
+
+def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    given = case.job.given
+    named = [key for key in _EXECUTION if given.get(key) not in (None, "auto")]
+    if named:
+        freed = {key: value for key, value in given.items() if key not in named}
+        changed = replace(case, job=replace(case.job, given=freed, kinds=allowed_kinds(freed)))
+        if (speedup := gain(changed)) >= _WORTH_SAYING:
+            plan = changed.best.plan
+            yield Finding(
+                "The settings rule out a faster plan",
+                f"Without them it would be {plan.kind}: {place(plan)}, {engine(plan)}.",
+                f"Leave {', '.join(named)} unset.",
+                speedup,
+            )
+
+
+def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env, profile = case.env, case.symptoms.profile
+    rendering, rendered_at = profile.get("rendering", (0.0, ""))
+    sleeping, slept_at = profile.get("sleeping", (0.0, ""))
+    if rendering > _WASTED_SHARE:
+        left = max(0.02, 1 - rendering)
+        fix = 'Call render() only when someone watches, and never train with render_mode="human".'
+        if case.job.network.spec.images:
+            fix += " If the picture is the observation, draw it smaller or with less detail."
+        yield Finding(
+            "The env renders inside step()",
+            f"{rendering:.0%} of a step ({duration(rendering * env.step)}) is spent rendering, "
+            f"from {rendered_at}.",
+            fix,
+            gain(case.with_step(left, min(1.0, left * env.step / max(env.step_cpu, 1e-9)))),
+        )
+    elif sleeping > _WASTED_SHARE:
+        yield Finding(
+            "The env is locked to real time",
+            f"{sleeping:.0%} of a step ({duration(sleeping * env.step)}) is spent asleep, at "
+            f"{slept_at}.",
+            "Remove the sleep or the frame cap while training. If it waits for a simulator, let "
+            "that advance one tick for each step.",
+            gain(case.with_step(max(1 - sleeping, env.step_cpu / env.step, 1e-3), cpu_times=1.0)),
+        )
+    elif env.waits and (frame_rate := _frame_rate(env)):
+        yield Finding(
+            "The simulator seems locked to real time",
+            f"Steps come at a steady {frame_rate} a second while this process waits. The gain "
+            "assumes that it would run twice as fast unlocked.",
+            "Switch off its frame cap or vertical sync: synchronous mode with a fixed time step, "
+            "or a higher time scale.",
+            gain(case.with_step(0.5, cpu_times=1.0)),
+        )
+
+
+def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    if case.env.waits and not best.config.action_delay and "central" in case.job.kinds:
+        delayed = case.given(action_delay=1, envs=best.plan.envs)
+        yield Finding(
+            "The simulator stands idle while an action is chosen",
+            f"It could give {rate(best.prediction.ceiling)} steps/s, and gives "
+            f"{rate(best.prediction.rate)}.",
+            "Use --set action_delay=1, if the task can bear actions that land a step late.",
+            gain(replace(delayed, job=replace(delayed.job, kinds=("central",)))),
+        )
+
+
+def _frame_rate(env: EnvFacts) -> int | None:
+    if env.step > 1.15 * env.step_median:
+        return None
+    return next((fps for fps in _FRAME_RATES if 0.97 < fps * env.step_median < 1.1), None)
+
+
+def _resets(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env = case.env
+    if env.reset_a_step > _WASTED_SHARE * env.seconds and env.reset > 5 * env.step:
+        episode = f" An episode is {env.episode_steps:,.0f} steps." if env.episode_steps else ""
+        yield Finding(
+            "Resets are slow",
+            f"One takes {duration(env.reset)}, which is {env.reset_a_step / env.seconds:.0%} of "
+            f"the env's time under random actions.{episode}",
+            "Load the world once, and in reset() only move things back. Or make episodes longer.",
+            gain(case.with_env(reset=min(env.reset, env.step))),
+        )
+
+
+def _info(case: Case, gain: Gain) -> Iterator[Finding]:
+    info, step = case.symptoms.seen.get("info"), case.env.step
+    if info and info["bytes"] > _HEAVY_INFO:
+        yield Finding(
+            "info is heavy",
+            f"It holds {size(info['bytes'])} a step, most of it in {info['largest']!r}. "
+            f"A vector env pickles that, in {duration(info['seconds'])}. Outpace's training does "
+            "not, so the gain assumes that to build it takes as long.",
+            "Return it only at an episode's end, or from a method that is called when needed.",
+            max(1.0, gain(case.with_step(max(0.1, 1 - info["seconds"] / step)))),
+        )
+
+
+def _repeat(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env, spec = case.env, case.job.network.spec
+    is_long = (env.episode_steps or env.episode_limit or math.inf) >= _LONG_EPISODE
+    if best.config.action_repeat == 1 and is_long:
+        repeat = 4 if spec.images else 2
+        slower = case.with_step(repeat)
+        slower = slower.with_env(reset=env.reset * repeat)  # Episodes take fewer decisions.
+        yield Finding(
+            "The agent decides at every tick",
+            f"Acting and learning take {1 - best.prediction.rate / best.prediction.ceiling:.0%} "
+            "of the time. The gain is in ticks played a second.",
+            f"Use --set action_repeat={repeat}, if the task needs no quicker reactions.",
+            repeat * gain(slower),
+        )
+
+
+def _images(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    network, env = case.job.network, case.env
+    height, width = max((f.stored_shape[:2] for f in network.spec.images), default=(0, 0))
+    side = next((side for side in _SIDES if height * width > 1.5 * side**2), None)
+    if side is None or case.job.is_atari or network.encoder is not None:
+        return
+    fields = [replace(f, resize=(side, side)) if f.axes else f for f in network.spec.observations]
+    small = replace(network, spec=replace(network.spec, observations=tuple(fields)))
+    changed = replace(
+        case,
+        job=replace(case.job, network=small),
+        env=replace(env, step_bytes=int(env.step_bytes * side**2 / (height * width))),
+        machine=replace(case.machine, devices=case.time_network(small)),
+    )
+    before, after = (c.machine.device(best.plan.device).learning for c in (case, changed))
+    yield Finding(
+        "The images are large",
+        f"At {height}x{width} a gradient step takes {duration(before.gradient_step)}, and at "
+        f"{side}x{side} {duration(after.gradient_step)}.",
+        f"Use --set image_size={side}, or better, have the simulator draw them that small.",
+        gain(changed),
+    )
+
+
+def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    prediction, config, machine = best.prediction, best.config, case.machine
+    times = f"Learning takes {duration(prediction.updating)} for each step, and collecting it "
+    times += f"{duration(prediction.collecting)}."
+    if prediction.limit == "learning" and config.epochs > 2:
+        yield Finding(
+            "Learning is the limit",
+            f"{times} The gain is in steps/s: each would teach less.",
+            f"Try --set epochs={config.epochs // 2}, and compare the return after the same time.",
+            gain(case.given(epochs=config.epochs // 2)),
+        )
+    if prediction.limit == "learning" and best.plan.backend == "torch" and len(machine.devices) < 2:
+        cpu = machine.devices[0]
+        quick = Learning(cpu.learning.gradient_step / _GPU_GAIN, cpu.learning.each / _GPU_GAIN)
+        gpu = replace(cpu, name="cuda:0", learning=quick, learning_alone=quick)
+        yield Finding(
+            "The network learns on the CPU",
+            f"{times} The gain assumes a GPU that learns {_GPU_GAIN} times as fast.",
+            "Train where PyTorch sees a GPU.",
+            gain(replace(case.given(device="auto"), machine=replace(machine, devices=(cpu, gpu)))),
+        )
+    spare = prediction.collecting / prediction.updating
+    if prediction.rate < _DEAR_RATE and spare > 2:
+        algorithm = "SAC" if case.job.network.spec.continuous_size else "DQN or Rainbow"
+        yield Finding(
+            "Samples are dear, and an off-policy algorithm would reuse them",
+            f"{times} PPO then drops it. The gain is a rule of thumb, not a measurement.",
+            f"Try {algorithm}, with outpace.sb3_vector or outpace.vector for the envs.",
+            min(_MOST_FROM_REPLAY, math.sqrt(spare)),
+        )

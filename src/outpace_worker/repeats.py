@@ -1,0 +1,64 @@
+"""Play the same episode again, to see whether it comes out the same."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+
+from . import wire
+from .actions import random_rows
+from .copies import Copies
+from .launch import Launcher
+from .slots import ENDED
+
+REPEATS, REPEATS_WITH_HELP, NEVER_REPEATS = "repeats", "repeats with help", "never repeats"
+ONLY = np.zeros(1, np.int64)
+_MOST_PIXELS = 4096
+
+
+class Replay:
+    """The first copy, with one seed and the same actions each time."""
+
+    def __init__(self, launcher: Launcher, steps: int, show_life: Callable[[bytes], None]) -> None:
+        envs = launcher.over(slice(1))
+        assert isinstance(envs, Copies)
+        self.envs, self._show_life = envs, show_life
+        self.envs.autoreset = False
+        self._rows = random_rows(launcher.spec.actions, steps, seed=1)
+
+    def __call__(self, before_step: Callable[[int], None] = lambda _: None) -> np.ndarray[Any, Any]:
+        """A row of what was observed and paid, for the reset and for each step."""
+        self._show_life(wire.FIRST_RESET)
+        self.envs.begin(0, seed=1)
+        self.envs.slots.reward[0] = 0.0
+        seen = [self._state()]
+        for step, row in enumerate(self._rows):
+            if self.envs.slots.status[0] & ENDED:
+                break
+            before_step(step)
+            self.envs.step(ONLY, row[None])
+            seen.append(self._state())
+        return np.array(seen)
+
+    def _state(self) -> np.ndarray[Any, Any]:
+        slots = self.envs.slots
+        observed = slots.final if slots.status[0] & ENDED else slots.current
+        parts = [array.ravel()[:: 1 + array.size // _MOST_PIXELS] for array in observed.arrays]
+        return np.concatenate([*parts, slots.reward])
+
+
+def same(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=True)
+
+
+def seeding(launcher: Launcher, steps: int, show_life: Callable[[bytes], None]) -> str | None:
+    """The help is to seed every generator within reach, as training does."""
+    if launcher.ticks_together:
+        return None
+    replay = Replay(launcher, steps, show_life)
+    for is_helped, verdict in ((False, REPEATS), (True, REPEATS_WITH_HELP)):
+        replay.envs.copies[0].seeds_all = is_helped
+        if same(replay(), replay()):
+            return verdict
+    return NEVER_REPEATS

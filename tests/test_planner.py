@@ -1,0 +1,120 @@
+"""`--plan auto` on real envs: what it measures, how carefully, and what it leaves behind."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import outpace
+import patients
+from outpace.planner import arrange, drift
+from patients import GlobalEngine, Logged, Tiring, Walker, indexed_sleeper, one_port_for_all
+
+SLEEPS = {"ailment": "sleeps"}
+
+
+def made():
+    return Path("made").read_text().split()
+
+
+def saved(run):
+    return yaml.safe_load(Path(run, "config.yaml").read_text())
+
+
+def reasons(run):
+    return "\n".join(run.plan["reasons"])
+
+
+def test_the_plan_is_printed_with_its_reasons_and_a_prediction(train, capsys):
+    run = train(Walker, steps=500, quiet=False)
+    assert run.plan["predicted_steps_per_second"] > 0
+    assert "Predicted: " in capsys.readouterr().err
+    assert "Measured: a step takes" in reasons(run)
+
+
+def test_what_may_be_one_server_is_made_once_and_hardly_stepped(train):
+    run = train(Logged, env_arg=SLEEPS, steps=10)
+    assert run.plan["envs"] == len(made()) == 1
+    assert Path("stepped").stat().st_size <= 10 + 70  # 0.6 s of them, and a few.
+    assert "--envs 16 would give" in reasons(run)
+
+
+def test_the_copies_that_were_measured_are_the_ones_that_train(train):
+    run = train(indexed_sleeper, steps=100, max_copies=3)
+    assert run.plan["envs"] == len(made()) == 3
+
+
+def test_it_goes_on_with_one_copy_if_a_second_will_not_start(train, capsys):
+    run = train(one_port_for_all, steps=20)
+    assert (run.plan["envs"], run.steps) == (1, 20)
+    assert "Address already in use" in capsys.readouterr().err
+
+
+def test_copies_that_were_asked_for_must_all_start(train):
+    with pytest.raises(outpace.OutpaceError, match="Only 1 copy would start"):
+        train(one_port_for_all, steps=20, envs=2)
+
+
+@pytest.mark.parametrize("settings", [{}, {"envs": 3}, {"envs": 2, "deterministic": True}])
+def test_copies_that_share_state_never_disturb_each_other(train, settings):
+    run = train(GlobalEngine, steps=1000, **settings)
+    assert run.info["disturbed"] == 0
+    assert train(GlobalEngine, steps=1000, plan="inline").info["disturbed"] == 1
+
+
+@pytest.mark.parametrize("ailment", ["unseeded", "global seed"])
+def test_randomness_is_not_taken_for_shared_state(train, ailment):
+    run = train(Walker, env_arg={"ailment": ailment}, steps=100, envs=4, workers=0)
+    assert run.plan["envs"] == 4
+
+
+def test_changes_to_learning_are_saved_and_the_users_values_kept(train):
+    run = train(Walker, env_arg=SLEEPS, steps=10, epochs=3)
+    assert (saved(run)["epochs"], saved(run)["rollout_steps"]) == (3, 512)
+    assert "rollout_steps=512" in reasons(run)
+
+
+def test_measurements_are_reused_until_the_env_or_its_arguments_change(train):
+    shutil.copy(patients.__file__, "mine.py")
+
+    def is_measured(**env_arg):
+        run = train("mine.py:Logged", env_arg=env_arg, steps=10)
+        return run.plan["measuring_seconds"] > 0
+
+    assert [is_measured(**SLEEPS), is_measured(**SLEEPS), is_measured()] == [True, False, True]
+    Path("mine.py").write_text(Path("mine.py").read_text() + "\n")
+    assert is_measured(**SLEEPS)
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"format": 1, "sources": {}, "measured": {}}'])
+def test_a_damaged_cache_only_means_measuring_again(train, damage):
+    train(Walker, steps=10)
+    (file,) = Path(os.environ["OUTPACE_CACHE"]).rglob("*.json")
+    file.write_text(damage)
+    assert train(Walker, steps=10).plan["measuring_seconds"] > 0
+
+
+def test_resume_on_other_hardware_plans_afresh_and_learns_as_before(train, monkeypatch):
+    first = train(indexed_sleeper, steps=100)
+    before = saved(first)
+    monkeypatch.setattr(arrange, "free_memory", lambda: 1)
+    second = outpace.resume(first, steps=120, quiet=True)
+    assert second.plan["envs"] == saved(second)["envs"] == 1 < first.plan["envs"]
+    for key in ("rollout_steps", "minibatch", "epochs"):
+        assert saved(second)[key] == before[key]
+
+
+def test_resume_keeps_a_number_of_envs_that_the_user_set(train):
+    first = train(indexed_sleeper, steps=20, envs=2)
+    assert outpace.resume(first, steps=40, quiet=True).plan["envs"] == 2
+
+
+def test_a_run_far_below_its_prediction_says_which_part_changed(train, monkeypatch, capsys):
+    monkeypatch.setattr(drift, "_WINDOW_SECONDS", 0.1)
+    train(
+        Tiring, steps=2000, rollout_steps=256, workers=0, callback=lambda _: Path("tired").touch()
+    )
+    assert "The part that changed is stepping the env" in capsys.readouterr().err
+    assert not list(Path(os.environ["OUTPACE_CACHE"]).rglob("*.json"))
