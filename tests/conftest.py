@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import outpace
+from outpace.plan import NEED_WORKERS
 
 # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -22,11 +23,14 @@ def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def train(tmp_path):
-    """`outpace.train`, seeded and quiet, into a new folder each time."""
+    """`outpace.train`, seeded and quiet, into a new folder each time, and with nothing measured."""
     numbers = itertools.count()
 
     def train(env, **settings):
         defaults = {"seed": 0, "quiet": True, "out": tmp_path / f"run{next(numbers)}"}
+        if "config" not in settings:
+            needs_workers = any(settings.get(key) for key in NEED_WORKERS)
+            defaults["plan"] = "central" if needs_workers else "inline"
         return outpace.train(env, **defaults | settings)
 
     return train

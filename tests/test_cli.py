@@ -134,7 +134,7 @@ def test_a_plain_mlp_never_imports_pytorch_and_only_the_first_run_compiles(tmp_p
 def test_a_signal_saves_in_mid_rollout_and_exits_with_130(name):
     slow = [f"{ENVS}:Endless", "--env-arg=delay=0.001", "--set=rollout_steps=1M", "--envs=1"]
     with running("train", *slow, "--out=run", "--json") as process:
-        next(line for line in process.stderr if "steps/s" in line)
+        next(line for line in process.stderr if "steps/s" in line and "Predicted" not in line)
         process.send_signal(getattr(signal, name))
         run = json.loads(process.communicate(timeout=60)[0])
     assert (process.returncode, run["stopped_by"]) == (130, "signal")
@@ -143,7 +143,8 @@ def test_a_signal_saves_in_mid_rollout_and_exits_with_130(name):
 
 @posix_only
 def test_a_second_interrupt_gets_out_of_an_env_that_hangs():
-    with running("train", f"{ENVS}:Endless", "--env-arg=delay=999", "--out=run") as process:
+    hung = f"{ENVS}:Endless", "--env-arg=delay=999", "--plan=inline"
+    with running("train", *hung, "--out=run") as process:
         for _ in range(2):
             next(line for line in process.stderr if "steps/s" in line)
             process.send_signal(signal.SIGINT)

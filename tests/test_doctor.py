@@ -80,7 +80,7 @@ def test_pixels_outside_their_space_are_a_bug():
         ("sleeps", "locked to real time", line_of("time.sleep(0.01)"), 10),
         ("sleeps", "More copies", "With 1 copy", 8),
         ("sleeps", "off-policy", "rule of thumb", 1.5),
-        ("slow reset", "Resets are slow", "An episode is 50 steps", 2),
+        ("slow reset", "Resets are slow", "One takes 2", 2),
         ("heavy info", "info is heavy", "400 kB", 1),
     ],
 )
@@ -94,10 +94,15 @@ def test_waste_is_found_with_its_gain(ailment, cause, evidence, least_gain):
 
 
 def test_large_images_and_a_decision_at_every_tick_are_found():
-    report = outpace.doctor(Film, device="cpu")
+    report = outpace.doctor(Film, device="cpu", image_size=160)
     assert "The limit is learning" in report.bottleneck
     assert "image_size=84" in found(report, "images are large").fix
     assert 3 < found(report, "every tick").predicted_speedup <= 4.01
+
+
+def test_images_that_train_would_shrink_are_found_too():
+    report = outpace.doctor(Film, device="cpu")
+    assert "They are 160x160. The plan above shrinks them to 80x80" in str(report.findings)
 
 
 def test_the_hottest_function_is_the_envs_own_line_and_not_numpys():

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,15 @@ import yaml
 import outpace
 import patients
 from outpace.planner import arrange, drift
-from patients import GlobalEngine, Logged, Tiring, Walker, indexed_sleeper, one_port_for_all
+from patients import Film, GlobalEngine, Logged, Tiring, Walker, indexed_sleeper, one_port_for_all
+from sims import Sim
 
 SLEEPS = {"ailment": "sleeps"}
+
+
+@pytest.fixture
+def train(train):
+    return partial(train, plan="auto")
 
 
 def made():
@@ -42,13 +50,13 @@ def test_what_may_be_one_server_is_made_once_and_hardly_stepped(train):
 
 
 def test_the_copies_that_were_measured_are_the_ones_that_train(train):
-    run = train(indexed_sleeper, steps=100, max_copies=3)
+    run = train(indexed_sleeper, time=0.3, max_copies=3)
     assert run.plan["envs"] == len(made()) == 3
 
 
 def test_it_goes_on_with_one_copy_if_a_second_will_not_start(train, capsys):
-    run = train(one_port_for_all, steps=20)
-    assert (run.plan["envs"], run.steps) == (1, 20)
+    run = train(one_port_for_all, time=0.3)
+    assert (run.plan["envs"], run.stopped_by) == (1, "time")
     assert "Address already in use" in capsys.readouterr().err
 
 
@@ -97,10 +105,10 @@ def test_a_damaged_cache_only_means_measuring_again(train, damage):
 
 
 def test_resume_on_other_hardware_plans_afresh_and_learns_as_before(train, monkeypatch):
-    first = train(indexed_sleeper, steps=100)
+    first = train(indexed_sleeper, time=0.3, max_copies=4)
     before = saved(first)
-    monkeypatch.setattr(arrange, "free_memory", lambda: 1)
-    second = outpace.resume(first, steps=120, quiet=True)
+    monkeypatch.setattr(arrange, "free_memory", lambda: 5e6)
+    second = outpace.resume(first, time=0.1, quiet=True)
     assert second.plan["envs"] == saved(second)["envs"] == 1 < first.plan["envs"]
     for key in ("rollout_steps", "minibatch", "epochs"):
         assert saved(second)[key] == before[key]
@@ -118,3 +126,37 @@ def test_a_run_far_below_its_prediction_says_which_part_changed(train, monkeypat
     )
     assert "The part that changed is stepping the env" in capsys.readouterr().err
     assert not list(Path(os.environ["OUTPACE_CACHE"]).rglob("*.json"))
+
+
+def test_a_crash_while_measuring_is_told_and_counted_and_keeps_the_env_in_a_worker(train, capsys):
+    run = train(Sim, env_arg={"fault": "segfault", "at": 10}, steps=100)
+    assert run.plan["workers"] >= run.restarts == 1
+    assert "SIGSEGV" in capsys.readouterr().err
+
+
+def test_an_env_that_cannot_be_made_again_here_stays_in_its_worker(train):
+    trainer = os.getpid()
+    run = train(lambda: Walker() if 1 / (os.getpid() - trainer) else None, steps=100, envs=1)
+    assert (run.steps, run.plan["workers"]) == (100, 1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"envs": 3, "workers": 2, "env_threads": True}])
+def test_large_images_are_shrunk_and_the_run_opens_and_goes_on(train, settings):
+    for _ in ("measured", "remembered"):
+        run = train(Film, steps=20, device="cpu", **settings)
+        assert saved(run)["image_size"] == [80, 80]
+        assert "shrunk to 80x80" in reasons(run)
+    assert outpace.load(run).act(Film().reset()[0]) in (0, 1)
+    assert outpace.resume(run, steps=30, quiet=True).steps >= 30
+
+
+def test_images_stay_whole_if_the_user_says_so_or_the_env_is_slower_still(train):
+    class SlowFilm(Film):
+        def step(self, action):
+            time.sleep(0.3)
+            return super().step(action)
+
+    assert saved(train(Film, steps=5, set=["image_size=none"]))["image_size"] is None
+    run = train(SlowFilm, steps=2)
+    assert saved(run)["image_size"] is None
+    assert outpace.resume(run, steps=3, quiet=True).steps == 3

@@ -69,5 +69,5 @@ def test_a_script_reaches_the_stated_return_and_random_actions_get_nowhere_near(
     [(partial(Bandit, -50, 10), 25_000, 0.95), (InteriorBandit, 15_000, 0.6)],
 )
 def test_the_defaults_learn_a_thousand_actions_at_once(train, make, steps, share):
-    env, policy = make(), outpace.load(train(make, steps=steps))
+    env, policy = make(), outpace.load(train(make, steps=steps, plan="auto"))
     assert env.share_of_best(policy.act(env.reset()[0])) >= share

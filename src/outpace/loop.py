@@ -68,10 +68,12 @@ class Loop:
         """The run's steps and seconds at this instant, for a display on another thread."""
         return self._steps_before + self.collector.steps, perf_counter() - self._clock_zero
 
-    def run(self) -> Run:
+    def run(self, announce: Callable[[], None]) -> Run:
+        """From the moment of `announce`, a signal saves the run."""
         self.progress.stopped_by = None
         with stopping_on_signals(self._halt):
             try:
+                announce()
                 stopped_by = self._train()
             except BaseException as error:
                 # A signal to the whole job also reaches the simulator, and then the env raises.

@@ -14,7 +14,7 @@ from outpace_worker.errors import UsageError
 from outpace_worker.source import is_instance
 
 KINDS = ("inline", "central", "actors")
-_NEED_WORKERS = ("python", "workers", "step_timeout", "recycle_episodes", "recycle_memory")
+NEED_WORKERS = ("python", "workers", "step_timeout", "recycle_episodes", "recycle_memory")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Plan:
 def allowed_kinds(given: Mapping[str, Any]) -> tuple[str, ...]:
     """Those that honour the settings, the simplest first."""
     kind: str = given.get("plan", "auto")
-    needs = [key for key in _NEED_WORKERS if given.get(key)]
+    needs = [key for key in NEED_WORKERS if given.get(key)]
     if kind == "inline" and needs:
         raise UsageError(f"{needs[0]} needs workers, and plan=inline has none. Use --plan central.")
     wants_workers = kind in KINDS[1:] or bool(needs)

@@ -66,10 +66,8 @@ def sit(
             capacity=capacity, seed=seed, most_steps=budget.steps - progress.steps,
         )  # fmt: skip
         collector.reset(seed)
-        for line in describe(config, network, plan, host.is_native):
-            log.info("%s", line)
-        for line in arranged.reasons:
-            log.info("  %s", line)
+        lines = describe(config, network, plan, host.is_native)
+        lines += [f"  {reason}" for reason in arranged.reasons]
 
         if new:
             stack.enter_context(folder.locked())
@@ -82,7 +80,7 @@ def sit(
             plan.overlap, cores, arranged.drift,
         )  # fmt: skip
         with display.progress_of(loop):
-            run = loop.run()
+            run = loop.run(lambda: log.info("%s", "\n".join(lines)))
         if run.stopped_by != "signal":
             hosting.tell_last_faults(host)
         return run

@@ -44,6 +44,7 @@ def serve(link: Link) -> None:
             link.tell(wire.ANSWER, (answer, len(launcher.made)))
             kind, payload = link.next()
         link.send(wire.ALIVE, wire.MAKING)
+        recipe = recipe._replace(preprocessing=launcher.preprocessing)  # A probe may have resized.
         module, order = pickle.loads(payload)
         importlib.import_module(module).serve(link, recipe, launcher, order)
 

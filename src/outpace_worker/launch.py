@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from time import perf_counter
 from typing import Any, Callable, Mapping, Union
 
@@ -98,6 +98,10 @@ class Launcher:
         return Delayed(envs) if self.spec.action_delay else envs
 
     @property
+    def preprocessing(self) -> dict[str, Any]:
+        return asdict(self._preprocessing)
+
+    @property
     def made(self) -> list[Any]:
         # Stepping a loop's envs ourselves is faster, and no reset overwrites an observation.
         return list(self._first.envs if _is_a_plain_loop(self._first) else self._envs)
@@ -108,6 +112,11 @@ class Launcher:
             index = self._first_index + len(self._envs)
             self._check_alike(self._make(index), index)
             show_life()
+
+    def resize(self, image_size: tuple[int, int] | None) -> None:
+        """Before `start`. Not for Atari, whose envs are made with their size."""
+        self._preprocessing = replace(self._preprocessing, image_size=image_size)
+        self.spec = self._read_spec(self._first)
 
     def over(
         self, which: slice, slots: Slots | None = None, show_life: Callable[[], None] = lambda: None

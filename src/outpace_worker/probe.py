@@ -38,6 +38,11 @@ class Probe:
         launcher = self._launcher
         return {"making": launcher.making_seconds, "takes_index": launcher.takes_index}
 
+    def resize(self, image_size: tuple[int, int] | None) -> dict[str, Any]:
+        self._player = None
+        self._launcher.resize(image_size)
+        return self._launcher.spec.to_json()
+
     def grow(self, count: int) -> tuple[int, float, str]:
         """How many copies there are afterwards, what the last took, and why not more."""
         made, launcher = len(self._launcher.made), self._launcher

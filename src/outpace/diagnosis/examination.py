@@ -79,11 +79,11 @@ def _examined(name: str, given: dict[str, Any], encoder: Any) -> Report:
         planning = Planning(copies, job, thorough=True)
         symptoms = observe(copies, planning.env)
         decision = planning.settle(is_sound=not (symptoms.fault or symptoms.leak))
-    env, machine = planning.env, planning.machine
+    job, env, machine = planning.job, planning.env, planning.machine
 
     def time_network(network: Network) -> tuple[Device, ...]:
         return time_devices(job.config(), network, machine.cores, every=False)
 
-    case = Case(job, env, machine, symptoms, time_network)
+    case = Case(job, env, machine, symptoms, time_network, planning.shrinking_gain)
     findings = ranked([*remedies(case), *bugs(symptoms, env, machine)])
     return report_of(name, findings, decision, env, machine, symptoms)

@@ -11,6 +11,7 @@ from outpace.describe import engine, place
 from outpace.diagnosis.findings import Finding
 from outpace.diagnosis.symptoms import Symptoms
 from outpace.plan import allowed_kinds
+from outpace.planner import shrink
 from outpace.planner.choose import MOST_WAITING_COPIES, Candidate, choose
 from outpace.planner.explain import with_more_copies
 from outpace.planner.facts import Device, EnvFacts, Job, Learning, Machine
@@ -37,6 +38,7 @@ class Case:
     machine: Machine
     symptoms: Symptoms
     time_network: Callable[[Network], tuple[Device, ...]]
+    shrinking_gain: float | None  # If the planner has shrunk the images itself.
 
     @property
     def best(self) -> Candidate:
@@ -230,16 +232,25 @@ def _repeat(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 def _images(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     network, env = case.job.network, case.env
     height, width = max((f.stored_shape[:2] for f in network.spec.images), default=(0, 0))
+    if case.shrinking_gain:
+        yield Finding(
+            "The images are large",
+            f"They are {'x'.join(map(str, shrink.full_size(case.job) or ()))}. The plan above "
+            f"shrinks them to {height}x{width}, and the gain is over keeping them whole.",
+            "`outpace train` does that itself; --set image_size picks another size. To have the "
+            "simulator draw them small would save its time too.",
+            case.shrinking_gain,
+        )
+        return
     side = next((side for side in _SIDES if height * width > 1.5 * side**2), None)
     if side is None or case.job.is_atari or network.encoder is not None:
         return
-    fields = [replace(f, resize=(side, side)) if f.axes else f for f in network.spec.observations]
-    small = replace(network, spec=replace(network.spec, observations=tuple(fields)))
+    small = shrink.resized(case.job, (side, side))
     changed = replace(
         case,
-        job=replace(case.job, network=small),
+        job=small,
         env=replace(env, step_bytes=int(env.step_bytes * side**2 / (height * width))),
-        machine=replace(case.machine, devices=case.time_network(small)),
+        machine=replace(case.machine, devices=case.time_network(small.network)),
     )
     before, after = (c.machine.device(best.plan.device).learning for c in (case, changed))
     yield Finding(

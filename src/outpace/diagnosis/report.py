@@ -61,7 +61,7 @@ class Report:
             return [f"{self.env}: {self.bottleneck}"]
         lines = [f"{self.env}: {self.measured['summary']}.", self.bottleneck, ""]
         lines.append(
-            f"{rate(self.ceiling_steps_per_second or 0):>9} steps/s  the ceiling: no agent"
+            f"{rate(self.ceiling_steps_per_second or 0):>9} steps/s  the ceiling, with no agent"
         )
         for rank, candidate in enumerate(self.candidates):
             predicted, chosen = rate(candidate["predicted_steps_per_second"]), " (chosen)"

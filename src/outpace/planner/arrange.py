@@ -13,18 +13,20 @@ from outpace import capacity
 from outpace.config.schema import Config
 from outpace.machine import free_memory, usable_cores
 from outpace.plan import Plan, plan_by_rule, tries_native
-from outpace.planner import survey
+from outpace.planner import shrink, survey
 from outpace.planner.cache import Cache, Measured, digest
 from outpace.planner.choose import Decision, choose, wants_threads
 from outpace.planner.copies import Copies
 from outpace.planner.devices import time_devices
 from outpace.planner.drift import Drift
-from outpace.planner.explain import reasons
-from outpace.planner.facts import SHARED, UNTESTED, EnvFacts, Job, Machine
+from outpace.planner.explain import about_shrinking, reasons
+from outpace.planner.facts import SHARED, UNTESTED, Device, EnvFacts, Job, Machine
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.predict import Prediction
 from outpace.policies.contract import Network
+from outpace.rollout import Rollout
 from outpace.words import counted
+from outpace.workers.crew import Crew
 from outpace_worker.errors import Fault, UsageError, printable
 
 _PLANNED_SETTINGS = ("envs", "overlap", "mixed_precision")  # Chosen afresh in every sitting.
@@ -65,11 +67,15 @@ def arrange(given: Mapping[str, Any], encoder: Any, stack: ExitStack) -> Arrange
     if cache is None:
         return _by_rule(copies, job)
     planning = Planning(copies, job, known)
-    chosen = planning.settle().chosen
+    chosen, job = planning.settle().chosen, planning.job
     if not planning.is_remembered and not given.get("deterministic"):
         planning.remember(cache)
     lines = reasons(job, planning.env, planning.machine, planning.decision, copies.why_stuck)
+    if planning.shrinking_gain:
+        lines.insert(1, about_shrinking(job, planning.shrinking_gain))
     plan = chosen.plan
+    if isinstance(copies.host, Crew):
+        copies.host.own_up_to(copies.faults)
     if planning.is_remembered:  # What matched on the device then is checked again now.
         plan = with_fast_paths(plan, chosen.config, job.network)
         lines[0] = lines[0].replace("Measured", "Measured earlier", 1)
@@ -86,7 +92,9 @@ def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
     job = Job(given, Network(host.spec, ()), copies.kinds, host.fixed_count, host.is_atari)
     config = job.config()
     job = replace(job, network=Network(host.spec, config.hidden, encoder))
-    capacity.rollout_capacity(config, job.network, job.kinds[0], False, free_memory())
+    small = shrink.smaller_size(job)
+    least = shrink.resized(job, small) if small else job
+    capacity.rollout_capacity(config, least.network, job.kinds[0], False, free_memory())
     if host.ticks_together and (config.recycle_episodes or config.recycle_memory):
         raise UsageError("A vector env's copies cannot be recycled. Give a single env instead.")
     return job
@@ -97,25 +105,39 @@ class Planning:
         self, copies: Copies, job: Job, known: Measured | None = None, thorough: bool = False
     ) -> None:
         """A `thorough` one measures for longer, and will not be followed by training."""
-        self._copies, self._job, self._thorough = copies, job, thorough
+        self._copies, self.job, self._thorough = copies, job, thorough
         self._spec = digest(job.network.spec)
         self.began: float | None = None
+        self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
         self.is_remembered = known is not None and known.spec == self._spec
+        small = shrink.smaller_size(job)
+        if small and not (known and self.is_remembered and known.shrinking_gain is None):
+            self.job = shrink.resized(job, small)
+            copies.resize(small)
         if known and self.is_remembered:
-            self.env, devices, round_trip = known.env, known.devices, known.round_trip
-        else:
-            devices = time_devices(job.config(), job.network, usable_cores(), every=thorough)
-            round_trip, self.began = survey.round_trip(copies), perf_counter()
-            self.env = survey.env_facts(copies, job, thorough)
-            self._sources = copies.ask("sources")
-        self.machine = Machine(
-            cores=usable_cores(), free_bytes=free_memory(), round_trip=round_trip, devices=devices
-        )
+            self.env, self.machine = known.env, _machine(known.devices, known.round_trip)
+            self.shrinking_gain = known.shrinking_gain if small else None
+            return
+        devices, round_trip = self._devices(), survey.round_trip(copies)
+        self.began = perf_counter()
+        self.env = survey.env_facts(copies, self.job, thorough)
+        self._sources = copies.ask("sources")
+        self.machine = _machine(devices, round_trip)
+        if (
+            small
+            and (gain := shrink.gain(job, self.job, self.env, self.machine)) >= shrink.LEAST_GAIN
+        ):
+            self.shrinking_gain = gain
+        elif small:
+            copies.resize(None)
+            self.job = job
+            self.env = replace(self.env, step_bytes=Rollout.row_bytes(job.network.spec))
+            self.machine = _machine(self._devices(), round_trip)
 
     def settle(self, is_sound: bool = True) -> Decision:
         """Choose, and choose again while making copies teaches something, if the env is sound."""
         while True:
-            self.decision = choose(self._job, self.env, self.machine)
+            self.decision = choose(self.job, self.env, self.machine)
             chosen = self.decision.chosen
             learnt = self._tried(chosen.plan, chosen.config) if is_sound else None
             if learnt is None:
@@ -128,12 +150,20 @@ class Planning:
             was_inline = self.decision.chosen.plan.kind == "inline"
             machine = self.machine
             measured = Measured(
-                self.env, machine.devices, machine.round_trip, self._spec, was_inline
+                self.env,
+                machine.devices,
+                machine.round_trip,
+                self._spec,
+                was_inline,
+                self.shrinking_gain,
             )
             cache.write(measured, self._sources)
 
+    def _devices(self) -> tuple[Device, ...]:
+        return time_devices(self.job.config(), self.job.network, usable_cores(), self._thorough)
+
     def _tried(self, plan: Plan, config: Config) -> EnvFacts | None:
-        copies, job, env = self._copies, self._job, self.env
+        copies, job, env = self._copies, self.job, self.env
         if plan.copies_a_process > 1 and env.sharing == UNTESTED and not job.fixed_count:
             env = survey.with_sharing(copies, job, env)
             if env.sharing == SHARED and config.workers:
@@ -146,6 +176,10 @@ class Planning:
             return None
         is_native = plan.kind == "inline" and tries_native(config) and self._may_be_native()
         if failure := copies.make(plan, is_native):
+            if plan.kind == "inline" and not failure[0] and len(job.kinds) > 1:
+                # Some simulators load in a worker, but not beside our libraries.
+                self.job = replace(job, kinds=job.kinds[1:])
+                return env
             return self._with_fewer(*failure)
         is_new = not self.is_remembered and env.scaling is None and not config.deterministic
         if plan.workers > 1 and is_new:
@@ -155,10 +189,10 @@ class Planning:
         return None
 
     def _may_be_native(self) -> bool:
-        return self.env.native_step is not None or self._job.is_atari
+        return self.env.native_step is not None or self.job.is_atari
 
     def _with_fewer(self, started: int, fault: Fault) -> EnvFacts:
-        given = self._job.given
+        given = self.job.given
         is_asked_for = "envs" in given or started < (given.get("workers") or 0)
         if not started or fault.kind == Fault.USAGE:
             raise fault.error()
@@ -172,6 +206,12 @@ class Planning:
             ),
         )
         return replace(self.env, most_copies=started, refusal=fault.problem)
+
+
+def _machine(devices: tuple[Device, ...], round_trip: float) -> Machine:
+    return Machine(
+        cores=usable_cores(), free_bytes=free_memory(), round_trip=round_trip, devices=devices
+    )
 
 
 def _by_rule(copies: Copies, job: Job) -> Arrangement:

@@ -37,6 +37,7 @@ class Measured:
     round_trip: float
     spec: str  # A digest, as a last check that it is the same env.
     was_inline: bool
+    shrinking_gain: float | None
 
 
 class Cache:
@@ -89,7 +90,13 @@ def _identity(given: Mapping[str, Any]) -> list[Any]:
     ]
     settings = shipping.pack([given.get(key) for key in _MEASURED_WITH], "the settings")
     machine = platform.node(), platform.machine(), usable_cores(), sys.executable
-    return [code, settings, machine, [os.environ.get(name) for name in _VARIABLES]]
+    return [
+        code,
+        settings,
+        "image_size" in given,
+        machine,
+        [os.environ.get(name) for name in _VARIABLES],
+    ]
 
 
 def _stamps(files: Any) -> dict[str, list[int] | None]:
@@ -109,6 +116,5 @@ def _parsed(data: dict[str, Any]) -> Measured:
         return Device(**saved | parts)
 
     devices = tuple(map(device, data["devices"]))
-    return Measured(
-        EnvFacts(**data["env"]), devices, data["round_trip"], data["spec"], data["was_inline"]
-    )
+    plain = {key: value for key, value in data.items() if key not in ("env", "devices")}
+    return Measured(EnvFacts(**data["env"]), devices, **plain)

@@ -26,6 +26,7 @@ _ACTOR_LAUNCH = {"compiled": 1.0, "torch": 3.0}  # and the time to import them.
 _OPEN_HORIZON = 60.0  # Seconds that a run is taken to last, at least, if its steps are not set.
 _SIMULATOR_STEP = 1e-3
 _COSTLY_MAKING = 0.2
+_MANY_ACTIONS = 400
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
         threaded = kind == "central" and envs > workers and not job.fixed_count
         threaded &= not base.deterministic
         threaded &= wants_threads(env) if base.env_threads is None else base.env_threads
-        overlaps = [False, True] if base.plan == "auto" and not workers else [bool(workers)]
+        overlaps = [False, True] if base.plan == "auto" else [bool(workers)]
         if base.overlap is not None or base.deterministic:
             overlaps = [bool(base.overlap)]
         for overlap, (learning, acting) in product(overlaps, _placings(base, kind, machine)):
@@ -85,7 +86,7 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
             )  # fmt: skip
             plan = _with_threads(plan, config, env, machine)
             prediction = predict(plan, config, env, machine)
-            worth = _worth(plan, config, prediction.rate, env, machine.cores)
+            worth = _worth(job, plan, config, prediction.rate, env, machine.cores)
             yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), worth)
 
 
@@ -115,11 +116,14 @@ def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple
             "each. Use --envs 1, or give the env as file.py:Name with --plan central."
         )
     for kind, envs in product(kinds, counts):
+        # A simulator's crash should cost only its own copy, and none be made just for a test.
+        is_kept_apart = (env.waits or env.has_children) and envs <= max(MOST_WAITING_COPIES, cores)
         if kind == "inline":
-            options = {0} if may_pack or envs == 1 else set()
+            may_pack_here = may_pack and (len(kinds) == 1 or job.fixed_count or not is_kept_apart)
+            options = {0} if may_pack_here or envs == 1 else set()
         elif base.workers or job.fixed_count:
             options = {base.workers or 1} if (base.workers or 1) <= envs else set()
-        elif not may_pack:
+        elif not may_pack or (is_kept_apart and not base.env_threads):
             options = {envs}
         elif "envs" in job.given:
             options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_COPIES)}
@@ -195,23 +199,26 @@ def _bytes(job: Job, plan: Plan, config: Config, env: EnvFacts) -> float:
     return (processes - 1) * env.process_bytes + copies + libraries + trainer
 
 
-def _worth(plan: Plan, config: Config, rate: float, env: EnvFacts, cores: int) -> float:
+def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cores: int) -> float:
     """Steps that teach as much as those of the plainest plan, for each second from now on."""
     # Few copies give correlated steps. Many give short pieces of episode, and larger rollouts.
     many = plan.envs / defaults.ENVS
     worth = min(1.0 if env.most_rate else many**0.03, many**-0.1, 1.15 * many**-0.3)
-    worth *= 0.95 if plan.overlap else 1.0  # Some steps lag.
+    if plan.overlap:  # Steps that lag teach less, the more numbers their probability rests on.
+        worth *= 0.95 / (1 + min(1.0, job.network.spec.action_size / _MANY_ACTIONS))
     worth *= 0.97 ** ((plan.device != "cpu") + (plan.act_device != "cpu"))  # Others may want it.
     worth /= 1 + 0.003 * plan.workers
     is_a_simulator = env.waits or env.has_children or env.step > _SIMULATOR_STEP
+    # Until a second copy has been made, most of the first one's time is taken for imports.
+    making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
     if plan.kind == "inline":
         # Its crash would end the run, and the copies that were measured would be made again.
-        worth *= 0.6 if env.making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
-        starting = plan.envs * env.making
+        worth *= 0.6 if making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
+        starting = plan.envs * making
     else:
         worth *= 1.0 if is_a_simulator else 0.95
         launch = env.launch * (plan.workers > 1)
         launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
-        starting = launch * max(1, plan.workers / cores) + (plan.copies_a_process - 1) * env.making
+        starting = launch * max(1, plan.workers / cores) + (plan.copies_a_process - 1) * making
     lasts = config.steps / rate if config.steps else max(config.time or 0, _OPEN_HORIZON)
     return float(rate * worth * lasts / (lasts + starting))

@@ -12,7 +12,9 @@ from outpace.planner.footprint import Footprint
 from outpace.workers.crew import Crew
 from outpace.workers.site import share_out
 from outpace_worker.errors import Fault, OutpaceError, UsageError
+from outpace_worker.launch import Preprocessing
 from outpace_worker.probe import Probe
+from outpace_worker.spec import Spec
 
 
 class Copies:
@@ -29,6 +31,8 @@ class Copies:
         self.kinds = allowed_kinds(given)
         self.why_stuck = ""  # In this process, though workers were allowed.
         self.launch_seconds = 0.0
+        self.faults: list[Fault] = []  # Of the first copy, which was replaced after each.
+        self._is_open = False
         self._given, self._usual_timeout = given, usual_timeout
         try:
             self._open("inline" if expects_inline and "inline" in self.kinds else self.kinds[-1])
@@ -47,7 +51,9 @@ class Copies:
         if not isinstance(self.host, Crew):
             return self._probe.answer(*question)
         self._ensure_a_first(self.host)
-        return self.host.ask(self.host.workers[:1], *question)[0]
+        (answer,) = self.host.ask(self.host.workers[:1], *question)
+        self.faults += [answer] if isinstance(answer, Fault) else []
+        return answer
 
     def ask_all(self, *question: Any) -> list[Any]:
         assert isinstance(self.host, Crew)
@@ -61,6 +67,16 @@ class Copies:
         assert process is not None
         address = process.socket.getsockname()
         return Footprint(process.family.worker.pid, address[1] if address else None)
+
+    def resize(self, image_size: tuple[int, int] | None) -> None:
+        """While there is only the first copy, which stays."""
+        self._given = {**self._given, "image_size": image_size}
+        spec = self.ask("resize", image_size)
+        if isinstance(spec, Fault):
+            raise spec.error()
+        if isinstance(crew := self.host, Crew):
+            crew.spec = Spec.from_json(spec)
+            crew.use(crew.recipe._replace(preprocessing=Preprocessing.among(self._given)))
 
     def keep_apart(self) -> None:
         """Drop a first copy that another has been beside. Closing that one might break it."""
@@ -80,10 +96,13 @@ class Copies:
         """Make the plan's copies. If one fails, gives how many come before it, and its fault."""
         shares = share_out(plan.envs, max(1, plan.workers))
         if plan.kind == "inline":
-            self.place(plan)
+            try:
+                self.place(plan)
+            except OutpaceError as error:
+                return 0, Fault.of(error)
             made, _, problem = self.ask("grow", 1 if is_native else plan.envs)
             return (made, Fault(Fault.RAISED, problem, made)) if problem else None
-        if not isinstance(self.host, Crew):
+        if not (self._is_open and isinstance(self.host, Crew)):
             self._reopen(plan.kind)
         crew = self.host
         assert isinstance(crew, Crew)
@@ -100,20 +119,22 @@ class Copies:
         return None
 
     def close(self) -> None:
-        self.host.close()
+        if self._is_open:
+            self._is_open = False
+            self.host.close()
 
     def _open(self, kind: str) -> None:
         began = perf_counter()
         if kind == "inline":
             self._footprint = Footprint()
         self.host = hosting.open_host(self._given, kind, self._usual_timeout)
-        self.launch_seconds = perf_counter() - began
+        self.launch_seconds, self._is_open = perf_counter() - began, True
         if not isinstance(self.host, Crew):
             self._probe = Probe(self.host, lambda _: None)
 
     def _reopen(self, kind: str) -> None:
         spec = self.host.spec
-        self.host.close()  # First, so that there is never one copy too many.
+        self.close()  # First, so that there is never one copy too many.
         self._open(kind)
         spec.require_alike(self.host.spec, 0)
 

@@ -44,6 +44,14 @@ def reasons(
     return [printable(line) for line in lines]
 
 
+def about_shrinking(job: Job, gain: float) -> str:
+    height, width = job.given["image_size"]
+    return (
+        f"Images are shrunk to {height}x{width}, which trains about {gain:.0f} times as fast. "
+        "To keep them whole, use --set image_size=none."
+    )
+
+
 def measured(env: EnvFacts) -> str:
     doing = "computing"
     if env.waits:
@@ -67,6 +75,7 @@ def best_of_each_kind(decision: Decision) -> list[Candidate]:
 def with_more_copies(job: Job, env: EnvFacts, machine: Machine) -> Candidate | None:
     """The plan if copies were independent, and their number were ours to choose."""
     given = {k: v for k, v in job.given.items() if k not in ("envs", "max_copies", "workers")}
+    given["steps"] = None  # A short trial would not repay their start; the real run would.
     try:
         freed = replace(env, takes_index=True, most_copies=None)
         more = choose(replace(job, given=given), freed, machine).chosen

@@ -96,7 +96,10 @@ def with_sharing(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
     elif steps < fewest and not is_needed:
         return replace(env, sharing=TOO_SLOW_TO_TEST)
     before = copies.footprint().bytes()
-    if copies.ask("copies_are_apart", int(min(max(fewest, steps), most))) is not True:
+    answer = copies.ask("copies_are_apart", int(min(max(fewest, steps), most)))
+    if answer is not True:
+        if isinstance(answer, Fault):  # It is the answer to the question, and no mishap.
+            copies.faults.pop()
         copies.keep_apart()
         return replace(env, sharing=SHARED)
     grown = max(0, copies.footprint().bytes() - before)

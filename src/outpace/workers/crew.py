@@ -79,7 +79,8 @@ class Crew:
         self.workers = [Worker(range(1))]
         self.restarts = 0
         self.step_timeout = step_timeout or STEP_TIMEOUT
-        self._recipe = shipping.pack(recipe, "the env", python is not None, recipe.env)
+        self._is_foreign = python is not None
+        self.use(recipe)
         self._memory_limit = memory_limit
         self._least_making_seconds = least_making_seconds
         self._clock = AwakeClock(self.step_timeout)
@@ -102,6 +103,11 @@ class Crew:
         except BaseException:
             self.close()
             raise
+
+    def use(self, recipe: Recipe) -> None:
+        """For every worker that starts from now on."""
+        self.recipe = recipe
+        self._packed_recipe = shipping.pack(recipe, "the env", self._is_foreign, recipe.env)
 
     def ask(self, workers: Sequence[Worker], *question: Any) -> list[Any]:
         """Put a question to these workers' `Probe` at once, before they are employed.
@@ -217,6 +223,12 @@ class Crew:
                 raise reply.error()
         return [replies[stream] for stream in sorted(replies)]
 
+    def own_up_to(self, earlier: Sequence[Fault]) -> None:
+        """Tell and count faults that `ask` met, as if they had come in training."""
+        for fault in earlier:
+            self._verdicts.tell(fault, "That was while it was measured; a new copy took over.")
+        self.restarts += len(earlier)
+
     def tell_last_faults(self) -> None:
         """Those that came too near the end for a restart."""
         for worker in self.workers:
@@ -234,7 +246,9 @@ class Crew:
         worker.process = self.site.start(worker)
         worker.life += 1
         worker.stage, worker.steps, worker.heard_at = wire.MAKING, 0, self._clock.read()
-        self.send(worker, wire.OPEN, wire.pack_portably((self._recipe, worker.streams.start)))
+        self.send(
+            worker, wire.OPEN, wire.pack_portably((self._packed_recipe, worker.streams.start))
+        )
         if self._job:
             self.send(worker, wire.START, self._job(worker))
         if self._calls:

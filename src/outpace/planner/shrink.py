@@ -1,0 +1,68 @@
+"""Shrink large images, where a network that looked at every pixel would be the limit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from outpace.planner.choose import choose
+from outpace.planner.facts import Acting, Device, EnvFacts, Job, Learning, Machine
+from outpace_worker.errors import UsageError
+
+_LEAST_SIDE = 60
+_LEAST_PIXELS = 128 * 128  # An image with no more is never shrunk.
+LEAST_GAIN = 2.0
+
+
+def full_size(job: Job) -> tuple[int, int] | None:
+    """The height and width that the env draws, if all its images share them."""
+    sizes = {replace(field, resize=()).stored_shape[:2] for field in job.network.spec.images}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def smaller_size(job: Job) -> tuple[int, int] | None:
+    """By a whole factor, which is the quickest to compute. None if it is not ours to choose."""
+    given, size = job.given, full_size(job)
+    is_settled = "image_size" in given or given.get("deterministic") or job.is_atari
+    if is_settled or given.get("plan", "auto") != "auto" or job.network.encoder is not None:
+        return None
+    if size is None or size[0] * size[1] <= _LEAST_PIXELS or min(size) < 2 * _LEAST_SIDE:
+        return None
+    factor = min(size) // _LEAST_SIDE
+    return size[0] // factor, size[1] // factor
+
+
+def resized(job: Job, size: tuple[int, int]) -> Job:
+    spec = job.network.spec
+    fields = tuple(replace(f, resize=size) if f.axes else f for f in spec.observations)
+    network = replace(job.network, spec=replace(spec, observations=fields))
+    return replace(job, given={**job.given, "image_size": size}, network=network)
+
+
+def gain(full: Job, small: Job, env: EnvFacts, machine: Machine) -> float:
+    """From facts about the small images: a CNN's work is taken to grow with their pixels."""
+    (height, width), (less_high, less_wide) = (
+        job.network.spec.images[0].stored_shape[:2] for job in (full, small)
+    )
+    times = height * width / (less_high * less_wide)
+    slower = replace(machine, devices=tuple(_slower(device, times) for device in machine.devices))
+    try:
+        full_rate = choose(full, env, slower).ranked[0].prediction.rate
+        return choose(small, env, machine).ranked[0].prediction.rate / full_rate
+    except UsageError:  # They would not even fit.
+        return times
+
+
+def _slower(device: Device, times: float) -> Device:
+    def acting(quick: Acting) -> Acting:
+        return Acting(quick.fixed, quick.each * times)
+
+    def learning(quick: Learning) -> Learning:
+        return Learning(quick.gradient_step * times, quick.each * times)
+
+    return replace(
+        device,
+        acting=acting(device.acting),
+        acting_alone=acting(device.acting_alone),
+        learning=learning(device.learning),
+        learning_alone=learning(device.learning_alone),
+    )
