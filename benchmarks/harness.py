@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import platform
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -22,7 +24,9 @@ def trial(function, **arguments) -> dict:
     """One measurement by one side, in a process of its own."""
     names = function.__module__, function.__name__
     command = [sys.executable, "-c", _TRIAL, *names, json.dumps(arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as cache:  # The planner remembers nothing between trials.
+        variables = os.environ | {"OUTPACE_CACHE": cache}
+        done = subprocess.run(command, capture_output=True, text=True, env=variables)
     if done.returncode:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -68,7 +72,15 @@ def machine() -> dict:
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     cpu = names[0] if names else platform.processor()
     versions = {package: version(package) for package in _PACKAGES}
-    return {"cpu": cpu, "cores": usable_cores(), "python": platform.python_version(), **versions}
+    import torch
+
+    gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+    return gpu | {
+        "cpu": cpu,
+        "cores": usable_cores(),
+        "python": platform.python_version(),
+        **versions,
+    }
 
 
 def main(rows: dict, name: str, description: str) -> None:

@@ -24,6 +24,11 @@ def figures(run) -> dict:
     return {"seconds": run.seconds, "steps": run.steps, "return": run.mean_return}
 
 
+def to_a_return(run) -> dict:
+    """From the first env step, which is the planner's."""
+    return figures(run) | {"seconds": run.seconds + run.plan["measuring_seconds"]}
+
+
 def outpace_target(seed: int, envs: int) -> dict:
     run, _ = train(
         Target,
@@ -42,7 +47,7 @@ def outpace_target(seed: int, envs: int) -> dict:
 
 def outpace_cartpole(seed: int, native: bool) -> dict:
     env = "CartPole-v1" if native else cartpole
-    return figures(train(env, seed=seed, until_return=CARTPOLE_GOAL)[0])
+    return to_a_return(train(env, seed=seed, until_return=CARTPOLE_GOAL)[0])
 
 
 def outpace_bandit(seed: int, steps: int, bounds: list[float] | None) -> dict:
@@ -54,7 +59,7 @@ def outpace_bandit(seed: int, steps: int, bounds: list[float] | None) -> dict:
 
 def outpace_goal(seed: int, workload: str, steps: int) -> dict:
     task = WORKLOADS[workload]
-    return figures(train(task.make, seed=seed, steps=steps, until_return=task.goal)[0])
+    return to_a_return(train(task.make, seed=seed, steps=steps, until_return=task.goal)[0])
 
 
 def sb3_target(seed: int, envs: int, threads: int, steps: int = TARGET_STEPS) -> dict:

@@ -159,4 +159,4 @@ def test_images_stay_whole_if_the_user_says_so_or_the_env_is_slower_still(train)
     assert saved(train(Film, steps=5, set=["image_size=none"]))["image_size"] is None
     run = train(SlowFilm, steps=2)
     assert saved(run)["image_size"] is None
-    assert outpace.resume(run, steps=3, quiet=True).steps == 3
+    assert outpace.resume(run, env=SlowFilm, steps=3, quiet=True).steps == 3

@@ -1,0 +1,91 @@
+"""The planner beside a grid of plans, and beside SB3: `python -m benchmarks.planner [ROW...]`."""
+
+from functools import partial
+from importlib import import_module
+
+from benchmarks import planner_trials as trials
+from benchmarks.harness import alternating, main, rate, rate_ratio, spread, trial
+from outpace.machine import usable_cores
+
+ROUNDS = 5
+_CORES = usable_cores()
+
+
+def plan(kind: str, envs: int, workers: int | None = None, **more) -> dict:
+    return {"plan": kind, "envs": envs, "workers": workers and min(workers, envs), **more}
+
+
+_FOR_A_COMPUTING_ENV = [
+    plan("inline", 8),
+    plan("inline", 8, overlap=True),
+    plan("inline", 16),
+    plan("central", 4 * _CORES, _CORES),
+    plan("actors", 8, _CORES // 2),
+    plan("actors", max(8, 2 * _CORES), _CORES),
+]
+_FOR_PIXELS = [
+    plan("inline", 1),
+    plan("inline", 8),
+    plan("inline", 8, overlap=True),
+    plan("central", _CORES, _CORES),
+    plan("central", max(8, _CORES), max(8, _CORES), overlap=_CORES > 2),
+    plan("actors", max(8, _CORES), _CORES),
+]
+# For each workload: the seconds of a run, what the user would have to say, and the grid.
+GRIDS = {
+    "cartpole": (4, {}, _FOR_A_COMPUTING_ENV),
+    "cheetah": (5, {}, _FOR_A_COMPUTING_ENV),
+    "arena": (8, {}, _FOR_PIXELS),
+    "doom": (8, {}, _FOR_PIXELS),
+    "straggler": (
+        6,
+        {"envs": 16},
+        [
+            plan("inline", 16),
+            plan("central", 16, 16),
+            plan("central", 16, 2),
+            plan("central", 16, 4, env_threads=False),
+            plan("actors", 16, 2),
+            plan("actors", 16, 16),
+        ],
+    ),
+    "camera": (
+        12,
+        {},
+        [
+            plan(kind, 1, workers, overlap=overlap)
+            for kind, workers in (("inline", None), ("central", 1), ("actors", 1))
+            for overlap in (False, True)
+        ],
+    ),
+}
+
+
+def against_a_grid(workload: str) -> dict:
+    """One pass finds the grid's winner. It is then measured again, so that luck does not count."""
+    seconds, given, grid = GRIDS[workload]
+    timed = partial(trial, trials.timed, workload=workload, seconds=seconds)
+    learning = timed(seed=0, **given)["learning"]  # So that every plan does the same work.
+    if import_module("torch").cuda.is_available():
+        other = "cpu" if "image_size" in learning else "cuda"
+        grid = [*grid, grid[1] | {"device": other}, grid[4] | {"device": other}]
+    passed = [timed(seed=0, **learning, **settings) | {"given": settings} for settings in grid]
+    winner = max(passed, key=rate)["given"]
+    runs = alternating(
+        ROUNDS, chosen=partial(timed, **given), winner=partial(timed, **learning, **winner)
+    )
+    chosen = runs["chosen"]
+    figures = {
+        "chosen / winner": rate_ratio(chosen, runs["winner"]),
+        "predicted / measured": spread(run["predicted"] / rate(run) for run in chosen),
+        "chosen steps/s": spread(map(rate, chosen)),
+        "grid steps/s": spread(map(rate, passed)),
+        "measuring seconds": spread(run["measuring"] for run in chosen),
+    }
+    return {"figures": figures, "runs": runs | {"grid": passed}}
+
+
+ROWS = {workload: partial(against_a_grid, workload) for workload in GRIDS}
+
+if __name__ == "__main__":
+    main(ROWS, "planner", __doc__)
