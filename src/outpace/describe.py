@@ -62,9 +62,9 @@ def _observed(field: Field, config: Config) -> str:
         return f"{_numbers(field)}, {standardised if config.normalize else 'as they are'}"
     height, width, channels = field.stored_shape
     order = {"HW": "", "HWC": ", channels last"}.get(field.axes, ", channels first")
-    scaling = (
-        standardised if config.normalize and field.stored_dtype != "uint8" else "scaled to 0-1"
-    )
+    scaling = "its mean picture subtracted" if config.encoder is None else standardised
+    if not config.normalize or (config.encoder is not None and field.stored_dtype == "uint8"):
+        scaling = "scaled to 0-1"
     return (
         f"{field.dtype} image {field.shape}{order}, "
         f"kept as {height}x{width}x{channels} {field.stored_dtype}, {scaling}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +13,8 @@ from outpace.rollout import Rollout
 from outpace_worker.spec import CATEGORY, NUMBERS, Field, Spec
 
 INPUT_LIMIT = 10.0  # In standard deviations; one wild reading must not swamp a network.
-_IMAGES_SAMPLED = 64  # From each rollout, for the statistics of float images.
+_IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
+_LEAST_CONTRAST = 0.04  # Of a byte image's range. One where little moves is magnified no further.
 # A vector element's recipe: subtract, multiply and clip, or with `choices` make it one-hot.
 _RECIPE = np.dtype([(name, np.float64) for name in ("shift", "scale", "limit", "choices")])
 
@@ -51,12 +53,12 @@ class Normalizer:
 
     spec: Spec
     enabled: bool
-    moments: dict[str, Moments]  # "vector", "returns", and "image0" and so on by channel.
+    moments: dict[str, Moments]  # "vector", "returns", and "image0" and so on by pixel.
 
     @classmethod
     def unknown(cls, spec: Spec, enabled: bool) -> Normalizer:
         sizes = {"vector": spec.vector_size, "returns": 1}
-        sizes |= {f"image{i}": field.stored_shape[2] for i, field in enumerate(spec.images)}
+        sizes |= {f"image{i}": math.prod(f.stored_shape) for i, f in enumerate(spec.images)}
         return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
 
     def for_a_new_task(self) -> Normalizer:
@@ -71,12 +73,9 @@ class Normalizer:
             return self
         seen = {"vector": self.moments["vector"].including(rollout.observations.vector, rows)}
         for i, images in enumerate(rollout.observations.images):
-            if images.dtype != np.uint8:
-                sample = images[rows[:: 1 + len(rows) // _IMAGES_SAMPLED]]
-                pixels = sample.reshape(-1, images.shape[-1]).astype(np.float64)
-                seen[f"image{i}"] = self.moments[f"image{i}"].including(
-                    pixels, np.arange(len(pixels))
-                )
+            sampled = rows[:: 1 + len(rows) // _IMAGES_SAMPLED]
+            pixels = images.reshape(len(images), -1)
+            seen[f"image{i}"] = self.moments[f"image{i}"].including(pixels, sampled)
         return replace(self, moments=self.moments | seen)
 
     def seeing_returns(self, returns: Array, rows: Array) -> Normalizer:
@@ -107,12 +106,23 @@ class Normalizer:
                 part["limit"] = INPUT_LIMIT
         return recipe
 
-    def image_scale(self, index: int) -> tuple[Array, Array]:
-        """What to subtract from each channel of an image, and then multiply it by."""
+    def image_scale(self, index: int, by_pixel: bool) -> tuple[Array, Array]:
+        """What to subtract from an image, and then multiply it by.
+
+        `by_pixel` takes away the mean picture. What never changes would else drown out a small
+        thing that moves, and a CNN would need several times the steps to find it.
+        """
         field, moments = self.spec.images[index], self.moments[f"image{index}"]
-        if field.stored_dtype != "uint8" and self.enabled:
-            return moments.mean, moments.scale
-        return np.zeros_like(moments.mean), np.full_like(moments.mean, 1 / _brightest(field))
+        is_bytes, brightest = field.stored_dtype == "uint8", _brightest(field)
+        if not (self.enabled and moments.count) or (is_bytes and not by_pixel):
+            return np.zeros(1), np.full(1, 1 / brightest)
+        means = moments.mean.reshape(field.stored_shape)
+        variance = moments.variance.reshape(field.stored_shape).mean(axis=(0, 1))
+        if is_bytes:
+            return means, 1 / np.maximum(np.sqrt(variance), _LEAST_CONTRAST * brightest)
+        variance += 0 if by_pixel else means.var(axis=(0, 1))
+        channels = Moments(moments.count, means.mean(axis=(0, 1)), variance)
+        return means if by_pixel else channels.mean, channels.scale
 
     def inputs(self, rollout: Rollout, start: int, stop: int) -> Array:
         """The network's inputs for the observation vectors of these rows."""

@@ -49,11 +49,12 @@ class TorchNetwork(nn.Module):
             mlp.initialize(flat, rng)
             weights |= mlp.named(flat)
         self.load_weights(weights)
-        # For each image, a shift and a scale by channel. Graphs need them to stay where they are.
+        # For each image, an offset and a scale. Graphs need them to stay where they are.
         self._image_scales = [
-            torch.zeros(2, field.stored_shape[2] * spec.frame_stack, device=self.device)
-            for field in spec.images
+            torch.zeros(2, height, width, channels * spec.frame_stack, device=self.device)
+            for height, width, channels in (field.stored_shape for field in spec.images)
         ]
+        self._centres_pixels = own is None  # A user's encoder may have been trained on pictures.
 
     def weights(self) -> dict[str, Array]:
         return downloaded({k: t for k, t in self.state_dict().items() if t.numel()}, self.device)
@@ -71,21 +72,24 @@ class TorchNetwork(nn.Module):
 
     def use(self, normalizer: Normalizer) -> None:
         for index, scales in enumerate(self._image_scales):
-            stacked = np.tile(normalizer.image_scale(index), self.spec.frame_stack)
-            scales.copy_(torch.from_numpy(stacked.astype(np.float32)))
+            shift, scale = normalizer.image_scale(index, self._centres_pixels)
+            both = np.empty((2, *self.spec.images[index].stored_shape), np.float32)
+            both[0], both[1] = -shift * scale, scale
+            scales.copy_(torch.from_numpy(np.tile(both, self.spec.frame_stack)))
         self._clip_images = normalizer.enabled
 
     def encode(self, vector: Tensor, frames: Sequence[Tensor]) -> Tensor:
         """Features from normalised vectors, and from the frames as stored: image after image,
         and of each the oldest first."""
         images, depth = [], self.spec.frame_stack
-        for index, (shift, scale) in enumerate(self._image_scales):
+        for index, (offset, scale) in enumerate(self._image_scales):
             stack = frames[index * depth : (index + 1) * depth]
             stored = stack[0] if depth == 1 else torch.cat(list(stack), dim=3)
             if stored.dtype == torch.uint8:
-                image = stored.float().mul_(scale[:1])
+                image = stored.float()
+                torch.addcmul(offset, image, scale, out=image)
             else:
-                image = (stored - shift).mul_(scale)
+                image = torch.addcmul(offset, stored, scale)
                 image = image.clamp_(-INPUT_LIMIT, INPUT_LIMIT) if self._clip_images else image
             images.append(image.permute(0, 3, 1, 2))  # Channels-last, with no copy.
         features: Tensor = self.encoder(vector, images)
