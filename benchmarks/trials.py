@@ -1,5 +1,6 @@
 """The measurements of `benchmarks.speed`, each by one side."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -86,7 +87,15 @@ def _copies(make, count: int, seed: int):
     return make_vec_env(make, count, seed)
 
 
-def sb3(envs, seed: int, threads: int, steps: int, goal: float | None, settings: dict) -> dict:
+def sb3(
+    envs,
+    seed: int,
+    threads: int,
+    steps: int,
+    goal: float | None,
+    settings: dict,
+    most_seconds: float = math.inf,
+) -> dict:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import BaseCallback
@@ -100,6 +109,8 @@ def sb3(envs, seed: int, threads: int, steps: int, goal: float | None, settings:
             self.began = time.perf_counter()
 
         def _on_step(self) -> bool:
+            if time.perf_counter() - self.began > most_seconds:
+                return False
             if goal is None or len(model.ep_info_buffer) < 100 or self.n_calls % 32:
                 return True
             return mean_return() < goal

@@ -18,6 +18,9 @@ _PIECE = 6.0  # at this many round trips to ship one and as many to join it.
 _COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
 _LOGGING = 4e-4  # For each update.
 _COMPILED_THREADS = 2
+_COOLING_STEP, _COLD = 5e-3, 2.0  # After so long a step, acting finds the caches cold.
+_CROWDING = 1.15  # A CNN and the envs share caches and memory.
+_ACTORS_WASTE = 0.15
 _SHARPNESS = 6  # Limits that are nearly equal get in each other's way.
 
 
@@ -42,6 +45,8 @@ def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Pred
     device = machine.device(plan.act_device)
     alone = plan.act_threads == 1 or plan.kind == "actors"
     acting = device.acting_alone if alone else device.acting
+    if device.backend == "torch" and env.step > _COOLING_STEP:
+        acting = Acting(_COLD * acting.fixed, _COLD * acting.each)
     if plan.kind == "inline":
         collection = _inline(plan, config, env, acting)
     elif plan.kind == "central":
@@ -52,12 +57,10 @@ def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Pred
     updating = update_seconds(plan, config, machine, machine.cores)
     seconds = collecting + updating
     if plan.overlap:
-        beside = update_seconds(plan, config, machine, plan.learn_threads)
-        if plan.backend == "torch" and beside > collecting:  # It takes every core once they wait.
-            beside = collecting + (1 - collecting / beside) * updating
-        work = (collection.cpu + update_seconds(plan, config, machine, 1)) / machine.cores
-        seconds = _slowest(collecting, work) if plan.device == "cpu" else collecting
-        seconds = max(seconds, _slowest(beside, work) if plan.backend == "compiled" else beside)
+        seconds = _overlapped(plan, config, machine, collecting, collection.cpu)
+    if plan.kind == "actors":  # Without overlap they wait for the slowest. A CNN is dear to ship.
+        waste = (not plan.overlap) + 2 * (plan.backend == "torch" and plan.device == "cpu")
+        seconds += _ACTORS_WASTE * waste * min(seconds, collection.cpu + updating)
     total = sum(collection.causes.values())
     causes = {name: collecting * part / total for name, part in collection.causes.items()}
     causes["learning"] = seconds - collecting
@@ -73,6 +76,25 @@ def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Pred
         updating=updating,
         busy_cores=collection.cpu / seconds,
     )
+
+
+def _overlapped(
+    plan: Plan, config: Config, machine: Machine, collecting: float, collecting_cpu: float
+) -> float:
+    alone, beside, updating = (
+        update_seconds(plan, config, machine, threads)
+        for threads in (1, plan.learn_threads, machine.cores)
+    )
+    if plan.device != "cpu":
+        return _slowest(collecting, beside)
+    work = (collecting_cpu + alone) / machine.cores
+    if plan.backend == "compiled":
+        # An env in this process keeps the GIL from the learner, and loses about what is gained.
+        held_up = collecting + updating * (plan.kind == "inline")
+        return max(_slowest(collecting, work), _slowest(beside, work), held_up)
+    if beside > collecting:  # It takes every core once collection waits.
+        beside = collecting + (1 - collecting / beside) * updating
+    return max(_slowest(collecting, _CROWDING * work), beside)
 
 
 def ceiling(copies: int, config: Config, env: EnvFacts, cores: int) -> float:
@@ -155,9 +177,8 @@ def _central(
             cycle = max(away + trip / 2 + serving + queueing, stepping * in_turn / group)
             cpu = env.cpu_seconds + workers_part + serving / batch
             seconds = max(cycle / plan.envs, _slowest(serving / batch, cpu / machine.cores))
-            batch = (
-                batch + min(max(group, serving / seconds * 1.2), max(group, plan.envs / 2))
-            ) / 2
+            arrived = min(serving / seconds * 1.2, plan.envs / 2)
+            batch = (batch + max(group, arrived)) / 2
     inference = acting.seconds(batch) / batch
     messages = workers_part + (fixed - acting.fixed) / batch + each - acting.each
     cpu = env.cpu_seconds + inference + messages
