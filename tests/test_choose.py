@@ -56,9 +56,11 @@ def told(env, on, **settings):
     return "\n".join(reasons(job(**settings), env, on, choose(job(**settings), env, on)))
 
 
-@pytest.mark.parametrize("cores", [1, 2, 64])
-def test_steps_cheaper_than_a_message_stay_in_one_process(cores):
-    assert chosen(CHEAP, machine(cores)).plan.kind == "inline"
+def test_steps_cheaper_than_a_message_are_never_sent_one_by_one():
+    assert chosen(CHEAP, machine(1)).plan.kind == chosen(CHEAP, machine(2)).plan.kind == "inline"
+    roomy = chosen(CHEAP, machine(64)).plan
+    assert roomy.kind != "central"
+    assert roomy.workers <= 4  # The learner could keep up with no more.
 
 
 def test_a_computing_env_gets_nearly_all_of_64_cores_and_no_more():

@@ -60,7 +60,9 @@ def test_the_docs_explain_every_logged_metric(train):
     assert logged == set(re.findall(r"^\| `(\S+)` \|", page.split("## The summary")[0], re.M))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/vector.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/vector.md", "docs/doctor.md"]
+)
 def test_the_python_examples_in_the_docs_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert examples

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
@@ -43,47 +44,46 @@ def with_fast_paths(plan: Plan, config: Config, network: Network) -> Plan:
         return plain
     trial = replace(plain, device=on_cuda[0], backend="torch")
     tolerance = _CONVOLVED if network.spec.images else _EXACT
-    snapshot, rollout, acts_alike = _acted(trial, config, network, tolerance)
-
-    def updated(cuda_graphs: bool = False, mixed_precision: bool = False) -> _Update:
-        fast = replace(trial, cuda_graphs=cuda_graphs, mixed_precision=mixed_precision)
-        return _updated(fast, config, network, snapshot, rollout)
-
-    expected = best = updated()
-    graphs = acts_alike and _matches(graphed := updated(cuda_graphs=True), expected, tolerance)
-    if graphs:
-        best = graphed
-    else:
-        log.warning("CUDA graphs gave other results than plain calls here, so they are off.")
-    wanted = config.mixed_precision
-    can_mix = plan.device.startswith("cuda") and bool(network.spec.images) and _has_bfloat16(trial)
-    mixed = False
-    if can_mix and (wanted or (wanted is None and not config.deterministic)):
-        found = updated(cuda_graphs=graphs, mixed_precision=True)
-        is_faster = found.seconds < _WORTHWHILE * best.seconds
-        mixed = _matches(found, expected, _MIXED) and (wanted or is_faster)
-    if wanted and not mixed:
-        log.warning(
-            "mixed_precision is off: it needs a CNN, and a GPU on which it matches float32."
-        )
-    return replace(plan, cuda_graphs=graphs, mixed_precision=mixed)
-
-
-def _acted(
-    plan: Plan, config: Config, network: Network, tolerance: float
-) -> tuple[Snapshot, Rollout, bool]:
-    """Weights, a rollout of two uneven minibatches, and whether a graph chose the same actions."""
-    with closing(backends.make_backend(config, network, plan, Cores(1, 1))) as backend:
+    with closing(backends.make_backend(config, network, trial, Cores(1, 1))) as backend:
         snapshot = stirred(backends.make_learner(config, network, backend).snapshot())
-    steps, rollouts = config.minibatch * 3 // 2 + 1, []
-    for graphs in (True, False):
-        policy = backends.make_policy(network, "torch", plan.device, 2 * _STREAMS, 0, graphs)
-        policy.load(snapshot)
-        collector = collector_of_noise(network.spec, policy, _STREAMS, steps)
-        rollouts.append(collector.collect(_STREAMS if graphs else steps))
-    found, expected = (rollout["log_prob"][:_STREAMS] for rollout in rollouts)
-    actions = [rollout.actions[:_STREAMS] for rollout in rollouts]
-    return snapshot, rollouts[1], max(_error(found, expected), _error(*actions)) < tolerance
+    # Two uneven minibatches, so that padding is tried there too.
+    rollout = _acted(trial, network, snapshot, config.minibatch * 3 // 2 + 1)
+    expected = _updated(trial, config, network, snapshot, rollout)
+
+    def seconds_if_alike(name: str, fast: Plan, tolerance: float) -> float | None:
+        try:
+            found = _updated(fast, config, network, snapshot, rollout)
+            acted = _acted(fast, network, snapshot, _STREAMS)
+        except RuntimeError as error:  # A driver or a library that cannot do it.
+            log.warning("%s failed here, so it is off: %s", name, str(error).splitlines()[0])
+            return None
+        if _learns_alike(found, expected, tolerance) and _acts_alike(acted, rollout, tolerance):
+            return found.seconds
+        log.warning("%s gave other results than the plain path here, so it is off.", name)
+        return None
+
+    graphed = seconds_if_alike("A CUDA graph", replace(trial, cuda_graphs=True), tolerance)
+    trial = replace(trial, cuda_graphs=graphed is not None)
+    wanted, is_mixed = config.mixed_precision, False
+    can_mix = plan.device.startswith("cuda") and bool(network.spec.images) and _has_bfloat16(trial)
+    if can_mix and (wanted or (wanted is None and not config.deterministic)):
+        mixed = seconds_if_alike("bfloat16", replace(trial, mixed_precision=True), _MIXED)
+        limit = math.inf if wanted else _WORTHWHILE * (graphed or expected.seconds)
+        is_mixed = mixed is not None and mixed < limit
+    elif wanted:
+        log.warning("mixed_precision needs a CNN that learns on a GPU with bfloat16, so it is off.")
+    return replace(plan, cuda_graphs=trial.cuda_graphs, mixed_precision=is_mixed)
+
+
+def _acted(plan: Plan, network: Network, snapshot: Snapshot, steps: int) -> Rollout:
+    policy = backends.make_policy(network, "torch", plan.device, 2 * _STREAMS, 0, plan.cuda_graphs)
+    policy.load(snapshot)
+    return collector_of_noise(network.spec, policy, _STREAMS, steps).collect(steps)
+
+
+def _acts_alike(found: Rollout, expected: Rollout, tolerance: float) -> bool:
+    pairs = (found["log_prob"], expected["log_prob"]), (found.actions, expected.actions)
+    return all(_error(ours[:_STREAMS], theirs[:_STREAMS]) < tolerance for ours, theirs in pairs)
 
 
 def _updated(
@@ -107,7 +107,7 @@ def _updated(
         return _Update(gradients, np.array(moves), perf_counter() - began)
 
 
-def _matches(found: _Update, expected: _Update, tolerance: float) -> bool:
+def _learns_alike(found: _Update, expected: _Update, tolerance: float) -> bool:
     errors = [_error(found.gradients[name], wanted) for name, wanted in expected.gradients.items()]
     log.debug("A fast path is off by %.2g in its gradients.", np.max(errors))
     return bool(np.max(errors) < tolerance and _error(found.moves, expected.moves) < _MIXED)
