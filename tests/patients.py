@@ -123,11 +123,30 @@ def one_port_for_all(index):
     return env
 
 
+class Exclusive(Walker):
+    """Only one can hold the lock, which it asks for `when` it is made, or at its first reset."""
+
+    def __init__(self, when, blocks=False):
+        super().__init__("renders")
+        self.lock, self.blocks = os.open("lock", os.O_CREAT), blocks
+        if when == "made":
+            self.connect()
+
+    def connect(self):
+        import fcntl
+
+        fcntl.flock(self.lock, fcntl.LOCK_EX | (0 if self.blocks else fcntl.LOCK_NB))
+
+    def reset(self, *, seed=None, options=None):
+        self.connect()
+        return super().reset(seed=seed)
+
+
 WORLD = {"t": 0}
 
 
 class GlobalEngine(Walker):
-    """All copies in a process move one clock on, and each refuses a step that it did not take."""
+    """All copies in a process move one clock on, and each says if another has."""
 
     def reset(self, *, seed=None, options=None):
         WORLD["t"] = 0
@@ -136,7 +155,9 @@ class GlobalEngine(Walker):
     def step(self, action):
         WORLD["t"] += 1
         observation, reward, terminated, truncated, _ = super().step(action)
-        observation[1] = WORLD["t"] % 60
+        observation[1] = WORLD["t"] % 50
+        if self.ailment == "noisy":
+            observation[1] = WORLD["t"] % 2 + np.random.default_rng().normal(0, 1e-3)
         return observation, reward, terminated, truncated, {"disturbed": WORLD["t"] != self.t}
 
 

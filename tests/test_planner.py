@@ -12,7 +12,16 @@ import yaml
 import outpace
 import patients
 from outpace.planner import arrange, drift
-from patients import Film, GlobalEngine, Logged, Tiring, Walker, indexed_sleeper, one_port_for_all
+from patients import (
+    Exclusive,
+    Film,
+    GlobalEngine,
+    Logged,
+    Tiring,
+    Walker,
+    indexed_sleeper,
+    one_port_for_all,
+)
 from sims import Sim
 
 SLEEPS = {"ailment": "sleeps"}
@@ -58,6 +67,20 @@ def test_it_goes_on_with_one_copy_if_a_second_will_not_start(train, capsys):
     run = train(one_port_for_all, time=0.3)
     assert (run.plan["envs"], run.stopped_by) == (1, "time")
     assert "Address already in use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("when", "blocks"),
+    [("made", False), ("reset", False), pytest.param("made", True, marks=pytest.mark.integration)],
+)
+def test_a_computing_env_that_allows_one_copy_gets_one(train, capsys, when, blocks):
+    run = train(Exclusive, env_arg={"when": when, "blocks": blocks}, time=0.2)
+    assert (run.plan["envs"], run.restarts) == (1, 0)
+    assert ("did not answer" if blocks else "BlockingIOError") in capsys.readouterr().err
+
+
+def test_shared_state_is_seen_through_noise(train):
+    assert train(GlobalEngine, env_arg={"ailment": "noisy"}, steps=500).info["disturbed"] == 0
 
 
 def test_copies_that_were_asked_for_must_all_start(train):

@@ -14,6 +14,7 @@ from .seeds import save_globals
 
 _OTHERS_STEPS = 3  # Between two of the first copy's.
 _JUMP = 2.0
+_LITTLE_NOISE, _STRAY = 0.05, 20.0
 
 
 def are_apart(launcher: Launcher, steps: int, show_life: Callable[[bytes], None]) -> bool:
@@ -22,7 +23,9 @@ def are_apart(launcher: Launcher, steps: int, show_life: Callable[[bytes], None]
     To draw from the same global generator is not to share state.
     """
     played = Replay(launcher, steps, show_life)
-    alone, again = played(), played()
+    alone = [played(), played()]
+    is_exact = same(*alone)
+    alone += [] if is_exact else [played()]
     show_life(wire.MAKING)
     launcher.grow(2)
     second = launcher.over(slice(1, 2))
@@ -36,10 +39,23 @@ def are_apart(launcher: Launcher, steps: int, show_life: Callable[[bytes], None]
             second.step(ONLY, row[None])
         restore()
 
-    if same(alone, again):
-        # Twice, since an env that ignores its seed can repeat by chance.
-        return same(alone, played(disturb)) or same(alone, played(disturb))
-    return not _jumps(played(disturb), [alone, again])
+    # Twice, since an env that ignores its seed can repeat, or stray, by chance.
+    if is_exact:
+        return same(alone[0], played(disturb)) or same(alone[0], played(disturb))
+    disturbed = played(disturb)
+    has_strayed = _strays(disturbed, alone) and _strays(played(disturb), alone)
+    return not (has_strayed or _jumps(disturbed, alone))
+
+
+def _strays(disturbed: np.ndarray[Any, Any], alone: list[np.ndarray[Any, Any]]) -> bool:
+    """For an env with a little noise: whether some number that nearly repeats now does not."""
+    steps = min(map(len, [disturbed, *alone]))
+    usual = np.stack([run[:steps] for run in alone])
+    noise = np.ptp(usual, axis=0).max(axis=0)
+    nearly_repeats = noise < _LITTLE_NOISE * np.ptp(usual[0], axis=0)
+    gaps = np.abs(disturbed[:steps] - usual[0]).max(axis=0)
+    # A reward or a flag can repeat exactly for a while by chance, so some noise must be seen.
+    return bool(np.any(nearly_repeats & (noise > 0) & (gaps > _STRAY * noise)))
 
 
 def _jumps(disturbed: np.ndarray[Any, Any], alone: list[np.ndarray[Any, Any]]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from outpace.diagnosis.findings import Finding, bug
 from outpace.diagnosis.symptoms import ENDLESS_STEPS, Symptoms
 from outpace.planner.facts import EnvFacts, Machine
-from outpace.words import counted, size
+from outpace.words import counted, rate, size
 from outpace_worker.errors import Fault
 from outpace_worker.repeats import NEVER_REPEATS, REPEATS_WITH_HELP
 
@@ -46,7 +46,7 @@ def bugs(symptoms: Symptoms, env: EnvFacts, machine: Machine) -> Iterator[Findin
             "The env leaks memory",
             f"It gained {size(grown)} in {counted(steps, 'step')}. At that pace the "
             f"{size(machine.free_bytes)} that is free lasts "
-            f"{counted(int(machine.free_bytes / grown * steps), 'step')}.",
+            f"{rate(machine.free_bytes / grown * steps)} steps.",
             "Look for a list or a cache that reset() does not clear. Until then, "
             f"--set recycle_memory={_roomy(env.process_bytes)} replaces a copy as it grows.",
         )

@@ -184,7 +184,7 @@ class TorchBackend:
             self._optimizer.state[parameter]["step"].fill_(steps)
 
     def close(self) -> None:
-        pass
+        vars(self).pop("_step", None)  # It refers back to us, and would keep the device's memory.
 
     def _moments(self) -> dict[str, Tensor]:
         return {

@@ -108,6 +108,7 @@ class Planning:
         self._copies, self.job, self._thorough = copies, job, thorough
         self._spec = digest(job.network.spec)
         self.began: float | None = None
+        self._has_tried_a_second = False
         self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
         self.is_remembered = known is not None and known.spec == self._spec
         small = shrink.smaller_size(job)
@@ -174,6 +175,12 @@ class Planning:
             return env
         if self._thorough and plan.kind == "inline":
             return None
+        is_optional = plan.workers > 1 and not {"envs", "workers"} & job.given.keys()
+        if is_optional and not (self.is_remembered or self._has_tried_a_second):
+            self._has_tried_a_second = True
+            with copies.hurried(env.reset_tail + env.step_tail):
+                if fault := copies.try_a_second(plan):
+                    return self._with_fewer(1, fault)
         is_native = plan.kind == "inline" and tries_native(config) and self._may_be_native()
         if failure := copies.make(plan, is_native):
             if plan.kind == "inline" and not failure[0] and len(job.kinds) > 1:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +17,8 @@ from outpace_worker.errors import Fault, OutpaceError, UsageError
 from outpace_worker.launch import Preprocessing
 from outpace_worker.probe import Probe
 from outpace_worker.spec import Spec
+
+_LEAST_PATIENCE, _PATIENCE = 6.0, 5  # Seconds, and times what the first copy took.
 
 
 class Copies:
@@ -92,6 +96,30 @@ class Copies:
         if isinstance(self.host, Crew):
             self.host.hire(share_out(plan.envs, plan.workers), plan.env_threads)
 
+    def try_a_second(self, plan: Plan) -> Fault | None:
+        """Step one in a worker of its own. A simulator may connect only at its first reset."""
+        if not (self._is_open and isinstance(self.host, Crew)):
+            self._reopen(plan.kind)
+        crew, shares = self.host, share_out(plan.envs, plan.workers)
+        assert isinstance(crew, Crew)
+        for hired in (1, 2):
+            crew.hire(shares[:hired], plan.env_threads)
+            (answer,) = crew.ask(crew.workers[-1:], "play", 0.0, 1, 1)
+            if isinstance(answer, Fault):
+                return answer if hired == 2 else None
+        return None
+
+    @contextmanager
+    def hurried(self, first_took: float) -> Iterator[None]:
+        """A second copy that takes far longer than the first is waiting for that one to go."""
+        if isinstance(crew := self.host, Crew):
+            crew.patience = round(_LEAST_PATIENCE + _PATIENCE * (self.launch_seconds + first_took))
+        try:
+            yield
+        finally:
+            if isinstance(crew, Crew):
+                crew.patience = math.inf
+
     def make(self, plan: Plan, is_native: bool) -> tuple[int, Fault] | None:
         """Make the plan's copies. If one fails, gives how many come before it, and its fault."""
         shares = share_out(plan.envs, max(1, plan.workers))
@@ -106,11 +134,18 @@ class Copies:
             self._reopen(plan.kind)
         crew = self.host
         assert isinstance(crew, Crew)
+        counts = [1 if plan.env_threads else len(share) for share in shares]
+        first = crew.workers[0]
+        if len(shares) > 1 and not (first.process and first.copies_made <= counts[0]):
+            # Before any other, so that it is the one to get what only one copy can have.
+            crew.hire(shares[:1], plan.env_threads)
+            if isinstance(fault := crew.ask(crew.workers, "ping")[0], Fault):
+                return 0, fault
         is_unsure = len(crew.workers) == 1 and len(shares) > 2  # One failure says as much as ten.
         for hired in [shares[:2], shares] if is_unsure else [shares]:
             crew.hire(hired, plan.env_threads)
-            counts = [1 if plan.env_threads else len(share) for share in hired]
-            for share, answer in zip(hired, crew.ask_each("grow", counts), strict=True):
+            answers = crew.ask_each("grow", counts[: len(hired)])
+            for share, answer in zip(hired, answers, strict=True):
                 if isinstance(answer, Fault):
                     return answer.copy or share.start, answer
                 if answer[2]:

@@ -67,23 +67,23 @@ def _timed(name: str, config: Config, network: Network, cores: int) -> Device:
     kind = backend_on(name, config, network)
     plan = Plan("inline", 1, 0, name, kind, False, name, kind, 1, 1)
     batch = _BATCH if name == "cpu" else 4 * _BATCH
-    with backends.tuned_libraries(plan, config.deterministic) as allowed:
-        plan = plan if name == "cpu" else with_fast_paths(plan, config, network)
-        with closing(backends.make_backend(config, network, plan, allowed)) as backend:
-            learner = backends.make_learner(config, network, backend)
-            snapshot = stirred(learner.snapshot())
-            policy = backends.make_policy(network, kind, name, batch, 0, plan.cuda_graphs)
-            policy.load(snapshot)
-            acting = alone = _acting(network, policy, batch)
-            rollout = _rehearsed(config, network, policy, batch, alone)
-            allowed.are_all_free = False
-            learning = learning_alone = _learning(config, network, backend, snapshot, rollout)
-            if name == "cpu" and allowed.total > 1:
-                allowed.are_all_free = True
-                learning = _learning(config, network, backend, snapshot, rollout)
-            handing_over = _typical(learner.state) + _typical(
-                lambda: policy.load(learner.snapshot())
-            )
+    plan = plan if name == "cpu" else with_fast_paths(plan, config, network)
+    with (
+        backends.tuned_libraries(plan, config.deterministic) as allowed,
+        closing(backends.make_backend(config, network, plan, allowed)) as backend,
+    ):
+        learner = backends.make_learner(config, network, backend)
+        snapshot = stirred(learner.snapshot())
+        policy = backends.make_policy(network, kind, name, batch, 0, plan.cuda_graphs)
+        policy.load(snapshot)
+        acting = alone = _acting(network, policy, batch)
+        rollout = _rehearsed(config, network, policy, batch, alone)
+        allowed.are_all_free = False
+        learning = learning_alone = _learning(config, network, backend, snapshot, rollout)
+        if name == "cpu" and allowed.total > 1:
+            allowed.are_all_free = True
+            learning = _learning(config, network, backend, snapshot, rollout)
+        handing_over = _typical(learner.state) + _typical(lambda: policy.load(learner.snapshot()))
     if kind == "torch" and name == "cpu" and allowed.total > 1:
         with backends.tuned_libraries(replace(plan, act_threads=cores), config.deterministic):
             acting = _acting(network, policy, batch)

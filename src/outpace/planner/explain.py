@@ -105,6 +105,8 @@ def _about_copies(job: Job, env: EnvFacts, machine: Machine, decision: Decision)
             )
     if env.most_copies:
         lines.append(f"Only {counted(env.most_copies, 'copy', 'copies')} would start.")
+    elif env.sharing == SHARED and env.refusal:
+        lines.append(f"No two copies are in one process, since that failed: {env.refusal}")
     elif env.sharing == SHARED and plan.copies_a_process == 1:
         lines.append("Its copies share state inside a process, so no two are in the same one.")
     elif env.sharing == TOO_SLOW_TO_TEST and plan.envs > 1:

@@ -42,7 +42,11 @@ def with_fast_paths(plan: Plan, config: Config, network: Network) -> Plan:
         if config.mixed_precision:
             log.warning("mixed_precision serves the built-in CNN on a CUDA device, so it is off.")
         return plain
-    trial = replace(plain, device=on_cuda[0], backend="torch")
+    with backends.tuned_libraries(plan, config.deterministic):  # They choose the kernels.
+        return _checked(plan, replace(plain, device=on_cuda[0], backend="torch"), config, network)
+
+
+def _checked(plan: Plan, trial: Plan, config: Config, network: Network) -> Plan:
     tolerance = _CONVOLVED if network.spec.images else _EXACT
     with closing(backends.make_backend(config, network, trial, Cores(1, 1))) as backend:
         snapshot = stirred(backends.make_learner(config, network, backend).snapshot())

@@ -19,8 +19,9 @@ _COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
 _LOGGING = 4e-4  # For each update.
 _COMPILED_THREADS = 2
 _COOLING_STEP, _COLD = 5e-3, 2.0  # After so long a step, acting finds the caches cold.
-_CROWDING = 1.15  # A CNN and the envs share caches and memory.
-_ACTORS_WASTE = 0.15
+_CROWDING = 1.15  # Cores that are all busy share caches and memory.
+_ACTORS_CROWDING = 0.3  # What a PyTorch learner loses to actors that run its network beside it.
+_WAITING_FOR_THE_SLOWEST = 1.15
 _SHARPNESS = 6  # Limits that are nearly equal get in each other's way.
 
 
@@ -58,9 +59,8 @@ def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Pred
     seconds = collecting + updating
     if plan.overlap:
         seconds = _overlapped(plan, config, machine, collecting, collection.cpu)
-    if plan.kind == "actors":  # Without overlap they wait for the slowest. A CNN is dear to ship.
-        waste = (not plan.overlap) + 2 * (plan.backend == "torch" and plan.device == "cpu")
-        seconds += _ACTORS_WASTE * waste * min(seconds, collection.cpu + updating)
+    if plan.kind == "actors" and (plan.backend, plan.device) == ("torch", "cpu"):
+        seconds += _ACTORS_CROWDING * min(seconds, updating)
     total = sum(collection.causes.values())
     causes = {name: collecting * part / total for name, part in collection.causes.items()}
     causes["learning"] = seconds - collecting
@@ -87,14 +87,14 @@ def _overlapped(
     )
     if plan.device != "cpu":
         return _slowest(collecting, beside)
-    work = (collecting_cpu + alone) / machine.cores
+    work = _shared(collecting_cpu + alone, machine)
     if plan.backend == "compiled":
         # An env in this process keeps the GIL from the learner, and loses about what is gained.
         held_up = collecting + updating * (plan.kind == "inline")
-        return max(_slowest(collecting, work), _slowest(beside, work), held_up)
+        return max(_slowest(beside, work), held_up)
     if beside > collecting:  # It takes every core once collection waits.
         beside = collecting + (1 - collecting / beside) * updating
-    return max(_slowest(collecting, _CROWDING * work), beside)
+    return max(collecting, work, beside)
 
 
 def ceiling(copies: int, config: Config, env: EnvFacts, cores: int) -> float:
@@ -146,7 +146,9 @@ def _actors(
     causes = {"env": env.step, "reset": env.reset_a_step, "inference": inference}
     causes["messages"] = shipping
     cpu = env.cpu_seconds + inference + 2 * shipping
-    seconds = max(sum(causes.values()) / plan.workers, cpu / machine.cores, shipping)
+    seconds = max(sum(causes.values()) / plan.workers, _shared(cpu, machine), shipping)
+    if not plan.overlap and plan.workers > 1:
+        seconds *= _WAITING_FOR_THE_SLOWEST
     return _Collection(seconds, cpu, causes)
 
 
@@ -186,6 +188,10 @@ def _central(
     causes = {"env": env.step / at_once, "reset": env.reset_a_step / at_once}
     causes |= {"inference": inference, "messages": messages}
     return _Collection(max(seconds, cpu / machine.cores), cpu, causes)
+
+
+def _shared(cpu_seconds: float, machine: Machine) -> float:
+    return cpu_seconds / machine.cores * (_CROWDING if machine.cores > 1 else 1.0)
 
 
 def _slowest(*seconds: float) -> float:

@@ -20,7 +20,7 @@ _PLAY_SECONDS = (0.02, 0.6)  # Least and most: between them, the time of this ma
 _ENOUGH_STEPS = 1000
 _SHARING_SECONDS = 0.6
 _SHARING_STEPS = (4, 24)
-_SHARING_PLAYS, _SHARING_RESETS = 10, 6  # What that test takes, at worst, in plays and resets.
+_SHARING_PLAYS, _SHARING_RESETS = 11, 7  # What that test takes, at worst, in plays and resets.
 _SCALING_SECONDS = 0.6
 _POOR_SCALING = 0.65
 _NATIVE_MAKING = 0.3
@@ -96,11 +96,12 @@ def with_sharing(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
     elif steps < fewest and not is_needed:
         return replace(env, sharing=TOO_SLOW_TO_TEST)
     before = copies.footprint().bytes()
-    answer = copies.ask("copies_are_apart", int(min(max(fewest, steps), most)))
+    with copies.hurried(env.reset_tail + most * env.step_tail):
+        answer = copies.ask("copies_are_apart", int(min(max(fewest, steps), most)))
     if answer is not True:
-        if isinstance(answer, Fault):  # It is the answer to the question, and no mishap.
-            copies.faults.pop()
         copies.keep_apart()
+        if isinstance(answer, Fault):  # It is the answer to the question, and no mishap.
+            return replace(env, sharing=SHARED, refusal=copies.faults.pop().problem)
         return replace(env, sharing=SHARED)
     grown = max(0, copies.footprint().bytes() - before)
     return replace(env, sharing=APART, copy_bytes=grown, making=copies.ask("making")["making"])

@@ -5,8 +5,10 @@ Their kernels take less time to run than Python takes to launch them. A graph la
 
 from __future__ import annotations
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -44,12 +46,25 @@ def _record(
         for _ in range(_REHEARSALS):
             work()
         stream.synchronize()
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            result = work()
-        finally:
-            graph.capture_end()
+        with _no_garbage_collection():
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
     return graph, result
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """To free an old graph in the middle of a recording would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class GraphedStep:

@@ -79,6 +79,7 @@ class Crew:
         self.workers = [Worker(range(1))]
         self.restarts = 0
         self.step_timeout = step_timeout or STEP_TIMEOUT
+        self.patience = math.inf  # If less than any other time limit, it takes its place.
         self._is_foreign = python is not None
         self.use(recipe)
         self._memory_limit = memory_limit
@@ -344,10 +345,10 @@ class Crew:
                     self.send(worker, wire.RETIRE)
 
     def _time_limit(self, worker: Worker) -> float:
-        if worker.stage == wire.RUNNING:
-            return self.step_timeout
-        limit = wire.FIRST_RESET_TIMEOUTS * self.step_timeout
-        return max(limit, self._least_making_seconds) if worker.stage == wire.MAKING else limit
+        limit = self.step_timeout
+        limit *= 1 if worker.stage == wire.RUNNING else wire.FIRST_RESET_TIMEOUTS
+        limit = max(limit, self._least_making_seconds) if worker.stage == wire.MAKING else limit
+        return min(limit, self.patience)
 
     def _replace(self, worker: Worker) -> None:
         """Only now is a fault counted and told: a run that was signalled never gets this far."""
