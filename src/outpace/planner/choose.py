@@ -206,7 +206,8 @@ def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cor
     worth = min(1.0 if env.most_rate else many**0.03, many**-0.1, 1.15 * many**-0.3)
     if plan.overlap:  # Steps that lag teach less, the more numbers their probability rests on.
         worth *= 0.95 / (1 + min(1.0, job.network.spec.action_size / _MANY_ACTIONS))
-    worth *= 0.97 ** ((plan.device != "cpu") + (plan.act_device != "cpu"))  # Others may want it.
+    # A GPU must earn its place: others may want it.
+    worth *= (1.0 if plan.device == "cpu" else 0.9) * (1.0 if plan.act_device == "cpu" else 0.97)
     worth /= 1 + 0.003 * plan.workers
     is_a_simulator = env.waits or env.has_children or env.step > _SIMULATOR_STEP
     # Until a second copy has been made, most of the first one's time is taken for imports.
