@@ -72,6 +72,7 @@ def test_a_computing_env_gets_nearly_all_of_64_cores_and_no_more():
 def test_a_short_run_does_not_start_workers_that_it_cannot_repay():
     env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
     assert chosen(env, machine(8), steps=2000).plan.workers <= 1
+    assert chosen(replace(CHEAP, launch=2.0), machine(8), until_return=1).plan.kind == "inline"
     assert chosen(env, machine(8), steps=10_000_000).plan.workers > 2
 
 

@@ -148,7 +148,7 @@ def test_a_policy_trained_with_action_delay_plays_the_same_loaded_as_in_evaluati
             Dict(state=cartpole.observation_space, image=image),
         )
 
-    run = train(make, action_delay=1, image_size=8, envs=2, steps=1500)
+    run = train(make, plan="auto", action_delay=1, image_size=8, envs=2, steps=1500)
     assert run.plan["kind"] == "central"
     played = []
     recording = gymnasium.wrappers.TransformAction(make(), lambda a: played.append(a) or a, None)

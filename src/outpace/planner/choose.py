@@ -23,8 +23,10 @@ _COPIES_A_WORKER = (1, 2, 4, 8)
 _MEMORY_SHARE = 0.8
 _ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # Its libraries,
 _ACTOR_LAUNCH = {"compiled": 1.0, "torch": 3.0}  # and the time to import them.
-_OPEN_HORIZON = 60.0  # Seconds that a run is taken to last, at least, if its steps are not set.
+_LEAST_HORIZON = 60.0  # Seconds. A run that is timed does not count its start, so that weighs less.
+_STEPS_TO_A_RETURN = 200_000  # A guess, on the low side: a slow start is lost for certain.
 _SIMULATOR_STEP = 1e-3
+_TOO_SLOW_IN_TURN = 3e-3
 _COSTLY_MAKING = 0.2
 _MANY_ACTIONS = 400
 
@@ -119,8 +121,8 @@ def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple
         # A simulator's crash should cost only its own copy, and none be made just for a test.
         is_kept_apart = (env.waits or env.has_children) and envs <= max(MOST_WAITING_COPIES, cores)
         if kind == "inline":
-            may_pack_here = may_pack and (len(kinds) == 1 or job.fixed_count or not is_kept_apart)
-            options = {0} if may_pack_here or envs == 1 else set()
+            could_win = len(kinds) == 1 or not is_kept_apart or env.step < _TOO_SLOW_IN_TURN
+            options = {0} if (may_pack and (could_win or job.fixed_count)) or envs == 1 else set()
         elif base.workers or job.fixed_count:
             options = {base.workers or 1} if (base.workers or 1) <= envs else set()
         elif not may_pack or (is_kept_apart and not base.env_threads):
@@ -221,5 +223,7 @@ def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cor
         launch = env.launch * (plan.workers > 1)
         launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
         starting = launch * max(1, plan.workers / cores) + (plan.copies_a_process - 1) * making
-    lasts = config.steps / rate if config.steps else max(config.time or 0, _OPEN_HORIZON)
+    lasts = config.steps / rate if config.steps else max(config.time or 0, _LEAST_HORIZON)
+    if config.until_return is not None:
+        lasts = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate
     return float(rate * worth * lasts / (lasts + starting))

@@ -19,6 +19,7 @@ _COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
 _LOGGING = 4e-4  # For each update.
 _COMPILED_THREADS = 2
 _COOLING_STEP, _COLD = 5e-3, 2.0  # After so long a step, acting finds the caches cold.
+_JOSTLED = 1.5  # And so it does if workers run on its core between its calls.
 _CROWDING = 1.15  # Cores that are all busy share caches and memory.
 _ACTORS_CROWDING = 0.3  # What a PyTorch learner loses to actors that run its network beside it.
 _WAITING_FOR_THE_SLOWEST = 1.15
@@ -46,8 +47,10 @@ def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Pred
     device = machine.device(plan.act_device)
     alone = plan.act_threads == 1 or plan.kind == "actors"
     acting = device.acting_alone if alone else device.acting
-    if device.backend == "torch" and env.step > _COOLING_STEP:
-        acting = Acting(_COLD * acting.fixed, _COLD * acting.each)
+    if device.backend == "torch" and device.name == "cpu":
+        is_crowded = plan.kind == "central" and plan.workers >= machine.cores
+        cold = _COLD if env.step > _COOLING_STEP else _JOSTLED if is_crowded else 1.0
+        acting = Acting(cold * acting.fixed, cold * acting.each)
     if plan.kind == "inline":
         collection = _inline(plan, config, env, acting)
     elif plan.kind == "central":
@@ -187,7 +190,7 @@ def _central(
     at_once = min(lanes, machine.cores * env.seconds / max(env.cpu_seconds, 1e-9))
     causes = {"env": env.step / at_once, "reset": env.reset_a_step / at_once}
     causes |= {"inference": inference, "messages": messages}
-    return _Collection(max(seconds, cpu / machine.cores), cpu, causes)
+    return _Collection(max(seconds, _shared(cpu, machine)), cpu, causes)
 
 
 def _shared(cpu_seconds: float, machine: Machine) -> float:
