@@ -10,7 +10,7 @@ import numpy as np
 import outpace
 from benchmarks.harness import main, spread
 
-SEEDS = range(3)
+SEEDS = {"CartPole-v1": 3, "Hopper-v5": 6}  # On Hopper, one plan's seeds differ threefold.
 STEPS = 300_000
 STORED_STEPS = range(10_000, STEPS + 1, 10_000)
 SHOWN_STEPS = (20_000, 50_000, 100_000, 200_000, 300_000)
@@ -29,7 +29,7 @@ def curve(env: str, plan: str, seed: int) -> dict:
 
 
 def curves(env: str, plan: str) -> dict:
-    runs = [curve(env, plan, seed) for seed in SEEDS]
+    runs = [curve(env, plan, seed) for seed in range(SEEDS[env])]
     figures = {
         f"return at {steps:,}": spread(run["returns"][STORED_STEPS.index(steps)] for run in runs)
         for steps in SHOWN_STEPS

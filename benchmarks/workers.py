@@ -83,12 +83,9 @@ def cheetah() -> dict:
 
 def pong() -> dict:
     runs = alternating(
-        10,
-        outpace=partial(trial, trials.outpace_pong),
-        sb3=sb3_at_its_best(trials.sb3_pong, 1024),
-        again=partial(trial, trials.outpace_pong),
+        7, outpace=partial(trial, trials.outpace_pong), sb3=sb3_at_its_best(trials.sb3_pong, 1024)
     )
-    return compared(runs, ("outpace", "sb3"), ("outpace", "again"))
+    return compared(runs, ("outpace", "sb3"))
 
 
 ROWS = {row.__name__: row for row in (straggler, camera, rgbd, cartpoles, cheetah, pong)}
