@@ -1,18 +1,25 @@
 """The compiled back end and PyTorch's autograd agree."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from envs import MIXED_ACTIONS, Anything
+from envs import MIXED_ACTIONS, Anything, picture_quiz
 from helpers import PPO_SETTINGS, collector_for, open_pool, random_snapshot, same_arrays
+from outpace import backends
+from outpace.config import defaults
 from outpace.learners.ppo import PPO
 from outpace.learners.ppo_compiled import CompiledBackend
 from outpace.learners.ppo_torch import TorchBackend
 from outpace.machine import Cores
+from outpace.normalize import Normalizer
+from outpace.plan import Plan
+from outpace.planner import fast_paths
+from outpace.policies import cuda
 from outpace.policies.compiled import CompiledPolicy
 from outpace.policies.contract import Network
 from outpace.policies.pytorch import TorchPolicy
@@ -187,3 +194,55 @@ def test_a_step_from_an_older_policy_counts_by_its_capped_importance_ratio(case,
     assert_close(lagging, expected, 2e-3)
     assert metrics["policy_lag"] == pytest.approx(lags[rollout.steps()].mean())
     assert metrics["stale_steps"] == (lags[rollout.steps()] > 4).sum()
+
+
+def test_a_padded_step_on_fixed_inputs_learns_as_a_plain_one(case, monkeypatch):
+    """The stand-in for a CUDA graph rehearses, and then repeats the same call on every replay."""
+
+    def record(work, _stream):
+        result = [work() for _ in range(2)][-1]
+        return SimpleNamespace(replay=lambda: result.copy_(work())), result
+
+    monkeypatch.setattr(cuda, "_record", record)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
+    network, snapshot, rollout = case
+    config, learners = replace(PPO_SETTINGS, minibatch=100), []
+    for graphs in (True, False):
+        backend = TorchBackend(network, config, 0, "cpu", Cores(1, 1), graphs)
+        learners.append(PPO(config, backend, snapshot.normalizer, seed=0))
+        learners[-1].restore(snapshot, None)
+    padded, plain = learners
+    assert learn(padded, rollout) == pytest.approx(learn(plain, rollout), rel=1e-3, abs=1e-5)
+    assert_close(padded.snapshot().weights, plain.snapshot().weights, 1e-4)
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "raises"])
+def test_a_fast_path_is_kept_only_if_it_matches_the_plain_one(fault, monkeypatch, caplog):
+    """The CPU stands in for the device, and a changed loss for a graph that is wrong."""
+    make = backends.make_backend
+
+    def make_backend(config, network, plan, cores):
+        if plan.cuda_graphs and fault == "raises":
+            raise RuntimeError("no such driver")
+        is_wrong = plan.cuda_graphs and fault == "wrong"
+        return make(replace(config, entropy=0.5) if is_wrong else config, network, plan, cores)
+
+    monkeypatch.setattr(backends, "make_backend", make_backend)
+    spec = open_pool(Anything).spec
+    config = defaults.resolve(defaults.before_launch({"seed": 0}), spec, None, False)
+    plan = Plan("inline", 8, 0, "cpu", "torch", False, "cpu", "torch", 1, 1)
+    checked = fast_paths._checked(plan, plan, config, Network(spec, config.hidden))
+    assert checked.cuda_graphs == (fault is None) == ("so it is off" not in caplog.text)
+
+
+def test_a_cnn_sees_what_differs_from_the_mean_picture_and_a_users_encoder_the_picture():
+    pool = open_pool(picture_quiz, 4)
+    rollout = collector_for(pool).collect(60)
+    rows = rollout.steps()
+    normalizer = Normalizer.unknown(pool.spec, True).seeing(rollout, rows)
+    images = rollout.observations.images[0][rows]
+    shift, scale = normalizer.image_scale(0, by_pixel=True)
+    assert ((images - shift) * scale).mean(axis=0) == pytest.approx(0, abs=1e-9)
+    assert ((images - shift) * scale).std() == pytest.approx(1)
+    shift, scale = normalizer.image_scale(0, by_pixel=False)
+    assert set(((images - shift) * scale).ravel()) == {0, 1}
