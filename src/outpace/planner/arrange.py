@@ -124,10 +124,8 @@ class Planning:
         self.env = survey.env_facts(copies, self.job, thorough)
         self._sources = copies.ask("sources")
         self.machine = _machine(devices, round_trip)
-        if (
-            small
-            and (gain := shrink.gain(job, self.job, self.env, self.machine)) >= shrink.LEAST_GAIN
-        ):
+        gain = shrink.gain(job, self.job, self.env, self.machine) if small else 1.0
+        if gain >= shrink.LEAST_GAIN:
             self.shrinking_gain = gain
         elif small:
             copies.resize(None)
@@ -176,7 +174,7 @@ class Planning:
         if self._thorough and plan.kind == "inline":
             return None
         is_optional = plan.workers > 1 and not {"envs", "workers"} & job.given.keys()
-        if is_optional and not (self.is_remembered or self._has_tried_a_second):
+        if is_optional and not (env.scaling or self._has_tried_a_second):
             self._has_tried_a_second = True
             with copies.hurried(env.reset_tail + env.step_tail):
                 if fault := copies.try_a_second(plan):
