@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import threading
@@ -94,7 +95,7 @@ def test_a_faulty_worker_is_restarted_while_the_others_go_on(train, plan, fault,
         step_timeout=2, time=7 if fault in ("hang", "freeze") else 5,
     )  # fmt: skip
     said = capsys.readouterr().err
-    assert f"Env copy 0: {CAUSES[fault]}" in said
+    assert re.search(rf"Env copy 0(, at its step .*\))?: {re.escape(CAUSES[fault])}", said)
     assert fault in ("kill", "exit") or "sims.py" in said
     assert run.restarts == int(metrics(run)[-1]["restarts"]) == 1
     assert {(row["mean_length"], row["mean_return"]) for row in metrics(run)} == {("20", "20")}
