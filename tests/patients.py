@@ -13,9 +13,9 @@ from gymnasium.spaces import Box, Discrete
 MARKUP = "<script>document.title='run'</script><img src=x onerror=alert(1)>\x1b[2J"
 
 
-def burn(seconds):
-    until = time.process_time() + seconds
-    while time.process_time() < until:
+def burn(seconds, clock=time.process_time):
+    until = clock() + seconds
+    while clock() < until:
         pass
 
 
@@ -34,7 +34,7 @@ class Walker(gymnasium.Env):
         rng = np.random if self.ailment == "global seed" else rng
         self.position, self.t = np.float32([rng.uniform(-1, 1), 0]), 0
         if self.ailment == "slow reset":
-            burn(0.02)
+            burn(0.02, time.perf_counter)  # As long on a busy machine as on an idle one.
         return self.position.copy(), {}
 
     def step(self, action):
