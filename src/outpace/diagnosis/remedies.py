@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from outpace.describe import engine, place
@@ -40,7 +41,7 @@ class Case:
     time_network: Callable[[Network], tuple[Device, ...]]
     shrinking_gain: float | None  # If the planner has shrunk the images itself.
 
-    @property
+    @cached_property
     def best(self) -> Candidate:
         return choose(self.job, self.env, self.machine).ranked[0]
 

@@ -98,10 +98,7 @@ class Copies:
 
     def try_a_second(self, plan: Plan) -> Fault | None:
         """Step one in a worker of its own. A simulator may connect only at its first reset."""
-        if not (self._is_open and isinstance(self.host, Crew)):
-            self._reopen(plan.kind)
-        crew, shares = self.host, share_out(plan.envs, plan.workers)
-        assert isinstance(crew, Crew)
+        crew, shares = self._crew_for(plan), share_out(plan.envs, plan.workers)
         for hired in (1, 2):
             crew.hire(shares[:hired], plan.env_threads)
             (answer,) = crew.ask(crew.workers[-1:], "play", 0.0, 1, 1)
@@ -130,10 +127,7 @@ class Copies:
                 return 0, Fault.of(error)
             made, _, problem = self.ask("grow", 1 if is_native else plan.envs)
             return (made, Fault(Fault.RAISED, problem, made)) if problem else None
-        if not (self._is_open and isinstance(self.host, Crew)):
-            self._reopen(plan.kind)
-        crew = self.host
-        assert isinstance(crew, Crew)
+        crew = self._crew_for(plan)
         counts = [1 if plan.env_threads else len(share) for share in shares]
         first = crew.workers[0]
         if len(shares) > 1 and not (first.process and first.copies_made <= counts[0]):
@@ -157,6 +151,12 @@ class Copies:
         if self._is_open:
             self._is_open = False
             self.host.close()
+
+    def _crew_for(self, plan: Plan) -> Crew:
+        if not (self._is_open and isinstance(self.host, Crew)):
+            self._reopen(plan.kind)
+        assert isinstance(self.host, Crew)
+        return self.host
 
     def _open(self, kind: str) -> None:
         began = perf_counter()
