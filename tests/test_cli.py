@@ -100,7 +100,7 @@ def test_bad_usage_exits_with_2_and_no_traceback(args, message):
 
 
 def test_an_envs_exception_exits_with_1_and_shows_its_own_traceback_only():
-    done = cli("train", f"{ENVS}:Faulty", "--env-arg", "fault=raise", "--json")
+    done = cli("train", f"{ENVS}:Faulty", "--env-arg", "fault=raise", "--plan=inline", "--json")
     assert done.returncode == 1
     assert "in explode" in done.stderr
     assert "copies.py" not in done.stderr
