@@ -12,8 +12,8 @@ import psutil
 from outpace.actors.actor import Order
 from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, rows_needed
-from outpace.learners.ppo import PPOConfig
-from outpace.learners.ppo_compiled import CompiledBackend
+from outpace.learners.on_policy import OnPolicyConfig
+from outpace.learners.on_policy_compiled import CompiledBackend
 from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.policies.compiled import CompiledPolicy
@@ -29,7 +29,7 @@ from outpace_worker.source import EnvSource
 
 ENVS = str(Path(__file__).with_name("envs.py"))
 SIMS = str(Path(__file__).with_name("sims.py"))
-PPO_SETTINGS = PPOConfig(
+PPO_SETTINGS = OnPolicyConfig(
     learning_rate=1e-3,
     gamma=0.9,
     gae_lambda=0.8,
@@ -41,6 +41,7 @@ PPO_SETTINGS = PPOConfig(
     epochs=2,
     reward_clip=None,
     max_policy_lag=4,
+    memory_steps=8,
 )
 
 

@@ -12,9 +12,11 @@ from envs import MIXED_ACTIONS, Anything, picture_quiz
 from helpers import PPO_SETTINGS, collector_for, open_pool, random_snapshot, same_arrays
 from outpace import backends
 from outpace.config import defaults
-from outpace.learners.ppo import PPO
-from outpace.learners.ppo_compiled import CompiledBackend
-from outpace.learners.ppo_torch import TorchBackend
+from outpace.learners.impala import impala
+from outpace.learners.on_policy import OnPolicy
+from outpace.learners.on_policy_compiled import CompiledBackend
+from outpace.learners.on_policy_torch import TorchBackend
+from outpace.learners.ppo import ppo
 from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.plan import Plan
@@ -43,8 +45,8 @@ def case(request):
     rollout, rng = collector.collect(700), np.random.default_rng(0)
     snapshot = random_snapshot(network)
     snapshot = replace(snapshot, normalizer=snapshot.normalizer.seeing(rollout, rollout.steps()))
-    rollout.masks = rng.random((len(rollout.table), sum(pool.spec.branches))) < 0.7
-    rollout.masks[:, np.cumsum(pool.spec.branches, dtype=int) - 1] = True
+    rollout.forbidden[:] = rng.random(rollout.forbidden.shape) > 0.7
+    rollout.forbidden[:, np.cumsum(pool.spec.branches, dtype=int) - 1] = False
     rollout["weight"][:] = rng.uniform(0.5, 1.5, rollout.size)
     policy = CompiledPolicy(network, rollout.size, seed=1)
     policy.load(snapshot)
@@ -52,13 +54,13 @@ def case(request):
     return network, snapshot, rollout
 
 
-def learner_for(kind, network, snapshot, state=None, **changes):
+def learner_for(kind, network, snapshot, state=None, algorithm=ppo, **changes):
     config = replace(PPO_SETTINGS, **changes)
     if isinstance(kind, int):
         backend = CompiledBackend(network, config, seed=0, cores=Cores(kind, kind))
     else:
         backend = TorchBackend(network, config, seed=0, device=kind, cores=Cores(1, 1))
-    learner = PPO(config, backend, snapshot.normalizer, seed=0)
+    learner = OnPolicy(algorithm, config, backend, snapshot.normalizer, seed=0)
     learner.restore(snapshot, state)
     return learner
 
@@ -76,12 +78,12 @@ def assert_close(ours, theirs, tolerance):
 
 
 @any_device
-@pytest.mark.parametrize("seed", [None, 5])
-def test_both_policies_give_the_same_actions_log_probabilities_and_values(case, seed, device):
+@pytest.mark.parametrize("greedy", [True, False])
+def test_both_policies_give_the_same_actions_log_probabilities_and_values(case, greedy, device):
     network, snapshot, rollout = case
     results = []
-    for policy in (CompiledPolicy(network, 300, seed), TorchPolicy(network, 300, seed, device)):
-        policy.load(snapshot)
+    for policy in (CompiledPolicy(network, 300, 5), TorchPolicy(network, 300, 5, device)):
+        policy.load(snapshot.greedy() if greedy else snapshot)
         actions = policy.act(rollout, 10, 310).copy()
         values = policy.values(rollout, 10, 310)
         results.append({"action": actions, "log_prob": rollout["log_prob"].copy(), "value": values})
@@ -107,14 +109,18 @@ def test_both_learners_find_the_same_gradient(case, max_grad_norm, device):
 
 
 @any_device
-def test_both_learners_reach_the_same_weights_and_can_take_over_from_each_other(case, device):
+@pytest.mark.parametrize("algorithm", [ppo, impala])
+def test_both_learners_reach_the_same_weights_and_can_take_over_from_each_other(
+    case, device, algorithm
+):
     network, snapshot, rollout = case
-    ours, theirs = (learner_for(kind, network, snapshot, clip=10.0) for kind in (1, device))
+    settings = {"algorithm": algorithm, "clip": 10.0, "epochs": 2 if algorithm is ppo else 8}
+    ours, theirs = (learner_for(kind, network, snapshot, **settings) for kind in (1, device))
     for _ in range(2):
         assert learn(ours, rollout) == pytest.approx(learn(theirs, rollout), rel=1e-3, abs=1e-5)
         assert_close(ours.snapshot().weights, theirs.snapshot().weights, 1e-4)
         ours, theirs = (
-            learner_for(kind, network, other.snapshot(), other.state(), clip=10.0)
+            learner_for(kind, network, other.snapshot(), other.state(), **settings)
             for kind, other in ((1, theirs), (device, ours))
         )
     moved = ours.snapshot().weights["actor.0.weight"] - snapshot.weights["actor.0.weight"]
@@ -209,7 +215,7 @@ def test_a_padded_step_on_fixed_inputs_learns_as_a_plain_one(case, monkeypatch):
     config, learners = replace(PPO_SETTINGS, minibatch=100), []
     for graphs in (True, False):
         backend = TorchBackend(network, config, 0, "cpu", Cores(1, 1), graphs)
-        learners.append(PPO(config, backend, snapshot.normalizer, seed=0))
+        learners.append(OnPolicy(ppo, config, backend, snapshot.normalizer, seed=0))
         learners[-1].restore(snapshot, None)
     padded, plain = learners
     assert learn(padded, rollout) == pytest.approx(learn(plain, rollout), rel=1e-3, abs=1e-5)

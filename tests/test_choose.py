@@ -25,7 +25,8 @@ def device(name, backend, acting, gradient_step, minibatch, threads_gain=1.0):
     learning = Learning(gradient_step, gradient_step / minibatch / 3)
     alone = Learning(learning.gradient_step * threads_gain, learning.each * threads_gain)
     times = {"acting": acting, "acting_alone": acting, "learning": learning}
-    return Device(name=name, backend=backend, learning_alone=alone, minibatch=minibatch, **times)
+    backends = {"backend": backend, "act_backend": backend}
+    return Device(name=name, **backends, learning_alone=alone, minibatch=minibatch, **times)
 
 
 MLP_ON_CPU = device("cpu", "compiled", Acting(8e-6, 1e-6), 2e-4, 256, threads_gain=1.7)

@@ -13,7 +13,7 @@ import outpace
 from envs import Anything, Counter, Endless, bit_quiz, picture_quiz
 from helpers import ENVS, latest, metrics, same_arrays
 from outpace import OutpaceError, UsageError
-from outpace.learners.ppo_compiled import CompiledBackend
+from outpace.learners.on_policy_compiled import CompiledBackend
 from outpace.run import checkpoints
 from outpace.run.folder import RunFolder
 

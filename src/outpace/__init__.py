@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from outpace.config.schema import settings
     from outpace.diagnosis.examination import doctor
     from outpace.diagnosis.report import Report
-    from outpace.evaluation import Evaluation, evaluate
+    from outpace.evaluation import evaluate
+    from outpace.play import Evaluation
     from outpace.run.summary import Run
     from outpace.training import resume, train
     from outpace.vectors.for_gymnasium import vector
@@ -43,7 +44,8 @@ _HOMES = {
     "outpace.config.schema": ("settings",),
     "outpace.diagnosis.examination": ("doctor",),
     "outpace.diagnosis.report": ("Report",),
-    "outpace.evaluation": ("Evaluation", "evaluate"),
+    "outpace.evaluation": ("evaluate",),
+    "outpace.play": ("Evaluation",),
     "outpace.run.summary": ("Run",),
     "outpace.training": ("resume", "train"),
     "outpace.vectors.for_gymnasium": ("vector",),

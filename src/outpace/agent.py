@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from outpace.run.folder import RunFolder
 from outpace_worker import names
 from outpace_worker.actions import each_decoder, idle_action
 from outpace_worker.errors import EnvError, UsageError
+from outpace_worker.masks import KEY, MaskReader, is_observed
 from outpace_worker.observations import ObservationWriter
 
 
@@ -33,14 +35,16 @@ class Agent:
         self._bounds = Bounds(spec)
         self._decode = each_decoder(spec)
         # A ring of frames. One row is spare, so that `value` can look without disturbing them.
-        self._frames = Rollout(spec, spec.frame_stack + 1, masked=True)
+        self._frames = Rollout(spec, spec.frame_stack + 1, network.memory)
+        self._masks = MaskReader(replace(spec, action_delay=0))
+        self._reads_masks = settings.get("action_masks", True) and is_observed(spec)
         writer = ObservationWriter(spec)
         rows = range(spec.frame_stack + 1)
         self._write = [writer.to_row(self._frames.observations, row) for row in rows]
         self.reset()
 
     def reset(self) -> None:
-        """Begin a new episode: forget the stacked frames, and any pending action."""
+        """Begin a new episode: forget the memory, the stacked frames and any pending action."""
         self._last: int | None = None
         self._pending = idle_action(self._network.spec)[None]
 
@@ -49,17 +53,15 @@ class Agent:
 
         With `action_delay=1` it is the action that is due now, which the call before chose.
         """
-        row = self._stage(observation)
-        self._frames.masks[row] = True if mask is None else self._checked(mask)
-        self._last = row
+        self._last = row = self._stage(observation, mask)
         action = self._policy.act(self._frames, row, row + 1)
         if self._network.spec.action_delay:
             action, self._pending = self._pending, action.copy()
         return self._decode(action)[0]
 
-    def value(self, observation: Any) -> float:
+    def value(self, observation: Any, *, mask: Any = None) -> float:
         """The discounted return that the critic expects from here, in the env's reward units."""
-        row, last = self._stage(observation), self._last
+        row, last = self._stage(observation, mask), self._last
         spec, observations = self._network.spec, self._frames.observations
         sensed = spec.vector_size - spec.action_delay * spec.action_size
         arrays = [observations.vector[:, :sensed], *observations.images]
@@ -68,28 +70,19 @@ class Agent:
         mean, std = self._snapshot.normalizer.return_scale
         return mean + std * float(self._policy.values(self._frames, row, row + 1)[0])
 
-    def _stage(self, observation: Any) -> int:
+    def _stage(self, observation: Any, mask: Any) -> int:
         row = 0 if self._last is None else (self._last + 1) % len(self._write)
         if self._network.spec.action_delay:
             self._frames.observations.vector[row, -self._pending.size :] = self._pending[0]
         try:
             self._write[row](observation)
             self._bounds.check(self._frames.observations.vector[row])
+            mask = observation[KEY] if mask is None and self._reads_masks else mask
+            self._masks.write(self._frames.observations, row, mask)
         except EnvError as error:
             raise UsageError(error.problem) from None
         self._frames.table["previous"][row] = row if self._last is None else self._last
         return row
-
-    def _checked(self, mask: Any) -> Any:
-        branches = self._network.spec.branches
-        allowed = np.concatenate([np.ravel(part) for part in mask]).astype(bool)
-        if len(allowed) != sum(branches):
-            raise UsageError(
-                f"mask needs {sum(branches)} values, one a choice, not {len(allowed)}."
-            )
-        if not all(part.any() for part in np.split(allowed, np.cumsum(branches)[:-1])):
-            raise UsageError("mask forbids every choice of an action. Allow at least one.")
-        return allowed
 
 
 def load(
@@ -110,13 +103,13 @@ def load(
         encoder = names.load(encoder, "encoder")
     elif shaping["encoder"] is not None and encoder is None:
         encoder = _named_encoder(settings.get("encoder") or shaping["encoder"], folder.path)
-    network = Network(saved.snapshot.normalizer.spec, shaping["hidden"], encoder)
+    network = Network.of(saved.snapshot.normalizer.spec, shaping, encoder)
     return Agent(network, saved.snapshot, settings | shaping)
 
 
 def greedy_policy(network: Network, snapshot: Snapshot, streams: int) -> Policy:
-    policy = make_policy(network, "compiled" if network.is_plain else "torch", "cpu", streams, None)
-    policy.load(snapshot)
+    policy = make_policy(network, "compiled" if network.is_plain else "torch", "cpu", streams, 0)
+    policy.load(snapshot.greedy())
     return policy
 
 

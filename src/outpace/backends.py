@@ -5,19 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
+from typing import Any, TypeVar, cast
 
 from threadpoolctl import threadpool_limits
 
 from outpace.allocator import keeping_freed_memory
+from outpace.config import defaults
 from outpace.config.schema import Config
+from outpace.learners import off_policy, on_policy
 from outpace.learners.contract import Learner
-from outpace.learners.ppo import PPO, Backend, PPOConfig
+from outpace.learners.impala import impala
+from outpace.learners.off_policy import OffPolicy, OffPolicyConfig
+from outpace.learners.on_policy import OnPolicy, OnPolicyConfig
+from outpace.learners.ppo import ppo
 from outpace.machine import Cores, usable_cores
 from outpace.normalize import Normalizer
 from outpace.plan import Plan
 from outpace.policies.contract import Network, Policy, Snapshot
+from outpace.replay.buffer import Replay
 from outpace.rollout import NO_ROW, Rollout
+
+Backend = on_policy.Backend | off_policy.Backend
+Settings = TypeVar("Settings", OnPolicyConfig, OffPolicyConfig)
 
 
 def make_policy(
@@ -25,10 +35,9 @@ def make_policy(
     backend: str,
     device: str,
     streams: int,
-    seed: int | None,
+    seed: int,
     graphs: bool = False,
 ) -> Policy:
-    """With no seed, the policy takes its likeliest action."""
     if backend == "compiled":
         from outpace.policies.compiled import CompiledPolicy
 
@@ -39,36 +48,69 @@ def make_policy(
 
 
 def make_backend(config: Config, network: Network, plan: Plan, cores: Cores) -> Backend:
+    graphs = plan.cuda_graphs and plan.device.startswith("cuda")
+    if network.is_off_policy:
+        from outpace.learners import off_policy_torch, rainbow, sac
+
+        kind = sac.SAC if config.algo == "sac" else rainbow.Rainbow
+        algorithm = kind(network, plan.device, config.seed)
+        return off_policy_torch.TorchBackend(algorithm, config.target_rate, cores, graphs)
+    settings = _part_of(config, OnPolicyConfig)
     if plan.backend == "compiled":
-        from outpace.learners.ppo_compiled import CompiledBackend
+        from outpace.learners.on_policy_compiled import CompiledBackend
 
-        return CompiledBackend(network, _ppo(config), config.seed, cores)
-    from outpace.learners.ppo_torch import TorchBackend
+        return CompiledBackend(network, settings, config.seed, cores)
+    from outpace.learners.on_policy_torch import TorchBackend
 
-    fast_paths = plan.cuda_graphs and plan.device.startswith("cuda"), plan.mixed_precision
-    return TorchBackend(network, _ppo(config), config.seed, plan.device, cores, *fast_paths)
+    fast_paths = graphs, plan.mixed_precision
+    return TorchBackend(network, settings, config.seed, plan.device, cores, *fast_paths)
 
 
-def make_learner(config: Config, network: Network, backend: Backend) -> Learner:
+def make_learner(
+    config: Config, network: Network, backend: Backend, cores: Cores, replay: Replay | None
+) -> Learner:
+    """Off policy, and only then, it needs a replay."""
     normalizer = Normalizer.unknown(network.spec, config.normalize)
-    return PPO(_ppo(config), backend, normalizer, config.seed)
+    if replay is None:
+        algorithm = ppo if config.algo == "ppo" else impala
+        own = cast(on_policy.Backend, backend)
+        return OnPolicy(algorithm, _part_of(config, OnPolicyConfig), own, normalizer, config.seed)
+    ratios = defaults.update_ratios(config, network.spec)
+    settings = _part_of(config, OffPolicyConfig, update_ratios=ratios)
+    return OffPolicy(
+        settings, cast(off_policy.Backend, backend), replay, normalizer, config.seed, cores
+    )
+
+
+def rehearsing_learner(
+    config: Config, network: Network, backend: Backend, rollout: Rollout, passes: int = 1
+) -> Learner:
+    """One that has observed this rollout, and whose next `step` takes so many epochs over it.
+
+    Off policy, it takes so many gradient steps.
+    """
+    ratio = (passes + 0.5) / len(rollout.steps())
+    config = replace(config, epochs=passes, update_ratio=ratio, learning_starts=0)
+    replay = Replay(network.spec, rollout.size) if network.is_off_policy else None
+    learner = make_learner(config, network, backend, Cores(1, 1), replay)
+    learner.observe(rollout)
+    return learner
 
 
 def warm_up_policy(policy: Policy, snapshot: Snapshot) -> None:
     """Compile or load its kernels now: a simulator must not wait for that in mid-episode."""
     policy.load(snapshot)
-    policy.act(Rollout(snapshot.normalizer.spec, 1), 0, 0)
+    policy.act(Rollout(snapshot.normalizer.spec, 1, policy.memory), 0, 0)
 
 
-def warm_up_learner(learner: Learner, will_lag: bool) -> None:
-    untouched = learner.snapshot()
-    rollout = Rollout(untouched.normalizer.spec, 2)
+def warm_up_backend(config: Config, network: Network, backend: Backend, will_lag: bool) -> None:
+    rollout = Rollout(network.spec, 2, network.memory)
     rollout.size = 2
     rollout["successor"][:] = 1, NO_ROW
-    rollout["version"][:] = untouched.version - will_lag
-    learner.observe(rollout)
-    learner.step(0.0)
-    learner.restore(untouched, None)
+    rollout["version"][:] = -will_lag
+    untouched = backend.weights()
+    rehearsing_learner(config, network, backend, rollout).step(0.0)
+    backend.restore(untouched, None)
 
 
 @contextmanager
@@ -107,5 +149,6 @@ def _tuned_torch(plan: Plan, deterministic: bool) -> Iterator[int]:
             torch.use_deterministic_algorithms(False)
 
 
-def _ppo(config: Config) -> PPOConfig:
-    return PPOConfig(**{entry.name: getattr(config, entry.name) for entry in fields(PPOConfig)})
+def _part_of(config: Config, kind: type[Settings], **more: Any) -> Settings:
+    known = vars(config) | more
+    return kind(**{entry.name: known[entry.name] for entry in fields(kind)})

@@ -15,13 +15,13 @@ _MOST_WEIGHT = 16.0  # Beyond this, a few steps of a very slow copy would make t
 
 
 class Balance:
-    def __init__(self, streams: int) -> None:
-        self._counts = np.zeros(streams)
+    def __init__(self, copies: int) -> None:
+        self._counts = np.zeros(copies)
 
     def weigh(self, rollout: Rollout) -> None:
-        streams = rollout["stream"]
-        counts = np.bincount(streams[rollout.steps()], minlength=len(self._counts))
+        copies = rollout["stream"] // rollout.spec.agents
+        counts = np.bincount(copies[rollout.steps()], minlength=len(self._counts))
         self._counts = _MEMORY * self._counts + counts
         even_share = self._counts.mean()
         weights = even_share / np.maximum(self._counts, even_share / _MOST_WEIGHT)
-        rollout["weight"][:] = (weights * counts.sum() / (weights @ counts))[streams]
+        rollout["weight"][:] = (weights * counts.sum() / (weights @ counts))[copies]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from outpace.config.schema import Config
@@ -44,6 +45,22 @@ class Budget:
         if config.steps or config.deterministic:  # Which takes nothing from a clock.
             return 1 - progress.steps / self.steps
         return 1 - progress.seconds / self.seconds
+
+
+class Every:
+    """Says when something that is done every so many steps, or seconds, is due."""
+
+    def __init__(self, interval: int | str, steps: int) -> None:
+        self._interval = interval
+        self.mark(steps)
+
+    def mark(self, steps: int) -> None:
+        self.steps, self._time = steps, perf_counter()
+
+    def is_due(self, steps: int) -> bool:
+        if isinstance(self._interval, int):
+            return steps // self._interval > self.steps // self._interval
+        return perf_counter() - self._time >= float(self._interval.removesuffix("s"))
 
 
 def rollout_steps(config: Config, steps_done: int) -> int:

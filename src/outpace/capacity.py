@@ -1,4 +1,4 @@
-"""How much memory a run's rollouts and network take, and a refusal if that is too much."""
+"""How much memory a run's rollouts, network and replay take, and a refusal if that is too much."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from outpace.collect import rows_needed
 from outpace.config.schema import Config
 from outpace.normalize import input_size
 from outpace.policies.contract import Network
+from outpace.replay.buffer import Replay
 from outpace.rollout import Rollout
 from outpace.words import size
 from outpace_worker.errors import UsageError
 
 _MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
+_REPLAY_SHARE, _USUAL_REPLAY, _LEAST_REPLAY = 0.5, 1_000_000, 1000
 _LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
 _WEIGHT_COPIES = 8  # Gradient, Adam's two, scratch, the policy's, the latest and best snapshots.
 _ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, against its input as floats.
@@ -24,14 +26,16 @@ class Needs(NamedTuple):
     row_bytes: int
     least_rows: int
     most_rows: int  # Enough for an ending after every step.
+    replay_bytes: int  # If the user has chosen its size.
 
     @property
     def least_bytes(self) -> int:
-        return self.network_bytes + self.least_rows * self.row_bytes
+        return self.network_bytes + self.least_rows * self.row_bytes + self.replay_bytes
 
 
 def needs(config: Config, network: Network, kind: str, overlap: bool) -> Needs:
     spec, steps = network.spec, config.rollout_steps
+    streams = config.envs * spec.agents
     steps += steps // 2 if kind == "actors" else 0  # A last piece may run over.
     inputs = input_size(spec)
     learners = 4 * inputs + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
@@ -40,9 +44,10 @@ def needs(config: Config, network: Network, kind: str, overlap: bool) -> Needs:
     weights = sum(n * m for n, m in pairwise((inputs, *network.hidden, network.outputs)))
     return Needs(
         network_bytes=minibatch + weights * 2 * 4 * _WEIGHT_COPIES,
-        row_bytes=(1 + overlap) * Rollout.row_bytes(spec) + learners,
-        least_rows=rows_needed(steps, config.envs, spec.frame_stack, endings=steps // 16),
-        most_rows=rows_needed(steps, config.envs, spec.frame_stack, endings=steps),
+        row_bytes=(1 + overlap) * Rollout.row_bytes(spec, network.memory) + learners,
+        least_rows=rows_needed(steps, streams, spec.frame_stack, endings=steps // 16),
+        most_rows=rows_needed(steps, streams, spec.frame_stack, endings=steps),
+        replay_bytes=(config.replay_size or 0) * Replay.row_bytes(spec),
     )
 
 
@@ -52,6 +57,11 @@ def rollout_capacity(
     """Rows to allocate: as many as could be needed, or else as many as fit."""
     need = needs(config, network, kind, overlap)
     affordable = int(_MEMORY_SHARE * free_bytes - need.network_bytes) // need.row_bytes
+    if need.replay_bytes > _MEMORY_SHARE * free_bytes:
+        raise UsageError(
+            f"A replay of {config.replay_size:,} observations needs {size(need.replay_bytes)} of "
+            f"memory, and {size(free_bytes)} is free. Lower replay_size, or leave it unset."
+        )
     if affordable < need.least_rows:
         raise UsageError(
             f"This run needs more than the {size(free_bytes)} of memory that is free: "
@@ -60,3 +70,17 @@ def rollout_capacity(
             + (" and minibatch, or set image_size=84." if network.spec.images else " or hidden.")
         )
     return min(affordable, need.most_rows)
+
+
+def replay_capacity(config: Config, network: Network, free_bytes: int, disk_bytes: int) -> int:
+    """Observations to make room for. The disk must hold them too."""
+    row_bytes = Replay.row_bytes(network.spec)
+    fitting = int(_REPLAY_SHARE * min(free_bytes, disk_bytes) / row_bytes)
+    wanted = config.replay_size or max(_LEAST_REPLAY, min(_USUAL_REPLAY, fitting))
+    for place, room in (("memory", free_bytes), ("disk", disk_bytes)):
+        if wanted * row_bytes > _MEMORY_SHARE * room:
+            raise UsageError(
+                f"A replay of {wanted:,} observations needs {size(wanted * row_bytes)} of {place}, "
+                f"and {size(room)} is free. Make room, or lower replay_size or image_size."
+            )
+    return wanted

@@ -34,7 +34,7 @@ Env = Annotated[Text, typer.Argument(metavar="ENV", help="An id, file.py:Name or
 EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the env. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Python = Annotated[Text, _option("--python", "PATH", "Run the env under this interpreter.")]
-Algo = Annotated[Text, _option("--algo", "NAME", "The algorithm: ppo.")]
+Algo = Annotated[Text, _option("--algo", "NAME", "ppo, impala, sac or rainbow.")]
 Steps = Annotated[Text, _option("--steps", "N", "Stop after N steps: 50000, 50k, 2M.")]
 Time = Annotated[Text, _option("--time", "T", "Stop after this long: 90s, 10m, 2h.")]
 UntilReturn = Annotated[
@@ -217,7 +217,7 @@ class _SettingsTable:
     def __str__(self) -> str:
         width = max(shutil.get_terminal_size((120, 0)).columns, 60)
         return "\n".join(
-            textwrap.fill(f"{key:<19}{default:<12} {meaning}", width, subsequent_indent=" " * 32)
+            textwrap.fill(f"{key:<20}{default:<16} {meaning}", width, subsequent_indent=" " * 37)
             for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
         )
 

@@ -14,6 +14,7 @@ from outpace.jit import Array, helper, kernel
 from outpace.policies.contract import Policy, Snapshot
 from outpace.pool import Pool
 from outpace.rollout import NO_ROW, Rollout
+from outpace_worker.conventions import HINDSIGHT
 from outpace_worker.errors import EnvError
 from outpace_worker.observations import not_finite
 from outpace_worker.slots import ENDED, FRESH, READY, TERMINATED, TRUNCATED
@@ -41,7 +42,7 @@ class Episode(NamedTuple):
 
 def rows_needed(steps: int, streams: int, frame_stack: int, endings: int) -> int:
     """Room for the steps, their endings, rows kept from before, and one last full report."""
-    return steps + endings + streams * (frame_stack + 4)
+    return steps + endings + streams * (frame_stack + 5)
 
 
 class Source(Protocol):
@@ -81,8 +82,8 @@ class Collector:
     def __init__(self, pool: Pool, policy: Policy, capacity: int, overlap: bool = False) -> None:
         self.halt = False
         self.steps = 0
-        self.rollout = Rollout(pool.spec, capacity)
-        self._spare = Rollout(pool.spec, capacity) if overlap else self.rollout
+        self.rollout = Rollout(pool.spec, capacity, policy.memory)
+        self._spare = Rollout(pool.spec, capacity, policy.memory) if overlap else self.rollout
         self._pool = pool
         self._policy = policy
         self._bounds = Bounds(pool.spec)
@@ -99,10 +100,6 @@ class Collector:
     @property
     def restarts(self) -> int:
         return self._pool.restarts
-
-    def under_way(self) -> tuple[Array, Array]:
-        """Live views of the length and the return of each stream's unfinished episode."""
-        return self._streams["length"], self._streams["reward"]
 
     def reset(self, seed: int) -> None:
         self.heads[:] = NO_ROW
@@ -172,11 +169,14 @@ class Collector:
             slots.reward,
             slots.current.vector,
             slots.final.vector,
+            slots.current.forbidden,
+            slots.final.forbidden,
             self._bounds.limits,
             self._streams,
             self._waiting_ids,
             rollout.table,
             rollout.observations.vector,
+            rollout.forbidden,
             first,
         )
         if steps < 0:
@@ -188,9 +188,12 @@ class Collector:
             ended = rollout.table["stream"][first : first + endings]
             for images, final in zip(rollout.observations.images, slots.final.images, strict=True):
                 images[first : first + endings] = final[ended]
-            for stream in ended.tolist():
+            for row, stream in enumerate(ended.tolist(), first):
                 *_, length, reward = self._streams[stream].item()
-                self._episodes.append(Episode(stream, reward, length, slots.final_info[stream]))
+                info = slots.final_info[stream]
+                if HINDSIGHT in info:
+                    rollout.hindsight[row] = info.pop(HINDSIGHT)
+                self._episodes.append(Episode(stream, reward, length, info))
         if slots.current.images:
             ready = self._waiting_ids[: self._waiting]
             for images, new in zip(rollout.observations.images, slots.current.images, strict=True):
@@ -201,13 +204,14 @@ class Collector:
         """Raise, or warn and widen the bounds, for the values that the kernel refused."""
         slots = self._pool.slots
         for stream in ids.tolist():
+            copy = stream // self._pool.spec.agents
             stepped = self.heads[stream] != NO_ROW and not slots.status[stream] & FRESH
             if stepped and not abs(slots.reward[stream]) < _LARGEST:
-                raise EnvError(not_finite("the reward", slots.reward[stream]), stream)
+                raise EnvError(not_finite("the reward", slots.reward[stream]), copy)
             if slots.status[stream] & ENDED:
-                self._bounds.check(slots.final.vector[stream], stream)
+                self._bounds.check(slots.final.vector[stream], copy)
             if slots.status[stream] & READY:
-                self._bounds.check(slots.current.vector[stream], stream)
+                self._bounds.check(slots.current.vector[stream], copy)
 
     def _carry_over(self) -> None:
         """Begin the next rollout with each stream's last row, whose action may be in flight."""
@@ -219,10 +223,11 @@ class Collector:
         heads[live] = np.arange(self.rollout.size - len(live), self.rollout.size)
         self.carried[:] = heads
 
-    def _position(self, stream: int | None) -> str:
-        if stream is None:
+    def _position(self, copy: int | None) -> str:
+        if copy is None:
             return f", at about step {self._streams['steps'].max() + 1} of its copies"
-        steps, length = (self._streams[name][stream] + 1 for name in ("steps", "length"))
+        own = self._streams.reshape(-1, self._pool.spec.agents)[copy]
+        steps, length = (own[name].max() + 1 for name in ("steps", "length"))
         return f", at its step {steps} (step {length} of the episode)"
 
 
@@ -233,11 +238,14 @@ def _append_reports(
     rewards: Array,
     current: Array,
     final: Array,
+    current_forbidden: Array,
+    final_forbidden: Array,
     limits: Array,
     streams: Array,
     waiting_ids: Array,
     table: Array,
     vectors: Array,
+    forbidden: Array,
     size: int,
 ) -> tuple[int, int, int]:
     """Append the final observations, then those that need an action, and link each to its stream.
@@ -269,7 +277,9 @@ def _append_reports(
             if status[i] & ENDED:
                 table[head]["terminated"] = (status[i] & TERMINATED) != 0
                 table[head]["truncated"] = (status[i] & TRUNCATED) != 0
-                _write_row(table, vectors, final_row, i, head, final)
+                _write_row(table, final_row, i, head)
+                _copy_row(vectors, final_row, final, i)
+                _copy_row(forbidden, final_row, final_forbidden, i)
                 final_row += 1
                 stream["last_length"], stream["last_reward"] = stream["length"], stream["reward"]
                 head = NO_ROW
@@ -277,7 +287,9 @@ def _append_reports(
             stream["length"], stream["reward"] = 0, 0.0
         if status[i] & READY:
             row = size + endings + waiting
-            _write_row(table, vectors, row, i, head, current)
+            _write_row(table, row, i, head)
+            _copy_row(vectors, row, current, i)
+            _copy_row(forbidden, row, current_forbidden, i)
             head = row
             waiting_ids[waiting] = i
             waiting += 1
@@ -294,9 +306,7 @@ def _within(source: Array, stream: int, limits: Array) -> bool:
 
 
 @helper
-def _write_row(
-    table: Array, vectors: Array, row: int, stream: int, before: int, source: Array
-) -> None:
+def _write_row(table: Array, row: int, stream: int, before: int) -> None:
     new = table[row]
     new["stream"], new["successor"] = stream, NO_ROW
     new["reward"], new["weight"] = 0.0, 1.0
@@ -304,5 +314,9 @@ def _write_row(
     new["previous"] = row if before == NO_ROW else before
     if before != NO_ROW:
         table[before]["successor"] = row
+
+
+@helper
+def _copy_row(target: Array, row: int, source: Array, stream: int) -> None:
     for j in range(source.shape[1]):
-        vectors[row, j] = source[stream, j]
+        target[row, j] = source[stream, j]

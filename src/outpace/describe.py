@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from outpace.config import defaults
+from outpace.config.algorithms import NAMES
 from outpace.config.schema import Config
 from outpace.plan import Plan
 from outpace.policies.contract import Network
-from outpace.words import counted
+from outpace.replay.buffer import Replay
+from outpace.words import counted, size
 from outpace_worker.actions import UNBOUNDED
 from outpace_worker.errors import printable
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field
@@ -13,7 +16,9 @@ from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field
 _MOST_FIELDS = 24
 
 
-def describe(config: Config, network: Network, plan: Plan, is_native: bool) -> list[str]:
+def describe(
+    config: Config, network: Network, plan: Plan, is_native: bool, replay: Replay | None
+) -> list[str]:
     spec = network.spec
     lines = [f"{field.name()}: {_observed(field, config)}" for field in spec.observations]
     lines += [f"{field.name('action')}: {_acted(field)}" for field in spec.actions]
@@ -25,12 +30,20 @@ def describe(config: Config, network: Network, plan: Plan, is_native: bool) -> l
         lines.append(
             "action_delay 1: an action takes effect a step late, and is observed meanwhile"
         )
+    if spec.is_scene:
+        lines.append(f"up to {spec.agents} agents in each env, which share the policy")
+    if spec.has_goals:
+        lines.append("goals are relabelled in hindsight")
     parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []
+    parts += [f"GRU of {network.memory}"] if network.memory else []
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
     network_words = " + ".join(parts) or "linear"
     lines.append(
-        f"PPO, {place(plan, is_native)}, {network_words}, {engine(plan)}, seed {config.seed}"
+        f"{NAMES[config.algo]}, {place(plan, is_native)}, {network_words}, {engine(plan)}, "
+        f"seed {config.seed}"
     )
+    if replay is not None:
+        lines.append(f"  {_about_replay(config, plan, replay)}")
     return [printable(line) for line in lines]
 
 
@@ -48,8 +61,19 @@ def engine(plan: Plan) -> str:
 
     paths = ["CUDA graphs"] * plan.cuda_graphs + ["bfloat16"] * plan.mixed_precision
     learning = on(plan.backend, plan.device) + (f" ({', '.join(paths)})" if paths else "")
-    is_split = plan.act_device != plan.device
+    is_split = (plan.act_device, plan.act_backend) != (plan.device, plan.backend)
     return f"{learning}, acting {on(plan.act_backend, plan.act_device)}" if is_split else learning
+
+
+def _about_replay(config: Config, plan: Plan, replay: Replay) -> str:
+    least, most = defaults.update_ratios(config, replay.spec)
+    ratio = f"{least:g} to {most:g}" if plan.overlap and most > least else f"{least:g}"
+    held = f", and holds {len(replay):,}" if len(replay) else ""
+    return (
+        f"The replay has room for {replay.capacity:,} observations "
+        f"({size(replay.capacity * Replay.row_bytes(replay.spec))}){held}. "
+        f"Gradient steps for each step: {ratio}."
+    )
 
 
 def _observed(field: Field, config: Config) -> str:

@@ -27,9 +27,13 @@ from outpace_worker.launch import Launcher, Preprocessing
 Host = Launcher | Crew
 
 
-def open_host(given: Mapping[str, Any], kind: str, usual_timeout: float | None = None) -> Host:
+def open_host(
+    given: Mapping[str, Any], kind: str, usual_timeout: float | None = None, first_copy: int = 0
+) -> Host:
     """It has made one copy, and knows the Spec. With workers, no env code runs in this process."""
-    recipe = Recipe(given["env"], given["env_args"], Preprocessing.among(given), given["seed"])
+    recipe = Recipe(
+        given["env"], given["env_args"], Preprocessing.among(given), given["seed"], first_copy
+    )
     if kind == "inline":
         return recipe.launch()
     python = given.get("python")
@@ -68,19 +72,20 @@ def collector_for(
     seed: int,
     most_steps: float,
 ) -> Source:
+    streams = plan.envs * network.spec.agents
     if isinstance(host, Crew) and plan.kind == "actors":
         order = Order(
             streams=range(0),
             network=replace(network, encoder=config.encoder),
             backend=plan.act_backend,
             snapshot=snapshot,
-            largest_piece=config.rollout_steps // plan.workers + plan.envs,
+            largest_piece=config.rollout_steps // plan.workers + streams,
             lock_step=config.deterministic,
             recycle_episodes=config.recycle_episodes,
         )
         return Gatherer(host, order, capacity, plan.overlap, most_steps)
     policy = backends.make_policy(
-        network, plan.act_backend, plan.act_device, plan.envs, seed, plan.cuda_graphs
+        network, plan.act_backend, plan.act_device, streams, seed, plan.cuda_graphs
     )
     backends.warm_up_policy(policy, snapshot)
     if isinstance(host, Launcher):

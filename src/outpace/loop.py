@@ -20,12 +20,14 @@ from outpace.collect import Episode, Source
 from outpace.config.schema import Config
 from outpace.learners.contract import Learner
 from outpace.machine import Cores
+from outpace.periodic import Evaluator
 from outpace.rollout import Rollout
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace.signals import stopping_on_signals
 from outpace_worker.errors import EnvError, OutpaceError
+from outpace_worker.seeds import copy_seed
 
 Result = TypeVar("Result")
 Row = dict[str, Any]
@@ -49,6 +51,7 @@ class Loop:
     recorder: Recorder
     progress: Progress
     callback: Callback | None
+    evaluator: Evaluator | None
     balance: Balance | None  # Where copies give unequal numbers of steps.
     overlap: bool
     cores: Cores
@@ -94,7 +97,8 @@ class Loop:
                 return self._stopped_by
             steps, seconds = self.position()
             is_last = steps >= self.budget.steps or seconds >= self.budget.seconds
-            waits = is_last or collected.was_halted or not self.overlap
+            lends = self.evaluator is not None and self.evaluator.wants_trainings_envs(steps)
+            waits = is_last or lends or collected.was_halted or not self.overlap
             self._set_idle(waits)
             self._update = self._submit(self._learn, collected)
             if waits:
@@ -103,6 +107,16 @@ class Loop:
                     return self._stopped_by or "signal"
                 if reason := self.budget.spent(self.progress):
                     return reason
+            if lends and self.evaluator:
+                self._lend_the_envs(self.evaluator)
+
+    def _lend_the_envs(self, evaluator: Evaluator) -> None:
+        snapshot, steps = self._last_good[0], self.progress.steps
+        evaluator.borrow(snapshot, steps, self._clock_zero + self.budget.seconds)
+        if not self.collector.halt:
+            self.collector.reset(copy_seed(self.config.seed, steps))
+            self.collector.load(snapshot)
+        self.collector.take_seconds()  # They were not training's.
 
     def _collect(self) -> _Collected:
         collector, done = self.collector, self.position()[0]
@@ -133,7 +147,7 @@ class Loop:
         if self.collector.halt:
             return
         if (
-            "policy_loss" in row
+            "learning_rate" in row
             and self.callback
             and self.callback.wants_to_stop(row, self.collector)
         ):
@@ -150,13 +164,14 @@ class Loop:
     def _learn(self, collected: _Collected) -> Row:
         """One update, and its row of metrics."""
         acted, learnt, began = self._last_good[0], {}, perf_counter()
+        if collected.steps:
+            self.learner.observe(collected.rollout)
         # After a signal there may be only seconds left to save.
         if collected.steps and not (collected.was_halted or self.collector.halt):
             # A rollout cut down to a few steps moves the weights only as far as it has earned.
             share = min(1.0, collected.steps / min(collected.planned, self.config.minibatch))
             if self.balance:
                 self.balance.weigh(collected.rollout)
-            self.learner.observe(collected.rollout)
             learnt = self.learner.step(self.budget.rate_scale(self.config, self.progress) * share)
             self._remember()
         row = self._advance(collected, learnt, began)
@@ -164,7 +179,14 @@ class Loop:
             self.recorder.log(row, acted)
             if self.watch:
                 self.watch(row)
+        if self.evaluator and learnt:
+            self.evaluator.offer(self._last_good[0], self.progress.steps)
+            self._log_evaluations(self.evaluator)
         return row
+
+    def _log_evaluations(self, evaluator: Evaluator) -> None:
+        while evaluator.results:
+            self.recorder.log_evaluation(*evaluator.results.popleft())
 
     def _advance(self, collected: _Collected, learnt: dict[str, float], began: float) -> Row:
         """Bring the counters up to date, and return the row of metrics."""
@@ -195,10 +217,16 @@ class Loop:
 
     def _finish(self, stopped_by: str) -> Run:
         if self._beside:
+            self.cores.are_all_free = True  # So that an update stops filling the time.
             self._beside.shutdown()
         self.progress.stopped_by = stopped_by
         self.progress.restarts = self._restarts_before + self.collector.restarts
         self.recorder.checkpoint(*self._last_good)
+        if self.evaluator:
+            if stopped_by not in ("signal", "error"):
+                self.collector.halt = False  # From here on, it means a signal.
+                self.evaluator.finish(self._last_good[0], self.progress.steps)
+            self._log_evaluations(self.evaluator)
         return self.recorder.finish()
 
     def _submit(self, work: Callable[..., Result], *args: Any) -> Future[Result]:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from outpace.jit import Array, kernel
-from outpace.rollout import Rollout
+from outpace.rollout import ROW, Rollout
 from outpace_worker.spec import CATEGORY, NUMBERS, Field, Spec
 
 INPUT_LIMIT = 10.0  # In standard deviations; one wild reading must not swamp a network.
@@ -17,6 +17,7 @@ _IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
 _LEAST_CONTRAST = 0.04  # Of a byte image's range. One where little moves is magnified no further.
 # A vector element's recipe: subtract, multiply and clip, or with `choices` make it one-hot.
 _RECIPE = np.dtype([(name, np.float64) for name in ("shift", "scale", "limit", "choices")])
+_NO_LINKS = np.zeros(0, ROW)
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,19 @@ class Normalizer:
             seen[f"image{i}"] = self.moments[f"image{i}"].including(pixels, sampled)
         return replace(self, moments=self.moments | seen)
 
+    def seeing_vectors(self, vectors: Array) -> Normalizer:
+        if not self.enabled:
+            return self
+        seen = self.moments["vector"].including(vectors, np.arange(len(vectors)))
+        return replace(self, moments=self.moments | {"vector": seen})
+
+    def with_unit_of_at_least(self, unit: float) -> Normalizer:
+        """For critics that only divide returns. It holds with `enabled` off, too."""
+        if unit <= (self.return_scale[1] if self.moments["returns"].count else 0.0):
+            return self
+        returns = Moments(1.0, np.zeros(1), np.full(1, unit**2))
+        return replace(self, moments=self.moments | {"returns": returns})
+
     def seeing_returns(self, returns: Array, rows: Array) -> Normalizer:
         if not self.enabled:
             return self
@@ -131,6 +145,13 @@ class Normalizer:
         write_inputs(rollout.table, vectors, start, self.recipe, self.spec.frame_stack, inputs)
         return inputs
 
+    def stacked_inputs(self, vectors: Array) -> Array:
+        """The same for raw vectors that come by sample, and then by frame."""
+        samples, stack, width = vectors.shape
+        inputs = np.empty((samples * stack, input_size(self.spec) // stack), np.float32)
+        write_inputs(_NO_LINKS, vectors.reshape(len(inputs), width), 0, self.recipe, 1, inputs)
+        return inputs.reshape(samples, stack * inputs.shape[1])
+
     def to_tensors(self) -> dict[str, Array]:
         return {
             f"{name}.{part}": np.atleast_1d(getattr(moments, part))
@@ -183,7 +204,7 @@ def write_inputs(
                     for choice in range(int(how["choices"])):
                         inputs[i, column] = value == choice
                         column += 1
-            row = table[row]["previous"]
+            row = table[row]["previous"] if frame else row
 
 
 @kernel

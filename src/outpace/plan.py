@@ -92,12 +92,12 @@ def plan_by_rule(config: Config, network: Network, kind: str, is_one_env: bool, 
     check_workers(workers, config.envs, is_one_env)
     overlap = config.overlap
     if overlap is None:
-        overlap = kind != "inline" and not config.deterministic
+        overlap = (kind != "inline" or network.is_off_policy) and not config.deterministic
     device = usual_device(config, network)
     act_device = device if config.act_device == "auto" else found_device(config.act_device)
     act_device = "cpu" if kind == "actors" else act_device
     plan = Plan(
-        kind, config.envs, workers, device, backend_on(device, config, network), overlap,
+        kind, config.envs, workers, device, learning_backend_on(device, config, network), overlap,
         act_device, backend_on(act_device, config, network), cores, cores,
     )  # fmt: skip
     if config.deterministic or not overlap:  # The number of threads changes how sums round.
@@ -110,7 +110,7 @@ def usual_device(config: Config, network: Network) -> str:
     can_compile = network.is_plain and config.device in ("auto", "cpu")
     if config.backend == "compiled" and not can_compile:
         raise UsageError(
-            "backend=compiled serves plain MLPs on the CPU, with no images and no encoder. "
+            "backend=compiled serves plain MLPs on the CPU, with no images, memory or encoder. "
             "Leave backend unset."
         )
     return "cpu" if can_compile and config.backend != "torch" else found_device(config.device)
@@ -119,6 +119,10 @@ def usual_device(config: Config, network: Network) -> str:
 def backend_on(device: str, config: Config, network: Network) -> str:
     can_compile = network.is_plain and device == "cpu" and config.backend != "torch"
     return "compiled" if can_compile else "torch"
+
+
+def learning_backend_on(device: str, config: Config, network: Network) -> str:
+    return "torch" if network.is_off_policy else backend_on(device, config, network)
 
 
 def found_device(wanted: str) -> str:

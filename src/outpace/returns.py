@@ -27,3 +27,25 @@ def advantages(
             target += gamma * (values[successor] + gae_lambda * advantage[successor])
         advantage[row] = target - values[row]
     return advantage
+
+
+@kernel
+def v_trace(
+    table: Array, values: Array, ratio: Array, gamma: float, trace: float, reward_clip: float
+) -> tuple[Array, Array]:
+    """V-trace's targets for the critic, and each step's advantage before its ratio is applied.
+
+    `ratio` is the present policy's probability over the acting one's, cut off at 1. Where it is
+    1 throughout, these are the returns and advantages above, with `trace` as their lambda.
+    """
+    target, advantage = np.empty(len(values), np.float64), np.zeros(len(values), np.float64)
+    for row in range(len(values) - 1, -1, -1):
+        successor, target[row] = table[row]["successor"], values[row]
+        if successor == NO_ROW:
+            continue
+        gain = min(max(table[row]["reward"], -reward_clip), reward_clip)
+        if not table[row]["terminated"]:
+            gain += gamma * (values[successor] + trace * (target[successor] - values[successor]))
+        advantage[row] = gain - values[row]
+        target[row] += ratio[row] * advantage[row]
+    return target, advantage

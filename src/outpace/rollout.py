@@ -8,6 +8,8 @@ comes after its row.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from outpace.jit import Array
@@ -36,37 +38,45 @@ ROW = np.dtype(
 class Rollout:
     """Rows from `size` on are unused, and may hold anything."""
 
-    def __init__(self, spec: Spec, capacity: int, masked: bool = False) -> None:
+    def __init__(self, spec: Spec, capacity: int, memory: int = 0) -> None:
         self.spec = spec
         self.size = 0
         self.table = np.zeros(capacity, ROW)
         self.observations = Observations(spec, capacity)  # Raw, and each frame once.
         self.actions = np.zeros((capacity, spec.action_size), np.float32)  # In the policy's units.
-        # Which choices were allowed. It has no columns when all always are.
-        self.masks = np.ones((capacity, sum(spec.branches) if masked else 0), np.bool_)
+        self.forbidden = self.observations.forbidden
+        self.memory = np.zeros((capacity, memory), np.float32)  # After seeing this row.
+        self.hindsight: dict[int, dict[str, Any]] = {}  # Other goals, by an episode's last row.
 
     def __getitem__(self, column: str) -> Array:
         return self.table[column][: self.size]
 
     @property
     def columns(self) -> list[Array]:
-        return [self.table, self.actions, self.masks, *self.observations.arrays]
+        return [self.table, self.actions, self.memory, *self.observations.arrays]
 
     def steps(self) -> Array:
         """The rows that can be learnt from."""
         return np.flatnonzero(self["successor"] != NO_ROW)
 
-    def frames(self, rows: Array) -> Array:
+    def frames(self, rows: Array, depth: int | None = None) -> Array:
         """For each row, the rows of its stacked frames, oldest first."""
         stack = [rows]
-        for _ in range(self.spec.frame_stack - 1):
+        for _ in range((depth or self.spec.frame_stack) - 1):
             stack.append(self.table["previous"][stack[-1]])
         return np.stack(stack[::-1], axis=1)
 
+    def memory_before(self, rows: Array) -> Array:
+        """A recurrent policy's state as it came to these rows. An episode begins with zeros."""
+        previous = self.table["previous"][rows]
+        return np.where((previous != rows)[:, None], self.memory[previous], np.float32(0))
+
     def begin_with(self, source: Rollout, rows: Array) -> None:
-        """Hold only these rows of the source, last and in this order, and their older frames."""
-        if self.spec.frame_stack > 1:
-            rows = np.concatenate([np.setdiff1d(source.frames(rows), rows), rows])
+        """Hold only these rows of the source, last and in this order, and the ones they need."""
+        depth = max(self.spec.frame_stack, 2 if self.memory.shape[1] else 1)
+        if depth > 1:
+            rows = np.concatenate([np.setdiff1d(source.frames(rows, depth), rows), rows])
+        self.hindsight = {}
         self.size = len(rows)
         places = np.arange(self.size, dtype=np.int32)
         new_place = np.full(len(source.table), NO_ROW, np.int32)
@@ -105,5 +115,5 @@ class Rollout:
         return places
 
     @staticmethod
-    def row_bytes(spec: Spec) -> int:
-        return sum(column.nbytes for column in Rollout(spec, 1).columns)
+    def row_bytes(spec: Spec, memory: int = 0) -> int:
+        return sum(column.nbytes for column in Rollout(spec, 1, memory).columns)

@@ -12,14 +12,17 @@ from outpace import backends, display, hosting
 from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
-from outpace.capacity import rollout_capacity
+from outpace.capacity import replay_capacity, rollout_capacity
 from outpace.config import defaults, stored
-from outpace.config.schema import Config, parse
+from outpace.config.algorithms import ON_POLICY
+from outpace.config.schema import Config, applies, parse
 from outpace.describe import describe
 from outpace.loop import Loop
 from outpace.machine import free_memory
+from outpace.periodic import Evaluator
 from outpace.planner.arrange import arrange
-from outpace.policies.contract import Snapshot
+from outpace.policies.contract import Network, Snapshot
+from outpace.replay.buffer import Replay
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
@@ -55,9 +58,10 @@ def sit(
 
         cores = stack.enter_context(backends.tuned_libraries(plan, config.deterministic))
         backend = stack.enter_context(closing(backends.make_backend(config, network, plan, cores)))
-        learner = backends.make_learner(config, network, backend)
         is_ragged = plan.workers > 0 and not config.deterministic
-        backends.warm_up_learner(learner, will_lag=plan.overlap or is_ragged)
+        backends.warm_up_backend(config, network, backend, will_lag=plan.overlap or is_ragged)
+        replay = _replay(folder, config, network) if network.is_off_policy else None
+        learner = backends.make_learner(config, network, backend, cores, replay)
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
 
@@ -66,18 +70,25 @@ def sit(
             capacity=capacity, seed=seed, most_steps=budget.steps - progress.steps,
         )  # fmt: skip
         collector.reset(seed)
-        lines = describe(config, network, plan, host.is_native)
+        lines = describe(config, network, plan, host.is_native, replay)
         lines += [f"  {reason}" for reason in arranged.reasons]
+        evaluator = None
+        if config.eval_every:
+            evaluator = Evaluator(config, network, plan, collector, progress.steps)
+            stack.callback(evaluator.close)
+            evaluator.make_a_copy(learner.snapshot(), arranged.allows_another_copy)
+            where = "on a copy of its own" if evaluator.has_a_copy else "between rollouts"
+            lines.append(f"  Evaluation runs {where}.")
 
         if new:
             stack.enter_context(folder.locked())
             folder.refuse_if_occupied()
-        recorder = stack.enter_context(closing(Recorder(folder, config, progress)))
+        recorder = stack.enter_context(closing(Recorder(folder, config, progress, replay)))
         progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launched
-        balance = Balance(plan.envs) if is_ragged else None
+        balance = Balance(plan.envs) if is_ragged and not network.is_off_policy else None
         loop = Loop(
-            config, budget, collector, learner, recorder, progress, callback, balance,
-            plan.overlap, cores, arranged.drift,
+            config, budget, collector, learner, recorder, progress, callback, evaluator, balance,
+            plan.overlap, cores, None if evaluator and not evaluator.has_a_copy else arranged.drift,
         )  # fmt: skip
         with display.progress_of(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
@@ -104,16 +115,27 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     start = parent.checkpoints.pick("latest")
     snapshot = replace(start.snapshot, normalizer=start.snapshot.normalizer.for_a_new_task())
     start = replace(start, snapshot=snapshot, optimizer=None)
-    return start, parse(start.shaping) | {"encoder": encoder} | given
+    shaping = parse(start.shaping)
+    shaping = {k: v for k, v in shaping.items() if applies(k, given.get("algo", shaping["algo"]))}
+    return start, shaping | {"encoder": encoder} | given
+
+
+def _replay(folder: RunFolder, config: Config, network: Network) -> Replay:
+    capacity = replay_capacity(config, network, free_memory(), folder.room_for_replay())
+    replay = Replay(network.spec, capacity)
+    replay.load(folder.replay)
+    return replay
 
 
 def _fitted(start: Checkpoint, config: Config, spec: Spec) -> Snapshot:
     """The checkpoint's snapshot for this env, if it fits."""
     saved, snapshot = parse(start.shaping), start.snapshot
     problem = snapshot.normalizer.spec.mismatch(spec)
-    for key in ("hidden", "normalize"):
-        if saved[key] != getattr(config, key):
+    for key in ("hidden", "normalize", "recurrent", "memory_size"):
+        if key in saved and saved[key] != getattr(config, key):
             problem = f"the policy has {key}={start.shaping[key]}, not {getattr(config, key)}"
+    if saved["algo"] != config.algo and not {saved["algo"], config.algo} <= set(ON_POLICY):
+        problem = f"the policy has algo={saved['algo']}, not {config.algo}"
     if (saved["encoder"] is None) != (config.encoder is None):
         problem = "only one of the two has an encoder of its own"
     if problem:

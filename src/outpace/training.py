@@ -30,6 +30,7 @@ _CHANGEABLE = (
     *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
+    *("eval_every", "eval_episodes", "replay_size"),
 )
 
 log = logging.getLogger("outpace")
@@ -166,7 +167,7 @@ def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:
 def _already_done(folder: RunFolder, progress: Progress, reason: str) -> Run:
     log.info("This run is already done. To train it further, give a larger --steps.")
     progress.stopped_by = reason
-    run = Run._of(folder.path, progress)
+    run = Run._of(folder.path, progress, folder.checkpoints.best())
     if not folder.summary.exists():  # It was killed between its last checkpoint and this.
         replace_file(folder.summary, run.to_json() + "\n")
     return run

@@ -16,6 +16,7 @@ from . import wire
 from .actions import random_rows
 from .errors import EnvError, Fault
 from .launch import Launcher
+from .masks import permitted
 from .observations import with_slack
 from .slots import ENDED, READY
 from .spec import spans
@@ -74,8 +75,8 @@ class CheckUp:
         envs, shown_at = self._envs, 0.0
         if not self._steps:
             self._show_life(wire.FIRST_RESET)
-            envs.reset(3)
-            self._check_observed(envs.slots.current.vector)
+            first = envs.reset(3)
+            self._check_observed(envs.slots.current.vector[first])
         deadline = perf_counter() + seconds
         while perf_counter() < deadline:
             now = perf_counter()
@@ -84,7 +85,8 @@ class CheckUp:
                 self._show_life(wire.RUNNING)
             is_weighed = self._steps < _WEIGHED_INFOS
             with self._weighing_info() if is_weighed else contextlib.nullcontext():
-                reported = envs.step(self._ids, self._actions[self._steps % _ACTIONS])
+                rows = permitted(envs, self._ids, self._actions[self._steps % _ACTIONS])
+                reported = envs.step(self._ids, rows)
             self._steps += 1
             self._look_at(reported)
 
@@ -102,7 +104,7 @@ class CheckUp:
                 self._episodes += 1
                 self._lengths[stream] = 0 if status & READY else -1
                 self._check_observed(slots.final.vector[stream][None])
-        self._check_observed(slots.current.vector)
+        self._check_observed(slots.current.vector[slots.status & READY != 0])
 
     def _check_reward(self, reward: float) -> None:
         if math.isfinite(reward):

@@ -14,6 +14,7 @@ from .seeds import seed_globals, seed_own_generators
 from .spec import Spec
 
 _MOST_INFO_NUMBERS = 64
+HINDSIGHT = "outpace.hindsight"  # A key of an episode's last info, which is passed on whole.
 
 
 class Copy:
@@ -23,6 +24,7 @@ class Copy:
         self.env = env
         self.step = self._tick if repeat == 1 else self._repeat_ticks
         self.seeds_all = True  # Or else a seed goes to `reset` alone, if that takes one.
+        self.first_info: Any = None  # Of the episode under way.
         self._repeat = repeat
         self._tick_limit = tick_limit or math.inf
         self._ticks = 0
@@ -38,12 +40,13 @@ class Copy:
         self._second_keys = {p[1] for p in paths if is_pair and p[0] == 1 and len(p) > 1}
 
     def reset(self, seed: int | None = None) -> Any:
-        self._ticks = 0
+        self._ticks, self.first_info = 0, None
         result = self.env.reset(**self._required) if seed is None else self._seeded_reset(seed)
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
         if is_pair and (result[1] is None or isinstance(result[1], Mapping)):
             is_observation = self._second_keys and self._second_keys == set(result[1] or ())
-            return result if is_observation else result[0]
+            if not is_observation:
+                result, self.first_info = result
         return result
 
     def _seeded_reset(self, seed: int) -> Any:
@@ -60,7 +63,7 @@ class Copy:
         except (TypeError, ValueError):
             observation, reward, terminated, truncated, info = _from_old_step(result)
         if not isinstance(reward, float):
-            reward = _as_reward(reward)
+            reward = as_reward(reward)
         self._ticks += 1
         return observation, reward, terminated, truncated or self._ticks >= self._tick_limit, info
 
@@ -79,7 +82,7 @@ def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
     """The finite numbers in an `info`, nested keys joined with dots."""
     numbers: dict[str, float] = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key != HINDSIGHT:
             numbers.update(info_numbers(value, f"{prefix}{key}."))
         elif _is_number(value) and key != "TimeLimit.truncated":
             number = float(value.item() if hasattr(value, "item") else value)
@@ -88,6 +91,21 @@ def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
         if len(numbers) >= _MOST_INFO_NUMBERS:
             break
     return numbers
+
+
+def final_info(info: Any) -> dict[str, Any]:
+    """All of an episode's last `info` that leaves the env's process."""
+    numbers: dict[str, Any] = info_numbers(info) if info else {}
+    if isinstance(info, dict) and HINDSIGHT in info:
+        numbers[HINDSIGHT] = info[HINDSIGHT]
+    return numbers
+
+
+def method_of(env: Any, name: str) -> Any:
+    """None if neither it nor what it wraps has one."""
+    while env is not None and not callable(getattr(env, name, None)):
+        env = getattr(env, "env", None)
+    return getattr(env, name, None)
 
 
 def find_attribute(env: Any, name: str) -> Any:
@@ -128,7 +146,7 @@ def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
     return observation, reward, bool(done) and not truncated, truncated, info
 
 
-def _as_reward(reward: Any) -> float:
+def as_reward(reward: Any) -> float:
     try:
         if isinstance(reward, (np.ndarray, list, tuple)):
             reward = np.asarray(reward).item()

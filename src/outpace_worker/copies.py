@@ -12,8 +12,9 @@ from typing import Any, Callable
 import numpy as np
 
 from .actions import each_decoder
-from .conventions import Copy, find_attribute, info_numbers
+from .conventions import final_info, find_attribute, method_of
 from .errors import blame
+from .masks import METHOD, MaskReader
 from .observations import ObservationWriter
 from .seeds import GlobalsOfItsOwn, copy_seed
 from .slots import PARKED, READY, TERMINATED, TRUNCATED, Slots
@@ -25,15 +26,16 @@ class Copies:
 
     def __init__(
         self,
-        copies: list[Copy],
+        copies: list[Any],
         spec: Spec,
         slots: Slots | None,
         first: int,
         show_life: Callable[[], None],
+        masks: MaskReader | None,
     ) -> None:
-        """`first` is the number of the first copy in the whole run, for its seeds."""
+        """Each is a `Copy`. `first` is the number of the first in the whole run, for its seeds."""
         self.spec = spec
-        self.slots = slots or Slots(spec, len(copies))
+        self.slots = slots or Slots(spec, len(copies) * spec.agents)
         self.reset_seconds = 0.0
         self.endings = 0
         self.autoreset = True  # Or else the caller calls `begin` after an ending.
@@ -48,11 +50,19 @@ class Copies:
         self._episodes_left: list[float] = [math.inf] * len(copies)
         self._decode = each_decoder(spec)
         writer = ObservationWriter(spec)
-        self._write = [writer.to_row(self.slots.current, i) for i in range(len(copies))]
-        self._write_final = [writer.to_row(self.slots.final, i) for i in range(len(copies))]
+        self._write = [writer.to_row(self.slots.current, i) for i in range(len(self.slots.status))]
+        self._write_final = [
+            writer.to_row(self.slots.final, i) for i in range(len(self.slots.status))
+        ]
+        self._masks = masks
+        self._mask_methods = [masks and method_of(copy.env, METHOD) for copy in copies]
         # A memoryview takes one number in half the time that an array does.
         self._reward: Any = self.slots.reward.data
         self._status: Any = self.slots.status.data
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self._masks and self._masks.is_in_use)
 
     @property
     def are_all_parked(self) -> bool:
@@ -79,15 +89,17 @@ class Copies:
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Apply one action row to each stream, and return the streams that have reported."""
         actions, steps, write = self._decode(rows), self._steps, self._write
-        rewards, status = self._reward, self._status
+        rewards, status, masks = self._reward, self._status, self._masks
         # Indexed, since iterating over an array ends in an exception that costs more than a step.
         for position, stream in enumerate(ids.tolist()):
             try:
                 step = steps[stream](actions[position])
                 observation, rewards[stream], terminated, truncated, info = step
+                if masks and (info or masks.is_in_use):
+                    self._read_mask(stream, observation, info, terminated, truncated)
                 if terminated or truncated:
                     self._write_final[stream](observation)
-                    self.slots.final_info[stream] = info_numbers(info) if info else {}
+                    self.slots.final_info[stream] = final_info(info) if info else {}
                     ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
                     status[stream] = ending | self._after_ending(stream)
                 else:
@@ -114,7 +126,9 @@ class Copies:
     def begin(self, stream: int, seed: int | None) -> None:
         began = perf_counter()
         try:
-            self._write[stream](self._resets[stream](seed))
+            observation = self._resets[stream](seed)
+            self._write[stream](observation)
+            self._read_mask(stream, observation, self.copies[stream].first_info, False, False)
         except Exception as error:
             blamed = blame(error, "reset()", stream)
             raise blamed from blamed.__cause__
@@ -137,9 +151,20 @@ class Copies:
     def has_ended_ahead(self, stream: int) -> bool:
         return any(self._ahead[stream][0][2:4])
 
+    def _read_mask(
+        self, stream: int, observation: Any, info: Any, terminated: Any, truncated: Any
+    ) -> None:
+        if self._masks:
+            # After a termination none is needed, and the env may not expect to be asked.
+            method = None if terminated else self._mask_methods[stream]
+            mask, is_final = self._masks.find(observation, info, method), terminated or truncated
+            if mask is not None or self._masks.is_in_use:
+                target = self.slots.final if is_final else self.slots.current
+                self._masks.write(target, stream, mask, is_final)
+
     def _after_ending(self, stream: int) -> int:
         self.endings += 1
-        self._episodes_left[stream] -= 1
+        self._episodes_left[stream] = max(0, self._episodes_left[stream] - 1)
         if not self._episodes_left[stream]:
             return PARKED
         if self.autoreset:

@@ -30,9 +30,10 @@ class Delayed:
         self._observed[:] = self._pending[:] = self._idle
         return reported
 
-    def begin(self, stream: int, seed: int | None) -> None:
-        self.inner.begin(stream, seed)
-        self._observed[stream] = self._pending[stream] = self._idle
+    def begin(self, copy: int, seed: int | None) -> None:
+        self.inner.begin(copy, seed)
+        streams = slice(copy * self.spec.agents, (copy + 1) * self.spec.agents)
+        self._observed[streams] = self._pending[streams] = self._idle
 
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         due = self._pending[ids]

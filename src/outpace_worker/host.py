@@ -23,11 +23,12 @@ class Recipe(NamedTuple):
     args: dict[str, Any]
     preprocessing: dict[str, Any]  # Only what the user set.
     seed: int
+    offset: int = 0  # Added to each copy's number, for copies that come after training's.
 
     def launch(self, first: int = 0) -> Launcher:
         source = EnvSource(self.env, self.args)
         steps = Preprocessing.of(self.preprocessing, source.is_atari)
-        return Launcher(source, steps, self.seed, first)
+        return Launcher(source, steps, self.seed, self.offset + first)
 
 
 def serve(link: Link) -> None:

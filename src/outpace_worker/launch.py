@@ -9,11 +9,14 @@ from time import perf_counter
 from typing import Any, Callable, Mapping, Union
 
 from . import atari
-from .conventions import Copy
+from .conventions import Copy, method_of
 from .copies import Copies
 from .delay import Delayed
 from .errors import UsageError
+from .hindsight import GoalCopy, has_goals
+from .masks import METHOD, MaskReader
 from .native import native_vector
+from .scenes import Scene, Scenes, is_scene, scene_spec
 from .seeds import copy_seed, save_globals, seed_globals
 from .slots import Slots
 from .source import EnvSource
@@ -35,6 +38,9 @@ class Preprocessing:
     frame_stack: int = 1
     max_episode_steps: int | None = None
     action_delay: int = 0
+    action_masks: bool = True
+    max_agents: int | None = None
+    hindsight: bool = False
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], is_atari: bool) -> Preprocessing:
@@ -123,16 +129,23 @@ class Launcher:
     ) -> Copies | VectorCopies:
         """What steps these of the copies, with no delay."""
         repeat, limit = self._repeat_and_limit()
+        spec, masks = self.spec, self._mask_reader()
         if self.ticks_together:
-            return VectorCopies(self._first, self.spec, slots, repeat, limit)
-        copies = [Copy(env, self.spec, repeat, limit) for env in self.made[which]]
-        return Copies(copies, self.spec, slots, self._first_index, show_life)
+            return VectorCopies(self._first, spec, slots, repeat, limit, masks)
+        if spec.is_scene:
+            scenes = [Scene(env, repeat, limit) for env in self.made[which]]
+            return Scenes(scenes, spec, slots, self._first_index, show_life, masks)
+        kind = GoalCopy if spec.has_goals else Copy
+        copies = [kind(env, spec, repeat, limit) for env in self.made[which]]
+        return Copies(copies, spec, slots, self._first_index, show_life, masks)
 
     def native(self, count: int, slots: Slots | None = None) -> VectorCopies | None:
         """A new vector env of the id's own, if it has one that gives the same task."""
         repeat, limit = self._repeat_and_limit()
         env = self._native(count, limit) if count > 1 else None
-        return None if env is None else VectorCopies(env, self.spec, slots, repeat, None)
+        if env is None:
+            return None
+        return VectorCopies(env, self.spec, slots, repeat, None, self._mask_reader())
 
     @property
     def episode_limit(self) -> float | None:
@@ -143,6 +156,10 @@ class Launcher:
     def close(self) -> None:
         self._close_envs()
         self._restore_globals()
+
+    def _mask_reader(self) -> MaskReader | None:
+        is_wanted = self._preprocessing.action_masks and self.spec.branches
+        return MaskReader(self.spec) if is_wanted else None
 
     def _repeat_and_limit(self) -> tuple[int, int | None]:
         repeat = 1 if self.is_atari else self._preprocessing.action_repeat
@@ -177,7 +194,13 @@ class Launcher:
         if hasattr(env, "step_wait") and not prefix:
             raise UsageError("The env is a Stable-Baselines3 VecEnv. Give the single env instead.")
         steps = self._preprocessing
-        spec = read_spec(getattr(env, spaces[0]), getattr(env, spaces[1]), steps.image_size)
+        if is_scene(env):
+            spec = scene_spec(env, steps.image_size, steps.max_agents)
+        else:
+            spec = read_spec(getattr(env, spaces[0]), getattr(env, spaces[1]), steps.image_size)
+            single = env.envs[0] if _is_a_plain_loop(env) else env
+            can_relabel = steps.hindsight and not is_vector(single) and has_goals(single, spec)
+            spec = replace(spec, has_goals=can_relabel)
         if self.is_atari:
             screen = (*env.unwrapped.observation_space.shape[:2], 3)
             spec = replace(spec, observations=(replace(spec.observations[0], screen=screen),))
@@ -191,6 +214,8 @@ class Launcher:
     def _native(self, count: int, limit: int | None) -> Any:
         source, steps = self._source, self._preprocessing
         if source.registration is None or is_vector(self._first):
+            return None
+        if self.spec.has_goals or method_of(self._first, METHOD):  # Its copies could not be asked.
             return None
         if not source.is_atari:
             return native_vector(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .conventions import Copy, parameters_of
+from .masks import KEY
 from .observations import ObservationWriter
 from .registry import creator_of
 from .slots import Observations
@@ -53,8 +54,8 @@ def _plays_alike(single: Copy, vector: Any, spec: Spec) -> bool:
         write_theirs(batch)
         return all(np.allclose(a, b, atol=1e-5) for a, b in zip(ours.arrays, theirs.arrays))
 
-    if not alike(single.reset(0), vector.reset(seed=0)[0]):
-        return False
+    if not alike(single.reset(0), vector.reset(seed=0)[0]) or KEY in (single.first_info or ()):
+        return False  # Random actions would not do for an env with masks.
     vector.action_space.seed(0)
     for _ in range(_TRIAL_STEPS):
         actions = vector.action_space.sample()

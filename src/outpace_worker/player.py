@@ -12,6 +12,7 @@ from . import wire
 from .actions import random_rows
 from .copies import Copies
 from .errors import EnvError
+from .masks import permitted
 from .slots import ENDED
 from .vector import VectorCopies
 
@@ -123,8 +124,12 @@ class Player:
         self._seconds += seconds
         self._cpu_seconds += cpu
         self._timed_steps += count
-        is_single = isinstance(envs, Copies) and self._streams == 1
-        if is_single and len(self._each) >= _QUICK_GROUP:
+        if (
+            type(envs) is Copies
+            and self._streams == 1
+            and not envs.has_masks
+            and len(self._each) >= _QUICK_GROUP
+        ):
             is_quick = self._seconds < _QUICK_STEP * self._timed_steps
             self._ids = np.zeros(_QUICK_GROUP if is_quick else 1, np.int64)
         if now - self._shown_at > _SILENT_SECONDS:
@@ -135,10 +140,10 @@ class Player:
     def _step(self) -> None:
         envs, count = self._envs, len(self._ids)
         first = self._calls % _ACTIONS * count
-        envs.step(self._ids, self._rows[first : first + count])
+        envs.step(self._ids, permitted(envs, self._ids, self._rows[first : first + count]))
         self._calls += 1
         self._steps += count // self._streams
         if isinstance(envs, Copies):
-            self._endings = envs.endings
+            self._endings = envs.endings * envs.spec.agents
         else:
             self._endings += int(np.count_nonzero(envs.slots.status & ENDED))

@@ -10,11 +10,17 @@ from . import wire
 from .actions import random_rows
 from .copies import Copies
 from .launch import Launcher
-from .slots import ENDED
+from .masks import permitted
+from .slots import ENDED, READY
 
 REPEATS, REPEATS_WITH_HELP, NEVER_REPEATS = "repeats", "repeats with help", "never repeats"
-ONLY = np.zeros(1, np.int64)
 _MOST_PIXELS = 4096
+
+
+def step_all(envs: Any, row: np.ndarray[Any, Any]) -> None:
+    """One copy, with the same action for each of its agents."""
+    ids = np.arange(len(envs.slots.status), dtype=np.int64)
+    envs.step(ids, permitted(envs, ids, np.tile(row, (len(ids), 1))))
 
 
 class Replay:
@@ -31,21 +37,23 @@ class Replay:
         """A row of what was observed and paid, for the reset and for each step."""
         self._show_life(wire.FIRST_RESET)
         self.envs.begin(0, seed=1)
-        self.envs.slots.reward[0] = 0.0
+        self.envs.slots.reward[:] = 0.0
         seen = [self._state()]
         for step, row in enumerate(self._rows):
-            if self.envs.slots.status[0] & ENDED:
+            if not (self.envs.slots.status & READY).any():
                 break
             before_step(step)
-            self.envs.step(ONLY, row[None])
+            step_all(self.envs, row)
             seen.append(self._state())
         return np.array(seen)
 
     def _state(self) -> np.ndarray[Any, Any]:
         slots = self.envs.slots
-        observed = slots.final if slots.status[0] & ENDED else slots.current
-        parts = [array.ravel()[:: 1 + array.size // _MOST_PIXELS] for array in observed.arrays]
-        return np.concatenate([*parts, slots.reward])
+        has_ended, has_reported, parts = slots.status & ENDED != 0, slots.status != 0, []
+        for current, final in zip(slots.current.arrays, slots.final.arrays):
+            rows = np.where(has_ended, final.T, current.T) * has_reported
+            parts.append(rows.ravel()[:: 1 + rows.size // _MOST_PIXELS])
+        return np.concatenate([*parts, slots.reward * has_reported])
 
 
 def same(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from . import wire
 from .actions import random_rows
 from .launch import Launcher
-from .repeats import ONLY, Replay, same
+from .repeats import Replay, same, step_all
 from .seeds import save_globals
 
 _OTHERS_STEPS = 3  # Between two of the first copy's.
@@ -36,7 +36,7 @@ def are_apart(launcher: Launcher, steps: int, show_life: Callable[[bytes], None]
         if step == 0:
             second.reset(seed=2)
         for row in others_rows[step::steps]:
-            second.step(ONLY, row[None])
+            step_all(second, row)
         restore()
 
     # Twice, since an env that ignores its seed can repeat, or stray, by chance.

@@ -20,20 +20,21 @@ STATUS_BITS = 8
 
 
 class Observations:
-    """Rows of raw observations, laid out as the Spec says."""
+    """Rows of raw observations, laid out as the Spec says, with the choices that each forbids."""
 
     def __init__(self, spec: Spec, rows: int, allocate: Allocate = np.zeros) -> None:
         # Float64, so that a value far from zero keeps its detail until it is normalised.
         self.vector = allocate((rows, spec.vector_size), np.float64)
+        self.forbidden = allocate((rows, sum(spec.branches)), np.bool_)
         self.images = [allocate((rows, *f.stored_shape), f.stored_dtype) for f in spec.images]
 
     @property
     def arrays(self) -> list[np.ndarray[Any, Any]]:
-        return [self.vector, *self.images]
+        return [self.vector, self.forbidden, *self.images]
 
     def part(self, rows: slice) -> Observations:
         part = copy.copy(self)
-        part.vector, *part.images = (array[rows] for array in self.arrays)
+        part.vector, part.forbidden, *part.images = (array[rows] for array in self.arrays)
         return part
 
 
@@ -45,7 +46,7 @@ class Slots:
         self.final = Observations(spec, streams, allocate)
         self.reward = allocate((streams,), np.float64)
         self.status = np.zeros(streams, np.uint8)
-        self.final_info: list[dict[str, float]] = [{} for _ in range(streams)]
+        self.final_info: list[dict[str, Any]] = [{} for _ in range(streams)]
 
     def part(self, streams: range) -> Slots:
         part, rows = copy.copy(self), slice(streams.start, streams.stop)

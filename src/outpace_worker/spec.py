@@ -71,6 +71,9 @@ class Spec:
     action_repeat: int = 1
     frame_stack: int = 1
     action_delay: int = 0
+    is_scene: bool = False  # Whether a copy holds agents that come and go.
+    agents: int = 1  # Streams in each copy: the most agents that its scene holds at once.
+    has_goals: bool = False  # Whether episodes come with other goals, chosen in hindsight.
 
     @property
     def sensed_vectors(self) -> list[Field]:
@@ -118,7 +121,7 @@ class Spec:
         return None
 
     def require_alike(self, other: Spec, copy: int) -> None:
-        if self.mismatch(other) or other.actions != self.actions:
+        if self.mismatch(other) or (other.actions, other.agents) != (self.actions, self.agents):
             observed = ", ".join(_outline(field, "observation") for field in other.observations)
             raise UsageError(
                 f"Env copy {copy} has other spaces than copy 0: it has {observed}, and actions "

@@ -7,7 +7,7 @@ import pickle
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from .host import answer_calls, numbered_from
 from .launch import Launcher
 from .link import Link
 from .memory import Handle, mapped
+from .scenes import Scenes
 from .seeds import copy_seed
-from .slots import ENDED, PARKED, STATUS_BITS, shared_layout
+from .slots import ENDED, PARKED, READY, STATUS_BITS, shared_layout
 
 _QUICK_STEP = 200e-6  # Quicker steps are reported together, since a message would cost as much.
 
@@ -39,11 +40,12 @@ class Order(NamedTuple):
 class Station:
     def __init__(self, link: Link, launcher: Launcher, streams: range, order: Order) -> None:
         spec = launcher.spec
-        slots, actions = mapped(order.memory, shared_layout(spec, order.all_streams))
+        slots, actions = mapped(order.memory, shared_layout(spec, order.all_streams * spec.agents))
         self._link = link
         self._first = streams.start
-        self._slots = slots.part(streams)
-        self._actions = actions[streams.start : streams.stop]
+        own = range(streams.start * spec.agents, streams.stop * spec.agents)
+        self._slots = slots.part(own)
+        self._actions = actions[own.start : own.stop]
         self._envs = launcher.start(
             len(streams), False, self._slots, show_life=lambda: link.send(wire.ALIVE)
         )
@@ -79,7 +81,7 @@ class Station:
             if not is_rehearsal:
                 self._report(reported.tolist())
             return
-        for stream in range(len(self._actions)):
+        for stream in range(len(self._copies.copies)):
             self._begin(stream, copy_seed(seed, self._first + stream), is_rehearsal)
 
     def _step(self, ids: np.ndarray[Any, Any]) -> None:
@@ -129,9 +131,43 @@ class Station:
         statuses, codes = self._slots.status.data, array("q")
         for stream in ids:
             status, number = statuses[stream], self._first + stream
-            if status & ENDED and self._slots.final_info[stream]:
-                self._link.send(
-                    wire.INFO, json.dumps([number, self._slots.final_info[stream]]).encode()
-                )
+            if status & ENDED:
+                self._send_info(stream, number)
             codes.append(number << STATUS_BITS | status)
         self._link.send(wire.REPORT, codes.tobytes())
+
+    def _send_info(self, stream: int, number: int) -> None:
+        if self._slots.final_info[stream]:
+            self._link.send(
+                wire.INFO, json.dumps([number, self._slots.final_info[stream]]).encode()
+            )
+
+
+class SceneStation(Station):
+    """Its messages number copies as any station's do, and one more says what their agents did."""
+
+    def __init__(self, link: Link, launcher: Launcher, streams: range, order: Order) -> None:
+        super().__init__(link, launcher, streams, order)
+        self._scenes = cast(Scenes, self._copies)
+        self._scenes.autoreset, self._ticks_ahead = True, False
+
+    def _step(self, ids: np.ndarray[Any, Any]) -> None:
+        for copy in ids.tolist():
+            streams = self._scenes.streams_of(copy)
+            ready = streams.start + np.flatnonzero(self._slots.status[streams] & READY)
+            self._envs.step(ready, self._actions[ready])
+            self._report([copy])
+
+    def _report(self, ids: list[int]) -> None:
+        (copy,) = ids
+        streams, number = self._scenes.streams_of(copy), self._first + copy
+        statuses = self._slots.status[streams]
+        for seat in np.flatnonzero(statuses & ENDED).tolist():
+            self._send_info(streams.start + seat, number * len(statuses) + seat)
+        self._link.send(wire.SEATS, number.to_bytes(8, "little") + statuses.tobytes())
+        status = PARKED if self._scenes.is_parked(copy) else READY
+        self._link.send(wire.REPORT, array("q", [number << STATUS_BITS | status]).tobytes())
+
+
+def station_for(link: Link, launcher: Launcher, streams: range, order: Order) -> Station:
+    return (SceneStation if launcher.spec.is_scene else Station)(link, launcher, streams, order)

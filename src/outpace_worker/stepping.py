@@ -20,14 +20,14 @@ from .host import Recipe
 from .launch import Launcher
 from .link import Hangup, Link
 from .spec import Spec
-from .station import Order, Station
+from .station import Order, station_for
 from .waiting import AwakeClock
 
 
 def serve(link: Link, recipe: Recipe, launcher: Launcher, order: Order) -> None:
     if order.threaded and len(order.streams) > 1:
         _serve_on_threads(link, recipe, launcher, order)
-    station = Station(link, launcher, order.streams, order)
+    station = station_for(link, launcher, order.streams, order)
     link.waiter.may_spin = order.may_spin
     link.send(wire.ALIVE, wire.FIRST_RESET)
     while True:
@@ -63,7 +63,7 @@ class _Lane:
 
     def run(self, launcher: Launcher) -> None:
         streams = range(self.stream, self.stream + 1)
-        station = Station(self._link, launcher, streams, self._order)
+        station = station_for(self._link, launcher, streams, self._order)
         self.is_made.set()
         for kind, payload in iter(self.work.get, None):
             if kind == wire.ALIVE:

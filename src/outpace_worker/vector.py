@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from .actions import batch_decoder
-from .conventions import info_numbers
+from .conventions import info_numbers, method_of
 from .errors import EnvError, UsageError, blame
+from .masks import KEY, METHOD, MaskReader
 from .observations import ObservationWriter
 from .seeds import copy_seed, seed_globals
 from .slots import READY, TERMINATED, TRUNCATED, Slots
@@ -34,7 +36,13 @@ class VectorCopies:
     """
 
     def __init__(
-        self, env: Any, spec: Spec, slots: Slots | None, repeat: int, tick_limit: int | None
+        self,
+        env: Any,
+        spec: Spec,
+        slots: Slots | None,
+        repeat: int,
+        tick_limit: int | None,
+        masks: MaskReader | None,
     ) -> None:
         count = env.num_envs
         self.spec = spec
@@ -54,6 +62,7 @@ class VectorCopies:
         writer = ObservationWriter(spec)
         self._write = writer.to_all_rows(self.slots.current)
         self._write_final = [writer.to_row(self.slots.final, i) for i in range(count)]
+        self._masks, self._mask_method = masks, _mask_method(env) if masks else None
         self._everyone = np.arange(count, dtype=np.int64)
         self._actions = np.zeros((count, spec.action_size))
         self._ticks = np.zeros(count, np.int64)  # Into the episode; -1 before a next-step reset.
@@ -109,6 +118,7 @@ class VectorCopies:
         cut = ~ended & (self._ticks >= self._tick_limit) if self._tick_limit else None
         if cut is not None:
             ended, truncated = ended | cut, np.logical_or(truncated, cut)
+        self._read_masks(observations, info, ended)
         if ended.any():
             self._end_episodes(ended, cut, terminated, truncated, info)
         if self._repeat == 1:
@@ -129,10 +139,14 @@ class VectorCopies:
                         "it resets in the same step but its info has no 'final_obs'. "
                         "Add it, or correct metadata['autoreset_mode']."
                     )
-                self._write_final[stream](final_info.pop("final_obs"))
+                observation = final_info.pop("final_obs")
+                self._write_final[stream](observation)
                 if not terminated[stream]:
                     self._warn_if_overwritten(stream)
                 final_info = final_info.get("final_info", final_info)
+                if self._masks:
+                    mask = self._masks.find(observation, final_info)
+                    self._masks.write(slots.final, stream, mask, is_final=True)
             else:
                 for final, current in zip(slots.final.arrays, slots.current.arrays):
                     final[stream] = current[stream]
@@ -151,6 +165,19 @@ class VectorCopies:
             for array, rows in zip(slots.current.arrays, kept):
                 array[~to_reset] = rows
 
+    def _read_masks(self, observations: Any, info: Any, may_be_final: Any) -> None:
+        masks, method = self._masks, self._mask_method
+        if not (
+            masks and (method or masks.is_in_use or (isinstance(info, Mapping) and KEY in info))
+        ):
+            return
+        asked = method() if method else None
+        for stream in self._everyone.tolist():
+            observed = _info_of(observations, stream) if isinstance(observations, Mapping) else None
+            mask = masks.find(observed, _info_of(info, stream))
+            mask = asked[stream] if mask is None and asked is not None else mask
+            masks.write(self.slots.current, stream, mask, may_be_final[stream])
+
     def _warn_if_overwritten(self, stream: int) -> None:
         """Gymnasium keeps a final observation by reference, and then resets the env."""
         pairs = zip(self.slots.final.arrays, self.slots.current.arrays)
@@ -165,11 +192,26 @@ class VectorCopies:
     def _reset(self, **keywords: Any) -> None:
         began = perf_counter()
         try:
-            self._write(self.env.reset(**keywords)[0])
+            observations, info = self.env.reset(**keywords)
+            self._write(observations)
+            is_reset = keywords.get("options", {}).get("reset_mask", self._everyone >= 0)
+            self._read_masks(observations, info, may_be_final=~is_reset)
         except Exception as error:
             blamed = blame(error, "reset()", None)
             raise blamed from blamed.__cause__
         self.reset_seconds += perf_counter() - began
+
+
+def _mask_method(env: Any) -> Any:
+    """The vector env's own, or one that asks each of its copies if they have one."""
+    base = getattr(env, "unwrapped", env)
+    if method_of(env, METHOD) is None and _is_stock(env):
+        try:
+            has_one = all(base.call("has_wrapper_attr", METHOD))
+        except AttributeError:
+            has_one = False
+        return partial(base.call, METHOD) if has_one else None
+    return method_of(env, METHOD)
 
 
 def _autoreset_mode(env: Any) -> str:

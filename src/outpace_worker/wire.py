@@ -18,7 +18,7 @@ Message = Tuple[int, bytes]
 # To a worker.
 SETUP, OPEN, PROBE, START, RESET, STEP, CALL, RETIRE, WEIGHTS = range(9)
 # From a worker.
-ALIVE, FACTS, ANSWER, REPORT, INFO, REPLY, LOG, FAULT = range(9, 17)
+ALIVE, FACTS, ANSWER, REPORT, INFO, SEATS, REPLY, LOG, FAULT = range(9, 18)
 # What an ALIVE message says the worker has got to. Each stage has a time limit of its own.
 MAKING, FIRST_RESET, RUNNING = b"m", b"f", b"r"
 FIRST_RESET_TIMEOUTS = 5  # A first reset may load a world, so it gets this many step timeouts.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import pickle
 from collections import deque
+from dataclasses import replace
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class Piece(NamedTuple):
     columns: list[Array]
     carried: Array  # For each stream, the row that was the last of the piece before,
     heads: Array  # and the row that will begin the next.
+    hindsight: dict[int, dict[str, Any]]
     steps: int
     episodes: list[Episode]
     seconds: dict[str, float]
@@ -67,6 +69,7 @@ def serve(link: Link, recipe: Recipe, launcher: Launcher, order: Order) -> None:
 class _Actor:
     def __init__(self, link: Link, launcher: Launcher, order: Order) -> None:
         count, network = len(order.streams), order.network
+        streams = count * network.spec.agents
         self._link, self._order = link, order
         self._is_fresh = True  # Its next piece continues nothing that the trainer has.
         self._envs = launcher.start(count, False, show_life=lambda: link.send(wire.ALIVE))
@@ -75,11 +78,11 @@ class _Actor:
         if self._copies:
             self._copies.retire_after(order.recycle_episodes)
         if isinstance(network.encoder, str):
-            network = Network(network.spec, network.hidden, names.load(network.encoder, "encoder"))
-        self._policy = backends.make_policy(network, order.backend, "cpu", count, seed=0)
+            network = replace(network, encoder=names.load(network.encoder, "encoder"))
+        self._policy = backends.make_policy(network, order.backend, "cpu", streams, seed=0)
         backends.warm_up_policy(self._policy, order.snapshot)
         most = order.largest_piece
-        capacity = rows_needed(most, count, network.spec.frame_stack, endings=most)
+        capacity = rows_needed(most, streams, network.spec.frame_stack, endings=most)
         self._collector = Collector(_ReportingPool(self._envs, link), self._policy, capacity)
 
     def handle(self, kind: int, payload: bytes) -> None:
@@ -121,7 +124,7 @@ class _Actor:
         carried = np.full_like(collector.carried, NO_ROW) if self._is_fresh else collector.carried
         self._is_fresh = False
         piece = Piece(
-            collector.rollout.used(), carried, collector.heads, steps,
+            collector.rollout.used(), carried, collector.heads, collector.rollout.hindsight, steps,
             collector.take_episodes(), collector.take_seconds(), is_spent=collector.halt,
         )  # fmt: skip
         self._link.tell(wire.REPORT, piece)
@@ -133,7 +136,7 @@ class _ReportingPool(InlinePool):
     def __init__(self, envs: Envs, link: Link) -> None:
         super().__init__(envs)
         self._link = link
-        self._is_divisible = isinstance(undelayed(envs), Copies)
+        self._is_divisible = isinstance(undelayed(envs), Copies) and not envs.spec.is_scene
         self._is_slow = True
         self._shown_at = 0.0
 

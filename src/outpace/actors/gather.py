@@ -27,7 +27,7 @@ _ORDERS_AHEAD = 2  # So that an actor never waits for its next order.
 @dataclass
 class _Account:
     ordered: deque[int] = field(default_factory=deque)
-    version: int | None = None  # Of the weights that it has.
+    weights: bytes | None = None  # Those that it has.
 
 
 class Gatherer:
@@ -42,13 +42,15 @@ class Gatherer:
         self._lock_step = order.lock_step
         self._overlap = overlap
         self._most_steps = most_steps
-        self._rollouts = deque(Rollout(crew.spec, capacity) for _ in range(1 + overlap))
-        self._tails = np.full(crew.workers[-1].streams.stop, NO_ROW)
+        self._rollouts = deque(
+            Rollout(crew.spec, capacity, order.network.memory) for _ in range(1 + overlap)
+        )
+        self._agents = crew.spec.agents
+        self._tails = np.full(crew.workers[-1].streams.stop * self._agents, NO_ROW)
         self._accounts = {worker: _Account() for worker in crew.workers}
         self._arrived: deque[tuple[Worker, Piece]] = deque()
-        self._promised = 0  # Steps taken, arrived or ordered.
         self._episodes: list[Episode] = []
-        self._version, self._weights = 0, b""
+        self._weights = b""
         self._waited = 0.0
         self._actors_seconds = dict.fromkeys(PHASES, 0.0)
 
@@ -63,12 +65,15 @@ class Gatherer:
         return self._crew.restarts
 
     def reset(self, seed: int) -> None:
+        while self._is_owed():
+            self._crew.poll(math.inf)
+        self._arrived.clear()
         self._crew.reset(seed)
         while not any(worker.is_up for worker in self._crew.workers):
             self._crew.poll(math.inf)
 
     def load(self, snapshot: Snapshot) -> None:
-        self._version, self._weights = snapshot.version, pickle.dumps(snapshot)
+        self._weights = pickle.dumps(snapshot.for_acting())
         for worker in self._crew.workers:
             if worker.is_up:
                 self._update(worker)
@@ -78,7 +83,7 @@ class Gatherer:
     ) -> Rollout:
         self._rollouts.rotate()
         rollout, goal = self._rollouts[0], self.steps + steps
-        rollout.size, self._tails[:] = 0, NO_ROW
+        rollout.size, rollout.hindsight, self._tails[:] = 0, {}, NO_ROW
         while self.steps < goal and not self.halt and (began := perf_counter()) < deadline:
             self._give_orders(steps, goal)
             if not self._arrived or (self._lock_step and self._is_owed()):
@@ -103,20 +108,26 @@ class Gatherer:
         scale, self._waited = self._waited / (sum(theirs.values()) or math.inf), 0.0
         return {phase: seconds * scale for phase, seconds in theirs.items()}
 
+    @property
+    def _promised(self) -> int:
+        """Steps taken, arrived or ordered."""
+        ordered = sum(sum(account.ordered) for account in self._accounts.values())
+        return self.steps + sum(piece.steps for _, piece in self._arrived) + ordered
+
     def _give_orders(self, steps: int, goal: int) -> None:
         workers = self._crew.workers
         if self._lock_step:  # One piece from each, and only when all of the last round are in.
             if not (self._arrived or self._is_owed()) and all(w.is_up for w in workers):
                 rounds = math.ceil((goal - self.steps) / len(self._tails))
                 for worker in workers:
-                    self._order(worker, rounds * len(worker.streams))
+                    self._order(worker, rounds * len(worker.streams) * self._agents)
             return
-        horizon = self._most_steps if self._overlap else goal
+        horizon = max(goal, self._most_steps) if self._overlap else goal
         rounds = math.ceil(steps / (len(self._tails) * _PIECES_EACH))
         for place in range(_ORDERS_AHEAD):
             for worker in workers:
-                if worker.owed == place and self._promised < horizon and worker.is_up:
-                    copies = len(worker.streams)
+                if worker.owed == place and worker.is_up and self._promised < horizon:
+                    copies = len(worker.streams) * self._agents
                     # Small at first, so that an env which soon crashes still gets steps through.
                     size = min(rounds * copies, max(copies, worker.steps // copies * copies))
                     self._order(worker, int(min(size, horizon - self._promised)))
@@ -125,12 +136,11 @@ class Gatherer:
         self._update(worker)
         self._crew.send(worker, wire.STEP, b"%d" % steps)
         self._accounts[worker].ordered.append(steps)
-        self._promised += steps
         worker.owed += 1
 
     def _update(self, worker: Worker) -> None:
-        if self._accounts[worker].version != self._version:
-            self._accounts[worker].version = self._version
+        if self._accounts[worker].weights is not self._weights:
+            self._accounts[worker].weights = self._weights
             self._crew.send(worker, wire.WEIGHTS, self._weights)
 
     def _is_owed(self) -> bool:
@@ -139,11 +149,10 @@ class Gatherer:
     def _hear(self, worker: Worker, kind: int, payload: bytes) -> None:
         account = self._accounts[worker]
         if kind == GONE:
-            self._promised -= sum(account.ordered)
             self._accounts[worker] = _Account()
         elif kind == wire.REPORT:
             piece = pickle.loads(payload)
-            self._promised += piece.steps - account.ordered.popleft()
+            account.ordered.popleft()
             worker.owed -= 1
             worker.steps += piece.steps
             self._arrived.append((worker, piece))
@@ -158,9 +167,11 @@ class Gatherer:
         if rollout.size + len(piece.columns[0]) > len(rollout.table):
             return False
         self._arrived.popleft()
-        first, tails = worker.streams.start, self._tails[worker.streams.start : worker.streams.stop]
+        first = worker.streams.start * self._agents
+        tails = self._tails[first : first + len(piece.heads)]
         places = rollout.extend(piece.columns, first, piece.carried, tails)
         tails[:] = np.append(places, NO_ROW)[piece.heads]  # NO_ROW picks the last.
+        rollout.hindsight |= {int(places[row]): goals for row, goals in piece.hindsight.items()}
         self.steps += piece.steps
         self._episodes += [e._replace(stream=e.stream + first) for e in piece.episodes]
         for phase, seconds in piece.seconds.items():

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from outpace.config.schema import Config
+from outpace.config.algorithms import OFF_POLICY, require_served
+from outpace.config.schema import Config, refuse_what_would_be_ignored
 from outpace_worker import atari
 from outpace_worker.errors import UsageError
 from outpace_worker.launch import Preprocessing
@@ -16,20 +18,34 @@ from outpace_worker.spec import Spec
 ENVS = 8
 _STEPS = 1_000_000
 _FIRST_ROLLOUT = 256
-LEAST_STEPS_EACH = 16  # For each env in a rollout; with fewer, advantages are mostly bootstrap.
+# For each stream in a rollout. With fewer, advantages would be mostly bootstrap; a replay joins
+# rollouts up again, so there it only spreads the cost of an update's bookkeeping.
+LEAST_STEPS_EACH = {"ppo": 16, "impala": 16, "sac": 2, "rainbow": 2}
+# Gradient steps for each step, least and most, by algorithm and by whether there are images.
+_UPDATE_RATIOS = {
+    ("sac", False): (1 / 4, 4.0),
+    ("sac", True): (1 / 8, 1.0),
+    ("rainbow", False): (1 / 8, 2.0),
+    ("rainbow", True): (1 / 8, 1.0),
+}
 
 
 def before_launch(given: dict[str, Any]) -> dict[str, Any]:
     """The settings, with all that is needed to start the first env."""
-    settings = {"seed": secrets.randbelow(2**31), "env_args": {}} | given
+    settings = {"seed": secrets.randbelow(2**31), "env_args": {}, "algo": "ppo"} | given
+    refuse_what_would_be_ignored(settings)
+    if settings["algo"] == "sac":
+        settings.setdefault("hindsight", True)
     if all(settings.get(limit) is None for limit in ("steps", "time", "until_return")):
         settings["steps"] = _STEPS
     return settings
 
 
 def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
-    settings = _for_spaces(spec) | asdict(Preprocessing()) | (atari.DEFAULTS if is_atari else {})
-    settings |= given
+    algo = given.get("algo", "ppo")
+    require_served(algo, spec)
+    settings = _for_spaces(algo, spec, given.get("recurrent", False)) | asdict(Preprocessing())
+    settings |= (atari.DEFAULTS if is_atari else {}) | given
     most = given.get("max_copies")
     if fixed_envs is not None:
         if given.get("envs", fixed_envs) != fixed_envs:
@@ -40,14 +56,21 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
         settings["envs"] = fixed_envs
     elif "envs" not in given:
         workers = given.get("workers") or 1
-        envs = math.ceil(ENVS / workers) * workers  # As many in each.
-        settings["envs"] = min(envs, max(settings["rollout_steps"], workers), most or envs)
+        envs = math.ceil(ENVS / spec.agents / workers) * workers  # As many in each.
+        settings["envs"] = min(
+            envs, max(settings["rollout_steps"], workers), for_training(given) or envs
+        )
     if most and settings["envs"] > most:
         raise UsageError(f"{settings['envs']} envs is more than max_copies={most}. Change one.")
+    least = LEAST_STEPS_EACH[algo] * settings["envs"] * spec.agents
+    if algo != "ppo":
+        steps = given.get("rollout_steps") or max(settings["rollout_steps"], least)
+        whole = {"minibatch": steps} if algo == "impala" else {}
+        return Config(**settings | whole | {"rollout_steps": steps, "first_rollout_steps": steps})
     if "rollout_steps" in given:
         settings.setdefault("first_rollout_steps", given["rollout_steps"])
     else:
-        least = max(LEAST_STEPS_EACH * settings["envs"], given.get("minibatch", 0))
+        least = max(least, given.get("minibatch", 0))
         first = settings.setdefault("first_rollout_steps", max(_FIRST_ROLLOUT, least))
         settings["rollout_steps"] = max(settings["rollout_steps"], first)
     if "minibatch" not in given:
@@ -60,11 +83,42 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
     return Config(**settings)
 
 
-def _for_spaces(spec: Spec) -> dict[str, Any]:
+def for_training(given: Mapping[str, Any]) -> int | None:
+    """Of `max_copies`, all but one for evaluation, if that leaves any."""
+    most: int | None = given.get("max_copies")
+    return most - 1 if most and most > 1 and given.get("eval_every") else most
+
+
+def update_ratios(config: Config, spec: Spec) -> tuple[float, float]:
+    """The least and the most gradient steps for each step."""
+    if config.algo not in OFF_POLICY:
+        return (config.epochs / config.minibatch,) * 2
+    if config.update_ratio:
+        return config.update_ratio, config.update_ratio
+    least, most = _UPDATE_RATIOS[config.algo, bool(spec.images)]
+    return least, least if config.deterministic else most
+
+
+def _for_spaces(algo: str, spec: Spec, recurrent: bool) -> dict[str, Any]:
+    if algo in OFF_POLICY:
+        settings: dict[str, Any] = {
+            "hidden": (256, 256),
+            "learning_rate": 1e-3,
+            "rollout_steps": 64,
+        }
+        settings |= {"minibatch": 256 if algo == "sac" else 128}
+        if spec.images:
+            settings |= {"hidden": (256,), "learning_rate": 2.5e-4, "minibatch": 64}
+        return settings
     # A Gaussian's entropy has no top, so a bonus for it would only push actions past their bounds.
-    settings: dict[str, Any] = {"entropy": 0.0 if spec.continuous_size else 0.01}
+    settings = {"entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
         settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
-        return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4}
-    settings |= {"hidden": (64, 64), "learning_rate": 1e-3}
-    return settings | {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
+        settings |= {"rollout_steps": 1024, "minibatch": 64, "epochs": 4, "memory_size": 128}
+    else:
+        settings |= {"hidden": (64, 64), "learning_rate": 1e-3}
+        settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 4 if recurrent else 8}
+    if algo == "impala":
+        settings |= {"rollout_steps": 128, "epochs": 1, "max_policy_lag": 32}
+        settings["learning_rate"] *= 2
+    return settings

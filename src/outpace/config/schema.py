@@ -7,6 +7,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from outpace.config import values
+from outpace.config.algorithms import NAMES, OFF_POLICY, ON_POLICY
 from outpace.config.values import Parse, count, flag, number, one_of
 from outpace_worker.errors import UsageError, suggest
 
@@ -22,13 +23,27 @@ _KNOWN_ELSEWHERE = {
     "steps": ("total_timesteps", "max_steps"),
     "gae_lambda": ("lambd", "lambda"),
     "clip": ("clip_range", "clip_coef", "epsilon"),
+    "replay_size": ("replay_capacity", "replay_buffer_size"),
+    "update_ratio": ("gradient_steps", "replay_ratio", "utd_ratio", "train_freq"),
+    "target_rate": ("tau",),
+    "recurrent": ("use_lstm", "use_recurrent", "lstm"),
+    "memory_steps": ("sequence_length", "max_seq_len"),
+    "eval_every": ("eval_freq", "evaluation_interval"),
     "action_repeat": ("frame_skip", "frameskip"),
 }
 
 
-def _setting(parse: Parse, meaning: str, default: Any = MISSING, *, auto: str = "") -> Any:
+def _setting(
+    parse: Parse,
+    meaning: str,
+    default: Any = MISSING,
+    *,
+    auto: str = "",
+    algos: tuple[str, ...] = tuple(NAMES),
+) -> Any:
     """`auto` describes a default that `defaults.py` works out."""
-    return field(default=default, metadata={"parse": parse, "meaning": meaning, "auto": auto})
+    metadata = {"parse": parse, "meaning": meaning, "auto": auto, "algos": algos}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +52,7 @@ class Config:
 
     env: Any = _setting(values.code, "A Gymnasium id, file.py:Name or module:Name.", None)
     env_args: dict[str, Any] = _setting(values.keywords, "Keywords for the env.", auto="none")
-    algo: str = _setting(one_of("ppo"), "The algorithm.", "ppo")
+    algo: str = _setting(one_of(*NAMES), "ppo, impala, sac or rainbow.", "ppo")
     steps: int | None = _setting(
         count(), "Stop after this many decisions; 1M if nothing else would stop the run.", None
     )
@@ -94,37 +109,106 @@ class Config:
     max_episode_steps: int | None = _setting(
         count(), "Cut episodes after this many decisions, in place of an id's own limit.", None
     )
+    action_masks: bool = _setting(flag, "Honour the env's action masks, if it has any.", True)
+    max_agents: int | None = _setting(
+        count(), "The most agents in a PettingZoo env at once.", None, auto="all it lists"
+    )
+    hindsight: bool = _setting(
+        flag, "Relabel goals, if the env has them and compute_reward().", True, algos=("sac",)
+    )
     reward_clip: float | None = _setting(
         number(0, above=True), "Clip rewards to this size for learning only.", None, auto="Atari 1"
     )
     normalize: bool = _setting(flag, "Standardise observations and returns.", True)
     hidden: tuple[int, ...] = _setting(
-        values.widths, "Widths of the actor's and of the critic's tanh layers.", auto="by spaces"
+        values.widths, "Widths of the actor's and of the critic's layers.", auto="by spaces"
     )
     encoder: Any = _setting(values.code, "Your own torch.nn.Module, as file.py:Name.", None)
+    recurrent: bool = _setting(flag, "Give the policy a memory: a GRU.", False, algos=ON_POLICY)
+    memory_size: int = _setting(
+        count(), "The GRU's width.", 64, auto="64; images 128", algos=ON_POLICY
+    )
+    memory_steps: int = _setting(
+        count(), "How far back a gradient reaches through the memory.", 32, algos=("ppo",)
+    )
 
     learning_rate: float = _setting(number(0), "Adam's rate at the start.", auto="by spaces")
     lr_schedule: str = _setting(
         one_of("linear", "constant"), "linear falls to zero over the steps, or the time.", "linear"
     )
     gamma: float = _setting(number(0, 1), "The discount.", 0.99)
-    gae_lambda: float = _setting(number(0, 1), "From trusting the critic (0) to rewards (1).", 0.95)
-    clip: float = _setting(number(0, above=True), "How far from 1 the ratio may move.", 0.2)
-    entropy: float = _setting(number(0), "The weight of the entropy bonus.", auto="by spaces")
-    value_weight: float = _setting(number(0), "The weight of the critic's loss.", 0.5)
+    gae_lambda: float = _setting(
+        number(0, 1), "From trusting the critic (0) to rewards (1).", 0.95, algos=ON_POLICY
+    )
+    clip: float = _setting(
+        number(0, above=True), "How far from 1 the ratio may move.", 0.2, algos=("ppo",)
+    )
+    entropy: float = _setting(
+        number(0), "The weight of the entropy bonus.", 0.0, auto="by spaces", algos=ON_POLICY
+    )
+    value_weight: float = _setting(
+        number(0), "The weight of the critic's loss.", 0.5, algos=ON_POLICY
+    )
     max_grad_norm: float = _setting(
-        number(0, above=True), "Clips the actor's and the critic's gradient, apart.", 0.5
+        number(0, above=True),
+        "Clips the actor's and the critic's gradient, apart.",
+        0.5,
+        algos=ON_POLICY,
     )
     rollout_steps: int = _setting(count(), "Steps for one update, in total.", auto="by spaces")
     first_rollout_steps: int = _setting(
-        count(), "Rollouts grow from this to rollout_steps, unless you set only that.", auto="256"
+        count(),
+        "Rollouts grow from this to rollout_steps, unless you set only that.",
+        auto="256",
+        algos=("ppo",),
     )
-    minibatch: int = _setting(count(), "The most steps in one gradient step.", auto="by spaces")
-    epochs: int = _setting(count(), "Passes over each rollout.", auto="by spaces")
+    minibatch: int = _setting(
+        count(),
+        "The most steps in one gradient step.",
+        auto="by spaces",
+        algos=("ppo", *OFF_POLICY),
+    )
+    epochs: int = _setting(
+        count(), "Passes over each rollout.", 1, auto="by spaces", algos=ON_POLICY
+    )
     max_policy_lag: int = _setting(
-        count(), "Leave out steps chosen by a policy more updates old than this.", 4
+        count(),
+        "Leave out steps chosen by a policy more updates old than this.",
+        4,
+        auto="4; IMPALA 32",
+        algos=ON_POLICY,
+    )
+    update_ratio: float | None = _setting(
+        number(0, above=True),
+        "Gradient steps for each step.",
+        None,
+        auto="fills the time",
+        algos=OFF_POLICY,
+    )
+    replay_size: int | None = _setting(
+        count(1000),
+        "Observations that the replay holds.",
+        None,
+        auto="1M, or what fits",
+        algos=OFF_POLICY,
+    )
+    learning_starts: int = _setting(
+        count(0), "Steps to collect before learning.", 1000, algos=OFF_POLICY
+    )
+    n_step: int = _setting(
+        count(), "Rewards in each target, before the critic takes over.", 3, algos=OFF_POLICY
+    )
+    target_rate: float = _setting(
+        number(0, 1, above=True),
+        "How far the target network moves in each gradient step.",
+        0.02,
+        algos=OFF_POLICY,
     )
 
+    eval_every: int | str | None = _setting(
+        values.steps_or_duration, "Evaluate this often (5m, 100k), and so pick the best.", None
+    )
+    eval_episodes: int = _setting(count(), "Episodes in each of those evaluations.", 10)
     callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
     checkpoint_every: int | str = _setting(
         values.steps_or_duration, "A time (60s) or a number of steps (100k).", "60s"
@@ -143,13 +227,28 @@ class Setting(NamedTuple):
 
 def settings(algo: str = "ppo") -> list[Setting]:
     """Every key that `--set` and a config file take, with its default and its meaning."""
-    parse({"algo": algo})
+    algo = parse({"algo": algo})["algo"]
     return [
         Setting(
             key, entry.metadata["auto"] or str(entry.default).lower(), entry.metadata["meaning"]
         )
         for key, entry in _FIELDS.items()
+        if applies(key, algo)
     ]
+
+
+def applies(key: str, algo: str) -> bool:
+    return algo in _FIELDS[key].metadata["algos"]
+
+
+def refuse_what_would_be_ignored(given: Mapping[str, Any]) -> None:
+    algo = given["algo"]
+    for key, value in given.items():
+        if not applies(key, algo) and value is not None and value is not False:
+            raise UsageError(
+                f"{NAMES[algo]} has no use for {key}. Leave it out, or use --algo "
+                f"{' or '.join(_FIELDS[key].metadata['algos'])}."
+            )
 
 
 def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
@@ -165,7 +264,7 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         elif key not in _FIELDS:
             raise UsageError(
                 f"There is no setting {written!r}{where}.{_nearest(key)} "
-                "`outpace settings` lists them all."
+                "`outpace settings --algo NAME` lists them all."
             )
         elif key in parsed:
             raise UsageError(f"{key} is set twice{where}. Keep one.")

@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from outpace.config import files
-from outpace.config.schema import FORMAT, Config, parse
+from outpace.config.schema import FORMAT, Config, applies, parse
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 
 CODE_KEYS = ("env", "encoder", "callback")
 UNNAMED = "<given from Python>"
+_SHAPING = (
+    *("algo", "hidden", "recurrent", "memory_size", "normalize"),
+    *("frame_stack", "image_size", "action_repeat", "action_delay"),
+)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -21,9 +25,8 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def text(config: Config) -> str:
-    data = (
-        {"format": FORMAT} | vars(config) | {key: name_of(vars(config)[key]) for key in CODE_KEYS}
-    )
+    data = {"format": FORMAT} | _used(config)
+    data |= {key: name_of(data[key]) for key in CODE_KEYS}
     data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
     data["env_args"] = _storable(config.env_args)
     return files.dump(data)
@@ -31,8 +34,8 @@ def text(config: Config) -> str:
 
 def shaping(config: Config) -> dict[str, Any]:
     """The settings that a policy's weights only make sense with."""
-    keys = ("hidden", "normalize", "frame_stack", "image_size", "action_repeat", "action_delay")
-    return {key: vars(config)[key] for key in keys} | {"encoder": name_of(config.encoder)}
+    kept = {key: value for key, value in _used(config).items() if key in _SHAPING}
+    return kept | {"encoder": name_of(config.encoder)}
 
 
 def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
@@ -41,6 +44,8 @@ def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
         # Not the folder: a cluster may give each attempt its own copy of the code.
         ours, theirs = (Path(name or "").name for name in (name_of(value), saved.get(key)))
         return ours == theirs or UNNAMED in (ours, theirs)
+    if not applies(key, saved["algo"]):
+        return not value
     return bool((_storable(value) if key == "env_args" else value) == saved.get(key))
 
 
@@ -72,6 +77,10 @@ def name_of(code: Any) -> str | None:
         return UNNAMED
     is_installed = Path(file).is_relative_to(sysconfig.get_path("purelib"))
     return f"{module.__name__ if is_installed or not names.is_file(file) else file}:{attribute}"
+
+
+def _used(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in vars(config).items() if applies(key, config.algo)}
 
 
 def _storable(args: dict[str, Any]) -> dict[str, Any]:

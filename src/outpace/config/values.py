@@ -27,7 +27,7 @@ class Wanted(Exception):
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Parse:
     wanted = "a number"
     if high < math.inf:
-        wanted += f" from {low:g} to {high:g}"
+        wanted += f" above {low:g}, up to {high:g}" if above else f" from {low:g} to {high:g}"
     elif low > -math.inf:
         wanted += f" above {low:g}" if above else f" of {low:g} or more"
 
@@ -107,7 +107,7 @@ def flag(value: Any) -> bool:
 def one_of(*choices: str) -> Parse:
     def parse(value: Any) -> str:
         if str(value).strip().lower() not in choices:
-            raise Wanted(" or ".join(choices))
+            raise Wanted(f"{', '.join(choices[:-1])} or {choices[-1]}")
         return str(value).strip().lower()
 
     return parse

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from outpace.config import defaults
+from outpace.config.algorithms import NAMES, OFF_POLICY, off_policy_for
 from outpace.describe import engine, place
 from outpace.diagnosis.findings import Finding
 from outpace.diagnosis.symptoms import Symptoms
@@ -267,12 +269,16 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     prediction, config, machine = best.prediction, best.config, case.machine
     times = f"Learning takes {duration(prediction.updating)} for each step, and collecting it "
     times += f"{duration(prediction.collecting)}."
-    if prediction.limit == "learning" and config.epochs > 2:
+    ratio = defaults.update_ratios(config, case.job.network.spec)[0]
+    if prediction.limit == "learning" and (config.epochs > 2 or config.algo in OFF_POLICY):
+        key, half = (
+            ("epochs", config.epochs // 2) if config.epochs > 2 else ("update_ratio", ratio / 2)
+        )
         yield Finding(
             "Learning is the limit",
             f"{times} The gain is in steps/s: each would teach less.",
-            f"Try --set epochs={config.epochs // 2}, and compare the return after the same time.",
-            gain(case.given(epochs=config.epochs // 2)),
+            f"Try --set {key}={half:g}, and compare the return after the same time.",
+            gain(case.given(**{key: half})),
         )
     if prediction.limit == "learning" and best.plan.backend == "torch" and len(machine.devices) < 2:
         cpu = machine.devices[0]
@@ -285,11 +291,12 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             gain(replace(case.given(device="auto"), machine=replace(machine, devices=(cpu, gpu)))),
         )
     spare = prediction.collecting / prediction.updating
-    if prediction.rate < _DEAR_RATE and spare > 2:
-        algorithm = "SAC" if case.job.network.spec.continuous_size else "DQN or Rainbow"
+    algo = None if config.algo in OFF_POLICY else off_policy_for(case.job.network.spec)
+    if algo and prediction.rate < _DEAR_RATE and spare > 2 and not config.recurrent:
         yield Finding(
             "Samples are dear, and an off-policy algorithm would reuse them",
-            f"{times} PPO then drops it. The gain is a rule of thumb, not a measurement.",
-            f"Try {algorithm}, with outpace.sb3_vector or outpace.vector for the envs.",
+            f"{times} {NAMES[config.algo]} then drops it. "
+            "The gain is a rule of thumb, not a measurement.",
+            f"Use --algo {algo}, which learns for as long as the env leaves it time.",
             min(_MOST_FROM_REPLAY, math.sqrt(spare)),
         )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Protocol
 
+import numpy as np
+
 from outpace.jit import Array
 from outpace.policies.contract import Snapshot
 from outpace.rollout import Rollout
+from outpace_worker.errors import OutpaceError
 
 
 class Learner(Protocol):
@@ -25,4 +28,11 @@ class Learner(Protocol):
     def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
         """Continue from a snapshot; with no state, with a fresh optimiser."""
 
-    def close(self) -> None: ...
+
+def require_finite(metrics: Array) -> Array:
+    if not np.isfinite(metrics).all():
+        raise OutpaceError(
+            "Learning diverged: a loss or a gradient is no longer finite. Lower learning_rate, "
+            "and keep normalize on if observations or rewards are large."
+        )
+    return metrics

@@ -28,6 +28,7 @@ from outpace.rollout import Rollout
 from outpace.words import counted
 from outpace.workers.crew import Crew
 from outpace_worker.errors import Fault, UsageError, printable
+from outpace_worker.source import is_instance
 
 _PLANNED_SETTINGS = ("envs", "overlap", "mixed_precision")  # Chosen afresh in every sitting.
 
@@ -44,6 +45,19 @@ class Arrangement:
     reasons: list[str] = field(default_factory=list)
     drift: Drift | None = None
     measured_since: float | None = None  # When the planner first stepped the env.
+    env: EnvFacts | None = None
+
+    @property
+    def allows_another_copy(self) -> bool:
+        """Beside the plan's. Where it might be a second client of one server, it does not."""
+        env, envs = self.env, self.plan.envs
+        limits = self.config.max_copies, env and env.most_copies
+        if is_instance(self.config.env) or any(most and envs >= most for most in limits):
+            return False
+        if env is None:
+            return envs > 1 or bool(self.job.given.get("max_copies"))
+        is_vouched_for = envs > 1 or self.config.max_copies or not env.may_be_one_server
+        return bool(is_vouched_for) and env.process_bytes < free_memory() / 2
 
     def record(self) -> dict[str, Any]:
         """For the summary, and for the next sitting."""
@@ -83,7 +97,9 @@ def arrange(given: Mapping[str, Any], encoder: Any, stack: ExitStack) -> Arrange
     if plan.device != "cpu":
         config = replace(config, mixed_precision=plan.mixed_precision)
     drift = Drift(chosen.prediction, when_wrong=cache.forget)
-    return Arrangement(copies, job, plan, config, chosen.prediction, lines, drift, planning.began)
+    return Arrangement(
+        copies, job, plan, config, chosen.prediction, lines, drift, planning.began, planning.env
+    )
 
 
 def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
@@ -91,7 +107,7 @@ def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
     host = copies.host
     job = Job(given, Network(host.spec, ()), copies.kinds, host.fixed_count, host.is_atari)
     config = job.config()
-    job = replace(job, network=Network(host.spec, config.hidden, encoder))
+    job = replace(job, network=Network.of(host.spec, vars(config), encoder))
     small = shrink.smaller_size(job)
     least = shrink.resized(job, small) if small else job
     capacity.rollout_capacity(config, least.network, job.kinds[0], False, free_memory())

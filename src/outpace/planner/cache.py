@@ -25,7 +25,8 @@ _KEPT_SECONDS = 7 * 24 * 3600
 _MEASURED_WITH = (
     *("env_args", "python", "action_repeat", "action_delay", "frame_stack", "image_size"),
     *("max_episode_steps", "hidden", "minibatch", "rollout_steps", "device", "act_device"),
-    *("backend", "mixed_precision", "native_vector", "max_copies"),
+    *("backend", "mixed_precision", "native_vector", "max_copies", "algo", "n_step"),
+    *("recurrent", "memory_size", "memory_steps", "action_masks", "max_agents", "hindsight"),
 )
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "DISPLAY")
 

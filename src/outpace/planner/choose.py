@@ -63,7 +63,9 @@ def choose(job: Job, env: EnvFacts, machine: Machine) -> Decision:
     best = ranked[0]
     changes = thrift.changes(job, best.plan, best.config, env, machine)
     config = job.config(envs=best.plan.envs, **changes)
-    chosen = replace(best, config=config, prediction=predict(best.plan, config, env, machine))
+    chosen = replace(
+        best, config=config, prediction=predict(best.plan, config, job.network.spec, env, machine)
+    )
     return Decision(chosen, ranked, changes, every[0].plan.envs > best.plan.envs)
 
 
@@ -78,16 +80,17 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
         threaded &= not base.deterministic
         threaded &= wants_threads(env) if base.env_threads is None else base.env_threads
         overlaps = [False, True] if base.plan == "auto" else [bool(workers)]
+        overlaps = [True] if job.network.is_off_policy else overlaps  # To fill idle time.
         if base.overlap is not None or base.deterministic:
             overlaps = [bool(base.overlap)]
         for overlap, (learning, acting) in product(overlaps, _placings(base, kind, machine)):
             plan = Plan(
                 kind, envs, workers, learning.name, learning.backend, overlap,
-                acting.name, acting.backend, machine.cores, machine.cores, threaded,
+                acting.name, acting.act_backend, machine.cores, machine.cores, threaded,
                 learning.cuda_graphs or acting.cuda_graphs, learning.mixed_precision,
             )  # fmt: skip
-            plan = _with_threads(plan, config, env, machine)
-            prediction = predict(plan, config, env, machine)
+            plan = _with_threads(job, plan, config, env, machine)
+            prediction = predict(plan, config, job.network.spec, env, machine)
             worth = _worth(job, plan, config, prediction.rate, env, machine.cores)
             yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), worth)
 
@@ -139,12 +142,13 @@ def _env_counts(job: Job, base: Config, env: EnvFacts, cores: int) -> list[int]:
     if job.fixed_count or "envs" in job.given:
         return [base.envs]
     least = base.workers or 1
-    most = min(base.max_copies or _MOST_COPIES, env.most_copies or _MOST_COPIES)
+    most = min(defaults.for_training(job.given) or _MOST_COPIES, env.most_copies or _MOST_COPIES)
     if env.may_be_one_server:
         return [least]
     if base.deterministic:
         return [max(least, min(base.envs, most))]
-    most = min(most, max(base.envs, base.rollout_steps // defaults.LEAST_STEPS_EACH))
+    steps_each = defaults.LEAST_STEPS_EACH[base.algo] * job.network.spec.agents
+    most = min(most, max(base.envs, base.rollout_steps // steps_each, cores * (base.algo != "ppo")))
     if env.waits or env.has_children:
         most = min(most, max(MOST_WAITING_COPIES, cores))
     workers = [base.workers] if base.workers else _worker_counts(cores)
@@ -166,7 +170,7 @@ def _placings(base: Config, kind: str, machine: Machine) -> Iterator[tuple[Devic
 
     learners = named(base.device)
     if base.deterministic:  # The last is the GPU, if it was worth measuring.
-        learners = learners[:1] if learners[0].backend == "compiled" else learners[-1:]
+        learners = learners[:1] if learners[0].act_backend == "compiled" else learners[-1:]
     for learning in learners:
         if kind == "actors":
             yield from (
@@ -178,7 +182,7 @@ def _placings(base: Config, kind: str, machine: Machine) -> Iterator[tuple[Devic
             yield from ((learning, acting) for acting in named(base.act_device))
 
 
-def _with_threads(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Plan:
+def _with_threads(job: Job, plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Plan:
     """Threads spin while they wait for each other, so they get only cores that are really free."""
     if config.deterministic:  # The number of threads changes how sums round.
         return plan
@@ -188,7 +192,7 @@ def _with_threads(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -
     plan = replace(plan, act_threads=cores if shares_well and not plan.overlap else 1)
     if not plan.overlap:
         return plan
-    busy = predict(plan, config, env, machine).busy_cores
+    busy = predict(plan, config, job.network.spec, env, machine).busy_cores
     left = round(cores - busy) if plan.backend == "compiled" else math.floor(cores - max(1, busy))
     return replace(plan, learn_threads=max(1, left))
 
@@ -204,9 +208,10 @@ def _bytes(job: Job, plan: Plan, config: Config, env: EnvFacts) -> float:
 def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cores: int) -> float:
     """Steps that teach as much as those of the plainest plan, for each second from now on."""
     # Few copies give correlated steps. Many give short pieces of episode, and larger rollouts.
-    many = plan.envs / defaults.ENVS
+    many = plan.envs * job.network.spec.agents / defaults.ENVS
     worth = min(1.0 if env.most_rate else many**0.03, many**-0.1, 1.15 * many**-0.3)
-    if plan.overlap:  # Steps that lag teach less, the more numbers their probability rests on.
+    if plan.overlap and not job.network.is_off_policy:
+        # Steps that lag teach less, the more numbers their probability rests on.
         worth *= 0.95 / (1 + min(1.0, job.network.spec.action_size / _MANY_ACTIONS))
     # A GPU must earn its place: others may want it.
     worth *= (1.0 if plan.device == "cpu" else 0.9) * (1.0 if plan.act_device == "cpu" else 0.97)

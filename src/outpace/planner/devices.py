@@ -14,10 +14,9 @@ from time import perf_counter
 from typing import Any, cast
 
 from outpace import backends
+from outpace.backends import Backend
 from outpace.config.schema import Config
-from outpace.jit import Array
-from outpace.learners.ppo import Backend, Batch
-from outpace.plan import Plan, backend_on, found_device, usual_device
+from outpace.plan import Plan, backend_on, found_device, learning_backend_on, usual_device
 from outpace.planner.facts import Acting, Device, Learning
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.rehearsal import collector_of_noise, stirred
@@ -65,15 +64,15 @@ def _may_have_a_gpu() -> bool:
 
 def _timed(name: str, config: Config, network: Network, cores: int) -> Device:
     kind = backend_on(name, config, network)
-    plan = Plan("inline", 1, 0, name, kind, False, name, kind, 1, 1)
+    learns_with = learning_backend_on(name, config, network)
+    plan = Plan("inline", 1, 0, name, learns_with, False, name, kind, 1, 1)
     batch = _BATCH if name == "cpu" else 4 * _BATCH
     plan = plan if name == "cpu" else with_fast_paths(plan, config, network)
     with (
         backends.tuned_libraries(plan, config.deterministic) as allowed,
         closing(backends.make_backend(config, network, plan, allowed)) as backend,
     ):
-        learner = backends.make_learner(config, network, backend)
-        snapshot = stirred(learner.snapshot())
+        snapshot = stirred(backend.weights(), network, config.normalize)
         policy = backends.make_policy(network, kind, name, batch, 0, plan.cuda_graphs)
         policy.load(snapshot)
         acting = alone = _acting(network, policy, batch)
@@ -83,13 +82,16 @@ def _timed(name: str, config: Config, network: Network, cores: int) -> Device:
         if name == "cpu" and allowed.total > 1:
             allowed.are_all_free = True
             learning = _learning(config, network, backend, snapshot, rollout)
-        handing_over = _typical(learner.state) + _typical(lambda: policy.load(learner.snapshot()))
+        handing_over = _typical(backend.optimizer_state) + _typical(
+            lambda: policy.load(replace(snapshot, weights=backend.weights()))
+        )
     if kind == "torch" and name == "cpu" and allowed.total > 1:
         with backends.tuned_libraries(replace(plan, act_threads=cores), config.deterministic):
             acting = _acting(network, policy, batch)
     return Device(
         name=name,
-        backend=kind,
+        backend=learns_with,
+        act_backend=kind,
         model=_model(name),
         acting=acting,
         acting_alone=alone,
@@ -123,6 +125,7 @@ def _rehearsed(
     learning_each = 3 * max(acting.each, 1e-7)  # A backward pass costs two forward ones.
     rows = int(min(_LONGEST_TIMING / learning_each, _most_rows(network)))
     whole = min(4, rows // config.minibatch, int(0.01 / learning_each / config.minibatch) + 1)
+    whole = min(whole, 1) if config.algo != "ppo" else whole
     rows = whole * config.minibatch or min(config.minibatch, max(batch, rows))
     rollout = collector_of_noise(network.spec, policy, batch, rows).collect(rows)
     rollout["successor"][rollout.steps()[rows:]] = -1
@@ -136,10 +139,10 @@ class _Stopwatch:
         self._backend = backend
         self.seconds: list[float] = []
 
-    def fit(self, batch: Batch, rate: float) -> Array:
+    def fit(self, *args: Any) -> Any:
         began = perf_counter()
-        fitted = self._backend.fit(batch, rate)
-        self.seconds.append(perf_counter() - began)
+        fitted = self._backend.fit(*args)
+        self.seconds[-1] += perf_counter() - began
         return fitted
 
     def __getattr__(self, name: str) -> Any:
@@ -149,14 +152,17 @@ class _Stopwatch:
 def _learning(
     config: Config, network: Network, backend: Backend, snapshot: Snapshot, rollout: Rollout
 ) -> Learning:
-    watch, rows = _Stopwatch(backend), len(rollout.steps())
+    watch, rows, whole = _Stopwatch(backend), len(rollout.steps()), config.minibatch
+
+    if network.is_off_policy:  # Its minibatch would be whole, however little it had to draw from.
+        config = replace(config, minibatch=rows)
 
     def update(epochs: int) -> float:
-        learner = backends.make_learner(
-            replace(config, epochs=epochs), network, cast(Backend, watch)
+        learner = backends.rehearsing_learner(
+            config, network, cast(Backend, watch), rollout, epochs
         )
         learner.restore(snapshot, None)
-        learner.observe(rollout)
+        watch.seconds.append(0.0)
         return _seconds(lambda: learner.step(0.0)) - watch.seconds[-1]
 
     update(1)  # Which compiles, allocates and records.
@@ -165,7 +171,9 @@ def _learning(
         epochs = min(config.epochs, 1 + int(4 * _SHORTEST_TIMING / watch.seconds[-1]))
         preparing = [update(epochs) for _ in range(3)]
     fitting = median(watch.seconds[-len(preparing) :])
-    return Learning(fitting / epochs * config.minibatch / rows, median(preparing) / rollout.size)
+    if network.is_off_policy:  # What is not fitting is drawing samples, for each gradient step.
+        return Learning((fitting + median(preparing)) / epochs * whole / rows, 0.0)
+    return Learning(fitting / epochs * whole / rows, median(preparing) / rollout.size)
 
 
 def _most_rows(network: Network) -> int:

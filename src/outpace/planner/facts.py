@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outpace.config import defaults
@@ -50,6 +50,11 @@ class EnvFacts:
     scaling: tuple[int, float] | None = None  # So many at once went so many times as fast as one.
     most_rate: float | None = None  # Set if that was far fewer times than the cores allow.
 
+    def for_ticks_of(self, agents: int) -> EnvFacts:
+        """As if one step were that of so many agents."""
+        keys = ("step", "step_cpu", "step_tail", "reset", "step_bytes")
+        return replace(self, **{key: agents * getattr(self, key) for key in keys})
+
     @property
     def may_be_one_server(self) -> bool:
         """A simulator that a copy started, and talks to through no port, is that copy's own."""
@@ -95,7 +100,8 @@ class Device:
     """This run's network on one device. On the CPU, `_alone` is with one thread, not all."""
 
     name: str
-    backend: str
+    backend: str  # For learning.
+    act_backend: str
     model: str = ""
     acting: Acting
     acting_alone: Acting

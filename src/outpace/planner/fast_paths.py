@@ -35,12 +35,17 @@ class _Update(NamedTuple):
 
 
 def with_fast_paths(plan: Plan, config: Config, network: Network) -> Plan:
-    """A user's encoder gets none: a graph would freeze whatever it decides in Python."""
+    """A user's encoder gets none: a graph would freeze whatever it decides in Python.
+
+    Nor does a memory, whose sequences change their shape from one minibatch to the next.
+    """
     plain = replace(plan, cuda_graphs=False, mixed_precision=False)
     on_cuda = [name for name in (plan.device, plan.act_device) if name.startswith("cuda")]
-    if not on_cuda or network.encoder is not None:
+    if not on_cuda or network.encoder is not None or network.memory:
         if config.mixed_precision:
-            log.warning("mixed_precision serves the built-in CNN on a CUDA device, so it is off.")
+            log.warning(
+                "mixed_precision serves the built-in CNN on CUDA, with no memory, so it is off."
+            )
         return plain
     with backends.tuned_libraries(plan, config.deterministic):  # They choose the kernels.
         return _checked(plan, replace(plain, device=on_cuda[0], backend="torch"), config, network)
@@ -49,7 +54,7 @@ def with_fast_paths(plan: Plan, config: Config, network: Network) -> Plan:
 def _checked(plan: Plan, trial: Plan, config: Config, network: Network) -> Plan:
     tolerance = _CONVOLVED if network.spec.images else _EXACT
     with closing(backends.make_backend(config, network, trial, Cores(1, 1))) as backend:
-        snapshot = stirred(backends.make_learner(config, network, backend).snapshot())
+        snapshot = stirred(backend.weights(), network, config.normalize)
     # Two uneven minibatches, so that padding is tried there too.
     rollout = _acted(trial, network, snapshot, config.minibatch * 3 // 2 + 1)
     expected = _updated(trial, config, network, snapshot, rollout)
@@ -70,12 +75,15 @@ def _checked(plan: Plan, trial: Plan, config: Config, network: Network) -> Plan:
     trial = replace(trial, cuda_graphs=graphed is not None)
     wanted, is_mixed = config.mixed_precision, False
     can_mix = plan.device.startswith("cuda") and bool(network.spec.images) and _has_bfloat16(trial)
+    can_mix &= not network.is_off_policy
     if can_mix and (wanted or (wanted is None and not config.deterministic)):
         mixed = seconds_if_alike("bfloat16", replace(trial, mixed_precision=True), _MIXED)
         limit = math.inf if wanted else _WORTHWHILE * (graphed or expected.seconds)
         is_mixed = mixed is not None and mixed < limit
     elif wanted:
-        log.warning("mixed_precision needs a CNN that learns on a GPU with bfloat16, so it is off.")
+        log.warning(
+            "mixed_precision needs PPO or IMPALA, a CNN and a GPU with bfloat16, so it is off."
+        )
     return replace(plan, cuda_graphs=trial.cuda_graphs, mixed_precision=is_mixed)
 
 
@@ -94,18 +102,18 @@ def _updated(
     plan: Plan, config: Config, network: Network, snapshot: Snapshot, rollout: Rollout
 ) -> _Update:
     # The rate is so low that the second gradient does not inherit the first one's rounding.
-    config = replace(config, epochs=1, learning_rate=1e-6)
+    config = replace(config, learning_rate=1e-6)
     with closing(backends.make_backend(config, network, plan, Cores(1, 1))) as backend:
-        learner = backends.make_learner(config, network, backend)
+        learner = backends.rehearsing_learner(
+            config, network, backend, rollout, 1 + network.is_off_policy
+        )
         learner.restore(snapshot, None)
-        learner.observe(rollout)
         learner.step(1.0)
         gradients = {k: v for k, v in learner.state().items() if k.startswith("mean.")}
         weights = learner.snapshot().weights
         moves = [np.abs(weights[name] - was).mean() for name, was in snapshot.weights.items()]
-        longer = backends.make_learner(replace(config, epochs=8), network, backend)
+        longer = backends.rehearsing_learner(config, network, backend, rollout, 8)
         longer.restore(snapshot, None)
-        longer.observe(rollout)
         began = perf_counter()
         longer.step(1.0)
         return _Update(gradients, np.array(moves), perf_counter() - began)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from outpace.config import defaults
 from outpace.config.schema import Config
 from outpace.plan import Plan, tries_native
 from outpace.planner.facts import Acting, Device, EnvFacts, Machine
+from outpace_worker.spec import Spec
 
 # What a step under `central` costs beyond the env and the policy, in round trips to a worker.
 _TRAINERS_ROUND, _TRAINERS_MESSAGE, _WORKERS_MESSAGE = 0.7, 0.5, 1.0
@@ -43,26 +45,21 @@ class _Collection(NamedTuple):
     causes: dict[str, float]  # What the seconds are made of, in any unit.
 
 
-def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Prediction:
+def predict(plan: Plan, config: Config, spec: Spec, env: EnvFacts, machine: Machine) -> Prediction:
     device = machine.device(plan.act_device)
     alone = plan.act_threads == 1 or plan.kind == "actors"
     acting = device.acting_alone if alone else device.acting
-    if device.backend == "torch" and device.name == "cpu":
+    if device.act_backend == "torch" and device.name == "cpu":
         is_crowded = plan.kind == "central" and plan.workers >= machine.cores
         cold = _COLD if env.step > _COOLING_STEP else _JOSTLED if is_crowded else 1.0
         acting = Acting(cold * acting.fixed, cold * acting.each)
-    if plan.kind == "inline":
-        collection = _inline(plan, config, env, acting)
-    elif plan.kind == "central":
-        collection = _central(plan, config, env, acting, machine)
-    else:
-        collection = _actors(plan, config, env, acting, machine)
+    collection = _collection(plan, config, spec.agents, env, acting, machine)
     collecting = max(collection.seconds, 1 / (env.most_rate or math.inf))
-    updating = update_seconds(plan, config, machine, machine.cores)
+    updating = update_seconds(plan, config, spec, machine, machine.cores)
     seconds = collecting + updating
     if plan.overlap:
-        seconds = _overlapped(plan, config, machine, collecting, collection.cpu)
-    if plan.kind == "actors" and (plan.backend, plan.device) == ("torch", "cpu"):
+        seconds = _overlapped(plan, config, spec, machine, collecting, collection.cpu)
+    if plan.kind == "actors" and (plan.act_backend, plan.device) == ("torch", "cpu"):
         seconds += _ACTORS_CROWDING * min(seconds, updating)
     total = sum(collection.causes.values())
     causes = {name: collecting * part / total for name, part in collection.causes.items()}
@@ -82,10 +79,15 @@ def predict(plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Pred
 
 
 def _overlapped(
-    plan: Plan, config: Config, machine: Machine, collecting: float, collecting_cpu: float
+    plan: Plan,
+    config: Config,
+    spec: Spec,
+    machine: Machine,
+    collecting: float,
+    collecting_cpu: float,
 ) -> float:
     alone, beside, updating = (
-        update_seconds(plan, config, machine, threads)
+        update_seconds(plan, config, spec, machine, threads)
         for threads in (1, plan.learn_threads, machine.cores)
     )
     if plan.device != "cpu":
@@ -108,12 +110,13 @@ def ceiling(copies: int, config: Config, env: EnvFacts, cores: int) -> float:
     return min(max(singly, native), env.most_rate or math.inf)
 
 
-def update_seconds(plan: Plan, config: Config, machine: Machine, threads: int) -> float:
-    device = machine.device(plan.device)
+def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, threads: int) -> float:
+    """Off policy, at the least update ratio: any more is only taken where it is free."""
+    device, ratio = machine.device(plan.device), defaults.update_ratios(config, spec)[0]
 
     def seconds(gradient_step: float, each: float) -> float:
         # A smaller minibatch than was timed is taken to be no quicker.
-        steps = config.epochs / min(config.minibatch, device.minibatch)
+        steps = ratio * max(1.0, config.minibatch / device.minibatch)
         return (
             steps * gradient_step + each + (device.handing_over + _LOGGING) / config.rollout_steps
         )
@@ -128,6 +131,21 @@ def update_seconds(plan: Plan, config: Config, machine: Machine, threads: int) -
 
 def _most_threads(device: Device, cores: int) -> int:
     return min(cores, _COMPILED_THREADS) if device.backend == "compiled" else cores
+
+
+def _collection(
+    plan: Plan, config: Config, agents: int, env: EnvFacts, acting: Acting, machine: Machine
+) -> _Collection:
+    """A scene's agents step together, so it is worked out for a tick and then shared among them."""
+    if agents > 1:
+        acting = Acting(acting.fixed, agents * acting.each)
+        config = replace(config, rollout_steps=max(1, config.rollout_steps // agents))
+        env = env.for_ticks_of(agents)
+    if plan.kind == "inline":
+        tick = _inline(plan, config, env, acting)
+    else:
+        tick = (_central if plan.kind == "central" else _actors)(plan, config, env, acting, machine)
+    return _Collection(tick.seconds / agents, tick.cpu / agents, tick.causes)
 
 
 def _inline(plan: Plan, config: Config, env: EnvFacts, acting: Acting) -> _Collection:

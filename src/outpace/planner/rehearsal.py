@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from outpace.collect import Collector, rows_needed
 from outpace.jit import Array
-from outpace.policies.contract import Policy, Snapshot
+from outpace.normalize import Normalizer
+from outpace.policies.contract import Network, Policy, Snapshot
 from outpace_worker.actions import random_rows
 from outpace_worker.slots import READY, Slots
 from outpace_worker.spec import Spec
@@ -52,11 +52,11 @@ def collector_of_noise(spec: Spec, policy: Policy, streams: int, most_steps: int
     return collector
 
 
-def stirred(snapshot: Snapshot) -> Snapshot:
+def stirred(weights: dict[str, Array], network: Network, normalize: bool) -> Snapshot:
     """A new policy's last layer is zero, which would stop every gradient before it."""
-    rng, weights = np.random.default_rng(0), dict(snapshot.weights)
+    rng, weights = np.random.default_rng(0), dict(weights)
     for name, weight in weights.items():
-        if name.startswith(("actor.", "critic.")) and weight.ndim == 2:
+        if name.startswith(("actor.", "critic.", "learner.twin.")) and weight.ndim == 2:
             noise = rng.normal(0, 0.5 / math.sqrt(weight.shape[1]), weight.shape)
             weights[name] = weight + noise.astype(np.float32)
-    return replace(snapshot, version=1, weights=weights)
+    return Snapshot(1, weights, Normalizer.unknown(network.spec, normalize))

@@ -17,11 +17,13 @@ _MOST_SLOWING = 0.97
 
 def changes(job: Job, plan: Plan, base: Config, env: EnvFacts, machine: Machine) -> dict[str, int]:
     """The boldest settings that cost no time, of those that the user left unset."""
-    before = predict(plan, base, env, machine)
-    is_ours_to_change = base.plan == "auto" and not base.deterministic
+    before = predict(plan, base, job.network.spec, env, machine)
+    is_ours_to_change = base.plan == "auto" and not base.deterministic and base.algo == "ppo"
     if not is_ours_to_change or before.collecting < _DEAR_STEP or before.limit == "learning":
         return {}
-    least = max(_SMALLEST_ROLLOUT, defaults.LEAST_STEPS_EACH * plan.envs)
+    least = max(
+        _SMALLEST_ROLLOUT, defaults.LEAST_STEPS_EACH["ppo"] * plan.envs * job.network.spec.agents
+    )
     least = max(least, job.given.get("minibatch", 0), job.given.get("first_rollout_steps", 0))
     sooner = {}
     if "rollout_steps" not in job.given:
@@ -32,8 +34,11 @@ def changes(job: Job, plan: Plan, base: Config, env: EnvFacts, machine: Machine)
     for wanted in (sooner | smaller | longer, sooner | smaller, sooner):
         found = {k: v for k, v in wanted.items() if k not in job.given and v != getattr(base, k)}
         config = job.config(envs=plan.envs, **found)
-        updating = update_seconds(plan, config, machine, plan.learn_threads)
-        is_free = predict(plan, config, env, machine).rate >= _MOST_SLOWING * before.rate
+        updating = update_seconds(plan, config, job.network.spec, machine, plan.learn_threads)
+        is_free = (
+            predict(plan, config, job.network.spec, env, machine).rate
+            >= _MOST_SLOWING * before.rate
+        )
         if is_free and updating <= max(_FREE_SHARE * before.collecting, 1.05 * before.updating):
             return found
     return {}

@@ -2,57 +2,79 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from outpace.jit import Array, kernel
 from outpace.normalize import Normalizer, input_size, write_inputs
+from outpace.policies import heads
 from outpace.policies.contract import Network, Snapshot
-from outpace.policies.distribution import Sampler, sample
-from outpace.policies.mlp import Mlp, actor_and_critic, forward, layer_output, predict
+from outpace.policies.distribution import sample
+from outpace.policies.mlp import Mlp, forward, layer_output, mlps_of, predict
+from outpace.policies.sampler import Sampler
 from outpace.rollout import Rollout
 
 
-def plain_mlps(network: Network) -> tuple[Mlp, Mlp]:
-    spec = network.spec
-    return actor_and_critic(input_size(spec), network.hidden, network.outputs, spec.continuous_size)
+def plain_mlps(network: Network) -> list[Mlp]:
+    return mlps_of(network, input_size(network.spec))
 
 
 class CompiledPolicy:
-    def __init__(self, network: Network, streams: int, seed: int | None) -> None:
-        self._actor, self._critic = plain_mlps(network)
+    memory = 0
+
+    def __init__(self, network: Network, streams: int, seed: int) -> None:
+        self._network = network
+        self._mlps = plain_mlps(network)
+        self._actor = self._mlps[0]
         self._parameters = self._actor.new_parameters()
         self._views = self._actor.named(self._parameters)
         self._work = self._actor.new_work(streams)
-        self._sampler = Sampler(network.spec, streams, seed)
-        self._continuous = network.spec.continuous_size
+        self._sampler = Sampler(network, streams, seed)
+        self._is_off_policy, self._log_stds = network.is_off_policy, network.log_stds
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
 
     def load(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot.for_acting()
+        self._sampler.load(snapshot)
         for name, view in self._views.items():
-            view[...] = snapshot.weights[name]
-        self._snapshot = snapshot
+            view[...] = self._snapshot.weights[name]
 
     def seed(self, seed: int) -> None:
         self._sampler.seed(seed)
 
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         sampler, snapshot = self._sampler, self._snapshot
+        if self._is_off_policy:  # Beside what they learn from a step, a few calls cost nothing.
+            inputs = snapshot.normalizer.inputs(rollout, start, stop)
+            outputs = self._through(self._actor, inputs, self._parameters, self._work)
+            return sampler(outputs, rollout, start)
         _act(
-            rollout.table, rollout.observations.vector, rollout.actions, rollout.masks, start, stop,
-            snapshot.normalizer.recipe, rollout.spec.frame_stack,
-            self._parameters, self._actor.sizes, self._work, self._continuous, snapshot.version,
+            rollout.table, rollout.observations.vector, rollout.actions, rollout.forbidden,
+            start, stop, snapshot.normalizer.recipe, rollout.spec.frame_stack,
+            self._parameters, self._actor.sizes, self._work, self._log_stds, snapshot.version,
             sampler.parts, sampler.generators, sampler.env_actions,
         )  # fmt: skip
         return sampler.env_actions[: stop - start]
 
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
-        critic, parameters = self._critic, self._critic.new_parameters()
-        for name, view in critic.named(parameters).items():
-            view[...] = self._snapshot.weights[name]
-        inputs = self._snapshot.normalizer.inputs(rollout, start, stop)
-        values = np.empty((stop - start, 1), np.float32)
-        predict(parameters, critic.sizes, critic.new_work(stop - start), inputs, values)
-        return values[:, 0]
+        def through(mlp: Mlp, inputs: Array) -> Array:
+            parameters = mlp.new_parameters()
+            for name, view in mlp.named(parameters).items():
+                view[...] = self._snapshot.weights[name]
+            return self._through(mlp, inputs, parameters, mlp.new_work())
+
+        return heads.state_values(
+            self._network.algo,
+            self._snapshot.normalizer.inputs(rollout, start, stop),
+            [partial(through, mlp) for mlp in self._mlps],
+            rollout.forbidden[start:stop],
+        )
+
+    def _through(self, mlp: Mlp, inputs: Array, parameters: Array, work: Array) -> Array:
+        outputs = np.empty((len(inputs), mlp.sizes[-1]), np.float32)
+        predict(parameters, mlp.sizes, work, inputs, outputs, self._is_off_policy)
+        return outputs
 
 
 @kernel
@@ -60,7 +82,7 @@ def _act(
     table: Array,
     vectors: Array,
     actions: Array,
-    masks: Array,
+    forbidden: Array,
     start: int,
     stop: int,
     recipe: Array,
@@ -77,6 +99,8 @@ def _act(
     if stop == start:
         return
     write_inputs(table, vectors, start, recipe, stack, layer_output(work, sizes, 0, stop - start))
-    outputs = forward(parameters, sizes, work, stop - start)
+    outputs = forward(parameters, sizes, work, stop - start, False)
     log_std = parameters[len(parameters) - continuous :]
-    sample(outputs, log_std, parts, generators, version, table, actions, masks, start, env_actions)
+    sample(
+        outputs, log_std, parts, generators, version, table, actions, forbidden, start, env_actions
+    )

@@ -2,31 +2,58 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from outpace.config.algorithms import OFF_POLICY
 from outpace.jit import Array
 from outpace.normalize import Normalizer
 from outpace.rollout import Rollout
 from outpace_worker.spec import Spec
 
+ATOMS = 51  # In each of Rainbow's distributions of returns.
+LEARNERS_OWN = "learner"  # Begins the names of the weights that a policy has no use for.
+
 
 @dataclass(frozen=True)
 class Network:
-    """An actor and a critic, each an MLP, on top of a shared encoder if there is one."""
+    """An actor and a critic, each an MLP, on top of a shared encoder and memory if there are any.
+
+    Rainbow's actor is its critic too.
+    """
 
     spec: Spec
     hidden: tuple[int, ...]
     encoder: Any = None  # The user's torch module, or what makes it.
+    algo: str = "ppo"
+    memory: int = 0  # The width of its GRU.
+
+    @classmethod
+    def of(cls, spec: Spec, settings: Mapping[str, Any], encoder: Any) -> Network:
+        memory = settings["memory_size"] if settings.get("recurrent") else 0
+        return cls(spec, settings["hidden"], encoder, settings["algo"], memory)
 
     @property
     def is_plain(self) -> bool:
-        return self.encoder is None and not self.spec.images
+        return self.encoder is None and not self.spec.images and not self.memory
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Then its layers are normalised and rectified, and else they are tanh layers."""
+        return self.algo in OFF_POLICY
+
+    @property
+    def log_stds(self) -> int:
+        """Those that are weights of their own, and depend on no observation."""
+        return 0 if self.is_off_policy else self.spec.continuous_size
 
     @property
     def outputs(self) -> int:
-        """The actor gives a mean for each continuous action, then a logit for each choice."""
-        return self.spec.continuous_size + sum(self.spec.branches)
+        """The actor's. On policy, a mean for each continuous action and a logit for each choice."""
+        if self.algo == "rainbow":
+            return (1 + sum(self.spec.branches)) * ATOMS
+        return self.spec.continuous_size * (1 + (self.algo == "sac")) + sum(self.spec.branches)
 
 
 @dataclass(frozen=True)
@@ -36,20 +63,31 @@ class Snapshot:
     version: int
     weights: dict[str, Array]  # Named as in `TorchNetwork.state_dict()`, on both back ends.
     normalizer: Normalizer
+    exploring: dict[str, Array] = field(default_factory=dict)  # Noisy ones, to act with instead.
+    is_greedy: bool = False  # Whether to take the likeliest action.
+
+    def greedy(self) -> Snapshot:
+        return replace(self, exploring={}, is_greedy=True)
+
+    def for_acting(self) -> Snapshot:
+        own = {k: v for k, v in self.weights.items() if not k.startswith(LEARNERS_OWN)}
+        return replace(self, weights=own | self.exploring, exploring={})
 
 
 class Policy(Protocol):
     """Keeps what belongs to a stream, such as its random generator, by the stream's id."""
+
+    memory: int  # The width of the state that it keeps in a rollout's rows.
 
     def load(self, snapshot: Snapshot) -> None: ...
 
     def seed(self, seed: int) -> None: ...
 
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
-        """Write these rows' action, log-probability and version, honouring their masks.
+        """Write these rows' action, log-probability, version and memory.
 
         Returns the actions in the env's units, valid until the next call.
         """
 
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
-        """The critic's output for these rows, in normalised units."""
+        """What the critic expects from these rows, in its own units."""

@@ -68,7 +68,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class GraphedStep:
-    """A gradient step on up to `rows` rows. Its first input weighs them: padding has zero."""
+    """A gradient step, with room for `rows` rows. Its first input weighs them: padding has 0."""
 
     def __init__(self, step: Callable[..., Tensor], rows: int, changed: Iterable[Tensor]) -> None:
         """`changed` is all that a step writes to, which the rehearsals must leave as it was."""
@@ -76,7 +76,7 @@ class GraphedStep:
         self._inputs: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        if [t.shape[1:] for t in inputs] != [t.shape[1:] for t in self._inputs]:
+        if not self._inputs or len(inputs[0]) > len(self._inputs[0]):
             self._record_for(inputs)
         self._inputs[0].zero_()
         for fixed, given in zip(self._inputs, inputs, strict=True):
@@ -85,7 +85,10 @@ class GraphedStep:
         return self._result.clone()
 
     def _record_for(self, inputs: Sequence[Tensor]) -> None:
-        self._inputs = [t.new_zeros(self._rows, *t.shape[1:]) for t in inputs]
+        if self._inputs:  # Rollouts run over by a varying number of steps.
+            self._rows = len(inputs[0]) * 5 // 4
+        padding = max(0, self._rows - len(inputs[0]))
+        self._inputs = [t.new_zeros(len(t) + padding, *t.shape[1:]) for t in inputs]
         before = [tensor.detach().clone() for tensor in self._changed]
         stream = torch.cuda.Stream(inputs[0].device)
         self._graph, self._result = _record(partial(self._step, *self._inputs), stream)

@@ -11,7 +11,6 @@ import math
 import numpy as np
 
 from outpace.jit import Array, helper, kernel
-from outpace.rollout import Rollout
 from outpace_worker.actions import UNBOUNDED
 from outpace_worker.spec import NUMBERS, Spec
 
@@ -42,32 +41,6 @@ def action_parts(spec: Spec) -> Array:
     return np.array(parts, _PART)
 
 
-class Sampler:
-    """Turns an actor's outputs into actions. With no seed it takes the likeliest."""
-
-    def __init__(self, spec: Spec, streams: int, seed: int | None) -> None:
-        self.parts = action_parts(spec)
-        self.env_actions = np.zeros((streams, spec.action_size))
-        # A generator for each stream, so that its actions do not depend on how it is batched.
-        self.generators: Array = np.zeros(0, np.uint64)
-        if seed is not None:
-            self.seed(seed)
-
-    def seed(self, seed: int) -> None:
-        streams = len(self.env_actions)
-        self.generators = np.random.SeedSequence(seed).generate_state(streams, np.uint64)
-
-    def __call__(
-        self, outputs: Array, log_std: Array, version: int, rollout: Rollout, start: int
-    ) -> Array:
-        table, actions, masks = rollout.table, rollout.actions, rollout.masks
-        sample(
-            outputs, log_std, self.parts, self.generators, version,
-            table, actions, masks, start, self.env_actions,
-        )  # fmt: skip
-        return self.env_actions[: len(outputs)]
-
-
 @kernel
 def sample(
     outputs: Array,
@@ -77,11 +50,14 @@ def sample(
     version: int,
     table: Array,
     actions: Array,
-    masks: Array,
+    forbidden: Array,
     start: int,
     env_actions: Array,
 ) -> None:
-    """Choose an action for each row from `start` on. It overwrites `outputs`."""
+    """Choose an action for each row from `start` on. With no generators, the likeliest.
+
+    It overwrites `outputs`.
+    """
     continuous, explore = len(log_std), len(generators) > 0
     for i in range(len(outputs)):
         row, log_prob, spare = start + i, 0.0, 0.0
@@ -97,7 +73,7 @@ def sample(
         first = continuous
         for j in range(continuous, len(parts)):
             stop = first + parts[j]["choices"]
-            _log_softmax(outputs, i, first, stop, masks, row, continuous)
+            _log_softmax(outputs, i, first, stop, forbidden, row, continuous)
             picked = first
             for k in range(first, stop):
                 picked = k if outputs[i, k] > outputs[i, picked] else picked
@@ -120,7 +96,7 @@ def sample(
 
 @helper
 def score(
-    outputs: Array, log_std: Array, branches: Array, actions: Array, masks: Array, rows: Array
+    outputs: Array, log_std: Array, branches: Array, actions: Array, forbidden: Array, rows: Array
 ) -> tuple[Array, Array]:
     """Each row's log-probability and entropy. It leaves in `outputs` what `unscore` needs."""
     continuous = len(log_std)
@@ -137,7 +113,7 @@ def score(
         first = continuous
         for branch in range(len(branches)):
             stop = first + branches[branch]
-            entropy[i] += _log_softmax(outputs, i, first, stop, masks, row, continuous)
+            entropy[i] += _log_softmax(outputs, i, first, stop, forbidden, row, continuous)
             log_prob[i] += outputs[i, first + int(actions[row, continuous + branch])]
             first = stop
     return log_prob, entropy
@@ -184,12 +160,12 @@ def _inverse(log_std: Array) -> Array:
 
 @helper
 def _log_softmax(
-    outputs: Array, i: int, first: int, stop: int, masks: Array, row: int, continuous: int
+    outputs: Array, i: int, first: int, stop: int, forbidden: Array, row: int, continuous: int
 ) -> float:
     """Turn one branch's logits into log-probabilities, and return its entropy."""
     largest = np.float32(-np.inf)
     for k in range(first, stop):
-        if masks.shape[1] and not masks[row, k - continuous]:
+        if forbidden[row, k - continuous]:
             outputs[i, k] = MASKED_LOGIT
         largest = max(largest, outputs[i, k])
     total = weighted = np.float32(0)

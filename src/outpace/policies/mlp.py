@@ -1,7 +1,8 @@
-"""A tanh MLP in compiled code: forward, backward and Adam over one flat array of parameters.
+"""An MLP in compiled code: forward, backward and Adam over one flat array of parameters.
 
 `sizes` lists the widths from input to output. Each layer stores its weights, inputs by outputs,
-and then its biases. A `work` array holds every layer's output for one block of rows.
+and then its biases. A `work` array holds every layer's output for one block of rows. Only
+tanh layers have a backward pass: normalised ones learn in PyTorch.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from outpace.jit import Array, helper, kernel
+from outpace.policies.contract import Network
 from outpace.policies.matmul import LINE, add_product, aligned_zeros, is_tiled
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
 _FIRST_LOG_STD = -0.5  # At 0, a third of the first actions would be lost to clipping.
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
+NORM_EPSILON = 1e-5
 
 # A minimax fit of tanh(x) = x P(x^2) / Q(x^2), good to float32. Unlike libm's, it vectorises.
 _TANH_RANGE = np.float32(7.9)
@@ -88,10 +91,13 @@ class Mlp:
             views["log_std"][:] = _FIRST_LOG_STD
 
 
-def actor_and_critic(
-    inputs: int, hidden: tuple[int, ...], outputs: int, log_stds: int
-) -> tuple[Mlp, Mlp]:
-    return Mlp("actor", (inputs, *hidden, outputs), log_stds), Mlp("critic", (inputs, *hidden, 1))
+def mlps_of(network: Network, features: int) -> list[Mlp]:
+    """The actor, and the critic if there is one."""
+    inputs = features + network.memory
+    actor = Mlp("actor", (inputs, *network.hidden, network.outputs), network.log_stds)
+    inputs += network.spec.continuous_size if network.algo == "sac" else 0
+    critic = Mlp("critic", (inputs, *network.hidden, 1))
+    return [actor] if network.algo == "rainbow" else [actor, critic]
 
 
 @helper
@@ -104,7 +110,7 @@ def layer_output(work: Array, sizes: Array, layer: int, rows: int) -> Array:
 
 
 @helper
-def forward(parameters: Array, sizes: Array, work: Array, rows: int) -> Array:
+def forward(parameters: Array, sizes: Array, work: Array, rows: int, normalized: bool) -> Array:
     """Run the inputs that `work` holds through every layer, and return the last one's output."""
     x = layer_output(work, sizes, 0, rows)
     at = 0
@@ -123,7 +129,9 @@ def forward(parameters: Array, sizes: Array, work: Array, rows: int) -> Array:
             for i in range(rows):
                 for j in range(m):
                     y[i, j] += bias[j]
-        if layer < len(sizes) - 1:
+        if layer < len(sizes) - 1 and normalized:
+            _normalize_and_rectify(y)
+        elif layer < len(sizes) - 1:
             _tanh(y.reshape(rows * m))
         at += (n + 1) * m
         x = y
@@ -136,7 +144,7 @@ def forward_rows(net: Trainable, inputs: Array, rows: Array) -> Array:
     for i in range(len(rows)):
         for j in range(x.shape[1]):
             x[i, j] = inputs[rows[i], j]
-    return forward(net.parameters, net.sizes, net.work, len(rows))
+    return forward(net.parameters, net.sizes, net.work, len(rows), False)
 
 
 @helper
@@ -199,14 +207,16 @@ def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
 
 
 @kernel
-def predict(parameters: Array, sizes: Array, work: Array, inputs: Array, outputs: Array) -> None:
+def predict(
+    parameters: Array, sizes: Array, work: Array, inputs: Array, outputs: Array, normalized: bool
+) -> None:
     for first in range(0, len(inputs), BLOCK):
         rows = min(BLOCK, len(inputs) - first)
         x = layer_output(work, sizes, 0, rows)
         for i in range(rows):
             for j in range(x.shape[1]):
                 x[i, j] = inputs[first + i, j]
-        y = forward(parameters, sizes, work, rows)
+        y = forward(parameters, sizes, work, rows, normalized)
         for i in range(rows):
             for j in range(y.shape[1]):
                 outputs[first + i, j] = y[i, j]
@@ -219,6 +229,20 @@ def _tanh(values: Array) -> None:
         s = x * x
         numerator = x * (_ONE + s * (_P1 + s * (_P2 + s * _P3)))
         values[k] = numerator / (_ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4))))
+
+
+@helper
+def _normalize_and_rectify(rows: Array) -> None:
+    for row in rows:
+        mean = variance = np.float32(0)
+        for value in row:
+            mean += value
+        mean /= np.float32(len(row))
+        for value in row:
+            variance += (value - mean) * (value - mean)
+        scale = np.float32(1 / math.sqrt(variance / len(row) + NORM_EPSILON))
+        for j in range(len(row)):
+            row[j] = max((row[j] - mean) * scale, np.float32(0))
 
 
 @helper

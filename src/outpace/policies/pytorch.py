@@ -1,25 +1,51 @@
-"""The policy for images, the user's own encoder, and GPUs."""
+"""The policy for images, memory, the user's own encoder, and GPUs."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import layer_norm, linear
+from torch.nn.utils.rnn import PackedSequence
 
 from outpace.jit import Array
 from outpace.normalize import INPUT_LIMIT, Normalizer, input_size
-from outpace.policies.contract import Network, Snapshot
+from outpace.policies import heads
+from outpace.policies.contract import LEARNERS_OWN, Network, Snapshot
 from outpace.policies.cuda import GraphedForward, downloaded
-from outpace.policies.distribution import Sampler
 from outpace.policies.encoders import DefaultEncoder, UsersEncoder
-from outpace.policies.mlp import actor_and_critic
+from outpace.policies.mlp import NORM_EPSILON, mlps_of
+from outpace.policies.sampler import Sampler
 from outpace.rollout import Rollout
 from outpace_worker.errors import UsageError
+
+_LONGEST_FIRST_MEMORY = 4.0  # As the logarithm of a number of steps.
+
+
+class Layers(nn.ModuleList):
+    """The MLP of `policies.mlp`."""
+
+    def __init__(self, sizes: list[int], normalized: bool) -> None:
+        super().__init__(nn.Linear(n, m) for n, m in pairwise(sizes))
+        self.linears = cast(list[nn.Linear], list(self))
+        self._normalized = normalized
+
+    def forward(self, x: Tensor, instead: Sequence[tuple[Tensor, Tensor]] = ()) -> Tensor:
+        """`instead` has weights and biases to use in place of its own."""
+        own = ((layer.weight, layer.bias) for layer in self.linears)
+        for depth, (weight, bias) in enumerate(instead or own):
+            if depth and self._normalized:
+                x = layer_norm(x, x.shape[1:], eps=NORM_EPSILON).relu()
+            elif depth:
+                x = x.tanh()
+            x = linear(x, weight, bias)
+        return x
 
 
 class TorchNetwork(nn.Module):
@@ -34,15 +60,16 @@ class TorchNetwork(nn.Module):
             own = network.encoder
             self.encoder = DefaultEncoder(spec) if own is None else UsersEncoder(spec, own)
             self.encoder.eval().cpu()
-            mlps = actor_and_critic(
-                self._count_features(), network.hidden, network.outputs, spec.continuous_size
-            )
-            self.actor, self.critic = (
-                nn.ModuleList(nn.Linear(n, m) for n, m in pairwise(mlp.sizes.tolist()))
-                for mlp in mlps
-            )
-        self.log_std = nn.Parameter(torch.zeros(spec.continuous_size))
+            features = self._count_features()
+            mlps = mlps_of(network, features)
+            layers = [Layers(mlp.sizes.tolist(), network.is_off_policy) for mlp in mlps]
+            self.actor, self.critic, *_ = *layers, Layers([], False)
+            self.memory_size = network.memory
+            self.memory = _gru(features, network.memory) if network.memory else None
+        self.log_std = nn.Parameter(torch.zeros(network.log_stds))
         self.eval().to(self.device)
+        if self.memory:
+            self.memory.train()  # It has no dropout, and cuDNN has no backward pass in eval mode.
         rng, weights = np.random.default_rng(seed), self.weights()
         for mlp in mlps:
             flat = mlp.new_parameters()
@@ -61,14 +88,7 @@ class TorchNetwork(nn.Module):
 
     def load_weights(self, weights: dict[str, Array]) -> None:
         own = {name: tensor for name, tensor in self.state_dict().items() if tensor.numel()}
-        for name in sorted(own.keys() | weights.keys()):
-            if name not in own or name not in weights or own[name].shape != weights[name].shape:
-                raise UsageError(
-                    f"The saved weights do not fit this network, at {name!r}. "
-                    "Use the encoder that the run was trained with."
-                )
-        for name, tensor in own.items():
-            tensor.copy_(torch.from_numpy(weights[name]))
+        load_tensors(own, {k: v for k, v in weights.items() if not k.startswith(LEARNERS_OWN)})
 
     def use(self, normalizer: Normalizer) -> None:
         for index, scales in enumerate(self._image_scales):
@@ -78,10 +98,10 @@ class TorchNetwork(nn.Module):
             scales.copy_(torch.from_numpy(np.tile(both, self.spec.frame_stack)))
         self._clip_images = normalizer.enabled
 
-    def encode(self, vector: Tensor, frames: Sequence[Tensor]) -> Tensor:
-        """Features from normalised vectors, and from the frames as stored: image after image,
-        and of each the oldest first."""
-        images, depth = [], self.spec.frame_stack
+    def encode(self, observed: Sequence[Tensor]) -> Tensor:
+        """Features from normalised vectors, and then from the frames as stored: image after
+        image, and of each the oldest first."""
+        (vector, *frames), images, depth = observed, [], self.spec.frame_stack
         for index, (offset, scale) in enumerate(self._image_scales):
             stack = frames[index * depth : (index + 1) * depth]
             stored = stack[0] if depth == 1 else torch.cat(list(stack), dim=3)
@@ -95,11 +115,23 @@ class TorchNetwork(nn.Module):
         features: Tensor = self.encoder(vector, images)
         return features
 
+    def remembering(self, features: Tensor, state: Tensor, widths: Array | None = None) -> Tensor:
+        """The features with the next state after them. With `widths` they are packed sequences."""
+        assert self.memory is not None
+        if widths is None:
+            after = self.memory(features[None], state[None])[0][0]
+        else:
+            after = self.memory(PackedSequence(features, torch.from_numpy(widths)), state[None])
+            after = after[0].data
+        return torch.cat([features, after], dim=1)
+
     def outputs(self, features: Tensor) -> Tensor:
-        return _through(self.actor, features)
+        outputs: Tensor = self.actor(features)
+        return outputs
 
     def values(self, features: Tensor) -> Tensor:
-        return _through(self.critic, features)[:, 0]
+        values: Tensor = self.critic(features)
+        return values[:, 0]
 
     def _count_features(self) -> int:
         images = []
@@ -115,12 +147,11 @@ class TorchPolicy:
     """The network runs on its device. Sampling is compiled: it beats a dozen small torch calls."""
 
     def __init__(
-        self, network: Network, streams: int, seed: int | None, device: str, graphs: bool = False
+        self, network: Network, streams: int, seed: int, device: str, graphs: bool = False
     ) -> None:
         self._net = TorchNetwork(network, device).requires_grad_(False)
-        self._sampler = Sampler(network.spec, streams, seed)
-        self._log_std = np.zeros(network.spec.continuous_size, np.float32)
-        self._no_outputs = np.zeros((0, network.outputs), np.float32)
+        self.memory, self._network = network.memory, network
+        self._sampler = Sampler(network, streams, seed)
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
         self._rows_to_graph = streams if graphs else 0
         self._graphed: GraphedForward | None = None
@@ -131,14 +162,14 @@ class TorchPolicy:
 
     @torch.no_grad()
     def load(self, snapshot: Snapshot) -> None:
-        self._log_std[:] = snapshot.weights.get("log_std", 0)
-        self._snapshot = snapshot
+        self._snapshot = snapshot = snapshot.for_acting()
+        self._sampler.load(snapshot)
         with self._on_its_stream():
             self._net.load_weights(snapshot.weights)
             self._net.use(snapshot.normalizer)
             if self._stream and self._rows_to_graph and not self._graphed:
-                rows, outputs = self._rows_to_graph, self._no_outputs.shape[1]
-                examples = self._inputs(Rollout(self._net.spec, rows), 0, rows)
+                rows, outputs = self._rows_to_graph, self._network.outputs + self.memory
+                examples = self._inputs(Rollout(self._net.spec, rows, self.memory), 0, rows)
                 self._graphed = GraphedForward(self._outputs, examples, outputs, self._stream)
 
     def seed(self, seed: int) -> None:
@@ -146,7 +177,8 @@ class TorchPolicy:
 
     @torch.inference_mode()
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
-        outputs = self._no_outputs
+        width = self._network.outputs
+        outputs = np.zeros((0, width), np.float32)
         if stop > start:
             inputs = self._inputs(rollout, start, stop)
             with self._on_its_stream():
@@ -154,21 +186,41 @@ class TorchPolicy:
                     outputs = self._graphed(inputs)
                 else:
                     outputs = self._outputs(*map(self._upload, inputs)).cpu().numpy()
-        return self._sampler(outputs, self._log_std, self._snapshot.version, rollout, start)
+            if self.memory:
+                outputs, rollout.memory[start:stop] = outputs[:, :width].copy(), outputs[:, width:]
+        return self._sampler(outputs, rollout, start)
 
     @torch.inference_mode()
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
+        def through(layers: Layers, inputs: Array) -> Array:
+            return np.asarray(layers(self._upload(inputs)).cpu().numpy())
+
         with self._on_its_stream():
-            vector, *frames = map(self._upload, self._inputs(rollout, start, stop))
-            return self._net.values(self._net.encode(vector, frames)).cpu().numpy()
+            features = self._features(*map(self._upload, self._inputs(rollout, start, stop)))
+            return heads.state_values(
+                self._network.algo,
+                features.cpu().numpy(),
+                [partial(through, layers) for layers in (self._net.actor, self._net.critic)],
+                rollout.forbidden[start:stop],
+            )
 
     def _inputs(self, rollout: Rollout, start: int, stop: int) -> list[Array]:
-        ages = rollout.frames(np.arange(start, stop)).T
-        frames = [images[rows] for images in rollout.observations.images for rows in ages]
-        return [self._snapshot.normalizer.inputs(rollout, start, stop), *frames]
+        rows = np.arange(start, stop)
+        ages = rollout.frames(rows).T
+        frames = [images[age] for images in rollout.observations.images for age in ages]
+        state = [rollout.memory_before(rows)] if self.memory else []
+        return [self._snapshot.normalizer.inputs(rollout, start, stop), *frames, *state]
 
-    def _outputs(self, vector: Tensor, *frames: Tensor) -> Tensor:
-        return self._net.outputs(self._net.encode(vector, frames))
+    def _features(self, *inputs: Tensor) -> Tensor:
+        if self.memory:
+            return self._net.remembering(self._net.encode(inputs[:-1]), inputs[-1])
+        return self._net.encode(inputs)
+
+    def _outputs(self, *inputs: Tensor) -> Tensor:
+        """The actor's, and after them the next state."""
+        features = self._features(*inputs)
+        outputs = self._net.outputs(features)
+        return torch.cat([outputs, features[:, -self.memory :]], 1) if self.memory else outputs
 
     def _upload(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._net.device)
@@ -177,7 +229,21 @@ class TorchPolicy:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
 
-def _through(layers: nn.ModuleList, x: Tensor) -> Tensor:
-    for depth, layer in enumerate(layers):
-        x = layer(torch.tanh(x) if depth else x)
-    return x
+@torch.no_grad()
+def load_tensors(own: Mapping[str, Tensor], saved: Mapping[str, Array]) -> None:
+    for name in sorted(own.keys() | saved.keys()):
+        if name not in own or name not in saved or own[name].shape != saved[name].shape:
+            raise UsageError(
+                f"The saved weights do not fit this network, at {name!r}. "
+                "Use the encoder that the run was trained with."
+            )
+    for name, tensor in own.items():
+        tensor.copy_(torch.from_numpy(saved[name]))
+
+
+def _gru(inputs: int, width: int) -> nn.GRU:
+    """Its units start with a range of time scales, or none would keep anything for long."""
+    gru = nn.GRU(inputs, width)
+    update_gates = gru.get_parameter("bias_hh_l0").data[width : 2 * width]
+    update_gates += torch.linspace(0, _LONGEST_FIRST_MEMORY, width)
+    return gru

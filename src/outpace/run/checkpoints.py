@@ -37,6 +37,7 @@ class Checkpoint:
     optimizer: dict[str, Array] | None = None
     progress: Progress = field(default_factory=Progress)  # The best is a policy only, and has none.
     mean_return: float | None = None
+    is_evaluated: bool = False  # Whether that return is an evaluation's, and not training's.
 
 
 class Checkpoints:
@@ -130,6 +131,7 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
         "steps": checkpoint.steps,
         "version": snapshot.version,
         "mean_return": checkpoint.mean_return,
+        "is_evaluated": checkpoint.is_evaluated,
         "crc32": zlib.crc32(tensors),
         "shaping": checkpoint.shaping,
         "spec": snapshot.normalizer.spec.to_json(),
@@ -173,4 +175,5 @@ def _read(folder: Path) -> Checkpoint:
         optimizer=groups["optimizer"] or None,
         progress=Progress(**details["progress"]),
         mean_return=details["mean_return"],
+        is_evaluated=details["is_evaluated"],
     )

@@ -15,10 +15,12 @@ def write_durably(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, data: str | bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
     try:
-        write_durably(partial, text.encode(errors="backslashreplace"))
+        write_durably(
+            partial, data.encode(errors="backslashreplace") if isinstance(data, str) else data
+        )
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

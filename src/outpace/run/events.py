@@ -17,6 +17,11 @@ class EventsFile:
         self._path = folder / f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
         self._from_steps = from_steps
         self._pending: list[tuple[float, Mapping[str, float | None]]] = []
+        self._kept: list[tuple[float, Mapping[str, float | None]]] = []
+
+    def keep(self, row: Mapping[str, float | None]) -> None:
+        """A row that is never thinned out."""
+        self._kept.append((time.time(), row))
 
     def write(self, row: Mapping[str, float | None]) -> None:
         now = time.time()
@@ -25,12 +30,12 @@ class EventsFile:
         self._pending.append((now, row))
 
     def flush(self) -> None:
-        if not self._pending:
+        if not (self._pending or self._kept):
             return
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        pending, self._pending = self._pending, []
+        pending, self._pending, self._kept = self._pending + self._kept, [], []
         events = []
         if not self._path.exists():
             began, restart = pending[0][0], SessionLog(status=SessionLog.START)

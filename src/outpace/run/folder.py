@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ class RunFolder:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.csv"
+        self.evaluations = self.path / "evaluations.csv"
+        self.replay = self.path / "replay"
         self.summary = self.path / "summary.json"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
@@ -34,6 +37,13 @@ class RunFolder:
         label = re.sub(r"[^\w.-]+", "", re.split(r"[:/\\]", label)[-1]) or "run"
         # The random part tells apart the jobs of a sweep that start in the same second.
         return cls(f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+    def room_for_replay(self) -> int:
+        """Free bytes on its disk, with those that a saved replay has taken."""
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        return shutil.disk_usage(nearest).free + sum(
+            p.stat().st_size for p in self.replay.glob("*")
+        )
 
     def holds_a_run(self) -> bool:
         return self.config.is_file()

@@ -6,10 +6,13 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from time import perf_counter
 
+from outpace.budget import Every
 from outpace.config import stored
 from outpace.config.schema import Config
 from outpace.jit import Array
+from outpace.play import Evaluation, means_of
 from outpace.policies.contract import Snapshot
+from outpace.replay.buffer import Replay
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.disk import replace_file
 from outpace.run.events import EventsFile
@@ -24,28 +27,32 @@ _FEWEST_EPISODES_FOR_BEST = 10  # Or one lucky early episode would never be beat
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, config: Config, progress: Progress) -> None:
+    def __init__(
+        self, folder: RunFolder, config: Config, progress: Progress, replay: Replay | None
+    ) -> None:
+        self._replay = replay
         self._folder = folder
         self._config = config
         self._progress = progress
         self._shaping = stored.shaping(config)
-        self._saved_steps = progress.steps
-        self._saved_at = self._flushed_at = perf_counter()
+        self._saving = Every(config.checkpoint_every, progress.steps)
+        self._flushed_at = perf_counter()
         self._best = folder.checkpoints.best()
         with self._writing():
             replace_file(folder.config, stored.text(config))
             folder.checkpoints.clear_after(progress.steps)
             folder.summary.unlink(missing_ok=True)  # It would be stale if this sitting crashed.
             self._metrics = MetricsFile(folder.metrics, progress.steps)
+            self._evaluations = (
+                MetricsFile(folder.evaluations, progress.steps) if config.eval_every else None
+            )
         self._events = EventsFile(folder.path, progress.steps)
 
     def log(self, row: Mapping[str, float | None], acted: Snapshot) -> None:
         """Log an update. `acted` is the policy that earned its return."""
         steps, earned = self._progress.steps, self._progress.mean_return
-        to_beat = self._best.mean_return if self._best else None
-        has_enough = self._progress.episodes >= _FEWEST_EPISODES_FOR_BEST
-        if has_enough and earned is not None and (to_beat is None or earned >= to_beat):
-            self._best = Checkpoint(steps, acted, self._shaping, mean_return=earned)
+        if self._progress.episodes >= _FEWEST_EPISODES_FOR_BEST and not self._evaluations:
+            self._consider(Checkpoint(steps, acted, self._shaping, mean_return=earned))
         with self._writing():
             self._metrics.write(row)
             self._events.write(row)
@@ -54,11 +61,20 @@ class Recorder:
                 self._events.flush()
                 self._flushed_at = perf_counter()
 
+    def log_evaluation(self, steps: int, snapshot: Snapshot, evaluation: Evaluation) -> None:
+        assert self._evaluations is not None
+        earned = evaluation.mean_return
+        self._consider(
+            Checkpoint(steps, snapshot, self._shaping, mean_return=earned, is_evaluated=True)
+        )
+        row = {"mean_return": earned, "std_return": evaluation.std_return, **means_of(evaluation)}
+        with self._writing():
+            self._evaluations.write({"steps": steps, "episodes": evaluation.episodes, **row})
+            self._evaluations.flush()
+            self._events.keep({"steps": steps} | {f"eval/{key}": x for key, x in row.items()})
+
     def checkpoint_is_due(self) -> bool:
-        every = self._config.checkpoint_every
-        if isinstance(every, int):
-            return self._progress.steps // every > self._saved_steps // every
-        return perf_counter() - self._saved_at >= float(every.removesuffix("s"))
+        return self._saving.is_due(self._progress.steps)
 
     def checkpoint(self, snapshot: Snapshot, optimizer: dict[str, Array]) -> None:
         progress, checkpoints = self._progress, self._folder.checkpoints
@@ -72,21 +88,33 @@ class Recorder:
         )
         with self._writing():
             self._metrics.flush(to_disk=True)  # First, so no checkpoint is ahead of its rows.
+            if self._replay is not None:  # Likewise. One that is ahead does no harm.
+                self._replay.save(self._folder.replay)
             if self._best is not None:
                 checkpoints.save(self._best, "best", keep=1)
             checkpoints.save(latest, "step", keep=self._config.keep_checkpoints)
-        self._saved_steps, self._saved_at = progress.steps, perf_counter()
+        self._saving.mark(progress.steps)
 
     def finish(self) -> Run:
-        run = Run._of(self._folder.path, self._progress)
+        run = Run._of(self._folder.path, self._progress, self._best)
         with self._writing():
+            if self._best is not None:  # The last evaluation comes after the last checkpoint.
+                self._folder.checkpoints.save(self._best, "best", keep=1)
             self._events.flush()
             replace_file(self._folder.summary, run.to_json() + "\n")
         return run
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # Rows that matter were flushed with a checkpoint.
-            self._metrics.close()
+        for file in filter(None, (self._metrics, self._evaluations)):
+            with contextlib.suppress(OSError):  # Rows that matter were flushed with a checkpoint.
+                file.close()
+
+    def _consider(self, candidate: Checkpoint) -> None:
+        """An evaluation's return is not compared with one from training."""
+        best, earned = self._best, candidate.mean_return
+        to_beat = best.mean_return if best and best.is_evaluated == candidate.is_evaluated else None
+        if earned is not None and (to_beat is None or earned >= to_beat):
+            self._best = candidate
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -95,5 +123,5 @@ class Recorder:
         except OSError as error:
             raise OutpaceError(
                 f"Cannot write to {self._folder.path}: {error.strerror or error}. Put that right, "
-                f"and `outpace resume` will go on from step {self._saved_steps:,}."
+                f"and `outpace resume` will go on from step {self._saving.steps:,}."
             ) from None

@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import WINDOW, Progress
 from outpace.words import counted, duration
 from outpace_worker.errors import printable
 
 FORMAT = 1
+_OF_THE_BEST = ("steps", "mean_return", "is_evaluated")
 _REASONS = {
     "steps": "its steps were done",
     "time": "its time was up",
@@ -24,8 +26,8 @@ _PHASES = {
     "env": ("stepping the env", "action_repeat or a cheaper step would help most"),
     "reset": ("resetting the env", "a cheaper reset would help most"),
     "inference": ("choosing actions", "more envs would share that cost"),
-    "learning": ("learning", "fewer epochs or a smaller network would cut it"),
-    "other": ("logging, saving and the callback", "a larger rollout_steps makes those rarer"),
+    "learning": ("learning", "fewer gradient steps or a smaller network would cut it"),
+    "other": ("logging, saving, evaluating and the callback", "doing those less often would help"),
 }
 
 
@@ -45,9 +47,10 @@ class Run:
     restarts: int
     plan: dict[str, Any]
     shares: dict[str, float]
+    best: dict[str, Any] | None
 
     @classmethod
-    def _of(cls, path: Path, progress: Progress) -> Run:
+    def _of(cls, path: Path, progress: Progress, best: Checkpoint | None) -> Run:
         seconds = progress.seconds or float("inf")
         shares = {phase: spent / seconds for phase, spent in progress.phase_seconds.items()}
         return cls(
@@ -63,6 +66,7 @@ class Run:
             restarts=progress.restarts,
             plan=progress.plan,
             shares=shares | {"other": max(0.0, 1 - sum(shares.values()))},
+            best={key: getattr(best, key) for key in _OF_THE_BEST} if best else None,
         )
 
     def to_json(self) -> str:
@@ -87,6 +91,11 @@ class Run:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
             episodes = counted(min(self.episodes, WINDOW), "episode")
             lines.append(f"Last {episodes}: return {self.mean_return:,.5g}{numbers}.")
+        if self.best and self.best["is_evaluated"]:
+            lines.append(
+                f"Best evaluation: return {self.best['mean_return']:,.5g}, at step "
+                f"{self.best['steps']:,}. That policy is --checkpoint best."
+            )
         if self.restarts:
             lines.append(f"Workers were restarted {counted(self.restarts, 'time')}.")
         if self.steps:

@@ -18,7 +18,7 @@ from outpace.workers import faults, shipping
 from outpace.workers.process import WorkerProcess
 from outpace.workers.site import Site
 from outpace_worker import boot, wire
-from outpace_worker.errors import Fault
+from outpace_worker.errors import Fault, OutpaceError
 from outpace_worker.host import Recipe, unpack
 from outpace_worker.seeds import copy_seed
 from outpace_worker.spec import Spec
@@ -80,6 +80,7 @@ class Crew:
         self.restarts = 0
         self.step_timeout = step_timeout or STEP_TIMEOUT
         self.patience = math.inf  # If less than any other time limit, it takes its place.
+        self.is_abandoned = False
         self._is_foreign = python is not None
         self.use(recipe)
         self._memory_limit = memory_limit
@@ -196,6 +197,8 @@ class Crew:
 
     def poll(self, deadline: float) -> None:
         """Pass what workers have sent to the listener. It waits a tenth of a second at most."""
+        if self.is_abandoned:
+            raise OutpaceError("These workers are no longer wanted.")
         senders = self.site.wait(max(0.0, min(deadline - perf_counter(), self._clock.tick)))
         now = self._clock.read()
         for worker in senders:
@@ -236,6 +239,10 @@ class Crew:
             if worker.burial and not worker.is_spent:
                 fault = faults.completed(worker.fault, *worker.burial.result())
                 self._verdicts.tell(faults.located(fault, worker.streams), "The run was ending.")
+
+    def abandon(self) -> None:
+        """From another thread: make the one that waits on these workers stop, with an error."""
+        self.is_abandoned = True
 
     def close(self) -> None:
         try:

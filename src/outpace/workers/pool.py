@@ -6,6 +6,7 @@ import json
 import math
 from array import array
 from collections import defaultdict
+from itertools import repeat
 from time import perf_counter
 from typing import Any
 
@@ -13,15 +14,20 @@ import numpy as np
 
 from outpace.jit import Array
 from outpace.workers.crew import GONE, Crew, Worker
+from outpace.workers.seats import Seats
 from outpace_worker import wire
 from outpace_worker.slots import ENDED, FRESH, PARKED, READY, STATUS_BITS, shared_layout
 from outpace_worker.station import Order
 
 _STATUS_MASK = (1 << STATUS_BITS) - 1
+_NONE = np.zeros(0, np.int64)
 
 
 class WorkerPool:
-    """In lock-step, `recv` gives every stream or none, in order, however they are shared out."""
+    """In lock-step, `recv` gives every stream or none, in order, however they are shared out.
+
+    A scene's agents move together, so toward its worker a scene counts as one stream.
+    """
 
     def __init__(
         self,
@@ -34,7 +40,9 @@ class WorkerPool:
     ) -> None:
         count = crew.workers[-1].streams.stop
         self.spec = crew.spec
-        self.slots, self._actions = crew.site.memory.lay_out(shared_layout(crew.spec, count))
+        layout = shared_layout(crew.spec, count * crew.spec.agents)
+        self._seats = Seats(count, crew.spec.agents) if crew.spec.is_scene else None
+        self.slots, self._actions = crew.site.memory.lay_out(layout)
         self.reset_seconds = 0.0
         self._crew = crew
         self._is_vector = crew.ticks_together
@@ -65,6 +73,9 @@ class WorkerPool:
         while any(worker.owed for worker in self._crew.workers):
             self._crew.poll(math.inf)
         self._reported.clear()
+        self._parked.clear()
+        if self._seats:
+            self._seats.clear()
         self._is_new = [True] * len(self._is_new)
         self._crew.reset(seed)
         while not len(ids := self.recv(1, math.inf)):
@@ -74,7 +85,7 @@ class WorkerPool:
     def send(self, ids: Array, actions: Array) -> None:
         self._actions[ids] = actions
         shares: dict[Worker, array[int]] = defaultdict(lambda: array("q"))
-        for stream in ids.tolist():
+        for stream in (np.unique(ids // self.spec.agents) if self._seats else ids).tolist():
             # A call or a long rollout may have seen its copy replaced since it reported.
             if not (self._is_new[stream] or stream in self._reported):
                 shares[self._worker_of[stream]].append(stream)
@@ -92,10 +103,16 @@ class WorkerPool:
         crew, reported = self._crew, self._reported
         crew.poll(0.0 if self._has_enough(at_least) else deadline)
         if not self._has_enough(at_least):
-            return np.zeros(0, np.int64)
+            return _NONE
         ids = sorted(reported) if self._lock_step else list(reported)
         if len(ids) > at_most and not self._lock_step:
             ids = ids[: int(at_most)]
+        if self._seats:
+            fresh, status = (bool(reported.pop(copy) & FRESH) for copy in ids), self.slots.status
+            streams = np.concatenate([_NONE, *map(self._seats.take, ids, fresh, repeat(status))])
+            for stream in streams[status[streams] & ENDED != 0].tolist():
+                self.slots.final_info[stream] = self._infos.pop(stream, {})
+            return streams
         statuses: Any = self.slots.status.data
         for stream in ids:
             statuses[stream] = reported.pop(stream)
@@ -113,11 +130,13 @@ class WorkerPool:
         if kind == wire.INFO:
             stream, info = json.loads(payload)
             self._infos[stream] = info
+        elif kind == wire.SEATS and self._seats:
+            self._seats.hear(payload)
         elif kind == GONE:
             for stream in worker.streams:
                 self._is_new[stream] = True
                 self._ended_at.pop(stream, None)
-                self._infos.pop(stream, None)
+                self._seats.lose(stream) if self._seats else self._infos.pop(stream, None)
                 self._parked.discard(stream)
                 # The new copy will overwrite an observation yet to be taken, but not an ending.
                 if ending := self._reported.pop(stream, 0) & ENDED:

@@ -1,4 +1,4 @@
-"""PPO's update for plain MLPs, its gradient written out. Tests hold it equal to `ppo_torch`."""
+"""The on-policy back end for plain MLPs, its gradient written out. Tests hold it to PyTorch's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outpace.jit import Array, helper, kernel
-from outpace.learners.ppo import LOG_RATIO_LIMIT, Batch, PPOConfig
+from outpace.learners.on_policy import LOG_RATIO_LIMIT, Batch, OnPolicyConfig
 from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.policies.compiled import plain_mlps
@@ -29,9 +29,9 @@ class _Adam(NamedTuple):
 class CompiledBackend:
     """The actor and the critic share nothing, so with two cores each learns on its own."""
 
-    rounds_coarsely = False
+    scores_afresh = False
 
-    def __init__(self, network: Network, config: PPOConfig, seed: int, cores: Cores) -> None:
+    def __init__(self, network: Network, config: OnPolicyConfig, seed: int, cores: Cores) -> None:
         rng = np.random.default_rng(seed)
         self._mlps = plain_mlps(network)
         self._actor, self._critic = (mlp.new_trainable(rng) for mlp in self._mlps)
@@ -46,11 +46,11 @@ class CompiledBackend:
     def take(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         self._rollout, self._inputs = rollout, normalizer.inputs(rollout, 0, rollout.size)
         critic, values = self._critic, np.empty((rollout.size, 1), np.float32)
-        predict(critic.parameters, critic.sizes, critic.work, self._inputs, values)
+        predict(critic.parameters, critic.sizes, critic.work, self._inputs, values, False)
         return values[:, 0]
 
     def log_probs(self, rows: Array) -> Array:
-        acted = self._branches, self._rollout.actions, self._rollout.masks
+        acted = self._branches, self._rollout.actions, self._rollout.forbidden
         return _log_probs(self._actor, self._inputs, rows, *acted)
 
     def fit(self, batch: Batch, rate: float) -> Array:
@@ -58,7 +58,7 @@ class CompiledBackend:
         shared = self._inputs, batch, _Adam(self._adam_steps, rate, config.max_grad_norm)
         fit_critic = partial(_fit_critic, self._critic, *shared, config.value_weight)
         critic_job = self._second_core.submit(fit_critic) if self._cores.for_learning > 1 else None
-        acted = self._branches, rollout.actions, rollout.masks
+        acted = self._branches, rollout.actions, rollout.forbidden
         totals = _fit_actor(self._actor, *shared, *acted, config.clip, config.entropy)
         totals += critic_job.result() if critic_job else fit_critic()
         updates = len(batch.order) * (len(batch.edges) - 1)
@@ -95,15 +95,15 @@ class CompiledBackend:
 
 @kernel
 def _log_probs(
-    net: Trainable, inputs: Array, rows: Array, branches: Array, actions: Array, masks: Array
+    net: Trainable, inputs: Array, rows: Array, branches: Array, actions: Array, forbidden: Array
 ) -> Array:
     log_std = net.parameters[len(net.parameters) - (actions.shape[1] - len(branches)) :]
     log_probs = np.empty(len(rows), np.float64)
     for first in range(0, len(rows), BLOCK):
         block = rows[first : first + BLOCK]
-        scored = score(forward_rows(net, inputs, block), log_std, branches, actions, masks, block)[
-            0
-        ]
+        scored = score(
+            forward_rows(net, inputs, block), log_std, branches, actions, forbidden, block
+        )[0]
         for i in range(len(block)):
             log_probs[first + i] = scored[i]
     return log_probs
@@ -117,7 +117,7 @@ def _fit_actor(
     adam: _Adam,
     branches: Array,
     actions: Array,
-    masks: Array,
+    forbidden: Array,
     clip: float,
     entropy_weight: float,
 ) -> tuple[float, ...]:
@@ -130,7 +130,7 @@ def _fit_actor(
         for first in range(0, len(minibatch), BLOCK):
             rows = minibatch[first : first + BLOCK]
             outputs = forward_rows(net, inputs, rows)
-            log_prob, entropy = score(outputs, log_std, branches, actions, masks, rows)
+            log_prob, entropy = score(outputs, log_std, branches, actions, forbidden, rows)
             for i, row in enumerate(rows):
                 share, advantage = batch.weight[row] / len(minibatch), batch.advantage[row]
                 log_ratio = log_prob[i] - batch.log_prob[row]

@@ -1,0 +1,173 @@
+"""What SAC and Rainbow share: keep every step, and learn from samples for as long as is free."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from outpace.jit import Array
+from outpace.learners.contract import require_finite
+from outpace.machine import Cores
+from outpace.normalize import Normalizer
+from outpace.policies.contract import Snapshot
+from outpace.replay.buffer import Replay
+from outpace.rollout import Rollout
+from outpace_worker.hindsight import goal_spans
+
+_IMPORTANCE_EXPONENT = 0.5  # How far the bias of prioritised draws is undone.
+_LEAST_ERROR = 1e-6  # So that every step can be drawn again.
+
+
+@dataclass(frozen=True)
+class OffPolicyConfig:
+    learning_rate: float
+    gamma: float
+    n_step: int
+    minibatch: int
+    learning_starts: int
+    reward_clip: float | None
+    update_ratios: tuple[float, float]  # Gradient steps for each step: the least and the most.
+
+
+class Minibatch(NamedTuple):
+    weight: Array  # They add up to 1.
+    reward: Array  # In the critic's units.
+    discount: Array
+    action: Array
+    forbidden: Array
+    before: list[Array]  # The normalised vector, and then the frames.
+    after: list[Array]
+
+
+class Backend(Protocol):
+    """An algorithm's networks, with their optimiser."""
+
+    metrics: tuple[str, ...]
+    largest_value: float  # What the largest return so far is, in the critic's units.
+    priority_exponent: float  # Zero draws every step alike.
+
+    def use(self, normalizer: Normalizer, rate: float) -> None: ...
+
+    def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
+        """One gradient step. Returns its metrics, and each sample's error."""
+
+    def weights(self) -> dict[str, Array]: ...
+
+    def exploring(self, weights: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+        """What takes the place of some of these weights while collecting."""
+
+    def optimizer_state(self) -> dict[str, Array]: ...
+
+    def restore(self, weights: dict[str, Array], optimizer: dict[str, Array] | None) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class OffPolicy:
+    def __init__(
+        self,
+        config: OffPolicyConfig,
+        backend: Backend,
+        replay: Replay,
+        normalizer: Normalizer,
+        seed: int,
+        cores: Cores,
+    ) -> None:
+        self._config = config
+        self._backend = backend
+        self._replay = replay
+        self._normalizer = normalizer
+        self._seed = seed
+        self._cores = cores
+        self._version = 0
+        self._reward_clip = config.reward_clip or math.inf
+        self._new_steps, self._lag = 0, 0.0
+        self._owed = 0.0  # Gradient steps, and what is left of one.
+        self._earned: dict[int, float] = {}  # By each stream in its episode, discounted.
+
+    def observe(self, rollout: Rollout) -> None:
+        rows = rollout.steps()
+        self._replay.add(rollout)
+        self._new_steps += len(rows)
+        self._lag = float(np.mean(self._version - rollout["version"][rows]))
+        normalizer = self._normalizer.seeing(rollout, rows)
+        if rollout.spec.has_goals:  # What was achieved will be shown as what was desired.
+            achieved, desired = goal_spans(rollout.spec)
+            relabelled = rollout.observations.vector[rows]
+            relabelled[:, desired] = relabelled[:, achieved]
+            normalizer = normalizer.seeing_vectors(relabelled)
+        unit = self._largest_return(rollout, rows) / self._backend.largest_value
+        self._normalizer = normalizer.with_unit_of_at_least(unit)
+
+    def step(self, rate_scale: float) -> dict[str, float]:
+        config, backend = self._config, self._backend
+        steps, self._new_steps, rate = self._new_steps, 0, config.learning_rate * rate_scale
+        rng = np.random.default_rng([self._seed, self._version])
+        fitted: list[Array] = []
+        if self._has_begun:
+            least, most = (self._owed + ratio * steps for ratio in config.update_ratios)
+            backend.use(self._normalizer, rate)
+            # The cores are all ours only once collection has nothing left to do but wait.
+            while len(fitted) + 1 <= (least if self._cores.are_all_free else most):
+                fitted.append(self._gradient_step(rng))
+            self._owed = max(0.0, least - len(fitted))
+        self._version += 1
+        means = np.mean(fitted, axis=0).tolist() if fitted else ()
+        return dict(zip(backend.metrics, means, strict=False)) | {
+            "update_ratio": len(fitted) / steps,
+            "replay_size": len(self._replay),
+            "learning_rate": rate,
+            "policy_lag": self._lag,
+        }
+
+    def snapshot(self) -> Snapshot:
+        weights = self._backend.weights()
+        rng = np.random.default_rng([self._seed, self._version, 1])
+        exploring = self._backend.exploring(weights, rng) if self._has_begun else {}
+        return Snapshot(self._version, weights, self._normalizer, exploring)
+
+    def state(self) -> dict[str, Array]:
+        return self._backend.optimizer_state()
+
+    def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
+        self._backend.restore(snapshot.weights, state)
+        self._normalizer, self._version = snapshot.normalizer, snapshot.version
+
+    @property
+    def _has_begun(self) -> bool:
+        """Until then a new policy acts at random."""
+        enough = min(self._config.learning_starts, self._replay.capacity)
+        return len(self._replay) >= enough and self._replay.has_a_step
+
+    def _gradient_step(self, rng: np.random.Generator) -> Array:
+        config, normalizer = self._config, self._normalizer
+        sample = self._replay.sample(
+            config.minibatch, rng, config.n_step, config.gamma, self._reward_clip
+        )
+        importance = sample.chances**-_IMPORTANCE_EXPONENT
+        batch = Minibatch(
+            weight=(importance / importance.sum()).astype(np.float32),
+            reward=(sample.reward / normalizer.return_scale[1]).astype(np.float32),
+            discount=sample.discount.astype(np.float32),
+            action=sample.action,
+            forbidden=sample.forbidden,
+            before=[normalizer.stacked_inputs(sample.before.vectors), *sample.before.frames],
+            after=[normalizer.stacked_inputs(sample.after.vectors), *sample.after.frames],
+        )
+        metrics, errors = self._backend.fit(batch, rng)
+        require_finite(metrics)
+        if exponent := self._backend.priority_exponent:
+            self._replay.prioritize(sample.places, np.maximum(errors, _LEAST_ERROR) ** exponent)
+        return metrics
+
+    def _largest_return(self, rollout: Rollout, rows: Array) -> float:
+        """Of discounted sums that run forward, which need no episode to have ended."""
+        largest, gamma, limit = 0.0, self._config.gamma, self._reward_clip
+        for stream, start, reward in rollout.table[["stream", "start", "reward"]][rows].tolist():
+            earned = 0.0 if start else gamma * self._earned.get(stream, 0.0)
+            self._earned[stream] = earned = earned + min(max(reward, -limit), limit)
+            largest = max(largest, abs(earned))
+        return largest

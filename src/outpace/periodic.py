@@ -1,0 +1,167 @@
+"""Evaluate the policy while it trains: on a copy of its own, or else between rollouts."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import NamedTuple
+
+from outpace import hosting
+from outpace.budget import Every
+from outpace.collect import Source, rows_needed
+from outpace.config.schema import Config
+from outpace.plan import Plan, backend_on
+from outpace.play import Evaluation, Match, play
+from outpace.policies.contract import Network, Snapshot
+from outpace.workers.crew import Crew
+from outpace_worker.errors import OutpaceError, UsageError, printable
+from outpace_worker.seeds import copy_seed
+
+_STRIDE = 32
+_SEED = 2**40  # In the place of a count of steps, from which no sitting will take its seeds.
+
+log = logging.getLogger("outpace")
+
+
+class Evaluated(NamedTuple):
+    steps: int
+    snapshot: Snapshot
+    evaluation: Evaluation
+
+
+class Evaluator:
+    """Every evaluation has the same seed, so that they differ only in the policy."""
+
+    def __init__(
+        self, config: Config, network: Network, plan: Plan, training: Source, steps_done: int
+    ) -> None:
+        assert config.eval_every is not None
+        self.results: deque[Evaluated] = deque()
+        self._config, self._network, self._plan, self._training = config, network, plan, training
+        self._every = Every(config.eval_every, steps_done)
+        seed, stride = copy_seed(config.seed, _SEED), min(_STRIDE, config.rollout_steps)
+        self._match = Match(config.eval_episodes, seed, stride=stride)
+        self._crew: Crew | None = None
+        self._own: Source | None = None
+        self._streams = 0
+        self._thread = ThreadPoolExecutor(1, "outpace-evaluator")
+        self._job: Future[None] | None = None
+        self._last_steps: int | None = None
+
+    @property
+    def has_a_copy(self) -> bool:
+        return self._own is not None
+
+    def make_a_copy(self, snapshot: Snapshot, is_allowed: bool) -> None:
+        if is_allowed:
+            try:
+                self._own = self._opened(snapshot)
+            except OutpaceError as error:
+                self._give_up(error)
+        if (
+            not self._own
+            and self._config.deterministic
+            and isinstance(self._config.eval_every, str)
+        ):
+            raise UsageError(
+                "Evaluation would borrow training's envs at times that a clock chooses, which "
+                "deterministic forbids. Give eval_every in steps."
+            )
+
+    def offer(self, snapshot: Snapshot, steps: int) -> None:
+        """It never waits. If the last evaluation is still under way, a later policy is taken."""
+        if self._own and not self._is_busy() and self._every.is_due(steps):
+            self._begin(snapshot, steps)
+
+    def wants_trainings_envs(self, steps: int) -> bool:
+        return not self._own and self._every.is_due(steps)
+
+    def borrow(self, snapshot: Snapshot, steps: int, deadline: float = math.inf) -> None:
+        """Between rollouts. Training's episodes are cut, and it goes on with new ones."""
+        source, counted = self._training, self._training.steps
+        streams = self._plan.envs * self._network.spec.agents
+        try:
+            self._play(source, streams, snapshot, steps, deadline)
+        finally:
+            source.steps = counted
+        self._every.mark(steps)
+
+    def finish(self, snapshot: Snapshot, steps: int) -> None:
+        """The last policy has its turn too, unless a signal halts training's source."""
+        self._wait()
+        if self._own and self._last_steps != steps and not self._training.halt:
+            self._begin(snapshot, steps)
+            self._wait()
+        if not self._own and self._last_steps != steps and not self._training.halt:
+            self.borrow(snapshot, steps)
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.abandon()
+        self._thread.shutdown()
+        if self._crew:
+            self._crew.close()
+
+    def _opened(self, snapshot: Snapshot) -> Source:
+        """In an actor where it can be, which takes nothing from the trainer's interpreter."""
+        config, kind = self._config, "central" if self._config.python else "actors"
+        given = vars(config) | {"envs": 1, "workers": 1, "deterministic": True, "hindsight": False}
+        crew = hosting.open_host(given, kind, first_copy=self._plan.envs)
+        assert isinstance(crew, Crew)
+        self._crew, copies = crew, crew.fixed_count or 1
+        crew.hire([range(copies)])
+        backend = backend_on("cpu", config, self._network)
+        plan = Plan(kind, copies, 1, "cpu", backend, False, "cpu", backend, 1, 1)
+        self._streams = streams = copies * crew.spec.agents
+        config = replace(config, rollout_steps=_STRIDE, deterministic=False)
+        return hosting.collector_for(
+            crew, config, plan, self._network, snapshot,
+            capacity=rows_needed(2 * _STRIDE, 4 * streams, crew.spec.frame_stack, 2 * _STRIDE),
+            seed=0, most_steps=math.inf,
+        )  # fmt: skip
+
+    def _begin(self, snapshot: Snapshot, steps: int) -> None:
+        self._every.mark(steps)
+        self._job = self._thread.submit(self._play_apart, snapshot, steps)
+
+    def _play_apart(self, snapshot: Snapshot, steps: int) -> None:
+        assert self._own is not None
+        assert self._crew is not None
+        try:
+            self._play(self._own, self._streams, snapshot, steps)
+        except OutpaceError as error:
+            if not self._crew.is_abandoned:
+                self._give_up(error)
+
+    def _play(
+        self,
+        source: Source,
+        streams: int,
+        snapshot: Snapshot,
+        steps: int,
+        deadline: float = math.inf,
+    ) -> None:
+        if evaluation := play(source, streams, snapshot, self._match, deadline):
+            self._last_steps = steps
+            self.results.append(Evaluated(steps, snapshot, evaluation))
+
+    def _is_busy(self) -> bool:
+        if self._job and self._job.done():
+            self._job.result()
+        return bool(self._job and not self._job.done())
+
+    def _wait(self) -> None:
+        while self._job and self._is_busy() and not self._training.halt:
+            wait([self._job], timeout=0.1)
+
+    def _give_up(self, error: OutpaceError) -> None:
+        log.warning(
+            "Evaluation cannot have a copy of its own, so it runs between rollouts. %s",
+            printable(str(error)),
+        )
+        crew, self._crew, self._own = self._crew, None, None
+        if crew:
+            crew.close()

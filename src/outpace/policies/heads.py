@@ -1,0 +1,51 @@
+"""What SAC's and Rainbow's outputs mean. Their learners call the generic functions on tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from outpace.jit import Array
+from outpace.policies.contract import ATOMS
+from outpace.policies.distribution import LOG_STD_RANGE
+
+SUPPORT = np.linspace(-1, 1, ATOMS, dtype=np.float32)  # In the critic's units.
+_LOG_STD_BIAS = math.atanh(0.4)  # At an output of zero, squashed actions are close to uniform.
+
+
+def squashed_log_std(spread: Any, tanh: Callable[[Any], Any]) -> Any:
+    low, high = LOG_STD_RANGE
+    return low + (high - low) / 2 * (1 + tanh(spread + _LOG_STD_BIAS))
+
+
+def duelling_logits(outputs: Any) -> Any:
+    """By action and atom. The outputs are the state's atoms, and then each action's advantage."""
+    parts = outputs.reshape(len(outputs), outputs.shape[1] // ATOMS, ATOMS)
+    value, advantages = parts[:, :1], parts[:, 1:]
+    return value - advantages.mean(1)[:, None] + advantages
+
+
+def squashed_actions(outputs: Array, noise: Array | float) -> Array:
+    mean, spread = np.split(outputs, 2, axis=1)
+    return np.asarray(np.tanh(mean + np.exp(squashed_log_std(spread, np.tanh)) * noise))
+
+
+def action_values(outputs: Array, forbidden: Array) -> Array:
+    logits = duelling_logits(outputs)
+    odds = np.exp(logits - logits.max(axis=2, keepdims=True))
+    # Not a matrix product, which may round equal rows differently and so break a tie.
+    return np.where(forbidden, -np.inf, (odds * SUPPORT).sum(axis=2) / odds.sum(axis=2))
+
+
+def state_values(
+    algo: str, features: Array, mlps: list[Callable[[Array], Array]], forbidden: Array
+) -> Array:
+    """Off policy, a state is worth what its greedy action is."""
+    if algo == "rainbow":
+        return np.asarray(action_values(mlps[0](features), forbidden).max(axis=1))
+    if algo == "sac":
+        features = np.concatenate([features, squashed_actions(mlps[0](features), 0.0)], axis=1)
+    return mlps[1](features)[:, 0]

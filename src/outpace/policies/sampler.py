@@ -1,0 +1,58 @@
+"""Turn an actor's outputs into actions, whichever algorithm it belongs to."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outpace.jit import Array
+from outpace.policies import heads
+from outpace.policies.contract import Network, Snapshot
+from outpace.policies.distribution import MASKED_LOGIT, action_parts, sample
+from outpace.rollout import Rollout
+
+_NO_GENERATORS = np.zeros(0, np.uint64)
+
+
+class Sampler:
+    def __init__(self, network: Network, streams: int, seed: int) -> None:
+        spec = network.spec
+        self.parts = action_parts(spec)
+        self.env_actions = np.zeros((streams, spec.action_size))
+        self._algo = network.algo
+        self._log_std = np.zeros(spec.continuous_size, np.float32)
+        self._version, self._is_greedy = 0, False
+        self.seed(seed)
+
+    @property
+    def generators(self) -> Array:
+        return _NO_GENERATORS if self._is_greedy else self._generators
+
+    def seed(self, seed: int) -> None:
+        # A generator for each stream, so that its actions do not depend on how it is batched.
+        streams = len(self.env_actions)
+        self._generators = np.random.SeedSequence(seed).generate_state(streams, np.uint64)
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._log_std[:] = snapshot.weights.get("log_std", 0)
+        self._version, self._is_greedy = snapshot.version, snapshot.is_greedy
+
+    def __call__(self, outputs: Array, rollout: Rollout, start: int) -> Array:
+        rows, env_actions = slice(start, start + len(outputs)), self.env_actions[: len(outputs)]
+        if self._algo == "sac":
+            self._sample(np.zeros(env_actions.shape, np.float32), rollout, start)  # The noise.
+            rollout.actions[rows] = heads.squashed_actions(outputs, rollout.actions[rows])
+            scaled = self.parts["centre"] + self.parts["reach"] * rollout.actions[rows]
+            scaled.clip(self.parts["low"], self.parts["high"], out=env_actions)
+        elif self._algo == "rainbow":
+            values = heads.action_values(outputs, rollout.forbidden[rows])
+            is_best = values == values.max(axis=1, keepdims=True)  # For a new policy, all are.
+            self._sample(np.where(is_best, 0, MASKED_LOGIT).astype(np.float32), rollout, start)
+        else:
+            self._sample(outputs, rollout, start)
+        return env_actions
+
+    def _sample(self, outputs: Array, rollout: Rollout, start: int) -> None:
+        sample(
+            outputs, self._log_std, self.parts, self.generators, self._version,
+            rollout.table, rollout.actions, rollout.forbidden, start, self.env_actions,
+        )  # fmt: skip

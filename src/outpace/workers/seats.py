@@ -1,0 +1,36 @@
+"""What each agent of a scene has reported, from its worker's message until the collector asks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outpace.jit import Array
+from outpace_worker.slots import ENDED, FRESH
+
+
+class Seats:
+    def __init__(self, copies: int, agents: int) -> None:
+        self._statuses = np.zeros((copies, agents), np.uint8)
+        self._streams = np.arange(copies * agents).reshape(copies, agents)
+
+    def hear(self, payload: bytes) -> None:
+        """A copy's number, and then a byte for each of its seats."""
+        self._statuses[int.from_bytes(payload[:8], "little")] |= np.frombuffer(
+            payload[8:], np.uint8
+        )
+
+    def lose(self, copy: int) -> None:
+        """The copy that replaces it will overwrite observations, but not an ending."""
+        self._statuses[copy] &= ENDED
+
+    def clear(self) -> None:
+        self._statuses[:] = 0
+
+    def take(self, copy: int, is_fresh: bool, status: Array) -> Array:
+        """Write the status of this copy's streams, and return those that have one."""
+        statuses, streams = self._statuses[copy], self._streams[copy]
+        if is_fresh:  # For empty seats too, whose agents may have had an action in flight.
+            statuses[statuses & ENDED == 0] |= FRESH
+        status[streams], reported = statuses, streams[statuses != 0]
+        statuses[:] = 0
+        return np.asarray(reported)
