@@ -222,8 +222,9 @@ def test_a_padded_step_on_fixed_inputs_learns_as_a_plain_one(case, monkeypatch):
     assert_close(padded.snapshot().weights, plain.snapshot().weights, 1e-4)
 
 
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
-def test_a_fast_path_is_kept_only_if_it_matches_the_plain_one(fault, monkeypatch, caplog):
+def test_a_fast_path_is_kept_only_if_it_matches_the_plain_one(fault, algo, monkeypatch, caplog):
     """The CPU stands in for the device, and a changed loss for a graph that is wrong."""
     make = backends.make_backend
 
@@ -231,13 +232,16 @@ def test_a_fast_path_is_kept_only_if_it_matches_the_plain_one(fault, monkeypatch
         if plan.cuda_graphs and fault == "raises":
             raise RuntimeError("no such driver")
         is_wrong = plan.cuda_graphs and fault == "wrong"
-        return make(replace(config, entropy=0.5) if is_wrong else config, network, plan, cores)
+        backend = make(replace(config, entropy=0.5) if is_wrong else config, network, plan, cores)
+        if is_wrong and algo == "sac":
+            backend._algorithm.noise = lambda rows, _: np.zeros((rows, 2, 2), np.float32)
+        return backend
 
     monkeypatch.setattr(backends, "make_backend", make_backend)
-    spec = open_pool(Anything).spec
-    config = defaults.resolve(defaults.before_launch({"seed": 0}), spec, None, False)
+    spec = open_pool(lambda: Anything(None, Box(-1, 1, (2,)) if algo == "sac" else None)).spec
+    config = defaults.resolve(defaults.before_launch({"seed": 0, "algo": algo}), spec, None, False)
     plan = Plan("inline", 8, 0, "cpu", "torch", False, "cpu", "torch", 1, 1)
-    checked = fast_paths._checked(plan, plan, config, Network(spec, config.hidden))
+    checked = fast_paths._checked(plan, plan, config, Network.of(spec, vars(config), None))
     assert checked.cuda_graphs == (fault is None) == ("so it is off" not in caplog.text)
 
 

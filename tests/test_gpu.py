@@ -24,7 +24,7 @@ VECTORS = read_spec(Box(-1, 1, (9,)), MIXED_ACTIONS)
 def checked(spec, **settings):
     config = defaults.resolve(defaults.before_launch({"seed": 0, **settings}), spec, None, False)
     plan = Plan("inline", 8, 0, "cuda:0", "torch", False, "cuda:0", "torch", 1, 1)
-    return with_fast_paths(plan, config, Network(spec, config.hidden))
+    return with_fast_paths(plan, config, Network.of(spec, vars(config), None))
 
 
 @pytest.mark.parametrize("spec", [PIXELS, VECTORS])
@@ -53,6 +53,21 @@ def test_it_learns_on_the_fast_paths_and_the_policy_loads_on_the_cpu(train, env,
     assert (run.plan["device"], run.plan["cuda_graphs"]) == ("cuda:0", True)
     policy, show = outpace.load(run), env().show
     assert [policy.act(show(bit)) for bit in (0, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize("env", [bit_quiz, picture_quiz])
+@pytest.mark.parametrize(
+    "settings", [{"algo": "impala"}, {"algo": "rainbow"}, {"recurrent": True}], ids=str
+)
+def test_the_other_learners_learn_there_too(train, env, settings):
+    run = train(env, plan="auto", device="cuda", steps=8000, envs=4, **settings)
+    assert run.plan["cuda_graphs"] == ("algo" in settings)
+    assert outpace.evaluate(run, env).mean_return == 1
+
+
+@pytest.mark.parametrize("observed", [Box(-1, 1, (9,)), Box(0, 255, (84, 84, 3), np.uint8)])
+def test_sacs_graph_matches_plain_calls(observed):
+    assert checked(read_spec(observed, Box(-1, 1, (3,))), algo="sac").cuda_graphs
 
 
 def test_it_learns_in_bfloat16(train):

@@ -101,14 +101,11 @@ def update_ratios(config: Config, spec: Spec) -> tuple[float, float]:
 
 def _for_spaces(algo: str, spec: Spec, recurrent: bool) -> dict[str, Any]:
     if algo in OFF_POLICY:
-        settings: dict[str, Any] = {
-            "hidden": (256, 256),
-            "learning_rate": 1e-3,
-            "rollout_steps": 64,
-        }
-        settings |= {"minibatch": 256 if algo == "sac" else 128}
+        settings: dict[str, Any] = {"hidden": (128, 128), "minibatch": 128, "rollout_steps": 64}
+        settings["learning_rate"] = 1e-3 if algo == "sac" else 3e-3
         if spec.images:
-            settings |= {"hidden": (256,), "learning_rate": 2.5e-4, "minibatch": 64}
+            settings |= {"minibatch": 64, "learning_rate": 5e-4}
+            settings["hidden"] = (256, 256) if algo == "sac" else (256,)
         return settings
     # A Gaussian's entropy has no top, so a bonus for it would only push actions past their bounds.
     settings = {"entropy": 0.0 if spec.continuous_size else 0.01}

@@ -139,8 +139,9 @@ class OffPolicy:
     @property
     def _has_begun(self) -> bool:
         """Until then a new policy acts at random."""
-        enough = min(self._config.learning_starts, self._replay.capacity)
-        return len(self._replay) >= enough and self._replay.has_a_step
+        is_enough = self._replay.steps >= self._config.learning_starts
+        is_full = len(self._replay) == self._replay.capacity
+        return (is_enough or is_full) and self._replay.has_a_step
 
     def _gradient_step(self, rng: np.random.Generator) -> Array:
         config, normalizer = self._config, self._normalizer

@@ -31,39 +31,42 @@ class Rainbow:
 
     def __init__(self, network: Network, device: str, seed: int) -> None:
         self.net = TorchNetwork(network, device, seed)
-        self.online: nn.Module = self.net
         self._target = copy.deepcopy(self.net)
+        self.online: nn.Module = self.net
         self.target: nn.Module = self._target
         self._support = torch.from_numpy(SUPPORT).to(device)
-        self._shapes = [tuple(layer.weight.shape) for layer in self.net.actor.linears]
+        layers = self.net.actor.linears
 
         # Duelling: the value reads one half of the last hidden layer, the advantages the other.
-        outputs, inputs = self._shapes[-1]
+        outputs, inputs = layers[-1].weight.shape
         is_value, is_first_half = np.arange(outputs) < ATOMS, np.arange(inputs) < inputs // 2
-        wired = (is_value[:, None] == is_first_half) | (len(self._shapes) == 1)
+        wired = (is_value[:, None] == is_first_half) | (len(layers) == 1)
         self._wired = torch.from_numpy(wired.astype(np.float32)).to(device)
 
-        # Noisy: a second set of layers holds how far each weight strays.
-        self._sigmas = copy.deepcopy(self.net.actor)
-        self.own: nn.Module = nn.ModuleDict({"sigma": self._sigmas})
-        for layer in self._sigmas.linears:
-            for sigma in layer.parameters():
-                nn.init.constant_(sigma, _FIRST_NOISE / math.sqrt(layer.weight.shape[1]))
-        self._sigmas.linears[-1].weight.data.mul_(self._wired)
+        # Noisy: copies of the last two layers hold how far each weight strays. Not one that reads
+        # the observation, though, whose few inputs the noise would drown.
+        last = len(layers) - 1
+        depths = range(max(last - 1, min(last, int(network.is_plain))), last + 1)
+        self._sigmas = {depth: copy.deepcopy(layers[depth]) for depth in depths}
+        self.own: nn.Module = nn.ModuleDict({f"sigma{k}": v for k, v in self._sigmas.items()})
+        for sigma in self._sigmas.values():
+            for part in sigma.parameters():
+                nn.init.constant_(part, _FIRST_NOISE / math.sqrt(sigma.in_features))
+        self._last_sigma = self._sigmas[last]
+        self._last_sigma.weight.data.mul_(self._wired)
 
     def noise(self, rows: int, rng: np.random.Generator) -> Array:
         """Factorised: one number for each input and each output of a layer."""
-        normal = rng.standard_normal(np.sum(self._shapes), np.float32)
+        count = sum(sum(sigma.weight.shape) for sigma in self._sigmas.values())
+        normal = rng.standard_normal(count, np.float32)
         return np.asarray(np.sign(normal) * np.sqrt(np.abs(normal)))
 
     def backward(self, steps: Steps) -> tuple[list[Tensor], Tensor]:
         net, target = self.net, self._target
         with torch.no_grad():
             # Double: the online network picks the next action, and the target judges it.
-            values = (
-                duelling_logits(net.outputs(net.encode(steps.after))).softmax(2) @ self._support
-            )
-            best = values.masked_fill(steps.forbidden, -math.inf).argmax(1)
+            chances = duelling_logits(net.outputs(net.encode(steps.after))).softmax(2)
+            best = (chances @ self._support).masked_fill(steps.forbidden, -math.inf).argmax(1)
             judged = _of(best, duelling_logits(target.outputs(target.encode(steps.after))))
             moved = steps.reward[:, None] + steps.discount[:, None] * self._support
             wanted = projected(judged.softmax(1), moved)
@@ -73,37 +76,32 @@ class Rainbow:
         errors = (torch.xlogy(wanted, wanted) - wanted * log_chances).sum(1)  # KL divergence.
         loss = steps.weight @ errors
         loss.backward()
-        nn.utils.clip_grad_norm_(
-            [*net.parameters(), *self.own.parameters()], _MOST_GRADIENT, foreach=True
-        )
-        return [loss, self._sigmas.linears[-1].bias.abs().mean()], errors
+        trained = [*net.parameters(), *self.own.parameters()]
+        nn.utils.clip_grad_norm_(trained, _MOST_GRADIENT)
+        return [loss, self._last_sigma.bias.abs().mean()], errors
 
     def exploring(self, weights: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
         drawn = {}
-        for layer, (on_outputs, on_inputs) in enumerate(self._split(self.noise(0, rng))):
+        for depth, on_outputs, on_inputs in self._split(self.noise(0, rng)):
             for part, noise in (("weight", np.outer(on_outputs, on_inputs)), ("bias", on_outputs)):
-                name, sigma = f"actor.{layer}.{part}", f"{LEARNERS_OWN}.sigma.{layer}.{part}"
+                name, sigma = f"actor.{depth}.{part}", f"{LEARNERS_OWN}.sigma{depth}.{part}"
                 drawn[name] = weights[name] + weights[sigma] * noise
         return drawn
 
     def _noisy_layers(self, noise: Tensor) -> list[tuple[Tensor, Tensor]]:
-        layers = [
-            (
-                torch.addcmul(mean.weight, sigma.weight, on_outputs.outer(on_inputs)),
-                torch.addcmul(mean.bias, sigma.bias, on_outputs),
-            )
-            for mean, sigma, (on_outputs, on_inputs) in zip(
-                self.net.actor.linears, self._sigmas.linears, self._split(noise), strict=True
-            )
-        ]
+        layers: list[tuple[Tensor, Tensor]] = [(a.weight, a.bias) for a in self.net.actor.linears]
+        for depth, on_outputs, on_inputs in self._split(noise):
+            (weight, bias), sigma = layers[depth], self._sigmas[depth]
+            weight = weight.addcmul(sigma.weight, on_outputs.outer(on_inputs))
+            layers[depth] = weight, bias.addcmul(sigma.bias, on_outputs)
         weight, bias = layers.pop()
         return [*layers, (weight * self._wired, bias)]  # The rest start at zero, and so stay.
 
-    def _split(self, noise: Any) -> Iterator[tuple[Any, Any]]:
-        at = 0
-        for outputs, inputs in self._shapes:
-            yield noise[at : at + outputs], noise[at + outputs : at + outputs + inputs]
-            at += outputs + inputs
+    def _split(self, noise: Any) -> Iterator[tuple[int, Any, Any]]:
+        for depth, sigma in self._sigmas.items():
+            outputs, both = sigma.out_features, sum(sigma.weight.shape)
+            yield depth, noise[:outputs], noise[outputs:both]
+            noise = noise[both:]
 
 
 def projected(chances: Tensor, values: Tensor) -> Tensor:

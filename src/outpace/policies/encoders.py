@@ -21,15 +21,17 @@ _NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, strid
 _NATURE_SMALLEST = 36
 _SMALL_LAYERS = ((32, 4, 2), (64, 3, 1))
 _MOST_CELLS = 144  # In the last feature map; each costs 32,768 weights in the layer after it.
-_FEATURES = 512
+_FEATURES, _FEW_FEATURES = 512, 50
 
 
 class DefaultEncoder(nn.Module):
     """The Nature CNN for each image, beside the observation vector as it is."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, is_compact: bool) -> None:
+        """A compact one gives a few bounded features, which do not drown an action's."""
         super().__init__()
-        self.cnns = nn.ModuleList(_cnn(*_stacked_shape(field, spec)) for field in spec.images)
+        shapes = (_stacked_shape(field, spec) for field in spec.images)
+        self.cnns = nn.ModuleList(_cnn(*shape, is_compact) for shape in shapes)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         seen = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
@@ -122,7 +124,7 @@ def _vector_shape(field: Field, spec: Spec) -> tuple[int, ...]:
     return (spec.frame_stack * field_width(field),)
 
 
-def _cnn(channels: int, height: int, width: int) -> nn.Sequential:
+def _cnn(channels: int, height: int, width: int, is_compact: bool) -> nn.Sequential:
     plan = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
     layers: list[nn.Module] = []
     while plan or height * width > _MOST_CELLS:
@@ -131,8 +133,9 @@ def _cnn(channels: int, height: int, width: int) -> nn.Sequential:
         layers += [nn.Conv2d(channels, outputs, (size_h, size_w), stride), nn.ReLU(inplace=True)]
         channels = outputs
         height, width = (height - size_h) // stride + 1, (width - size_w) // stride + 1
-    linear = nn.Linear(channels * height * width, _FEATURES)
-    layers += [_FlattenChannelsLast(), linear, nn.ReLU(inplace=True)]
+    features = _FEW_FEATURES if is_compact else _FEATURES
+    layers += [_FlattenChannelsLast(), nn.Linear(channels * height * width, features)]
+    layers += [nn.LayerNorm(features), nn.Tanh()] if is_compact else [nn.ReLU(inplace=True)]
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.orthogonal_(layer.weight, math.sqrt(2))

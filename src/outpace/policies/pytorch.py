@@ -58,7 +58,11 @@ class TorchNetwork(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             own = network.encoder
-            self.encoder = DefaultEncoder(spec) if own is None else UsersEncoder(spec, own)
+            self.encoder = (
+                DefaultEncoder(spec, network.algo == "sac")
+                if own is None
+                else UsersEncoder(spec, own)
+            )
             self.encoder.eval().cpu()
             features = self._count_features()
             mlps = mlps_of(network, features)

@@ -47,6 +47,7 @@ class Sample(NamedTuple):
 class Replay:
     def __init__(self, spec: Spec, capacity: int) -> None:
         self.spec, self.capacity = spec, capacity
+        self.steps = 0  # That it has been given, or has loaded.
         self._rows = Ring("rows", capacity, _layout(spec))
         self._columns = self._rows.columns
         self._relabelled = Ring(
@@ -173,6 +174,7 @@ class Replay:
         steps = previous[numbers % self.capacity]
         is_linked = (steps != numbers) & rows.holds(steps)
         steps = steps[is_linked]
+        self.steps += len(steps)
         self._successors[steps % self.capacity] = numbers[is_linked]
         older, is_whole = steps, np.ones(len(steps), bool)
         for _ in range(self.spec.frame_stack - 1):
