@@ -11,7 +11,7 @@ import gymnasium
 from benchmarks.workloads import Bandit
 
 EPISODES = 30
-PENDULUM_GOAL, PENDULUM_WINDOW, PENDULUM_STEPS = -200, 16, 30_000
+PENDULUM_GOAL, PENDULUM_WINDOW, PENDULUM_STEPS = -200, 10, 30_000
 
 
 def breakout() -> gymnasium.Env:

@@ -18,6 +18,7 @@ from outpace_worker.spec import Spec
 ENVS = 8
 _STEPS = 1_000_000
 _FIRST_ROLLOUT = 256
+_FEW_ACTIONS = 100  # With more, a small minibatch's gradient is mostly noise.
 # For each stream in a rollout. With fewer, advantages would be mostly bootstrap; a replay joins
 # rollouts up again, so there it only spreads the cost of an update's bookkeeping.
 LEAST_STEPS_EACH = {"ppo": 16, "impala": 16, "sac": 2, "rainbow": 2}
@@ -44,7 +45,7 @@ def before_launch(given: dict[str, Any]) -> dict[str, Any]:
 def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
     algo = given.get("algo", "ppo")
     require_served(algo, spec)
-    settings = _for_spaces(algo, spec, given.get("recurrent", False)) | asdict(Preprocessing())
+    settings = _for_spaces(algo, spec, given) | asdict(Preprocessing())
     settings |= (atari.DEFAULTS if is_atari else {}) | given
     most = given.get("max_copies")
     if fixed_envs is not None:
@@ -99,7 +100,7 @@ def update_ratios(config: Config, spec: Spec) -> tuple[float, float]:
     return least, least if config.deterministic else most
 
 
-def _for_spaces(algo: str, spec: Spec, recurrent: bool) -> dict[str, Any]:
+def _for_spaces(algo: str, spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
     if algo in OFF_POLICY:
         settings: dict[str, Any] = {"hidden": (128, 128), "minibatch": 128, "rollout_steps": 64}
         settings["learning_rate"] = 1e-3 if algo == "sac" else 3e-3
@@ -114,7 +115,16 @@ def _for_spaces(algo: str, spec: Spec, recurrent: bool) -> dict[str, Any]:
         settings |= {"rollout_steps": 1024, "minibatch": 64, "epochs": 4, "memory_size": 128}
     else:
         settings |= {"hidden": (64, 64), "learning_rate": 1e-3}
-        settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 4 if recurrent else 8}
+        settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
+        if given.get("recurrent"):  # Its gradient steps are far dearer.
+            settings["epochs"] = 4
+        elif (
+            0 < spec.continuous_size <= _FEW_ACTIONS
+            and algo == "ppo"
+            and given.get("encoder") is None
+        ):
+            # Control takes many small steps, which only compiled code makes cheap.
+            settings |= {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
     if algo == "impala":
         settings |= {"rollout_steps": 128, "epochs": 1, "max_policy_lag": 32}
         settings["learning_rate"] *= 2

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,15 +17,13 @@ from outpace.policies.contract import ATOMS, LEARNERS_OWN, Network
 from outpace.policies.heads import SUPPORT, duelling_logits
 from outpace.policies.pytorch import TorchNetwork
 
-_FIRST_NOISE = float(os.environ.get("S0", 0.5))  # Over the root of a layer's inputs.
+_FIRST_NOISE = 0.5  # Over the root of a layer's inputs.
 _MOST_GRADIENT = 10.0
 
 
 class Rainbow:
     metrics: tuple[str, ...] = ("value_loss", "weight_noise")
-    largest_value = float(
-        os.environ.get("LV", 0.8)
-    )  # The support ends at 1, which leaves room for a better policy.
+    largest_value = 0.8  # The support ends at 1, which leaves room for a better policy.
     priority_exponent = 0.5
 
     def __init__(self, network: Network, device: str, seed: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 
 import numpy as np
 import torch
@@ -18,13 +17,13 @@ from outpace.policies.distribution import HALF_LOG_TAU
 from outpace.policies.heads import squashed_log_std
 from outpace.policies.pytorch import TorchNetwork
 
-_FIRST_TEMPERATURE = float(os.environ.get("T0", 0.01))
-_WANTED_ENTROPY = float(os.environ.get("H", -1.0))  # For each number of an action.
+_FIRST_TEMPERATURE = 0.01
+_WANTED_ENTROPY = -1.0  # For each number of an action.
 
 
 class SAC:
     metrics: tuple[str, ...] = ("policy_loss", "value_loss", "entropy", "temperature")
-    largest_value = float(os.environ.get("LV", 10.0))
+    largest_value = 10.0  # Large enough that an action's small effect is not lost in Adam's noise.
     priority_exponent = 0.0
 
     def __init__(self, network: Network, device: str, seed: int) -> None:
