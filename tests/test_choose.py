@@ -17,7 +17,7 @@ from outpace.planner.facts import APART, SHARED, Acting, Device, EnvFacts, Job, 
 from outpace.policies.contract import Network
 from outpace_worker.spaces import read_spec
 
-VECTORS = read_spec(Box(-1, 1, (17,)), Box(-1, 1, (6,)))
+VECTORS = read_spec(Box(-1, 1, (17,)), Discrete(6))
 PIXELS = read_spec(Box(0, 255, (84, 84, 3), np.uint8), Discrete(4))
 
 

@@ -113,6 +113,7 @@ def test_settings_lists_keys_with_defaults_and_meanings():
     )
 
 
+@pytest.mark.integration
 def test_a_plain_mlp_never_imports_pytorch_and_only_the_first_run_compiles(tmp_path):
     script = (
         "import sys, outpace\n"
@@ -152,6 +153,7 @@ def test_a_second_interrupt_gets_out_of_an_env_that_hangs():
     assert latest("run").steps == 0
 
 
+@pytest.mark.integration
 def test_a_job_killed_at_random_instants_finishes_with_every_row_once():
     job = ["train", f"{ENVS}:Counter", "--out=run", "--resume", "--envs=2", "--json"]
     job += ["--set=rollout_steps=50", "--set=checkpoint_every=100", "--set=keep_checkpoints=1"]
@@ -172,6 +174,7 @@ def test_a_job_killed_at_random_instants_finishes_with_every_row_once():
 
 
 @posix_only
+@pytest.mark.integration
 def test_a_disk_that_really_refuses_a_write_ends_the_run_resumably():
     import resource
 

@@ -108,7 +108,7 @@ def check_counting(collector):
             assert facts["truncated"] == (is_last and episode % 2 == 1)
     episodes = collector.take_episodes()
     for stream, length in enumerate((3, 4, 5)):
-        own = [episode[1:] for episode in episodes if episode.stream == stream]
+        own = [episode[1:4] for episode in episodes if episode.stream == stream]
         total = length * (length + 1) / 2
         assert own[:2] == [(total, length, {"success": 1}), (total, length, {"success": 0})]
 

@@ -15,6 +15,8 @@ import patients
 from helpers import cli
 from patients import MARKUP, Film, Walker
 
+pytestmark = pytest.mark.integration
+
 WALKER = f"{patients.__file__}:Walker"
 
 
@@ -207,7 +209,6 @@ def test_the_envs_text_stays_text(ailment):
     assert "\x1b" not in str(report)
 
 
-@pytest.mark.integration
 def test_the_page_draws_its_charts_in_a_browser_and_fetches_nothing():
     from playwright.sync_api import sync_playwright
 

@@ -31,9 +31,9 @@ from helpers import (
 from outpace.workers.pool import WorkerPool
 from sims import Leaky, Signed, Sim, events
 
-any_plan = pytest.mark.parametrize(
-    "plan", ["central", pytest.param("actors", marks=pytest.mark.integration)]
-)
+pytestmark = pytest.mark.integration
+
+any_plan = pytest.mark.parametrize("plan", ["central", "actors"])
 CAUSES = {
     "raise": "step() raised RuntimeError: the gearbox fell out",
     "reset": "reset() raised RuntimeError: the map will not load",
@@ -131,13 +131,11 @@ def test_waiting_for_another_worker_to_be_made_is_no_hang(train, plan):
     assert train(Sim, env_arg=args, plan=plan, envs=2, step_timeout=0.4, steps=20).restarts == 0
 
 
-@pytest.mark.integration
 def test_failed_launches_with_good_lives_between_are_not_in_a_row(train):
     args = {"fault": "flaky", "once": False}
     assert train(Sim, env_arg=args, envs=1, recycle_episodes=1, steps=130).restarts == 6
 
 
-@pytest.mark.integration
 def test_a_call_that_fails_on_replay_is_a_fault_and_is_never_skipped(train):
     def callback(update):
         if update.metrics["updates"] == 1:
@@ -185,7 +183,7 @@ def test_a_callbacks_calls_are_replayed_in_order_on_a_new_copy(train, plan):
 
 @pytest.mark.parametrize(
     ("plan", "fault"),
-    [("central", "raise"), pytest.param("actors", "segfault", marks=pytest.mark.integration)],
+    [("central", "raise"), ("actors", "segfault")],
 )
 def test_a_fault_that_repeats_at_once_ends_the_run_with_its_traceback_and_a_checkpoint(plan, fault):
     args = [f"--env-arg={pair}" for pair in (f"fault={fault}", "at=3", "once=false")]
@@ -223,7 +221,6 @@ def test_a_signal_to_the_whole_job_is_no_fault(launch, plan, number):
     assert not living(started())
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("options", [["--plan=actors"], ["--workers=2"], ["--workers=1"]])
 def test_a_sleep_longer_than_the_timeout_is_no_fault(launch, options):
     trainer, wait = launch("--step-timeout=1s", *options)
@@ -267,7 +264,6 @@ def test_a_crashed_workers_simulators_are_gone_before_its_successor_starts(train
     assert not living(started())
 
 
-@pytest.mark.integration
 def test_where_there_is_no_resource_limit_to_mark_they_are_found_by_having_been_seen(
     train, monkeypatch
 ):
@@ -308,7 +304,6 @@ def test_a_full_disk_on_the_learners_thread_ends_the_run(train, monkeypatch):
         train(Counter, workers=1, checkpoint_every=300, time=60)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("plan", ["central", "actors"])
 def test_a_run_still_learns_through_a_hundred_random_kills(train, plan):
     Path("ready").mkdir()

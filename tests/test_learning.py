@@ -130,7 +130,9 @@ class Recall(gymnasium.Env):
         return self.show(0) * 0, float(over and action == self.bit), over, False, {}
 
 
-@pytest.mark.parametrize("kind", ["tiny", "channels-last"])
+@pytest.mark.parametrize(
+    "kind", ["tiny", pytest.param("channels-last", marks=pytest.mark.integration)]
+)
 def test_stacked_frames_give_a_memory_of_just_that_length(train, kind):
     space, show = OBSERVATIONS[kind]
     env = partial(Recall, space, show)

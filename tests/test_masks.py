@@ -1,5 +1,7 @@
 """No forbidden action reaches an env, whoever chooses it, and learning allows for the masks."""
 
+import re
+import time
 from functools import partial
 
 import numpy as np
@@ -60,9 +62,14 @@ def test_a_loaded_policy_reads_a_mask_that_is_observed(train):
 
 
 def test_the_doctor_plays_by_the_masks():
-    report = outpace.doctor(Shelf)
+    class Slow(Shelf):
+        def step(self, action):
+            time.sleep(0.005)
+            return super().step(action)
+
+    report = outpace.doctor(Slow)
     assert report.plan
-    assert "not there" not in str(report)
+    assert not re.search("not there|action_repeat|action_delay", str(report))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +95,7 @@ def test_a_mask_that_cannot_be_right_is_refused(train, mask, message):
     assert train(partial(Dials, mask), steps=8, action_masks=False).steps == 8
 
 
-def test_a_delayed_action_cannot_be_masked(train):
-    with pytest.raises(outpace.OutpaceError, match="action_delay=0"):
-        train(Shelf, action_delay=1)
+@pytest.mark.parametrize(("key", "plain"), [("action_delay", 0), ("action_repeat", 1)])
+def test_a_delayed_or_repeated_action_cannot_be_masked(train, key, plain):
+    with pytest.raises(outpace.OutpaceError, match=f"Use {key}={plain}"):
+        train(Shelf, **{key: plain + 1})

@@ -283,3 +283,11 @@ def test_a_run_starts_from_another_of_its_kind_and_its_config_runs_it_again(trai
     with pytest.raises(outpace.UsageError, match="algo=rainbow, not ppo"):
         train(Endless, init_from=first, algo="ppo")
     assert train(Endless, init_from=train(Endless, steps=9), algo="impala", steps=8).steps == 8
+
+
+def test_a_run_that_starts_from_another_finds_the_scale_of_its_own_returns(train, capsys):
+    first = train(partial(Endless, 100.0), algo="rainbow", steps=64)
+    assert "Nothing will be learnt" in capsys.readouterr().err
+    second = train(partial(Endless, 0.1), init_from=first, steps=64)
+    units = [latest(run).snapshot.normalizer.return_scale[1] for run in (first, second)]
+    assert units[0] == pytest.approx(1000 * units[1])

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
 import outpace
 from envs import Endless, bit_quiz
@@ -95,12 +96,36 @@ def test_max_copies_counts_its_copy(train):
     assert sorted(made["index"] for made in events(what="made")) == [0, 1, 2]
 
 
-@pytest.mark.parametrize(("fault", "at"), [("make", 0), slow("raise", 1)])
-def test_if_its_copy_fails_for_good_it_borrows_trainings(train, capsys, fault, at):
-    args = {"fault": fault, "victim": 2, "once": False, "at": at}
+def test_if_its_copy_cannot_be_made_it_borrows_trainings(train, capsys):
+    args = {"fault": "make", "victim": 2, "once": False}
     run = train(Sim, envs=2, env_arg=args, steps=300, eval_every=100)
     assert "runs between rollouts" in capsys.readouterr().err
     assert evaluations(run)[-1]["steps"] == 300
+
+
+@pytest.mark.integration
+def test_one_that_faults_in_every_episode_is_left_out(train, capsys):
+    args = {"fault": "raise", "victim": 2, "once": False, "at": 15}
+    run = train(Sim, envs=2, env_arg=args, steps=300, eval_every="1h")
+    assert "evaluation at step 300 is left out" in capsys.readouterr().err
+    assert evaluations(run) == []
+
+
+@pytest.mark.parametrize("copies", [1, slow(2)])
+def test_the_last_one_gives_way_to_a_time_limit(train, capsys, copies):
+    run = train(partial(Endless, delay=0.01), max_copies=copies, time=1, eval_every="1M")
+    assert (evaluations(run), run.stopped_by) == ([], "time")
+    assert "no time left" in capsys.readouterr().err
+
+
+def test_it_borrows_no_envs_whose_episodes_it_would_keep_from_ending(train):
+    run = train(Endless(), max_episode_steps=200, rollout_steps=50, steps=800, eval_every=100)
+    assert (run.episodes, len(evaluations(run))) == (4, 4)
+
+
+def test_a_vector_env_is_not_made_twice_if_that_passes_max_copies(train):
+    train(lambda: SyncVectorEnv([Sim] * 4), max_copies=5, steps=100, eval_every="1h")
+    assert len(events(what="made")) == 4
 
 
 def test_a_signal_ends_a_run_whose_evaluation_is_stuck(train):

@@ -24,6 +24,8 @@ from patients import (
 )
 from sims import Sim
 
+pytestmark = pytest.mark.integration
+
 SLEEPS = {"ailment": "sleeps"}
 
 
@@ -71,7 +73,7 @@ def test_it_goes_on_with_one_copy_if_a_second_will_not_start(train, capsys):
 
 @pytest.mark.parametrize(
     ("when", "blocks"),
-    [("made", False), ("reset", False), pytest.param("made", True, marks=pytest.mark.integration)],
+    [("made", False), ("reset", False), ("made", True)],
 )
 def test_a_computing_env_that_allows_one_copy_gets_one(train, capsys, when, blocks):
     run = train(Exclusive, env_arg={"when": when, "blocks": blocks}, time=0.2)

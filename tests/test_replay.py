@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import outpace
-from envs import Counter, Endless, picture_quiz
+from envs import Counter, Endless, Quiz, picture_quiz
 from helpers import collector_for, gatherer_for, metrics, open_crew, open_pool
 from outpace import sitting
 from outpace.replay import ring
@@ -193,3 +193,9 @@ def test_a_relabelled_step_has_a_goal_from_later_on_and_the_envs_reward(plan, re
     paid = Reach().compute_reward(ticks, after[:, desired], {}).sum(axis=0)
     assert np.mean(sample.reward == paid) > 0.99  # But for rounding, and the walls.
     assert 0.1 < (after[:, desired] == after[:, achieved]).all(axis=1).mean() < 0.5
+
+
+def test_fractions_in_a_space_of_bytes_are_refused_and_not_rounded(train):
+    env = Quiz(Dict(a=Discrete(2), b=Box(0, 9, (2,), np.uint8)), lambda _: {"a": 1, "b": [3, 0.7]})
+    with pytest.raises(outpace.OutpaceError, match=r"\['b'\]\[1\] is 0.7.*Declare a float32"):
+        train(env, algo="rainbow", steps=2000)

@@ -91,7 +91,28 @@ def test_a_shared_policy_is_learnt_and_evaluated(train, plan, settings):
     settings = {"steps": 6000, "env_arg": {"masked": True}, "gamma": 0.5} | settings
     assert outpace.evaluate(train(Lobby, env_arg={"masked": True}, steps=1)).mean_return < 3
     result = outpace.evaluate(train(Lobby, plan=plan, **settings), episodes=8)
-    assert (result.mean_return, result.episodes) == (BEST, 8)
+    assert (result.mean_return, result.episodes, len(result.rows)) == (BEST, 8, 8 * 4)
+
+
+def test_evaluation_scores_every_life_of_an_episode_and_cuts_one_that_is_too_long(train):
+    run = train(Lobby, steps=1)
+    whole, cut = (outpace.evaluate(run, episodes=1, max_steps=most).rows for most in (99, 4))
+    assert [row["length"] for row in whole] == [2, 3, 4, 5]
+    assert [row["capped"] for row in cut] == [False, False, True, True]
+
+
+class Asked(Lobby):
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def action_masks(self):
+        return {agent: [True, True, False] for agent in self.agents}
+
+
+def test_a_scene_may_give_its_masks_by_a_method(train):
+    assert train(Asked, steps=500).steps >= 500
+    with pytest.raises(outpace.OutpaceError, match="AssertionError"):
+        train(Asked, steps=500, action_masks=False)
 
 
 def test_the_weights_do_not_depend_on_the_number_of_workers(train):

@@ -250,6 +250,7 @@ def test_it_steps_as_sb3s_own_does(name, closing):
         assert_same(*pair)
 
 
+@pytest.mark.integration
 def test_sb3s_ppo_trains_on_it_to_the_same_weights_as_on_its_own(closing):
     def trained(**options):
         envs = closing(make_vec_env("CartPole-v1", 8, seed=0, **options))

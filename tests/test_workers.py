@@ -45,6 +45,7 @@ def test_it_learns_while_it_collects_and_logs_a_bounded_lag(train, plan, transpo
 
 
 @any_plan
+@pytest.mark.integration
 def test_images_are_resized_in_the_worker_and_learnt_from(train, plan):
     run = train(picture_quiz, plan=plan, workers=2, image_size=16, frame_stack=2, steps=2500)
     assert outpace.evaluate(run, picture_quiz).mean_return == 1
@@ -78,6 +79,7 @@ def test_an_inline_run_can_overlap_too(train):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.integration
 def test_deterministic_weights_do_not_depend_on_the_number_of_workers(train, overlap):
     settings = {"plan": "central", "deterministic": True, "envs": 4, "steps": 1200}
     settings["callback"] = lambda update: update.call("roll")
@@ -93,6 +95,7 @@ def test_deterministic_workers_give_the_weights_of_an_inline_run(train):
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
 
 
+@pytest.mark.integration
 def test_deterministic_actors_repeat(train):
     runs = [train(GlobalDice, plan="actors", deterministic=True, steps=1500) for _ in range(2)]
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
@@ -106,6 +109,7 @@ def test_a_slow_reset_stalls_only_its_own_env(train, plan, workers):
     assert sum(began < e["time"] < ended and e["index"] == 1 for e in events(what="episode")) >= 3
 
 
+@pytest.mark.integration
 def test_a_fast_env_gives_more_steps_but_does_not_outvote_a_slow_one(train):
     run = train(Disagreeing, plan="central", envs=2, steps=4000, entropy=0)
     assert run.info["slow"] < 0.3
@@ -265,6 +269,7 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(train, env, settings, wo
     assert psutil.Process().children() == before
 
 
+@pytest.mark.integration
 def test_a_script_with_no_main_guard_runs_once_with_its_own_classes_lambdas_and_ids():
     script = """
         import gymnasium, numpy as np, outpace

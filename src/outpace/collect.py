@@ -17,7 +17,7 @@ from outpace.rollout import NO_ROW, Rollout
 from outpace_worker.conventions import HINDSIGHT
 from outpace_worker.errors import EnvError
 from outpace_worker.observations import not_finite
-from outpace_worker.slots import ENDED, FRESH, READY, TERMINATED, TRUNCATED
+from outpace_worker.slots import ENDED, FRESH, NOT_LAST, READY, TERMINATED, TRUNCATED
 
 PHASES = ("env", "reset", "inference")
 _STREAM = np.dtype(
@@ -38,6 +38,7 @@ class Episode(NamedTuple):
     reward: float
     length: int
     info: dict[str, float]
+    is_last: bool  # False for an agent whose scene's episode goes on.
 
 
 def rows_needed(steps: int, streams: int, frame_stack: int, endings: int) -> int:
@@ -193,7 +194,8 @@ class Collector:
                 info = slots.final_info[stream]
                 if HINDSIGHT in info:
                     rollout.hindsight[row] = info.pop(HINDSIGHT)
-                self._episodes.append(Episode(stream, reward, length, info))
+                is_last = not slots.status[stream] & NOT_LAST
+                self._episodes.append(Episode(stream, reward, length, info, is_last))
         if slots.current.images:
             ready = self._waiting_ids[: self._waiting]
             for images, new in zip(rollout.observations.images, slots.current.images, strict=True):

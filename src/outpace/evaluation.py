@@ -98,7 +98,7 @@ def _played(agent: Agent, host: hosting.Host, match: Match) -> Evaluation:
         host.hire([range(copies)])
         pool = WorkerPool(host, lock_step=True)
     collector = Collector(pool, policy, rows_needed(1, streams, spec.frame_stack, endings=1))
-    evaluation = play(collector, streams, snapshot, match)
+    evaluation = play(collector, copies, snapshot, match)
     assert evaluation is not None  # Nothing halts it.
     return evaluation
 

@@ -32,6 +32,8 @@ from outpace_worker.seeds import copy_seed
 Result = TypeVar("Result")
 Row = dict[str, Any]
 
+_OVERTIME = 0.1  # The share of a sitting's time limit by which its last evaluation may pass it.
+
 
 class _Collected(NamedTuple):
     rollout: Rollout
@@ -61,15 +63,21 @@ class Loop:
         self._remember()
         self._steps_before, self._restarts_before = self.progress.steps, self.progress.restarts
         self._clock_zero = perf_counter() - self.progress.seconds
+        self._allowed_seconds = self.budget.seconds - self.progress.seconds
         self._beside = ThreadPoolExecutor(1, "outpace-learner") if self.overlap else None
         self._update: Future[Row] | None = None
         self._saving: Future[None] | None = None
         self._idle_since: float | None = None  # When collection began to wait for the update.
         self._stopped_by: str | None = None
+        self._is_evaluating = False  # On training's envs, whose steps then do not count.
 
     def position(self) -> tuple[int, float]:
         """The run's steps and seconds at this instant, for a display on another thread."""
-        return self._steps_before + self.collector.steps, perf_counter() - self._clock_zero
+        steps = self._steps_before + self.collector.steps
+        return (
+            self.progress.steps if self._is_evaluating else steps,
+            perf_counter() - self._clock_zero,
+        )
 
     def run(self, announce: Callable[[], None]) -> Run:
         """From the moment of `announce`, a signal saves the run."""
@@ -97,7 +105,10 @@ class Loop:
                 return self._stopped_by
             steps, seconds = self.position()
             is_last = steps >= self.budget.steps or seconds >= self.budget.seconds
-            lends = self.evaluator is not None and self.evaluator.wants_trainings_envs(steps)
+            # Only as an episode ends, or lending the envs might keep any from ever doing so.
+            lends = bool(
+                collected.episodes and self.evaluator and self.evaluator.wants_trainings_envs(steps)
+            )
             waits = is_last or lends or collected.was_halted or not self.overlap
             self._set_idle(waits)
             self._update = self._submit(self._learn, collected)
@@ -112,7 +123,9 @@ class Loop:
 
     def _lend_the_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self._last_good[0], self.progress.steps
+        self._is_evaluating = True
         evaluator.borrow(snapshot, steps, self._clock_zero + self.budget.seconds)
+        self._is_evaluating = False
         if not self.collector.halt:
             self.collector.reset(copy_seed(self.config.seed, steps))
             self.collector.load(snapshot)
@@ -225,7 +238,11 @@ class Loop:
         if self.evaluator:
             if stopped_by not in ("signal", "error"):
                 self.collector.halt = False  # From here on, it means a signal.
-                self.evaluator.finish(self._last_good[0], self.progress.steps)
+                self._is_evaluating = True
+                deadline = (
+                    self._clock_zero + self.budget.seconds + _OVERTIME * self._allowed_seconds
+                )
+                self.evaluator.finish(self._last_good[0], self.progress.steps, deadline)
             self._log_evaluations(self.evaluator)
         return self.recorder.finish()
 

@@ -62,9 +62,12 @@ class Normalizer:
         sizes |= {f"image{i}": math.prod(f.stored_shape) for i, f in enumerate(spec.images)}
         return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
 
-    def for_a_new_task(self) -> Normalizer:
-        """The same values, but soon outweighed by new returns, whose scale may be another."""
-        returns = self.moments["returns"]
+    def for_a_new_task(self, has_a_unit: bool) -> Normalizer:
+        """The same values, but soon outweighed by new returns, whose scale may be another.
+
+        A unit only ever grows, so it is forgotten.
+        """
+        returns = Moments.unknown(1) if has_a_unit else self.moments["returns"]
         lighter = replace(returns, count=min(returns.count, 1.0))
         return replace(self, moments=self.moments | {"returns": lighter})
 

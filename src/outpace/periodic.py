@@ -7,6 +7,7 @@ import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from time import perf_counter
 from typing import NamedTuple
 
 from outpace import hosting
@@ -14,7 +15,7 @@ from outpace.budget import Every
 from outpace.collect import Source, rows_needed
 from outpace.config.schema import Config
 from outpace.plan import Plan, backend_on
-from outpace.play import Evaluation, Match, play
+from outpace.play import Evaluation, Match, NoEpisodeEnds, play
 from outpace.policies.contract import Network, Snapshot
 from outpace.workers.crew import Crew
 from outpace_worker.errors import OutpaceError, UsageError, printable
@@ -46,7 +47,6 @@ class Evaluator:
         self._match = Match(config.eval_episodes, seed, stride=stride)
         self._crew: Crew | None = None
         self._own: Source | None = None
-        self._streams = 0
         self._thread = ThreadPoolExecutor(1, "outpace-evaluator")
         self._job: Future[None] | None = None
         self._last_steps: int | None = None
@@ -79,24 +79,30 @@ class Evaluator:
     def wants_trainings_envs(self, steps: int) -> bool:
         return not self._own and self._every.is_due(steps)
 
-    def borrow(self, snapshot: Snapshot, steps: int, deadline: float = math.inf) -> None:
+    def borrow(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
         """Between rollouts. Training's episodes are cut, and it goes on with new ones."""
         source, counted = self._training, self._training.steps
-        streams = self._plan.envs * self._network.spec.agents
         try:
-            self._play(source, streams, snapshot, steps, deadline)
+            self._play(source, self._plan.envs, snapshot, steps, deadline)
         finally:
             source.steps = counted
         self._every.mark(steps)
 
-    def finish(self, snapshot: Snapshot, steps: int) -> None:
+    def finish(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
         """The last policy has its turn too, unless a signal halts training's source."""
-        self._wait()
-        if self._own and self._last_steps != steps and not self._training.halt:
+
+        def is_owed() -> bool:
+            return self._last_steps != steps and not self._training.halt
+
+        log.info("Saved. Evaluating the last policy, which Ctrl-C would skip.")
+        self._wait(deadline)
+        if self._own and is_owed() and not self._is_busy():
             self._begin(snapshot, steps)
-            self._wait()
-        if not self._own and self._last_steps != steps and not self._training.halt:
-            self.borrow(snapshot, steps)
+            self._wait(deadline)
+        if not self._own and is_owed():
+            self.borrow(snapshot, steps, deadline)
+        if is_owed():
+            log.warning("There was no time left to evaluate the last policy. Use `outpace eval`.")
 
     def close(self) -> None:
         if self._crew:
@@ -115,7 +121,7 @@ class Evaluator:
         crew.hire([range(copies)])
         backend = backend_on("cpu", config, self._network)
         plan = Plan(kind, copies, 1, "cpu", backend, False, "cpu", backend, 1, 1)
-        self._streams = streams = copies * crew.spec.agents
+        streams = copies * crew.spec.agents
         config = replace(config, rollout_steps=_STRIDE, deterministic=False)
         return hosting.collector_for(
             crew, config, plan, self._network, snapshot,
@@ -131,7 +137,7 @@ class Evaluator:
         assert self._own is not None
         assert self._crew is not None
         try:
-            self._play(self._own, self._streams, snapshot, steps)
+            self._play(self._own, self._crew.fixed_count or 1, snapshot, steps)
         except OutpaceError as error:
             if not self._crew.is_abandoned:
                 self._give_up(error)
@@ -139,22 +145,28 @@ class Evaluator:
     def _play(
         self,
         source: Source,
-        streams: int,
+        copies: int,
         snapshot: Snapshot,
         steps: int,
         deadline: float = math.inf,
     ) -> None:
-        if evaluation := play(source, streams, snapshot, self._match, deadline):
+        try:
+            if evaluation := play(source, copies, snapshot, self._match, deadline):
+                self._last_steps = steps
+                self.results.append(Evaluated(steps, snapshot, evaluation))
+        except NoEpisodeEnds as error:
             self._last_steps = steps
-            self.results.append(Evaluated(steps, snapshot, evaluation))
+            log.warning("The evaluation at step %s is left out. %s", f"{steps:,}", error)
 
     def _is_busy(self) -> bool:
         if self._job and self._job.done():
             self._job.result()
         return bool(self._job and not self._job.done())
 
-    def _wait(self) -> None:
-        while self._job and self._is_busy() and not self._training.halt:
+    def _wait(self, deadline: float) -> None:
+        while (
+            self._job and self._is_busy() and perf_counter() < deadline and not self._training.halt
+        ):
             wait([self._job], timeout=0.1)
 
     def _give_up(self, error: OutpaceError) -> None:

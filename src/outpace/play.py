@@ -6,22 +6,31 @@ import json
 import math
 import statistics
 from dataclasses import asdict, dataclass
+from itertools import count
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from outpace.collect import Source
-from outpace.jit import Array
+from outpace.collect import Episode, Source
 from outpace.policies.contract import Snapshot
-from outpace_worker.errors import printable
+from outpace.rollout import Rollout
+from outpace_worker.errors import OutpaceError, printable
 
 MAX_STEPS = 30_000  # Just above the longest common time limit, Atari's 27,000.
+_MOST_FRUITLESS = 3
+
+
+class NoEpisodeEnds(OutpaceError):
+    """Faults cut short every attempt, as they do when this very policy brings them on."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each of `rows` is an episode: its `return`, `length`, `capped` and `info` numbers."""
+    """Each of `rows` is an episode: its `return`, `length`, `capped` and `info` numbers.
+
+    With many agents, it is one agent's life in an episode.
+    """
 
     mean_return: float
     std_return: float
@@ -61,51 +70,79 @@ def means_of(evaluation: Evaluation) -> dict[str, float]:
 
 
 def play(
-    source: Source, streams: int, snapshot: Snapshot, match: Match, deadline: float = math.inf
+    source: Source, copies: int, snapshot: Snapshot, match: Match, deadline: float = math.inf
 ) -> Evaluation | None:
     """With the likeliest actions. None if the source is halted, or time runs out."""
-    rows: list[dict[str, Any]] = []
-    # A fixed share for each stream: the first episodes to end would be the shortest ones.
-    owed = np.array([len(share) for share in np.array_split(range(match.episodes), streams)])
-    while len(rows) < match.episodes:
-        source.reset(match.seed + len(rows))
+    tally, fruitless = _Tally(copies, snapshot.normalizer.spec.agents, match), 0
+    for attempt in count():
+        source.reset(match.seed + attempt)
         source.load(snapshot.greedy())
-        if snapshot.normalizer.spec.is_scene:  # A seat may stay empty: the first to join count.
-            owed[:] = 0
-        rows += _until_cut(source, owed, match.episodes - len(rows), match, deadline)
-        if source.halt or perf_counter() > deadline:
-            return None
-    returns = [row["return"] for row in rows]
-    return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), len(rows), rows)
-
-
-def _until_cut(
-    source: Source, owed: Array, wanted: int, match: Match, deadline: float
-) -> list[dict[str, Any]]:
-    """It gives fewer than are wanted if one is cut or a copy is lost: all then start afresh."""
-    rows: list[dict[str, Any]] = []
-    lengths, returns = np.zeros(len(owed), int), np.zeros(len(owed))
-    restarts = source.restarts
-
-    def count(stream: int, reward: float, length: int, info: dict[str, float], cut: bool) -> None:
-        if owed[stream]:
-            owed[stream] -= 1
-            rows.append({"return": reward, "length": length, "capped": cut, "info": info})
-
-    while len(rows) < wanted and not source.halt and perf_counter() <= deadline:
-        rollout = source.collect(match.stride, deadline)
-        steps, episodes = rollout.table[rollout.steps()], source.take_episodes()
-        if source.restarts > restarts:
+        tally.start_afresh()
+        restarts, owed, is_whole = source.restarts, tally.owed.sum(), True
+        while tally.owed.any() and is_whole:
+            rollout, episodes = source.collect(match.stride, deadline), source.take_episodes()
+            if source.halt or perf_counter() > deadline:
+                return None
+            is_whole = source.restarts == restarts and tally.add(rollout, episodes)
+        if not tally.owed.any():
             break
-        np.add.at(owed, steps["stream"][steps["start"]][: wanted - len(rows) - owed.sum()], 1)
-        np.add.at(lengths, steps["stream"], 1)
-        np.add.at(returns, steps["stream"], steps["reward"])
+        fruitless = fruitless + 1 if tally.owed.sum() == owed else 0
+        if fruitless == _MOST_FRUITLESS:
+            raise NoEpisodeEnds(
+                f"The env failed {fruitless} times in a row before an episode of evaluation "
+                "could end. The warnings above give the causes."
+            )
+    returns = [row["return"] for row in tally.rows]
+    mean, std = statistics.fmean(returns), statistics.pstdev(returns)
+    return Evaluation(mean, std, match.episodes, tally.rows)
+
+
+class _Tally:
+    """Each copy owes a fixed share of the episodes: the first to end would be the shortest ones."""
+
+    def __init__(self, copies: int, agents: int, match: Match) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self.owed = np.array([len(x) for x in np.array_split(range(match.episodes), copies)])
+        self._shape, self._max_steps = (copies, agents), match.max_steps
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        # By copy and seat: the life under way, and the steps since the copy's episode began.
+        self._lengths, self._returns = np.zeros(self._shape, int), np.zeros(self._shape)
+        self._played = np.zeros(self._shape, int)
+        self._lives: list[list[dict[str, Any]]] = [[] for _ in self.owed]  # Ended since then.
+
+    def add(self, rollout: Rollout, episodes: list[Episode]) -> bool:
+        """False if an episode had to be cut, after which the copies must all start afresh."""
+        steps = rollout.table[rollout.steps()]
+        seats = np.unravel_index(steps["stream"], self._shape)
+        for totals, gain in (
+            (self._lengths, 1),
+            (self._played, 1),
+            (self._returns, steps["reward"]),
+        ):
+            np.add.at(totals, seats, gain)
         for episode in episodes:
-            lengths[episode.stream] -= episode.length
-            returns[episode.stream] -= episode.reward
-            count(*episode, cut=False)
-        if overdue := np.flatnonzero((lengths >= match.max_steps) & (owed > 0)).tolist():
-            for stream in overdue:
-                count(stream, float(returns[stream]), int(lengths[stream]), {}, cut=True)
-            break
-    return rows
+            copy, seat = divmod(episode.stream, self._shape[1])
+            self._lengths[copy, seat] -= episode.length
+            self._returns[copy, seat] -= episode.reward
+            self._note(copy, episode.reward, episode.length, episode.info, capped=False)
+            if episode.is_last:
+                self._close(copy)
+        overdue = np.flatnonzero((self._played.max(axis=1) >= self._max_steps) & (self.owed > 0))
+        for copy in overdue.tolist():
+            for seat in np.flatnonzero(self._lengths[copy]).tolist():
+                reward, length = self._returns[copy, seat], self._lengths[copy, seat]
+                self._note(copy, float(reward), int(length), {}, capped=True)
+            self._close(copy)
+        return not len(overdue)
+
+    def _note(self, copy: int, reward: float, length: int, info: Any, capped: bool) -> None:
+        life = {"return": reward, "length": length, "capped": capped, "info": info}
+        self._lives[copy].append(life)
+
+    def _close(self, copy: int) -> None:
+        if self.owed[copy]:
+            self.owed[copy] -= 1
+            self.rows += self._lives[copy]
+        self._lives[copy], self._played[copy] = [], self._lengths[copy]

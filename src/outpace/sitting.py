@@ -61,6 +61,14 @@ def sit(
         is_ragged = plan.workers > 0 and not config.deterministic
         backends.warm_up_backend(config, network, backend, will_lag=plan.overlap or is_ragged)
         replay = _replay(folder, config, network) if network.is_off_policy else None
+        if (
+            replay is not None
+            and replay.steps + budget.steps - progress.steps < config.learning_starts
+        ):
+            log.warning(
+                "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
+                config.learning_starts,
+            )
         learner = backends.make_learner(config, network, backend, cores, replay)
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
@@ -113,8 +121,8 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     parent = RunFolder(given["init_from"])
     encoder = parent.settings().get("encoder")
     start = parent.checkpoints.pick("latest")
-    snapshot = replace(start.snapshot, normalizer=start.snapshot.normalizer.for_a_new_task())
-    start = replace(start, snapshot=snapshot, optimizer=None)
+    normalizer = start.snapshot.normalizer.for_a_new_task(start.shaping["algo"] not in ON_POLICY)
+    start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
     shaping = parse(start.shaping)
     shaping = {k: v for k, v in shaping.items() if applies(k, given.get("algo", shaping["algo"]))}
     return start, shaping | {"encoder": encoder} | given

@@ -39,10 +39,11 @@ class MaskReader:
         if mask is None:
             target.forbidden[row] = False
             return
-        if self._spec.action_delay:
+        if self._spec.action_delay or self._spec.action_repeat > 1:
+            plain = "action_delay=0" if self._spec.action_delay else "action_repeat=1"
             raise UsageError(
-                "The env masks its actions, but with action_delay=1 an action is taken a step "
-                "after its mask. Use action_delay=0, or action_masks=false."
+                "The env masks its actions, and one that is delayed or repeated may be forbidden "
+                f"by the time it is taken. Use {plain}, or action_masks=false."
             )
         self.is_in_use = True
         target.forbidden[row] = self.forbidden(mask, is_final)

@@ -85,6 +85,7 @@ class Player:
             "step_tail": float(np.quantile(self._each, 0.99)),
             "step_samples": self._each[:: 1 + len(self._each) // 500],
             "waits": waits,
+            "has_masks": self._envs.has_masks,
             "reset": float(np.mean(later_resets)) / self._streams,
             "reset_tail": max(self._resets),
             "reset_waiting": self._reset_waiting,

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Callable, NamedTuple
 
@@ -15,7 +16,7 @@ from .conventions import as_reward, info_numbers, parameters_of
 from .copies import Copies
 from .errors import EnvError, UsageError, blame
 from .seeds import seed_globals
-from .slots import READY, TERMINATED, TRUNCATED
+from .slots import ENDED, NOT_LAST, READY, TERMINATED, TRUNCATED
 from .spaces import read_spec
 from .spec import Spec
 
@@ -28,9 +29,15 @@ def is_scene(env: Any) -> bool:
 def scene_spec(env: Any, image_size: tuple[int, int] | None, most: int | None) -> Spec:
     """The one that all its agents share."""
     if hasattr(env, "agent_iter"):
+        has_a_form = getattr(env, "metadata", {}).get("is_parallelizable")
         raise UsageError(
-            "The env is a PettingZoo AEC env, whose agents take turns. Give its parallel_env, "
-            "or wrap it in pettingzoo.utils.aec_to_parallel."
+            "The env is a PettingZoo AEC env, whose agents take turns. "
+            + (
+                "Give its parallel_env, or wrap it in pettingzoo.utils.aec_to_parallel."
+                if has_a_form
+                else "Outpace trains only agents that act together. For a game of turns, write a "
+                "single env whose step also plays the opponent."
+            )
         )
     agents = list(getattr(env, "possible_agents", ()))
     if not (agents or most):
@@ -140,6 +147,8 @@ class Scenes(Copies):
             except Exception as error:
                 blamed = blame(error, "step()", copy)
                 raise blamed from blamed.__cause__
+            ended = streams.start + np.flatnonzero(status[streams] & ENDED)
+            status[ended if seats else ended[:-1]] |= NOT_LAST
             if not seats:
                 endings = status[streams].copy()
                 self._after_ending(copy)
@@ -163,7 +172,10 @@ class Scenes(Copies):
 
     def _take(self, copy: int, turns: dict[Any, Turn]) -> None:
         """Those who were there come first, so a newcomer can have the seat of one who has left."""
-        slots, seats = self.slots, self._seats[copy]
+        slots, seats, method = self.slots, self._seats[copy], self._mask_methods[copy]
+        asked = method() if method and not all(turn.ending for turn in turns.values()) else {}
+        if not isinstance(asked, Mapping):
+            raise EnvError("action_masks() must return a dict, with a mask for each agent.")
         for agent, (observation, reward, ending, info) in turns.items():
             if agent in seats:
                 self._reward[seats[agent]] = reward
@@ -180,7 +192,7 @@ class Scenes(Copies):
             writers: list[Callable[[Any], None]] = self._write_final if ending else self._write
             writers[stream](observation)
             if self._masks:
-                mask = self._masks.find(observation, info)
+                mask = self._masks.find(observation, info, partial(asked.get, agent))
                 target = slots.final if ending else slots.current
                 self._masks.write(target, stream, mask, is_final=bool(ending))
 

@@ -16,6 +16,7 @@ READY, TERMINATED, TRUNCATED = 1, 2, 4
 ENDED = TERMINATED | TRUNCATED
 FRESH = 8  # The copy is a new one: whatever the old one had under way is over.
 PARKED = 16  # After this ending the copy waits to be recycled.
+NOT_LAST = 32  # An agent's life has ended, and its scene's episode ends only with a later one.
 STATUS_BITS = 8
 
 

@@ -67,6 +67,10 @@ class VectorCopies:
         self._actions = np.zeros((count, spec.action_size))
         self._ticks = np.zeros(count, np.int64)  # Into the episode; -1 before a next-step reset.
 
+    @property
+    def has_masks(self) -> bool:
+        return bool(self._masks and self._masks.is_in_use)
+
     def reset(self, seed: int) -> np.ndarray[Any, Any]:
         """Start every copy afresh, and return the streams that have reported."""
         first_seed = copy_seed(seed, 0)  # A vector env counts up from it.

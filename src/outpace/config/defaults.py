@@ -24,7 +24,7 @@ _FEW_ACTIONS = 100  # With more, a small minibatch's gradient is mostly noise.
 LEAST_STEPS_EACH = {"ppo": 16, "impala": 16, "sac": 2, "rainbow": 2}
 # Gradient steps for each step, least and most, by algorithm and by whether there are images.
 _UPDATE_RATIOS = {
-    ("sac", False): (1 / 4, 4.0),
+    ("sac", False): (1 / 16, 1.0),
     ("sac", True): (1 / 8, 1.0),
     ("rainbow", False): (1 / 8, 2.0),
     ("rainbow", True): (1 / 8, 1.0),
@@ -101,13 +101,15 @@ def update_ratios(config: Config, spec: Spec) -> tuple[float, float]:
 
 
 def _for_spaces(algo: str, spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any]
+    if algo in OFF_POLICY and spec.images:
+        hidden = (256, 256) if algo == "sac" else (256,)
+        return {"hidden": hidden, "learning_rate": 5e-4, "rollout_steps": 64, "minibatch": 64}
     if algo in OFF_POLICY:
-        settings: dict[str, Any] = {"hidden": (128, 128), "minibatch": 128, "rollout_steps": 64}
-        settings["learning_rate"] = 1e-3 if algo == "sac" else 3e-3
-        if spec.images:
-            settings |= {"minibatch": 64, "learning_rate": 5e-4}
-            settings["hidden"] = (256, 256) if algo == "sac" else (256,)
-        return settings
+        settings = {"hidden": (128, 128), "learning_rate": 3e-3, "rollout_steps": 64}
+        # Few and large updates teach SAC as much as many small ones, in less time.
+        own = {"minibatch": 512, "target_rate": 0.08} if algo == "sac" else {"minibatch": 128}
+        return settings | own
     # A Gaussian's entropy has no top, so a bonus for it would only push actions past their bounds.
     settings = {"entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:

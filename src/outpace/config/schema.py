@@ -202,6 +202,7 @@ class Config:
         number(0, 1, above=True),
         "How far the target network moves in each gradient step.",
         0.02,
+        auto="by spaces",
         algos=OFF_POLICY,
     )
 

@@ -173,7 +173,8 @@ def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 
 def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
-    if case.env.waits and not best.config.action_delay and "central" in case.job.kinds:
+    may_delay = "central" in case.job.kinds and not case.env.has_masks
+    if case.env.waits and not best.config.action_delay and may_delay:
         delayed = case.given(action_delay=1, envs=best.plan.envs)
         yield Finding(
             "The simulator stands idle while an action is chosen",
@@ -219,7 +220,7 @@ def _info(case: Case, gain: Gain) -> Iterator[Finding]:
 def _repeat(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env, spec = case.env, case.job.network.spec
     is_long = (env.episode_steps or env.episode_limit or math.inf) >= _LONG_EPISODE
-    if best.config.action_repeat == 1 and is_long:
+    if best.config.action_repeat == 1 and is_long and not env.has_masks:
         repeat = 4 if spec.images else 2
         slower = case.with_step(repeat)
         slower = slower.with_env(reset=env.reset * repeat)  # Episodes take fewer decisions.

@@ -52,7 +52,9 @@ class Arrangement:
         """Beside the plan's. Where it might be a second client of one server, it does not."""
         env, envs = self.env, self.plan.envs
         limits = self.config.max_copies, env and env.most_copies
-        if is_instance(self.config.env) or any(most and envs >= most for most in limits):
+        if is_instance(self.config.env) or any(
+            most and envs + (self.job.fixed_count or 1) > most for most in limits
+        ):
             return False
         if env is None:
             return envs > 1 or bool(self.job.given.get("max_copies"))

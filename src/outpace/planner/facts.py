@@ -43,6 +43,7 @@ class EnvFacts:
     takes_index: bool = False
     has_children: bool = False
     is_connected: bool = False  # It, or a process that it started, has a network socket.
+    has_masks: bool = False
     has_crashed: bool = False
     sharing: str = UNTESTED
     most_copies: int | None = None  # As many as would start,

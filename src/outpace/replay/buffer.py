@@ -17,8 +17,9 @@ from outpace.replay.priorities import Priorities
 from outpace.replay.ring import Layout, Ring, read_arrays, write_arrays
 from outpace.rollout import Rollout
 from outpace.run.disk import sync_folder
+from outpace_worker.errors import EnvError
 from outpace_worker.hindsight import GOALS_A_STEP, goal_spans
-from outpace_worker.spec import NUMBERS, Spec
+from outpace_worker.spec import NUMBERS, Spec, spans
 
 _RELABELLED = {"step": ("i8",), "goal": ("i8",), "reward": ("f4",), "terminated": ("?",)}
 _RELABELLED_SHARE = GOALS_A_STEP / (GOALS_A_STEP + 1)
@@ -85,6 +86,7 @@ class Replay:
         previous[reached] = steps
         observed, came_by = rollout.observations, previous[new]
 
+        self._refuse_fractions(observed.vector[new])
         self._give_up(numbers[new] % self.capacity)
         self._rows.append(
             {
@@ -157,6 +159,18 @@ class Replay:
             kept = self._can_be_drawn(numbers) & (saved["priorities"] > 0)
             if kept.any():
                 self.prioritize(numbers[kept] % self.capacity, saved["priorities"][kept])
+
+    def _refuse_fractions(self, vectors: Array) -> None:
+        if self._columns["vector"].dtype != np.uint8:
+            return
+        for row, column in np.argwhere(vectors != vectors.clip(0, 255).round())[:1].tolist():
+            fields = zip(self.spec.vectors, spans(self.spec.vectors), strict=True)
+            field, span = next((field, span) for field, span in fields if column < span.stop)
+            raise EnvError(
+                f"{field.element_name(column - span.start)} is {vectors[row, column]:g}, but it is "
+                f"declared as {field.dtype}, which the replay keeps in a byte. "
+                "Declare a float32 Box."
+            )
 
     def _give_up(self, places: Array) -> None:
         """These are about to be overwritten, and with them the older frames of a few more."""

@@ -32,7 +32,7 @@ class Progress:
     def add_episodes(self, episodes: list[Episode]) -> None:
         if episodes:
             self.episodes += len(episodes)
-            _, returns, lengths, infos = zip(*episodes[-WINDOW:], strict=True)
+            _, returns, lengths, infos, _ = zip(*episodes[-WINDOW:], strict=True)
             self.returns = [*self.returns, *returns][-WINDOW:]
             self.lengths = [*self.lengths, *lengths][-WINDOW:]
             self.infos = [*self.infos, *infos][-WINDOW:]

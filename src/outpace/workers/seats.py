@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from outpace.jit import Array
-from outpace_worker.slots import ENDED, FRESH
+from outpace_worker.slots import ENDED, FRESH, NOT_LAST
 
 
 class Seats:
@@ -21,7 +21,7 @@ class Seats:
 
     def lose(self, copy: int) -> None:
         """The copy that replaces it will overwrite observations, but not an ending."""
-        self._statuses[copy] &= ENDED
+        self._statuses[copy] &= ENDED | NOT_LAST
 
     def clear(self) -> None:
         self._statuses[:] = 0
