@@ -4,6 +4,9 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
+from outpace_worker.scenes import Turn
+from outpace_worker.slots import TERMINATED, TRUNCATED
+
 
 class Errand(gymnasium.Env):
     """Shows a bit, then blanks, and at last pays for a choice and a number that both recall it.
@@ -164,3 +167,33 @@ class Lobby:
         seen, infos = self.look(there)
         ends = ({a: over[a] and a % 2 == odd for a in there} for odd in (0, 1))
         return seen, rewards, *ends, infos
+
+
+class Street:
+    """A crowd, as the Unity adapter gives one. Agent n asks at every (n + 1)th tick."""
+
+    usual_agents, seats = 4, 6
+    observation_space = gymnasium.spaces.Box(0, 9, (3,))
+    action_space = gymnasium.spaces.Discrete(3)
+
+    @staticmethod
+    def span(agent):
+        return agent + 2
+
+    def reset(self):
+        self._ticks, self._ages = 0, [0] * 4
+        return [(agent, Turn([agent, 0, 0], 99.0, 0, None)) for agent in range(4)]
+
+    def step(self, actions):
+        self._ticks += 1
+        endings, requests = [], []
+        for agent in (agent for agent in range(4) if self._ticks % (agent + 1) == 0):
+            self._ages[agent] += 1
+            action = int(actions.get(agent) or 0)
+            turn = Turn([agent, self._ages[agent], action], 10.0 * agent + action, 0, None)
+            if self._ages[agent] == self.span(agent):
+                ending = TRUNCATED if agent % 2 else TERMINATED
+                endings.append((agent, turn._replace(ending=ending, info={"agent": agent})))
+                self._ages[agent], turn = 0, Turn([agent, 0, 0], 99.0, 0, None)
+            requests.append((agent, turn))
+        return endings + requests

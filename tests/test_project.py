@@ -22,7 +22,7 @@ def run(*command, **options):
 
 
 def test_the_worker_has_the_syntax_of_python_3_7():
-    for path in (ROOT / "src/outpace_worker").glob("*.py"):
+    for path in (ROOT / "src/outpace_worker").rglob("*.py"):
         ast.parse(path.read_text(), feature_version=(3, 7))
 
 

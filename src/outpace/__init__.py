@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from outpace.diagnosis.examination import doctor
     from outpace.diagnosis.report import Report
     from outpace.evaluation import evaluate
+    from outpace.exporting.onnx_file import export
     from outpace.play import Evaluation
     from outpace.run.summary import Run
     from outpace.training import resume, train
@@ -29,6 +30,7 @@ __all__ = [
     "UsageError",
     "doctor",
     "evaluate",
+    "export",
     "load",
     "resume",
     "sb3_vector",
@@ -45,6 +47,7 @@ _HOMES = {
     "outpace.diagnosis.examination": ("doctor",),
     "outpace.diagnosis.report": ("Report",),
     "outpace.evaluation": ("evaluate",),
+    "outpace.exporting.onnx_file": ("export",),
     "outpace.play": ("Evaluation",),
     "outpace.run.summary": ("Run",),
     "outpace.training": ("resume", "train"),

@@ -28,8 +28,10 @@ from outpace_worker.observations import ObservationWriter
 class Agent:
     """What `outpace.load` returns. It follows one episode at a time, on the CPU."""
 
-    def __init__(self, network: Network, snapshot: Snapshot, settings: dict[str, Any]) -> None:
-        spec = network.spec
+    def __init__(
+        self, network: Network, snapshot: Snapshot, settings: dict[str, Any], has_met_masks: bool
+    ) -> None:
+        spec, self._has_met_masks = network.spec, has_met_masks
         self._network, self._snapshot, self._settings = network, snapshot, settings
         self._policy = greedy_policy(network, snapshot, streams=1)
         self._bounds = Bounds(spec)
@@ -104,7 +106,7 @@ def load(
     elif shaping["encoder"] is not None and encoder is None:
         encoder = _named_encoder(settings.get("encoder") or shaping["encoder"], folder.path)
     network = Network.of(saved.snapshot.normalizer.spec, shaping, encoder)
-    return Agent(network, saved.snapshot, settings | shaping)
+    return Agent(network, saved.snapshot, settings | shaping, saved.progress.has_met_masks)
 
 
 def greedy_policy(network: Network, snapshot: Snapshot, streams: int) -> Policy:

@@ -30,7 +30,13 @@ def _option(name: str, value: str, meaning: str) -> Any:
 Text = str | None
 Texts = list[str] | None
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
-Env = Annotated[Text, typer.Argument(metavar="ENV", help="An id, file.py:Name or module:Name.")]
+Env = Annotated[
+    Text,
+    typer.Argument(
+        metavar="ENV",
+        help="An id, file.py:Name, module:Name, unity:PATH, animalai:, habitat:, carla:.",
+    ),
+]
 EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the env. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Python = Annotated[Text, _option("--python", "PATH", "Run the env under this interpreter.")]
@@ -58,6 +64,9 @@ StepTimeout = Annotated[
 InitFrom = Annotated[
     Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
 ]
+Checkpoint = Annotated[
+    str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
+]
 _SETTINGS = (
     *("env", "algo", "steps", "time", "until_return", "envs", "plan", "workers", "device"),
     *("seed", "python", "step_timeout", "init_from"),
@@ -66,12 +75,12 @@ _SETTINGS = (
 
 def _given(context: typer.Context) -> dict[str, Any]:
     """The settings among a command's options, which `train` and `doctor` share."""
-    from outpace import training
+    from outpace.gathering import gather
 
     values = context.params
     options = {key: values[key] for key in _SETTINGS}
     options["deterministic"] = "true" if values["deterministic"] else None
-    return training.gather(values["config"], values["pairs"], values["env_arg"], options)
+    return gather(values["config"], values["pairs"], values["env_arg"], options)
 
 
 @app.command()
@@ -160,9 +169,10 @@ def resume(
 
     def work() -> Any:
         from outpace import display, training
+        from outpace.gathering import gather
 
         with display.showing():
-            given = training.gather(None, None, None, {"steps": steps, "time": time})
+            given = gather(None, None, None, {"steps": steps, "time": time})
             return training.go_on(run, given, _LAUNCHED)
 
     conclude(work, json)
@@ -174,9 +184,7 @@ def evaluate(
     env: Env = None,
     env_arg: EnvArg = None,
     python: Python = None,
-    checkpoint: Annotated[
-        str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
-    ] = "latest",
+    checkpoint: Checkpoint = "latest",
     episodes: Annotated[Text, _option("--episodes", "N", "10 if not given.")] = None,
     seed: Annotated[Text, _option("--seed", "S", "0 if not given.")] = None,
     max_steps: Annotated[
@@ -192,6 +200,47 @@ def evaluate(
 
         given = {key: value for key, value in options.items() if value is not None}
         return evaluation.evaluate(run, env, env_arg=env_arg, checkpoint=checkpoint, **given)
+
+    conclude(work, json)
+
+
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[str, _option("--out", "FILE", "Where to write it, ending in .onnx.")],
+    format: Annotated[str, _option("--format", "NAME", "onnx (the default) or unity.")] = "onnx",
+    checkpoint: Checkpoint = "latest",
+    json: Json = False,
+) -> None:
+    """Write a run's policy as an ONNX file, with all its preprocessing inside."""
+
+    def work() -> Any:
+        from outpace.exporting import onnx_file
+
+        return onnx_file.export(run, out, format=format, checkpoint=checkpoint)
+
+    conclude(work, json)
+
+
+@app.command()
+def check(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="As for train.")],
+    env_arg: EnvArg = None,
+    pairs: Pairs = None,
+    python: Python = None,
+    step_timeout: StepTimeout = None,
+    json: Json = False,
+) -> None:
+    """Put ENV through the conformance suite. It exits with 1 if a check fails."""
+
+    def work() -> Any:
+        from outpace import display
+        from outpace.diagnosis import conformance
+        from outpace.gathering import gather
+
+        options = {"env": env, "python": python, "step_timeout": step_timeout}
+        with display.showing():
+            return conformance.check(gather(None, pairs, env_arg, options))
 
     conclude(work, json)
 

@@ -34,7 +34,8 @@ def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
         problem, status = f"The env or the callback called sys.exit({error.code!r}).", 1
     else:
         print(result.to_json() if as_json else result, file=output, flush=True)
-        is_broken = getattr(result, "plan", {}) is None  # The doctor could not step the env.
+        # A check has failed, or the doctor could not step the env.
+        is_broken = getattr(result, "has_failed", False) or getattr(result, "plan", {}) is None
         sys.exit(130 if getattr(result, "stopped_by", None) == "signal" else int(is_broken))
     print(f"Error: {problem}" if status != 130 else problem, file=sys.stderr)
     if as_json:

@@ -31,7 +31,10 @@ def describe(
             "action_delay 1: an action takes effect a step late, and is observed meanwhile"
         )
     if spec.is_scene:
-        lines.append(f"up to {spec.agents} agents in each env, which share the policy")
+        usual = f"about {spec.usual_agents} and " * bool(spec.spare_seats)
+        lines += [f"{usual}up to {spec.agents} agents in each env, which share the policy"] * (
+            spec.agents > 1
+        )
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")
     parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []

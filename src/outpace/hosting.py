@@ -11,7 +11,7 @@ from outpace import backends
 from outpace.actors.actor import Order
 from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, Source
-from outpace.config import defaults, stored
+from outpace.config import defaults, simulators, stored
 from outpace.config.schema import Config
 from outpace.machine import usable_cores
 from outpace.plan import Plan, tries_native, workers_for
@@ -31,9 +31,8 @@ def open_host(
     given: Mapping[str, Any], kind: str, usual_timeout: float | None = None, first_copy: int = 0
 ) -> Host:
     """It has made one copy, and knows the Spec. With workers, no env code runs in this process."""
-    recipe = Recipe(
-        given["env"], given["env_args"], Preprocessing.among(given), given["seed"], first_copy
-    )
+    args = simulators.args_for_a_copy(given["env"], given["env_args"])
+    recipe = Recipe(given["env"], args, Preprocessing.among(given), given["seed"], first_copy)
     if kind == "inline":
         return recipe.launch()
     python = given.get("python")
@@ -56,7 +55,7 @@ def open_host(
     workers = workers_for(kind, envs, given.get("workers"), cores)
     threads = 1 if given.get("deterministic") else threads_each(workers, cores)
     timeout, least_making = given.get("step_timeout"), LEAST_MAKING_SECONDS
-    if usual_timeout:  # In place of both of training's limits.
+    if usual_timeout and not simulators.prefix_of(recipe.env):  # Those take long to start.
         timeout, least_making = timeout or usual_timeout, 0.0
     return Crew(recipe, python, threads, timeout, given.get("recycle_memory"), least_making)
 
@@ -82,6 +81,7 @@ def collector_for(
             largest_piece=config.rollout_steps // plan.workers + streams,
             lock_step=config.deterministic,
             recycle_episodes=config.recycle_episodes,
+            all_copies=plan.envs,
         )
         return Gatherer(host, order, capacity, plan.overlap, most_steps)
     policy = backends.make_policy(

@@ -211,6 +211,7 @@ class Loop:
         progress.updates += bool(learnt)
         progress.restarts = self._restarts_before + self.collector.restarts
         progress.add_episodes(collected.episodes)
+        progress.has_met_masks |= bool(collected.rollout.forbidden[: collected.rollout.size].any())
         for phase, phase_seconds in spent.items():
             progress.phase_seconds[phase] += phase_seconds
         return {

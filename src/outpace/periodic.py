@@ -8,7 +8,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outpace import hosting
 from outpace.budget import Every
@@ -55,10 +55,11 @@ class Evaluator:
     def has_a_copy(self) -> bool:
         return self._own is not None
 
-    def make_a_copy(self, snapshot: Snapshot, is_allowed: bool) -> None:
+    def make_a_copy(self, snapshot: Snapshot, is_allowed: bool, settled: dict[str, Any]) -> None:
+        """`settled` has the env arguments that training's first copy found out."""
         if is_allowed:
             try:
-                self._own = self._opened(snapshot)
+                self._own = self._opened(snapshot, settled)
             except OutpaceError as error:
                 self._give_up(error)
         if (
@@ -111,10 +112,11 @@ class Evaluator:
         if self._crew:
             self._crew.close()
 
-    def _opened(self, snapshot: Snapshot) -> Source:
+    def _opened(self, snapshot: Snapshot, settled: dict[str, Any]) -> Source:
         """In an actor where it can be, which takes nothing from the trainer's interpreter."""
         config, kind = self._config, "central" if self._config.python else "actors"
         given = vars(config) | {"envs": 1, "workers": 1, "deterministic": True, "hindsight": False}
+        given["env_args"] = config.env_args | settled
         crew = hosting.open_host(given, kind, first_copy=self._plan.envs)
         assert isinstance(crew, Crew)
         self._crew, copies = crew, crew.fixed_count or 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
+from collections import defaultdict, deque
 from dataclasses import asdict, dataclass
 from itertools import count
 from time import perf_counter
@@ -14,7 +15,7 @@ import numpy as np
 
 from outpace.collect import Episode, Source
 from outpace.policies.contract import Snapshot
-from outpace.rollout import Rollout
+from outpace.rollout import NO_ROW, Rollout
 from outpace_worker.errors import OutpaceError, printable
 
 MAX_STEPS = 30_000  # Just above the longest common time limit, Atari's 27,000.
@@ -73,7 +74,8 @@ def play(
     source: Source, copies: int, snapshot: Snapshot, match: Match, deadline: float = math.inf
 ) -> Evaluation | None:
     """With the likeliest actions. None if the source is halted, or time runs out."""
-    tally, fruitless = _Tally(copies, snapshot.normalizer.spec.agents, match), 0
+    spec, fruitless = snapshot.normalizer.spec, 0
+    tally = (_LifeTally if spec.is_endless else _Tally)(copies, spec.agents, match)
     for attempt in count():
         source.reset(match.seed + attempt)
         source.load(snapshot.greedy())
@@ -146,3 +148,47 @@ class _Tally:
             self.owed[copy] -= 1
             self.rows += self._lives[copy]
         self._lives[copy], self._played[copy] = [], self._lengths[copy]
+
+
+class _LifeTally:
+    """In an endless scene each life is an episode, and those that count are the first to begin."""
+
+    def __init__(self, copies: int, agents: int, match: Match) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self.owed = np.array([match.episodes])
+        self._agents, self._max_steps = agents, match.max_steps
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._counted: dict[int, dict[str, Any]] = {}  # Those under way, by stream.
+        self._has_capped = False
+
+    def add(self, rollout: Rollout, episodes: list[Episode]) -> bool:
+        infos = defaultdict[int, deque[Any]](deque)
+        for episode in episodes:
+            infos[episode.stream].append(episode.info)
+        table = rollout.table[: rollout.size]
+        latest = dict(zip(table["stream"].tolist(), range(len(table)), strict=True))
+        # A stream that its copy no longer speaks of has lost its life to a reset of the scene.
+        heard = {stream // self._agents for stream in latest}
+        for stream in self._counted.keys() - latest.keys():
+            if stream // self._agents in heard:
+                del self._counted[stream]
+        for row in np.union1d(rollout.steps(), list(latest.values())).astype(int).tolist():
+            step, stream = table[row], int(table[row]["stream"])
+            if step["start"] and (stream in self._counted or len(self._counted) < self.owed[0]):
+                self._counted[stream] = {"return": 0.0, "length": 0}
+            if step["successor"] != NO_ROW:
+                has_ended = step["terminated"] or step["truncated"]
+                self._count(stream, step["reward"], infos[stream].popleft() if has_ended else None)
+        return bool(self._counted) or not self._has_capped  # No new life may ever begin.
+
+    def _count(self, stream: int, reward: float, last_info: Any) -> None:
+        if life := self._counted.get(stream):
+            life["return"] += float(reward)
+            life["length"] += 1
+            if last_info is not None or life["length"] >= self._max_steps:
+                del self._counted[stream]
+                self.rows.append(life | {"capped": last_info is None, "info": last_info or {}})
+                self.owed -= 1
+                self._has_capped |= last_info is None

@@ -84,7 +84,7 @@ def sit(
         if config.eval_every:
             evaluator = Evaluator(config, network, plan, collector, progress.steps)
             stack.callback(evaluator.close)
-            evaluator.make_a_copy(learner.snapshot(), arranged.allows_another_copy)
+            evaluator.make_a_copy(learner.snapshot(), arranged.allows_another_copy, host.settled)
             where = "on a copy of its own" if evaluator.has_a_copy else "between rollouts"
             lines.append(f"  Evaluation runs {where}.")
 

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from outpace import display
 from outpace.budget import Budget
-from outpace.config import files, stored
-from outpace.config.schema import parse
+from outpace.config import stored
+from outpace.gathering import Pairs, PathLike, gather, overlaid
 from outpace.run.disk import replace_file
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.sitting import sit
 from outpace_worker.errors import UsageError
-
-PathLike = str | os.PathLike[str]
-Pairs = Mapping[str, Any] | Iterable[str]
 
 _LIMITS = ("steps", "time", "until_return")
 # What may differ between sittings without making it another run.
@@ -82,29 +76,6 @@ def resume(
         return _closed(go_on(run, gather(None, None, env_arg, given), launched))
 
 
-def gather(
-    config: PathLike | None, pairs: Pairs | None, env_arg: Pairs | None, options: dict[str, Any]
-) -> dict[str, Any]:
-    """All that the user set: options win over `--set`, which wins over the config file."""
-    given: dict[str, Any] = {}
-    for layer in (
-        {} if config is None else stored.read(Path(config).expanduser()),
-        parse(files.pairs(pairs, "--set")),
-        parse({key: value for key, value in options.items() if value is not None}),
-        {"env_args": files.pairs(env_arg, "--env-arg")},
-    ):
-        given = _overlaid(given, layer)
-    return given
-
-
-def _overlaid(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Env arguments are merged one by one, and left out if there are none."""
-    merged = under | over
-    merged.pop("env_args", None)
-    env_args = under.get("env_args", {}) | over.get("env_args", {})
-    return merged | ({"env_args": env_args} if env_args else {})
-
-
 def start(given: dict[str, Any], out: PathLike | None, resume: bool, launched: float) -> Run:
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which run to go on with.")
@@ -123,7 +94,7 @@ def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
-        settings = _overlaid(_unplanned(saved, progress), given)
+        settings = overlaid(_unplanned(saved, progress), given)
         if settings.get("steps"):
             settings["time"] = given.get("time")
         elif "time" in given:

@@ -25,6 +25,9 @@ class Recipe(NamedTuple):
     seed: int
     offset: int = 0  # Added to each copy's number, for copies that come after training's.
 
+    def given(self, args: dict[str, Any]) -> Recipe:
+        return self._replace(args={**self.args, **args})
+
     def launch(self, first: int = 0) -> Launcher:
         source = EnvSource(self.env, self.args)
         steps = Preprocessing.of(self.preprocessing, source.is_atari)
@@ -35,7 +38,7 @@ def serve(link: Link) -> None:
     packed, first = link.expect(wire.OPEN)
     recipe = unpack(packed, "the env and its arguments")
     with contextlib.closing(recipe.launch(first)) as launcher, link.reporting_faults():
-        facts = launcher.fixed_count, launcher.ticks_together, launcher.is_atari
+        facts = launcher.fixed_count, launcher.ticks_together, launcher.is_atari, launcher.settled
         link.tell(wire.FACTS, (launcher.spec.to_json(), *facts))
         probe = Probe(launcher, partial(link.send, wire.ALIVE))
         kind, payload = link.next()
@@ -46,6 +49,7 @@ def serve(link: Link) -> None:
             kind, payload = link.next()
         link.send(wire.ALIVE, wire.MAKING)
         recipe = recipe._replace(preprocessing=launcher.preprocessing)  # A probe may have resized.
+        recipe = recipe.given(launcher.settled)
         module, order = pickle.loads(payload)
         importlib.import_module(module).serve(link, recipe, launcher, order)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from .spec import Field
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _OPENCV_CHANNELS = 4  # Its area resize takes no more at once.
 
 
@@ -25,7 +25,7 @@ def to_stored(image: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]
 
 def from_screen(screen: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]:
     """Make of an RGB screen the small grey frame that training saw."""
-    grey = np.rint(screen @ _LUMA).astype(np.uint8)
+    grey = np.rint(screen @ LUMA).astype(np.uint8)
     return resize(grey[:, :, None], *field.shape)[:, :, 0]
 
 
@@ -43,6 +43,19 @@ def resize(image: np.ndarray[Any, Any], height: int, width: int) -> np.ndarray[A
         for first in range(0, image.shape[2], _OPENCV_CHANNELS)
     ]
     return np.concatenate(parts, axis=2)
+
+
+def resizing_matrices(old: Sequence[int], new: Sequence[int]) -> list[np.ndarray[Any, Any]]:
+    """What `resize` multiplies the rows and the columns by, found one line at a time."""
+    matrices = []
+    for axis in range(2):
+        matrix = np.zeros((new[axis], old[axis]), np.float32)
+        for line in range(old[axis]):
+            image = np.zeros((*old, 1), np.float32)
+            image.swapaxes(0, axis)[line] = 1
+            matrix[:, line] = resize(image, *new).swapaxes(0, axis)[:, 0, 0]
+        matrices.append(matrix)
+    return matrices
 
 
 def resize_with_numpy(image: np.ndarray[Any, Any], height: int, width: int) -> np.ndarray[Any, Any]:

@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping, Union
 from . import atari
 from .conventions import Copy, method_of
 from .copies import Copies
+from .crowds import Crowd, crowd_spec, is_crowd
 from .delay import Delayed
 from .errors import UsageError
 from .hindsight import GoalCopy, has_goals
@@ -18,6 +19,7 @@ from .masks import METHOD, MaskReader
 from .native import native_vector
 from .scenes import Scene, Scenes, is_scene, scene_spec
 from .seeds import copy_seed, save_globals, seed_globals
+from .simulators.adapter import Adapter
 from .slots import Slots
 from .source import EnvSource
 from .spaces import read_spec
@@ -70,6 +72,9 @@ class Launcher:
         try:
             self._first = self._make(first_index)
             self.spec = self._read_spec(self._first)
+            self.adapter = self._first if isinstance(self._first, Adapter) else None
+            self.settled = self.adapter.settled if self.adapter else {}
+            source.args.update(self.settled)
         except BaseException:
             self.close()
             raise
@@ -92,14 +97,20 @@ class Launcher:
         try_native: bool,
         slots: Slots | None = None,
         show_life: Callable[[], None] = lambda: None,
+        among: int | None = None,
     ) -> Envs:
-        """`show_life` is called after each copy's part in anything slow that they all do."""
+        """`show_life` is called after each copy's part in anything slow that they all do.
+
+        `among` counts the run's copies, if other launchers have some.
+        """
         envs: Copies | VectorCopies | None = self.native(count, slots) if try_native else None
         if isinstance(envs, VectorCopies):
             self._close_envs()
             self._envs, self.is_native = [envs.env], True
         else:
             self.grow(count, show_life)
+            for env in self._envs if self.adapter else ():
+                env.take_share(among or count)
             envs = self.over(slice(None), slots, show_life)
         return Delayed(envs) if self.spec.action_delay else envs
 
@@ -133,7 +144,12 @@ class Launcher:
         if self.ticks_together:
             return VectorCopies(self._first, spec, slots, repeat, limit, masks)
         if spec.is_scene:
-            scenes = [Scene(env, repeat, limit) for env in self.made[which]]
+            scenes = [
+                Crowd(env, spec.agents, repeat, limit)
+                if spec.is_endless
+                else Scene(env, repeat, limit)
+                for env in self.made[which]
+            ]
             return Scenes(scenes, spec, slots, self._first_index, show_life, masks)
         kind = GoalCopy if spec.has_goals else Copy
         copies = [kind(env, spec, repeat, limit) for env in self.made[which]]
@@ -164,7 +180,8 @@ class Launcher:
     def _repeat_and_limit(self) -> tuple[int, int | None]:
         repeat = 1 if self.is_atari else self._preprocessing.action_repeat
         own_limit = self._preprocessing.max_episode_steps
-        return repeat, own_limit * repeat if own_limit else self._source.tick_limit
+        usual_limit = self.adapter.tick_limit if self.adapter else self._source.tick_limit
+        return repeat, own_limit * repeat if own_limit else usual_limit
 
     def _close_envs(self) -> None:
         envs, self._envs = self._envs, []
@@ -194,7 +211,9 @@ class Launcher:
         if hasattr(env, "step_wait") and not prefix:
             raise UsageError("The env is a Stable-Baselines3 VecEnv. Give the single env instead.")
         steps = self._preprocessing
-        if is_scene(env):
+        if is_crowd(env):
+            spec = crowd_spec(env, steps.image_size, steps.max_agents)
+        elif is_scene(env):
             spec = scene_spec(env, steps.image_size, steps.max_agents)
         else:
             spec = read_spec(getattr(env, spaces[0]), getattr(env, spaces[1]), steps.image_size)

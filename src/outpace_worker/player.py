@@ -13,7 +13,7 @@ from .actions import random_rows
 from .copies import Copies
 from .errors import EnvError
 from .masks import permitted
-from .slots import ENDED
+from .slots import ENDED, READY
 from .vector import VectorCopies
 
 _ACTIONS = 64
@@ -44,6 +44,7 @@ class Player:
     ) -> None:
         self._envs, self._limit, self._show_life = envs, episode_limit, show_life
         self._streams = len(envs.slots.status)
+        self._usual_streams = self._streams - envs.spec.spare_seats
         self._rows = random_rows(envs.spec.actions, _ACTIONS * max(self._streams, _QUICK_GROUP), 0)
         self._ids = np.arange(self._streams, dtype=np.int64)
         self._steps = self._calls = self._blocked = 0
@@ -60,7 +61,7 @@ class Player:
             before, deadline = (self._seconds, self._timed_steps), perf_counter() + seconds
             steps = 0
             while steps < least_steps or (steps < most_steps and perf_counter() < deadline):
-                steps += self._timed_step() // self._streams
+                steps += max(1, self._timed_step() // self._streams)
         except EnvError as error:
             group = len(self._ids) // self._streams
             error.when = error.when or (
@@ -76,7 +77,7 @@ class Player:
         has_blocked = self._blocked >= _WAITING_SHARE * len(self._each) or times_blocked() is None
         waits = has_blocked and step - cpu > _WAITING_SHARE * step
         later_resets = self._resets[1:] or self._resets
-        seen = self._steps * self._streams
+        seen = self._steps * self._usual_streams
         return {
             # Time lost to other processes is no property of the env.
             "step": step if waits else min(step, cpu or step),
@@ -86,7 +87,7 @@ class Player:
             "step_samples": self._each[:: 1 + len(self._each) // 500],
             "waits": waits,
             "has_masks": self._envs.has_masks,
-            "reset": float(np.mean(later_resets)) / self._streams,
+            "reset": float(np.mean(later_resets)) / self._usual_streams,
             "reset_tail": max(self._resets),
             "reset_waiting": self._reset_waiting,
             "resets_seen": len(self._resets),
@@ -109,15 +110,15 @@ class Player:
         self._step()
 
     def _timed_step(self) -> int:
-        envs, count, endings = self._envs, len(self._ids), self._endings
+        envs, endings = self._envs, self._endings
         blocked, resetting = times_blocked(), envs.reset_seconds
         cpu_began, began = process_time(), perf_counter()
-        self._step()
+        count = self._step()
         now = perf_counter()
         cpu, resetting = process_time() - cpu_began, envs.reset_seconds - resetting
         seconds = now - began - resetting
         if resetting:  # Its share of the CPU's time is not known apart.
-            self._resets += [resetting / max(1, self._endings - endings) * self._streams]
+            self._resets += [resetting / max(1, self._endings - endings) * self._usual_streams]
             cpu *= seconds / (now - began)
         if blocked is not None:
             self._blocked += (times_blocked() or 0) > blocked
@@ -138,13 +139,16 @@ class Player:
             self._show_life(wire.RUNNING)
         return count
 
-    def _step(self) -> None:
+    def _step(self) -> int:
+        """Returns the number of decisions that it took."""
         envs, count = self._envs, len(self._ids)
-        first = self._calls % _ACTIONS * count
+        first, is_endless = self._calls % _ACTIONS * count, envs.spec.is_endless
+        decisions = int(np.count_nonzero(envs.slots.status & READY)) if is_endless else count
         envs.step(self._ids, permitted(envs, self._ids, self._rows[first : first + count]))
         self._calls += 1
         self._steps += count // self._streams
         if isinstance(envs, Copies):
-            self._endings = envs.endings * envs.spec.agents
+            self._endings = envs.endings * envs.spec.usual_agents
         else:
             self._endings += int(np.count_nonzero(envs.slots.status & ENDED))
+        return decisions

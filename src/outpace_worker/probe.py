@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 from . import wire
 from .checkup import CheckUp, render_seconds
+from .conformance import Checks
 from .errors import EnvError
 from .hot_spots import profiled
 from .launch import Launcher
@@ -36,7 +37,11 @@ class Probe:
 
     def making(self) -> dict[str, Any]:
         launcher = self._launcher
-        return {"making": launcher.making_seconds, "takes_index": launcher.takes_index}
+        return {
+            "making": launcher.making_seconds,
+            "takes_index": launcher.takes_index,
+            "runs_as": launcher.adapter.runs_as if launcher.adapter else "",
+        }
 
     def resize(self, image_size: tuple[int, int] | None) -> dict[str, Any]:
         self._player = None
@@ -97,6 +102,10 @@ class Probe:
     def seeding(self, steps: int) -> str | None:
         self._player = None
         return seeding(self._launcher, steps, self._show_life)
+
+    def conforms(self, check: str) -> str | None:
+        reason: str | None = getattr(Checks(self._launcher, self._show_life), check)()
+        return reason
 
     def sources(self) -> list[str]:
         """Files whose change may change the env: its classes', and all that are not installed."""

@@ -62,7 +62,7 @@ def same(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
 
 def seeding(launcher: Launcher, steps: int, show_life: Callable[[bytes], None]) -> str | None:
     """The help is to seed every generator within reach, as training does."""
-    if launcher.ticks_together:
+    if launcher.ticks_together or (launcher.adapter and not launcher.adapter.takes_seeds):
         return None
     replay = Replay(launcher, steps, show_life)
     for is_helped, verdict in ((False, REPEATS), (True, REPEATS_WITH_HELP)):

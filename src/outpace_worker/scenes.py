@@ -1,4 +1,4 @@
-"""PettingZoo's parallel envs. Each agent has a seat while it lives, and each seat is a stream."""
+"""Envs with many agents, such as PettingZoo's. Each has a seat, a stream, while it lives."""
 
 from __future__ import annotations
 
@@ -127,6 +127,7 @@ class Scenes(Copies):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._seats: list[dict[Any, int]] = [{} for _ in self.copies]  # Each agent's stream.
+        self._lives_ended = [0] * len(self.copies)  # In an endless scene's round.
 
     def streams_of(self, copy: int) -> slice:
         return slice(copy * self.spec.agents, (copy + 1) * self.spec.agents)
@@ -140,15 +141,19 @@ class Scenes(Copies):
         status, reported = self.slots.status, []
         for copy in dict.fromkeys(stream // self.spec.agents for stream in actions):
             streams, seats = self.streams_of(copy), self._seats[copy]
+            asked = {agent: actions[at] for agent, at in seats.items() if self._status[at] & READY}
             try:
-                turns = self._steps[copy]({agent: actions[at] for agent, at in seats.items()})
+                turns = self._steps[copy](asked)
                 status[streams] = 0
                 self._take(copy, turns)
             except Exception as error:
                 blamed = blame(error, "step()", copy)
                 raise blamed from blamed.__cause__
             ended = streams.start + np.flatnonzero(status[streams] & ENDED)
-            status[ended if seats else ended[:-1]] |= NOT_LAST
+            if not self.spec.is_endless:
+                status[ended if seats else ended[:-1]] |= NOT_LAST
+            elif seats:
+                self._count_lives(copy, len(ended))
             if not seats:
                 endings = status[streams].copy()
                 self._after_ending(copy)
@@ -169,6 +174,17 @@ class Scenes(Copies):
             blamed = blame(error, "reset()", copy)
             raise blamed from blamed.__cause__
         self.reset_seconds += perf_counter() - began
+
+    def _count_lives(self, copy: int, ended: int) -> None:
+        """For recycling, an endless scene has played an episode when each agent has."""
+        self._lives_ended[copy] += ended
+        if self._lives_ended[copy] >= self.spec.usual_agents:
+            self._lives_ended[copy] = 0
+            if self._episodes_left[copy] <= 1:
+                self.copies[copy].is_closing = True
+            else:
+                self._episodes_left[copy] -= 1
+                self.endings += 1
 
     def _take(self, copy: int, turns: dict[Any, Turn]) -> None:
         """Those who were there come first, so a newcomer can have the seat of one who has left."""

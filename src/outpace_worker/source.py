@@ -5,10 +5,11 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from . import atari, names
+from . import atari, names, simulators
 from .conventions import parameters_of
 from .errors import UsageError, blame, suggest
 from .registry import creator_of, find_registration, make_registered
+from .simulators import habitat
 
 _INDEX_NAMES = ("index", "rank")
 
@@ -24,7 +25,11 @@ class EnvSource:
         self.args = dict(args)
         self.registration: Any = None
         self.tick_limit: int | None = None  # A time limit that is ours to apply.
+        self._is_an_adapter = bool(simulators.split(env)[0])
         self._target = self._resolve(env) if isinstance(env, str) else env
+        if habitat.is_rl_env(self._target) and isinstance(self.args.get("config"), str):
+            overrides = self.args.pop("overrides", ())
+            self.args["config"] = habitat.read_config(self.args["config"], overrides)
         self.is_atari = bool(self.registration) and atari.is_atari(self.registration, self.args)
         if self.is_atari and "frameskip" in self.args:
             raise UsageError("Outpace skips Atari's frames itself. Use --set action_repeat=N.")
@@ -48,10 +53,15 @@ class EnvSource:
         return [name for name in _INDEX_NAMES if name in taken and name not in given]
 
     def make(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
-        """Copy number `index`. Only Atari does its own repeating and resizing."""
-        if self.is_instance:
-            return self._target
+        """Copy number `index`. Only Atari does its own repeating."""
+        env = self._target if self.is_instance else self._call(index, repeat, image_size)
+        is_habitats = habitat.is_rl_env(type(getattr(env, "unwrapped", env)))
+        return habitat.from_env(env, index) if is_habitats else env
+
+    def _call(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         args = {**dict.fromkeys(self.index_names, index), **self.args}
+        if self._is_an_adapter and "image_size" in parameters_of(self._target):
+            args["image_size"] = image_size  # Its cameras draw no more than the policy sees.
         try:
             if self.is_atari:
                 size = image_size or atari.IMAGE_SIZE
@@ -60,10 +70,14 @@ class EnvSource:
                 return make_registered(self.registration, args)
             return self._target(**args)
         except Exception as error:
+            if self._is_an_adapter and isinstance(error, UsageError):
+                raise
             names.refuse_missing_package(error, "The env")
             raise blame(error, "making it", index) from error
 
     def _resolve(self, name: str) -> Any:
+        if self._is_an_adapter:
+            return simulators.factory(*simulators.split(name))
         place, attribute = names.split(name)
         if names.is_file(attribute):
             raise UsageError(f"Say which class or function of the file to use: {name}:Name")
@@ -79,6 +93,8 @@ class EnvSource:
 
     def _check_args(self) -> None:
         parameters = parameters_of(self._target)
+        if self._is_an_adapter:  # A setting gives it.
+            parameters = {name: each for name, each in parameters.items() if name != "image_size"}
         named = {
             name: parameter
             for name, parameter in parameters.items()

@@ -73,7 +73,13 @@ class Spec:
     action_delay: int = 0
     is_scene: bool = False  # Whether a copy holds agents that come and go.
     agents: int = 1  # Streams in each copy: the most agents that its scene holds at once.
+    spare_seats: int = 0  # Of those, how many are usually empty.
+    is_endless: bool = False  # Whether a scene goes on for ever, and only its agents' lives end.
     has_goals: bool = False  # Whether episodes come with other goals, chosen in hindsight.
+
+    @property
+    def usual_agents(self) -> int:
+        return self.agents - self.spare_seats
 
     @property
     def sensed_vectors(self) -> list[Field]:

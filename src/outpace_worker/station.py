@@ -47,7 +47,7 @@ class Station:
         self._slots = slots.part(own)
         self._actions = actions[own.start : own.stop]
         self._envs = launcher.start(
-            len(streams), False, self._slots, show_life=lambda: link.send(wire.ALIVE)
+            len(streams), False, self._slots, lambda: link.send(wire.ALIVE), order.all_streams
         )
         self._is_quick = False
         inner = undelayed(self._envs)

@@ -38,6 +38,7 @@ class Order(NamedTuple):
     largest_piece: int
     lock_step: bool
     recycle_episodes: int | None
+    all_copies: int | None = None
 
 
 class Piece(NamedTuple):
@@ -72,7 +73,9 @@ class _Actor:
         streams = count * network.spec.agents
         self._link, self._order = link, order
         self._is_fresh = True  # Its next piece continues nothing that the trainer has.
-        self._envs = launcher.start(count, False, show_life=lambda: link.send(wire.ALIVE))
+        self._envs = launcher.start(
+            count, False, None, lambda: link.send(wire.ALIVE), order.all_copies
+        )
         inner = undelayed(self._envs)
         self._copies = inner if isinstance(inner, Copies) else None
         if self._copies:

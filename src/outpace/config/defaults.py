@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from outpace.config import simulators
 from outpace.config.algorithms import OFF_POLICY, require_served
 from outpace.config.schema import Config, refuse_what_would_be_ignored
 from outpace_worker import atari
@@ -35,6 +36,9 @@ def before_launch(given: dict[str, Any]) -> dict[str, Any]:
     """The settings, with all that is needed to start the first env."""
     settings = {"seed": secrets.randbelow(2**31), "env_args": {}, "algo": "ppo"} | given
     refuse_what_would_be_ignored(settings)
+    settings |= simulators.copies_for(settings)
+    if most := simulators.most_copies(settings["env"]):
+        settings.setdefault("envs", for_training(settings) or most)
     if settings["algo"] == "sac":
         settings.setdefault("hindsight", True)
     if all(settings.get(limit) is None for limit in ("steps", "time", "until_return")):
@@ -57,13 +61,13 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
         settings["envs"] = fixed_envs
     elif "envs" not in given:
         workers = given.get("workers") or 1
-        envs = math.ceil(ENVS / spec.agents / workers) * workers  # As many in each.
+        envs = math.ceil(ENVS / spec.usual_agents / workers) * workers  # As many in each.
         settings["envs"] = min(
             envs, max(settings["rollout_steps"], workers), for_training(given) or envs
         )
     if most and settings["envs"] > most:
         raise UsageError(f"{settings['envs']} envs is more than max_copies={most}. Change one.")
-    least = LEAST_STEPS_EACH[algo] * settings["envs"] * spec.agents
+    least = LEAST_STEPS_EACH[algo] * settings["envs"] * spec.usual_agents
     if algo != "ppo":
         steps = given.get("rollout_steps") or max(settings["rollout_steps"], least)
         whole = {"minibatch": steps} if algo == "impala" else {}

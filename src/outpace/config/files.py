@@ -22,7 +22,12 @@ _NUMBERS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
+class _LenientLoader(yaml.SafeLoader):
+    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
+
+class _Loader(_LenientLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -33,47 +38,50 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
-        return tuple(self.construct_sequence(node, deep=True))
-
 
 class _Dumper(yaml.SafeDumper):
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
         return super().represent_sequence(tag, sequence, flow_style=True)
 
 
-_Loader.yaml_implicit_resolvers = {
+_LenientLoader.yaml_implicit_resolvers = {
     first: [(tag, rule) for tag, rule in rules if not tag.endswith(("int", "float", "timestamp"))]
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 for _name, _pattern in _NUMBERS.items():
     # The dumper learns them too, so that it quotes text that would read back as a number.
-    for _side in (_Loader, _Dumper):
+    for _side in (_LenientLoader, _Dumper):
         _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))
 _NUMPY_SCALAR: type[Any] = np.generic
 _Dumper.add_multi_representer(_NUMPY_SCALAR, lambda dumper, n: dumper.represent_data(n.item()))
 # An env that was given a tuple must get one again on resume.
 _Dumper.add_representer(tuple, lambda dumper, items: dumper.represent_sequence("!tuple", items))
-_Loader.add_constructor("!tuple", _Loader.construct_tuple)
+_LenientLoader.add_constructor("!tuple", _LenientLoader.construct_tuple)
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, allows_repeats: bool = False) -> dict[str, Any]:
+    data = parsed(path, _LenientLoader if allows_repeats else _Loader, "config")[1]
+    if not isinstance(data, dict | None):
+        raise UsageError(
+            f"{path} must hold lines of the form `key: value`, a space after the colon."
+        )
+    return {str(key): value for key, value in (data or {}).items()}
+
+
+def parsed(path: Path, loader: type[yaml.SafeLoader], role: str) -> tuple[str, Any]:
+    """A file's text, cleaned of what editors leave in it, and what that says."""
     try:
         raw = path.read_bytes()
-        data = yaml.load(_decode(raw), _Loader)
+        text = _decode(raw)
+        return text, yaml.load(text, loader)
     except OSError as error:
-        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read the {role} {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = " Indent with spaces, not tabs." if b"\n\t" in raw else ""
         raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.{tabs}") from None
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
-    if not isinstance(data, dict | None):
-        raise UsageError(
-            f"{path} must hold lines of the form `key: value`, a space after the colon."
-        )
-    return {str(key): value for key, value in (data or {}).items()}
 
 
 def dump(data: Mapping[str, Any]) -> str:

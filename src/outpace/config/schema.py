@@ -50,7 +50,9 @@ def _setting(
 class Config:
     """A run's settings, all resolved. `env`, `encoder` and `callback` may be names or objects."""
 
-    env: Any = _setting(values.code, "A Gymnasium id, file.py:Name or module:Name.", None)
+    env: Any = _setting(
+        values.code, "A Gymnasium id, file.py:Name, module:Name, unity:PATH and so on.", None
+    )
     env_args: dict[str, Any] = _setting(values.keywords, "Keywords for the env.", auto="none")
     algo: str = _setting(one_of(*NAMES), "ppo, impala, sac or rainbow.", "ppo")
     steps: int | None = _setting(
@@ -111,7 +113,7 @@ class Config:
     )
     action_masks: bool = _setting(flag, "Honour the env's action masks, if it has any.", True)
     max_agents: int | None = _setting(
-        count(), "The most agents in a PettingZoo env at once.", None, auto="all it lists"
+        count(), "The most agents in a scene at once.", None, auto="by the scene"
     )
     hindsight: bool = _setting(
         flag, "Relabel goals, if the env has them and compute_reward().", True, algos=("sac",)

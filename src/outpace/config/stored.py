@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from outpace.config import files
+from outpace.config import files, simulators
 from outpace.config.schema import FORMAT, Config, applies, parse
 from outpace_worker import names
 from outpace_worker.errors import UsageError
@@ -66,7 +66,7 @@ def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) ->
 
 def name_of(code: Any) -> str | None:
     if code is None or isinstance(code, str):
-        return code and names.absolute(code)
+        return code and (simulators.absolute(code) or names.absolute(code))
     module = sys.modules.get(getattr(code, "__module__", ""))
     attribute = getattr(code, "__qualname__", "")
     # Importing a script by name would run it again, training and all.

@@ -16,6 +16,7 @@ from outpace.diagnosis.findings import ranked
 from outpace.diagnosis.remedies import Case, remedies
 from outpace.diagnosis.report import Report, report_of
 from outpace.diagnosis.symptoms import observe
+from outpace.gathering import Pairs, PathLike, gather
 from outpace.plan import allowed_kinds
 from outpace.planner.arrange import Planning, job_for
 from outpace.planner.copies import Copies
@@ -23,7 +24,6 @@ from outpace.planner.devices import time_devices
 from outpace.planner.facts import Device
 from outpace.policies.contract import Network
 from outpace.sitting import inherit, prepared
-from outpace.training import Pairs, PathLike, gather
 from outpace_worker.errors import EnvError, Fault, UsageError
 
 STEP_TIMEOUT = 10.0  # Someone is waiting for this answer.

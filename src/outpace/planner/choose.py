@@ -16,6 +16,7 @@ from outpace.planner.facts import APART, SHARED, UNTESTED, Device, EnvFacts, Job
 from outpace.planner.predict import Prediction, predict
 from outpace.words import counted, size
 from outpace_worker.errors import UsageError
+from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
 MOST_WAITING_COPIES = 16  # Or the cores, if more. Each may be a whole simulator.
 _MOST_COPIES = 256
@@ -110,10 +111,11 @@ def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple
     check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
     may_pack = env.sharing in (UNTESTED, APART) or job.fixed_count or base.workers
     kinds = job.kinds
+    may_crash = env.has_crashed or env.runs_as == PROGRAM  # Only a worker can be restarted.
     if base.deterministic:  # The kinds give other weights, so no clock may choose among them.
-        needs_workers = env.waits or env.sharing == SHARED or env.has_crashed
+        needs_workers = env.waits or env.sharing == SHARED or may_crash
         kinds = ("central",) if needs_workers and "central" in kinds else kinds[:1]
-    elif env.has_crashed and len(kinds) > 1:
+    elif may_crash and len(kinds) > 1:
         kinds = tuple(kind for kind in kinds if kind != "inline")
     if kinds == ("inline",) and not may_pack and min(counts) > 1:
         raise UsageError(
@@ -147,7 +149,7 @@ def _env_counts(job: Job, base: Config, env: EnvFacts, cores: int) -> list[int]:
         return [least]
     if base.deterministic:
         return [max(least, min(base.envs, most))]
-    steps_each = defaults.LEAST_STEPS_EACH[base.algo] * job.network.spec.agents
+    steps_each = defaults.LEAST_STEPS_EACH[base.algo] * job.network.spec.usual_agents
     most = min(most, max(base.envs, base.rollout_steps // steps_each, cores * (base.algo != "ppo")))
     if env.waits or env.has_children:
         most = min(most, max(MOST_WAITING_COPIES, cores))
@@ -208,7 +210,7 @@ def _bytes(job: Job, plan: Plan, config: Config, env: EnvFacts) -> float:
 def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cores: int) -> float:
     """Steps that teach as much as those of the plainest plan, for each second from now on."""
     # Few copies give correlated steps. Many give short pieces of episode, and larger rollouts.
-    many = plan.envs * job.network.spec.agents / defaults.ENVS
+    many = plan.envs * job.network.spec.usual_agents / defaults.ENVS
     worth = min(1.0 if env.most_rate else many**0.03, many**-0.1, 1.15 * many**-0.3)
     if plan.overlap and not job.network.is_off_policy:
         # Steps that lag teach less, the more numbers their probability rests on.
@@ -221,10 +223,11 @@ def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cor
     making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
     if plan.kind == "inline":
         # Its crash would end the run, and the copies that were measured would be made again.
-        worth *= 0.6 if making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
-        starting = plan.envs * making
+        if env.runs_as != LIBRARY:  # That is best stepped where its images are wanted.
+            worth *= 0.6 if making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
+        starting = plan.envs * making * (env.runs_as != LIBRARY)
     else:
-        worth *= 1.0 if is_a_simulator else 0.95
+        worth *= 1.0 if is_a_simulator and env.runs_as != LIBRARY else 0.95
         launch = env.launch * (plan.workers > 1)
         launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
         starting = launch * max(1, plan.workers / cores) + (plan.copies_a_process - 1) * making

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from outpace import hosting
+from outpace.config import simulators
 from outpace.plan import Plan, allowed_kinds
 from outpace.planner.footprint import Footprint
 from outpace.workers.crew import Crew
@@ -38,12 +39,14 @@ class Copies:
         self.faults: list[Fault] = []  # Of the first copy, which was replaced after each.
         self._is_open = False
         self._given, self._usual_timeout = given, usual_timeout
+        prefix = simulators.prefix_of(given["env"])
+        expects_inline |= prefix == "habitat" and given.get("envs") == 1
         try:
             self._open("inline" if expects_inline and "inline" in self.kinds else self.kinds[-1])
         except OutpaceError as error:
             # An object may rely on what its script had set up, or hold what cannot be sent.
             may_need_us = error.kind == Fault.RAISED and not isinstance(given["env"], str)
-            is_refused = isinstance(error, UsageError) or may_need_us
+            is_refused = (isinstance(error, UsageError) and not prefix) or may_need_us
             if not (is_refused and len(self.kinds) > 1 and "inline" in self.kinds):
                 raise
             self.kinds, self.why_stuck = ("inline",), str(error)
@@ -164,6 +167,7 @@ class Copies:
             self._footprint = Footprint()
         self.host = hosting.open_host(self._given, kind, self._usual_timeout)
         self.launch_seconds, self._is_open = perf_counter() - began, True
+        self._given = {**self._given, "env_args": self._given["env_args"] | self.host.settled}
         if not isinstance(self.host, Crew):
             self._probe = Probe(self.host, lambda _: None)
 

@@ -41,6 +41,7 @@ class EnvFacts:
 
     is_one_env: bool = False  # Its copies come together, and cannot be shared out.
     takes_index: bool = False
+    runs_as: str = ""  # What an adapter says of its simulator.
     has_children: bool = False
     is_connected: bool = False  # It, or a process that it started, has a network socket.
     has_masks: bool = False
@@ -60,7 +61,7 @@ class EnvFacts:
     def may_be_one_server(self) -> bool:
         """A simulator that a copy started, and talks to through no port, is that copy's own."""
         is_outside = self.is_connected or (self.waits and not self.has_children)
-        return is_outside and not self.takes_index
+        return is_outside and not (self.takes_index or self.runs_as)
 
     @property
     def reset_a_step(self) -> float:

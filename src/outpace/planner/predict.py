@@ -53,7 +53,7 @@ def predict(plan: Plan, config: Config, spec: Spec, env: EnvFacts, machine: Mach
         is_crowded = plan.kind == "central" and plan.workers >= machine.cores
         cold = _COLD if env.step > _COOLING_STEP else _JOSTLED if is_crowded else 1.0
         acting = Acting(cold * acting.fixed, cold * acting.each)
-    collection = _collection(plan, config, spec.agents, env, acting, machine)
+    collection = _collection(plan, config, spec.usual_agents, env, acting, machine)
     collecting = max(collection.seconds, 1 / (env.most_rate or math.inf))
     updating = update_seconds(plan, config, spec, machine, machine.cores)
     seconds = collecting + updating

@@ -10,10 +10,11 @@ from typing import Any
 from outpace.config import defaults
 from outpace.plan import tries_native
 from outpace.planner.copies import Copies
-from outpace.planner.facts import APART, SHARED, TOO_SLOW_TO_TEST, EnvFacts, Job
+from outpace.planner.facts import APART, SHARED, TOO_SLOW_TO_TEST, UNTESTED, EnvFacts, Job
 from outpace.rollout import Rollout
 from outpace.workers.crew import Crew
 from outpace_worker.errors import Fault
+from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
 _FIRST_STEPS = 2  # Timed ones, after one that is not.
 _PLAY_SECONDS = (0.02, 0.6)  # Least and most: between them, the time of this many steps.
@@ -55,6 +56,7 @@ def env_facts(copies: Copies, job: Job, thorough: bool) -> EnvFacts:
         has_children=has_children,
         is_connected=is_connected,
         has_crashed=has_crashed,
+        sharing={PROGRAM: APART, LIBRARY: SHARED}.get(making["runs_as"], UNTESTED),
     )
     count = job.given.get("envs", defaults.ENVS)
     may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_count

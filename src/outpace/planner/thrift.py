@@ -22,7 +22,8 @@ def changes(job: Job, plan: Plan, base: Config, env: EnvFacts, machine: Machine)
     if not is_ours_to_change or before.collecting < _DEAR_STEP or before.limit == "learning":
         return {}
     least = max(
-        _SMALLEST_ROLLOUT, defaults.LEAST_STEPS_EACH["ppo"] * plan.envs * job.network.spec.agents
+        _SMALLEST_ROLLOUT,
+        defaults.LEAST_STEPS_EACH["ppo"] * plan.envs * job.network.spec.usual_agents,
     )
     least = max(least, job.given.get("minibatch", 0), job.given.get("first_rollout_steps", 0))
     sooner = {}

@@ -35,7 +35,7 @@ class DefaultEncoder(nn.Module):
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         seen = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
-        return torch.cat([vector, *seen], dim=1)
+        return torch.cat([vector, *seen] if vector.shape[1] else seen, dim=1)
 
 
 class UsersEncoder(nn.Module):
@@ -53,7 +53,8 @@ class UsersEncoder(nn.Module):
         self.module = self._build(encoder)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
-        frames = vector.reshape(len(vector), self._spec.frame_stack, sum(self._widths))
+        # By `shape`, since an export would fix a `len`.
+        frames = vector.reshape(vector.shape[0], self._spec.frame_stack, sum(self._widths))
         parts = frames.split(self._widths, dim=2) if self._widths else ()
         shaped = [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
         if not self._channels_last:
@@ -76,7 +77,7 @@ class UsersEncoder(nn.Module):
                 f"The encoder returned a {type(features).__name__}. "
                 "Return one tensor, with a row of features for each observation."
             )
-        return features.reshape(len(vector), -1).float()
+        return features.reshape(tensors[0].shape[0], -1).float()
 
     def _build(self, encoder: Any) -> nn.Module:
         if isinstance(encoder, nn.Module):

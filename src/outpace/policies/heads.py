@@ -23,7 +23,7 @@ def squashed_log_std(spread: Any, tanh: Callable[[Any], Any]) -> Any:
 
 def duelling_logits(outputs: Any) -> Any:
     """By action and atom. The outputs are the state's atoms, and then each action's advantage."""
-    parts = outputs.reshape(len(outputs), outputs.shape[1] // ATOMS, ATOMS)
+    parts = outputs.reshape(outputs.shape[0], outputs.shape[1] // ATOMS, ATOMS)
     value, advantages = parts[:, :1], parts[:, 1:]
     return value - advantages.mean(1)[:, None] + advantages
 

@@ -41,7 +41,7 @@ class Layers(nn.ModuleList):
         own = ((layer.weight, layer.bias) for layer in self.linears)
         for depth, (weight, bias) in enumerate(instead or own):
             if depth and self._normalized:
-                x = layer_norm(x, x.shape[1:], eps=NORM_EPSILON).relu()
+                x = layer_norm(x, (self.linears[depth].in_features,), eps=NORM_EPSILON).relu()
             elif depth:
                 x = x.tanh()
             x = linear(x, weight, bias)

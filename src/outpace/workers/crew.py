@@ -65,6 +65,7 @@ class Crew:
     fixed_count: int | None
     ticks_together: bool
     is_atari: bool
+    settled: dict[str, Any]
     is_native = False
 
     def __init__(
@@ -298,7 +299,9 @@ class Crew:
             self.spec.require_alike(Spec.from_json(value[0]), worker.streams.start)
         elif kind == wire.FACTS:
             self.spec = Spec.from_json(value[0])
-            self.fixed_count, self.ticks_together, self.is_atari = value[1:]
+            self.fixed_count, self.ticks_together, self.is_atari, self.settled = value[1:]
+            if self.settled:
+                self.use(self.recipe.given(self.settled))
         elif kind == wire.LOG and value[0] not in self._said:
             self._said.add(value[0])
             log.warning("%s", value[1])

@@ -1,0 +1,191 @@
+"""Turn a trainer file of ML-Agents, in the form of 2019 or today's, into our settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from outpace.config.schema import applies
+from outpace_worker.errors import UsageError
+
+# Their keys within one behaviour, by the last part of the name, which both forms share.
+_SAME_MEANING = {
+    "batch_size": "minibatch",
+    "beta": "entropy",
+    "epsilon": "clip",
+    "lambd": "gae_lambda",
+    "num_epoch": "epochs",
+    "learning_rate": "learning_rate",
+    "learning_rate_schedule": "lr_schedule",
+    "buffer_init_steps": "learning_starts",
+    "tau": "target_rate",
+    "normalize": "normalize",
+    "max_steps": "steps",
+    "keep_checkpoints": "keep_checkpoints",
+    "checkpoint_interval": "checkpoint_every",
+    "gamma": "gamma",
+}
+_OWN_SECTIONS = ("", "hyperparameters", "network_settings", "network_settings.memory")
+_EXTRINSIC = "reward_signals.extrinsic"
+# Values that ask for what happens anyway.
+_AS_IT_IS = {
+    "strength": 1,
+    "vis_encode_type": "nature_cnn",
+    "beta_schedule": "constant",
+    "epsilon_schedule": "constant",
+    "save_replay_buffer": True,
+}
+_ENGINE = ("width", "height", "quality_level", "target_frame_rate", "capture_frame_rate")
+_ENV_ARGS = {
+    "env_settings.env_args": "args",
+    "env_settings.num_areas": "areas",
+    "env_settings.timeout_wait": "timeout",
+    "engine_settings.time_scale": "time_scale",
+}
+_SETTINGS = {"env_settings.num_envs": "envs", "torch_settings.device": "device"}
+_TODAYS_KEYS = {"behaviors", "default_settings", "env_settings", "environment_parameters"}
+_OLD_KEYS = {"trainer", "max_steps", "batch_size", "buffer_size", "hidden_units", "time_horizon"}
+
+
+class Translation(NamedTuple):
+    settings: dict[str, Any]
+    ignored: list[str]  # Their keys, in full.
+
+
+def is_trainer_file(data: Mapping[str, Any]) -> bool:
+    sections = (x for key, x in data.items() if isinstance(x, Mapping) and key != "env_args")
+    return bool(_TODAYS_KEYS & data.keys()) or any(_OLD_KEYS & x.keys() for x in sections)
+
+
+def env_of(data: Mapping[str, Any]) -> str | None:
+    path = _section(data, "env_settings").get("env_path")
+    return f"unity:{path}" if path else None
+
+
+def translate(
+    data: Mapping[str, Any],
+    algo: str | None,
+    is_unity: bool,
+    which_behavior: Callable[[list[str]], str],
+) -> Translation:
+    """`algo` wins over the file's. `which_behavior` is given the names that have a section."""
+    if _TODAYS_KEYS & data.keys():
+        sections, shared = _section(data, "behaviors"), "default_settings"
+        rest = {key: value for key, value in data.items() if key not in ("behaviors", shared)}
+    else:
+        sections = {key: x for key, x in data.items() if isinstance(x, Mapping) or x is None}
+        shared, rest = "default", {key: x for key, x in data.items() if key not in sections}
+    names = [str(name) for name in sections if name != shared]
+    behavior = which_behavior(names).partition("?")[0] if names else ""
+    if behavior not in names and names and shared not in data:
+        raise UsageError(
+            f"The trainer file has no settings for the behaviour {behavior!r}, only for "
+            f"{', '.join(names)}. Rename one, or add `{shared}:`."
+        )
+    own = _section({str(name): x for name, x in sections.items()}, behavior)
+    trainer = _trainer(dict(_flat(_section(data, shared))) | dict(_flat(own)), algo)
+    scene = _scene(rest, is_unity)
+    return Translation(trainer.settings | scene.settings, trainer.ignored + scene.ignored)
+
+
+def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
+    theirs = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        if section in (*_OWN_SECTIONS, _EXTRINSIC):
+            theirs[name] = value
+    kind = theirs.get("trainer_type", theirs.get("trainer", "ppo"))
+    algo = algo or ("sac" if kind == "sac" else "ppo")
+    settings: dict[str, Any] = {"algo": algo}
+    honoured = {name for name, value in _AS_IT_IS.items() if theirs.get(name) == value}
+    honoured |= {"trainer", "trainer_type"} if kind == algo else set()
+
+    def put(key: str, value: Any, *names: str) -> None:
+        if applies(key, algo) and any(name in theirs for name in names):
+            settings[key] = value
+            honoured.update(names)
+
+    for name, key in _SAME_MEANING.items():
+        put(key, theirs.get(name), name)
+    if (kind == "sac") == (algo == "sac"):
+        put(
+            "replay_size" if algo == "sac" else "rollout_steps",
+            theirs.get("buffer_size"),
+            "buffer_size",
+        )
+    widths = [theirs.get("hidden_units", 128)] * int(_positive(theirs, "num_layers", 2, least=0))
+    put("hidden", widths, "hidden_units", "num_layers")
+    steps = _positive(theirs, "steps_per_update", 1) * _positive(theirs, "train_interval", 1)
+    ratio = _positive(theirs, "num_update", 1) / steps
+    put("update_ratio", ratio, "steps_per_update", "train_interval", "num_update")
+    memory = ("use_recurrent", "memory_size", "sequence_length")
+    if theirs.get("use_recurrent") or any(".memory." in key for key in flat):
+        theirs["use_recurrent"] = True
+        put("recurrent", True, "use_recurrent")
+        # Theirs counts both halves of an LSTM's state.
+        put("memory_size", max(1, int(_positive(theirs, "memory_size", 128)) // 2), "memory_size")
+        put("memory_steps", theirs.get("sequence_length"), "sequence_length")
+    else:
+        honoured.update(memory)
+    ignored = [
+        key
+        for key in flat
+        for section, _, name in [key.rpartition(".")]
+        if not (name in honoured and section in (*_OWN_SECTIONS, _EXTRINSIC))
+    ]
+    return Translation(settings, ignored)
+
+
+def _scene(data: Mapping[str, Any], is_unity: bool) -> Translation:
+    settings: dict[str, Any] = {}
+    args: dict[str, Any] = {}
+    ignored = []
+    for key, value in _flat({k: v for k, v in data.items() if k != "environment_parameters"}):
+        name = key.removeprefix("engine_settings.")
+        if key in _SETTINGS:
+            settings[_SETTINGS[key]] = value
+        elif key == "env_settings.seed":
+            settings |= {} if value == -1 else {"seed": value}
+        elif is_unity and key in _ENV_ARGS:
+            args[_ENV_ARGS[key]] = value
+        elif is_unity and name in _ENGINE:
+            args.setdefault("engine", {})[name] = value
+        elif is_unity and name == "no_graphics":
+            args["graphics"] = not value
+        elif key != "env_settings.env_path":
+            ignored.append(key)
+    for name, value in _section(data, "environment_parameters").items():
+        lessons = value.get("curriculum") if isinstance(value, Mapping) else None
+        if not is_unity:
+            ignored.append(f"environment_parameters.{name}")
+            continue
+        if isinstance(lessons, list) and lessons and isinstance(lessons[0], Mapping):
+            value = lessons[0].get("value")
+            ignored += [f"environment_parameters.{name}.curriculum (beyond its first lesson)"] * (
+                len(lessons) > 1
+            )
+        args.setdefault("parameters", {})[name] = value
+    return Translation(settings | ({"env_args": args} if args else {}), ignored)
+
+
+def _flat(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys. A null is as good as no key: the file that a run saves has many."""
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _section(data: Mapping[str, Any], key: str) -> Mapping[Any, Any]:
+    section = data.get(key) or {}
+    if not isinstance(section, Mapping):
+        raise UsageError(f"{key} in the trainer file must hold indented lines of `key: value`.")
+    return section
+
+
+def _positive(theirs: Mapping[str, Any], name: str, usual: float, least: float = 1e-9) -> float:
+    value = theirs.get(name, usual)
+    if not (isinstance(value, int | float) and least <= value < 1e9):
+        raise UsageError(f"{name} in the trainer file must be a positive number, not {value!r}.")
+    return value

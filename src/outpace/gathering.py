@@ -1,0 +1,76 @@
+"""Gather all that the user set, from options, `--set` and a config file of ours or of ML-Agents."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from outpace import hosting
+from outpace.config import files, mlagents, simulators, stored
+from outpace.config.schema import parse
+from outpace_worker.errors import UsageError, printable
+
+PathLike = str | os.PathLike[str]
+Pairs = Mapping[str, Any] | Iterable[str]
+
+log = logging.getLogger("outpace")
+
+
+def gather(
+    config: PathLike | None, pairs: Pairs | None, env_arg: Pairs | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Options win over `--set`, which wins over the config file."""
+    given: dict[str, Any] = {}
+    for layer in (
+        parse(files.pairs(pairs, "--set")),
+        parse({key: value for key, value in options.items() if value is not None}),
+        {"env_args": files.pairs(env_arg, "--env-arg")},
+    ):
+        given = overlaid(given, layer)
+    if config is not None:
+        given = overlaid(_from_file(Path(config).expanduser(), given), given)
+    return simulators.with_absolute_args(given)
+
+
+def overlaid(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Env arguments are merged one by one, and left out if there are none."""
+    merged = under | over
+    merged.pop("env_args", None)
+    env_args = under.get("env_args", {}) | over.get("env_args", {})
+    return merged | ({"env_args": env_args} if env_args else {})
+
+
+def _from_file(path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    data = files.read(path, allows_repeats=True)  # As ML-Agents does.
+    if not mlagents.is_trainer_file(data):
+        return stored.read(path)
+    given = {"env_args": {}} | given | {"env": given.get("env") or mlagents.env_of(data)}
+    is_unity, chosen = simulators.prefix_of(given["env"]) == "unity", {}
+
+    def which_behavior(names: list[str]) -> str:
+        if "behavior" in given["env_args"]:
+            return str(given["env_args"]["behavior"])
+        chosen["behavior"] = names[0] if len(names) == 1 else _scenes_behavior(given, names)
+        return chosen["behavior"]
+
+    settings, ignored = mlagents.translate(data, given.get("algo"), is_unity, which_behavior)
+    if ignored:
+        log.warning("%s", printable(f"Not honoured in {path}: {', '.join(ignored)}."))
+    settings = parse(settings | {"env": given["env"]}, f" (from ML-Agents' {path})")
+    return overlaid({"env_args": chosen if is_unity else {}}, settings)
+
+
+def _scenes_behavior(given: dict[str, Any], names: list[str]) -> str:
+    """A file may cover many scenes, and only the player can say which this is."""
+    if simulators.prefix_of(given["env"]) != "unity" or simulators.most_copies(given["env"]):
+        is_unity = simulators.prefix_of(given["env"]) == "unity"
+        fix = "Pick one with --env-arg behavior=NAME" if is_unity else "Keep the one for this env"
+        raise UsageError(f"The trainer file has settings for {', '.join(names)}. {fix}.")
+    args = given["env_args"] | {"graphics": False}
+    looking = {"env": given["env"], "env_args": args, "python": given.get("python"), "seed": 0}
+    with closing(hosting.open_host(looking, "central")) as host:
+        return str(host.settled["behavior"])

@@ -1,0 +1,122 @@
+"""`carla:HOST:PORT` and `carla:PATH`: one car in CARLA."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import time
+from typing import Any, Sequence
+
+import numpy as np
+
+from .. import names
+from . import carla_sensors, lane_following
+from .adapter import Adapter, Box, Dict, client, number, numbers
+from .carla_sensors import Events, Sensor
+from .carla_server import Server
+from .carla_world import World
+from .lane_following import STATE_SIZE, Drive
+
+_INSTALL = (
+    "CARLA 0.9.16's client needs Python 3.10 to 3.12. In an environment with one, run "
+    "`pip install numpy carla==0.9.16`, or your server's version"
+)
+_IMAGE_SIZE = (84, 84)
+_LANDING_SECONDS = 0.5  # Spawn points are above the road.
+_MOST_BRAKE = 0.5  # With all of it in reach, a new policy would hardly move.
+
+
+class Carla(Adapter):
+    tick_limit = 1000
+    takes_seeds = False  # They choose where it starts, but the physics need not repeat.
+    action_space = Box(np.array([-1.0, -_MOST_BRAKE]), 1.0, (2,))  # Steering, and throttle.
+
+    def __init__(
+        self,
+        place: str,
+        index: int = 0,
+        image_size: tuple[int, int] | None = None,
+        sensors: Any = None,
+        reward: Any = None,
+        town: str | None = None,
+        vehicle: str = "vehicle.tesla.model3",
+        tick_seconds: float = 0.05,
+        args: Sequence[str] | str = (),
+        timeout: float = 20.0,
+    ) -> None:
+        self._carla = client("carla", _INSTALL)
+        self._timeout = number("timeout", timeout)
+        self._landing_ticks = max(2, round(_LANDING_SECONDS / number("tick_seconds", tick_seconds)))
+        self._reward = names.load(reward, "reward") if isinstance(reward, str) else reward
+        self._reward = self._reward or lane_following.reward
+        self._random = random.Random(np.random.randint(2**30))
+        wanted = carla_sensors.described(
+            {"camera": "sensor.camera.rgb"} if sensors is None else sensors
+        )
+        with contextlib.ExitStack() as stack:
+            args = args.split() if isinstance(args, str) else list(map(str, args))
+            server = Server(self._carla, place, index, args, timeout)
+            stack.callback(server.close)
+            self._world = world = World(self._carla, server, timeout)
+            stack.callback(world.leave)
+            renders = any(map(carla_sensors.is_camera, wanted.values()))
+            world.enter(town, vehicle, tick_seconds, renders)
+            size = image_size or _IMAGE_SIZE
+            self._sensors = {name: Sensor(world, name, each, size) for name, each in wanted.items()}
+            self._collisions = Events(world, "sensor.other.collision")
+            self._crossings = Events(world, "sensor.other.lane_invasion")
+            self._wait_for_sensors()
+            spaces = {name: carla_sensors.space_of(x) for name, x in self.reset()[0].items()}
+            self.observation_space = Dict({**spaces, "state": numbers(STATE_SIZE)})
+            self.close = stack.pop_all().close
+
+    def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The car is moved. To make actors anew, or load a map, is slow and leaks in the server."""
+        if seed is not None:
+            self._random.seed(seed)
+        carla, vehicle = self._carla, self._world.vehicle
+        vehicle.apply_control(carla.VehicleControl(brake=1.0))
+        vehicle.set_target_velocity(carla.Vector3D())
+        vehicle.set_target_angular_velocity(carla.Vector3D())
+        vehicle.set_transform(self._random.choice(self._world.starts))
+        for _ in range(self._landing_ticks):
+            self._began = self._world.tick()
+        self._totals = {"collided": False, "crossings": 0, "mean_speed": 0.0}
+        self._ticks = 0
+        return self._observe(self._began, 0.0, 0.0)[0], {}
+
+    def step(self, action: Any) -> tuple[dict[str, Any], Any, bool, bool, dict[str, Any]]:
+        steer, throttle = map(float, action)
+        control = self._carla.VehicleControl(max(throttle, 0.0), steer, max(-throttle, 0.0))
+        self._world.vehicle.apply_control(control)
+        observation, drive = self._observe(self._world.tick(), steer, throttle)
+        paid = self._reward(drive)
+        reward, is_over = (
+            paid if isinstance(paid, tuple) else (paid, lane_following.reward(drive)[1])
+        )
+        totals = self._totals
+        self._ticks += 1
+        totals["collided"] = totals["collided"] or bool(drive.collisions)
+        totals["crossings"] += len(drive.crossings)
+        totals["mean_speed"] += (drive.speed - totals["mean_speed"]) / self._ticks
+        return observation, reward, bool(is_over), False, dict(totals)
+
+    def _observe(self, frame: int, steer: float, throttle: float) -> tuple[dict[str, Any], Drive]:
+        world = self._world
+        *motion, lane_width = lane_following.on_the_road(world.map, world.vehicle)
+        seen = {name: sensor.read(frame, self._timeout) for name, sensor in self._sensors.items()}
+        seen["state"] = np.array([*motion, steer, throttle], np.float32)
+        events = self._collisions.take(self._began), self._crossings.take(self._began)
+        drive = Drive._make(
+            [*motion, steer, throttle, lane_width, *events, world.vehicle, world.world]
+        )
+        return seen, drive
+
+    def _wait_for_sensors(self) -> None:
+        """Each subscribes in the background, and misses the ticks before that."""
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            self._world.tick()
+            if all(sensor.has_reported for sensor in self._sensors.values()):
+                return
+            time.sleep(0.02)

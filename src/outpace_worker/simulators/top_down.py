@@ -1,0 +1,85 @@
+"""An Animal-AI arena as plain data, and a picture of it from above."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any, Iterable, NamedTuple
+
+import numpy as np
+
+SIDE, PIXELS = 40.0, 240
+RANDOM = -1.0  # Left to the player, which never says what it chose.
+_FLOOR, _AGENT, _GREY = (222, 205, 170), (30, 90, 230), (150, 150, 150)
+_NEAR = 1.0
+# By a part of the item's name, the first that fits.
+_COLOURS = {
+    "BadGoal": (220, 40, 40),
+    "Decoy": (120, 120, 120),
+    "GoodGoalMulti": (240, 200, 30),
+    "GoodGoal": (40, 180, 60),
+    "Goal": (160, 90, 200),
+    "DeathZone": (200, 60, 60),
+    "HotZone": (245, 150, 50),
+    "Transparent": (190, 220, 235),
+    "Ramp": (230, 60, 230),
+}
+
+
+class Item(NamedTuple):
+    name: str
+    x: float
+    z: float
+    width: float
+    depth: float
+    degrees: float  # Clockwise.
+    colour: tuple[int, ...] | None
+
+
+class Arena(NamedTuple):
+    pass_mark: float
+    starts: tuple[tuple[float, float], ...]  # The x and z of each agent.
+    items: tuple[Item, ...]  # Those whose place is known.
+
+    def may_start_at(self, x: float, z: float) -> bool:
+        return not self.starts or any(
+            all(given < 0 or abs(given - seen) < _NEAR for given, seen in zip(start, (x, z)))
+            for start in self.starts
+        )
+
+
+class ArenaFile(NamedTuple):
+    name: str
+    text: str  # As today's player reads it.
+    arenas: tuple[Arena, ...]
+
+
+def draw(arena: Arena, positions: Iterable[Any]) -> np.ndarray[Any, Any]:
+    """With x to the right and z upward."""
+    frame = _empty_of_agents(arena).copy()
+    for x, _, z in positions:
+        frame[_covered(Item("Agent", x, z, 1.5, 1.5, 0.0, None), is_round=True)] = _AGENT
+    return frame
+
+
+@lru_cache(maxsize=16)
+def _empty_of_agents(arena: Arena) -> np.ndarray[Any, Any]:
+    frame = np.full((PIXELS, PIXELS, 3), _FLOOR, np.uint8)
+    for item in sorted(
+        arena.items, key=lambda item: ("Zone" not in item.name, "Goal" in item.name)
+    ):
+        usual = next((colour for part, colour in _COLOURS.items() if part in item.name), _GREY)
+        frame[_covered(item, is_round="Goal" in item.name)] = item.colour or usual
+    return frame
+
+
+def _covered(item: Item, is_round: bool) -> np.ndarray[Any, Any]:
+    pixel = SIDE / PIXELS
+    centres = (np.arange(PIXELS) + 0.5) * pixel
+    right, up = centres[None] - item.x, centres[::-1, None] - item.z
+    half_width, half_depth = (max(side, 1.5 * pixel) / 2 for side in (item.width, item.depth))
+    if is_round:
+        return np.asarray(right**2 + up**2 <= half_width**2)
+    cos, sin = math.cos(math.radians(item.degrees)), math.sin(math.radians(item.degrees))
+    across, along = right * cos - up * sin, right * sin + up * cos
+    return np.asarray((np.abs(across) <= half_width) & (np.abs(along) <= half_depth))

@@ -1,0 +1,289 @@
+"""A stand-in for a Unity player: a gRPC client of ML-Agents' own, with a few small scenes.
+
+It runs under the client's interpreter, and adds what it is told to the file in STANDIN_LOG.
+"""
+
+import argparse
+import io
+import json
+import math
+import os
+import random
+import re
+import struct
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import grpc
+import numpy as np
+from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+from mlagents_envs.communicator_objects.unity_to_external_pb2_grpc import UnityToExternalProtoStub
+from PIL import Image
+
+OK, RESET = 200, 1
+ENGINE, PARAMETERS, ARENA = "e951342c", "534c891e", "9c36c837"
+STATS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
+ENGINE_KEYS = ("screen", "quality_level", "time_scale", "target_frame_rate", "capture_frame_rate")
+
+
+def note(**facts):
+    with open(os.environ.get("STANDIN_LOG", os.devnull), "a") as log:
+        log.write(json.dumps({"pid": os.getpid(), **facts}) + "\n")
+
+
+def png(pixels):
+    packed = io.BytesIO()
+    Image.fromarray(pixels).save(packed, "PNG")
+    return packed.getvalue()
+
+
+class Agent:
+    """It sees lists of floats and PNGs. `act` returns its reward, and may set `ending`."""
+
+    behavior, continuous, branches = "", 0, ()
+    period, ending, forbidden = 1, None, ()
+    leaves = False  # At its ending, for one with a new id to come.
+
+    def __init__(self, player, id):
+        self.player, self.id, self.age = player, id, 0
+
+
+class Roller(Agent):
+    """Roll to a target, as in ML-Agents' own tutorial."""
+
+    behavior, continuous = "Roller?team=0", 2
+
+    def __init__(self, player, id):
+        super().__init__(player, id)
+        self.at = self.speed = 0j
+        self.target = complex(random.uniform(-4, 4), random.uniform(-4, 4))
+
+    def see(self):
+        target, at, speed = self.target, self.at, self.speed
+        return [[target.real, 0.5, target.imag, at.real, 0.5, at.imag, speed.real, speed.imag]]
+
+    def act(self, continuous, _):
+        self.speed = 0.8 * self.speed + 0.2 * complex(*continuous)
+        self.at += self.speed
+        has_arrived = abs(self.at - self.target) < 1.42
+        if has_arrived or max(abs(self.at.real), abs(self.at.imag)) > 5:
+            self.ending = "done"
+        elif self.age == 100:
+            self.ending = "interrupted"
+        return float(has_arrived)
+
+
+class Matcher(Agent):
+    """Earns 1 for naming its cue, and up to 1 for a push that matches it. One choice is forbidden.
+
+    Each has a pace and a life span of its own. Odd ones are interrupted, and leave.
+    """
+
+    continuous, branches = 1, (3, 2)
+
+    def __init__(self, player, id):
+        super().__init__(player, id)
+        self.behavior = f"Matcher?team={id % 2}"
+        self.period, self.leaves = 1 + id % 3, bool(id % 2)
+
+    def see(self):
+        self.cue = random.randrange(3)
+        self.forbidden = [choice == (self.cue + 1) % 3 for choice in range(3)] + [False] * 2
+        if not self.player.options.camera:
+            return [[self.id % 6, self.age], [self.cue]]
+        return [[self.id % 6, self.age], self.player.view(self.cue)]
+
+    def act(self, continuous, discrete):
+        if self.player.options.strict and (self.forbidden[discrete[0]] or abs(continuous[0]) > 1):
+            note(broke_the_rules=True)
+        if self.age == 2 + self.id % 6:
+            self.ending = "interrupted" if self.leaves else "done"
+            self.player.stats["span"] = self.age
+        pushed = 1 - min(1.0, abs(continuous[0] - (self.cue - 1) / 2))
+        return self.player.parameters.get("pay", 1.0) * ((discrete[0] == self.cue) + pushed)
+
+
+class Rival(Agent):
+    behavior, branches, period = "Rival?team=1", (2,), 2
+
+    def see(self):
+        return [[self.age % 2]]
+
+    def act(self, _, discrete):
+        self.ending = "done" if self.age == 5 else None
+        return float(discrete[0])
+
+
+class Animal(Agent):
+    """Animal-AI's agent, in an arena whose first two positions are its own and the food's."""
+
+    behavior, branches = "AnimalAI?team=0", (3, 3)
+
+    def __init__(self, player, id):
+        super().__init__(player, id)
+        arena = player.arenas[player.arenas_played % len(player.arenas)]
+        player.arenas_played += 1
+        self.limit = int(re.search(r"timeLimit: *(\d+)", arena)[1])
+        places = re.findall(r"positions:.*?x: *([-\d.]+).*?z: *([-\d.]+)", arena, re.S)
+        self.at, self.food = (complex(float(x), float(z)) for x, z in places[:2])
+        self.facing = 1j ** random.uniform(0, 4)
+
+    def see(self):
+        options, bearing = self.player.options, np.angle((self.food - self.at) / self.facing)
+        camera = [self.player.view(int(np.sign(bearing)) + 1)] * options.useCamera
+        rays = [math.sin(bearing), math.cos(bearing)] * (2 * options.raysPerSide + 1)
+        state = [100 * (1 - self.age / self.limit), 0, 0, 0, self.at.real, 0.5, self.at.imag]
+        return camera + [rays] * options.useRayCasts + [state]
+
+    def act(self, _, discrete):
+        self.facing *= 1j ** (0.3 * (0, -1, 1)[discrete[1]])
+        self.at += (0, 1, -1)[discrete[0]] * self.facing
+        has_eaten = abs(self.at - self.food) < 2
+        self.ending = "done" if has_eaten or self.age == self.limit else None
+        return has_eaten - 1 / self.limit
+
+
+class Player:
+    def __init__(self, options):
+        self.options, self.parameters, self.stats = options, {}, {}
+        self.arenas, self.arenas_played = [], 0
+        self._kind = Animal if options.playerMode else Matcher if options.matchers else Roller
+        self._agents, self._asked, self._announced = [], {}, set()
+        self._ticks = self._ids = 0
+        side = options.resolution
+        frames = np.zeros((3, side, side, 3), np.uint8)
+        if options.noise:
+            frames[:] = np.random.randint(0, 256, frames.shape)
+        for cue, frame in enumerate(frames):
+            frame[:, :, cue] = np.linspace(128, 255, side)
+        self._views = [png(frame * (not options.nographics)) for frame in frames]
+
+    def view(self, cue):
+        return self._views[cue]
+
+    def answer(self, request):
+        self._hear(request.side_channel)
+        self._reply = UnityMessageProto(header={"status": OK})
+        if request.command == RESET:
+            self._agents, self._asked, self._ticks = [], {}, 0
+            for _ in range(self.options.agents):
+                self._join(self._kind)
+        else:
+            asked, self._asked = self._asked, {}
+            for behavior, agents in asked.items():
+                actions = request.agent_actions[behavior].value
+                for agent, action in zip(agents, actions, strict=True):
+                    agent.action = action.continuous_actions, action.discrete_actions
+            while not self._reply.unity_output.rl_output.agentInfos:
+                self._tick()
+        for key, value in self.stats.items():
+            body = struct.pack("<i", len(key)) + key.encode() + struct.pack("<fi", value, 0)
+            message = STATS.bytes_le + struct.pack("<i", len(body)) + body
+            self._reply.unity_output.rl_output.side_channel += message
+        self.stats = {}
+        return self._reply
+
+    def _tick(self):
+        self._ticks += 1
+        for agent in list(self._agents):
+            if self._ticks % agent.period == 0:
+                agent.age += 1
+                self._report(agent, agent.act(*agent.action))
+                if agent.ending:
+                    self._agents.remove(agent)
+                    self._join(type(agent), None if agent.leaves else agent.id)
+        if self._ticks == 5 and self.options.rival:
+            self._join(Rival)
+        if self._ticks == 200:
+            for _ in range(self.options.latecomers):
+                self._join(self._kind)
+
+    def _join(self, kind, id=None):
+        self._ids += id is None
+        self._agents.append(kind(self, self._ids - 1 if id is None else id))
+        self._report(self._agents[-1], 0.0)
+
+    def _report(self, agent, reward):
+        output = self._reply.unity_output
+        if agent.behavior not in self._announced:
+            self._announced.add(agent.behavior)
+            brain = output.rl_initialization_output.brain_parameters.add(brain_name=agent.behavior)
+            brain.action_spec.num_continuous_actions = agent.continuous
+            brain.action_spec.num_discrete_actions = len(agent.branches)
+            brain.action_spec.discrete_branch_sizes.extend(agent.branches)
+        info = output.rl_output.agentInfos[agent.behavior].value.add(id=agent.id, reward=reward)
+        for seen in agent.see():
+            if isinstance(seen, bytes):
+                shape = (1 if self.options.grayscale else 3, *[self.options.resolution] * 2)
+                info.observations.add(shape=shape, compression_type=1, compressed_data=seen)
+            else:
+                info.observations.add(shape=[len(seen)]).float_data.data.extend(seen)
+        if agent.ending:
+            info.done, info.max_step_reached = True, agent.ending == "interrupted"
+        else:
+            info.action_mask.extend(agent.forbidden)
+            self._asked.setdefault(agent.behavior, []).append(agent)
+
+    def _hear(self, data):
+        while data:
+            channel, (size,) = (
+                uuid.UUID(bytes_le=data[:16]).hex[:8],
+                struct.unpack("<i", data[16:20]),
+            )
+            body, data = data[20 : 20 + size], data[20 + size :]
+            if channel == ENGINE:
+                key = ENGINE_KEYS[body[0]]
+                note(**{key: struct.unpack("<f" if key == "time_scale" else "<i", body[4:8])[0]})
+            elif channel == PARAMETERS:
+                name, rest = body[4 : 4 + body[0]].decode(), body[4 + body[0] :]
+                values = (
+                    struct.unpack("<f", rest[4:])
+                    if not rest[0]
+                    else struct.unpack("<2f", rest[12:20])
+                )
+                self.parameters[name] = sum(values) / len(values)
+                note(parameter=name, values=values)
+            elif channel == ARENA:
+                self.arenas = re.split(r"!Arena\s", Path(body.decode()).read_text("utf-8"))[1:]
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--mlagents-port", type=int, default=5004)
+    parser.add_argument("--playerMode")
+    parser.add_argument("--api", default="1.5.0")
+    for name, usual in (("agents", 1), ("latecomers", 0), ("resolution", 16), ("raysPerSide", 0)):
+        parser.add_argument(f"--{name}", type=int, default=usual)
+    for name in ("matchers", "rival", "camera", "noise", "strict", "crash"):
+        parser.add_argument(f"--{name}", action="store_true")
+    for name in ("--useCamera", "--useRayCasts", "--grayscale", "-nographics"):
+        parser.add_argument(name, action="store_true")
+    return parser.parse_known_args()[0]
+
+
+def main():
+    options = parse_options()
+    note(args=sys.argv[1:], started=time.time())
+    if options.crash:
+        sys.exit(7)
+    settings = [("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
+    channel = grpc.insecure_channel(f"127.0.0.1:{options.mlagents_port}", settings)
+    exchange = UnityToExternalProtoStub(channel).Exchange
+    greeting = UnityMessageProto(header={"status": OK})
+    about = greeting.unity_output.rl_initialization_output
+    about.communication_version, about.package_version = options.api, "3.0.0"
+    about.capabilities.baseRLCapabilities = True
+    try:
+        welcome = exchange(greeting, wait_for_ready=True, timeout=100)
+        random.seed(welcome.unity_input.rl_initialization_input.seed)
+        player, request = Player(options), exchange(UnityMessageProto(header={"status": OK}))
+        while request.header.status == OK:
+            request = exchange(player.answer(request.unity_input.rl_input))
+    except grpc.RpcError:  # The trainer has gone.
+        pass
+
+
+if __name__ == "__main__":
+    main()
