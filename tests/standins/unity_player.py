@@ -100,7 +100,7 @@ class Matcher(Agent):
             note(broke_the_rules=True)
         if self.age == 2 + self.id % 6:
             self.ending = "interrupted" if self.leaves else "done"
-            self.player.stats["span"] = self.age
+            self.player.stats["span"] = max(self.age, self.player.stats.get("span", 0))
         pushed = 1 - min(1.0, abs(continuous[0] - (self.cue - 1) / 2))
         return self.player.parameters.get("pay", 1.0) * ((discrete[0] == self.cue) + pushed)
 

@@ -72,10 +72,9 @@ class Channel:
     def _hear(self, check_player: Callable[[], None]) -> Any:
         # Counted in polls, so that a job which was suspended does not find its time gone.
         for _ in range(round(self._timeout / _POLL_SECONDS) + 1):
-            try:
+            with contextlib.suppress(queue.Empty):
                 return self._heard.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                check_player()
+            check_player()
         raise TimeoutError(f"Unity said nothing for {self._timeout:g} s")
 
 
