@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 from envs import Counter
 from helpers import cli
@@ -19,6 +20,7 @@ class Careless(Counter):
 
     def __init__(self):
         super().__init__()
+        self.observation_space = Box(-99, np.inf, (4,), np.float64)
         self._server = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"])
         self._is_closed = False
 

@@ -97,9 +97,7 @@ else:
 
 
 def test_a_missing_dataset_gets_the_fix(python, train):
-    with pytest.raises(
-        outpace.UsageError, match=r"cannot load the episodes .* Download the dataset"
-    ):
+    with pytest.raises(outpace.UsageError, match=r"its data_path .* or its scenes_dir .* Download"):
         train(ENV, python=python)
 
 

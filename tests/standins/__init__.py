@@ -91,6 +91,7 @@ def habitat_overrides(folder, scenes=4, side=16):
     sizes = [f"{kind}_sensor.{edge}" for kind in ("rgb", "depth") for edge in ("width", "height")]
     return [
         f"habitat.dataset.data_path={path}",
+        f"habitat.dataset.scenes_dir={path.parent}",
         "habitat.environment.max_episode_steps=12",
         *(f"{sensors}.{size}={side}" for size in sizes),
     ]

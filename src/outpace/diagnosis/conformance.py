@@ -48,6 +48,7 @@ def check(given: dict[str, Any]) -> Conformance:
     """In a worker, where a check that crashes its copy fails, and the next gets a new one."""
     with closing(Copies(prepared(given)[0])) as copies:
         results = [_asked(copies, name) for name in NAMES[:-1]]
+        _asked(copies, "can_be_reset_at_any_time")  # The copy may be new, and have started nothing.
         started = copies.footprint().children()
         closed = _asked(copies, "can_be_closed")
         results += [closed if closed.outcome == FAILED else _left_behind(started)]

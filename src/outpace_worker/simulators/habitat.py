@@ -37,10 +37,14 @@ def from_config(place: str, index: int = 0, overrides: Sequence[str] | str = ())
         scenes = sorted(set(scenes))
         first = dataset([scenes[index % len(scenes)]] if scenes else ["*"])
     except (FileNotFoundError, AssertionError) as error:
+        # Habitat blames the episodes when it is the scenes that are missing.
+        paths = {"data_path": source.data_path.format(split=source.split)}
+        paths["scenes_dir"] = source.scenes_dir
+        absent = [f"{key} ({path})" for key, path in paths.items() if not os.path.exists(path)]
+        cause = f"there is nothing at its {' or its '.join(absent)}" if absent else error
         raise UsageError(
-            f"Habitat cannot load the episodes at {source.data_path} from {os.getcwd()}: {error}. "
-            "Download the dataset, run from the folder that holds `data`, or give "
-            "--env-arg overrides=habitat.dataset.data_path=PATH."
+            f"Habitat cannot load the dataset from {os.getcwd()}: {cause}. Download it, run from "
+            "the folder that holds `data`, or give --env-arg overrides=habitat.dataset.KEY=PATH."
         ) from None
     env = client("habitat.core.environments", _INSTALL).RLTaskEnv(config, first)
     return Habitat(env, index, scenes, lambda mine: dataset(mine).episodes)
