@@ -4,6 +4,7 @@ It runs under the client's interpreter, and adds what it is told to the file in 
 """
 
 import argparse
+import contextlib
 import io
 import json
 import math
@@ -14,6 +15,7 @@ import struct
 import sys
 import time
 import uuid
+from collections import deque
 from pathlib import Path
 
 import grpc
@@ -151,7 +153,8 @@ class Player:
         self.arenas, self.arenas_played = [], 0
         self._kind = Animal if options.playerMode else Matcher if options.matchers else Roller
         self._agents, self._asked, self._announced = [], {}, set()
-        self._ticks = self._ids = 0
+        self._ticks = self._ids = self.decisions = 0
+        self.last_rewards = deque(maxlen=100)  # For a Roller, that is its return.
         side = options.resolution
         frames = np.zeros((3, side, side, 3), np.uint8)
         if options.noise:
@@ -174,6 +177,7 @@ class Player:
             asked, self._asked = self._asked, {}
             for behavior, agents in asked.items():
                 actions = request.agent_actions[behavior].value
+                self.decisions += len(agents)
                 for agent, action in zip(agents, actions, strict=True):
                     agent.action = action.continuous_actions, action.discrete_actions
             while not self._reply.unity_output.rl_output.agentInfos:
@@ -221,6 +225,7 @@ class Player:
             else:
                 info.observations.add(shape=[len(seen)]).float_data.data.extend(seen)
         if agent.ending:
+            self.last_rewards.append(reward)
             info.done, info.max_step_reached = True, agent.ending == "interrupted"
         else:
             info.action_mask.extend(agent.forbidden)
@@ -275,14 +280,22 @@ def main():
     about = greeting.unity_output.rl_initialization_output
     about.communication_version, about.package_version = options.api, "3.0.0"
     about.capabilities.baseRLCapabilities = True
-    try:
+    with contextlib.suppress(grpc.RpcError):  # The trainer has gone.
         welcome = exchange(greeting, wait_for_ready=True, timeout=100)
         random.seed(welcome.unity_input.rl_initialization_input.seed)
-        player, request = Player(options), exchange(UnityMessageProto(header={"status": OK}))
+        play(Player(options), exchange)
+
+
+def play(player, exchange):
+    request = exchange(UnityMessageProto(header={"status": OK}))
+    since = until = time.time()
+    try:
         while request.header.status == OK:
+            until = time.time()
             request = exchange(player.answer(request.unity_input.rl_input))
-    except grpc.RpcError:  # The trainer has gone.
-        pass
+    finally:
+        earned = float(np.mean(player.last_rewards or 0))
+        note(since=since, until=until, decisions=player.decisions, mean_return=earned)
 
 
 if __name__ == "__main__":
