@@ -103,7 +103,8 @@ def trained(side: str, agents: int, seed: int) -> dict:
         done = subprocess.run(
             [*command, "trainer.yaml"], cwd=folder, env=variables, capture_output=True, text=True
         )
-        lives = [note for note in map(json.loads, log.read_text().splitlines()) if "until" in note]
+        notes = map(json.loads, log.read_text().splitlines() if log.exists() else ())
+        lives = [note for note in notes if "until" in note]
     if sum(life["decisions"] for life in lives) < steps:
         raise RuntimeError(f"{side} stopped early:\n{done.stderr}")
     seconds = max(life["until"] for life in lives) - min(life["since"] for life in lives)

@@ -124,7 +124,8 @@ CASES = {
 def test_actions_on_raw_observations_are_those_of_the_loaded_policy(case, train):
     *spaces, settings = CASES[case]
     run = train(lambda: Random(*spaces), steps=64, envs=2, hidden=[16], **settings)
-    assert_acts_alike(stirred(run), Random(*spaces), 2e-3 if "image_size" in settings else 1e-4)
+    # A resized pixel that falls halfway between two bytes may round to either.
+    assert_acts_alike(stirred(run), Random(*spaces), 1e-2 if "image_size" in settings else 1e-4)
 
 
 @slow

@@ -64,7 +64,7 @@ def test_the_docs_explain_every_logged_metric(train):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/vector.md", "docs/doctor.md"]
+    "page", ["README.md", "docs/python.md", "docs/vector.md", "docs/doctor.md", "docs/export.md"]
 )
 @pytest.mark.integration
 def test_the_python_examples_in_the_docs_run(page):

@@ -37,7 +37,7 @@ def before_launch(given: dict[str, Any]) -> dict[str, Any]:
     settings = {"seed": secrets.randbelow(2**31), "env_args": {}, "algo": "ppo"} | given
     refuse_what_would_be_ignored(settings)
     settings |= simulators.copies_for(settings)
-    if most := simulators.most_copies(settings["env"]):
+    if most := simulators.most_copies(settings.get("env")):
         settings.setdefault("envs", for_training(settings) or most)
     if settings["algo"] == "sac":
         settings.setdefault("hindsight", True)

@@ -56,8 +56,8 @@ def most_copies(env: Any) -> int | None:
 
 def copies_for(given: Mapping[str, Any]) -> dict[str, Any]:
     """Limits on the number of copies, and defaults for it where the usual ones would do harm."""
-    prefix, plan = prefix_of(given["env"]), given.get("plan", "auto")
-    if most := most_copies(given["env"]):
+    prefix, plan = prefix_of(given.get("env")), given.get("plan", "auto")
+    if most := most_copies(given.get("env")):
         if max(given.get("envs", 0), given.get("workers") or 0) > most:
             more = "List more servers" if prefix == "carla" else "Build a player"
             raise UsageError(f"{given['env']} can serve {most} at most. {more}, or lower --envs.")
