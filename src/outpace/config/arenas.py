@@ -25,7 +25,8 @@ _Loader.add_multi_constructor("!", lambda loader, _, node: _plainly(loader, node
 def read(path: Path) -> ArenaFile:
     text, data = files.parsed(path, _Loader, "arena file")
     try:
-        listed = [data["arenas"][number] for number in sorted(data["arenas"], key=int)]
+        numbered = (data or {}).get("arenas") or {}
+        listed = [numbered[number] for number in sorted(numbered, key=int)]
         arenas = tuple(map(_arena, listed))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"has no {error}" if isinstance(error, KeyError) else "has a value out of place"
