@@ -1,6 +1,6 @@
 """Find the red box in a 3D hallway. It needs `pip install miniworld`, and on Linux EGL and GLU.
 
-outpace train examples/hallway.py:make --until-return 0.9 --time 20m
+outpace train examples/hallway.py:make --until-return 0.97 --time 20m
 """
 
 import sys

@@ -185,6 +185,12 @@ def test_it_learns_resumes_and_evaluates_under_each_plan(train, algo, plan):
     assert outpace.load(run).value(1) == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_the_planner_can_rehearse_on_a_grid_of_whole_numbers(train, dtype):
+    env = partial(Quiz, Box(0, 1, (3, 3), dtype), lambda bit: np.full((3, 3), bit, dtype))
+    assert train(env, algo="rainbow", plan="auto", steps=64, envs=2).steps == 64
+
+
 @either
 def test_it_reads_images_beside_numbers(train, algo):
     space = Dict(view=Box(0, 255, (20, 24, 3), np.uint8), speed=Box(0, 1, (1,)))

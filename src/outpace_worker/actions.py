@@ -29,7 +29,8 @@ def random_rows(fields: Sequence[Field], count: int, seed: int) -> np.ndarray[An
             nearest_zero = np.clip(0.0, low, high)
             low = np.where(low < -UNBOUNDED, nearest_zero - 1, low).clip(low, None)
             high = np.where(high > UNBOUNDED, nearest_zero + 1, high).clip(None, high)
-            parts.append(rng.uniform(low, high, (count, field.size)))
+            values = rng.uniform(low, high, (count, field.size))
+            parts.append(values if np.dtype(field.dtype).kind == "f" else np.rint(values))
         else:
             parts.append(np.floor(rng.uniform(low, high + 1, (count, field.size))))
     return np.concatenate(parts, axis=1)
