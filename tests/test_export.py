@@ -113,6 +113,7 @@ CASES = {
     "observed mask": (Dict(action_mask=MultiBinary(6), x=VECTOR), Discrete(6), 6, {}),
     "sac": (VECTOR, PUSH, 0, {"algo": "sac", "learning_starts": 32}),
     "rainbow": (VECTOR, Discrete(6), 6, {"algo": "rainbow", "learning_starts": 32}),
+    "branches": (VECTOR, MultiDiscrete([3, 2]), 5, {"algo": "rainbow", "learning_starts": 32}),
     "resized": (CAMERAS, PUSH, 0, {"image_size": [17, 23], "frame_stack": 2}),
     "halved": (RGB, PUSH, 0, {"image_size": [24, 30], "algo": "sac", "learning_starts": 32}),
     "enlarged": (DEPTH, PUSH, 0, {"image_size": [40, 64], "backend": "torch"}),

@@ -185,6 +185,16 @@ def test_it_learns_resumes_and_evaluates_under_each_plan(train, algo, plan):
     assert outpace.load(run).value(1) == pytest.approx(1, abs=0.2)
 
 
+def test_rainbow_finds_the_best_combination_of_choices_that_a_mask_leaves(train):
+    pay = np.array([[0.0, 0.6, 0.0], [0.3, 0.0, 1.0]])
+    space = MultiDiscrete([2, 3], start=[0, 5])
+    env = partial(Quiz, Discrete(2), int, space, lambda bit, a: pay[a[0] ^ bit, a[1] - 5])
+    policy = outpace.load(train(env, algo="rainbow", steps=2500, update_ratio=0.25, **SMALL))
+    assert [policy.act(bit).tolist() for bit in (0, 1)] == [[1, 7], [0, 7]]
+    assert policy.act(0, mask=[[1, 0], [0, 1, 0]]).tolist() == [0, 6]
+    assert policy.value(0, mask=[[1, 1], [1, 1, 0]]) < 0.9 < policy.value(0)
+
+
 @pytest.mark.parametrize("dtype", [bool, np.uint8])
 def test_the_planner_can_rehearse_on_a_grid_of_whole_numbers(train, dtype):
     env = partial(Quiz, Box(0, 1, (3, 3), dtype), lambda bit: np.full((3, 3), bit, dtype))
@@ -259,8 +269,8 @@ def test_hindsight_solves_a_sparse_task_that_is_not_solved_without_it(train):
     [
         ("sac", Discrete(2), "all continuous.* Use --algo rainbow, ppo or impala"),
         ("sac", Box(0, np.inf, (1,)), "both bounds.* Use --algo ppo or impala"),
-        ("rainbow", Box(0, 1, (1,)), "one choice.* Use --algo sac, ppo or impala"),
-        ("rainbow", MultiDiscrete([2, 2]), "this env has 2. Use --algo ppo or impala"),
+        ("rainbow", Box(0, 1, (1,)), "all choices.* Use --algo sac, ppo or impala"),
+        ("rainbow", MultiDiscrete([20, 13]), "more than 256. Use --algo ppo or impala"),
     ],
 )
 def test_an_algorithm_that_cannot_serve_the_actions_names_one_that_can(train, algo, space, message):

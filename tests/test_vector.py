@@ -213,6 +213,7 @@ def test_it_goes_on_after_ctrl_c_and_closes_when_forgotten():
         ((Counter(), 2), "Give a function"),
         (("CartPol-v1", 1), "Did you mean"),
         ((lambda: time, 1), "needs a gymnasium.Env"),
+        (("unity:editor", 1), "can be given to outpace.train"),
         (([Counter, Anything],), "Env 1 has other spaces"),
     ],
 )

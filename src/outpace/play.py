@@ -16,6 +16,7 @@ import numpy as np
 from outpace.collect import Episode, Source
 from outpace.policies.contract import Snapshot
 from outpace.rollout import NO_ROW, Rollout
+from outpace.words import counted
 from outpace_worker.errors import OutpaceError, printable
 
 MAX_STEPS = 30_000  # Just above the longest common time limit, Atari's 27,000.
@@ -45,7 +46,8 @@ class Evaluation:
         means = means_of(self)
         lines = [
             f"Return {self.mean_return:,.5g} (standard deviation {self.std_return:,.3g}) "
-            f"over {self.episodes} episodes of {means.pop('mean_length'):,.0f} steps on average."
+            f"over {counted(self.episodes, 'episode')} "
+            f"of {means.pop('mean_length'):,.0f} steps on average."
         ]
         lines += [
             f"  {printable(k.removeprefix('info/'))}: {mean:.4g}" for k, mean in means.items()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from outpace_worker.actions import UNBOUNDED
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
 NAMES = {"ppo": "PPO", "impala": "IMPALA", "sac": "SAC", "rainbow": "Rainbow"}
 ON_POLICY, OFF_POLICY = ("ppo", "impala"), ("sac", "rainbow")
+_MOST_COMBINATIONS = 256
 
 
 def objection(algo: str, spec: Spec) -> str | None:
@@ -17,9 +20,12 @@ def objection(algo: str, spec: Spec) -> str | None:
     if algo == "sac" and any(abs(x) >= UNBOUNDED for f in spec.actions for x in f.low + f.high):
         return "SAC needs actions with both bounds, and this env leaves one open"
     if algo == "rainbow" and spec.continuous_size:
-        return "Rainbow needs an action that is one choice, and this env has continuous ones"
-    if algo == "rainbow" and len(spec.branches) > 1:
-        return f"Rainbow needs an action that is one choice, and this env has {len(spec.branches)}"
+        return "Rainbow needs actions that are all choices, and this env has continuous ones"
+    if algo == "rainbow" and math.prod(spec.branches) > max(_MOST_COMBINATIONS, *spec.branches):
+        return (
+            "Rainbow learns a value for each combination of choices, and this env has more than "
+            f"{_MOST_COMBINATIONS}"
+        )
     return None
 
 

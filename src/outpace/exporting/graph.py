@@ -146,17 +146,24 @@ class PolicyGraph(nn.Module):
         if continuous:
             means = outputs[:, :continuous]
             chosen.append(means.tanh() if self._algo == "sac" else means)
-        scores = outputs[:, continuous:]
         if self._algo == "rainbow":
-            scores = (heads.duelling_logits(outputs).softmax(2) * _constant(heads.SUPPORT)).sum(2)
-        if allowed is not None:
-            scores = scores + (1 - allowed.float()) * MASKED_LOGIT
-        edges = np.cumsum([0, *self.spec.branches]).tolist()
-        for start, stop in pairwise(edges):
-            chosen.append(scores[:, start:stop].argmax(1, keepdim=True).float())
+            chosen.append(self._best_picks(outputs, allowed))
+        else:
+            scores = outputs[:, continuous:]
+            if allowed is not None:
+                scores = scores + (1 - allowed.float()) * MASKED_LOGIT
+            for start, stop in pairwise(np.cumsum([0, *self.spec.branches]).tolist()):
+                chosen.append(scores[:, start:stop].argmax(1, keepdim=True).float())
         parts = action_parts(self.spec)
         scaled = torch.cat(chosen, dim=1) * _constant(parts["reach"]) + _constant(parts["centre"])
         return torch.min(torch.max(scaled, _constant(parts["low"])), _constant(parts["high"]))
+
+    def _best_picks(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+        values = (heads.duelling_logits(outputs).softmax(2) * _constant(heads.SUPPORT)).sum(2)
+        if allowed is not None:
+            made = _constant(heads.choices_made(*self.spec.branches).T)
+            values = values + (1 - allowed.float()) @ made * MASKED_LOGIT
+        return _constant(heads.combinations(*self.spec.branches)).index_select(0, values.argmax(1))
 
 
 def as_declared(field: Field, columns: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from outpace.jit import Array
 from outpace.learners.off_policy_torch import Steps
 from outpace.policies.contract import ATOMS, LEARNERS_OWN, Network
-from outpace.policies.heads import SUPPORT, duelling_logits
+from outpace.policies.heads import SUPPORT, choices_made, duelling_logits
 from outpace.policies.pytorch import TorchNetwork
 
 _FIRST_NOISE = 0.5  # Over the root of a layer's inputs.
@@ -32,6 +32,10 @@ class Rainbow:
         self.online: nn.Module = self.net
         self.target: nn.Module = self._target
         self._support = torch.from_numpy(SUPPORT).to(device)
+        branches = network.spec.branches  # Each combination of their picks is one action.
+        strides = [math.prod(branches[later:]) for later in range(1, len(branches) + 1)]
+        self._strides = torch.tensor(strides, device=device)
+        self._made = torch.from_numpy(choices_made(*branches)).to(device)
         layers = self.net.actor.linears
 
         # Duelling: the value reads one half of the last hidden layer, the advantages the other.
@@ -63,13 +67,15 @@ class Rainbow:
         with torch.no_grad():
             # Double: the online network picks the next action, and the target judges it.
             chances = duelling_logits(net.outputs(net.encode(steps.after))).softmax(2)
-            best = (chances @ self._support).masked_fill(steps.forbidden, -math.inf).argmax(1)
+            forbidden = steps.forbidden.float() @ self._made.T > 0
+            best = (chances @ self._support).masked_fill(forbidden, -math.inf).argmax(1)
             judged = _of(best, duelling_logits(target.outputs(target.encode(steps.after))))
             moved = steps.reward[:, None] + steps.discount[:, None] * self._support
             wanted = projected(judged.softmax(1), moved)
 
         outputs = net.actor(net.encode(steps.before), self._noisy_layers(steps.noise))
-        log_chances = _of(steps.action[:, 0].long(), duelling_logits(outputs)).log_softmax(1)
+        taken = (steps.action.long() * self._strides).sum(1)
+        log_chances = _of(taken, duelling_logits(outputs)).log_softmax(1)
         errors = (torch.xlogy(wanted, wanted) - wanted * log_chances).sum(1)  # KL divergence.
         loss = steps.weight @ errors
         loss.backward()

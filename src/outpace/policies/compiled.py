@@ -65,7 +65,7 @@ class CompiledPolicy:
             return self._through(mlp, inputs, parameters, mlp.new_work())
 
         return heads.state_values(
-            self._network.algo,
+            self._network,
             self._snapshot.normalizer.inputs(rollout, start, stop),
             [partial(through, mlp) for mlp in self._mlps],
             rollout.forbidden[start:stop],

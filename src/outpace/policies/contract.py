@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -52,7 +53,7 @@ class Network:
     def outputs(self) -> int:
         """The actor's. On policy, a mean for each continuous action and a logit for each choice."""
         if self.algo == "rainbow":
-            return (1 + sum(self.spec.branches)) * ATOMS
+            return (1 + math.prod(self.spec.branches)) * ATOMS
         return self.spec.continuous_size * (1 + (self.algo == "sac")) + sum(self.spec.branches)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from outpace.jit import Array
-from outpace.policies.contract import ATOMS
+from outpace.policies.contract import ATOMS, Network
 from outpace.policies.distribution import LOG_STD_RANGE
 
 SUPPORT = np.linspace(-1, 1, ATOMS, dtype=np.float32)  # In the critic's units.
@@ -19,6 +20,19 @@ _LOG_STD_BIAS = math.atanh(0.4)  # At an output of zero, squashed actions are cl
 def squashed_log_std(spread: Any, tanh: Callable[[Any], Any]) -> Any:
     low, high = LOG_STD_RANGE
     return low + (high - low) / 2 * (1 + tanh(spread + _LOG_STD_BIAS))
+
+
+@cache
+def combinations(*branches: int) -> Array:
+    """Rainbow's actions, each a row with its pick in every branch."""
+    return np.indices(branches).reshape(len(branches), -1).T.copy()
+
+
+@cache
+def choices_made(*branches: int) -> Array:
+    """The same, with a column for each choice as in a mask, and a 1 where it is picked."""
+    picks = zip(branches, combinations(*branches).T, strict=True)
+    return np.hstack([np.eye(count, dtype=np.float32)[picked] for count, picked in picks])
 
 
 def duelling_logits(outputs: Any) -> Any:
@@ -33,19 +47,29 @@ def squashed_actions(outputs: Array, noise: Array | float) -> Array:
     return np.asarray(np.tanh(mean + np.exp(squashed_log_std(spread, np.tanh)) * noise))
 
 
-def action_values(outputs: Array, forbidden: Array) -> Array:
+def action_values(outputs: Array, forbidden: Array, made: Array) -> Array:
     logits = duelling_logits(outputs)
     odds = np.exp(logits - logits.max(axis=2, keepdims=True))
     # Not a matrix product, which may round equal rows differently and so break a tie.
-    return np.where(forbidden, -np.inf, (odds * SUPPORT).sum(axis=2) / odds.sum(axis=2))
+    values = (odds * SUPPORT).sum(axis=2) / odds.sum(axis=2)
+    return np.where(forbidden @ made.T > 0, -np.inf, values)
+
+
+def best_choices(outputs: Array, forbidden: Array, made: Array) -> Array:
+    """Those of the best action. For a new policy every action is as good, and so is each choice."""
+    values = action_values(outputs, forbidden, made)
+    is_best = values == values.max(axis=1, keepdims=True)
+    is_indifferent = (is_best == np.isfinite(values)).all(axis=1, keepdims=True)
+    return np.where(is_indifferent, ~forbidden, made[values.argmax(axis=1)] > 0)
 
 
 def state_values(
-    algo: str, features: Array, mlps: list[Callable[[Array], Array]], forbidden: Array
+    network: Network, features: Array, mlps: list[Callable[[Array], Array]], forbidden: Array
 ) -> Array:
     """Off policy, a state is worth what its greedy action is."""
-    if algo == "rainbow":
-        return np.asarray(action_values(mlps[0](features), forbidden).max(axis=1))
-    if algo == "sac":
+    if network.algo == "rainbow":
+        made = choices_made(*network.spec.branches)
+        return np.asarray(action_values(mlps[0](features), forbidden, made).max(axis=1))
+    if network.algo == "sac":
         features = np.concatenate([features, squashed_actions(mlps[0](features), 0.0)], axis=1)
     return mlps[1](features)[:, 0]

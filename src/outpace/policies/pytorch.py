@@ -202,7 +202,7 @@ class TorchPolicy:
         with self._on_its_stream():
             features = self._features(*map(self._upload, self._inputs(rollout, start, stop)))
             return heads.state_values(
-                self._network.algo,
+                self._network,
                 features.cpu().numpy(),
                 [partial(through, layers) for layers in (self._net.actor, self._net.critic)],
                 rollout.forbidden[start:stop],

@@ -18,7 +18,7 @@ class Sampler:
         spec = network.spec
         self.parts = action_parts(spec)
         self.env_actions = np.zeros((streams, spec.action_size))
-        self._algo = network.algo
+        self._algo, self._branches = network.algo, spec.branches
         self._log_std = np.zeros(spec.continuous_size, np.float32)
         self._version, self._is_greedy = 0, False
         self.seed(seed)
@@ -44,8 +44,8 @@ class Sampler:
             scaled = self.parts["centre"] + self.parts["reach"] * rollout.actions[rows]
             scaled.clip(self.parts["low"], self.parts["high"], out=env_actions)
         elif self._algo == "rainbow":
-            values = heads.action_values(outputs, rollout.forbidden[rows])
-            is_best = values == values.max(axis=1, keepdims=True)  # For a new policy, all are.
+            made = heads.choices_made(*self._branches)
+            is_best = heads.best_choices(outputs, rollout.forbidden[rows], made)
             self._sample(np.where(is_best, 0, MASKED_LOGIT).astype(np.float32), rollout, start)
         else:
             self._sample(outputs, rollout, start)

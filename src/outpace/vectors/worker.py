@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 
 from outpace.vectors.bells import READ_IT
 from outpace.vectors.layout import Layout, leaves
-from outpace_worker import wire
+from outpace_worker import simulators, wire
 from outpace_worker.errors import UsageError, users_traceback
 from outpace_worker.host import unpack
 from outpace_worker.link import Link
@@ -88,6 +88,11 @@ def _answer_requests(
 
 
 def _make(target: Any, args: dict[str, Any], index: int) -> Any:
+    if simulators.split(target)[0]:
+        raise UsageError(
+            f"{target} can be given to outpace.train, but a vector env needs a gymnasium.Env. "
+            "Give a function that makes one, with the simulator's own wrapper."
+        )
     source = EnvSource(target, args)
     try:
         if source.registration:  # With the wrappers that the user's trainer is used to.
