@@ -68,6 +68,7 @@ class Agent:
         sensed = spec.vector_size - spec.action_delay * spec.action_size
         arrays = [observations.vector[:, :sensed], *observations.images]
         if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
+            observations.forbidden[last] = observations.forbidden[row]
             row = last  # Asked after `act`, about the same observation: it is stacked already.
         mean, std = self._snapshot.normalizer.return_scale
         return mean + std * float(self._policy.values(self._frames, row, row + 1)[0])
