@@ -4,6 +4,7 @@ The adapter's side is all that a worker does in a step: it decodes the actions, 
 came back, and writes that where the trainer reads it.
 """
 
+import atexit
 import json
 import pickle
 import queue
@@ -60,10 +61,11 @@ def bare_carla(_, spare_port):
         lens.set_attribute(f"image_size_{side}", "84")
     camera = world.spawn_actor(lens, carla.Transform(), attach_to=car)
     camera.listen(frames.put)
+    atexit.register(camera.stop)  # Or its thread may abort the interpreter as that ends.
     while frames.empty():
         world.tick()
 
-    def step(_kept=(client, camera)):
+    def step(_kept=client):
         car.apply_control(carla.VehicleControl())
         frame, image = world.tick(), frames.get()
         while image.frame < frame:

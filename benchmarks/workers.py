@@ -73,12 +73,10 @@ def cartpoles() -> dict:
 
 
 def cheetah() -> dict:
-    runs = alternating(
-        5,
-        actors=partial(trial, trials.outpace_cheetah, plan="actors", cores=2),
-        inline=partial(trial, trials.outpace_cheetah, plan="inline", cores=1),
-    )
-    return compared(runs, ("actors", "inline"))
+    inline = partial(trial, trials.outpace_cheetah, plan="inline", cores=1)
+    actors = partial(trial, trials.outpace_cheetah, plan="actors", cores=2)
+    runs = alternating(10, actors=actors, inline=inline, again=inline)
+    return compared(runs, ("actors", "inline"), ("again", "inline"))
 
 
 def pong() -> dict:

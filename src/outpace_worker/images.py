@@ -11,6 +11,7 @@ from .spec import Field
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _OPENCV_CHANNELS = 4  # Its area resize takes no more at once.
+_FEW_PLANES = 8
 
 
 def to_stored(image: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]:
@@ -21,6 +22,15 @@ def to_stored(image: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]
         image = image.transpose([field.axes.index(axis) for axis in "HWSC" if axis in field.axes])
         image = image.reshape(*image.shape[:2], -1)
     return resize(image, *field.resize) if field.resize else image
+
+
+def copy_image(target: np.ndarray[Any, Any], image: np.ndarray[Any, Any]) -> None:
+    """NumPy interleaves a few planes several times as fast when it is given one at a time."""
+    if image.shape[2] <= _FEW_PLANES and image.strides[2] != image.itemsize:
+        for channel in range(image.shape[2]):
+            target[:, :, channel] = image[:, :, channel]
+    else:
+        target[...] = image
 
 
 def from_screen(screen: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import numpy as np
 
 from .errors import EnvError
-from .images import from_screen, to_stored
+from .images import copy_image, from_screen, to_stored
 from .slots import Observations
 from .spec import Field, Spec, spans
 
@@ -96,7 +96,7 @@ class ObservationWriter:
                 raise _wrong_shape(field, image.shape, field.shape)
             if not (any_byte_fits and image.dtype == np.uint8):
                 image = self._checked(image, field, low, high)
-            target[...] = to_stored(image.astype(target.dtype, copy=False), field)
+            copy_image(target, to_stored(image.astype(target.dtype, copy=False), field))
 
         return write
 

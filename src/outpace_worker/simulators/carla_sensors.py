@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import names
 from ..errors import UsageError
+from ..images import copy_image
 from .adapter import numbers, picture
 from .carla_world import World
 
@@ -23,10 +24,8 @@ def _bgra(image: Any) -> np.ndarray[Any, Any]:
 
 
 def _rgb(image: Any) -> np.ndarray[Any, Any]:
-    bgra = _bgra(image)
     rgb = np.empty((image.height, image.width, 3), np.uint8)
-    for channel in range(3):  # Several times as fast as one reversed slice.
-        rgb[:, :, channel] = bgra[:, :, 2 - channel]
+    copy_image(rgb, _bgra(image)[:, :, 2::-1])
     return rgb
 
 
