@@ -93,6 +93,16 @@ def test_each_frame_is_of_its_own_tick_and_size_and_a_collision_ends_the_episode
     assert (facts["spawns"], facts["loads"], facts["settings"]) == (4, 0, [True, False, [0.05], 10])
 
 
+def test_drifting_into_the_next_lane_ends_the_episode(python):
+    with carla_server() as server, open_crew(name_of(server), python, sensors={}) as crew:
+        pool = WorkerPool(crew, lock_step=True)
+        pool.reset(0)
+        next(step for step in range(200) if stepped(pool, [-0.15, 0.5]) & ENDED)
+        speed, offset = pool.slots.final.vector[0, :2]
+        assert (speed > 3, offset) == (True, pytest.approx(-2.4, abs=0.15))
+        assert (pool.slots.reward[0], pool.slots.final_info[0]["collided"]) == (-10, False)
+
+
 def test_the_reward_and_the_sensors_can_be_replaced(python):
     Path("task.py").write_text(TASK)
     args = {"sensors": "task.py:SENSORS", "reward": "task.py:pay", "town": "Loop"}
@@ -166,6 +176,9 @@ def test_what_goes_wrong_at_the_start_gets_the_fix_and_changes_nothing(python, t
         )
         assert "only Loop, Ring" in refusal(env, town="Town03")
         assert "Use --set action_repeat" in refusal(env, tick_seconds=0.5)
+        assert "Give a function" in refusal(env, reward=5)
+        askew = {"a": {"type": "sensor.camera.rgb", "at": [1, 2]}}
+        assert "Give 3 numbers" in refusal(env, sensors=askew)
         assert is_as_it_was(server)
         with open_crew(env, python):
             assert "Another client is driving" in refusal(env)

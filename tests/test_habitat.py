@@ -59,6 +59,14 @@ def test_it_learns_to_stop_at_the_goal_with_its_scenes_split_and_outlives_a_cras
     assert {tuple(sorted(own)) for own in scenes.values()} == {(0, 2), (1, 3)}
 
 
+def test_a_short_evaluation_visits_several_scenes(python, train):
+    args = {"overrides": standins.habitat_overrides(".", episodes_each=60)}
+    run = train(ENV, python=python, env_arg=args, steps=16, envs=1)
+    Path("standin.log").unlink()
+    outpace.evaluate(run, episodes=10)
+    assert len({note["scene"] for note in logged("scene")}) >= 3
+
+
 def test_the_users_own_env_tells_stop_from_the_time_limit(python):
     Path("walk.py").write_text(OWN_ENV)
     args = {"config": standins.POINTNAV, "overrides": standins.habitat_overrides(".")}

@@ -81,11 +81,11 @@ def given_by(text, env=None, behavior=None, **options):
 
 
 def not_honoured(caplog):
-    return set(caplog.text.partition("trainer.yaml: ")[2].removesuffix(".\n").split(", "))
+    return set(caplog.messages[0].partition("trainer.yaml: ")[2].removesuffix(".").split(", "))
 
 
 def test_todays_trainer_file_is_taken_as_it_is_and_the_rest_is_listed(caplog):
-    assert given_by(TODAY, epochs=7) == {
+    assert given_by(TODAY, behavior="Roller", epochs=7) == {
         "env": "unity:builds/Roller", "algo": "ppo", "steps": 50_000, "epochs": 7, "envs": 3,
         "minibatch": 64, "rollout_steps": 640, "learning_rate": 3e-4, "entropy": 5e-4, "clip": 0.3,
         "gae_lambda": 0.99, "lr_schedule": "constant", "normalize": True, "hidden": (32, 32, 32),
@@ -114,6 +114,7 @@ def test_a_file_of_2019_has_each_brain_merged_over_its_default(caplog):
         assert given.items() >= usual.items()
         assert (given["minibatch"], given["rollout_steps"], given.get("recurrent")) == (*own, None)
         assert not_honoured(caplog) == {"summary_freq"}
+        assert "times the number of agents" in caplog.messages[1]
     caplog.clear()
     sac = given_by(OF_2019, "unity:editor", "Hallway")
     assert [sac[key] for key in ("algo", "replay_size", "target_rate", "update_ratio")] == [
@@ -123,6 +124,25 @@ def test_a_file_of_2019_has_each_brain_merged_over_its_default(caplog):
         0.25,
     ]
     assert not_honoured(caplog) == {"summary_freq", "init_entcoef"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "behaviors: {A: {reward_signals: {gail: {network_settings: {memory: {memory_size: 8}}}}}}",
+        "default_settings: {network_settings: {memory: {memory_size: 8}}}\n"
+        "behaviors: {A: {network_settings: {memory: null}}}",
+    ],
+)
+def test_only_the_policys_own_memory_makes_it_recurrent(text):
+    assert "recurrent" not in given_by(text, "unity:editor")
+
+
+def test_an_envs_config_file_is_found_again_from_another_folder():
+    Path("task.yaml").touch()
+    for name, kept in (("task.yaml", str(Path("task.yaml").absolute())), ("easy", "easy")):
+        given = gather(None, None, {"config": name}, {"env": "task.py:Walk"})
+        assert given["env_args"] == {"config": kept}
 
 
 def test_a_trainer_file_serves_another_env_and_another_algorithm(train, caplog):

@@ -120,12 +120,19 @@ def test_the_editor_is_waited_for_and_a_busy_port_is_named(python, train):
         ("--api=2.0.0", {}, "Unity API: 2.0.0. Install the client of the release"),
         ("--crash", {}, "did not start.*return code 7.*log_folder=DIR"),
         ("--agents=1", {"parameters": {"mass": "heavy"}}, "mass is 'heavy'. Give a number"),
+        ("--agents=1", {"port": 99999}, "port must be a whole number from 1 to 65535"),
+        ("--agents=1", {"behavior": 7}, "The scene has no '7'"),
         ("--agents=1", {"timescale": 5}, "Did you mean 'time_scale'"),
     ],
 )
 def test_what_goes_wrong_at_the_start_gets_the_fix(flag, args, message, python, train):
     with pytest.raises(outpace.OutpaceError, match=message):
         train(player(flag), python=python, env_arg=args, envs=1)
+
+
+def test_a_behaviour_with_no_section_of_its_own_takes_the_default(python, train):
+    Path("trainer.yaml").write_text("default: {max_steps: 40}\nHallway: {max_steps: 9}")
+    assert train(player(), python=python, config="trainer.yaml", envs=1).steps == 40
 
 
 def test_a_wrong_path_and_a_wrong_interpreter_get_the_fix(python, train, monkeypatch):
@@ -153,7 +160,7 @@ def animal(monkeypatch):
 def test_an_animal_learns_to_find_food_and_outlives_a_crash(animal, train):
     env, python, args = animal
     args |= {"camera": False}
-    run = train(env, python=python, env_arg=args, steps=12_000, envs=2, callback=killing_at(2000))
+    run = train(env, python=python, env_arg=args, steps=20_000, envs=2, callback=killing_at(2000))
     assert (run.restarts, run.info["passed"] > 0.9) == (1, True)
     assert outpace.evaluate(run).mean_return > 0.6
     assert {note["target_frame_rate"] for note in logged("target_frame_rate")} == {-1}

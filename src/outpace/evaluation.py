@@ -72,7 +72,7 @@ def evaluate(
             "step_timeout": python and settings.get("step_timeout"),
         }
         kind = allowed_kinds(given | {"action_delay": 0})[0]
-        with closing(hosting.open_host(given, kind)) as host:
+        with closing(hosting.open_host(given, kind, evaluates=True)) as host:
             evaluation = _played(policy, host, Match(episodes, seed, max_steps))
         if capped := sum(row["capped"] for row in evaluation.rows):
             log.warning(

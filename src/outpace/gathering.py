@@ -54,19 +54,31 @@ def _from_file(path: Path, given: dict[str, Any]) -> dict[str, Any]:
     def which_behavior(names: list[str]) -> str:
         if "behavior" in given["env_args"]:
             return str(given["env_args"]["behavior"])
-        chosen["behavior"] = names[0] if len(names) == 1 else _scenes_behavior(given, names)
+        is_clear = len(names) == 1 and not (mlagents.has_a_default(data) and _can_ask(given))
+        chosen["behavior"] = names[0] if is_clear else _scenes_behavior(given, names)
         return chosen["behavior"]
 
     settings, ignored = mlagents.translate(data, given.get("algo"), is_unity, which_behavior)
     if ignored:
         log.warning("%s", printable(f"Not honoured in {path}: {', '.join(ignored)}."))
+    if is_unity and "steps" in settings.keys() - given.keys() and not mlagents.is_of_today(data):
+        log.warning(
+            "max_steps is read as the steps of all agents together. In 2019 it counted the "
+            "scene's: for as much training as then, give --steps that times the number of agents."
+        )
     settings = parse(settings | {"env": given["env"]}, f" (from ML-Agents' {path})")
     return overlaid({"env_args": chosen if is_unity else {}}, settings)
 
 
+def _can_ask(given: dict[str, Any]) -> bool:
+    """Not the editor, which would need Play pressed twice."""
+    env = given["env"]
+    return simulators.prefix_of(env) == "unity" and not simulators.most_copies(env)
+
+
 def _scenes_behavior(given: dict[str, Any], names: list[str]) -> str:
     """A file may cover many scenes, and only the player can say which this is."""
-    if simulators.prefix_of(given["env"]) != "unity" or simulators.most_copies(given["env"]):
+    if not _can_ask(given):
         is_unity = simulators.prefix_of(given["env"]) == "unity"
         fix = "Pick one with --env-arg behavior=NAME" if is_unity else "Keep the one for this env"
         raise UsageError(f"The trainer file has settings for {', '.join(names)}. {fix}.")

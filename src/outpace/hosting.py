@@ -28,11 +28,17 @@ Host = Launcher | Crew
 
 
 def open_host(
-    given: Mapping[str, Any], kind: str, usual_timeout: float | None = None, first_copy: int = 0
+    given: Mapping[str, Any],
+    kind: str,
+    usual_timeout: float | None = None,
+    first_copy: int = 0,
+    evaluates: bool = False,
 ) -> Host:
     """It has made one copy, and knows the Spec. With workers, no env code runs in this process."""
     args = simulators.args_for_a_copy(given["env"], given["env_args"])
-    recipe = Recipe(given["env"], args, Preprocessing.among(given), given["seed"], first_copy)
+    recipe = Recipe(
+        given["env"], args, Preprocessing.among(given), given["seed"], first_copy, evaluates
+    )
     if kind == "inline":
         return recipe.launch()
     python = given.get("python")

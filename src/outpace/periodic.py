@@ -117,7 +117,7 @@ class Evaluator:
         config, kind = self._config, "central" if self._config.python else "actors"
         given = vars(config) | {"envs": 1, "workers": 1, "deterministic": True, "hindsight": False}
         given["env_args"] = config.env_args | settled
-        crew = hosting.open_host(given, kind, first_copy=self._plan.envs)
+        crew = hosting.open_host(given, kind, first_copy=self._plan.envs, evaluates=True)
         assert isinstance(crew, Crew)
         self._crew, copies = crew, crew.fixed_count or 1
         crew.hire([range(copies)])

@@ -98,7 +98,7 @@ class Crowd:
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The scene has more than %d agents at once, and the rest are given zeros until "
+                "The scene has more than %d agents at once, and the rest are left idle until "
                 "there is room. Raise max_agents.",
                 self._seats,
             )

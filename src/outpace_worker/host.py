@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     preprocessing: dict[str, Any]  # Only what the user set.
     seed: int
     offset: int = 0  # Added to each copy's number, for copies that come after training's.
+    evaluates: bool = False
 
     def given(self, args: dict[str, Any]) -> Recipe:
         return self._replace(args={**self.args, **args})
@@ -31,7 +32,10 @@ class Recipe(NamedTuple):
     def launch(self, first: int = 0) -> Launcher:
         source = EnvSource(self.env, self.args)
         steps = Preprocessing.of(self.preprocessing, source.is_atari)
-        return Launcher(source, steps, self.seed, self.offset + first)
+        launcher = Launcher(source, steps, self.seed, self.offset + first)
+        if self.evaluates and launcher.adapter:
+            launcher.adapter.sample_widely()
+        return launcher
 
 
 def serve(link: Link) -> None:

@@ -72,18 +72,18 @@ def carla_facts(port):
         return msgpack.unpackb(connection.recv(1 << 16))[3][0][1]
 
 
-def habitat_overrides(folder, scenes=4, side=16):
+def habitat_overrides(folder, scenes=4, side=16, episodes_each=3):
     """Write a PointNav dataset whose goals are a few steps ahead, and say how to use it."""
     episodes = [
         {
-            "episode_id": f"{scene}-{steps}",
+            "episode_id": f"{scene}-{number}",
             "scene_id": f"room{scene}.glb",
             "start_position": [0, 0, 0],
             "start_rotation": [0, 0, 0, 1],
-            "goals": [{"position": [0, 0, -0.25 * steps]}],
+            "goals": [{"position": [0, 0, -0.25 * (1 + number % 3)]}],
         }
         for scene in range(scenes)
-        for steps in (1, 2, 3)
+        for number in range(episodes_each)
     ]
     path = Path(folder, "episodes.json.gz").absolute()
     path.write_bytes(gzip.compress(json.dumps({"episodes": episodes}).encode()))

@@ -30,6 +30,10 @@ ROAD = f"""<?xml version="1.0"?>
    <geometry s="0" x="0" y="0" hdg="0" length="620"><arc curvature="{1 / RADIUS}"/></geometry>
   </planView>
   <lanes><laneSection s="0">
+   <left><lane id="1" type="driving">
+    <width sOffset="0" a="{LANE}" b="0" c="0" d="0"/>
+    <roadMark sOffset="0" type="solid" width="0.1"/>
+   </lane></left>
    <center><lane id="0" type="none"><roadMark sOffset="0" type="solid" width="0.1"/></lane></center>
    <right><lane id="-1" type="driving">
     <width sOffset="0" a="{LANE}" b="0" c="0" d="0"/>

@@ -26,7 +26,7 @@ _SAME_MEANING = {
     "gamma": "gamma",
 }
 _OWN_SECTIONS = ("", "hyperparameters", "network_settings", "network_settings.memory")
-_EXTRINSIC = "reward_signals.extrinsic"
+_EXTRINSIC, _MEMORY = "reward_signals.extrinsic", "network_settings.memory."
 # Values that ask for what happens anyway.
 _AS_IT_IS = {
     "strength": 1,
@@ -54,7 +54,15 @@ class Translation(NamedTuple):
 
 def is_trainer_file(data: Mapping[str, Any]) -> bool:
     sections = (x for key, x in data.items() if isinstance(x, Mapping) and key != "env_args")
-    return bool(_TODAYS_KEYS & data.keys()) or any(_OLD_KEYS & x.keys() for x in sections)
+    return is_of_today(data) or any(_OLD_KEYS & x.keys() for x in sections)
+
+
+def is_of_today(data: Mapping[str, Any]) -> bool:
+    return bool(_TODAYS_KEYS & data.keys())
+
+
+def has_a_default(data: Mapping[str, Any]) -> bool:
+    return bool(data.get("default_settings" if is_of_today(data) else "default"))
 
 
 def env_of(data: Mapping[str, Any]) -> str | None:
@@ -69,7 +77,7 @@ def translate(
     which_behavior: Callable[[list[str]], str],
 ) -> Translation:
     """`algo` wins over the file's. `which_behavior` is given the names that have a section."""
-    if _TODAYS_KEYS & data.keys():
+    if is_of_today(data):
         sections, shared = _section(data, "behaviors"), "default_settings"
         rest = {key: value for key, value in data.items() if key not in ("behaviors", shared)}
     else:
@@ -83,7 +91,10 @@ def translate(
             f"{', '.join(names)}. Rename one, or add `{shared}:`."
         )
     own = _section({str(name): x for name, x in sections.items()}, behavior)
-    trainer = _trainer(dict(_flat(_section(data, shared))) | dict(_flat(own)), algo)
+    inherited = dict(_flat(_section(data, shared)))
+    if _section(own, "network_settings").get("memory", True) is None:
+        inherited = {key: x for key, x in inherited.items() if not key.startswith(_MEMORY)}
+    trainer = _trainer(inherited | dict(_flat(own)), algo)
     scene = _scene(rest, is_unity)
     return Translation(trainer.settings | scene.settings, trainer.ignored + scene.ignored)
 
@@ -119,7 +130,7 @@ def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
     ratio = _positive(theirs, "num_update", 1) / steps
     put("update_ratio", ratio, "steps_per_update", "train_interval", "num_update")
     memory = ("use_recurrent", "memory_size", "sequence_length")
-    if theirs.get("use_recurrent") or any(".memory." in key for key in flat):
+    if theirs.get("use_recurrent") or any(key.startswith(_MEMORY) for key in flat):
         theirs["use_recurrent"] = True
         put("recurrent", True, "use_recurrent")
         # Theirs counts both halves of an LSTM's state.

@@ -32,13 +32,16 @@ def absolute(env: str) -> str | None:
 
 
 def with_absolute_args(given: dict[str, Any]) -> dict[str, Any]:
-    if not (prefix_of(given.get("env")) and "env_args" in given):
+    if "env_args" not in given:
         return given
-    args = dict(given["env_args"])
+    args, is_adapted = dict(given["env_args"]), prefix_of(given.get("env"))
     for key, value in args.items():
-        if key in _PATHS and isinstance(value, str | os.PathLike):
+        is_path = isinstance(value, str | os.PathLike)
+        # Any env's, since one of Habitat's is known only once it has been imported.
+        is_a_config = key == "config" and is_path and os.path.isfile(value)
+        if is_a_config or (is_adapted and key in _PATHS and is_path):
             args[key] = os.path.abspath(os.path.expanduser(value))
-        elif key in _CODE and isinstance(value, str):
+        elif is_adapted and key in _CODE and isinstance(value, str):
             args[key] = names.absolute(value)
     return given | {"env_args": args}
 

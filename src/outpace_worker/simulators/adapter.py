@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import platform
 import sys
 from typing import Any, NamedTuple
@@ -27,6 +28,9 @@ class Adapter:
 
     def take_share(self, copies: int) -> None:
         """Training is about to begin, with so many copies in all."""
+
+    def sample_widely(self) -> None:
+        """This copy is for evaluation, whose few episodes must stand for all."""
 
 
 # A simulator's interpreter may have no Gymnasium. Spaces are known by these names.
@@ -70,3 +74,21 @@ def number(name: str, value: Any, least: float = 0.0) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not least < value < np.inf:
         raise UsageError(f"The env's {name} must be a number above {least:g}, not {value!r}.")
     return value
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        span = f"from {least}" + f" to {most}" * (most < 2**31 - 1)
+        raise UsageError(f"The env's {name} must be a whole number {span}, not {value!r}.")
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    """A name that looks like a number arrives as one."""
+    if isinstance(value, bool) or not isinstance(value, (str, int, os.PathLike)):
+        raise UsageError(f"The env's {name} must be text, not {value!r}.")
+    return str(value)
+
+
+def words(name: str, value: Any) -> list[str]:
+    return list(map(str, value)) if isinstance(value, (list, tuple)) else text(name, value).split()

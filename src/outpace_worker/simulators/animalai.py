@@ -10,7 +10,7 @@ import numpy as np
 
 from ..crowds import Reports
 from ..errors import UsageError
-from .adapter import client, number
+from .adapter import client, number, text, whole, words
 from .top_down import Arena, ArenaFile, draw
 from .unity_agents import UnityAgents, without_team
 from .unity_link import connect, player_at
@@ -56,14 +56,14 @@ class AnimalAI(UnityAgents):
             "resolution": max(image_size or [_RESOLUTION]),
             "grayscale": bool(grey),
             "useRayCasts": bool(rays),
-            "raysPerSide": int(number("rays", rays, -1)),
-            "rayMaxDegrees": int(number("ray_degrees", ray_degrees)),
-            "decisionPeriod": int(number("decision_period", decision_period)),
+            "raysPerSide": whole("rays", rays, least=0),
+            "rayMaxDegrees": whole("ray_degrees", ray_degrees),
+            "decisionPeriod": whole("decision_period", decision_period),
             "timescale": number("time_scale", time_scale),
             "targetFrameRate": -1,
             "captureFrameRate": 60,
-            "additional_args": (args.split() if isinstance(args, str) else list(args)) or None,
-            "log_folder": log_folder and os.path.abspath(log_folder),
+            "additional_args": words("args", args) or None,
+            "log_folder": log_folder and os.path.abspath(text("log_folder", log_folder)),
         }
         with tempfile.TemporaryDirectory(prefix="outpace-") as folder:
             path = os.path.join(folder, arena.name)  # The player reads it at its first reset.

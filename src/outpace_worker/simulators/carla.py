@@ -10,8 +10,9 @@ from typing import Any, Sequence
 import numpy as np
 
 from .. import names
+from ..errors import UsageError
 from . import carla_sensors, lane_following
-from .adapter import Adapter, Box, Dict, client, number, numbers
+from .adapter import Adapter, Box, Dict, client, number, numbers, text, words
 from .carla_sensors import Events, Sensor
 from .carla_server import Server
 from .carla_world import World
@@ -48,19 +49,22 @@ class Carla(Adapter):
         self._timeout = number("timeout", timeout)
         self._landing_ticks = max(2, round(_LANDING_SECONDS / number("tick_seconds", tick_seconds)))
         self._reward = names.load(reward, "reward") if isinstance(reward, str) else reward
-        self._reward = self._reward or lane_following.reward
+        self._reward = lane_following.reward if self._reward is None else self._reward
+        if not callable(self._reward):
+            raise UsageError(f"The env's reward is {reward!r}. Give a function, as file.py:Name.")
         self._random = random.Random(np.random.randint(2**30))
         wanted = carla_sensors.described(
             {"camera": "sensor.camera.rgb"} if sensors is None else sensors
         )
         with contextlib.ExitStack() as stack:
-            args = args.split() if isinstance(args, str) else list(map(str, args))
-            server = Server(self._carla, place, index, args, timeout)
+            server = Server(self._carla, place, index, words("args", args), timeout)
             stack.callback(server.close)
             self._world = world = World(self._carla, server, timeout)
             stack.callback(world.leave)
             renders = any(map(carla_sensors.is_camera, wanted.values()))
-            world.enter(town, vehicle, tick_seconds, renders)
+            world.enter(
+                town and text("town", town), text("vehicle", vehicle), tick_seconds, renders
+            )
             size = image_size or _IMAGE_SIZE
             self._sensors = {name: Sensor(world, name, each, size) for name, each in wanted.items()}
             self._collisions = Events(world, "sensor.other.collision")
@@ -78,7 +82,9 @@ class Carla(Adapter):
         vehicle.apply_control(carla.VehicleControl(brake=1.0))
         vehicle.set_target_velocity(carla.Vector3D())
         vehicle.set_target_angular_velocity(carla.Vector3D())
-        vehicle.set_transform(self._random.choice(self._world.starts))
+        start = self._random.choice(self._world.starts)
+        vehicle.set_transform(start)
+        self._lane = lane_following.Lane(self._world.map, start.location)
         for _ in range(self._landing_ticks):
             self._began = self._world.tick()
         self._totals = {"collided": False, "crossings": 0, "mean_speed": 0.0}
@@ -103,7 +109,7 @@ class Carla(Adapter):
 
     def _observe(self, frame: int, steer: float, throttle: float) -> tuple[dict[str, Any], Drive]:
         world = self._world
-        *motion, lane_width = lane_following.on_the_road(world.map, world.vehicle)
+        *motion, lane_width = self._lane.follow(world.vehicle)
         seen = {name: sensor.read(frame, self._timeout) for name, sensor in self._sensors.items()}
         seen["state"] = np.array([*motion, steer, throttle], np.float32)
         events = self._collisions.take(self._began), self._crossings.take(self._began)

@@ -50,6 +50,9 @@ class Sensor:
         attributes = dict(given)
         kind, read = attributes.pop("type"), attributes.pop("read", None)
         at, rotation = attributes.pop("at", _ON_THE_BONNET), attributes.pop("rotation", (0, 0, 0))
+        for key, given_place in (("at", at), ("rotation", rotation)):
+            if np.shape(given_place) != (3,) or np.asarray(given_place).dtype.kind not in "iuf":
+                raise UsageError(f"The sensor {name}'s {key} is {given_place!r}. Give 3 numbers.")
         if "sensor_tick" in attributes:
             raise UsageError(f"The sensor {name} must report at every tick. Leave out sensor_tick.")
         if is_camera(given):

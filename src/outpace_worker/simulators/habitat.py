@@ -7,7 +7,7 @@ import os
 from typing import Any, Callable, Sequence
 
 from ..errors import UsageError
-from .adapter import LIBRARY, Adapter, Dict, client
+from .adapter import LIBRARY, Adapter, Dict, client, words
 
 _INSTALL = (
     "In an environment with habitat-sim, which comes from conda, run "
@@ -51,7 +51,7 @@ def from_config(place: str, index: int = 0, overrides: Sequence[str] | str = ())
 
 
 def read_config(path: str, overrides: Sequence[str] | str = ()) -> Any:
-    listed = overrides.split() if isinstance(overrides, str) else list(overrides)
+    listed = words("overrides", overrides)
     try:
         return client("habitat", _INSTALL).get_config(path, listed)
     except UsageError:
@@ -113,6 +113,11 @@ class Habitat(Adapter):
             first = self._index % min(copies, len(self._scenes))
             self._episodes = self._load(self._scenes[first::copies])
             self._core.episodes = list(self._episodes)
+
+    def sample_widely(self) -> None:
+        """Habitat would play all of one scene's episodes before the next scene's."""
+        with client("habitat", _INSTALL).config.read_write(self._core._config) as config:
+            config.environment.iterator_options.group_by_scene = False
 
     def reset(self, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:

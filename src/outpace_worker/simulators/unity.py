@@ -10,8 +10,8 @@ import numpy as np
 
 from ..crowds import Reports
 from ..errors import UsageError, suggest
-from .adapter import client, number
-from .unity_agents import UnityAgents, teams_of, without_team
+from .adapter import client, number, text, whole, words
+from .unity_agents import UnityAgents, set_actions, teams_of, without_team
 from .unity_link import connect, player_at
 
 EDITOR = "editor"
@@ -53,6 +53,8 @@ class Unity(UnityAgents):
     ) -> None:
         kind = client("mlagents_envs.environment", _INSTALL).UnityEnvironment
         is_editor = place == EDITOR
+        port = port if port is None else whole("port", port, most=65535 - index)
+        behavior = behavior if behavior is None else text("behavior", behavior)
         self._engine = _engine_settings(engine or {}, time_scale)
         self._given_parameters = parameters or {}
         options = {
@@ -62,9 +64,9 @@ class Unity(UnityAgents):
             "file_name": None if is_editor else player_at(place),
             "worker_id": 0 if is_editor else index,  # It only names the log.
             "seed": int(np.random.randint(2**30)),
-            "num_areas": number("areas", areas),
-            "additional_args": args.split() if isinstance(args, str) else list(map(str, args)),
-            "log_folder": log_folder and os.path.abspath(log_folder),
+            "num_areas": whole("areas", areas),
+            "additional_args": words("args", args),
+            "log_folder": log_folder and os.path.abspath(text("log_folder", log_folder)),
         }
         if is_editor:
             log.warning("Press Play in the Unity Editor.")
@@ -117,7 +119,7 @@ class Unity(UnityAgents):
         unity = connect(**options, side_channels=channels, no_graphics=not self._graphics)
         try:
             behavior, counted = _look_around(unity, behavior, _LOOKING_TICKS * (agents is None))
-            self.usual_agents = counted if agents is None else int(number("agents", agents))
+            self.usual_agents = counted if agents is None else whole("agents", agents)
             super().__init__(unity, behavior)
         except BaseException:
             unity.close()
@@ -162,6 +164,8 @@ def _look_around(unity: Any, wanted: str | None, least_ticks: int) -> tuple[str,
         crowds.append([team for team, _ in living])
         if tick >= least_ticks and (teams_of(unity, wanted) if wanted else unity.behavior_specs):
             break
+        for team in unity.behavior_specs:
+            set_actions(unity, team)
         unity.step()
     names = sorted({without_team(team) for team in unity.behavior_specs})
     behavior = wanted or "".join(names[:1])

@@ -18,20 +18,17 @@ def without_team(behavior: str) -> str:
 
 
 class UnityAgents(Adapter):
-    """Other behaviours' agents are given zeros."""
+    """Other behaviours' agents are given idle actions."""
 
     takes_seeds = False
     usual_agents = seats = 1
 
     def __init__(self, unity: Any, behavior: str, keys: Sequence[str] = ()) -> None:
         """`keys` name the sensors, which are else obs_0 and so on."""
-        from mlagents_envs.base_env import ActionTuple
-
         self.unity, self.behavior = unity, behavior
-        self._action_tuple = ActionTuple
-        self._asking: list[tuple[str, list[int]]] = []  # By team.
+        self._asking: dict[str, list[int]] = {}  # By team.
         team = teams_of(unity, behavior)[0]
-        sensors, self._actions = unity.behavior_specs[team]
+        sensors, (sizes, branches) = unity.behavior_specs[team]
         self._keys = list(keys) or [f"obs_{index}" for index in range(len(sensors))]
         self._are_bytes = unity.packed[team]
         self.observation_space = Dict(
@@ -40,7 +37,6 @@ class UnityAgents(Adapter):
                 for key, sensor, is_bytes in zip(self._keys, sensors, self._are_bytes)
             }
         )
-        sizes, branches = self._actions
         parts = {"continuous": Box(-1.0, 1.0, (sizes,)), "discrete": MultiDiscrete(branches)}
         self.action_space = (
             Dict(parts) if sizes and branches else parts["continuous" if sizes else "discrete"]
@@ -51,8 +47,9 @@ class UnityAgents(Adapter):
         return self.reports()
 
     def step(self, actions: Mapping[int, Any]) -> Reports:
-        for team, agents in self._asking:
-            self.unity.set_actions(team, self._batch([actions.get(agent) for agent in agents]))
+        for team in self.unity.behavior_specs:
+            agents = self._asking.get(team, ())
+            set_actions(self.unity, team, [actions.get(agent) for agent in agents])
         self.unity.step()
         return self.reports()
 
@@ -63,7 +60,7 @@ class UnityAgents(Adapter):
         """Endings first: an id outlives its episode, and may ask again in the same tick."""
         endings: Reports = []
         requests: Reports = []
-        self._asking = []
+        self._asking = {}
         for team in teams_of(self.unity, self.behavior):
             asking, ended = self.unity.get_steps(team)
             if len(ended):
@@ -74,23 +71,28 @@ class UnityAgents(Adapter):
                 agents = asking.agent_id.tolist()
                 seen, masks = self._observed(asking), _masks(asking)
                 requests += zip(agents, map(Turn, seen, _paid(asking), [0] * len(agents), masks))
-                self._asking.append((team, agents))
+                self._asking[team] = agents
         return endings + requests
 
     def _observed(self, steps: Any) -> list[dict[str, Any]]:
         parts = [_as_bytes(x) if is_bytes else x for x, is_bytes in zip(steps.obs, self._are_bytes)]
         return [dict(zip(self._keys, agent)) for agent in zip(*parts)]
 
-    def _batch(self, actions: list[Any]) -> Any:
-        sizes, branches = self._actions
-        continuous = np.zeros((len(actions), sizes), np.float32)
-        discrete = np.zeros((len(actions), len(branches)), np.int32)
-        for row, action in enumerate(actions):
-            if isinstance(action, dict):
-                continuous[row], discrete[row] = action["continuous"], action["discrete"]
-            elif action is not None:
-                (continuous if sizes else discrete)[row] = action
-        return self._action_tuple(continuous, discrete)
+
+def set_actions(unity: Any, team: str, actions: Sequence[Any] = ()) -> None:
+    """Agents that are given none get zeros, or the first choice that their masks allow."""
+    asking, kinds = unity.get_steps(team)[0], unity.behavior_specs[team].action_spec
+    batch = kinds.empty_action(len(asking))
+    if len(actions) < len(asking) or any(action is None for action in actions):
+        for branch, forbidden in enumerate(asking.action_mask or ()):
+            batch.discrete[:, branch] = forbidden.argmin(axis=1)
+    continuous, discrete = batch.continuous, batch.discrete
+    for row, action in enumerate(actions):
+        if isinstance(action, dict):
+            continuous[row], discrete[row] = action["continuous"], action["discrete"]
+        elif action is not None:
+            (continuous if kinds.continuous_size else discrete)[row] = action
+    unity.set_actions(team, batch)
 
 
 def teams_of(unity: Any, behavior: str) -> list[str]:
