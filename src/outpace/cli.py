@@ -64,6 +64,7 @@ StepTimeout = Annotated[
 InitFrom = Annotated[
     Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
 ]
+Watch = Annotated[bool, typer.Option("--watch", help="Serve a live page while it trains.")]
 Checkpoint = Annotated[
     str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
 ]
@@ -107,15 +108,17 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Start, go on, or exit if done: for requeued jobs.")
     ] = False,
+    watch: Watch = False,
     json: Json = False,
 ) -> None:
     """Train a policy on ENV."""
 
     def work() -> Any:
         from outpace import display, training
+        from outpace.sitting import Launch
 
         with display.showing():
-            return training.start(_given(context), out, resume, _LAUNCHED)
+            return training.start(_given(context), out, resume, Launch(_LAUNCHED, watch))
 
     conclude(work, json)
 
@@ -144,6 +147,7 @@ def doctor(
     # So that `train` can be swapped for `doctor` in any command.
     out: Annotated[Text, typer.Option("--out", hidden=True)] = None,
     resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
+    watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
     json: Json = False,
 ) -> None:
     """Say how fast training on ENV would be, what limits it, and what to change."""
@@ -163,6 +167,7 @@ def resume(
     run: RunPath,
     steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
     time: Annotated[Text, _option("--time", "T", "How long to train in this sitting.")] = None,
+    watch: Watch = False,
     json: Json = False,
 ) -> None:
     """Go on from a run's last whole checkpoint."""
@@ -170,10 +175,11 @@ def resume(
     def work() -> Any:
         from outpace import display, training
         from outpace.gathering import gather
+        from outpace.sitting import Launch
 
         with display.showing():
             given = gather(None, None, None, {"steps": steps, "time": time})
-            return training.go_on(run, given, _LAUNCHED)
+            return training.go_on(run, given, Launch(_LAUNCHED, watch))
 
     conclude(work, json)
 
@@ -190,10 +196,13 @@ def evaluate(
     max_steps: Annotated[
         Text, _option("--max-steps", "N", "Cut an episode here; 30,000 if not given.")
     ] = None,
+    video: Annotated[Text, _option("--video", "FILE", "Both views, as .mp4 or .gif.")] = None,
+    record: Annotated[Text, _option("--record", "DIR", "Every step, an NPZ an episode.")] = None,
     json: Json = False,
 ) -> None:
     """Play episodes with a run's policy, on its own env or on ENV."""
     options = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "python": python}
+    options |= {"video": video, "record": record}
 
     def work() -> Any:
         from outpace import evaluation
@@ -202,6 +211,24 @@ def evaluate(
         return evaluation.evaluate(run, env, env_arg=env_arg, checkpoint=checkpoint, **given)
 
     conclude(work, json)
+
+
+@app.command()
+def watch(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' folders.")],
+    port: Annotated[Text, _option("--port", "P", "8765, or another if that is busy.")] = None,
+    host: Annotated[
+        str, _option("--host", "ADDRESS", "Listen beyond loopback, behind a token.")
+    ] = "127.0.0.1",
+) -> None:
+    """Serve a page that shows runs live, or after they have ended."""
+
+    def work() -> Any:
+        from outpace.view import serving
+
+        serving.watch(runs, host, port)
+
+    conclude(work, as_json=False)
 
 
 @app.command()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from outpace.agent import Agent, greedy_policy, load
 from outpace.collect import Collector, rows_needed
 from outpace.config import files, stored, values
 from outpace.config.schema import parse
+from outpace.footage.filming import Filming
 from outpace.plan import allowed_kinds
 from outpace.play import MAX_STEPS, Evaluation, Match, play
 from outpace.pool import InlinePool, Pool
@@ -38,15 +39,19 @@ def evaluate(
     episodes: int | str = EPISODES,
     seed: int | str = 0,
     max_steps: int | str = MAX_STEPS,
+    video: str | os.PathLike[str] | None = None,
+    record: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Evaluate a loaded policy or a run, on its own env or on `env`.
 
     An episode that has not ended after `max_steps` is cut there, and marked as capped. The
-    run's own env is played under the run's interpreter, unless `python` names another.
+    run's own env is played under the run's interpreter, unless `python` names another. `video`
+    is an .mp4 or .gif file for both views, and `record` a folder for an NPZ of each episode.
     """
     episodes, max_steps = _count("episodes", episodes, 1), _count("max_steps", max_steps, 1)
     seed = _count("seed", seed, 0)
-    with display.showing():
+    with display.showing(), ExitStack() as stack:
+        filming = stack.enter_context(closing(Filming(video, record))) if video or record else None
         if not isinstance(policy, Agent):
             # Evaluating runs the env that the config names, so its encoder is trusted as well.
             encoder = RunFolder(policy).settings().get("encoder")
@@ -73,7 +78,9 @@ def evaluate(
         }
         kind = allowed_kinds(given | {"action_delay": 0})[0]
         with closing(hosting.open_host(given, kind, evaluates=True)) as host:
-            evaluation = _played(policy, host, Match(episodes, seed, max_steps))
+            evaluation = _played(policy, host, Match(episodes, seed, max_steps), filming)
+        if filming:
+            filming.finish(evaluation.rows)
         if capped := sum(row["capped"] for row in evaluation.rows):
             log.warning(
                 "%d of the episodes were cut at %d steps. --max-steps changes that.",
@@ -83,22 +90,26 @@ def evaluate(
     return evaluation
 
 
-def _played(agent: Agent, host: hosting.Host, match: Match) -> Evaluation:
+def _played(agent: Agent, host: hosting.Host, match: Match, filming: Filming | None) -> Evaluation:
     spec, snapshot = host.spec, agent._snapshot
     if problem := agent._network.spec.mismatch(spec):
         raise UsageError(f"The policy does not fit this env: {problem}. Use one with its spaces.")
     copies = host.fixed_count or 1
     streams = copies * spec.agents
     snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
-    policy = greedy_policy(replace(agent._network, spec=spec), snapshot, streams)
+    network = replace(agent._network, spec=spec)
+    policy = greedy_policy(network, snapshot, streams)
+    spool = filming.begin(network, snapshot) if filming else None
     pool: Pool
     if isinstance(host, Launcher):
-        pool = InlinePool(host.start(copies, try_native=False))
+        pool = InlinePool(host.start(copies, try_native=False, spool=spool))
     else:
         host.hire([range(copies)])
-        pool = WorkerPool(host, lock_step=True)
+        pool = WorkerPool(host, lock_step=True, spool=spool)
     collector = Collector(pool, policy, rows_needed(1, streams, spec.frame_stack, endings=1))
-    evaluation = play(collector, copies, snapshot, match)
+    evaluation = play(
+        collector, copies, snapshot, match, after_stride=filming.develop if filming else None
+    )
     assert evaluation is not None  # Nothing halts it.
     return evaluation
 

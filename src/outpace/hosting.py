@@ -76,6 +76,7 @@ def collector_for(
     capacity: int,
     seed: int,
     most_steps: float,
+    spool: str | None = None,
 ) -> Source:
     streams = plan.envs * network.spec.agents
     if isinstance(host, Crew) and plan.kind == "actors":
@@ -88,6 +89,7 @@ def collector_for(
             lock_step=config.deterministic,
             recycle_episodes=config.recycle_episodes,
             all_copies=plan.envs,
+            spool=spool,
         )
         return Gatherer(host, order, capacity, plan.overlap, most_steps)
     policy = backends.make_policy(
@@ -95,7 +97,7 @@ def collector_for(
     )
     backends.warm_up_policy(policy, snapshot)
     if isinstance(host, Launcher):
-        pool = InlinePool(host.start(plan.envs, tries_native(config)))
+        pool = InlinePool(host.start(plan.envs, tries_native(config), spool=spool))
         return Collector(pool, policy, capacity, plan.overlap)
     workers = WorkerPool(
         host,
@@ -103,6 +105,7 @@ def collector_for(
         threaded=plan.env_threads,
         may_spin=plan.workers + 1 + plan.overlap <= usable_cores(),
         recycle_episodes=config.recycle_episodes,
+        spool=spool,
     )
     return Collector(workers, policy, capacity, plan.overlap)
 

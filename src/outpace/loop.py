@@ -21,6 +21,7 @@ from outpace.config.schema import Config
 from outpace.learners.contract import Learner
 from outpace.machine import Cores
 from outpace.periodic import Evaluator
+from outpace.policies.contract import Snapshot
 from outpace.rollout import Rollout
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
@@ -78,6 +79,10 @@ class Loop:
             self.progress.steps if self._is_evaluating else steps,
             perf_counter() - self._clock_zero,
         )
+
+    def snapshot(self) -> Snapshot:
+        """The newest policy, for another thread."""
+        return self._last_good[0]
 
     def run(self, announce: Callable[[], None]) -> Run:
         """From the moment of `announce`, a signal saves the run."""

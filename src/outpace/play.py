@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import count
 from time import perf_counter
@@ -73,7 +74,12 @@ def means_of(evaluation: Evaluation) -> dict[str, float]:
 
 
 def play(
-    source: Source, copies: int, snapshot: Snapshot, match: Match, deadline: float = math.inf
+    source: Source,
+    copies: int,
+    snapshot: Snapshot,
+    match: Match,
+    deadline: float = math.inf,
+    after_stride: Callable[[], None] | None = None,
 ) -> Evaluation | None:
     """With the likeliest actions. None if the source is halted, or time runs out."""
     spec, fruitless = snapshot.normalizer.spec, 0
@@ -87,6 +93,8 @@ def play(
             rollout, episodes = source.collect(match.stride, deadline), source.take_episodes()
             if source.halt or perf_counter() > deadline:
                 return None
+            if after_stride:
+                after_stride()
             is_whole = source.restarts == restarts and tally.add(rollout, episodes)
         if not tally.owed.any():
             break

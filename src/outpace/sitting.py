@@ -6,7 +6,7 @@ import logging
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from outpace import backends, display, hosting
 from outpace.balance import Balance
@@ -17,6 +17,7 @@ from outpace.config import defaults, stored
 from outpace.config.algorithms import ON_POLICY
 from outpace.config.schema import Config, applies, parse
 from outpace.describe import describe
+from outpace.footage.director import directing
 from outpace.loop import Loop
 from outpace.machine import free_memory
 from outpace.periodic import Evaluator
@@ -28,6 +29,7 @@ from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
+from outpace.view.beside import serving_beside
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.seeds import copy_seed
@@ -36,8 +38,15 @@ from outpace_worker.spec import Spec
 log = logging.getLogger("outpace")
 
 
+class Launch(NamedTuple):
+    """What belongs to this call, and not to the run."""
+
+    began: float
+    watch: bool = False
+
+
 def sit(
-    folder: RunFolder, given: dict[str, Any], resumed: Checkpoint | None, launched: float, new: bool
+    folder: RunFolder, given: dict[str, Any], resumed: Checkpoint | None, launch: Launch, new: bool
 ) -> Run:
     """Train until the budget is spent. A `new` run's folder appears only once it can start."""
     start = resumed
@@ -76,6 +85,7 @@ def sit(
         collector = hosting.collector_for(
             host, config, plan, network, learner.snapshot(),
             capacity=capacity, seed=seed, most_steps=budget.steps - progress.steps,
+            spool=str(folder.live),
         )  # fmt: skip
         collector.reset(seed)
         lines = describe(config, network, plan, host.is_native, replay)
@@ -92,12 +102,15 @@ def sit(
             stack.enter_context(folder.locked())
             folder.refuse_if_occupied()
         recorder = stack.enter_context(closing(Recorder(folder, config, progress, replay)))
-        progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launched
+        progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launch.began
         balance = Balance(plan.envs) if is_ragged and not network.is_off_policy else None
         loop = Loop(
             config, budget, collector, learner, recorder, progress, callback, evaluator, balance,
             plan.overlap, cores, None if evaluator and not evaluator.has_a_copy else arranged.drift,
         )  # fmt: skip
+        stack.enter_context(directing(folder, loop, network, host, lines))
+        if launch.watch:
+            lines.append(stack.enter_context(serving_beside(folder)))
         with display.progress_of(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
         if run.stopped_by != "signal":

@@ -14,7 +14,7 @@ from outpace.run.disk import replace_file
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
-from outpace.sitting import sit
+from outpace.sitting import Launch, sit
 from outpace_worker.errors import UsageError
 
 _LIMITS = ("steps", "time", "until_return")
@@ -24,7 +24,7 @@ _CHANGEABLE = (
     *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "replay_size"),
+    *("eval_every", "eval_episodes", "video_every", "replay_size"),
 )
 
 log = logging.getLogger("outpace")
@@ -39,6 +39,7 @@ def train(
     env_arg: Pairs | None = None,
     set: Pairs | None = None,
     quiet: bool = False,
+    watch: bool = False,
     **settings: Any,
 ) -> Run:
     """Train a policy, and return how it went.
@@ -46,12 +47,12 @@ def train(
     `env` is an id, a name such as "file.py:Name", a class, a function that makes an env, or an
     env. Every key of `outpace settings` is a keyword here, and wins over the `config` file.
     With `resume`, a run already in `out` is continued, or returned if it is done. After a signal
-    the run is saved and KeyboardInterrupt is raised.
+    the run is saved and KeyboardInterrupt is raised. `watch` serves a live page, and prints where.
     """
-    launched = perf_counter()
+    launch = Launch(perf_counter(), watch)
     with display.showing(quiet):
         given = gather(config, set, env_arg, {"env": env, **settings})
-        return _closed(start(given, out, resume, launched))
+        return _closed(start(given, out, resume, launch))
 
 
 def resume(
@@ -64,31 +65,32 @@ def resume(
     callback: Any = None,
     encoder: Any = None,
     quiet: bool = False,
+    watch: bool = False,
 ) -> Run:
     """Go on from a run's last whole checkpoint.
 
     `steps` is the new total, and `time` is for this sitting. `env`, `env_arg`, `callback` and
     `encoder` stand in for what the run's config.yaml cannot name.
     """
-    launched = perf_counter()
+    launch = Launch(perf_counter(), watch)
     with display.showing(quiet):
         given = {"steps": steps, "time": time, "env": env, "callback": callback, "encoder": encoder}
-        return _closed(go_on(run, gather(None, None, env_arg, given), launched))
+        return _closed(go_on(run, gather(None, None, env_arg, given), launch))
 
 
-def start(given: dict[str, Any], out: PathLike | None, resume: bool, launched: float) -> Run:
+def start(given: dict[str, Any], out: PathLike | None, resume: bool, launch: Launch) -> Run:
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which run to go on with.")
     folder = RunFolder.new_for(given.get("env")) if out is None else RunFolder(out)
     if resume and folder.holds_a_run():
-        return _start_again(folder, given, launched)
+        return _start_again(folder, given, launch)
     if given.get("env") is None:
         raise UsageError("Say which env to train on: a Gymnasium id, or file.py:Name.")
     folder.refuse_if_occupied()
-    return sit(folder, given, None, launched, new=True)
+    return sit(folder, given, None, launch, new=True)
 
 
-def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
+def go_on(run: PathLike, given: dict[str, Any], launch: Launch) -> Run:
     folder = RunFolder(run)
     saved = folder.settings()
     with folder.locked():
@@ -104,10 +106,10 @@ def go_on(run: PathLike, given: dict[str, Any], launched: float) -> Run:
             settings["until_return"] = None
         if reason := Budget.of(settings, progress).spent(progress):
             return _already_done(folder, progress, reason)
-        return sit(folder, settings, checkpoint, launched, new=False)
+        return sit(folder, settings, checkpoint, launch, new=False)
 
 
-def _start_again(folder: RunFolder, given: dict[str, Any], launched: float) -> Run:
+def _start_again(folder: RunFolder, given: dict[str, Any], launch: Launch) -> Run:
     """The same command, run once more: as a cluster does when it requeues a job."""
     saved = folder.settings()
     for key, value in given.items():
@@ -126,7 +128,7 @@ def _start_again(folder: RunFolder, given: dict[str, Any], launched: float) -> R
         same_limits = all(settings.get(limit) == saved.get(limit) for limit in _LIMITS)
         if reason or (progress.stopped_by == "callback" and same_limits):
             return _already_done(folder, progress, reason or "callback")
-        return sit(folder, settings, checkpoint, launched, new=False)
+        return sit(folder, settings, checkpoint, launch, new=False)
 
 
 def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:

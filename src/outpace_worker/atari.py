@@ -13,6 +13,7 @@ import numpy as np
 from .registry import creator_of, make_registered
 
 IMAGE_SIZE = (84, 84)
+FPS = 60.0
 DEFAULTS: dict[str, Any] = {
     "action_repeat": 4,
     "image_size": IMAGE_SIZE,

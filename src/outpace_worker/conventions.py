@@ -39,6 +39,11 @@ class Copy:
         is_pair = all(path and path[0] in (0, 1) for path in paths)
         self._second_keys = {p[1] for p in paths if is_pair and p[0] == 1 and len(p) > 1}
 
+    @property
+    def age(self) -> int:
+        """Decisions into the episode."""
+        return self._ticks // self._repeat
+
     def reset(self, seed: int | None = None) -> Any:
         self._ticks, self.first_info = 0, None
         result = self.env.reset(**self._required) if seed is None else self._seeded_reset(seed)

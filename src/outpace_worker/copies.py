@@ -14,6 +14,7 @@ import numpy as np
 from .actions import each_decoder
 from .conventions import final_info, find_attribute, method_of
 from .errors import blame
+from .filming.eye import Eye, Glimpse
 from .masks import METHOD, MaskReader
 from .observations import ObservationWriter
 from .seeds import GlobalsOfItsOwn, copy_seed
@@ -23,6 +24,8 @@ from .spec import Spec
 
 class Copies:
     """Single envs behind the interface that `VectorCopies` shares."""
+
+    resets_unseen = False  # Whether an episode's last scene may be gone before it can be looked at.
 
     def __init__(
         self,
@@ -40,6 +43,8 @@ class Copies:
         self.endings = 0
         self.autoreset = True  # Or else the caller calls `begin` after an ending.
         self.copies = copies
+        self.eye: Eye | None = None  # Another thread sets it, while someone watches.
+        self._infos: list[Any] = [None] * len(self.slots.status)
         self._first = first
         self._show_life = show_life
         self._own_globals: dict[int, GlobalsOfItsOwn] = {}
@@ -89,12 +94,16 @@ class Copies:
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Apply one action row to each stream, and return the streams that have reported."""
         actions, steps, write = self._decode(rows), self._steps, self._write
-        rewards, status, masks = self._reward, self._status, self._masks
+        rewards, status, masks, infos = self._reward, self._status, self._masks, self._infos
+        eye = self.eye
+        if eye:
+            eye.before(ids, rows)
         # Indexed, since iterating over an array ends in an exception that costs more than a step.
         for position, stream in enumerate(ids.tolist()):
             try:
                 step = steps[stream](actions[position])
                 observation, rewards[stream], terminated, truncated, info = step
+                infos[stream] = info
                 if masks and (info or masks.is_in_use):
                     self._read_mask(stream, observation, info, terminated, truncated)
                 if terminated or truncated:
@@ -108,7 +117,16 @@ class Copies:
             except Exception as error:
                 blamed = blame(error, "step()", stream)
                 raise blamed from blamed.__cause__
+        if eye:
+            eye.after(ids)
         return ids
+
+    def age(self, stream: int) -> int:
+        """The steps that its env has taken in this episode."""
+        return int(self.copies[stream].age)
+
+    def info_of(self, stream: int) -> Any:
+        return self._infos[stream]
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
@@ -138,15 +156,24 @@ class Copies:
 
     def tick_ahead(self, stream: int, row: np.ndarray[Any, Any]) -> None:
         """Step a copy now, with the action that a later `step` will bring, and keep the result."""
-        ahead = self._ahead[stream]
-        self._steps[stream] = lambda _: ahead.popleft()
+        ahead, eye = self._ahead[stream], self.eye
+        self._steps[stream] = lambda _: ahead.popleft()[:-1]
+        glimpse = eye.glimpse(stream) if eye else None
         try:
             observation, *rest = self._ticks[stream](self._decode(row[None])[0])
             # The env may fill the same arrays again before these have been read.
-            ahead.append((deepcopy(observation), *rest))
+            ahead.append((deepcopy(observation), *rest, glimpse))
         except Exception as error:
             blamed = blame(error, "step()", stream)
             raise blamed from blamed.__cause__
+
+    def is_ahead(self, stream: int) -> bool:
+        return not self.spec.is_scene and bool(self._ahead[stream])
+
+    def glimpse_ahead(self, stream: int) -> Glimpse | None:
+        """Of the env as it was before the tick that is to be reported next."""
+        glimpse: Glimpse | None = self._ahead[stream][0][-1]
+        return glimpse
 
     def has_ended_ahead(self, stream: int) -> bool:
         return any(self._ahead[stream][0][2:4])
@@ -163,6 +190,9 @@ class Copies:
                 self._masks.write(target, stream, mask, is_final)
 
     def _after_ending(self, stream: int) -> int:
+        eye = self.eye
+        if eye:
+            eye.last_look(stream)
         self.endings += 1
         self._episodes_left[stream] = max(0, self._episodes_left[stream] - 1)
         if not self._episodes_left[stream]:

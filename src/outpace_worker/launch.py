@@ -14,6 +14,9 @@ from .copies import Copies
 from .crowds import Crowd, crowd_spec, is_crowd
 from .delay import Delayed
 from .errors import UsageError
+from .filming.camera import Camera
+from .filming.scenery import Scenery
+from .filming.spool import Spool
 from .hindsight import GoalCopy, has_goals
 from .masks import METHOD, MaskReader
 from .native import native_vector
@@ -68,6 +71,7 @@ class Launcher:
         self._preprocessing = preprocessing
         self._seed = seed
         self._envs: list[Any] = []
+        self._camera: Camera | None = None
         self._restore_globals = save_globals()
         try:
             self._first = self._make(first_index)
@@ -98,10 +102,12 @@ class Launcher:
         slots: Slots | None = None,
         show_life: Callable[[], None] = lambda: None,
         among: int | None = None,
+        spool: str | None = None,
     ) -> Envs:
         """`show_life` is called after each copy's part in anything slow that they all do.
 
-        `among` counts the run's copies, if other launchers have some.
+        `among` counts the run's copies, if other launchers have some. The copies are filmed as
+        the orders in the `spool` folder say.
         """
         envs: Copies | VectorCopies | None = self.native(count, slots) if try_native else None
         if isinstance(envs, VectorCopies):
@@ -112,6 +118,8 @@ class Launcher:
             for env in self._envs if self.adapter else ():
                 env.take_share(among or count)
             envs = self.over(slice(None), slots, show_life)
+        if spool:
+            self._camera = self._film(envs, Spool(spool))
         return Delayed(envs) if self.spec.action_delay else envs
 
     @property
@@ -170,8 +178,19 @@ class Launcher:
         return limit and limit / repeat
 
     def close(self) -> None:
+        if self._camera:
+            self._camera.close()
         self._close_envs()
         self._restore_globals()
+
+    def _film(self, envs: Copies | VectorCopies, spool: Spool) -> Camera:
+        marker = spool.folder / f"rendering-{self._first_index}"
+        if isinstance(envs, VectorCopies):
+            scenery = Scenery([envs.env], True, self.is_native, marker)
+        else:
+            scenery = Scenery([copy.env for copy in envs.copies], False, False, marker)
+        fps = atari.FPS if self.is_atari else scenery.declared_fps
+        return Camera(envs, scenery, spool, self._first_index * self.spec.agents, fps)
 
     def _mask_reader(self) -> MaskReader | None:
         is_wanted = self._preprocessing.action_masks and self.spec.branches

@@ -128,6 +128,10 @@ class Scenes(Copies):
         super().__init__(*args)
         self._seats: list[dict[Any, int]] = [{} for _ in self.copies]  # Each agent's stream.
         self._lives_ended = [0] * len(self.copies)  # In an endless scene's round.
+        self._ages = [0] * len(self.slots.status)
+
+    def age(self, stream: int) -> int:
+        return self._ages[stream]
 
     def streams_of(self, copy: int) -> slice:
         return slice(copy * self.spec.agents, (copy + 1) * self.spec.agents)
@@ -138,7 +142,9 @@ class Scenes(Copies):
 
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         actions = dict(zip(ids.tolist(), self._decode(rows)))
-        status, reported = self.slots.status, []
+        status, reported, eye = self.slots.status, [], self.eye
+        if eye:
+            eye.before(ids, rows)
         for copy in dict.fromkeys(stream // self.spec.agents for stream in actions):
             streams, seats = self.streams_of(copy), self._seats[copy]
             asked = {agent: actions[at] for agent, at in seats.items() if self._status[at] & READY}
@@ -159,6 +165,8 @@ class Scenes(Copies):
                 self._after_ending(copy)
                 status[streams] |= endings
             reported += (streams.start + np.flatnonzero(status[streams])).tolist()
+        if eye:
+            eye.after(np.array(reported, np.int64))
         return np.array(reported, np.int64)
 
     def is_parked(self, copy: int) -> bool:
@@ -194,9 +202,11 @@ class Scenes(Copies):
             raise EnvError("action_masks() must return a dict, with a mask for each agent.")
         for agent, (observation, reward, ending, info) in turns.items():
             if agent in seats:
-                self._reward[seats[agent]] = reward
+                self._reward[seats[agent]], self._infos[seats[agent]] = reward, info
+                self._ages[seats[agent]] += 1
             else:
                 seats[agent] = self._free_seat(copy)
+                self._ages[seats[agent]] = 0
             stream = seats.pop(agent) if ending else seats[agent]
             self._status[stream] |= ending or READY
             if ending:

@@ -35,6 +35,7 @@ class Order(NamedTuple):
     may_spin: bool
     step_timeout: float
     recycle_episodes: int | None
+    spool: str | None
 
 
 class Station:
@@ -47,7 +48,12 @@ class Station:
         self._slots = slots.part(own)
         self._actions = actions[own.start : own.stop]
         self._envs = launcher.start(
-            len(streams), False, self._slots, lambda: link.send(wire.ALIVE), order.all_streams
+            len(streams),
+            False,
+            self._slots,
+            lambda: link.send(wire.ALIVE),
+            order.all_streams,
+            order.spool,
         )
         self._is_quick = False
         inner = undelayed(self._envs)

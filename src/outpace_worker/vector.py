@@ -13,6 +13,7 @@ import numpy as np
 from .actions import batch_decoder
 from .conventions import info_numbers, method_of
 from .errors import EnvError, UsageError, blame
+from .filming.eye import Eye
 from .masks import KEY, METHOD, MaskReader
 from .observations import ObservationWriter
 from .seeds import copy_seed, seed_globals
@@ -35,6 +36,8 @@ class VectorCopies:
     repeats an action, and without READY while it waits for a next-step reset.
     """
 
+    resets_unseen = True
+
     def __init__(
         self,
         env: Any,
@@ -49,6 +52,8 @@ class VectorCopies:
         self.slots = slots or Slots(spec, count)
         self.reset_seconds = 0.0
         self.env = env
+        self.eye: Eye | None = None
+        self._info: Any = None
         self._mode = _autoreset_mode(env)
         self._warned = False
         self._repeat = repeat
@@ -83,11 +88,29 @@ class VectorCopies:
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Apply one action row to each stream, and return the streams that have reported."""
         self._actions[ids] = rows
+        eye = self.eye
+        if eye:
+            eye.before(ids, rows)
         try:
-            return self._tick(ids)
+            reported = self._tick(ids)
         except Exception as error:
             blamed = blame(error, "step()", None)
             raise blamed from blamed.__cause__
+        if eye:
+            eye.after(reported)
+        return reported
+
+    def age(self, stream: int) -> int:
+        return int(self._ticks[stream]) // self._repeat
+
+    def info_of(self, stream: int) -> Any:
+        return _info_of(self._info, stream)
+
+    def is_ahead(self, stream: int) -> bool:
+        return False
+
+    def glimpse_ahead(self, stream: int) -> None:
+        """It never ticks ahead."""
 
     def begin(self, stream: int, seed: int | None) -> None:
         raise NotImplementedError("A vector env begins its episodes by itself.")
@@ -110,6 +133,7 @@ class VectorCopies:
             self._decode(self._actions)
         )
         self._write(observations)
+        self._info = info
         self._ticks += 1
         reward = np.asarray(reward).reshape(slots.reward.shape)
         if self._repeat == 1:

@@ -39,6 +39,7 @@ class Order(NamedTuple):
     lock_step: bool
     recycle_episodes: int | None
     all_copies: int | None = None
+    spool: str | None = None
 
 
 class Piece(NamedTuple):
@@ -74,7 +75,7 @@ class _Actor:
         self._link, self._order = link, order
         self._is_fresh = True  # Its next piece continues nothing that the trainer has.
         self._envs = launcher.start(
-            count, False, None, lambda: link.send(wire.ALIVE), order.all_copies
+            count, False, None, lambda: link.send(wire.ALIVE), order.all_copies, order.spool
         )
         inner = undelayed(self._envs)
         self._copies = inner if isinstance(inner, Copies) else None

@@ -212,6 +212,9 @@ class Config:
         values.steps_or_duration, "Evaluate this often (5m, 100k), and so pick the best.", None
     )
     eval_episodes: int = _setting(count(), "Episodes in each of those evaluations.", 10)
+    video_every: int | str | None = _setting(
+        values.steps_or_duration, "Record an episode this often (10m, 500k), into videos/.", None
+    )
     callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
     checkpoint_every: int | str = _setting(
         values.steps_or_duration, "A time (60s) or a number of steps (100k).", "60s"

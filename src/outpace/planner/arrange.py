@@ -66,6 +66,7 @@ class Arrangement:
         unset = [key for key in _PLANNED_SETTINGS if self.job.given.get(key) is None]
         return asdict(self.plan) | {
             "predicted_steps_per_second": self.prediction and self.prediction.rate,
+            "ceiling_steps_per_second": self.prediction and self.prediction.ceiling,
             "measuring_seconds": perf_counter() - since if (since := self.measured_since) else 0.0,
             "reasons": self.reasons,
             "planned": unset if self.prediction else [],

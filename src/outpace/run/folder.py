@@ -9,13 +9,16 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outpace.config import stored
-from outpace.run.checkpoints import Checkpoints
 from outpace.run.disk import PARTIAL
 from outpace_worker.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from outpace.run.checkpoints import Checkpoints
 
 _LOCK = ".lock"
 
@@ -29,7 +32,15 @@ class RunFolder:
         self.evaluations = self.path / "evaluations.csv"
         self.replay = self.path / "replay"
         self.summary = self.path / "summary.json"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.journal = self.path / "journal.jsonl"
+        self.videos = self.path / "videos"
+        self.live = self.path / ".live"  # Frames on their way to a viewer.
+
+    @cached_property
+    def checkpoints(self) -> Checkpoints:
+        from outpace.run.checkpoints import Checkpoints  # It loads Numba, which a viewer need not.
+
+        return Checkpoints(self.path / "checkpoints")
 
     @classmethod
     def new_for(cls, env: Any) -> RunFolder:

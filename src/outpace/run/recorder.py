@@ -22,7 +22,7 @@ from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace_worker.errors import OutpaceError
 
-_FLUSH_SECONDS = 5.0
+_METRICS_SECONDS, _EVENTS_SECONDS = 0.5, 5.0  # Between flushes. A live page reads the metrics.
 _FEWEST_EPISODES_FOR_BEST = 10  # Or one lucky early episode would never be beaten.
 
 
@@ -36,7 +36,7 @@ class Recorder:
         self._progress = progress
         self._shaping = stored.shaping(config)
         self._saving = Every(config.checkpoint_every, progress.steps)
-        self._flushed_at = perf_counter()
+        self._metrics_flushed_at, self._events_flushed_at = 0.0, perf_counter()
         self._best = folder.checkpoints.best()
         with self._writing():
             replace_file(folder.config, stored.text(config))
@@ -56,10 +56,12 @@ class Recorder:
         with self._writing():
             self._metrics.write(row)
             self._events.write(row)
-            if perf_counter() - self._flushed_at > _FLUSH_SECONDS:
+            if perf_counter() - self._metrics_flushed_at > _METRICS_SECONDS:
                 self._metrics.flush()
+                self._metrics_flushed_at = perf_counter()
+            if perf_counter() - self._events_flushed_at > _EVENTS_SECONDS:
                 self._events.flush()
-                self._flushed_at = perf_counter()
+                self._events_flushed_at = perf_counter()
 
     def log_evaluation(self, steps: int, snapshot: Snapshot, evaluation: Evaluation) -> None:
         assert self._evaluations is not None

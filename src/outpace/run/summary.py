@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from outpace.phases import PHASES
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import WINDOW, Progress
 from outpace.words import counted, duration
@@ -21,13 +22,6 @@ _REASONS = {
     "signal": "it was interrupted",
     "callback": "its callback said so",
     "error": "it failed",
-}
-_PHASES = {
-    "env": ("stepping the env", "action_repeat or a cheaper step would help most"),
-    "reset": ("resetting the env", "a cheaper reset would help most"),
-    "inference": ("choosing actions", "more envs would share that cost"),
-    "learning": ("learning", "fewer gradient steps or a smaller network would cut it"),
-    "other": ("logging, saving, evaluating and the callback", "doing those less often would help"),
 }
 
 
@@ -101,6 +95,6 @@ class Run:
         if self.steps:
             ranked = sorted(self.shares, key=self.shares.__getitem__, reverse=True)
             lines.append("Where the time went:")
-            lines += [f"  {self.shares[phase]:4.0%}  {_PHASES[phase][0]}" for phase in ranked]
-            lines[-len(ranked)] += f" ({_PHASES[ranked[0]][1]})"
+            lines += [f"  {self.shares[phase]:4.0%}  {PHASES[phase].doing}" for phase in ranked]
+            lines[-len(ranked)] += f" ({PHASES[ranked[0]].remedy})"
         return "\n".join([*lines, f"Saved in {self.path}"])

@@ -88,7 +88,7 @@ class Crew:
         self._least_making_seconds = least_making_seconds
         self._clock = AwakeClock(self.step_timeout)
         self._tended_at = self._weighed_at = 0.0
-        self._verdicts = faults.Verdicts()
+        self.verdicts = faults.Verdicts()
         self._said: set[str] = set()
         self._job: Callable[[Worker], bytes] | None = None
         self._listener: Listener = lambda *_: None
@@ -231,7 +231,7 @@ class Crew:
     def own_up_to(self, earlier: Sequence[Fault]) -> None:
         """Tell and count faults that `ask` met, as if they had come in training."""
         for fault in earlier:
-            self._verdicts.tell(fault, "That was while it was measured; a new copy took over.")
+            self.verdicts.tell(fault, "That was while it was measured; a new copy took over.")
         self.restarts += len(earlier)
 
     def tell_last_faults(self) -> None:
@@ -239,7 +239,7 @@ class Crew:
         for worker in self.workers:
             if worker.burial and not worker.is_spent:
                 fault = faults.completed(worker.fault, *worker.burial.result())
-                self._verdicts.tell(faults.located(fault, worker.streams), "The run was ending.")
+                self.verdicts.tell(faults.located(fault, worker.streams), "The run was ending.")
 
     def abandon(self) -> None:
         """From another thread: make the one that waits on these workers stop, with an error."""
@@ -370,7 +370,7 @@ class Crew:
         fault = faults.completed(worker.fault, status, stack)
         if not worker.is_spent:
             is_first_start = worker.life == 0 and worker.stage == wire.MAKING
-            self._verdicts.judge(fault, worker.streams, worker.faults_in_a_row, is_first_start)
+            self.verdicts.judge(fault, worker.streams, worker.faults_in_a_row, is_first_start)
             self.restarts += 1
         worker.is_spent, worker.burial = False, None
         self._start(worker)

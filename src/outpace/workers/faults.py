@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections import deque
 from dataclasses import replace
 
 from outpace.workers.process import fate
@@ -58,6 +59,7 @@ def located(fault: Fault, streams: range) -> Fault:
 
 class Verdicts:
     def __init__(self) -> None:
+        self.told: deque[str] = deque(maxlen=1000)  # For another thread to take.
         self._shown: set[int] = set()
 
     def judge(self, fault: Fault, streams: range, in_a_row: int, is_first_start: bool) -> None:
@@ -72,6 +74,7 @@ class Verdicts:
 
     def tell(self, fault: Fault, outcome: str) -> None:
         message = printable(str(fault.error(outcome)))
+        self.told.append(message)
         # Without the numbers, which tell threads and steps apart but not causes.
         cause = hash(re.sub(r"0x\w+|(?<!line )\b\d+", "", fault.stack))
         if fault.stack and cause not in self._shown:

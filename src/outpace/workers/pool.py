@@ -37,6 +37,7 @@ class WorkerPool:
         threaded: bool = False,
         may_spin: bool = False,
         recycle_episodes: int | None = None,
+        spool: str | None = None,
     ) -> None:
         count = crew.workers[-1].streams.stop
         self.spec = crew.spec
@@ -55,7 +56,7 @@ class WorkerPool:
         self._parked: set[int] = set()
         order = Order(
             range(0), count, crew.site.memory.handle, threaded, lock_step, may_spin,
-            crew.step_timeout, recycle_episodes,
+            crew.step_timeout, recycle_episodes, spool,
         )  # fmt: skip
 
         def job(worker: Worker) -> bytes:

@@ -61,6 +61,10 @@ class WorkerProcess:
         self.socket.setblocking(False)
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def status(self) -> int | None:
         """None while it runs; negative for a signal."""
         return self._process.poll()

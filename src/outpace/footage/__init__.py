@@ -1,0 +1,1 @@
+"""What becomes of captured frames: values, pictures, videos and records."""

@@ -1,0 +1,153 @@
+"""Look after a run's viewers, videos and journal, on threads that never hold training up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from threadpoolctl import threadpool_limits
+
+from outpace.budget import Every
+from outpace.footage.critic import Critic
+from outpace.footage.desk import Desk
+from outpace.footage.episodes import Episodes
+from outpace.footage.live import Live
+from outpace.hosting import Host
+from outpace.loop import Loop
+from outpace.policies.contract import Network
+from outpace.run import journal
+from outpace.run.folder import RunFolder
+from outpace.workers.crew import Crew
+from outpace_worker.errors import printable
+from outpace_worker.filming.spool import Orders
+
+_IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.15, 0.9
+
+log = logging.getLogger("outpace")
+
+
+@contextlib.contextmanager
+def directing(
+    folder: RunFolder, loop: Loop, network: Network, host: Host, lines: list[str]
+) -> Iterator[None]:
+    """`lines` are those that open the sitting."""
+    director = _Director(folder, loop, network, host if isinstance(host, Crew) else None)
+    try:
+        director.begin(lines)
+        yield
+    finally:
+        director.end()
+
+
+class _Director:
+    def __init__(self, folder: RunFolder, loop: Loop, network: Network, crew: Crew | None) -> None:
+        self._folder, self._loop, self._network, self._crew = folder, loop, network, crew
+        self._desk = Desk(folder.live)
+        self._live = Live(self._desk, _Critics(network, loop), self._worker_ids)
+        self._episodes: Episodes | None = None
+        if interval := loop.config.video_every:
+            every, critic = Every(interval, loop.progress.steps), _Critics(network, loop)
+            self._episodes = Episodes(self._desk, folder.videos, network.spec, every, critic)
+        self._orders = Orders()
+        self._beat_at = 0.0
+        self._is_over = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def begin(self, lines: list[str]) -> None:
+        folder, progress = self._folder, self._loop.progress
+        shutil.rmtree(folder.live, ignore_errors=True)  # What a crash has left.
+        with _excused("The run cannot be watched"):
+            details = {"plan": progress.plan, "lines": lines}
+            journal.append(folder.journal, journal.SITTING, progress.steps, **details)
+            folder.live.mkdir(exist_ok=True)
+            self._desk.put_spec(self._network.spec)
+            for work in [self._tend] + [self._record] * bool(self._episodes):
+                self._threads.append(threading.Thread(target=work, name="outpace-director"))
+                self._threads[-1].daemon = True
+                self._threads[-1].start()
+
+    def end(self) -> None:
+        self._is_over.set()
+        for thread in self._threads:
+            thread.join()
+        with contextlib.suppress(OSError):
+            self._note_faults()
+            self._desk.order(Orders())
+        for _ in range(2):  # A last reel may arrive as the folder is emptied.
+            shutil.rmtree(self._folder.live, ignore_errors=True)
+
+    def _tend(self) -> None:
+        with _excused("The run can no longer be watched"):
+            while not self._is_over.is_set():
+                with contextlib.suppress(OSError):  # A full disk is the recorder's to tell of.
+                    self._note_faults()
+                    self._beat()
+                    self._order(self._live.tend())
+                self._is_over.wait(_BUSY_SECONDS if self._orders.live else _IDLE_SECONDS)
+        with contextlib.suppress(OSError):
+            self._desk.order(Orders())
+
+    def _record(self) -> None:
+        episodes = self._episodes
+        assert episodes is not None
+        with _excused("No more videos will be recorded"):
+            while not self._is_over.wait(_BUSY_SECONDS if episodes.wanted else _IDLE_SECONDS):
+                episodes.tend(self._loop.position()[0])
+            episodes.tend(self._loop.position()[0])
+            episodes.finish()
+        episodes.wanted = 0
+        episodes.discard()
+
+    def _order(self, orders: Orders) -> None:
+        orders = orders._replace(episode=self._episodes.wanted if self._episodes else 0)
+        if orders != self._orders:
+            self._desk.order(orders._replace(keeps_generators=self._loop.config.deterministic))
+            self._orders = orders
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._beat_at > _PULSE_SECONDS:
+            self._beat_at = time.monotonic()
+            self._desk.beat(*self._loop.position())
+
+    def _note_faults(self) -> None:
+        while self._crew and self._crew.verdicts.told:
+            cause, steps = self._crew.verdicts.told.popleft(), self._loop.position()[0]
+            journal.append(self._folder.journal, journal.FAULT, steps, cause=cause)
+
+    def _worker_ids(self) -> list[int]:
+        processes = [worker.process for worker in self._crew.workers] if self._crew else []
+        return [process.pid for process in processes if process]
+
+
+class _Critics:
+    """Gives one thread a critic with the newest weights. It is built when it is first needed."""
+
+    def __init__(self, network: Network, loop: Loop) -> None:
+        self._network, self._loop = network, loop
+        self._is_limited = network.is_plain
+        # Building a PyTorch network borrows the global generator, which an env may be using.
+        is_urgent = loop.config.deterministic and not network.is_plain
+        self._critic = Critic(network, loop.snapshot()) if is_urgent else None
+
+    def __call__(self) -> Critic:
+        if not self._is_limited:
+            self._is_limited = True
+            sys.modules["torch"].get_num_threads()  # Or its first use would undo the limit.
+            threadpool_limits(1, "openmp")  # For this thread alone.
+        self._critic = self._critic or Critic(self._network, self._loop.snapshot())
+        self._critic.load(self._loop.snapshot())
+        return self._critic
+
+
+@contextlib.contextmanager
+def _excused(outcome: str) -> Iterator[None]:
+    """Nothing here is worth a run."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s", printable(f"{outcome}: {type(error).__name__}: {error}"))

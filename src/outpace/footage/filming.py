@@ -1,0 +1,105 @@
+"""Film an evaluation, for `--video` and `--record`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from outpace.footage import records, video
+from outpace.footage.critic import Critic
+from outpace.policies.contract import Network, Snapshot
+from outpace_worker.errors import OutpaceError, UsageError, printable
+from outpace_worker.filming.spool import EVERYTHING, Orders, Spool, read
+
+PathLike = str | os.PathLike[str]
+
+log = logging.getLogger("outpace")
+
+
+class Filming:
+    def __init__(self, video_path: PathLike | None, record_folder: PathLike | None) -> None:
+        """It refuses a place that will not do before any simulator starts."""
+        self._video_path, self._record_folder = _absolute(video_path), _absolute(record_folder)
+        if (path := self._video_path) is not None:
+            if path.suffix.lower() not in video.SUFFIXES or path.is_dir():
+                raise UsageError(f"Give --video a file that ends in .mp4 or .gif, not {path}.")
+            _make_writable(path.parent, "--video")
+        if (folder := self._record_folder) is not None:
+            _make_writable(folder, "--record")
+            if any(folder.glob(records.PATTERN)):
+                raise UsageError(f"{folder} holds episodes already. Choose another --record.")
+        self._spool = Spool(tempfile.mkdtemp(prefix="outpace-"))
+        self._video: video.Video | None = None
+        self._records: records.Records | None = None
+        self._why_no_scene = ""
+
+    def begin(self, network: Network, snapshot: Snapshot) -> str:
+        """Returns the spool for the envs to write to."""
+        self._critic = Critic(network, snapshot)
+        with self._writing():
+            self._spool.order(Orders(everything=True, keeps_generators=True))
+            if self._video_path:
+                self._video = video.Video(self._video_path, network.spec)
+            if self._record_folder:
+                self._records = records.Records(self._record_folder, network.spec)
+        return str(self._spool.folder)
+
+    def develop(self) -> None:
+        """Take in the frames that have come."""
+        with self._writing():
+            for path in self._spool.reels(EVERYTHING):
+                reel = read(path)
+                path.unlink()
+                values = self._critic.appraise(reel)
+                if self._video and reel.stream == 0:
+                    self._video.add(reel, values)
+                if self._records:
+                    self._records.add(reel, values)
+                if reel.why_no_scene != self._why_no_scene:
+                    self._why_no_scene = reel.why_no_scene
+                    log.warning("There is no scene view. %s", printable(reel.why_no_scene))
+
+    def finish(self, rows: list[dict[str, Any]]) -> None:
+        with self._writing():
+            if self._video:
+                self._video.finish()
+                log.info("Wrote %s", self._video.path)
+            if self._records:
+                self._records.finish(rows)
+                log.info("Recorded the episodes in %s", self._record_folder)
+
+    def close(self) -> None:
+        if self._video:
+            self._video.discard()
+        if self._records:
+            self._records.discard()
+        shutil.rmtree(self._spool.folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            places = " or ".join(map(str, filter(None, (self._video_path, self._record_folder))))
+            raise OutpaceError(f"Cannot write {places}: {error.strerror or error}.") from None
+
+
+def _absolute(path: PathLike | None) -> Path | None:
+    """Since envs change the working directory."""
+    return None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _make_writable(folder: Path, option: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another {option}."
+        ) from None

@@ -1,0 +1,121 @@
+"""Write frames to an MP4 or a GIF as they come. The file appears only when it is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from fractions import Fraction
+from pathlib import Path
+from typing import Protocol
+
+import cv2
+from PIL import GifImagePlugin, Image
+
+from outpace.footage.desk import Values
+from outpace.footage.montage import Montage
+from outpace.footage.pictures import Picture
+from outpace_worker.filming.spool import Reel
+from outpace_worker.spec import Spec
+
+SUFFIXES = (".mp4", ".gif")
+_LEAST_GIF_DELAY = 2  # In hundredths of a second. Browsers take anything less for ten.
+
+
+class _Encoder(Protocol):
+    def add(self, picture: Picture) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Video:
+    def __init__(self, path: Path, spec: Spec) -> None:
+        self.path = path
+        self._partial = path.with_name(f".{path.stem}.partial{path.suffix}")
+        self._montage = Montage(spec)
+        self._encoder: _Encoder | None = None
+
+    def add(self, reel: Reel, values: Values) -> None:
+        for frame, value in zip(reel.frames, values.values, strict=True):
+            if frame.scene is None and not reel.why_no_scene:
+                continue  # Its env was reset before it could be drawn.
+            picture = self._montage.of(frame, value)
+            if self._encoder is None:
+                self._encoder = _encoder_for(self._partial, reel.own_fps, picture)
+            self._encoder.add(picture)
+
+    def finish(self) -> None:
+        encoder, self._encoder = self._encoder, None
+        if encoder:
+            encoder.close()
+            self._partial.replace(self.path)
+
+    def discard(self) -> None:
+        encoder, self._encoder = self._encoder, None
+        with contextlib.suppress(Exception):  # Whatever went wrong before is the error to tell.
+            if encoder:
+                encoder.close()
+        self._partial.unlink(missing_ok=True)
+
+
+def _encoder_for(path: Path, fps: float, first: Picture) -> _Encoder:
+    if path.suffix.lower() == ".gif":
+        return _Gif(path, fps)
+    return (_H264 if importlib.util.find_spec("av") else _Mpeg4)(path, fps, first)
+
+
+class _H264:
+    def __init__(self, path: Path, fps: float, first: Picture) -> None:
+        import av
+
+        self._frame_of = av.VideoFrame.from_ndarray
+        self._file = av.open(str(path), "w", "mp4", options={"movflags": "faststart"})
+        rate, options = Fraction(fps).limit_denominator(1000), {"preset": "veryfast", "crf": "20"}
+        self._stream = self._file.add_stream("h264", rate, options)
+        self._stream.height, self._stream.width = first.shape[:2]
+        self._stream.pix_fmt = "yuv420p"
+        self._stream.codec_context.thread_count = 1  # Training may be using the other cores.
+
+    def add(self, picture: Picture) -> None:
+        self._file.mux(self._stream.encode(self._frame_of(picture, format="rgb24")))
+
+    def close(self) -> None:
+        with self._file:
+            self._file.mux(self._stream.encode())
+
+
+class _Mpeg4:
+    """OpenCV's own codec, which players know and browsers do not."""
+
+    def __init__(self, path: Path, fps: float, first: Picture) -> None:
+        size = first.shape[1], first.shape[0]
+        self._writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), fps, size)
+        if not self._writer.isOpened():
+            raise OSError("OpenCV cannot encode it; `pip install av` may help")
+
+    def add(self, picture: Picture) -> None:
+        self._writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+
+    def close(self) -> None:
+        self._writer.release()
+
+
+class _Gif:
+    """Frame by frame, since Pillow's `save` holds them all in memory."""
+
+    def __init__(self, path: Path, fps: float) -> None:
+        self._file = path.open("wb")
+        self._delay, self._owed = 100 / fps, 0.0
+
+    def add(self, picture: Picture) -> None:
+        self._owed += self._delay
+        delay = max(_LEAST_GIF_DELAY, round(self._owed))
+        self._owed = max(self._owed - delay, -1.0)
+        image = Image.fromarray(picture).quantize(method=Image.Quantize.FASTOCTREE)
+        if not self._file.tell():
+            self._file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0})[0])
+        chunks = GifImagePlugin.getdata(image, duration=10 * delay, include_color_table=True)
+        self._file.writelines(chunks)
+
+    def close(self) -> None:
+        with self._file:
+            self._file.write(b";")

@@ -1,0 +1,133 @@
+// Every run's curves, overlaid. BokehJS draws them.
+
+import { byId, colour, element, onThemeChange } from "./page.js";
+
+const CHARTS = [
+  { title: "Return", x: "seconds", y: "mean_return" },
+  { title: "Return", x: "steps", y: "mean_return" },
+  { title: "Steps a second", x: "speed_seconds", y: "speed", isFromZero: true, hasCeiling: true },
+  { title: "Policy loss", x: "steps", y: "policy_loss" },
+  { title: "Value loss", x: "steps", y: "value_loss" },
+  { title: "Policy lag", x: "steps", y: "policy_lag", isFromZero: true },
+];
+const TIME_UNITS = [[3600, "hours"], [60, "minutes"], [1, "seconds"]];
+
+export class Charts {
+  constructor(runs) {
+    this.charts = CHARTS.map((kind) => new Chart(kind, runs));
+    // One at a time, or together they would hold up a frame.
+    setInterval(() => {
+      const at = this.charts.findIndex((chart) => chart.isStale);
+      if (at < 0 || document.hidden) return;
+      this.charts[at].draw();
+      this.charts.push(...this.charts.splice(at, 1));
+    }, 250);
+  }
+
+  async open(statuses) {
+    this.update(statuses);
+    for (const chart of this.charts) chart.draw();
+    await Promise.all(this.charts.map((chart) => chart.open()));
+  }
+
+  update(statuses) {
+    for (const chart of this.charts) chart.update(statuses);
+  }
+}
+
+class Chart {
+  isStale = false;
+  #statuses = [];
+  #note = element("span");
+  #box = element("div", { className: "plot" });
+
+  constructor(kind, runs) {
+    const { Plotting, ColumnDataSource, DataRange1d, HoverTool } = Bokeh;
+    this.kind = kind;
+    this.figure = Plotting.figure({
+      sizing_mode: "stretch_both",
+      tools: [],
+      toolbar_location: null,
+      background_fill_color: null,
+      border_fill_color: null,
+      outline_line_color: null,
+      min_border_left: 46,
+      min_border_right: 14,
+      x_range: new DataRange1d({ start: 0, range_padding: 0.01 }),
+      y_range: new DataRange1d({ range_padding: 0.12, ...(kind.isFromZero && { start: 0 }) }),
+    });
+    const line = (options) => {
+      const source = new ColumnDataSource({ data: { x: [], y: [] } });
+      return this.figure.line({ field: "x" }, { field: "y" }, { source, ...options });
+    };
+    const each = (options) => Array.from({ length: runs }, () => line(options));
+    this.ceilings = kind.hasCeiling ? each({ line_width: 1.25, line_dash: [5, 4] }) : [];
+    this.curves = each({ line_width: 1.75, line_join: "round" });
+    const tooltips = "@y{0,0.[000]} at @x{0,0.[0]}";
+    this.figure.add_tools(new HoverTool({ tooltips, mode: "vline", renderers: this.curves }));
+    this.#paint();
+    onThemeChange(() => this.#paint());
+    const title = element("h2", {}, `${kind.title} `, this.#note);
+    byId("charts").append(element("div", { className: "card" }, title, this.#box));
+  }
+
+  async open() {
+    await Bokeh.Plotting.show(this.figure, this.#box);
+  }
+
+  update(statuses) {
+    const differs = (status, at) => status.series !== this.#statuses[at]?.series;
+    this.isStale ||= statuses.some(differs);
+    this.#statuses = statuses;
+  }
+
+  draw() {
+    this.isStale = false;
+    const [unit, name] = this.#unit();
+    const hasCeiling = this.kind.hasCeiling && this.#statuses.some((status) => status.ceiling);
+    const points = this.#statuses.map(({ series }) => {
+      const all = series[this.kind.x].map((x, at) => [x / unit, series[this.kind.y][at]]);
+      return all.filter(([, y]) => y !== null);
+    });
+    points.forEach((pairs, at) => {
+      const [x, y] = [pairs.map((pair) => pair[0]), pairs.map((pair) => pair[1])];
+      this.curves[at].data_source.data = { x, y };
+      const ceiling = x.length && this.#statuses[at].ceiling;
+      const level = ceiling ? { x: [0, x.at(-1)], y: [ceiling, ceiling] } : { x: [], y: [] };
+      if (this.kind.hasCeiling) this.ceilings[at].data_source.data = level;
+    });
+    const isEmpty = points.every((pairs) => !pairs.length);
+    const note = `by ${name}${hasCeiling ? "; the ceiling is dashed" : ""}`;
+    this.#note.textContent = isEmpty ? "has no values" : note;
+    const largest = Math.max(...points.flat().map(([, y]) => Math.abs(y)));
+    this.figure.left[0].formatter.format = largest < 1 ? "0.[000000]" : "0.[000]a";
+  }
+
+  #unit() {
+    if (this.kind.x === "steps") return [1, "steps"];
+    const longest = Math.max(...this.#statuses.map(({ series }) => series.seconds.at(-1) ?? 0));
+    return TIME_UNITS.find(([size]) => longest >= 3 * size) ?? TIME_UNITS.at(-1);
+  }
+
+  #paint() {
+    for (const axis of [...this.figure.left, ...this.figure.below]) {
+      axis.setv({
+        axis_line_color: null,
+        major_tick_line_color: null,
+        minor_tick_line_color: null,
+        major_label_standoff: 0,
+        major_label_text_color: colour("quiet"),
+        major_label_text_font: "Inter, system-ui, sans-serif",
+        major_label_text_font_size: "11px",
+        formatter: new Bokeh.NumeralTickFormatter({ format: axis.formatter.format ?? "0.[00]a" }),
+      });
+      axis.ticker.desired_num_ticks = 4;
+    }
+    for (const grid of this.figure.center) {
+      grid.grid_line_color = grid.dimension === 1 ? colour("line") : null;
+    }
+    for (const lines of [this.curves, this.ceilings]) {
+      lines.forEach((line, at) => (line.glyph.line_color = colour(`hue-${at % 8}`)));
+    }
+  }
+}

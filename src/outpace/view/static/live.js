@@ -1,0 +1,138 @@
+// Follow one stream of the chosen run: fetch its frames, play them, and obey the controls.
+
+import { Timeline } from "./drawing.js";
+import { Feed } from "./feed.js";
+import { duration, number } from "./format.js";
+import { byId, clock, fill, onThemeChange, sleep, write } from "./page.js";
+import { Player } from "./player.js";
+import { Stage } from "./stage.js";
+
+const ASKING_SECONDS = 0.2;
+
+export class Live {
+  #player = new Player();
+  #stage = new Stage(() => (this.#shown = null));
+  #timeline = new Timeline(byId("timeline"), () => (this.#shown = null));
+  #shown = null;
+  #run = null;
+  #sitting = null;
+  #feed = null;
+  #seats = 1; // Streams in a copy.
+  #isTraining = false;
+  #hasChosen = false; // The last frame stays up, with its controls, until the new choice has one.
+
+  constructor(onFrames) {
+    this.#bind();
+    this.#keepFetching(onFrames);
+  }
+
+  play() {
+    let before = clock();
+    const tick = () => {
+      requestAnimationFrame(tick);
+      const now = clock();
+      this.#tick(now - before);
+      before = now;
+    };
+    tick();
+  }
+
+  get hasFrames() {
+    return this.#player.frames.length > 0 || this.#hasChosen;
+  }
+
+  follow(run, status) {
+    this.#isTraining = status.state === "training";
+    if (run === this.#run && status.sitting === this.#sitting) return;
+    [this.#run, this.#sitting, this.#hasChosen] = [run, status.sitting, false];
+    offer(byId("copy"), "Copy", status.copies);
+    byId("copy").value = byId("agent").value = 0;
+    this.#stage.forget();
+    this.#tuneIn();
+  }
+
+  // No more frames will come, so it stops at the last and does not replay.
+  hold() {
+    this.#isTraining = false;
+  }
+
+  #tuneIn() {
+    const stream = Number(byId("copy").value) * this.#seats + Number(byId("agent").value);
+    this.#feed = new Feed(this.#run, stream);
+    this.#player.clear();
+    this.#player.isPaused = false;
+  }
+
+  // Asking is what makes the run capture, so a hidden or paused page costs it nothing.
+  async #keepFetching(onFrames) {
+    for (;;) {
+      const feed = this.#feed;
+      if (this.#isTraining && !document.hidden && this.#player.wantsFrames) {
+        const answer = await feed.next().catch(() => null);
+        if (answer && feed === this.#feed) {
+          this.#seats = answer.agents;
+          offer(byId("agent"), "Agent", answer.agents);
+          this.#player.add(answer.frames);
+          if (answer.frames.length) onFrames();
+        }
+      }
+      await sleep(ASKING_SECONDS);
+    }
+  }
+
+  #tick(seconds) {
+    const player = this.#player;
+    player.advance(seconds, this.#isTraining);
+    const frame = player.frame;
+    if (frame?.pictures && frame !== this.#shown) {
+      this.#shown = frame;
+      this.#stage.show(frame);
+      this.#timeline.draw(player.frames, player.at);
+      const detail = { step: frame.step, fps: frame.fps, isReplay: player.isReplaying };
+      byId("live").dispatchEvent(new CustomEvent("frame", { detail }));
+    }
+    const isPaused = String(player.isPaused);
+    if (byId("pause").ariaPressed !== isPaused) byId("pause").ariaPressed = isPaused;
+    write(byId("age"), frame ? this.#caption(frame) : "Waiting for its next step…");
+  }
+
+  #caption(frame) {
+    const { isPaused, isReplaying, speed } = this.#player;
+    const rate = `${number(Number((frame.fps * speed).toPrecision(2)))} frames/s`;
+    const mode = isPaused ? "Paused" : isReplaying ? "Replay" : "Playing";
+    const age = `${duration(clock() - frame.takenAt)} old`;
+    if (!this.#isTraining && frame === this.#player.frames.at(-1)) return `The last frame · ${age}`;
+    return [mode, ...(isPaused ? [] : [rate]), age].join(" · ");
+  }
+
+  #bind() {
+    const player = this.#player;
+    const keys = {
+      " ": (byId("pause").onclick = () => player.togglePause()),
+      ArrowLeft: (byId("back").onclick = () => player.goTo(player.at - 1)),
+      ArrowRight: (byId("forward").onclick = () => player.goTo(player.at + 1)),
+    };
+    addEventListener("keydown", (event) => {
+      const isOwn = event.target.matches(event.key === " " ? "button, select, video" : "select, video");
+      const isPlain = !(event.altKey || event.ctrlKey || event.metaKey);
+      if (!keys[event.key] || isOwn || !isPlain || byId("live").hidden) return;
+      event.preventDefault();
+      keys[event.key]();
+    });
+    byId("speed").onchange = () => (player.speed = Number(byId("speed").value));
+    byId("speed").onchange(); // A reload may keep the choice.
+    byId("copy").onchange = byId("agent").onchange = () => {
+      this.#hasChosen = true;
+      this.#tuneIn();
+    };
+    byId("timeline").onpointerdown = byId("timeline").onpointermove = (event) => {
+      if (event.buttons === 1) player.goTo(this.#timeline.frameAt(event.offsetX, player.frames.length));
+    };
+    onThemeChange(() => (this.#shown = null));
+  }
+}
+
+function offer(select, noun, count) {
+  select.hidden = count < 2;
+  fill(select, [...Array(count).keys()], (at) => new Option(`${noun} ${at}`, at));
+}

@@ -1,0 +1,1 @@
+"""Capture consecutive steps, with what `render()` shows of each, where the env lives."""
