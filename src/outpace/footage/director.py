@@ -26,7 +26,7 @@ from outpace.workers.crew import Crew
 from outpace_worker.errors import printable
 from outpace_worker.filming.spool import Orders
 
-_IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.15, 0.9
+_IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.25, 0.9
 
 log = logging.getLogger("outpace")
 

@@ -13,11 +13,11 @@ from outpace.footage.critic import Critic
 from outpace.footage.desk import Desk
 from outpace_worker.filming.spool import LIVE, Orders, read
 
-_OF_ALL_CPU = 0.035  # Of the training processes' time. It leaves room for what is not counted.
+_OF_ALL_CPU = 0.04  # Of the training processes' time. It leaves room for what is not counted.
 _OF_A_STEPPER = 0.05  # Rendering holds up the copies beside it, however busy the rest are.
 _FEWEST_CORES = 0.25  # Or a run that mostly waits could afford nothing, though it has time.
 _MOST_OF_A_CORE = 0.5
-_KEPT_SECONDS, _WEIGHING_SECONDS = 4.0, 2.0
+_KEPT_SECONDS, _WEIGHING_SECONDS = 4.0, 1.5
 
 
 class Live:
@@ -28,8 +28,12 @@ class Live:
         self._desk, self._critic, self._workers = desk, critic, workers
         self._appraised_at: dict[Path, float] = {}
         self._spent, self._frames = 0.0, 0.0  # On values, lately.
+        self._surcharge = 0.0
         self._is_warm = False
-        self._busy_cores = 1.0
+        self._busy_cores = _FEWEST_CORES
+        self._upkeep = self._unaccounted = (
+            0.0  # This thread's, beyond values: in cores; in seconds.
+        )
         self._cpu: dict[int, float] = {}
         self._weighed_at = 0.0
 
@@ -40,14 +44,13 @@ class Live:
             self._cpu = {}
             return Orders()
         self._weigh()
+        allowance = _OF_ALL_CPU * max(self._busy_cores, _FEWEST_CORES)
         share = min(
-            _OF_ALL_CPU * max(self._busy_cores, _FEWEST_CORES),
+            max(allowance - self._upkeep, allowance / 2),
             _OF_A_STEPPER * max(1, len(self._workers())),
             _MOST_OF_A_CORE,
         )
-        # Rounded, so that the orders seldom change.
-        surcharge = float(f"{self._spent / max(self._frames, 1):.1g}")
-        return Orders(wishes, float(f"{share / len(wishes):.2g}"), surcharge)
+        return Orders(wishes, share / len(wishes), self._surcharge)
 
     def _appraise_new_reels(self) -> None:
         for path in self._desk.reels(LIVE):
@@ -56,8 +59,10 @@ class Live:
                 reel = read(path, with_scenes=False)
                 self._desk.put_values(path, self._critic().appraise(reel))
                 self._appraised_at[path] = time.monotonic()
+                spent = time.thread_time() - began
+                self._unaccounted -= spent
                 if self._is_warm:  # The first also builds the network.
-                    self._spent = 0.9 * self._spent + time.thread_time() - began
+                    self._spent = 0.9 * self._spent + spent
                     self._frames = 0.9 * self._frames + len(reel.frames)
                 self._is_warm = True
             elif time.monotonic() - self._appraised_at[path] > _KEPT_SECONDS:
@@ -68,11 +73,15 @@ class Live:
         now, before = time.monotonic(), self._cpu
         if before and now - self._weighed_at < _WEIGHING_SECONDS:
             return
+        self._surcharge = self._spent / max(
+            self._frames, 1
+        )  # Only now, so that orders seldom change.
         self._cpu = {0: time.process_time()}
         for pid in self._workers():
             with contextlib.suppress(psutil.Error):
                 self._cpu[pid] = sum(psutil.Process(pid).cpu_times()[:2])
         if before:
             used = sum(self._cpu[pid] - before[pid] for pid in self._cpu.keys() & before.keys())
-            self._busy_cores = (self._busy_cores + used / (now - self._weighed_at)) / 2
-        self._weighed_at = now
+            self._busy_cores = used / (now - self._weighed_at)
+            self._upkeep = (self._unaccounted + time.thread_time()) / (now - self._weighed_at)
+        self._weighed_at, self._unaccounted = now, -time.thread_time()

@@ -27,11 +27,12 @@ _FEATURES, _FEW_FEATURES = 512, 50
 class DefaultEncoder(nn.Module):
     """The Nature CNN for each image, beside the observation vector as it is."""
 
-    def __init__(self, spec: Spec, is_compact: bool) -> None:
-        """A compact one gives a few bounded features, which do not drown an action's."""
+    def __init__(self, spec: Spec, is_compact: bool, is_new: bool) -> None:
+        """A compact one gives a few bounded features, which do not drown an action's. Only a new
+        one gets orthogonal weights, which are slow to make."""
         super().__init__()
         shapes = (_stacked_shape(field, spec) for field in spec.images)
-        self.cnns = nn.ModuleList(_cnn(*shape, is_compact) for shape in shapes)
+        self.cnns = nn.ModuleList(_cnn(*shape, is_compact, is_new) for shape in shapes)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         seen = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
@@ -125,7 +126,7 @@ def _vector_shape(field: Field, spec: Spec) -> tuple[int, ...]:
     return (spec.frame_stack * field_width(field),)
 
 
-def _cnn(channels: int, height: int, width: int, is_compact: bool) -> nn.Sequential:
+def _cnn(channels: int, height: int, width: int, is_compact: bool, is_new: bool) -> nn.Sequential:
     plan = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
     layers: list[nn.Module] = []
     while plan or height * width > _MOST_CELLS:
@@ -137,7 +138,7 @@ def _cnn(channels: int, height: int, width: int, is_compact: bool) -> nn.Sequent
     features = _FEW_FEATURES if is_compact else _FEATURES
     layers += [_FlattenChannelsLast(), nn.Linear(channels * height * width, features)]
     layers += [nn.LayerNorm(features), nn.Tanh()] if is_compact else [nn.ReLU(inplace=True)]
-    for layer in layers:
+    for layer in layers if is_new else ():
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
             nn.init.zeros_(layer.bias)

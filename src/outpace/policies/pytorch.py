@@ -51,7 +51,9 @@ class Layers(nn.ModuleList):
 class TorchNetwork(nn.Module):
     """Always in eval mode: dropout or batch statistics would make acting and learning differ."""
 
-    def __init__(self, network: Network, device: str, seed: int = 0) -> None:
+    def __init__(self, network: Network, device: str, seed: int | None = None) -> None:
+        """With no `seed`, its weights are to be loaded."""
+        is_new, seed = seed is not None, seed or 0
         super().__init__()
         spec = self.spec = network.spec
         self.device = torch.device(device)
@@ -59,7 +61,7 @@ class TorchNetwork(nn.Module):
             torch.default_generator.manual_seed(seed)
             own = network.encoder
             self.encoder = (
-                DefaultEncoder(spec, network.algo == "sac")
+                DefaultEncoder(spec, network.algo == "sac", is_new)
                 if own is None
                 else UsersEncoder(spec, own)
             )

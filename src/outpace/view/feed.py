@@ -63,6 +63,7 @@ class Feed:
                     "age": time.time() - frame.time,  # The viewer's clock may differ.
                     "fps": reel.fps,
                     "is_real_time": reel.is_real_time,
+                    "cost": reel.cost,
                     "action": frame.action and frame.action[:MOST_BARS],
                     "reward": frame.reward,
                     "value": value,

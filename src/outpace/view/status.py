@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from outpace.config.algorithms import NAMES
 from outpace.footage.desk import Desk
 from outpace.phases import PHASES
 from outpace.run import journal
@@ -47,7 +48,7 @@ class WatchedRun:
         return {
             "name": self.name,
             "env": str(settings.get("env") or ""),
-            "algo": settings.get("algo"),
+            "algo": NAMES.get(str(settings.get("algo"))),
             "state": "finished" if summary else "training" if pulse else "stopped",
             "stopped_by": summary.get("stopped_by"),
             "budget": {key: settings.get(key) for key in ("steps", "time")},
@@ -55,7 +56,7 @@ class WatchedRun:
             "ceiling": plan.get("ceiling_steps_per_second") or _ceiling(plan, rate, shares),
             "shares": [(p, PHASES[p].doing, shares[p]) for p in PHASES if p in shares],
             "bottleneck": _bottleneck(shares),
-            "plan": sitting.get("lines") or plan.get("reasons") or [],
+            "plan": _plan_first(sitting.get("lines") or plan.get("reasons") or []),
             "copies": plan.get("envs") or 1,
             "sitting": sitting.get("time"),
             "faults": faults[: -_MOST_FAULTS - 1 : -1],
@@ -94,6 +95,12 @@ def _summary(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def _plan_first(lines: list[str]) -> list[str]:
+    """A sitting opens with the fields, and then the plan over its indented reasons."""
+    plan = max((at for at, line in enumerate(lines) if not line.startswith(" ")), default=0)
+    return [line.strip() for line in lines[plan:] + lines[:plan]]
 
 
 def _lately(rows: list[Row], since: float) -> tuple[float | None, dict[str, float]]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..copies import Copies
     from ..vector import VectorCopies
 
-_IDLE_SECONDS, _BUSY_SECONDS = 0.5, 0.25
+_IDLE_SECONDS, _BUSY_SECONDS = 0.5, 0.3
 _cpu_seconds = getattr(time, "thread_time", time.perf_counter)  # Old Pythons lack it on macOS.
 
 
@@ -100,6 +100,6 @@ class Camera:
             pace.settle_fps()
             reel = Reel(
                 take.purpose, self._first + take.stream, take.number, pace.own_fps, pace.fps,
-                pace.is_real_time, self._scenery.why_not, is_last, frames,
+                pace.is_real_time, pace.cost, self._scenery.why_not, is_last, frames,
             )  # fmt: skip
             self._spool.write(reel)

@@ -20,6 +20,11 @@ _NOT_NATIVE = "The id's own vector env does not render. Use --set native_vector=
 _TRY_THE_MODE = " It may need to be made for this: --env-arg render_mode=rgb_array."
 _CRASHED = "render() crashed or hung its process, so it is no longer called."
 
+_SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
+_FOR_ANY_RENDERER = {"SDL_NO_SIGNAL_HANDLERS": "1", "SDL_AUDIODRIVER": "dummy"}
+# MuJoCo and pygame try a window first, and with no screen that fails for good, or noisily.
+_WITHOUT_A_SCREEN = {"MUJOCO_GL": "egl", "SDL_VIDEODRIVER": "dummy"}
+
 
 class _NoScene(Exception):
     pass
@@ -72,18 +77,16 @@ class Scenery:
             raise _NoScene(_CRASHED)
         with contextlib.suppress(OSError):
             self._marker.touch()
-        # MuJoCo tries a window first, and with no screen that fails for good.
-        has_no_screen = sys.platform == "linux" and not (
-            {"DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"} & set(os.environ)
-        )
-        if has_no_screen:
-            os.environ["MUJOCO_GL"] = "egl"
+        has_no_screen = sys.platform == "linux" and not _SCREENS & set(os.environ)
+        wanted = {**_FOR_ANY_RENDERER, **(_WITHOUT_A_SCREEN if has_no_screen else {})}
+        lent = {name: value for name, value in wanted.items() if name not in os.environ}
+        os.environ.update(lent)
         try:
             yield
             self._has_rendered = True
         finally:
-            if has_no_screen:
-                os.environ.pop("MUJOCO_GL", None)
+            for name in lent:
+                os.environ.pop(name, None)
             with contextlib.suppress(OSError):
                 self._marker.unlink()
 

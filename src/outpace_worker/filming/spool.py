@@ -49,6 +49,7 @@ class Reel(NamedTuple):
     own_fps: float  # The env's, for a video.
     fps: float  # For playing it live: no more than the pace of its steps.
     is_real_time: bool  # Whether it is that pace.
+    cost: float  # Seconds for a frame, on the thread that steps.
     why_no_scene: str
     is_last: bool
     frames: list[Frame]

@@ -14,8 +14,8 @@ LONGEST_EPISODE = 1000  # Steps in a video that training records.
 
 _FASTEST_REAL_TIME = 75.0  # An env that names no rate, and steps faster, is not paced by a clock.
 _LEAST_AHEAD, _MOST_AHEAD = 2.0, 4.0  # Seconds of playing that have been captured in advance.
-_CLIP_COST = 0.2  # Seconds that one clip may spend before they have been earned,
-_FEWEST_FRAMES, _MOST_CLIP_COST = 24, 2.0  # or these, if it would be too short to follow.
+_MOST_DEBT = 4.0  # Seconds that it may take to earn what one clip has spent.
+_FEWEST_FRAMES, _MOST_CLIP_COST = 24, 2.0  # A clip too short to follow may spend these seconds.
 
 
 class Pace:
@@ -25,6 +25,7 @@ class Pace:
         self.orders = Orders()
         self.fps = self.own_fps = declared_fps or USUAL_FPS
         self.is_real_time = False
+        self.cost = 0.0  # Of a frame, lately.
         self._declared_fps = declared_fps
         self._paid_until = self._played_until = 0.0
         self._gaps: deque[float] = deque(maxlen=128)
@@ -37,9 +38,9 @@ class Pace:
 
     def is_spent(self, frames: int) -> bool:
         now = perf_counter()
-        allowed = _CLIP_COST if frames >= _FEWEST_FRAMES else _MOST_CLIP_COST
-        owed = (self._paid_until - now) * self.orders.share
-        return owed > allowed or self._played_until - now > _MOST_AHEAD
+        debt = self._paid_until - now
+        is_short = frames < _FEWEST_FRAMES and debt * self.orders.share < _MOST_CLIP_COST
+        return (debt > _MOST_DEBT and not is_short) or self._played_until - now > _MOST_AHEAD
 
     def charge(self, seconds: float) -> None:
         self._paid_until = max(self._paid_until, perf_counter()) + seconds / self.orders.share
@@ -47,6 +48,7 @@ class Pace:
     def count(self, cost: float, gap: float | None) -> None:
         if self._is_warm:  # The first picture also loads the renderer.
             self.charge(cost + self.orders.surcharge)
+            self.cost += (cost - self.cost) / 8
         self._is_warm = True
         self._played_until = max(self._played_until, perf_counter()) + 1 / self.fps
         if gap is not None:

@@ -14,6 +14,7 @@ const TIME_UNITS = [[3600, "hours"], [60, "minutes"], [1, "seconds"]];
 
 export class Charts {
   constructor(runs) {
+    Bokeh.set_log_level("error"); // It warns of each chart that has no values yet.
     this.charts = CHARTS.map((kind) => new Chart(kind, runs));
     // One at a time, or together they would hold up a frame.
     setInterval(() => {
@@ -28,6 +29,7 @@ export class Charts {
     this.update(statuses);
     for (const chart of this.charts) chart.draw();
     await Promise.all(this.charts.map((chart) => chart.open()));
+    byId("charts").ariaBusy = "false";
   }
 
   update(statuses) {

@@ -10,11 +10,13 @@ const UNFINISHED = { signal: "Interrupted", error: "Failed" };
 export function tell(status) {
   document.title = `${status.name} · Outpace`;
   write(byId("name"), status.name);
-  write(byId("subject"), [status.algo?.toUpperCase(), status.env].filter(Boolean).join(" on "));
+  const env = status.env.replace(/^.*[\\/](?=[^\\/]+\.py:\w+$)/, ""); // Without its file's folder.
+  write(byId("subject"), [status.algo, env].filter(Boolean).join(" on "));
+  byId("subject").title = status.env;
   tellState(status.state, status.stopped_by);
   figures(status);
   shares(status);
-  fill(byId("plan"), status.plan, (line) => element("li", {}, String(line).trim()));
+  fill(byId("plan"), status.plan, (line) => element("li", {}, line));
   restarts(status);
 }
 

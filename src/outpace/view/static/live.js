@@ -13,6 +13,7 @@ export class Live {
   #player = new Player();
   #stage = new Stage(() => (this.#shown = null));
   #timeline = new Timeline(byId("timeline"), () => (this.#shown = null));
+  #onFirstFrame;
   #shown = null;
   #run = null;
   #sitting = null;
@@ -21,9 +22,10 @@ export class Live {
   #isTraining = false;
   #hasChosen = false; // The last frame stays up, with its controls, until the new choice has one.
 
-  constructor(onFrames) {
+  constructor(onFirstFrame) {
+    this.#onFirstFrame = onFirstFrame;
     this.#bind();
-    this.#keepFetching(onFrames);
+    this.#keepFetching();
   }
 
   play() {
@@ -38,7 +40,7 @@ export class Live {
   }
 
   get hasFrames() {
-    return this.#player.frames.length > 0 || this.#hasChosen;
+    return Boolean(this.#player.frame) || this.#hasChosen;
   }
 
   follow(run, status) {
@@ -64,7 +66,7 @@ export class Live {
   }
 
   // Asking is what makes the run capture, so a hidden or paused page costs it nothing.
-  async #keepFetching(onFrames) {
+  async #keepFetching() {
     for (;;) {
       const feed = this.#feed;
       if (this.#isTraining && !document.hidden && this.#player.wantsFrames) {
@@ -73,7 +75,6 @@ export class Live {
           this.#seats = answer.agents;
           offer(byId("agent"), "Agent", answer.agents);
           this.#player.add(answer.frames);
-          if (answer.frames.length) onFrames();
         }
       }
       await sleep(ASKING_SECONDS);
@@ -85,10 +86,12 @@ export class Live {
     player.advance(seconds, this.#isTraining);
     const frame = player.frame;
     if (frame?.pictures && frame !== this.#shown) {
+      if (byId("live").hidden) this.#onFirstFrame();
       this.#shown = frame;
       this.#stage.show(frame);
       this.#timeline.draw(player.frames, player.at);
-      const detail = { step: frame.step, fps: frame.fps, isReplay: player.isReplaying };
+      // For tests and benchmarks, which cannot otherwise tell when a canvas changes.
+      const detail = { fps: frame.fps, isReplay: player.isReplaying, age: clock() - frame.takenAt };
       byId("live").dispatchEvent(new CustomEvent("frame", { detail }));
     }
     const isPaused = String(player.isPaused);
@@ -97,8 +100,8 @@ export class Live {
   }
 
   #caption(frame) {
-    const { isPaused, isReplaying, speed } = this.#player;
-    const rate = `${number(Number((frame.fps * speed).toPrecision(2)))} frames/s`;
+    const { isPaused, isReplaying, fps } = this.#player;
+    const rate = `${number(Number(fps.toPrecision(fps < 100 ? 2 : 3)))} frames/s`;
     const mode = isPaused ? "Paused" : isReplaying ? "Replay" : "Playing";
     const age = `${duration(clock() - frame.takenAt)} old`;
     if (!this.#isTraining && frame === this.#player.frames.at(-1)) return `The last frame · ${age}`;

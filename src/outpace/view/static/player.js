@@ -17,11 +17,15 @@ export class Player {
   #newest = -1; // The furthest that `at` has been.
   #owed = 0; // Seconds since `at` was due.
   #waited = 0; // With frames in hand, but too few to go on.
-  #isHeld = true;
   #decoded = new Set();
 
   get frame() {
     return this.frames[this.at];
+  }
+
+  // A loop that took less than a second would flicker.
+  get fps() {
+    return Math.min(this.frame.fps, this.isReplaying ? this.#newest + 1 : Infinity) * this.speed;
   }
 
   get wantsFrames() {
@@ -30,7 +34,6 @@ export class Player {
 
   add(frames) {
     this.frames.push(...frames);
-    if (this.at < 0 && frames.length) this.at = this.#newest = 0;
     const excess = Math.min(this.frames.length - MOST_FRAMES, this.at);
     if (excess > 0) {
       this.frames.splice(0, excess);
@@ -43,14 +46,13 @@ export class Player {
     this.#keepDecoded([]);
     this.frames = [];
     this.at = this.#newest = -1;
-    this.#isHeld = true;
     this.isReplaying = false;
   }
 
   goTo(at) {
     if (!this.frames.length) return;
     this.isPaused = true;
-    this.isReplaying = this.#isHeld = false;
+    this.isReplaying = false;
     this.at = this.#newest = Math.max(0, Math.min(at, this.frames.length - 1));
   }
 
@@ -61,9 +63,9 @@ export class Player {
 
   // It goes by the clock, so a slow browser skips frames and does not fall behind.
   advance(seconds, areMoreComing) {
-    if (!this.frame) return;
-    if (!this.isPaused) {
-      this.#waited = this.#inHand ? this.#waited + seconds : 0;
+    this.#waited = this.#inHand ? this.#waited + seconds : 0;
+    if (!this.frame && this.#hasEnough) this.at = this.#newest = 0;
+    if (this.frame && !this.isPaused) {
       this.#owed += Math.min(seconds, 1);
       while (this.#owed >= 1 / this.#rate) {
         this.#owed -= 1 / this.#rate;
@@ -74,11 +76,9 @@ export class Player {
   }
 
   #step(areMoreComing) {
-    const isWaiting = this.#isHeld || this.isReplaying;
-    const hasEnough = this.#inHand >= CUSHION || this.#waited > CUSHION;
-    if (this.#inHand && (hasEnough || !isWaiting)) {
+    if (this.#inHand && (this.#hasEnough || !this.isReplaying)) {
       this.at = ++this.#newest;
-      this.#isHeld = this.isReplaying = false;
+      this.isReplaying = false;
     } else if (!areMoreComing || this.#newest < FEWEST_REPLAYED || this.frame.fps < SLOWEST_REPLAYED) {
       [this.at, this.isReplaying] = [this.#newest, false];
     } else {
@@ -88,14 +88,19 @@ export class Player {
   }
 
   get #inHand() {
-    return this.frame ? (this.frames.length - 1 - this.#newest) / (this.frame.fps * this.speed) : 0;
+    const next = this.frames[this.#newest + 1];
+    return next ? (this.frames.length - 1 - this.#newest) / (next.fps * this.speed) : 0;
+  }
+
+  get #hasEnough() {
+    return this.#inHand >= CUSHION || this.#waited > CUSHION;
   }
 
   // A simulator in real time sends no more than is played, so the cushion is kept by pace alone.
   get #rate() {
     const isPaced = this.frame.is_real_time && !this.isReplaying;
     const haste = isPaced ? Math.min(0.15 * (this.#inHand / CUSHION - 1), 0.15) : 0;
-    return this.frame.fps * this.speed * (1 + haste);
+    return this.fps * (1 + haste);
   }
 
   get #replayStart() {
@@ -105,7 +110,7 @@ export class Player {
   #upcoming() {
     const from = (at) => this.frames.slice(Math.max(0, at), Math.max(0, at) + DECODED_AHEAD);
     if (this.isPaused) return from(this.at - DECODED_AHEAD / 2);
-    const mayReplay = this.isReplaying || this.frames.length - this.at < DECODED_AHEAD;
+    const mayReplay = this.frame && (this.isReplaying || this.frames.length - this.at < DECODED_AHEAD);
     const others = mayReplay ? [...from(this.#newest + 1), ...from(this.#replayStart)] : [];
     return [...from(this.at), ...others];
   }

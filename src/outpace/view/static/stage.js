@@ -6,6 +6,7 @@ import { byId, element, fill, write } from "./page.js";
 
 const TERMINATED = 2;
 const MOST_WRITTEN_ACTIONS = 4;
+const DEAR = 0.03; // Seconds for a frame.
 const SMALL = 200; // A picture this narrow is enlarged without blur, to show what the agent gets.
 
 export class Stage {
@@ -48,7 +49,8 @@ export class Stage {
     if (hasScene) paint(canvas, frame.pictures.at(-1));
     byId("why-no-scene").hidden = hasScene;
     write(byId("why-no-scene"), frame.why_no_scene);
-    write(document.querySelector("#scene .step"), hasScene ? `step ${whole(frame.step)}` : "");
+    const cost = frame.cost > DEAR ? ` · ${whole(1000 * frame.cost)} ms to draw, so clips are rare` : "";
+    write(document.querySelector("#scene .step"), hasScene ? `step ${whole(frame.step)}${cost}` : "");
   }
 
   #readout({ step, action, reward, value, is_exact: isExact, ending }) {

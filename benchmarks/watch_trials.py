@@ -1,0 +1,92 @@
+"""Runs for `watching`, with a meter that does not rely on what capture says of its own cost."""
+
+import contextlib
+import csv
+import functools
+import json
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import outpace
+from benchmarks.workloads import WORKLOADS
+from outpace_worker.filming.eye import Eye
+
+# The planner's usual choices. They are fixed, so that trials differ in nothing else.
+PLANS = {
+    "arena": {"plan": "inline", "envs": 8, "overlap": True},
+    "cartpole": {"plan": "actors", "envs": 8, "workers": 1},
+    "camera": {"plan": "central", "envs": 1, "overlap": True},
+}
+_THREADS = ("outpace-filming", "outpace-director")
+_SETTLING_SECONDS = 2.5  # The server is still loading its modules.
+
+
+@functools.cache
+def _meter(folder: str) -> None:
+    """Keep writing this process's CPU time, and the part of it that goes to capture."""
+    in_steps = [0.0]
+
+    def timed(method):
+        def call(*args):
+            began = time.thread_time()
+            try:
+                return method(*args)
+            finally:
+                in_steps[0] += time.thread_time() - began
+
+        return call
+
+    def keep_writing():
+        path = Path(folder, f"{os.getpid()}.partial")
+        while True:
+            ours = [thread for thread in threading.enumerate() if thread.name in _THREADS]
+            clocks = [time.pthread_getcpuclockid(thread.ident) for thread in ours]
+            capture = in_steps[0] + sum(map(time.clock_gettime, clocks))
+            path.write_text(json.dumps({"capture": capture, "all": time.process_time()}))
+            path.replace(path.with_suffix(".meter"))
+            time.sleep(0.25)
+
+    for name in ("before", "after", "glimpse", "last_look"):
+        setattr(Eye, name, timed(getattr(Eye, name)))
+    threading.Thread(target=keep_writing, daemon=True).start()
+
+
+def metered_env(workload: str, folder: str):
+    _meter(folder)
+    return WORKLOADS[workload].make()
+
+
+def metered(workload: str, seed: int, folder: str) -> None:
+    _meter(folder)
+    env, out = functools.partial(metered_env, workload, folder), Path(folder, "run")
+    with contextlib.suppress(KeyboardInterrupt):
+        outpace.train(env, time="10m", seed=seed, out=out, watch=True, **PLANS[workload])
+
+
+def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
+    """With the server up and no viewer, or with nothing that could serve one."""
+    from outpace import hosting, sitting
+
+    collector_for = hosting.collector_for
+
+    def with_no_spool(*args, **options):
+        return collector_for(*args, **options | {"spool": None})
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        if not is_watchable:
+            stack.enter_context(mock.patch.object(hosting, "collector_for", with_no_spool))
+            stack.enter_context(mock.patch.object(sitting, "directing"))
+        settings = PLANS[workload] | {"time": "8s", "seed": seed, "watch": is_watchable}
+        outpace.train(WORKLOADS[workload].make, out=folder, quiet=True, **settings)
+        with Path(folder, "metrics.csv").open(newline="") as file:
+            rows = list(csv.DictReader(file))[:-1]  # The last rollout is cut short.
+    first = next(row for row in rows if float(row["seconds"]) > _SETTLING_SECONDS)
+    return {key: float(rows[-1][key]) - float(first[key]) for key in ("steps", "seconds")}
+
+
+def finished(steps: str, out: str) -> dict:
+    return {"steps": outpace.train("CartPole-v1", steps=steps, seed=0, out=out, quiet=True).steps}
