@@ -31,6 +31,10 @@ class Old:
         info = {"success": right, "python": 100 * sys.version_info[0] + sys.version_info[1]}
         return self.reset(), self.pay * right, True, info
 
+    def render(self, mode="human"):
+        assert mode == "rgb_array"
+        return np.full((8, 8, 3), 200 * self.bit, np.uint8)
+
     def twice(self, array):
         return {"array": 2 * array, "scalar": np.float32(array.sum())}
 

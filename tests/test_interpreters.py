@@ -49,6 +49,14 @@ def test_it_trains_resumes_and_evaluates_there(python):
     assert (result["mean_return"], result["rows"][0]["info"]["python"]) == (2, version_of(python))
 
 
+@pytest.mark.integration
+def test_it_is_filmed_there(python, train):
+    outpace.evaluate(train(SIM, python=python, envs=1, steps=64), episodes=8, record="steps")
+    episodes = [np.load(path) for path in Path("steps").iterdir()]
+    assert len(episodes) == 8
+    assert all(e["scene"][0, 0, 0, 0] == 200 * e["observation/hint"][0, 1] for e in episodes)
+
+
 def test_arrays_cross_between_versions_of_numpy_and_nothing_else_is_there(python, train, transport):
     seen = {}
 

@@ -24,7 +24,7 @@ _CHANGEABLE = (
     *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "video_every", "replay_size"),
+    *("eval_every", "eval_episodes", "video_every", "watch_share", "replay_size"),
 )
 
 log = logging.getLogger("outpace")

@@ -215,6 +215,9 @@ class Config:
     video_every: int | str | None = _setting(
         values.steps_or_duration, "Record an episode this often (10m, 500k), into videos/.", None
     )
+    watch_share: float = _setting(
+        number(0, 0.5, above=True), "Of training's CPU time, for a live viewer's frames.", 0.04
+    )
     callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
     checkpoint_every: int | str = _setting(
         values.steps_or_duration, "A time (60s) or a number of steps (100k).", "60s"

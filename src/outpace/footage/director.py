@@ -48,7 +48,9 @@ class _Director:
     def __init__(self, folder: RunFolder, loop: Loop, network: Network, crew: Crew | None) -> None:
         self._folder, self._loop, self._network, self._crew = folder, loop, network, crew
         self._desk = Desk(folder.live)
-        self._live = Live(self._desk, _Critics(network, loop), self._worker_ids)
+        self._live = Live(
+            self._desk, loop.config.watch_share, _Critics(network, loop), self._worker_ids
+        )
         self._episodes: Episodes | None = None
         if interval := loop.config.video_every:
             every, critic = Every(interval, loop.progress.steps), _Critics(network, loop)

@@ -13,18 +13,24 @@ from outpace.footage.critic import Critic
 from outpace.footage.desk import Desk
 from outpace_worker.filming.spool import LIVE, Orders, read
 
-_OF_ALL_CPU = 0.04  # Of the training processes' time. It leaves room for what is not counted.
-_OF_A_STEPPER = 0.05  # Rendering holds up the copies beside it, however busy the rest are.
 _FEWEST_CORES = 0.25  # Or a run that mostly waits could afford nothing, though it has time.
 _MOST_OF_A_CORE = 0.5
+_OF_A_STEPPER = (
+    1.25  # In shares. Rendering holds up the copies beside it, however busy the rest are.
+)
 _KEPT_SECONDS, _WEIGHING_SECONDS = 4.0, 1.5
 
 
 class Live:
     def __init__(
-        self, desk: Desk, critic: Callable[[], Critic], workers: Callable[[], list[int]]
+        self,
+        desk: Desk,
+        share: float,
+        critic: Callable[[], Critic],
+        workers: Callable[[], list[int]],
     ) -> None:
-        """`workers` gives their process ids."""
+        """`share` is of the training processes' CPU time. `workers` gives their process ids."""
+        self._share = share
         self._desk, self._critic, self._workers = desk, critic, workers
         self._appraised_at: dict[Path, float] = {}
         self._spent, self._frames = 0.0, 0.0  # On values, lately.
@@ -44,10 +50,10 @@ class Live:
             self._cpu = {}
             return Orders()
         self._weigh()
-        allowance = _OF_ALL_CPU * max(self._busy_cores, _FEWEST_CORES)
+        allowance = self._share * max(self._busy_cores, _FEWEST_CORES)
         share = min(
             max(allowance - self._upkeep, allowance / 2),
-            _OF_A_STEPPER * max(1, len(self._workers())),
+            _OF_A_STEPPER * self._share * max(1, len(self._workers())),
             _MOST_OF_A_CORE,
         )
         return Orders(wishes, share / len(wishes), self._surcharge)

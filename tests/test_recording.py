@@ -1,0 +1,139 @@
+"""`eval --record`, `eval --video` and `video_every`."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+import outpace
+from helpers import cli
+from outpace.footage.pictures import Painter
+from outpace_worker.filming.spool import Frame
+from outpace_worker.launch import Launcher, Preprocessing
+from outpace_worker.source import EnvSource
+from stages import MARKUP, Numbered
+from tasks import Lobby
+from viewing import STAGES
+
+
+def episodes_in(folder):
+    return [dict(np.load(path)) for path in sorted(Path(folder).iterdir())]
+
+
+def pictures_of(path):
+    with av.open(str(path)) as file:
+        rate = file.streams.video[0].average_rate
+        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)], rate
+
+
+def test_a_record_holds_every_step_exactly(train):
+    run = train(Numbered, env_arg={"camera": True}, steps=32, envs=1)
+    result = outpace.evaluate(run, Numbered, env_arg={"camera": True}, episodes=2, record="steps")
+    episodes, steps = episodes_in("steps"), np.arange(12)
+    assert [episode["reward"].sum() for episode in episodes] == [r["return"] for r in result.rows]
+    for episode in episodes:
+        state = episode[f"observation/{MARKUP}"]
+        assert state[:, 0].tolist() == steps.tolist()
+        assert (episode["scene"] == state[:, None, None]).all()
+        assert (episode["observation/camera"] == state[:, None, None]).all()
+        depth = np.float32(steps)[:, None] + np.linspace(0, 1, 256, dtype=np.float32)
+        assert (episode["observation/depth"].reshape(12, -1) == depth).all()
+        assert (episode["reward"] == steps + episode["action"] / 2).all()
+        assert (episode["info/t"] == steps + 1).all()
+        assert (episode["terminated"] == (steps == 11)).all()
+        assert episode["final_scene"][0, 0, 0] == episode["final_observation/camera"][0, 0, 0] == 12
+        assert (episode["format"], "info/a_b" in episode) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"frame_stack": 3}, {"recurrent": True}, {"algo": "rainbow"}], ids=str
+)
+def test_recorded_values_and_actions_are_the_policys(train, settings):
+    policy = outpace.load(train("CartPole-v1", steps=600, **settings))
+    outpace.evaluate(policy, "CartPole-v1", episodes=2, max_steps=15, record="steps")
+    for episode in episodes_in("steps"):
+        policy.reset()
+        for observation, action, value in zip(
+            episode["observation"], episode["action"], episode["value"], strict=True
+        ):
+            assert policy.value(observation) == pytest.approx(value, rel=1e-3, abs=1e-3)
+            assert policy.act(observation) == action
+
+
+def test_each_agents_life_is_recorded(train):
+    result = outpace.evaluate(train(Lobby, steps=100), Lobby, episodes=6, record="steps")
+    assert [len(each["reward"]) for each in episodes_in("steps")] == [
+        row["length"] for row in result.rows
+    ]
+
+
+def test_filming_does_not_change_an_evaluation(train):
+    run = train("CartPole-v1", steps=600)
+    assert (
+        outpace.evaluate(run, episodes=3, video="a.gif").rows
+        == outpace.evaluate(run, episodes=3).rows
+    )
+
+
+@pytest.mark.parametrize("name", ["new/a.mp4", "a.GIF", "without av.mp4"])
+def test_a_video_has_both_views_of_every_step_at_the_envs_rate(train, name, monkeypatch):
+    run, args = train(Numbered, env_arg={"camera": True}, steps=32, envs=1), {"camera": True}
+    if "without" in name:
+        monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    outpace.evaluate(run, Numbered, env_arg=args | {"length": 60}, episodes=1, video=name)
+    pictures, rate = pictures_of(name)
+    assert len(pictures) == 61
+    for step, picture in enumerate(pictures):
+        assert picture[[150, 200], [100, 700], 0] == pytest.approx([step, step], abs=10)
+    if name.endswith("GIF"):
+        with Image.open(name) as gif:
+            seconds = sum(gif.seek(n) or gif.info["duration"] for n in range(61)) / 1000
+        rate = 61 / seconds
+    assert rate == pytest.approx(40, rel=0.02)
+
+
+def test_with_no_scene_the_video_has_the_agents_view_and_the_reason_is_told(train):
+    run = train(f"{STAGES}:Numbered", env_arg={"scene": "raises"}, steps=32)
+    done = cli("eval", run.path, "--episodes=1", "--video=a.mp4", "--json")
+    assert json.loads(done.stdout)["episodes"] == 1
+    assert "render() raised RuntimeError" in done.stderr
+    assert len(pictures_of("a.mp4")[0]) == 13
+
+
+def test_a_place_that_will_not_do_is_refused_and_nothing_is_lost(train):
+    run = train("CartPole-v1", steps=32)
+    outpace.evaluate(run, episodes=1, record="steps")
+    Path("file").write_text("mine")
+    for option, advice in [
+        ({"video": "a.avi"}, r"\.mp4 or \.gif"),
+        ({"video": "file/a.mp4"}, "another --video"),
+        ({"record": "file"}, "another --record"),
+        ({"record": "steps"}, "holds episodes already"),
+    ]:
+        with pytest.raises(outpace.UsageError, match=advice):
+            outpace.evaluate(run, episodes=1, **option)
+    assert (Path("file").read_text(), len(episodes_in("steps"))) == ("mine", 1)
+
+
+@pytest.mark.parametrize("plan", ["inline", "actors"])
+def test_a_run_records_whole_episodes_now_and_then(train, plan):
+    def callback(update):
+        if len(list(Path("run/videos").glob("step-*.mp4"))) >= 2:
+            update.stop()
+
+    train(Numbered, out="run", plan=plan, envs=2, video_every=100, time="60s", callback=callback)
+    videos = sorted(Path("run/videos").iterdir())
+    assert [len(pictures_of(path)[0]) for path in videos[:2]] == [13, 13]
+
+
+def test_depth_is_colour_mapped_and_near_is_warm():
+    spec = Launcher(EnvSource(Numbered, {"camera": True}), Preprocessing(), seed=0).spec
+    seen = Numbered(camera=True).reset()[0]
+    frame = Frame(0, 0.0, [seen[MARKUP], None, seen["camera"], seen["depth"]], None)
+    depth = Painter(spec).views(frame)["depth"].astype(int)
+    (near_red, _, near_blue), (far_red, _, far_blue) = depth[1, 8], depth[14, 8]
+    assert near_red - near_blue > 100 < far_blue - far_red

@@ -1,0 +1,81 @@
+"""A viewer with no browser, and servers to point it at."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+import threading
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import cv2
+import numpy as np
+
+from helpers import command, wait_for
+from outpace.footage.desk import Desk
+from outpace.view.feed import Feed
+
+STAGES = str(Path(__file__).with_name("stages.py"))
+
+
+def unpacked(data):
+    """A feed's answer, with its pictures as RGB arrays."""
+    at = 4 + int.from_bytes(data[:4], "little")
+    answer = json.loads(data[4:at])
+
+    def picture(size):
+        nonlocal at
+        at += size
+        return cv2.imdecode(np.frombuffer(data[at - size : at], np.uint8), 1)[:, :, ::-1]
+
+    for frame in answer["frames"]:
+        frame["views"] = {name: picture(size) for name, size in frame["views"]}
+        frame["scene"] = frame["scene"] and picture(frame["scene"])
+    assert at == len(data)
+    return answer
+
+
+@contextlib.contextmanager
+def viewer_of(run, stream=0):
+    """Gives a list, which fills with that stream's frames while the run trains."""
+    desk, frames, is_over = Desk(Path(run, ".live").absolute()), [], threading.Event()
+
+    def watch():
+        feed, cursor = None, ""
+        while not is_over.wait(0.05):
+            if spec := desk.spec():
+                feed = feed or Feed(desk, spec)
+                answer = unpacked(feed.since(stream, cursor))
+                cursor = answer["cursor"]
+                frames.extend(answer["frames"])
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield frames
+    finally:
+        is_over.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def serving(*args):
+    """Runs a command that serves the page, and gives the page's address and the process."""
+    output = Path(f"server-{len(list(Path().glob('server-*')))}.log")
+    with output.open("w") as file:
+        process = subprocess.Popen(command(*args), stdout=file, stderr=file)
+    try:
+        wait_for(lambda: "Watch at" in output.read_text() or process.poll() is not None)
+        assert process.poll() is None, output.read_text()
+        yield output.read_text().split("Watch at ")[1].split()[0], process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def ask(address, path, method="GET", **headers):
+    """The status and the body, with the path sent exactly as it is written."""
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(address).netloc)) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read()
