@@ -1,7 +1,9 @@
 """The live page, in headless Chromium."""
 
 import shutil
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -24,7 +26,8 @@ READ = """() => {
         action: text("#action"), reward: text("#reward"),
     };
 }"""
-COLLECT = f"""(count) => new Promise((done) => {{
+COLLECT = f"""(count) => new Promise((done, fail) => {{
+    setTimeout(() => fail("too few frames"), 90000);
     const frames = [];
     const note = () => frames.push(({READ})()) === count && done([...frames]);
     document.getElementById("live").addEventListener("frame", note);
@@ -82,6 +85,14 @@ def test_both_views_carry_the_same_step_and_the_controls_move_them_together(page
 
         trainer.terminate()
         expect(page.locator("#state")).to_have_text("Interrupted")
+
+
+def test_a_slow_browser_drops_frames_and_keeps_moving(page):
+    page.add_init_script("window.requestAnimationFrame = (draw) => setTimeout(draw, 400)")
+    with training("--plan=inline", "--env-arg=length=200") as (address, _):
+        page.goto(address)
+        steps = [frame["view"][0] for frame in page.evaluate(COLLECT, 8)]
+        assert median(later - earlier for earlier, later in pairwise(steps)) > 5
 
 
 def test_a_runs_text_stays_text(page):

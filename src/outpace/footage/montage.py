@@ -14,6 +14,7 @@ from outpace_worker.spec import Spec
 
 _SIDE, _MARGIN, _CAPTION = 384, 8, 32  # Even, since H.264 needs even sides.
 _WIDEST_SCENE = 2.5
+_LEAST_REACH = 0.1  # Or a first value near zero would fill its bar.
 _MOST_NAMED_BARS, _MOST_ACTIONS = 16, 6
 _PAPER, _INK, _QUIET, _BAR = (18, 22, 28), (231, 234, 240), (120, 131, 150), (105, 165, 255)
 
@@ -23,7 +24,7 @@ class Montage:
 
     def __init__(self, spec: Spec) -> None:
         self._painter = Painter(spec)
-        self._reaches = np.array([bar.reach or 1e-9 for bar in self._painter.bars])
+        self._reaches = np.array([bar.reach or _LEAST_REACH for bar in self._painter.bars])
         self._scene_width: int | None = None
 
     def of(self, frame: Frame, value: float | None) -> Picture:

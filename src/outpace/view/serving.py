@@ -33,7 +33,7 @@ def watch(paths: list[str], host: str, port: str | None) -> NoReturn:
         print(f"Port {wanted} is not free, so it is {place.port}.", file=sys.stderr)
     print(printable(f"Watch at {place.url}"), flush=True)
     serve(site, place)
-    sys.exit(0)
+    raise KeyboardInterrupt  # Only a signal ends it.
 
 
 def serve(site: Site, place: Place) -> None:

@@ -10,7 +10,18 @@ const CHARTS = [
   { title: "Value loss", x: "steps", y: "value_loss" },
   { title: "Policy lag", x: "steps", y: "policy_lag", isFromZero: true },
 ];
-const TIME_UNITS = [[3600, "hours"], [60, "minutes"], [1, "seconds"]];
+// Each unit's size and name, and the length of run from which it is used.
+const UNITS = {
+  steps: [
+    [1, "steps", 0],
+    [1e6, "millions of steps", 9e5],
+  ],
+  seconds: [
+    [1, "seconds", 0],
+    [60, "minutes", 180],
+    [3600, "hours", 10800],
+  ],
+};
 
 export class Charts {
   constructor(runs) {
@@ -106,9 +117,9 @@ class Chart {
   }
 
   #unit() {
-    if (this.kind.x === "steps") return [1, "steps"];
-    const longest = Math.max(...this.#statuses.map(({ series }) => series.seconds.at(-1) ?? 0));
-    return TIME_UNITS.find(([size]) => longest >= 3 * size) ?? TIME_UNITS.at(-1);
+    const column = this.kind.x === "steps" ? "steps" : "seconds";
+    const longest = Math.max(...this.#statuses.map(({ series }) => series[column].at(-1) ?? 0));
+    return UNITS[column].findLast(([, , from]) => longest >= from);
   }
 
   #paint() {

@@ -4,6 +4,7 @@ import { number } from "./format.js";
 import { colour } from "./page.js";
 
 const ROW = 13; // The least height, in pixels, of a bar with a name.
+const LEAST_REACH = 0.1; // Or a first value near zero would fill its bar.
 
 class Surface {
   width = 0;
@@ -21,7 +22,8 @@ class Surface {
   begin() {
     const [canvas, scale] = [this.canvas, devicePixelRatio];
     const [width, height] = [Math.round(this.width * scale), Math.round(this.height * scale)];
-    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    if (canvas.width !== width || canvas.height !== height)
+      Object.assign(canvas, { width, height });
     const pen = canvas.getContext("2d");
     pen.setTransform(scale, 0, 0, scale, 0, 0);
     pen.clearRect(0, 0, this.width, this.height);
@@ -38,7 +40,10 @@ export class Bars extends Surface {
 
   draw(values, bars, padding = 10) {
     const shares = values.map((value, at) => {
-      this.#reaches[at] = Math.max(this.#reaches[at] ?? bars[at]?.[1] ?? 1e-9, Math.abs(value));
+      this.#reaches[at] = Math.max(
+        this.#reaches[at] ?? bars[at]?.[1] ?? LEAST_REACH,
+        Math.abs(value),
+      );
       return value / this.#reaches[at];
     });
     const pen = this.begin();
@@ -98,7 +103,8 @@ export class Timeline extends Surface {
     const values = frames.map((frame) => frame.value).filter((value) => value !== null);
     const [low, high] = [Math.min(...values), Math.max(...values)];
     const x = (at) => ((at + 0.5) / frames.length) * this.width;
-    const y = (value) => 7 + (this.height - 14) * (high > low ? (high - value) / (high - low) : 0.5);
+    const y = (value) =>
+      7 + (this.height - 14) * (high > low ? (high - value) / (high - low) : 0.5);
     pen.fillStyle = colour("line");
     pen.beginPath();
     frames.forEach((frame, at) => {

@@ -4,7 +4,12 @@ import { counted, duration, number, percent, short, whole } from "./format.js";
 import { byId, dot, element, fill, hue, write } from "./page.js";
 
 const PHASE_HUES = { env: 2, reset: 5, inference: 1, learning: 0, other: 7 };
-const STATES = { training: "Training", finished: "Finished", stopped: "Not running", lost: "No server" };
+const STATES = {
+  training: "Training",
+  finished: "Finished",
+  stopped: "Not running",
+  lost: "No server",
+};
 const UNFINISHED = { signal: "Interrupted", error: "Failed" };
 
 export function tell(status) {
@@ -30,9 +35,15 @@ function figures({ now, budget, ceiling, state }) {
   const rate = now.steps_per_second;
   const left = state === "training" && budget.steps && rate ? (budget.steps - now.steps) / rate : 0;
   const texts = {
-    return: [number(now.mean_return), now.episodes ? `after ${counted(now.episodes, "episode")}` : ""],
+    return: [
+      number(now.mean_return),
+      now.episodes ? `after ${counted(now.episodes, "episode")}` : "",
+    ],
     steps: [whole(now.steps), budget.steps ? `of ${whole(budget.steps)}` : ""],
-    rate: [number(rate), ceiling && rate ? `${percent(rate / ceiling)} of the ceiling, ${short(ceiling)}` : ""],
+    rate: [
+      number(rate),
+      ceiling && rate ? `${percent(rate / ceiling)} of the ceiling, ${short(ceiling)}` : "",
+    ],
     time: [duration(now.seconds), left > 0 && !budget.time ? `about ${duration(left)} left` : ""],
   };
   for (const [id, [figure, note]] of Object.entries(texts)) {
@@ -43,7 +54,11 @@ function figures({ now, budget, ceiling, state }) {
 
 function shares({ shares, bottleneck }) {
   const seen = shares.filter(([, , share]) => share >= 0.005);
-  const rounded = seen.map(([phase, doing, share]) => [hue(PHASE_HUES[phase]), doing, percent(share)]);
+  const rounded = seen.map(([phase, doing, share]) => [
+    hue(PHASE_HUES[phase]),
+    doing,
+    percent(share),
+  ]);
   fill(byId("shares"), rounded, ([colour, , share]) => {
     const part = element("span");
     Object.assign(part.style, { background: colour, flex: `1 1 ${share}` });
@@ -59,7 +74,10 @@ function restarts({ now, faults }) {
   const count = Math.max(now.restarts ?? 0, faults.length);
   write(byId("restarts"), count ? whole(count) : "none");
   fill(byId("faults"), faults, ({ time, steps, cause }) => {
-    const when = new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+    const when = new Date(1000 * time).toLocaleString([], {
+      dateStyle: "medium",
+      timeStyle: "medium",
+    });
     const heading = element("b", {}, `Step ${whole(steps)}, ${when}`);
     return element("li", {}, heading, element("span", {}, String(cause)));
   });

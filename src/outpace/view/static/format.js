@@ -16,7 +16,8 @@ export function number(value) {
   return value.toFixed(size >= 10 ? 1 : size >= 1 ? 2 : size >= 0.01 ? 3 : 4);
 }
 
-export const short = (value) => (Math.abs(value) >= 1000 ? shorts.format(value).replace("K", "k") : number(value));
+export const short = (value) =>
+  Math.abs(value) >= 1000 ? shorts.format(value).replace("K", "k") : number(value);
 
 export function duration(seconds) {
   if (seconds == null) return NONE;

@@ -40,7 +40,7 @@ export class Live {
   }
 
   get hasFrames() {
-    return Boolean(this.#player.frame) || this.#hasChosen;
+    return Boolean(this.#player.ready) || this.#hasChosen;
   }
 
   follow(run, status) {
@@ -84,8 +84,8 @@ export class Live {
   #tick(seconds) {
     const player = this.#player;
     player.advance(seconds, this.#isTraining);
-    const frame = player.frame;
-    if (frame?.pictures && frame !== this.#shown) {
+    const frame = player.ready;
+    if (frame && frame !== this.#shown) {
       if (byId("live").hidden) this.#onFirstFrame();
       this.#shown = frame;
       this.#stage.show(frame);
@@ -116,7 +116,9 @@ export class Live {
       ArrowRight: (byId("forward").onclick = () => player.goTo(player.at + 1)),
     };
     addEventListener("keydown", (event) => {
-      const isOwn = event.target.matches(event.key === " " ? "button, select, video" : "select, video");
+      const isOwn = event.target.matches(
+        event.key === " " ? "button, select, video" : "select, video",
+      );
       const isPlain = !(event.altKey || event.ctrlKey || event.metaKey);
       if (!keys[event.key] || isOwn || !isPlain || byId("live").hidden) return;
       event.preventDefault();
@@ -129,7 +131,8 @@ export class Live {
       this.#tuneIn();
     };
     byId("timeline").onpointerdown = byId("timeline").onpointermove = (event) => {
-      if (event.buttons === 1) player.goTo(this.#timeline.frameAt(event.offsetX, player.frames.length));
+      if (event.buttons === 1)
+        player.goTo(this.#timeline.frameAt(event.offsetX, player.frames.length));
     };
     onThemeChange(() => (this.#shown = null));
   }

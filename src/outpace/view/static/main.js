@@ -22,7 +22,10 @@ async function refresh() {
     // A server that was started again on this port may have other runs.
     if (statuses.some((status, at) => status.name !== answer[at]?.name)) location.reload();
     if (statuses.length && statuses.length !== answer.length) location.reload();
-    statuses = answer.map((status, at) => ({ ...status, series: status.series ?? statuses[at].series }));
+    statuses = answer.map((status, at) => ({
+      ...status,
+      series: status.series ?? statuses[at].series,
+    }));
     return true;
   } catch {
     // `train --watch` takes its server with it, and that is no news once the run has ended.
@@ -59,7 +62,10 @@ function arrangeStage() {
 }
 
 while (!(await refresh())) await sleep(1);
-chosen = Math.max(0, statuses.findIndex((status) => status.state === "training"));
+chosen = Math.max(
+  0,
+  statuses.findIndex((status) => status.state === "training"),
+);
 const live = new Live(arrangeStage);
 const charts = new Charts(statuses.length);
 show();

@@ -2,6 +2,7 @@
 
 const MOST_FRAMES = 600;
 const DECODED_AHEAD = 8;
+const SCREEN_FPS = 60; // Frames that come faster are not all decoded.
 const CUSHION = 1; // Seconds of frames in hand, so that a late burst is not seen.
 const MOST_IN_HAND = 6;
 const LONGEST_REPLAY = 4;
@@ -11,6 +12,7 @@ const SLOWEST_REPLAYED = 5; // Frames a second. Anything slower looks still anyw
 export class Player {
   frames = [];
   at = -1; // The frame that should show.
+  ready = null; // That frame, or while it is being decoded the last that was.
   isPaused = false;
   isReplaying = false;
   speed = 1;
@@ -45,6 +47,7 @@ export class Player {
   clear() {
     this.#keepDecoded([]);
     this.frames = [];
+    this.ready = null;
     this.at = this.#newest = -1;
     this.isReplaying = false;
   }
@@ -70,16 +73,19 @@ export class Player {
       while (this.#owed >= 1 / this.#rate) {
         this.#owed -= 1 / this.#rate;
         this.#step(areMoreComing);
+        if (this.frame.pictures) this.ready = this.frame;
       }
     }
-    this.#keepDecoded(this.#upcoming());
+    if (this.frame?.pictures) this.ready = this.frame;
+    this.#keepDecoded(this.frame ? [this.ready ?? this.frame, ...this.#upcoming()] : []);
   }
 
   #step(areMoreComing) {
+    const isWorthReplaying = this.#newest >= FEWEST_REPLAYED && this.frame.fps >= SLOWEST_REPLAYED;
     if (this.#inHand && (this.#hasEnough || !this.isReplaying)) {
       this.at = ++this.#newest;
       this.isReplaying = false;
-    } else if (!areMoreComing || this.#newest < FEWEST_REPLAYED || this.frame.fps < SLOWEST_REPLAYED) {
+    } else if (!areMoreComing || !isWorthReplaying) {
       [this.at, this.isReplaying] = [this.#newest, false];
     } else {
       this.at = this.at < this.#newest ? this.at + 1 : this.#replayStart;
@@ -108,11 +114,15 @@ export class Player {
   }
 
   #upcoming() {
-    const from = (at) => this.frames.slice(Math.max(0, at), Math.max(0, at) + DECODED_AHEAD);
-    if (this.isPaused) return from(this.at - DECODED_AHEAD / 2);
-    const mayReplay = this.frame && (this.isReplaying || this.frames.length - this.at < DECODED_AHEAD);
+    if (this.isPaused) return this.frames.slice(Math.max(0, this.at - 2), this.at + 3);
+    const stride = Math.ceil(this.fps / SCREEN_FPS);
+    const from = (at) => {
+      const near = this.frames.slice(at, at + stride * DECODED_AHEAD);
+      return near.filter((_, ahead) => (at + ahead) % stride === 0);
+    };
+    const mayReplay = this.isReplaying || this.frames.length - this.at < stride * DECODED_AHEAD;
     const others = mayReplay ? [...from(this.#newest + 1), ...from(this.#replayStart)] : [];
-    return [...from(this.at), ...others];
+    return [this.frame, ...from(this.at), ...others];
   }
 
   #keepDecoded(frames) {

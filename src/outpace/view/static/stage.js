@@ -49,8 +49,12 @@ export class Stage {
     if (hasScene) paint(canvas, frame.pictures.at(-1));
     byId("why-no-scene").hidden = hasScene;
     write(byId("why-no-scene"), frame.why_no_scene);
-    const cost = frame.cost > DEAR ? ` · ${whole(1000 * frame.cost)} ms to draw, so clips are rare` : "";
-    write(document.querySelector("#scene .step"), hasScene ? `step ${whole(frame.step)}${cost}` : "");
+    const cost =
+      frame.cost > DEAR ? ` · ${whole(1000 * frame.cost)} ms to draw, so clips are rare` : "";
+    write(
+      document.querySelector("#scene .step"),
+      hasScene ? `step ${whole(frame.step)}${cost}` : "",
+    );
   }
 
   #readout({ step, action, reward, value, is_exact: isExact, ending }) {

@@ -3,7 +3,9 @@
 import { whole } from "./format.js";
 import { byId, fill } from "./page.js";
 
-const [select, video, advice] = ["select", "video", "p"].map((tag) => byId("videos").querySelector(tag));
+const [select, video, advice] = ["select", "video", "p"].map((tag) =>
+  byId("videos").querySelector(tag),
+);
 
 select.onchange = () => {
   advice.hidden = true;
