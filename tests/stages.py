@@ -23,7 +23,7 @@ class Numbered(gymnasium.Env):
         pictures = {"camera": Box(0, 255, (16, 16, 3), np.uint8), "depth": Box(0, 300, (16, 16, 1))}
         self.observation_space = Dict({MARKUP: state, **pictures}) if camera else state
         self.action_space = Discrete(2)
-        self.episode = self.all_steps = 0
+        self.episode = self.all_steps = self.renders = 0
         self.canvas = np.zeros((20, 30, 3), np.uint8)
 
     def reset(self, *, seed=None, options=None):
@@ -36,7 +36,8 @@ class Numbered(gymnasium.Env):
         if self.all_steps == self.fails_at:
             raise RuntimeError(MARKUP)
         reward, is_over = self.t - 1 + action / 2, self.t == self.length
-        return self.seen(), reward, is_over, False, {"t": self.t, "a/b": 1, "words": "no"}
+        info = {"t": self.t, "copy": self.index, "episode": self.episode, "a/b": 1, "words": "no"}
+        return self.seen(), reward, is_over, False, info
 
     def seen(self):
         state = np.float32([self.t, self.index, self.episode])
@@ -48,7 +49,8 @@ class Numbered(gymnasium.Env):
     def render(self):
         if self.scene == "raises":
             raise RuntimeError(MARKUP)
-        if self.scene == "segfault":
+        self.renders += 1
+        if self.scene == "segfault" and self.renders == 3:
             ctypes.string_at(0)
         if self.scene == "dice":
             np.random.random()
@@ -59,6 +61,15 @@ class Numbered(gymnasium.Env):
 def numbered_vector(mode):
     makers = [lambda index=index: Numbered(index, 5 + index) for index in range(3)]
     return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode)
+
+
+class Tied(Numbered):
+    """Every step pays 1. Copy 0's first two episodes are short, so it plays more than count."""
+
+    def step(self, action):
+        self.length = 2 if self.index == 0 and self.episode < 3 else 5
+        observation, _, *rest = super().step(action)
+        return observation, 1.0, *rest
 
 
 class Dicey(Numbered):

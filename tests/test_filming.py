@@ -25,7 +25,7 @@ MODES = gymnasium.vector.AutoresetMode
 def filmed(env, copies, stream, native=False, **preprocessing):
     spool = Spool("spool")
     spool.folder.mkdir()
-    spool.order(Orders(everything=True))
+    spool.order(Orders(every_step_of=stream + 1))
     launcher = Launcher(EnvSource(env, {}), Preprocessing(**preprocessing), seed=0)
     collector_for(InlinePool(launcher.start(copies, native, spool="spool"))).collect(150)
     return [frame for path in spool.reels(EVERYTHING, stream) for frame in read(path).frames]
@@ -91,7 +91,9 @@ def test_watching_does_not_change_what_a_deterministic_run_learns(train):
 )
 def test_a_broken_render_costs_only_the_scene(train, scene, reason, restarts):
     settings = {"plan": "central", "envs": 1, "env_arg": {"scene": scene}}
-    run, frames = watched(train, Numbered, 0, bool, **settings)
+    run, frames = watched(
+        train, Numbered, 0, lambda seen: seen and seen[-1]["why_no_scene"], **settings
+    )
     assert frames[-1]["scene"] is None
     assert reason in frames[-1]["why_no_scene"]
     assert run.restarts == restarts

@@ -79,7 +79,7 @@ def test_both_views_carry_the_same_step_and_the_controls_move_them_together(page
         assert page.evaluate(READ) == held
 
         page.get_by_label("Speed").select_option("0.25")
-        page.get_by_label("Pause").click()
+        page.keyboard.press(" ")  # A button that was clicked has the focus.
         expect(page.locator("#age")).to_contain_text("frames/s")
         assert float(page.inner_text("#age").split(" · ")[1].split()[0]) <= 40 / 4
 

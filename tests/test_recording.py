@@ -2,21 +2,25 @@
 
 import importlib.util
 import json
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import av
+import gymnasium
 import numpy as np
 import pytest
 from PIL import Image
 
 import outpace
-from helpers import cli
+from helpers import cli, command, wait_for
 from outpace.footage.pictures import Painter
 from outpace_worker.filming.spool import Frame
 from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.source import EnvSource
-from stages import MARKUP, Numbered
-from tasks import Lobby
+from stages import MARKUP, Numbered, Tied
+from tasks import Lobby, Street
 from viewing import STAGES
 
 
@@ -64,11 +68,45 @@ def test_recorded_values_and_actions_are_the_policys(train, settings):
             assert policy.act(observation) == action
 
 
-def test_each_agents_life_is_recorded(train):
-    result = outpace.evaluate(train(Lobby, steps=100), Lobby, episodes=6, record="steps")
-    assert [len(each["reward"]) for each in episodes_in("steps")] == [
-        row["length"] for row in result.rows
+def test_each_row_gets_its_own_episode_though_they_all_tie(train):
+    copies = gymnasium.vector.SyncVectorEnv([partial(Tied, index) for index in range(12)])
+    result = outpace.evaluate(train(Numbered, steps=32), copies, episodes=24, record="steps")
+    assert [(each["info/copy"][0], each["info/episode"][0]) for each in episodes_in("steps")] == [
+        (row["info"]["copy"], row["info"]["episode"]) for row in result.rows
     ]
+
+
+def test_each_agents_life_is_recorded_and_the_video_goes_on_when_one_leaves(train):
+    run = train(Lobby, steps=100)
+    result = outpace.evaluate(run, Lobby, episodes=2, record="steps", video="a.mp4")
+    assert [(len(each["reward"]), each["info/agent"][0]) for each in episodes_in("steps")] == [
+        (row["length"], row["info"]["agent"]) for row in result.rows
+    ]
+    assert len(pictures_of("a.mp4")[0]) == 2 * (8 + 3)  # Its ticks, and 3 agents' last frames.
+
+
+def test_the_lives_that_count_in_an_endless_scene_are_recorded(train):
+    result = outpace.evaluate(train(Street, steps=100), Street, episodes=7, record="steps")
+    assert [(len(each["reward"]), each["observation"][0, 0]) for each in episodes_in("steps")] == [
+        (row["length"], row["info"]["agent"]) for row in result.rows
+    ]
+
+
+@pytest.mark.parametrize("python", [None, sys.executable], ids=["here", "in a worker"])
+def test_a_capped_episode_is_recorded_as_truncated(train, python):
+    run = train(f"{STAGES}:Numbered", steps=32)
+    outpace.evaluate(run, episodes=3, max_steps=4, record="steps", python=python)
+    assert [each["truncated"].tolist() for each in episodes_in("steps")] == [[0, 0, 0, 1]] * 3
+
+
+def test_a_signal_keeps_the_finished_episodes_and_nothing_else(train):
+    run = train(f"{STAGES}:Numbered", steps=32)
+    options = "--episodes=900", "--record=steps", "--video=steps/a.mp4", "--env-arg=delay=0.01"
+    with subprocess.Popen(command("eval", run.path, *options)) as process:
+        wait_for(Path("steps/episode-001.npz").exists)
+        process.terminate()
+    assert process.returncode == 130
+    assert {len(each["reward"]) for each in episodes_in("steps")} == {12}
 
 
 def test_filming_does_not_change_an_evaluation(train):

@@ -14,7 +14,7 @@ from outpace.agent import Agent, greedy_policy, load
 from outpace.collect import Collector, rows_needed
 from outpace.config import files, stored, values
 from outpace.config.schema import parse
-from outpace.footage.filming import Filming
+from outpace.footage.filming import Filming, filming_to
 from outpace.plan import allowed_kinds
 from outpace.play import MAX_STEPS, Evaluation, Match, play
 from outpace.pool import InlinePool, Pool
@@ -51,7 +51,7 @@ def evaluate(
     episodes, max_steps = _count("episodes", episodes, 1), _count("max_steps", max_steps, 1)
     seed = _count("seed", seed, 0)
     with display.showing(), ExitStack() as stack:
-        filming = stack.enter_context(closing(Filming(video, record))) if video or record else None
+        filming = stack.enter_context(filming_to(video, record)) if video or record else None
         if not isinstance(policy, Agent):
             # Evaluating runs the env that the config names, so its encoder is trusted as well.
             encoder = RunFolder(policy).settings().get("encoder")
@@ -80,7 +80,7 @@ def evaluate(
         with closing(hosting.open_host(given, kind, evaluates=True)) as host:
             evaluation = _played(policy, host, Match(episodes, seed, max_steps), filming)
         if filming:
-            filming.finish(evaluation.rows)
+            filming.finish()
         if capped := sum(row["capped"] for row in evaluation.rows):
             log.warning(
                 "%d of the episodes were cut at %d steps. --max-steps changes that.",
@@ -99,7 +99,7 @@ def _played(agent: Agent, host: hosting.Host, match: Match, filming: Filming | N
     snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
     network = replace(agent._network, spec=spec)
     policy = greedy_policy(network, snapshot, streams)
-    spool = filming.begin(network, snapshot) if filming else None
+    spool = filming.begin(network, snapshot, streams, match.episodes) if filming else None
     pool: Pool
     if isinstance(host, Launcher):
         pool = InlinePool(host.start(copies, try_native=False, spool=spool))
@@ -107,9 +107,7 @@ def _played(agent: Agent, host: hosting.Host, match: Match, filming: Filming | N
         host.hire([range(copies)])
         pool = WorkerPool(host, lock_step=True, spool=spool)
     collector = Collector(pool, policy, rows_needed(1, streams, spec.frame_stack, endings=1))
-    evaluation = play(
-        collector, copies, snapshot, match, after_stride=filming.develop if filming else None
-    )
+    evaluation = play(collector, copies, snapshot, match, witness=filming)
     assert evaluation is not None  # Nothing halts it.
     return evaluation
 

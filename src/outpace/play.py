@@ -6,11 +6,10 @@ import json
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import count
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -63,6 +62,14 @@ class Match(NamedTuple):
     stride: int = 1  # Steps to ask for at a time.
 
 
+class Witness(Protocol):
+    def start_afresh(self) -> None:
+        """The copies have been reset."""
+
+    def follow(self, rows: list[dict[str, Any]], streams: list[int]) -> None:
+        """After each stride, with the rows that it added and the stream of each."""
+
+
 def means_of(evaluation: Evaluation) -> dict[str, float]:
     """Of the episodes' lengths, and of each `info` number over those that had it."""
     rows = evaluation.rows
@@ -79,7 +86,7 @@ def play(
     snapshot: Snapshot,
     match: Match,
     deadline: float = math.inf,
-    after_stride: Callable[[], None] | None = None,
+    witness: Witness | None = None,
 ) -> Evaluation | None:
     """With the likeliest actions. None if the source is halted, or time runs out."""
     spec, fruitless = snapshot.normalizer.spec, 0
@@ -88,14 +95,17 @@ def play(
         source.reset(match.seed + attempt)
         source.load(snapshot.greedy())
         tally.start_afresh()
+        if witness:
+            witness.start_afresh()
         restarts, owed, is_whole = source.restarts, tally.owed.sum(), True
         while tally.owed.any() and is_whole:
             rollout, episodes = source.collect(match.stride, deadline), source.take_episodes()
             if source.halt or perf_counter() > deadline:
                 return None
-            if after_stride:
-                after_stride()
+            before = len(tally.rows)
             is_whole = source.restarts == restarts and tally.add(rollout, episodes)
+            if witness:
+                witness.follow(tally.rows[before:], tally.streams[before:])
         if not tally.owed.any():
             break
         fruitless = fruitless + 1 if tally.owed.sum() == owed else 0
@@ -114,6 +124,7 @@ class _Tally:
 
     def __init__(self, copies: int, agents: int, match: Match) -> None:
         self.rows: list[dict[str, Any]] = []
+        self.streams: list[int] = []
         self.owed = np.array([len(x) for x in np.array_split(range(match.episodes), copies)])
         self._shape, self._max_steps = (copies, agents), match.max_steps
         self.start_afresh()
@@ -122,7 +133,7 @@ class _Tally:
         # By copy and seat: the life under way, and the steps since the copy's episode began.
         self._lengths, self._returns = np.zeros(self._shape, int), np.zeros(self._shape)
         self._played = np.zeros(self._shape, int)
-        self._lives: list[list[dict[str, Any]]] = [[] for _ in self.owed]  # Ended since then.
+        self._lives: list[list[tuple[int, Any]]] = [[] for _ in self.owed]  # Ended since then.
 
     def add(self, rollout: Rollout, episodes: list[Episode]) -> bool:
         """False if an episode had to be cut, after which the copies must all start afresh."""
@@ -138,25 +149,28 @@ class _Tally:
             copy, seat = divmod(episode.stream, self._shape[1])
             self._lengths[copy, seat] -= episode.length
             self._returns[copy, seat] -= episode.reward
-            self._note(copy, episode.reward, episode.length, episode.info, capped=False)
+            self._note(copy, seat, episode.reward, episode.length, episode.info, capped=False)
             if episode.is_last:
                 self._close(copy)
         overdue = np.flatnonzero((self._played.max(axis=1) >= self._max_steps) & (self.owed > 0))
         for copy in overdue.tolist():
             for seat in np.flatnonzero(self._lengths[copy]).tolist():
                 reward, length = self._returns[copy, seat], self._lengths[copy, seat]
-                self._note(copy, float(reward), int(length), {}, capped=True)
+                self._note(copy, seat, float(reward), int(length), {}, capped=True)
             self._close(copy)
         return not len(overdue)
 
-    def _note(self, copy: int, reward: float, length: int, info: Any, capped: bool) -> None:
+    def _note(
+        self, copy: int, seat: int, reward: float, length: int, info: Any, capped: bool
+    ) -> None:
         life = {"return": reward, "length": length, "capped": capped, "info": info}
-        self._lives[copy].append(life)
+        self._lives[copy].append((copy * self._shape[1] + seat, life))
 
     def _close(self, copy: int) -> None:
         if self.owed[copy]:
             self.owed[copy] -= 1
-            self.rows += self._lives[copy]
+            self.streams += [stream for stream, _ in self._lives[copy]]
+            self.rows += [life for _, life in self._lives[copy]]
         self._lives[copy], self._played[copy] = [], self._lengths[copy]
 
 
@@ -165,6 +179,7 @@ class _LifeTally:
 
     def __init__(self, copies: int, agents: int, match: Match) -> None:
         self.rows: list[dict[str, Any]] = []
+        self.streams: list[int] = []
         self.owed = np.array([match.episodes])
         self._agents, self._max_steps = agents, match.max_steps
         self.start_afresh()
@@ -200,5 +215,6 @@ class _LifeTally:
             if last_info is not None or life["length"] >= self._max_steps:
                 del self._counted[stream]
                 self.rows.append(life | {"capped": last_info is None, "info": last_info or {}})
+                self.streams.append(stream)
                 self.owed -= 1
                 self._has_capped |= last_info is None

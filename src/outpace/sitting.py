@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from time import perf_counter
@@ -111,6 +112,8 @@ def sit(
         stack.enter_context(directing(folder, loop, network, host, lines))
         if launch.watch:
             lines.append(stack.enter_context(serving_beside(folder)))
+            if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
+                print(lines[-1], file=sys.stderr, flush=True)
         with display.progress_of(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
         if run.stopped_by != "signal":

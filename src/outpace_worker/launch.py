@@ -189,6 +189,8 @@ class Launcher:
             scenery = Scenery([envs.env], True, self.is_native, marker)
         else:
             scenery = Scenery([copy.env for copy in envs.copies], False, False, marker)
+        if self.adapter and not method_of(self._envs[0], "render"):
+            scenery.why_not = "This simulator's client gives no picture beyond the agent's own."
         fps = atari.FPS if self.is_atari else scenery.declared_fps
         return Camera(envs, scenery, spool, self._first_index * self.spec.agents, fps)
 

@@ -75,13 +75,14 @@ class _Director:
 
     def end(self) -> None:
         self._is_over.set()
-        for thread in self._threads:
-            thread.join()
-        with contextlib.suppress(OSError):
-            self._note_faults()
-            self._desk.order(Orders())
-        for _ in range(2):  # A last reel may arrive as the folder is emptied.
-            shutil.rmtree(self._folder.live, ignore_errors=True)
+        try:
+            for thread in self._threads:
+                thread.join()
+            with contextlib.suppress(OSError):
+                self._note_faults()
+        finally:
+            for _ in range(2):  # A last reel may arrive as the folder is emptied.
+                shutil.rmtree(self._folder.live, ignore_errors=True)
 
     def _tend(self) -> None:
         with _excused("The run can no longer be watched"):
@@ -99,8 +100,8 @@ class _Director:
         assert episodes is not None
         with _excused("No more videos will be recorded"):
             while not self._is_over.wait(_BUSY_SECONDS if episodes.wanted else _IDLE_SECONDS):
-                episodes.tend(self._loop.position()[0])
-            episodes.tend(self._loop.position()[0])
+                episodes.tend(self._loop.position()[0], lambda: self._loop.collector.halt)
+            episodes.tend(self._loop.position()[0], lambda: self._loop.collector.halt)
             episodes.finish()
         episodes.wanted = 0
         episodes.discard()

@@ -27,19 +27,23 @@ class Episodes:
         self._video: Video | None = None
         self._take = 0
 
-    def tend(self, steps: int) -> None:
+    def tend(self, steps: int, is_hurried: Callable[[], bool]) -> None:
+        """In a hurry, it leaves the frames that are still waiting."""
         from outpace.footage.video import Video
 
         if not self.wanted and self._every.is_due(steps):
             self._every.mark(steps)
             self.wanted = self._count = self._count + 1
         for path in self._spool.reels(EPISODE):
+            if self._video and is_hurried():
+                return
             reel = read(path)
             path.unlink()
             if self._video is None or reel.take != self._take:  # A new worker begins again.
                 self.discard()
                 self._folder.mkdir(exist_ok=True)
-                self._video = Video(self._folder / f"step-{steps:012d}.mp4", self._spec)
+                name = f"step-{steps:012d}.mp4"
+                self._video = Video(self._folder / name, self._spec, self._spool.folder)
                 self._take = reel.take
             self._video.add(reel, self._critic().appraise(reel))
             if reel.is_last:

@@ -14,15 +14,32 @@ from typing import Any
 from outpace.footage import records, video
 from outpace.footage.critic import Critic
 from outpace.policies.contract import Network, Snapshot
+from outpace.signals import stopping_on_signals
 from outpace_worker.errors import OutpaceError, UsageError, printable
-from outpace_worker.filming.spool import EVERYTHING, Orders, Spool, read
+from outpace_worker.filming.spool import EVERYTHING, Orders, Reel, Spool, read
 
 PathLike = str | os.PathLike[str]
 
 log = logging.getLogger("outpace")
 
 
+@contextlib.contextmanager
+def filming_to(video_path: PathLike | None, record_folder: PathLike | None) -> Iterator[Filming]:
+    """A signal leaves the episodes that have been counted, and nothing that is half made."""
+
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    with (
+        stopping_on_signals(interrupt),
+        contextlib.closing(Filming(video_path, record_folder)) as it,
+    ):
+        yield it
+
+
 class Filming:
+    """A witness for `play`."""
+
     def __init__(self, video_path: PathLike | None, record_folder: PathLike | None) -> None:
         """It refuses a place that will not do before any simulator starts."""
         self._video_path, self._record_folder = _absolute(video_path), _absolute(record_folder)
@@ -37,41 +54,47 @@ class Filming:
         self._spool = Spool(tempfile.mkdtemp(prefix="outpace-"))
         self._video: video.Video | None = None
         self._records: records.Records | None = None
+        self._filmed: int | None = None  # The first copy's stream that is in the video.
         self._why_no_scene = ""
 
-    def begin(self, network: Network, snapshot: Snapshot) -> str:
+    def begin(self, network: Network, snapshot: Snapshot, streams: int, episodes: int) -> str:
         """Returns the spool for the envs to write to."""
-        self._critic = Critic(network, snapshot)
+        self._critic, self._agents = Critic(network, snapshot), network.spec.agents
         with self._writing():
-            self._spool.order(Orders(everything=True, keeps_generators=True))
+            filmed = streams if self._record_folder else self._agents
+            self._spool.order(Orders(every_step_of=filmed, keeps_generators=True))
             if self._video_path:
                 self._video = video.Video(self._video_path, network.spec)
             if self._record_folder:
-                self._records = records.Records(self._record_folder, network.spec)
+                most_rows = episodes * self._agents
+                self._records = records.Records(self._record_folder, network.spec, most_rows)
         return str(self._spool.folder)
 
-    def develop(self) -> None:
-        """Take in the frames that have come."""
+    def start_afresh(self) -> None:
+        self.follow([], [])
+        self._filmed = None
+        if self._records:
+            self._records.start_afresh()
+
+    def follow(self, rows: list[dict[str, Any]], streams: list[int]) -> None:
         with self._writing():
+            may_choose = self._filmed is None  # Not twice for one step.
             for path in self._spool.reels(EVERYTHING):
                 reel = read(path)
                 path.unlink()
-                values = self._critic.appraise(reel)
-                if self._video and reel.stream == 0:
-                    self._video.add(reel, values)
-                if self._records:
-                    self._records.add(reel, values)
-                if reel.why_no_scene != self._why_no_scene:
-                    self._why_no_scene = reel.why_no_scene
-                    log.warning("There is no scene view. %s", printable(reel.why_no_scene))
+                if may_choose and reel.stream < self._agents:
+                    self._filmed, may_choose = reel.stream, False
+                self._develop(reel)
+            if self._records:
+                for row, stream in zip(rows, streams, strict=True):
+                    self._records.keep(row, stream)
 
-    def finish(self, rows: list[dict[str, Any]]) -> None:
+    def finish(self) -> None:
         with self._writing():
             if self._video:
                 self._video.finish()
                 log.info("Wrote %s", self._video.path)
             if self._records:
-                self._records.finish(rows)
                 log.info("Recorded the episodes in %s", self._record_folder)
 
     def close(self) -> None:
@@ -80,6 +103,17 @@ class Filming:
         if self._records:
             self._records.discard()
         shutil.rmtree(self._spool.folder, ignore_errors=True)
+
+    def _develop(self, reel: Reel) -> None:
+        values = self._critic.appraise(reel)
+        if self._video and reel.stream == self._filmed:
+            self._video.add(reel, values)
+            self._filmed = None if reel.frames[-1].ending else reel.stream
+        if self._records:
+            self._records.add(reel, values)
+        if reel.why_no_scene != self._why_no_scene:
+            self._why_no_scene = reel.why_no_scene
+            log.warning("There is no scene view. %s", printable(reel.why_no_scene))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -52,7 +52,7 @@ class Painter:
         if scene.shape[2] == 1 and scene.dtype.kind == "f":
             return self._depth("the scene", scene[:, :, 0])
         colours = scene[:, :, :3] if scene.shape[2] > 1 else scene.repeat(3, axis=2)
-        is_fractions = scene.dtype != np.uint8 and colours.max() <= 1
+        is_fractions = scene.dtype != np.uint8 and not (colours.astype(float) > 1).any()
         return _bytes(colours, 0.0, 1.0 if is_fractions else 255.0)
 
     def _of_field(self, field: Field, image: Pixels) -> dict[str, Picture]:

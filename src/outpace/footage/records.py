@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-import math
 import shutil
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -26,52 +25,48 @@ log = logging.getLogger("outpace")
 
 
 class Records:
-    def __init__(self, folder: Path, spec: Spec) -> None:
+    """An episode waits in a hidden folder until it is counted: copies may play more than that."""
+
+    def __init__(self, folder: Path, spec: Spec, most_rows: int) -> None:
         self._folder, self._spec = folder, spec
+        self._digits = max(3, len(str(most_rows - 1)))
         self._scratch = Path(tempfile.mkdtemp(".partial", ".", folder))
         self._under_way: dict[int, _Episode] = {}
-        self._saved: list[_Saved] = []
+        self._ended: defaultdict[int, list[_Episode]] = defaultdict(list)
+        self._rows = 0
 
     def add(self, reel: Reel, values: Values) -> None:
         for frame, value in zip(reel.frames, values.values, strict=True):
             if frame.step == 0:
-                self._save(reel.stream)
                 self._under_way[reel.stream] = _Episode(self._spec, self._scratch)
             if episode := self._under_way.get(reel.stream):
                 episode.add(frame, value)
-            if frame.action is None:
-                self._save(reel.stream)
+                if frame.action is None:
+                    self._ended[reel.stream].append(self._under_way.pop(reel.stream))
 
-    def finish(self, rows: list[dict[str, Any]]) -> None:
-        """Keep a file for each row of the evaluation. Copies may have played more than counted."""
-        for stream in list(self._under_way):
-            self._save(stream)
-        for number, row in enumerate(rows):
-            saved = next((each for each in self._saved if each.is_of(row)), None)
-            if saved is None:
-                log.warning("Episode %d lost steps to a fault, and has no record.", number)
-                continue
-            self._saved.remove(saved)
-            digits = max(3, len(str(len(rows) - 1)))
-            saved.path.replace(self._folder / PATTERN.replace("*", f"{number:0{digits}d}"))
+    def keep(self, row: dict[str, Any], stream: int) -> None:
+        """Save the episode behind the evaluation's next row."""
+        name = PATTERN.replace("*", f"{self._rows:0{self._digits}d}")
+        episode = self._under_way.pop(stream, None) if row["capped"] else self._counted(stream)
+        if episode and episode.length == row["length"]:
+            episode.save(self._folder / name)
+        else:
+            log.warning("Episode %d lost steps to a fault, and has no record.", self._rows)
+        self._rows += 1
+
+    def start_afresh(self) -> None:
+        self._under_way.clear()
+        self._ended.clear()
+        self.discard()
+        self._scratch.mkdir(exist_ok=True)
 
     def discard(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _save(self, stream: int) -> None:
-        if episode := self._under_way.pop(stream, None):
-            self._saved.append(episode.save(self._scratch / f"{len(self._saved)}.npz"))
-
-
-@dataclass(frozen=True)
-class _Saved:
-    path: Path
-    length: int
-    reward: float
-
-    def is_of(self, row: dict[str, Any]) -> bool:
-        is_close = math.isclose(self.reward, row["return"], rel_tol=1e-9, abs_tol=1e-6)
-        return self.length == row["length"] and is_close
+    def _counted(self, stream: int) -> _Episode | None:
+        """A copy's first episodes count. In an endless scene, a life does as it ends, if at all."""
+        ended = self._ended[stream]
+        return ended.pop(-1 if self._spec.is_endless else 0) if ended else None
 
 
 class _Episode:
@@ -101,20 +96,24 @@ class _Episode:
         self._steps.append(frame._replace(observation=[vector], scene=None))
         self._values.append(value)
 
-    def save(self, path: Path) -> _Saved:
-        arrays = self._arrays()
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    @property
+    def length(self) -> int:
+        return len(self._steps)
+
+    def save(self, path: Path) -> None:
+        arrays, partial = self._arrays(), self._folder / "whole"
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for key, array in arrays.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, array, allow_pickle=False)
-        reward = float(arrays["reward"].sum())
+        partial.replace(path)
         del arrays, array  # Windows cannot delete a file that is mapped.
         shutil.rmtree(self._folder, ignore_errors=True)
-        return _Saved(path, len(self._steps), reward)
 
     def _arrays(self) -> dict[str, Array]:
         steps, spec = self._steps, self._spec
         infos, endings = [step.info or {} for step in steps], np.array([s.ending for s in steps])
+        endings[-1] = endings[-1] or TRUNCATED  # It was capped.
         vectors = np.array([step.observation[0] for step in steps])
         arrays = {
             "format": np.array(FORMAT),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import shutil
 from fractions import Fraction
 from pathlib import Path
 from typing import Protocol
@@ -28,9 +29,9 @@ class _Encoder(Protocol):
 
 
 class Video:
-    def __init__(self, path: Path, spec: Spec) -> None:
+    def __init__(self, path: Path, spec: Spec, scratch: Path | None = None) -> None:
         self.path = path
-        self._partial = path.with_name(f".{path.stem}.partial{path.suffix}")
+        self._partial = (scratch or path.parent) / f".{path.stem}.partial{path.suffix}"
         self._montage = Montage(spec)
         self._encoder: _Encoder | None = None
 
@@ -47,7 +48,7 @@ class Video:
         encoder, self._encoder = self._encoder, None
         if encoder:
             encoder.close()
-            self._partial.replace(self.path)
+            shutil.move(self._partial, self.path)
 
     def discard(self) -> None:
         encoder, self._encoder = self._encoder, None

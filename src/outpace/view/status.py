@@ -42,6 +42,8 @@ class WatchedRun:
         faults = [entry for entry in entries if entry.get("event") == journal.FAULT]
         last = history.latest[-1] if history.latest else {}
         rate, shares = _lately(history.latest, last.get("seconds", 0.0) - _LATELY)
+        if rate is None and pulse and pulse["steps"]:  # The first update may be minutes away.
+            rate = pulse["steps"] / max(pulse["seconds"], 1e-9)
         if summary:
             rate, shares = summary.get("steps_per_second"), summary.get("shares") or {}
         revision = f"{last.get('steps')}-{last.get('seconds')}"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from .eye import Eye
 from .scenery import Scenery
 from .spool import EPISODE, LIVE, Orders, Reel, Spool
-from .takes import Clip, Pace, Take, WholeEpisode
+from .takes import FRAMES_IN_A_REEL, Clip, Pace, Take, WholeEpisode
 
 if TYPE_CHECKING:
     from ..copies import Copies
@@ -40,9 +40,10 @@ class Camera:
         self._woken, self._is_closed = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="outpace-filming", daemon=True)
         orders = spool.orders()
-        if orders.everything:  # No step may be lost, so the stepping thread does the writing.
+        if orders.every_step_of:  # No step may be lost, so the stepping thread does the writing.
             self._eye = envs.eye = Eye(envs, scenery, self._write_all)
-            self._eye.takes = tuple(Take(stream, Pace(self._fps)) for stream in self._streams)
+            filmed = self._streams[: orders.every_step_of]
+            self._eye.takes = tuple(Take(stream, Pace(self._fps)) for stream in filmed)
             self._eye.keeps_generators = orders.keeps_generators
         else:
             self._eye = Eye(envs, scenery, self._woken.set)
@@ -53,6 +54,7 @@ class Camera:
         self._woken.set()
         if self._thread.is_alive():
             self._thread.join(_IDLE_SECONDS)
+        self._scenery.close()
 
     def _work(self) -> None:
         orders = Orders()
@@ -94,12 +96,17 @@ class Camera:
         for take in self._eye.takes:
             self._write(take, False)
 
-    def _write(self, take: Take, is_last: bool) -> None:
-        frames, pace = [take.frames.popleft() for _ in range(len(take.frames))], take.pace
-        if frames or is_last:
+    def _write(self, take: Take, is_over: bool) -> None:
+        pace, left = take.pace, len(take.frames)
+        if left:
             pace.settle_fps()
+        while left or is_over:
+            frames = [take.frames.popleft() for _ in range(min(left, FRAMES_IN_A_REEL))]
+            left -= len(frames)
             reel = Reel(
                 take.purpose, self._first + take.stream, take.number, pace.own_fps, pace.fps,
-                pace.is_real_time, pace.cost, self._scenery.why_not, is_last, frames,
+                pace.is_real_time, pace.cost, self._scenery.why_not, is_over and not left, frames,
             )  # fmt: skip
             self._spool.write(reel)
+            if not left:
+                break

@@ -12,13 +12,13 @@ from ..conventions import info_numbers
 from ..slots import ENDED, FRESH, READY, Observations
 from .scenery import Scenery
 from .spool import EVERYTHING, Frame
-from .takes import Take
+from .takes import FRAMES_IN_A_REEL, Take
 
 if TYPE_CHECKING:
     from ..copies import Copies
     from ..vector import VectorCopies
 
-_LARGEST_SIDE = 1280  # Of a scene that is only to be looked at.
+_LARGEST_SIDE = 800  # Of a scene that is only to be looked at.
 
 
 class Glimpse(NamedTuple):
@@ -87,7 +87,7 @@ class Eye:
                 frames.append(Frame(frame.step + 1, time.time(), final, scene, ending=ending))
             take.cost += perf_counter() - began
             take.add(frames)
-            is_ready |= is_lossless or take.is_over
+            is_ready |= is_lossless or take.is_over or len(take.frames) >= FRAMES_IN_A_REEL
         if is_ready:
             self._when_ready()
 

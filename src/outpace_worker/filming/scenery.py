@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import sys
 from copy import copy as shallow_copy
@@ -41,6 +42,8 @@ class Scenery:
         self._is_native, self._marker = is_native, marker
         self._twins: dict[int, _Twin | None] = {}
         self._has_rendered = False
+        # Set while it renders. If that is fatal, the process's replacement must not die of it too.
+        self._mark: Any = bytearray(1)
 
     @property
     def declared_fps(self) -> float | None:
@@ -54,6 +57,7 @@ class Scenery:
         restore = save_globals() if keeps_generators else None
         try:
             with contextlib.nullcontext() if self._has_rendered else self._first_time():
+                self._mark[0] = 1
                 drawn = self._one_of_all(copy) if self._is_vector else _render(self._envs[copy])
                 return _as_picture(drawn)
         except _NoScene as reason:
@@ -66,17 +70,18 @@ class Scenery:
             if not self._has_rendered and getattr(self._envs[0], "render_mode", _MODE) is None:
                 self.why_not += _TRY_THE_MODE
         finally:
+            self._mark[0] = 0
             if restore:
                 restore()
         return None
 
+    def close(self) -> None:
+        self._mark = bytearray(1)  # Windows cannot delete a file that is mapped.
+
     @contextlib.contextmanager
     def _first_time(self) -> Iterator[None]:
-        """Leaves a mark if it is fatal, or each replacement for this process would die of it."""
-        if self._marker.exists():
-            raise _NoScene(_CRASHED)
-        with contextlib.suppress(OSError):
-            self._marker.touch()
+        if not isinstance(self._mark, mmap.mmap):  # Or another thread is rendering already.
+            self._map_the_mark()
         has_no_screen = sys.platform == "linux" and not _SCREENS & set(os.environ)
         wanted = {**_FOR_ANY_RENDERER, **(_WITHOUT_A_SCREEN if has_no_screen else {})}
         lent = {name: value for name, value in wanted.items() if name not in os.environ}
@@ -87,8 +92,15 @@ class Scenery:
         finally:
             for name in lent:
                 os.environ.pop(name, None)
-            with contextlib.suppress(OSError):
-                self._marker.unlink()
+
+    def _map_the_mark(self) -> None:
+        with contextlib.suppress(OSError, ValueError), self._marker.open("a+b") as file:
+            file.write(b"" if file.tell() else b"\0")  # Not a hole, which a full disk cannot fill.
+            file.flush()
+            mark = mmap.mmap(file.fileno(), 1)
+            if mark[0]:
+                raise _NoScene(_CRASHED)
+            self._mark = mark
 
     def _one_of_all(self, copy: int) -> Any:
         twin = self._twins.get(copy)
@@ -165,6 +177,8 @@ def _as_picture(drawn: Any) -> np.ndarray[Any, Any]:
     if picture.ndim == 3 and picture.shape[0] in (1, 3, 4) and picture.shape[2] > 4:
         picture = picture.transpose(1, 2, 0)
     is_image = picture.ndim == 2 or (picture.ndim == 3 and picture.shape[2] in (1, 3, 4))
+    if not picture.ndim and picture.item() is None:
+        raise _NoScene(f"render() returned None, and not an RGB array.{_TRY_THE_MODE}")
     if not (is_image and picture.size and picture.dtype.kind in "biuf"):
         found = f"an array of shape {picture.shape}" if picture.ndim else f"{drawn!r:.60}"
         raise _NoScene(f"render() returned {found}. Return an array: height, width, 3 colours.")

@@ -23,7 +23,7 @@ class Orders(NamedTuple):
     share: float = 0.0  # Of a core, which each of those may cost.
     surcharge: float = 0.0  # Seconds that a frame costs after it has left its process.
     episode: int = 0  # Each new number asks for one whole episode of the first stream.
-    everything: bool = False  # Every step of every stream, written before it is reported.
+    every_step_of: int = 0  # So many of the first streams, each written before it is reported.
     keeps_generators: bool = False  # Whether rendering must leave the global ones as they were.
 
 

@@ -10,7 +10,9 @@ from time import perf_counter
 from .spool import EPISODE, EVERYTHING, LIVE, Frame, Orders
 
 USUAL_FPS = 30.0
-LONGEST_EPISODE = 1000  # Steps in a video that training records.
+FRAMES_IN_A_REEL = 32  # At most, so that no one holds a whole take in memory.
+LONGEST_EPISODE = 1000  # Steps in a video that training records,
+_LARGEST_EPISODE = 512 << 20  # and bytes, since its frames may all be waiting on disk at once.
 
 _FASTEST_REAL_TIME = 75.0  # An env that names no rate, and steps faster, is not paced by a clock.
 _LEAST_AHEAD, _MOST_AHEAD = 2.0, 4.0  # Seconds of playing that have been captured in advance.
@@ -105,6 +107,7 @@ class Clip(Take):
 class WholeEpisode(Take):
     purpose = EPISODE
     _has_begun = False
+    _next_step = _bytes = 0
     _first_seen: int | None = None
 
     def wants(self, step: int) -> bool:
@@ -115,5 +118,12 @@ class WholeEpisode(Take):
         return self._has_begun and not self.is_over
 
     def add(self, frames: list[Frame]) -> None:
+        frame = frames[0]
+        if self.count and frame.step != self._next_step:  # It was reset in mid-episode.
+            self.is_over = True
+            return
         super().add(frames)
-        self.is_over = bool(frames[0].ending) or self.count >= LONGEST_EPISODE
+        self._next_step = frame.step + 1
+        self._bytes += sum(a.nbytes for a in (*frame.observation, frame.scene) if a is not None)
+        is_full = self.count >= LONGEST_EPISODE or self._bytes > _LARGEST_EPISODE
+        self.is_over = bool(frame.ending) or is_full

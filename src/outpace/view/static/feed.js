@@ -20,7 +20,7 @@ export class Feed {
     const answer = JSON.parse(new TextDecoder().decode(new Uint8Array(data, 4, at - 4)));
     const picture = (bytes) => new Blob([new Uint8Array(data, (at += bytes) - bytes, bytes)]);
     this.#cursor = answer.cursor;
-    answer.frames = answer.frames.map((facts) => new Frame(facts, answer.bars, picture));
+    answer.frames = answer.frames.map((facts) => new Frame(facts, answer, picture));
     return answer;
   }
 }
@@ -31,8 +31,8 @@ class Frame {
   #blobs;
   #decoding = null;
 
-  constructor(facts, bars, picture) {
-    Object.assign(this, facts, { bars, takenAt: clock() - facts.age });
+  constructor(facts, { bars, action_parts: parts }, picture) {
+    Object.assign(this, facts, { bars, parts, takenAt: clock() - facts.age });
     this.#blobs = facts.views.map(([, bytes]) => picture(bytes));
     if (facts.scene !== null) this.#blobs.push(picture(facts.scene));
   }

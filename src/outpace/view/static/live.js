@@ -20,7 +20,7 @@ export class Live {
   #feed = null;
   #seats = 1; // Streams in a copy.
   #isTraining = false;
-  #hasChosen = false; // The last frame stays up, with its controls, until the new choice has one.
+  #hasChosen = false; // The controls stay up, over a blank, until the new choice has one.
 
   constructor(onFirstFrame) {
     this.#onFirstFrame = onFirstFrame;
@@ -96,7 +96,10 @@ export class Live {
     }
     const isPaused = String(player.isPaused);
     if (byId("pause").ariaPressed !== isPaused) byId("pause").ariaPressed = isPaused;
-    write(byId("age"), frame ? this.#caption(frame) : "Waiting for its next step…");
+    const waiting =
+      this.#seats > 1 ? "No steps yet: its seat may be empty" : "Waiting for its steps…";
+    write(byId("age"), frame ? this.#caption(frame) : waiting);
+    byId("live").classList.toggle("waiting", !frame);
   }
 
   #caption(frame) {
@@ -110,19 +113,22 @@ export class Live {
 
   #bind() {
     const player = this.#player;
-    const keys = {
-      " ": (byId("pause").onclick = () => player.togglePause()),
-      ArrowLeft: (byId("back").onclick = () => player.goTo(player.at - 1)),
-      ArrowRight: (byId("forward").onclick = () => player.goTo(player.at + 1)),
-    };
+    byId("pause").onclick = () => player.togglePause();
+    byId("back").onclick = () => player.goTo(player.at - 1);
+    byId("forward").onclick = () => player.goTo(player.at + 1);
+    const buttons = { " ": "pause", ArrowLeft: "back", ArrowRight: "forward" };
+    // A control keeps its own keys only if the keyboard led to it.
+    let isTabbing = false;
+    addEventListener("pointerdown", () => (isTabbing = false));
     addEventListener("keydown", (event) => {
-      const isOwn = event.target.matches(
-        event.key === " " ? "button, select, video" : "select, video",
-      );
+      isTabbing ||= event.key === "Tab";
+      const keepers = event.key === " " ? "button, select" : "select";
+      const isOwn = event.target.matches("video") || (isTabbing && event.target.matches(keepers));
       const isPlain = !(event.altKey || event.ctrlKey || event.metaKey);
-      if (!keys[event.key] || isOwn || !isPlain || byId("live").hidden) return;
+      if (!buttons[event.key] || isOwn || !isPlain || byId("live").hidden) return;
       event.preventDefault();
-      keys[event.key]();
+      if (!isTabbing) event.target.blur();
+      byId(buttons[event.key]).click();
     });
     byId("speed").onchange = () => (player.speed = Number(byId("speed").value));
     byId("speed").onchange(); // A reload may keep the choice.
@@ -131,8 +137,8 @@ export class Live {
       this.#tuneIn();
     };
     byId("timeline").onpointerdown = byId("timeline").onpointermove = (event) => {
-      if (event.buttons === 1)
-        player.goTo(this.#timeline.frameAt(event.offsetX, player.frames.length));
+      const at = this.#timeline.frameAt(event.offsetX, player.frames.length);
+      if (event.buttons === 1) player.goTo(at);
     };
     onThemeChange(() => (this.#shown = null));
   }

@@ -57,17 +57,24 @@ export class Stage {
     );
   }
 
-  #readout({ step, action, reward, value, is_exact: isExact, ending }) {
+  #readout({ step, action, parts, reward, value, is_exact: isExact, ending }) {
     const isDrawn = action !== null && action.length > MOST_WRITTEN_ACTIONS;
     const end = ending & TERMINATED ? "terminated" : "truncated";
     byId("action").hidden = isDrawn;
     byId("action-bars").hidden = !isDrawn;
     if (isDrawn) this.#actionBars.draw(action, [], 0);
-    else write(byId("action"), action === null ? `none: ${end}` : action.map(number).join(", "));
+    else write(byId("action"), action === null ? `none: ${end}` : inWords(action, parts));
     write(byId("step"), whole(step));
     write(byId("reward"), number(reward));
     write(byId("value"), (value === null || isExact ? "" : "≈ ") + number(value));
   }
+}
+
+function inWords(action, parts) {
+  const left = action.map(number);
+  return parts
+    .map(([name, size]) => `${name} ${left.splice(0, size).join(", ")}`.trim())
+    .join(" · ");
 }
 
 function paint(canvas, picture) {
