@@ -80,7 +80,7 @@ def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
         if not is_watchable:
             stack.enter_context(mock.patch.object(hosting, "collector_for", with_no_spool))
             stack.enter_context(mock.patch.object(sitting, "directing"))
-        settings = PLANS[workload] | {"time": "8s", "seed": seed, "watch": is_watchable}
+        settings = PLANS[workload] | {"time": "7s", "seed": seed, "watch": is_watchable}
         outpace.train(WORKLOADS[workload].make, out=folder, quiet=True, **settings)
         with Path(folder, "metrics.csv").open(newline="") as file:
             rows = list(csv.DictReader(file))[:-1]  # The last rollout is cut short.

@@ -64,7 +64,9 @@ def test_agents_at_their_own_pace_learn_from_cameras_with_masks_and_outlive_a_cr
         env_arg={"behavior": "Matcher", "parameters": {"pay": 2}}, learning_rate=1e-3,
     )  # fmt: skip
     assert run.restarts == 1
-    rows = outpace.evaluate(run, episodes=12).rows
+    rows = outpace.evaluate(run, episodes=12, record="steps").rows
+    rewards = [np.load(path)["reward"].sum() for path in sorted(Path("steps").iterdir())]
+    assert rewards == pytest.approx([row["return"] for row in rows])
     assert sum(row["return"] for row in rows) / sum(row["length"] for row in rows) > 2 * 1.8
     assert sorted(row["length"] for row in rows)[-1] == 7
     assert float(metrics(run)[-1]["info/span"]) > 2
