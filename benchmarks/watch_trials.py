@@ -81,6 +81,8 @@ def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
             stack.enter_context(mock.patch.object(hosting, "collector_for", with_no_spool))
             stack.enter_context(mock.patch.object(sitting, "directing"))
         settings = PLANS[workload] | {"time": "7s", "seed": seed, "watch": is_watchable}
+        if workload == "camera":  # Or so short a trial would hold too few updates to time.
+            settings["rollout_steps"] = 48
         outpace.train(WORKLOADS[workload].make, out=folder, quiet=True, **settings)
         with Path(folder, "metrics.csv").open(newline="") as file:
             rows = list(csv.DictReader(file))[:-1]  # The last rollout is cut short.
