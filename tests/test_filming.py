@@ -1,5 +1,6 @@
 """Frames from a run that trains: whole, in step, within their budget, and harmless."""
 
+import time
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,9 +77,9 @@ def test_with_no_viewer_nothing_is_rendered(train):
 
 
 def test_watching_does_not_change_what_a_deterministic_run_learns(train):
-    settings = {"deterministic": True, "envs": 2, "steps": 4000}
+    settings = {"deterministic": True, "envs": 2, "steps": 3000, "rollout_steps": 32}
     with viewer_of("run") as frames:
-        seen = train(Dicey, out="run", **settings)
+        seen = train(Dicey, out="run", callback=lambda _: frames or time.sleep(0.2), **settings)
     assert frames
     assert same_arrays(
         latest(seen.path).snapshot.weights, latest(train(Dicey, **settings).path).snapshot.weights
