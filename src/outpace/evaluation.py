@@ -7,14 +7,13 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outpace import display, hosting
 from outpace.agent import Agent, greedy_policy, load
 from outpace.collect import Collector, rows_needed
 from outpace.config import files, stored, values
 from outpace.config.schema import parse
-from outpace.footage.filming import Filming, filming_to
 from outpace.plan import allowed_kinds
 from outpace.play import MAX_STEPS, Evaluation, Match, play
 from outpace.pool import InlinePool, Pool
@@ -25,6 +24,9 @@ from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.vector import is_vector
 
 EPISODES = 10
+
+if TYPE_CHECKING:
+    from outpace.footage.filming import Filming
 
 log = logging.getLogger("outpace")
 
@@ -51,7 +53,11 @@ def evaluate(
     episodes, max_steps = _count("episodes", episodes, 1), _count("max_steps", max_steps, 1)
     seed = _count("seed", seed, 0)
     with display.showing(), ExitStack() as stack:
-        filming = stack.enter_context(filming_to(video, record)) if video or record else None
+        filming = None
+        if video or record:
+            from outpace.footage.filming import filming_to  # It loads OpenCV and Pillow.
+
+            filming = stack.enter_context(filming_to(video, record))
         if not isinstance(policy, Agent):
             # Evaluating runs the env that the config names, so its encoder is trusted as well.
             encoder = RunFolder(policy).settings().get("encoder")

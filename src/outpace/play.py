@@ -149,22 +149,22 @@ class _Tally:
             copy, seat = divmod(episode.stream, self._shape[1])
             self._lengths[copy, seat] -= episode.length
             self._returns[copy, seat] -= episode.reward
-            self._note(copy, seat, episode.reward, episode.length, episode.info, capped=False)
+            self._note(episode.stream, episode.reward, episode.length, episode.info, capped=False)
             if episode.is_last:
                 self._close(copy)
         overdue = np.flatnonzero((self._played.max(axis=1) >= self._max_steps) & (self.owed > 0))
         for copy in overdue.tolist():
             for seat in np.flatnonzero(self._lengths[copy]).tolist():
                 reward, length = self._returns[copy, seat], self._lengths[copy, seat]
-                self._note(copy, seat, float(reward), int(length), {}, capped=True)
+                self._note(
+                    copy * self._shape[1] + seat, float(reward), int(length), {}, capped=True
+                )
             self._close(copy)
         return not len(overdue)
 
-    def _note(
-        self, copy: int, seat: int, reward: float, length: int, info: Any, capped: bool
-    ) -> None:
+    def _note(self, stream: int, reward: float, length: int, info: Any, capped: bool) -> None:
         life = {"return": reward, "length": length, "capped": capped, "info": info}
-        self._lives[copy].append((copy * self._shape[1] + seat, life))
+        self._lives[stream // self._shape[1]].append((stream, life))
 
     def _close(self, copy: int) -> None:
         if self.owed[copy]:

@@ -28,6 +28,11 @@ class Field:
     resize: tuple[int, ...] = ()  # The height and width to store, when they differ.
     screen: tuple[int, ...] = ()  # Shape of the RGB screen that this grey image was made from.
 
+    @property
+    def key(self) -> str:
+        """Its path with dots, which is empty for a space that has no parts."""
+        return ".".join(map(str, self.path))
+
     def name(self, root: str = "observation") -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
 

@@ -15,9 +15,8 @@ from outpace_worker.filming.spool import LIVE, Orders, read
 
 _FEWEST_CORES = 0.25  # Or a run that mostly waits could afford nothing, though it has time.
 _MOST_OF_A_CORE = 0.5
-_OF_A_STEPPER = (
-    1.25  # In shares. Rendering holds up the copies beside it, however busy the rest are.
-)
+# In shares. Rendering holds up the copies beside it, however busy the rest are.
+_OF_A_STEPPER = 1.25
 _KEPT_SECONDS, _WEIGHING_SECONDS = 4.0, 1.5
 
 
@@ -37,9 +36,8 @@ class Live:
         self._surcharge = 0.0
         self._is_warm = False
         self._busy_cores = _FEWEST_CORES
-        self._upkeep = self._unaccounted = (
-            0.0  # This thread's, beyond values: in cores; in seconds.
-        )
+        self._upkeep = 0.0  # The cores that this thread takes beyond values,
+        self._unaccounted = 0.0  # and what to add to its clock for those seconds since weighing.
         self._cpu: dict[int, float] = {}
         self._weighed_at = 0.0
 
@@ -79,9 +77,8 @@ class Live:
         now, before = time.monotonic(), self._cpu
         if before and now - self._weighed_at < _WEIGHING_SECONDS:
             return
-        self._surcharge = self._spent / max(
-            self._frames, 1
-        )  # Only now, so that orders seldom change.
+        # Only now, so that orders seldom change.
+        self._surcharge = self._spent / max(self._frames, 1)
         self._cpu = {0: time.process_time()}
         for pid in self._workers():
             with contextlib.suppress(psutil.Error):

@@ -56,7 +56,7 @@ class Painter:
         return _bytes(colours, 0.0, 1.0 if is_fractions else 255.0)
 
     def _of_field(self, field: Field, image: Pixels) -> dict[str, Picture]:
-        name = ".".join(map(str, field.path)) or "observation"
+        name = field.key or "observation"
         if "S" in field.axes:  # The env stacks frames itself, and the newest is the last.
             image = image[:, :, -image.shape[2] // field.shape[field.axes.index("S")] :]
         channels = image.shape[2]
@@ -90,7 +90,7 @@ class Painter:
 def _bars_of(fields: list[Field]) -> list[Bar]:
     bars: list[Bar] = []
     for field in fields:
-        name = ".".join(map(str, field.path)) or "obs"
+        name = field.key or "obs"
         for at in range(min(field.size, MOST_BARS - len(bars))):
             reach = max(abs(field.low[at]), abs(field.high[at]))
             is_useful = 0 < reach <= _WIDEST_SCALE

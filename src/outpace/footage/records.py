@@ -163,7 +163,7 @@ def _by_field(root: str, fields: list[Field], rows: Array) -> dict[str, Array]:
 
 
 def _key(root: str, field: Field) -> str:
-    return f"{root}/{_plain('.'.join(map(str, field.path)))}" if field.path else root
+    return f"{root}/{_plain(field.key)}" if field.path else root
 
 
 def _plain(name: str) -> str:

@@ -46,7 +46,7 @@ class UsersEncoder(nn.Module):
         super().__init__()
         self._spec = spec
         self._widths = [field_width(field) for field in spec.vectors]
-        self._keys = [".".join(map(str, field.path)) for field in spec.vectors + spec.images]
+        self._keys = [field.key for field in spec.vectors + spec.images]
         if len(self._keys) > 1:  # A pending action makes a part of even a plain observation.
             self._keys = [key or "observation" for key in self._keys]
         self._shapes = [_vector_shape(field, spec) for field in spec.vectors]

@@ -41,7 +41,7 @@ class Feed:
             "cursor": after,
             "agents": self._spec.agents,
             "bars": self._painter.bars if frames else None,
-            "action_parts": [(".".join(map(str, f.path)), f.size) for f in self._spec.actions],
+            "action_parts": [(f.key, f.size) for f in self._spec.actions],
             "frames": frames,
         }
         header = as_json(answer)
