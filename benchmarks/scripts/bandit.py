@@ -10,10 +10,11 @@ BATCH = 128
 
 
 def main():
-    options = stopwatch.options(steps=2 * BATCH, cured_steps=8 * BATCH)
+    options = stopwatch.options(steps=3 * BATCH, cured_steps=8 * BATCH)
     settings = loopback.confine_ray()
 
     import ray
+    import ray.dag  # Or the first call to a worker imports it, on the clock.
     import torch
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.learner.learner_group import LearnerGroup

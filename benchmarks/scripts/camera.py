@@ -52,11 +52,11 @@ def train_overlapped(env, learner, updates):
 
 
 def main():
-    options = stopwatch.options(steps=160, cured_steps=256)
+    options = stopwatch.options(steps=160, cured_steps=384)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    agent = ppo.Agent(ppo.Cnn(96, 48, 512), 512, 2, continuous=True)
-    learner = ppo.Learner(agent, minibatch=HORIZON)
+    agent = ppo.Agent(ppo.Cnn(96, 32, 512), 512, 2, continuous=True)
+    learner = ppo.Learner(agent, minibatch=HORIZON // 4)
     env, updates = Camera(), max(1, options.steps // HORIZON)
     (train_overlapped if options.cured else train)(env, learner, updates)
     stopwatch.finish(updates * HORIZON, options.truth)

@@ -12,14 +12,14 @@ from benchmarks.scripts import sb3, stopwatch
 
 
 def main():
-    options = stopwatch.options(steps=18_432, cured_steps=30_720)
+    options = stopwatch.options(steps=18_432, cured_steps=34_816)
     torch.set_num_threads(1)
     envs = make_vec_env("Pendulum-v1", 16)
     model = PPO("MlpPolicy", envs, n_steps=128, batch_size=512, n_epochs=4, seed=0, device="cpu")
     callback = EvalCallback(
         make_vec_env("Pendulum-v1", seed=1),
         n_eval_episodes=2,
-        eval_freq=960 if options.cured else 96,
+        eval_freq=720 if options.cured else 72,
         verbose=0,
     )
     sb3.learn(model, options, callback)

@@ -10,7 +10,7 @@ from benchmarks.scripts import ppo, stopwatch
 
 
 def main():
-    options = stopwatch.options(steps=10_240, cured_steps=20_480)
+    options = stopwatch.options(steps=15_360, cured_steps=25_600)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     envs = ppo.cartpoles(16, SyncVectorEnv if options.cured else AsyncVectorEnv)

@@ -14,7 +14,7 @@ COPIES = 2
 
 
 def main():
-    options = stopwatch.options(steps=800, cured_steps=3000)
+    options = stopwatch.options(steps=1500, cured_steps=4000)
     envs = make_vec_env(Rgbd, COPIES, vec_env_cls=DummyVecEnv if options.cured else SubprocVecEnv)
     sb3.time_envs()
     rng, rounds = np.random.default_rng(0), options.steps // COPIES
