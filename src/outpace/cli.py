@@ -5,6 +5,7 @@ from time import perf_counter
 _LAUNCHED = perf_counter()  # Before the imports, which are part of the wait.
 
 import shutil  # noqa: E402
+import sys  # noqa: E402
 import textwrap  # noqa: E402
 from json import dumps  # noqa: E402
 from typing import Annotated, Any  # noqa: E402
@@ -160,6 +161,28 @@ def doctor(
             return examine(_given(context), html)
 
     conclude(work, json)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def profile(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="As in: -- python train.py --lr 1")
+    ],
+    duration: Annotated[
+        Text, _option("--duration", "T", "End the script this long after its first step.")
+    ] = None,
+    html: Annotated[Text, _option("--html", "FILE", "Also write a page with a timeline.")] = None,
+    json: Annotated[Text, _option("--json", "FILE", "Also write the report as data.")] = None,
+    trace: Annotated[Text, _option("--trace", "FILE", "Also write a trace for Perfetto.")] = None,
+) -> None:
+    """Run a training script unchanged, and say where its time goes and what to change."""
+
+    def work() -> Any:
+        from outpace.profiling.command import profile
+
+        return profile(command, duration, html=html, json=json, trace=trace)
+
+    conclude(work, as_json=False, output=sys.stderr)  # Standard output is the script's.
 
 
 @app.command()

@@ -16,9 +16,9 @@ class Result(Protocol):
     def to_json(self) -> str: ...
 
 
-def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
+def conclude(work: Callable[[], Result], as_json: bool, output: TextIO | None = None) -> NoReturn:
     """Do the work, print what came of it, and exit with the status that says so."""
-    output = _reserve_stdout() if as_json else sys.stdout
+    output = _reserve_stdout() if as_json else output or sys.stdout
     # A path or an info key must not fail in an ASCII locale.
     if isinstance(output, io.TextIOWrapper):
         output.reconfigure(errors="backslashreplace")
@@ -34,6 +34,8 @@ def conclude(work: Callable[[], Result], as_json: bool) -> NoReturn:
         problem, status = f"The env or the callback called sys.exit({error.code!r}).", 1
     else:
         print(result.to_json() if as_json else result, file=output, flush=True)
+        if hasattr(result, "exit_status"):  # That of a profiled script.
+            sys.exit(result.exit_status)
         # A check has failed, or the doctor could not step the env.
         is_broken = getattr(result, "has_failed", False) or getattr(result, "plan", {}) is None
         sys.exit(130 if getattr(result, "stopped_by", None) == "signal" else int(is_broken))

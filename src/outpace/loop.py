@@ -128,8 +128,9 @@ class Loop:
 
     def _lend_the_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self._last_good[0], self.progress.steps
-        self._is_evaluating = True
+        self._is_evaluating, began = True, perf_counter()
         evaluator.borrow(snapshot, steps, self._clock_zero + self.budget.seconds)
+        self._trace("collecting", "evaluation", began)
         self._is_evaluating = False
         if not self.collector.halt:
             self.collector.reset(copy_seed(self.config.seed, steps))
@@ -138,7 +139,7 @@ class Loop:
 
     def _collect(self) -> _Collected:
         collector, done = self.collector, self.position()[0]
-        planned = rollout_steps(self.config, done)
+        planned, began = rollout_steps(self.config, done), perf_counter()
         rollout = collector.collect(
             int(min(planned, self.budget.steps - done)),
             self._clock_zero + self.budget.seconds,
@@ -146,9 +147,9 @@ class Loop:
             self._take_any_update if self._update and not self.config.deterministic else None,
         )
         steps, episodes = self.position()[0] - done, collector.take_episodes()
-        return _Collected(
-            rollout, steps, planned, episodes, collector.take_seconds(), collector.halt
-        )
+        seconds = collector.take_seconds()
+        self._trace("collecting", "rollout", began, steps=steps, **seconds)
+        return _Collected(rollout, steps, planned, episodes, seconds, collector.halt)
 
     def _take_any_update(self) -> None:
         if self._update and self._update.done():
@@ -177,7 +178,7 @@ class Loop:
             self._saving.result()  # A full disk ends the run.
         is_over = self._stopped_by or self.budget.spent(self.progress)
         if not is_over and self.recorder.checkpoint_is_due():
-            self._saving = self._submit(self.recorder.checkpoint, *self._last_good)
+            self._saving = self._submit(self._save, *self._last_good)
 
     def _learn(self, collected: _Collected) -> Row:
         """One update, and its row of metrics."""
@@ -193,6 +194,7 @@ class Loop:
             learnt = self.learner.step(self.budget.rate_scale(self.config, self.progress) * share)
             self._remember()
         row = self._advance(collected, learnt, began)
+        self._trace("learning", "update", began, steps=row["steps"])
         if collected.steps:
             self.recorder.log(row, acted)
             if self.watch:
@@ -240,7 +242,7 @@ class Loop:
             self._beside.shutdown()
         self.progress.stopped_by = stopped_by
         self.progress.restarts = self._restarts_before + self.collector.restarts
-        self.recorder.checkpoint(*self._last_good)
+        self._save(*self._last_good)
         if self.evaluator:
             if stopped_by not in ("signal", "error"):
                 self.collector.halt = False  # From here on, it means a signal.
@@ -251,6 +253,15 @@ class Loop:
                 self.evaluator.finish(self._last_good[0], self.progress.steps, deadline)
             self._log_evaluations(self.evaluator)
         return self.recorder.finish()
+
+    def _save(self, snapshot: Snapshot, optimizer: dict[str, Any]) -> None:
+        began = perf_counter()
+        self.recorder.checkpoint(snapshot, optimizer)
+        self._trace("learning", "checkpoint", began)
+
+    def _trace(self, row: str, name: str, began: float, **details: float) -> None:
+        zero = self._clock_zero
+        self.recorder.slices.append((row, name, began - zero, perf_counter() - zero, details))
 
     def _submit(self, work: Callable[..., Result], *args: Any) -> Future[Result]:
         if self._beside:

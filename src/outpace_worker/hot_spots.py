@@ -18,12 +18,21 @@ from typing import Any, Callable
 import numpy as np
 
 from .errors import OWN_FILES
+from .profiling.libraries import CAPPING, LIBRARIES, OWN_FUNCTIONS, RENDERING, SLEEPING
+from .profiling.sampler import QUICK_SWITCH
 
 _INTERVAL = 1e-3
-_SWITCH_INTERVAL = 2e-5  # Or looks would gather wherever the env lets go of the GIL.
 _MOST_FUNCTIONS = 8
-_RENDERS = re.compile(r"(?i)render|imshow|display\.(flip|update)|\b_?draw(_?(frame|scene)|$)")
-_SLEEPS = re.compile(r"sleep$|clock\w*\.tick|time\.(wait|delay)$|waitKey", re.IGNORECASE)
+
+
+def _known_as(*activities: str) -> re.Pattern[str]:
+    """What the profiler's table has for these, as a call's dotted name."""
+    own = [rf"(.*\.)?({OWN_FUNCTIONS[each]})" for each in activities if each in OWN_FUNCTIONS]
+    calls = [lib.calls[each] for lib in LIBRARIES for each in activities if each in lib.calls]
+    return re.compile("|".join(f"({pattern})$" for pattern in own + calls))
+
+
+_RENDERS, _SLEEPS = _known_as(RENDERING), _known_as(SLEEPING, CAPPING)
 _STANDARD, _NUMPY = (os.path.join(os.path.dirname(m.__file__ or ""), "") for m in (linecache, np))
 
 
@@ -39,7 +48,7 @@ def profiled(play: Callable[[], Any]) -> dict[str, Any]:
             last = now
 
     interval, looker = sys.getswitchinterval(), threading.Thread(target=look, daemon=True)
-    sys.setswitchinterval(_SWITCH_INTERVAL)
+    sys.setswitchinterval(QUICK_SWITCH)
     looker.start()
     try:
         play()
@@ -67,12 +76,12 @@ class _Tally:
             return
         self._stepping += seconds
         # The caller of the first function that renders is the place to change.
-        renders = [f for f in frames if any(_RENDERS.search(call) for call in _calls_at(f))] or [
-            a for a, b in zip(frames, frames[1:]) if _RENDERS.search(b.f_code.co_name)
+        renders = [f for f in frames if any(_RENDERS.match(call) for call in _calls_at(f))] or [
+            a for a, b in zip(frames, frames[1:]) if _RENDERS.match(b.f_code.co_name)
         ]
         if renders:
             self._waste("rendering", renders[0], seconds)
-        elif any(_SLEEPS.search(call) for call in _calls_at(frames[-1])):
+        elif any(_SLEEPS.match(call) for call in _calls_at(frames[-1])):
             self._waste("sleeping", frames[-1], seconds)
 
     def summary(self) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from outpace import display
 from outpace.config import stored
-from outpace.diagnosis import page
 from outpace.diagnosis.bugs import bugs, of_fault
+from outpace.diagnosis.doctor_page import doctor_page
 from outpace.diagnosis.findings import ranked
+from outpace.diagnosis.outputs import Output
 from outpace.diagnosis.remedies import Case, remedies
 from outpace.diagnosis.report import Report, report_of
 from outpace.diagnosis.symptoms import observe
@@ -52,7 +52,7 @@ def doctor(
 def examine(given: dict[str, Any], html: PathLike | None) -> Report:
     if given.get("env") is None:
         raise UsageError("Say which env to examine: a Gymnasium id, or file.py:Name.")
-    path = None if html is None else page.checked_path(Path(html))
+    output = None if html is None else Output(html, "--html", "doctor.html")
     name = given["env"] if isinstance(given["env"], str) else stored.name_of(given["env"])
     if name is None or name == stored.UNNAMED:
         name = getattr(given["env"], "__name__", type(given["env"]).__name__)
@@ -64,9 +64,9 @@ def examine(given: dict[str, Any], html: PathLike | None) -> Report:
     except EnvError as error:
         fault = Fault.of(error)
         report = Report(name, [of_fault(replace(fault, kind=error.kind or fault.kind))])
-    if path:
-        page.write(report, path)
-        log.info("The page is in %s", path)
+    if output:
+        output.write(doctor_page(report))
+        log.info("The page is in %s", output.path)
     return report
 
 

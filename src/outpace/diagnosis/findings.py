@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 SPEED, BUG = "speed", "bug"
+GPU_GAIN = 10  # How much faster a large network is supposed to learn on one.
 
 
 @dataclass(frozen=True)

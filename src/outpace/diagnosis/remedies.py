@@ -11,7 +11,8 @@ from typing import Any
 from outpace.config import defaults
 from outpace.config.algorithms import NAMES, OFF_POLICY, off_policy_for
 from outpace.describe import engine, place
-from outpace.diagnosis.findings import Finding
+from outpace.diagnosis import waste
+from outpace.diagnosis.findings import GPU_GAIN, Finding
 from outpace.diagnosis.symptoms import Symptoms
 from outpace.plan import allowed_kinds
 from outpace.planner import shrink
@@ -24,14 +25,12 @@ from outpace_worker.errors import UsageError
 
 _WORTH_SAYING = 1.1
 _EXECUTION = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
-_WASTED_SHARE = 0.15  # Of a step.
-_FRAME_RATES = (10, 15, 20, 24, 25, 30, 50, 60, 120)
+_LEAST_UNDRAWN = 0.02  # Of a step: samples cannot tell a smaller share from none.
 _HEAVY_INFO = 20_000
 _LONG_EPISODE = 100
 _SIDES = (84, 64)
 _DEAR_RATE = 1000
 _MOST_FROM_REPLAY = 2.0
-_GPU_GAIN = 10
 
 
 @dataclass(frozen=True)
@@ -138,38 +137,15 @@ def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env, profile = case.env, case.symptoms.profile
-    rendering, rendered_at = profile.get("rendering", (0.0, ""))
-    sleeping, slept_at = profile.get("sleeping", (0.0, ""))
-    if rendering > _WASTED_SHARE:
-        left = max(0.02, 1 - rendering)
-        fix = 'Call render() only when someone watches, and never train with render_mode="human".'
-        if case.job.network.spec.images:
-            fix += " If the picture is the observation, draw it smaller or with less detail."
-        yield Finding(
-            "The env renders inside step()",
-            f"{rendering:.0%} of a step ({duration(rendering * env.step)}) is spent rendering, "
-            f"from {rendered_at}.",
-            fix,
-            gain(case.with_step(left, min(1.0, left * env.step / max(env.step_cpu, 1e-9)))),
-        )
-    elif sleeping > _WASTED_SHARE:
-        yield Finding(
-            "The env is locked to real time",
-            f"{sleeping:.0%} of a step ({duration(sleeping * env.step)}) is spent asleep, at "
-            f"{slept_at}.",
-            "Remove the sleep or the frame cap while training. If it waits for a simulator, let "
-            "that advance one tick for each step.",
-            gain(case.with_step(max(1 - sleeping, env.step_cpu / env.step, 1e-3), cpu_times=1.0)),
-        )
-    elif env.waits and (frame_rate := _frame_rate(env)):
-        yield Finding(
-            "The simulator seems locked to real time",
-            f"Steps come at a steady {frame_rate} a second while this process waits. The gain "
-            "assumes that it would run twice as fast unlocked.",
-            "Switch off its frame cap or vertical sync: synchronous mode with a fixed time step, "
-            "or a higher time scale.",
-            gain(case.with_step(0.5, cpu_times=1.0)),
-        )
+    rendering, sleeping = (profile.get(name, (0.0, "")) for name in ("rendering", "sleeping"))
+    has_images = bool(case.job.network.spec.images)
+    step = waste.Step(
+        env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping
+    )
+    for found in waste.in_a_step(step):
+        left = found.left if found.is_waiting else max(found.left, _LEAST_UNDRAWN)
+        cpu = 1.0 if found.is_waiting else min(1.0, left * env.step / max(env.step_cpu, 1e-9))
+        yield found.finding(gain(case.with_step(left, cpu)))
 
 
 def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
@@ -185,23 +161,11 @@ def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
         )
 
 
-def _frame_rate(env: EnvFacts) -> int | None:
-    if env.step > 1.15 * env.step_median:
-        return None
-    return next((fps for fps in _FRAME_RATES if 0.97 < fps * env.step_median < 1.1), None)
-
-
 def _resets(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env = case.env
-    if env.reset_a_step > _WASTED_SHARE * env.seconds and env.reset > 5 * env.step:
-        episode = f" An episode is {env.episode_steps:,.0f} steps." if env.episode_steps else ""
-        yield Finding(
-            "Resets are slow",
-            f"One takes {duration(env.reset)}, which is {env.reset_a_step / env.seconds:.0%} of "
-            f"the env's time under random actions.{episode}",
-            "Load the world once, and in reset() only move things back. Or make episodes longer.",
-            gain(case.with_env(reset=min(env.reset, env.step))),
-        )
+    share = env.reset_a_step / env.seconds
+    for found in waste.in_resets(env.reset, env.step, share, env.episode_steps):
+        yield found.finding(gain(case.with_env(reset=found.left * env.reset)))
 
 
 def _info(case: Case, gain: Gain) -> Iterator[Finding]:
@@ -283,11 +247,11 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
         )
     if prediction.limit == "learning" and best.plan.backend == "torch" and len(machine.devices) < 2:
         cpu = machine.devices[0]
-        quick = Learning(cpu.learning.gradient_step / _GPU_GAIN, cpu.learning.each / _GPU_GAIN)
+        quick = Learning(cpu.learning.gradient_step / GPU_GAIN, cpu.learning.each / GPU_GAIN)
         gpu = replace(cpu, name="cuda:0", learning=quick, learning_alone=quick)
         yield Finding(
             "The network learns on the CPU",
-            f"{times} The gain assumes a GPU that learns {_GPU_GAIN} times as fast.",
+            f"{times} The gain assumes a GPU that learns {GPU_GAIN} times as fast.",
             "Train where PyTorch sees a GPU.",
             gain(replace(case.given(device="auto"), machine=replace(machine, devices=(cpu, gpu)))),
         )

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import json
-import shutil
-import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from outpace.describe import engine, place
-from outpace.diagnosis.findings import BUG, SPEED, Finding
+from outpace.diagnosis.findings import Finding
+from outpace.diagnosis.screen import screen
 from outpace.diagnosis.symptoms import Symptoms
 from outpace.planner.choose import Candidate, Decision
 from outpace.planner.explain import LIMITS, best_of_each_kind, measured
 from outpace.planner.facts import EnvFacts, Machine
-from outpace.words import counted, duration, rate, short_paths, size
-from outpace_worker.errors import printable
+from outpace.words import counted, duration, rate, size
 
 FORMAT = 1
 _MOST_CANDIDATES = 6
 _SHOWN_FUNCTIONS = 3
-_LEAST_WIDTH, _MOST_WIDTH, _LEAST_HEIGHT = 60, 120, 36
 
 
 @dataclass(frozen=True)
@@ -43,18 +40,7 @@ class Report:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
 
     def __str__(self) -> str:
-        columns, rows = shutil.get_terminal_size((_MOST_WIDTH, _LEAST_HEIGHT))
-        width = min(max(columns, _LEAST_WIDTH), _MOST_WIDTH)
-        lines = _wrapped(self._overview(), width)
-        # Bugs first: to fail faster helps nobody.
-        findings = sorted(self.findings, key=lambda finding: finding.kind != BUG)
-        for shown, finding in enumerate(findings):
-            more = ["", *_wrapped(_told(finding), width)]
-            if shown and len(lines) + len(more) + len(findings) - shown > max(rows, _LEAST_HEIGHT):
-                rest = [_told(each)[0] for each in findings[shown:]]
-                return "\n".join([*lines, "", *_wrapped(rest, width), _MORE])
-            lines += more
-        return "\n".join(lines if findings else [*lines, "", "Nothing to fix was found."])
+        return screen(self._overview(), self.findings, "Nothing to fix was found.")
 
     def _overview(self) -> list[str]:
         if self.plan is None:
@@ -76,9 +62,6 @@ class Report:
             where = f"{spot['function']}  {spot['file']}:{spot['line']}"
             lines.append(f"{spot['share']:>5.0%} of the env's time  {where}")
         return lines
-
-
-_MORE = "--html or --json gives the evidence and the fix for each."
 
 
 def report_of(
@@ -153,19 +136,3 @@ def _candidate(candidate: Candidate) -> dict[str, Any]:
         "label": f"{plan.kind}: {place(plan)}, {engine(plan)}",
         "predicted_steps_per_second": candidate.prediction.rate,
     }
-
-
-def _told(finding: Finding) -> list[str]:
-    mark = f"{finding.predicted_speedup:.1f}x" if finding.kind == SPEED else "BUG"
-    return [f"{mark:>6}  {finding.cause}", f"{'':8}{finding.evidence}", f"{'':8}Fix: {finding.fix}"]
-
-
-def _wrapped(lines: list[str], width: int) -> list[str]:
-    return [
-        part
-        for line in lines
-        for part in textwrap.wrap(
-            printable(short_paths(line)), width, subsequent_indent=" " * 8, break_on_hyphens=False
-        )
-        or [""]
-    ]

@@ -32,6 +32,7 @@ class RunFolder:
         self.evaluations = self.path / "evaluations.csv"
         self.replay = self.path / "replay"
         self.summary = self.path / "summary.json"
+        self.trace = self.path / "trace.json"
         self.journal = self.path / "journal.jsonl"
         self.videos = self.path / "videos"
         self.live = self.path / ".live"  # Frames on their way to a viewer.

@@ -1,0 +1,129 @@
+"""A thread's time as a flat list. The ledger gives each section's total, and samples divide it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from outpace.profiling.judging import PHASES, SECTION_PHASES, Judge, Verdict
+from outpace.profiling.tracks import Tally, Track
+from outpace_worker.profiling import ledger, libraries
+from outpace_worker.profiling.stacks import Forward, Site
+
+Key = TypeVar("Key", bound=Hashable)
+
+_ASLEEP = (libraries.SLEEPING, libraries.CAPPING, libraries.JOINING)
+
+
+class Entry(NamedTuple):
+    phase: str
+    seconds: float
+    cpu: float
+    activity: str = ""
+    site: Site | None = None
+    is_evaluation: bool = False
+    forward: Forward = None
+
+
+class Account(list[Entry]):
+    @property
+    def seconds(self) -> float:
+        return sum(entry.seconds for entry in self)
+
+    @property
+    def cpu(self) -> float:
+        return sum(entry.cpu for entry in self)
+
+    @property
+    def place(self) -> str:
+        """Where most of it went."""
+        site = self.commonest(lambda entry: entry.site)
+        return f"{site[1]}:{site[3]}" if site else "a line that was not seen"
+
+    @property
+    def forward(self) -> Forward:
+        """The usual forward pass, but with the size of the largest network seen."""
+        usual = self.commonest(lambda entry: entry.forward)
+        passes = [entry.forward for entry in self if entry.forward]
+        if usual is None:
+            return None
+        return (*usual[:2], max(p[2] for p in passes), any(p[3] for p in passes), usual[4])
+
+    def of(self, *phases: str, **equal: Any) -> Account:
+        return Account(
+            entry
+            for entry in self
+            if (not phases or entry.phase in phases)
+            and all(getattr(entry, name) == value for name, value in equal.items())
+        )
+
+    def at(self, is_wanted: Callable[[Site], object]) -> Account:
+        return Account(entry for entry in self if entry.site and is_wanted(entry.site))
+
+    def scaled(self, factor: float) -> Account:
+        return Account(e._replace(seconds=e.seconds * factor, cpu=e.cpu * factor) for e in self)
+
+    def by(self, key: Callable[[Entry], Key | None]) -> list[tuple[Key, Account]]:
+        """The largest group first."""
+        groups: dict[Key, Account] = defaultdict(Account)
+        for entry in self:
+            if (name := key(entry)) is not None:
+                groups[name].append(entry)
+        return sorted(groups.items(), key=lambda group: -group[1].seconds)
+
+    def commonest(self, key: Callable[[Entry], Key | None]) -> Key | None:
+        return next((name for name, _ in self.by(key)), None)
+
+    def shares(self) -> dict[str, float]:
+        total = self.of(*PHASES).seconds
+        if not total:
+            return dict.fromkeys(PHASES, 0.0) | {"other": 1.0}
+        return {phase: self.of(phase).seconds / total for phase in PHASES}
+
+
+def account_of(track: Track, tally: Tally, judge: Judge, seconds: float, end: float) -> Account:
+    """`seconds` is the thread's part of the run, which for it ended at `end`."""
+    totals = track.numbers[ledger.SECONDS : ledger.SECONDS + 4]
+    waited = track.numbers[ledger.WAITED : ledger.WAITED + 4]
+    sampled = {section: _sampled(tally, judge, section) for section in ledger.SECTIONS}
+    if (since := track.time_of(ledger.SINCE)) is None:
+        totals = [sampled[section].seconds for section in ledger.SECTIONS]
+        waited = [sampled[section].seconds - sampled[section].cpu for section in ledger.SECTIONS]
+    elif section := int(track.numbers[ledger.SECTION]):  # It hung or crashed in there.
+        unfinished = max(end - since, 0.0)
+        totals[section] += unfinished
+        waited[section] += unfinished * (1 - sampled[section].cpu / (sampled[section].seconds or 1))
+    totals[0] = max(seconds - sum(totals[1:]), 0.0)
+    cpu = [min(max(total - idle, 0.0), total) for total, idle in zip(totals, waited, strict=True)]
+    busy = sum(entries.cpu for entries in sampled.values()) / (tally.seconds or 1)
+    cpu[0] = min(max(busy * seconds - sum(cpu[1:]), 0.0), totals[0])
+    return Account(
+        entry
+        for section in ledger.SECTIONS
+        for entry in _fitted(sampled[section], section, totals[section], cpu[section])
+    )
+
+
+def entry_of(verdict: Verdict, seconds: float, cpu: float, forward: Forward = None) -> Entry:
+    return Entry(verdict.phase, seconds, cpu, *verdict[1:], forward)
+
+
+def _sampled(tally: Tally, judge: Judge, section: int) -> Account:
+    return Account(
+        entry_of(judge(sight), *times, sight.forward)
+        for sight, times in tally.items()
+        if sight.section == section and times[0] > 1e-9
+    )
+
+
+def _fitted(entries: Account, section: int, seconds: float, cpu: float) -> Iterable[Entry]:
+    if not seconds:
+        return []
+    if not entries:
+        return [Entry(SECTION_PHASES[section], seconds, cpu)]
+    entries = entries.scaled(seconds / entries.seconds)
+    # A sample's CPU time is that since the one before, so some spills over onto waits.
+    entries = Account(e._replace(cpu=e.cpu / 100) if e.activity in _ASLEEP else e for e in entries)
+    factor = cpu / (entries.cpu or 1)
+    return [entry._replace(cpu=min(entry.cpu * factor, entry.seconds)) for entry in entries]

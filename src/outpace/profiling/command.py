@@ -1,0 +1,51 @@
+"""`outpace profile`, from its options to its files."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+
+from outpace.config import values
+from outpace.diagnosis.outputs import Output
+from outpace.profiling import running
+from outpace.profiling.report import Profile, profile_of
+from outpace.profiling.roles import cast_of
+from outpace.profiling.tracing import trace_of
+from outpace_worker.errors import UsageError
+
+_EXAMPLES = {"html": "profile.html", "json": "profile.json", "trace": "trace.json"}
+
+
+def profile(command: list[str], duration: str | None, **paths: str | None) -> Profile:
+    try:
+        seconds = math.inf if duration is None else values.duration(duration)
+    except values.Wanted as wanted:
+        raise UsageError(f"--duration must be {wanted}, not {duration!r}.") from None
+    outputs = {kind: _output(kind, path) for kind, path in paths.items() if path is not None}
+    if len({output.path for output in outputs.values()}) < len(outputs):
+        raise UsageError("Two options name the same file. Give each its own.")
+    outcome = running.run(command, seconds)
+    cast = cast_of(outcome.recording)
+    report = profile_of(command, outcome, cast)
+    texts: dict[str, Callable[[], str]] = {
+        "html": report.to_html,
+        "json": report.to_json,
+        "trace": lambda: trace_of(cast, report.timeline).to_json(),
+    }
+    for kind, output in outputs.items():
+        try:
+            output.write(texts[kind]())
+        except UsageError as error:  # The report, and the other files, are still wanted.
+            print(f"Error: {error}", file=sys.stderr)
+    return report
+
+
+def _output(kind: str, path: str) -> Output:
+    """Other commands' --json takes no value, so here it may have swallowed the next word."""
+    if path.startswith("-") or path.endswith(".py") or path in ("python", "python3"):
+        raise UsageError(
+            f"--{kind} needs a file to write, since the output is the script's: "
+            f"--{kind} {_EXAMPLES[kind]} -- python train.py"
+        )
+    return Output(path, f"--{kind}", _EXAMPLES[kind])

@@ -1,0 +1,225 @@
+"""A thread that looks at the script's stacks, and hands what it saw over in small files.
+
+To trace every call would slow Python code far more than compiled code, and a timer's signal would
+interrupt simulators' system calls.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import gc
+import marshal
+import os
+import sys
+import time
+from time import perf_counter
+from typing import Any, Callable
+
+from . import libraries, stacks
+from .ledger import FIRST_STEP, Ledger
+
+FLUSH_SECONDS = 0.25
+_MOST_UNREAD = 2400  # Files. Past this, nobody is reading them.
+# Seconds between looks, by the seconds since the first step. A short run needs them closer.
+_PAUSES = ((1.0, 0.004), (8.0, 0.01), (float("inf"), 0.02))
+_STARTING_PAUSE, _WORKERS_PAUSE, _IDLE_PAUSE, _IDLE_AFTER = 0.015, 0.025, 0.05, 1.0
+_FIRST_FORWARDS, _LATER_FORWARDS = (
+    50,
+    7,
+)  # They are dear to read: all at first, then one in so many.
+# With the usual 5 ms, every look would fall where the script next lets go of the GIL.
+QUICK_SWITCH, _SLOWEST_SWITCH = 2e-5, 5e-4
+_MOST_ASKING, _BUSY = 0.08, 0.05  # Of a core.
+_GOLDEN = 0.618034  # Its multiples spread the pauses, so that looks never keep time with a loop.
+_MAIN, _TORN = _thread.get_ident(), object()
+
+
+class Sampler:
+    def __init__(
+        self, path: str, clock_zero: float, ledgers: dict[int, Ledger], tick: Callable[[], None]
+    ) -> None:
+        self._path, self._clock_zero, self._ledgers, self._tick = path, clock_zero, ledgers, tick
+        self._main = _thread.get_ident()
+        self._born = self._looked_at = self._flushed_at = self._changed_at = perf_counter()
+        self._samples: list[Any] = []
+        self._stack: stacks.Stack = ()  # The main thread's latest.
+        self._cpu = {self._main: _cpu_of(self._main)}  # At the last look.
+        self._flushed_cpu: dict[int, float] = {}
+        self._switch = QUICK_SWITCH
+        self._has_busy_threads = self._is_worker = self._is_done = False
+        self._asking = 0.0  # CPU time spent on getting the GIL, since the last flush.
+        self._files = self._looks = self._forwards = 0
+        self._flushing = _thread.allocate_lock()
+        # `threading` does not list it, so a script that joins all its threads still ends.
+        _thread.start_new_thread(self._run, ())
+
+    def finish(self) -> None:
+        if not self._is_done:
+            self._is_done = True
+            self._flush(is_last=True)
+
+    def _run(self) -> None:
+        with contextlib.suppress(Exception):  # Whatever happens, the script must not hear of it.
+            time.sleep(_PAUSES[0][1])
+            sharpen_timers()
+            spread = 0.0
+            while not self._is_done:
+                spread = (spread + _GOLDEN) % 1
+                self._sleep(self._pause() * (0.5 + spread))
+                self._look()
+                self._tick()
+                if self._looked_at - self._flushed_at > FLUSH_SECONDS:
+                    self._review()
+                    self._flush()
+
+    def _pause(self) -> float:
+        now, ledgers = self._looked_at, list(self._ledgers.values())
+        if now - self._changed_at > _IDLE_AFTER:
+            return _IDLE_PAUSE
+        if self._is_worker and not any(ledger.gradients for ledger in ledgers):
+            return _WORKERS_PAUSE
+        began = [ledger.numbers[FIRST_STEP] for ledger in ledgers if ledger.has_stepped]
+        if not began:
+            return _STARTING_PAUSE
+        return next(pause for until, pause in _PAUSES if now - min(began) < until)
+
+    def _sleep(self, seconds: float) -> None:
+        if self._has_busy_threads:  # They would hand the GIL back and forth, and run differently.
+            time.sleep(seconds)
+            return
+        theirs = sys.getswitchinterval()
+        sys.setswitchinterval(self._switch)
+        ours = sys.getswitchinterval()
+        began = time.thread_time()
+        time.sleep(seconds)
+        self._asking += time.thread_time() - began
+        if sys.getswitchinterval() == ours:
+            sys.setswitchinterval(theirs + 1e-9)  # It is cut to whole microseconds.
+
+    def _look(self) -> None:
+        # A collection here would run the script's finalisers on the wrong thread.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            threads, now = {self._main, *self._ledgers}, perf_counter()
+            glimpses = [(thread, self._glimpse(thread)) for thread in threads]
+            if any(found is _TORN for _, found in glimpses):
+                return  # The next look answers for this one's time too.
+            for thread, found in glimpses:
+                if found:
+                    self._sample(thread, now, *found)
+            self._looked_at, self._looks = now, self._looks + 1
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _glimpse(self, thread: int) -> Any:
+        """A section, the thread's CPU time and its frames; None if it has ended."""
+        ledger = self._ledgers.get(thread)
+        since, section = (ledger.since, ledger.section) if ledger else (0.0, 0)
+        frames = stacks.glimpse(sys._current_frames().get(thread))
+        if not frames:
+            return None
+        # Half of one stack under half of another would teach a wrong way to the env's step.
+        has_moved = sys._current_frames().get(thread) is not frames[0][0]
+        if has_moved or (ledger and ledger.since != since):
+            return _TORN
+        return section, _cpu_of(thread), frames
+
+    def _sample(
+        self, thread: int, now: float, section: int, cpu: float, frames: stacks.Glimpse
+    ) -> None:
+        seconds = now - self._looked_at
+        reads_forward = self._forwards < _FIRST_FORWARDS or not self._looks % _LATER_FORWARDS
+        stack, forward = stacks.read(frames, reads_forward)
+        if not section and frames[0][0].f_code.co_filename.startswith(stacks.OWN_FILES):
+            stack += (stacks.METER,)
+        self._forwards += forward is not None
+        used = min(max(cpu - self._cpu.get(thread, cpu), 0.0), seconds)
+        self._cpu[thread] = cpu
+        if used:
+            self._changed_at = now
+        if thread == self._main:
+            self._stack = stack
+        at = now - self._clock_zero
+        self._samples.append((thread, at, seconds, used, section, stack, forward))
+
+    def _review(self) -> None:
+        for ledger in list(self._ledgers.values()):
+            ledger.review()
+        self._is_worker = self._is_worker or any(
+            function in library.functions.get(libraries.SERVING, "").split("|")
+            for module, _, function, _ in (self._stack if self._files < 200 else ())
+            if module.startswith(_SERVERS)
+            for library in libraries.covering(module)
+        )
+        seconds, before = self._looked_at - self._flushed_at, self._flushed_cpu
+        threads = sys._current_frames().keys() - {_thread.get_ident()}
+        cpu = self._flushed_cpu = {thread: _cpu_of(thread) for thread in threads}
+        busy = [cpu[each] - before.get(each, cpu[each]) > _BUSY * seconds for each in threads]
+        self._has_busy_threads = sum(busy) > 1
+        # While compiled code keeps the GIL, this thread asks for it at every switch interval.
+        factor, self._asking = 3 if self._asking > _MOST_ASKING * seconds else 0.5, 0.0
+        self._switch = min(max(self._switch * factor, QUICK_SWITCH), _SLOWEST_SWITCH)
+
+    def _flush(self, is_last: bool = False) -> None:
+        if not self._flushing.acquire(timeout=1):
+            return
+        try:
+            self._write(self._batch(is_last))
+        except (OSError, ValueError):
+            self._is_done = True
+        finally:
+            self._flushed_at = self._looked_at
+            self._flushing.release()
+
+    def _batch(self, is_last: bool) -> dict[str, Any]:
+        samples, self._samples = self._samples, []
+        return {
+            "born": self._born - self._clock_zero,
+            "ended": perf_counter() - self._clock_zero if is_last else None,
+            "main": self._main,
+            "samples": samples,
+            "threads": {thread: _news(ledger) for thread, ledger in list(self._ledgers.items())},
+            "imported": [name for name in libraries.PACKAGES if name in sys.modules],
+        }
+
+    def _write(self, batch: dict[str, Any]) -> None:
+        if os.path.exists(f"{self._path}.{self._files - _MOST_UNREAD}.batch"):
+            raise OSError("Nobody is reading.")
+        with open(f"{self._path}.partial", "wb") as file:
+            file.write(marshal.dumps(batch, 4))  # Every Python from 3.4 on reads this version.
+        os.replace(f"{self._path}.partial", f"{self._path}.{self._files}.batch")
+        self._files += 1
+
+
+_SERVERS = tuple(
+    each.modules for each in libraries.LIBRARIES if libraries.SERVING in each.functions
+)
+
+
+def sharpen_timers() -> None:
+    """Linux lets a thread's timers fire 50 us late, which is several lines of Python."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            thread = os.readlink("/proc/thread-self").split("/")[-1]
+            with open(f"/proc/{thread}/timerslack_ns", "w") as file:
+                file.write("1")
+
+
+def _news(ledger: Ledger) -> dict[str, Any]:
+    return {
+        "spans": [ledger.spans.popleft() for _ in range(len(ledger.spans))],
+        "callers": [ledger.callers.pop() for _ in range(len(ledger.callers))],
+        "gradients": [each[:3] for each in list(ledger.gradients.values())],
+    }
+
+
+def _cpu_of(thread: int) -> float:
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return time.process_time() if thread == _MAIN else 0.0
+    try:
+        return time.clock_gettime(time.pthread_getcpuclockid(thread))
+    except OSError:
+        return 0.0
