@@ -78,7 +78,7 @@ def test_pixels_outside_their_space_are_a_bug():
 @pytest.mark.parametrize(
     ("ailment", "cause", "evidence", "least_gain"),
     [
-        ("renders", "renders inside step", line_of("self.render()"), 5),
+        ("renders", "Rendering is in", line_of("self.render()"), 5),
         ("sleeps", "locked to real time", line_of("time.sleep(0.01)"), 10),
         ("sleeps", "More copies", "With 1 copy", 8),
         ("sleeps", "off-policy", "rule of thumb", 1.5),

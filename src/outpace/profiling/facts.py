@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from statistics import median
 from time import perf_counter
 
@@ -145,12 +145,11 @@ def _union(spans: Iterable[Span]) -> float:
 
 
 def _seconds_to_copy(count: int) -> float:
-    source = bytearray(b"1") * min(max(count, 1), 1 << 26)
-    # A few are kept, as a vector env's are, or every copy would find its place in the cache.
-    kept: deque[bytearray] = deque([source], maxlen=4)
+    """Among several buffers, or every copy would find its place in the cache."""
+    buffers = [bytearray(b"1") * min(max(count, 1), 1 << 25) for _ in range(4)]
     times = []
-    for _ in range(15):
+    for source, target in pairwise(buffers * 4):
         began = perf_counter()
-        kept.append(bytearray(kept[0]))
+        target[:] = source
         times.append(perf_counter() - began)
-    return median(times) * count / len(source)
+    return median(times) * count / len(buffers[0])

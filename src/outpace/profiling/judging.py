@@ -97,7 +97,7 @@ class Judge:
     def _in_script(self, sight: Sight, doing: list[str]) -> tuple[str, str]:
         stack, setting = sight.stack, self._setting
         has_tensors = bool(_first(doing, known.NETWORK, known.TENSORS))
-        if stack[-1:] == (METER,) and stack[:-1] in self._callers:
+        if known.STEPPING in doing or (stack[-1:] == (METER,) and stack[:-1] in self._callers):
             return "ipc" if setting.relays else "env", ""
         if known.LOGGING in doing:
             return "other", known.LOGGING
@@ -111,7 +111,7 @@ class Judge:
             return "learning", known.WAITING
         if known.MESSAGING in doing:
             return "ipc", known.MESSAGING
-        if known.PREPARING in doing and known.NETWORK not in doing[doing.index(known.PREPARING) :]:
+        if known.PREPARING in doing:
             return "inference", known.PREPARING
         if has_tensors and self.learns and not self._scopes.functions:
             return "learning", ""

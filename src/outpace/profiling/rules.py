@@ -16,7 +16,7 @@ from outpace_worker.profiling.libraries import CAPPING, LOGGING, PREPARING, SLEE
 
 _WORTH_SAYING = 1.2  # A smaller gain is within the error of sampled shares.
 # What a vector env adds to each env's step: in one process, and through a pipe.
-_IN_PROCESS, _COPIES_IN_PROCESS = 5e-6, 2
+_IN_PROCESS, _COPIES_IN_PROCESS = 5e-6, 3
 _ROUND_TRIP, _COPIES_IN_A_PIPE = 1.5e-4, 12
 _SLOW_STEP = 1e-3
 _COLD_START = 1e-4  # What a step loses to empty caches, in a worker that has just woken.
@@ -28,6 +28,7 @@ _EPOCHS, _MANY_EPOCHS = 4, 6
 _SHORTEST_ROLLOUT, _MOST_EPOCHS = 16, 200  # Beyond either, the samples come from a replay.
 _RARER, _FAIR_CHORE = (10, 20, 50, 100, 200, 500, 1000), 0.1
 _LARGE_SHARE = 0.25
+_PREDICT_LEFT = 0.01
 
 
 def findings_of(facts: Facts) -> list[Finding]:
@@ -178,9 +179,9 @@ def _batch_of_one(facts: Facts) -> Iterator[Finding]:
 def _keras_predict(facts: Facts) -> Iterator[Finding]:
     predicting = facts.training.of(activity=PREPARING)
     yield causes.KERAS_PREDICT.finding(
-        f"At {predicting.place} it spends {duration(predicting.seconds / facts.steps)} a step on "
-        "setting up a loop over batches.",
-        facts.gain(predicting.seconds),
+        f"At {predicting.place} it spends {duration(predicting.seconds / facts.steps)} a step. "
+        "The gain assumes that a hundredth of that is the network's, and the rest its set-up.",
+        facts.gain((1 - _PREDICT_LEFT) * predicting.seconds),
         facts.libraries,
     )
 

@@ -53,6 +53,9 @@ class Scopes:
             for line in lines:
                 around = _Around(context, line, self._steps[context] | update[context])
                 acting[context].update(range(around.start, around.end + 1))
+                if not is_own("", context[1]):  # From there to the step, a trainer fits the action.
+                    steps = [each for each in self._steps[context] if each > line]
+                    acting[context].update(range(line, min(steps, default=line)))
         self._acting = _Scope(acting, forwards)
 
     def depth_of(self, stack: Stack) -> int:

@@ -93,10 +93,15 @@ class Discovery:
             is_env or not is_named_as(kind, libraries.OTHER_CLASSES)
         ):
             for base in kind.__mro__:
-                for name, (section, is_counted) in _METHODS.items():
-                    method: Any = vars(base).get(name)
-                    if _is_plain(method) and not is_timed(method):
-                        setattr(base, name, timed(self._meters, method, section, is_counted))
+                self._meter_own_methods(base)
+
+    def _meter_own_methods(self, kind: type) -> None:
+        known = libraries.covering(kind.__module__)
+        passes_on = any(kind.__name__ in library.plain_wrappers for library in known)
+        for name, (section, is_counted) in _METHODS.items():
+            method: Any = vars(kind).get(name)
+            if _is_plain(method) and not is_timed(method) and not (passes_on and section == STEP):
+                setattr(kind, name, timed(self._meters, method, section, is_counted))
 
 
 def _is_plain(method: Any) -> bool:

@@ -6,11 +6,13 @@ Every pattern is a regular expression that must match the whole name.
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Any, Callable, Mapping, NamedTuple
 
 # What a function may be doing.
 IMPORTING, STARTING = "importing", "starting"  # Both stand apart from training's time.
 CLOSING = "closing"  # Likewise, if it comes after the last step.
+STEPPING = "stepping"
 RENDERING = "rendering"
 CAPPING = "capping"  # Holding a frame rate.
 SLEEPING = "sleeping"
@@ -34,6 +36,7 @@ class Library(NamedTuple):
     calls: Mapping[str, str] = {}
     # Where a forward pass can be read: its functions, and the variables that may hold its input.
     forward: tuple[str, tuple[str, ...]] | None = None
+    plain_wrappers: tuple[str, ...] = ()  # They pass each step straight on, so need no meter.
     steps: tuple[str, ...] = ()  # Compiled methods that step a simulator, as module:Class.method.
     gradients: tuple[str, ...] = ()  # Functions to count as a gradient step, likewise.
     decisions: Callable[[Any], int] | None = None  # In an env's step, if its result does not say.
@@ -94,7 +97,13 @@ LIBRARIES = (
     # Envs.
     Library(
         "gym|gymnasium",
-        {STARTING: "check_env", RENDERING: OWN_FUNCTIONS[RENDERING], CLOSING: "close"},
+        {
+            STARTING: "check_env",
+            STEPPING: "step",
+            RENDERING: OWN_FUNCTIONS[RENDERING],
+            CLOSING: "close",
+        },
+        plain_wrappers=("Wrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"),
         name="gymnasium",
     ),
     Library(r"(gym|gymnasium)\.vector\.async_vector_env", {MESSAGING: "(step|reset|call).*"}),
@@ -199,5 +208,6 @@ PACKAGES = sorted(
 )
 
 
+@lru_cache(maxsize=4096)
 def covering(module: str) -> list[Library]:
     return [each for each in LIBRARIES if re.fullmatch(rf"({each.modules})(\..*)?", module)]

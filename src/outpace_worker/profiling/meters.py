@@ -18,6 +18,8 @@ Function = Callable[..., Any]
 Count = Callable[[Any, Any], int]  # From an env and its step's result, the decisions made.
 
 _MOST_CLASSES, _MOST_PLACES = 1000, 100
+_FLAGS = "bool", "bool_"
+_STARRED = 0x4 | 0x8  # A code's flags for *args and **kwargs.
 
 
 class Meters:
@@ -51,24 +53,22 @@ class Meters:
         self._counts[kind] = _decisions
 
     def measure(self, method: Function, section: int, is_counted: bool, args: Any, kw: Any) -> Any:
-        env = args[0] if args else None
         try:
-            count = self._counts[type(env)]
-        except KeyError:
+            env = args[0]
+            count, ledger = self._counts[type(env)], self.ledgers[get_ident()]
+        except LookupError:
+            count = ledger = None
+        if ledger is None:  # Outside the handler, or an env's error would be chained to that one.
             return self._meet(method, section, is_counted, args, kw)
         if count is None:
             return method(*args, **kw)
-        ledger = self.ledgers.get(get_ident()) or self.own_ledger()
         if section == STEP and not ledger.has_stepped:
             ledger.begin(perf_counter())
-        outer = ledger.section
-        try:
-            ledger.turn(section, perf_counter())
-            result = method(*args, **kw)
-        finally:
-            ledger.turn(outer, perf_counter())
+        result = ledger.time(section, method, args, kw)
         if is_counted:
-            calls = int(ledger.count(id(env), count(env, result)))
+            calls = ledger.count(id(env), count(env, result))
+            if type(result) is tuple and len(result) > 2 and type(result[2]).__name__ in _FLAGS:
+                ledger.hurry(type(env))
             if not calls & (calls - 1):  # Ever more rarely. A quick step may never be sampled.
                 _note_caller(ledger, result)
         elif section != STEP:
@@ -77,16 +77,18 @@ class Meters:
 
     def _meet(self, method: Function, section: int, is_counted: bool, args: Any, kw: Any) -> Any:
         """Judge a class by its name, or else by this step."""
-        kind = type(args[0] if args else None)
+        if not args:
+            return method(**kw)
+        kind, ledger = type(args[0]), self.own_ledger()
         if len(self._counts) > _MOST_CLASSES:
             self._counts.clear()
         if is_named_as(kind, libraries.ENV_CLASSES):
             self._counts[kind] = _count_for(kind)
-        elif not args or is_named_as(kind, libraries.OTHER_CLASSES):
+        elif is_named_as(kind, libraries.OTHER_CLASSES):
             self._counts[kind] = None
         if kind in self._counts:
             return self.measure(method, section, is_counted, args, kw)
-        ledger, began = self.own_ledger(), perf_counter()
+        began = perf_counter()
         steps = ledger.numbers[STEPS]
         result = method(*args, **kw)
         if is_counted:
@@ -119,7 +121,35 @@ def timed(meters: Any, method: Function, section: int, is_counted: bool) -> Func
                 meters.hide_from(error)
             raise
 
+    # The same for `step(self, action)`, at a third of the cost. Every wrapper pays it.
+    def outpace_meter_of_two(env: Any, action: Any) -> Any:
+        try:
+            if meters is not None:
+                ledger = meters.ledgers.get(thread())
+                if ledger is None or ledger.section < section:
+                    if is_counted and ledger and ledger.quick_kind is type(env):
+                        return ledger.time_quick_step(method, env, action)
+                    return meters.measure(method, section, is_counted, (env, action), {})
+            return method(env, action)
+        except BaseException as error:
+            if meters is not None:
+                meters.hide_from(error)
+            raise
+
+    names = _two_plain_parameters(method)
+    if names:
+        code = outpace_meter_of_two.__code__
+        outpace_meter_of_two.__code__ = code.replace(co_varnames=names + code.co_varnames[2:])
+        return _disguised(outpace_meter_of_two, method)
     return _disguised(outpace_meter, method)
+
+
+def _two_plain_parameters(method: Any) -> tuple[str, ...]:
+    code = getattr(method, "__code__", None)
+    if code is None or not hasattr(code, "replace") or method.__defaults__:  # It is new in 3.8.
+        return ()
+    has_more = code.co_kwonlyargcount or code.co_posonlyargcount or code.co_flags & _STARRED
+    return tuple(code.co_varnames[:2]) if code.co_argcount == 2 and not has_more else ()
 
 
 def counting_gradients(meters: Meters, function: Function) -> Function:
@@ -141,14 +171,14 @@ def counting_gradients(meters: Meters, function: Function) -> Function:
 def _count_gradient(ledger: Ledger, caller: FrameType) -> None:
     place, places = (caller.f_code.co_filename, caller.f_lineno), ledger.gradients
     if place not in places and len(places) < _MOST_PLACES:
-        places[place] = stacks.read(stacks.glimpse(caller))[0], 0, 0, -1.0
+        places[place] = stacks.above(caller), 0, 0, -1.0
     if place in places:
         (stack, count, updates, before), steps = places[place], ledger.numbers[STEPS]
         places[place] = stack, count + 1, updates + (steps != before), steps
 
 
-def is_timed(method: Any) -> bool:
-    return getattr(getattr(method, "__code__", None), "co_name", "") == "outpace_meter"
+def is_timed(method: FunctionType) -> bool:
+    return method.__code__.co_name.startswith("outpace_meter")
 
 
 def _disguised(meter: Any, method: Any) -> Function:
@@ -195,14 +225,12 @@ def _decisions(env: Any, result: Any) -> int:
 def _backdate(ledger: Ledger, began: float, env: Any, result: Any) -> None:
     if not ledger.has_stepped:
         ledger.begin(began)
-    outer = ledger.section
-    ledger.turn(STEP, max(began, ledger.since))
-    ledger.turn(outer, perf_counter())
+    ledger.close(STEP, max(began, ledger.since), perf_counter())
     ledger.count(id(env), _decisions(env, result))
     _note_caller(ledger, result)
 
 
 def _note_caller(ledger: Ledger, result: Any) -> None:
-    ledger.callers.add(stacks.read(stacks.glimpse(sys._getframe()))[0])
+    ledger.callers.add(stacks.above(sys._getframe()))
     with contextlib.suppress(Exception):
         ledger.numbers[STEP_BYTES] = stacks.bytes_in(result)

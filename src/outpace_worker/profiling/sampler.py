@@ -13,6 +13,8 @@ import marshal
 import os
 import sys
 import time
+from itertools import chain, starmap
+from operator import attrgetter, methodcaller
 from time import perf_counter
 from typing import Any, Callable
 
@@ -32,7 +34,8 @@ _FIRST_FORWARDS, _LATER_FORWARDS = (
 QUICK_SWITCH, _SLOWEST_SWITCH = 2e-5, 5e-4
 _MOST_ASKING, _BUSY = 0.08, 0.05  # Of a core.
 _GOLDEN = 0.618034  # Its multiples spread the pauses, so that looks never keep time with a loop.
-_MAIN, _TORN = _thread.get_ident(), object()
+_MAIN = _thread.get_ident()
+_their_switch = _last_switch = sys.getswitchinterval()  # A forked child inherits these.
 
 
 class Sampler:
@@ -47,10 +50,11 @@ class Sampler:
         self._cpu = {self._main: _cpu_of(self._main)}  # At the last look.
         self._flushed_cpu: dict[int, float] = {}
         self._switch = QUICK_SWITCH
-        self._has_busy_threads = self._is_worker = self._is_done = False
+        self._has_busy_threads = self._mostly_waits = self._is_worker = self._is_done = False
         self._asking = 0.0  # CPU time spent on getting the GIL, since the last flush.
         self._files = self._looks = self._forwards = 0
         self._flushing = _thread.allocate_lock()
+        self._set_switch()
         # `threading` does not list it, so a script that joins all its threads still ends.
         _thread.start_new_thread(self._run, ())
 
@@ -61,12 +65,12 @@ class Sampler:
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # Whatever happens, the script must not hear of it.
-            time.sleep(_PAUSES[0][1])
             sharpen_timers()
             spread = 0.0
             while not self._is_done:
-                spread = (spread + _GOLDEN) % 1
-                self._sleep(self._pause() * (0.5 + spread))
+                spread, began = (spread + _GOLDEN) % 1, time.thread_time()
+                time.sleep(self._pause() * (0.5 + spread))
+                self._asking += time.thread_time() - began
                 self._look()
                 self._tick()
                 if self._looked_at - self._flushed_at > FLUSH_SECONDS:
@@ -82,55 +86,37 @@ class Sampler:
         began = [ledger.numbers[FIRST_STEP] for ledger in ledgers if ledger.has_stepped]
         if not began:
             return _STARTING_PAUSE
-        return next(pause for until, pause in _PAUSES if now - min(began) < until)
+        pause = next(pause for until, pause in _PAUSES if now - min(began) < until)
+        # To look at a thread that waits does not hold it up.
+        return pause / 2 if self._mostly_waits and pause < _PAUSES[-1][1] else pause
 
-    def _sleep(self, seconds: float) -> None:
-        if self._has_busy_threads:  # They would hand the GIL back and forth, and run differently.
-            time.sleep(seconds)
-            return
-        theirs = sys.getswitchinterval()
-        sys.setswitchinterval(self._switch)
-        ours = sys.getswitchinterval()
-        began = time.thread_time()
-        time.sleep(seconds)
-        self._asking += time.thread_time() - began
-        if sys.getswitchinterval() == ours:
-            sys.setswitchinterval(theirs + 1e-9)  # It is cut to whole microseconds.
+    def _set_switch(self) -> None:
+        """Busy threads get the script's own interval, or they would run differently."""
+        global _their_switch, _last_switch
+        if sys.getswitchinterval() != _last_switch:
+            _their_switch = sys.getswitchinterval()
+        wanted = _their_switch if self._has_busy_threads else self._switch
+        sys.setswitchinterval(wanted + 1e-9)  # It is rounded down to microseconds.
+        _last_switch = sys.getswitchinterval()
 
     def _look(self) -> None:
         # A collection here would run the script's finalisers on the wrong thread.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            threads, now = {self._main, *self._ledgers}, perf_counter()
-            glimpses = [(thread, self._glimpse(thread)) for thread in threads]
-            if any(found is _TORN for _, found in glimpses):
-                return  # The next look answers for this one's time too.
-            for thread, found in glimpses:
-                if found:
-                    self._sample(thread, now, *found)
+            now = perf_counter()
+            for thread in {self._main, *self._ledgers}:
+                self._sample(thread, now)
             self._looked_at, self._looks = now, self._looks + 1
         finally:
             if was_collecting:
                 gc.enable()
 
-    def _glimpse(self, thread: int) -> Any:
-        """A section, the thread's CPU time and its frames; None if it has ended."""
-        ledger = self._ledgers.get(thread)
-        since, section = (ledger.since, ledger.section) if ledger else (0.0, 0)
-        frames = stacks.glimpse(sys._current_frames().get(thread))
+    def _sample(self, thread: int, now: float) -> None:
+        section, frames = _glimpse(thread, self._ledgers.get(thread))
         if not frames:
-            return None
-        # Half of one stack under half of another would teach a wrong way to the env's step.
-        has_moved = sys._current_frames().get(thread) is not frames[0][0]
-        if has_moved or (ledger and ledger.since != since):
-            return _TORN
-        return section, _cpu_of(thread), frames
-
-    def _sample(
-        self, thread: int, now: float, section: int, cpu: float, frames: stacks.Glimpse
-    ) -> None:
-        seconds = now - self._looked_at
+            return
+        cpu, seconds = _cpu_of(thread), now - self._looked_at
         reads_forward = self._forwards < _FIRST_FORWARDS or not self._looks % _LATER_FORWARDS
         stack, forward = stacks.read(frames, reads_forward)
         if not section and frames[0][0].f_code.co_filename.startswith(stacks.OWN_FILES):
@@ -157,11 +143,13 @@ class Sampler:
         seconds, before = self._looked_at - self._flushed_at, self._flushed_cpu
         threads = sys._current_frames().keys() - {_thread.get_ident()}
         cpu = self._flushed_cpu = {thread: _cpu_of(thread) for thread in threads}
-        busy = [cpu[each] - before.get(each, cpu[each]) > _BUSY * seconds for each in threads]
-        self._has_busy_threads = sum(busy) > 1
+        used = [(cpu[each] - before.get(each, cpu[each])) / seconds for each in threads]
+        self._has_busy_threads = sum(share > _BUSY for share in used) > 1
+        self._mostly_waits = sum(used) < 0.5
         # While compiled code keeps the GIL, this thread asks for it at every switch interval.
         factor, self._asking = 3 if self._asking > _MOST_ASKING * seconds else 0.5, 0.0
         self._switch = min(max(self._switch * factor, QUICK_SWITCH), _SLOWEST_SWITCH)
+        self._set_switch()
 
     def _flush(self, is_last: bool = False) -> None:
         if not self._flushing.acquire(timeout=1):
@@ -208,6 +196,18 @@ def sharpen_timers() -> None:
                 file.write("1")
 
 
+def _glimpse(thread: int, ledger: Ledger | None) -> tuple[int, stacks.Glimpse]:
+    """A thread's section and frames. It has no frames if it has ended.
+
+    Compiled iterators read the section and the frames in one go. In Python code the script could
+    take the GIL back half-way, and a torn stack would teach a wrong way to the env's step.
+    """
+    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    sections: Any = map(attrgetter("section"), [ledger]) if ledger else [0]
+    found: list[Any] = list(chain(sections, stacks.walk(innermost)))
+    return found[0], found[1:]
+
+
 def _news(ledger: Ledger) -> dict[str, Any]:
     return {
         "spans": [ledger.spans.popleft() for _ in range(len(ledger.spans))],
@@ -219,7 +219,9 @@ def _news(ledger: Ledger) -> dict[str, Any]:
 def _cpu_of(thread: int) -> float:
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.process_time() if thread == _MAIN else 0.0
+    # In one go again: to ask for the clock of a thread that has ended can crash.
+    alive = filter(thread.__eq__, chain.from_iterable(starmap(sys._current_frames, [()])))
     try:
-        return time.clock_gettime(time.pthread_getcpuclockid(thread))
+        return next(map(time.clock_gettime, map(time.pthread_getcpuclockid, alive)), 0.0)
     except OSError:
         return 0.0

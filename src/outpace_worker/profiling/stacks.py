@@ -5,9 +5,10 @@ from __future__ import annotations
 import dis
 import os
 import re
-from functools import lru_cache
+from itertools import accumulate, chain, repeat, takewhile, tee
+from operator import attrgetter
 from types import CodeType, FrameType
-from typing import Any, List, Optional, Tuple
+from typing import Any, Iterable, Iterator, List, Optional, Tuple
 
 from .libraries import covering
 
@@ -29,13 +30,14 @@ Glimpse = List[Tuple[FrameType, int]]  # Frames with their offsets, the innermos
 _sites: dict[tuple[int, int], tuple[Site | None, bool, CodeType]] = {}
 
 
-def glimpse(frame: FrameType | None) -> Glimpse:
-    """This is the part that must be over before the thread moves on."""
-    frames = []
-    while frame is not None:
-        frames.append((frame, frame.f_lasti))
-        frame = frame.f_back
-    return frames
+def walk(innermost: Iterable[Any]) -> Iterator[tuple[FrameType, int]]:
+    """From the one frame that is given, outwards. It runs no Python code."""
+    frames, same = tee(takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr)))
+    return zip(frames, map(attrgetter("f_lasti"), same))
+
+
+def above(frame: FrameType) -> Stack:
+    return read(list(walk([frame])))[0]
 
 
 def read(frames: Glimpse, reads_forward: bool = False) -> tuple[Stack, Forward]:
@@ -74,7 +76,6 @@ def _inputs_of(module: str, function: str) -> tuple[str, ...]:
     )
 
 
-@lru_cache(maxsize=2048)
 def _forwards(module: str) -> list[tuple[str, tuple[str, ...]]]:
     return [library.forward for library in covering(module) if library.forward]
 
