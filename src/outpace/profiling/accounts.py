@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from outpace.profiling.judging import PHASES, SECTION_PHASES, Judge, Verdict
 from outpace.profiling.tracks import Tally, Track
 from outpace_worker.profiling import ledger, libraries
-from outpace_worker.profiling.stacks import Forward, Site
+from outpace_worker.profiling.networks import Forward
+from outpace_worker.profiling.stacks import Site
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -23,7 +24,7 @@ class Entry(NamedTuple):
     activity: str = ""
     site: Site | None = None
     is_evaluation: bool = False
-    forward: Forward = None
+    forward: Forward | None = None
 
 
 class Account(list[Entry]):
@@ -42,13 +43,14 @@ class Account(list[Entry]):
         return f"{site[1]}:{site[3]}" if site else "a line that was not seen"
 
     @property
-    def forward(self) -> Forward:
+    def forward(self) -> Forward | None:
         """The usual forward pass, but with the size of the largest network seen."""
         usual = self.commonest(lambda entry: entry.forward)
         passes = [entry.forward for entry in self if entry.forward]
         if usual is None:
             return None
-        return (*usual[:2], max(p[2] for p in passes), any(p[3] for p in passes), usual[4])
+        largest = max(each.parameters for each in passes)
+        return usual._replace(parameters=largest, has_images=any(p.has_images for p in passes))
 
     def of(self, *phases: str, **equal: Any) -> Account:
         return Account(
@@ -105,7 +107,7 @@ def account_of(track: Track, tally: Tally, judge: Judge, seconds: float, end: fl
     )
 
 
-def entry_of(verdict: Verdict, seconds: float, cpu: float, forward: Forward = None) -> Entry:
+def entry_of(verdict: Verdict, seconds: float, cpu: float, forward: Forward | None = None) -> Entry:
     return Entry(verdict.phase, seconds, cpu, *verdict[1:], forward)
 
 

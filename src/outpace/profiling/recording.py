@@ -14,6 +14,7 @@ import psutil
 
 from outpace.profiling.tracks import Sample, Sight, Span, Track
 from outpace_worker.profiling import ledger
+from outpace_worker.profiling.networks import Forward
 from outpace_worker.profiling.probe import LAUNCHED
 
 _MOST_ENDED = 32  # Threads of processes that have ended. Later ones are only added up.
@@ -81,9 +82,10 @@ class Recording:
             track = self._track(process, thread)
             track.born, track.ended = batch["born"], batch["ended"]
             track.is_main_thread = thread == batch["main"]
-        for thread, at, seconds, cpu, *sight in batch["samples"]:
+        for thread, at, seconds, cpu, section, stack, forward in batch["samples"]:
             if (kept := min(at, self.end) - (at - seconds)) > 0:
-                sample = Sample(min(at, self.end), kept, cpu * kept / seconds, Sight(*sight))
+                sight = Sight(section, stack, forward and Forward(*forward))
+                sample = Sample(min(at, self.end), kept, cpu * kept / seconds, sight)
                 self._track(process, thread).note_sample(sample, self.begin)
         for thread, news in batch["threads"].items():
             track = self._track(process, thread)

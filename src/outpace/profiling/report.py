@@ -168,7 +168,7 @@ def profile_of(command: list[str], outcome: Outcome, cast: Cast) -> Profile:
         waiting={p: max(0.0, time.of(p).seconds - time.of(p).cpu) / seconds for p in PHASES},
         findings=findings_of(facts),
         hot_spots=_hot_spots(time.of("other") if cast.steps else time, seconds),
-        inference={"batch": forward[0], "device": forward[1] or None} if forward else None,
+        inference={"batch": forward.batch, "device": forward.device or None} if forward else None,
         workers={"count": round(facts.crew.count) or len(cast.workers), "shares": workers.shares()}
         if cast.workers
         else None,

@@ -71,7 +71,10 @@ def _role(track: Track, tracks: list[Track], recording: Recording, has_env: bool
     )
     judge = Judge(track, list(tally), Setting(imported, has_workers, has_a_learner, relays))
     end = min(recording.end, track.ended or track.last_seen + FLUSH_SECONDS)
-    return Role(track, judge, relays, tally, account_of(track, tally, judge, tally.seconds, end))
+    # One that was killed has lost its last samples, but not its ledger.
+    unsampled = min(track.time_of(ledger.SINCE) or 0.0, end) - max(track.last_seen, recording.begin)
+    seconds = tally.seconds + max(unsampled, 0.0)
+    return Role(track, judge, relays, tally, account_of(track, tally, judge, seconds, end))
 
 
 def _only_relays(track: Track, tracks: list[Track], imported: frozenset[str]) -> bool:

@@ -55,7 +55,7 @@ def _wasted_steps(facts: Facts) -> Iterator[Finding]:
         median=facts.step_median,
         # While nothing else holds it up. Otherwise, the steady time is only what its tick takes.
         waits=facts.env_waits and facts.share(stepping) > 2 / 3,
-        has_images=bool(forward and forward[3]),
+        has_images=bool(forward and forward.has_images),
         rendering=(rendering.seconds / stepping.seconds, rendering.place),
         sleeping=(paced.seconds / stepping.seconds, paced.place),
     )
@@ -126,7 +126,7 @@ def _series(facts: Facts) -> Iterator[Finding]:
 
 def _stragglers(facts: Facts) -> Iterator[Finding]:
     crew = facts.crew
-    if crew.count > 1.5 and crew.any_busy:
+    if crew.count > 1.5 and crew.any_busy and facts.envs:
         waited = min(crew.any_busy * facts.seconds, facts.time.of("ipc").seconds)
         needed = max(crew.mean_busy * facts.seconds, crew.work.cpu / facts.usage.cores)
         yield causes.STRAGGLERS.finding(
@@ -153,7 +153,7 @@ def _idle_simulator(facts: Facts) -> Iterator[Finding]:
 
 def _batch_of_one(facts: Facts) -> Iterator[Finding]:
     acting = facts.training.of("inference", activity="")
-    if acting.forward and acting.forward[0] == 1:
+    if acting.forward and acting.forward.batch == 1:
         _, device, parameters, has_images, _ = acting.forward
         copies = facts.copies if facts.copies > 1 else _BATCH
         each = (facts.crew.time.of("inference") or acting).seconds / facts.steps
@@ -231,8 +231,8 @@ def _reuse(facts: Facts) -> Iterator[Finding]:
     learning = facts.time.of("learning")
     if not (forward := learning.forward):
         return
-    batch, share, each = forward[0], facts.share(learning), facts.gradient_steps / facts.steps
-    epochs = forward[4] or each * batch
+    batch, share, each = forward.batch, facts.share(learning), facts.gradient_steps / facts.steps
+    epochs = forward.epochs or each * batch
     cost = f"Learning takes {share:.0%} of the time. The gain is in steps/s: each would teach less."
     if facts.steps < _SHORTEST_ROLLOUT * facts.updates or epochs > _MOST_EPOCHS:
         if share > 0.5 and epochs >= _MANY_EPOCHS:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outpace_worker.profiling import ledger
-from outpace_worker.profiling.stacks import Forward, Stack
+from outpace_worker.profiling.networks import Forward
+from outpace_worker.profiling.stacks import Stack
 
 MOST_POINTS = 512  # Of anything that is kept against time.
 _MOST_SIGHTS, _MOST_CALLERS = 4000, 200
@@ -22,7 +23,7 @@ class Sight(NamedTuple):
 
     section: int
     stack: Stack
-    forward: Forward = None
+    forward: Forward | None = None
 
 
 class Sample(NamedTuple):

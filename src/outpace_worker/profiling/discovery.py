@@ -10,7 +10,8 @@ from typing import Any
 
 from . import libraries
 from .ledger import RENDER, RESET, STEP
-from .meters import Function, Meters, counting_gradients, is_named_as, is_timed, timed
+from .meters import Function, Meters, is_named_as
+from .wrapping import counting_gradients, is_timed, timed
 
 _METHODS = {
     **dict.fromkeys(libraries.STEP_METHODS, (STEP, True)),
@@ -30,7 +31,7 @@ class Discovery:
             for library in libraries.LIBRARIES
             for name in (*library.steps, *library.gradients)
         }
-        self._bodies: tuple[CodeType | None, list[tuple[int, bool]]] = None, []
+        self._bodies: tuple[CodeType | None, list[tuple[int, bool]]] = (None, [])
 
     @property
     def __call__(self) -> Function:

@@ -36,6 +36,8 @@ class Library(NamedTuple):
     calls: Mapping[str, str] = {}
     # Where a forward pass can be read: its functions, and the variables that may hold its input.
     forward: tuple[str, tuple[str, ...]] | None = None
+    epochs: tuple[str, str] | None = None  # A function of the update, and its variable for them.
+    skips_autoresets: bool = False  # Its own count leaves out a vector env's steps that reset.
     plain_wrappers: tuple[str, ...] = ()  # They pass each step straight on, so need no meter.
     steps: tuple[str, ...] = ()  # Compiled methods that step a simulator, as module:Class.method.
     gradients: tuple[str, ...] = ()  # Functions to count as a gradient step, likewise.
@@ -149,6 +151,7 @@ LIBRARIES = (
             LOGGING: "save|save_weights",
         },
         forward=("fit|train_on_batch|predict|predict_on_batch|__call__", ("x", "inputs", "args")),
+        epochs=("fit", "epochs"),
         name="keras",
     ),
     Library("tensorflow.python.eager.backprop", {LEARNING: "gradient"}),
@@ -183,9 +186,10 @@ LIBRARIES = (
             LOGGING: "save_checkpoint|save_to_path",
             CLOSING: "cleanup",
         },
+        skips_autoresets=True,
         name="rllib",
     ),
-    Library("ray.rllib.core.learner", {LEARNING: "update.*"}),
+    Library("ray.rllib.core.learner", {LEARNING: "update.*"}, epochs=("update", "num_epochs")),
     Library(r"ray\.rllib\.connectors\.(env_to_module|module_to_env)", {ACTING: "__call__"}),
     Library("ray.tune", {LOGGING: "log_result", JOINING: "fit"}),
     Library(

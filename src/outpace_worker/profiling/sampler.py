@@ -20,6 +20,7 @@ from typing import Any, Callable
 
 from . import libraries, stacks
 from .ledger import FIRST_STEP, Ledger
+from .networks import forward_in
 
 FLUSH_SECONDS = 0.25
 _MOST_UNREAD = 2400  # Files. Past this, nobody is reading them.
@@ -118,7 +119,8 @@ class Sampler:
             return
         cpu, seconds = _cpu_of(thread), now - self._looked_at
         reads_forward = self._forwards < _FIRST_FORWARDS or not self._looks % _LATER_FORWARDS
-        stack, forward = stacks.read(frames, reads_forward)
+        stack, telling = stacks.read(frames)
+        forward = forward_in(telling) if telling and reads_forward else None
         if not section and frames[0][0].f_code.co_filename.startswith(stacks.OWN_FILES):
             stack += (stacks.METER,)
         self._forwards += forward is not None
@@ -129,7 +131,9 @@ class Sampler:
         if thread == self._main:
             self._stack = stack
         at = now - self._clock_zero
-        self._samples.append((thread, at, seconds, used, section, stack, forward))
+        self._samples.append(
+            (thread, at, seconds, used, section, stack, forward and tuple(forward))
+        )
 
     def _review(self) -> None:
         for ledger in list(self._ledgers.values()):
