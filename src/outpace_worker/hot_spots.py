@@ -23,16 +23,6 @@ from .profiling.sampler import QUICK_SWITCH
 
 _INTERVAL = 1e-3
 _MOST_FUNCTIONS = 8
-
-
-def _known_as(*activities: str) -> re.Pattern[str]:
-    """What the profiler's table has for these, as a call's dotted name."""
-    own = [rf"(.*\.)?({OWN_FUNCTIONS[each]})" for each in activities if each in OWN_FUNCTIONS]
-    calls = [lib.calls[each] for lib in LIBRARIES for each in activities if each in lib.calls]
-    return re.compile("|".join(f"({pattern})$" for pattern in own + calls))
-
-
-_RENDERS, _SLEEPS = _known_as(RENDERING), _known_as(SLEEPING, CAPPING)
 _STANDARD, _NUMPY = (os.path.join(os.path.dirname(m.__file__ or ""), "") for m in (linecache, np))
 
 
@@ -64,6 +54,7 @@ class _Tally:
         self._lines: dict[tuple[str, str, int], dict[int, float]] = {}
         self._wastes: dict[str, dict[str, float]] = {"rendering": {}, "sleeping": {}}
         self._stepping = 0.0
+        self._renders, self._sleeps = _known_as(RENDERING), _known_as(SLEEPING, CAPPING)
 
     def add(self, innermost: FrameType, seconds: float) -> None:
         frames, is_reset = _envs_frames(innermost)
@@ -76,12 +67,12 @@ class _Tally:
             return
         self._stepping += seconds
         # The caller of the first function that renders is the place to change.
-        renders = [f for f in frames if any(_RENDERS.match(call) for call in _calls_at(f))] or [
-            a for a, b in zip(frames, frames[1:]) if _RENDERS.match(b.f_code.co_name)
-        ]
+        renders = [
+            f for f in frames if any(self._renders.match(call) for call in _calls_at(f))
+        ] or [a for a, b in zip(frames, frames[1:]) if self._renders.match(b.f_code.co_name)]
         if renders:
             self._waste("rendering", renders[0], seconds)
-        elif any(_SLEEPS.match(call) for call in _calls_at(frames[-1])):
+        elif any(self._sleeps.match(call) for call in _calls_at(frames[-1])):
             self._waste("sleeping", frames[-1], seconds)
 
     def summary(self) -> dict[str, Any]:
@@ -101,6 +92,14 @@ class _Tally:
     def _waste(self, name: str, frame: FrameType, seconds: float) -> None:
         place, places = f"{frame.f_code.co_filename}:{frame.f_lineno}", self._wastes[name]
         places[place] = places.get(place, 0.0) + seconds
+
+
+def _known_as(*activities: str) -> re.Pattern[str]:
+    """What the profiler's table has for these, as a call's dotted name."""
+    own = [rf"(.*\.)?({OWN_FUNCTIONS[each]})" for each in activities if each in OWN_FUNCTIONS]
+    loaded = [library.calls for library in LIBRARIES if library.modules in sys.modules]
+    calls = [names[each] for names in loaded for each in activities if each in names]
+    return re.compile("|".join(f"({pattern})$" for pattern in own + calls))
 
 
 def _envs_frames(innermost: FrameType) -> tuple[list[FrameType], bool]:

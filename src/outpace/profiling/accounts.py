@@ -125,7 +125,14 @@ def _fitted(entries: Account, section: int, seconds: float, cpu: float) -> Itera
     if not entries:
         return [Entry(SECTION_PHASES[section], seconds, cpu)]
     entries = entries.scaled(seconds / entries.seconds)
-    # A sample's CPU time is that since the one before, so some spills over onto waits.
-    entries = Account(e._replace(cpu=e.cpu / 100) if e.activity in _ASLEEP else e for e in entries)
-    factor = cpu / (entries.cpu or 1)
-    return [entry._replace(cpu=min(entry.cpu * factor, entry.seconds)) for entry in entries]
+    # A sample's CPU time is that since the one before, which blurs it. So the section's exact
+    # waiting goes first to what is known to sleep, and only the rest by the samples' own.
+    waited = seconds - cpu
+    asleep = Account(entry for entry in entries if entry.activity in _ASLEEP)
+    awake = Account(entry for entry in entries if entry.activity not in _ASLEEP)
+    slept = min(waited / (asleep.seconds or 1), 1.0)
+    factor = (waited - slept * asleep.seconds) / max(awake.seconds - awake.cpu, 1e-9)
+    return [
+        *(entry._replace(cpu=(1 - slept) * entry.seconds) for entry in asleep),
+        *(e._replace(cpu=max(e.seconds - factor * (e.seconds - e.cpu), 0.0)) for e in awake),
+    ]

@@ -17,6 +17,7 @@ from outpace import words
 from outpace.profiling import interrupts
 from outpace.profiling.marks import is_getting_ready
 from outpace.profiling.recording import Recording
+from outpace.profiling.tracks import Track
 from outpace.profiling.usage import Monitor
 from outpace_worker import profiling
 from outpace_worker.errors import UsageError
@@ -58,6 +59,7 @@ def run(command: list[str], duration: float) -> Outcome:
 def _start(command: list[str], folder: str) -> subprocess.Popen[bytes]:
     path = os.pathsep.join(filter(None, (str(_HOOK), os.environ.get("PYTHONPATH"))))
     variables = os.environ | {"PYTHONPATH": path, "OUTPACE_PROFILE": folder}
+    variables["OUTPACE_PROFILER"] = str(os.getpid())
     try:
         # It inherits whatever a shell or a scheduler opened for it.
         return subprocess.Popen(command, env=variables, close_fds=False)
@@ -121,16 +123,9 @@ class _Watch:
         recording = self.recording
         if recording.begin < math.inf:
             return recording.now() - recording.begin
-        if not recording.tracks:
-            return recording.now() - 2 * FLUSH_SECONDS
-        readying = max(
-            sum(times[0] for sight, times in track.before.items() if is_getting_ready(sight))
-            + recording.now()
-            - track.last_seen
-            if track.ended is None
-            else 0.0
-            for track in recording.tracks
-        )
+        alive = [track for track in recording.tracks if track.ended is None]
+        unheard = 0.0 if alive else 2 * FLUSH_SECONDS
+        readying = max((_seconds_getting_ready(t, recording.now()) for t in alive), default=unheard)
         return recording.now() - min(readying, _LONGEST_START)
 
     def _wait(self, seconds: float) -> None:
@@ -139,6 +134,12 @@ class _Watch:
             if self.recording.now() >= until:
                 return
             time.sleep(_GLANCE)
+
+
+def _seconds_getting_ready(track: Track, now: float) -> float:
+    """What has not been reported yet may be that too."""
+    seen = sum(seconds for sight, (seconds, _) in track.before.items() if is_getting_ready(sight))
+    return seen + now - track.last_seen
 
 
 def _say(text: str) -> None:

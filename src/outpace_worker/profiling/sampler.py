@@ -26,7 +26,8 @@ FLUSH_SECONDS = 0.25
 _MOST_UNREAD = 2400  # Files. Past this, nobody is reading them.
 # Seconds between looks, by the seconds since the first step. A short run needs them closer.
 _PAUSES = ((1.0, 0.004), (8.0, 0.01), (float("inf"), 0.02))
-_STARTING_PAUSE, _WORKERS_PAUSE, _IDLE_PAUSE, _IDLE_AFTER = 0.015, 0.025, 0.05, 1.0
+_WORKERS_PAUSE, _IDLE_PAUSE = 0.025, 0.05
+_IDLE_AFTER, _LONG_START = 1.0, 30.0
 _FIRST_FORWARDS, _LATER_FORWARDS = (
     50,
     7,
@@ -45,6 +46,7 @@ class Sampler:
     ) -> None:
         self._path, self._clock_zero, self._ledgers, self._tick = path, clock_zero, ledgers, tick
         self._main = _thread.get_ident()
+        self._is_first = os.environ.get("OUTPACE_PROFILER") == str(os.getppid())
         self._born = self._looked_at = self._flushed_at = self._changed_at = perf_counter()
         self._samples: list[Any] = []
         self._stack: stacks.Stack = ()  # The main thread's latest.
@@ -86,7 +88,9 @@ class Sampler:
             return _WORKERS_PAUSE
         began = [ledger.numbers[FIRST_STEP] for ledger in ledgers if ledger.has_stepped]
         if not began:
-            return _STARTING_PAUSE
+            # The first process may be a trainer whose envs are all in workers.
+            is_early = self._is_first and now - self._born < _LONG_START
+            return _PAUSES[1][1] if is_early else _PAUSES[-1][1]
         pause = next(pause for until, pause in _PAUSES if now - min(began) < until)
         # To look at a thread that waits does not hold it up.
         return pause / 2 if self._mostly_waits and pause < _PAUSES[-1][1] else pause
