@@ -4,7 +4,6 @@ import functools
 import html.parser
 import inspect
 import json
-import shutil
 from pathlib import Path
 
 import gymnasium
@@ -14,6 +13,7 @@ import outpace
 import patients
 from helpers import cli
 from patients import MARKUP, Film, Walker
+from viewing import report_page
 
 pytestmark = pytest.mark.integration
 
@@ -210,21 +210,11 @@ def test_the_envs_text_stays_text(ailment):
 
 
 def test_the_page_draws_its_charts_in_a_browser_and_fetches_nothing():
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
     report = outpace.doctor(Walker, env_arg={"ailment": "heavy info"}, html="page.html")
-    address, fetched = Path("page.html").absolute().as_uri(), []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(address)
-        assert fetched == [address]
+    with report_page("page.html") as page:
         assert page.title().startswith("Outpace doctor")
         assert MARKUP.split("\x1b")[0] in page.inner_text("body")
         ceiling, chosen = (page.locator(".track i").nth(n).bounding_box()["width"] for n in (0, 1))
         share = report.predicted_steps_per_second / report.ceiling_steps_per_second
         assert chosen / ceiling == pytest.approx(share, abs=0.02)
         assert page.locator("svg rect").first.is_visible()
-        page.set_viewport_size({"width": 360, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -110,10 +110,7 @@ def test_time_is_split_as_the_script_itself_measures_it(python):
     assert report["waiting"]["env"] > 0.9 * report["shares"]["env"]
     computed = (report["shares"]["other"] - report["waiting"]["other"]) * report["seconds"]
     assert computed == pytest.approx(0.4, rel=0.3)
-    assert (report["hot_spots"][0]["function"], report["hot_spots"][0]["line"]) == (
-        "burn",
-        line_of("while time.thread_time()"),
-    )
+    assert f"burn  train.py:{line_of('while time.thread_time()')}  under timed" in done.stderr
     rows = {name: slices for (_, name), slices in slices_in("trace.json").items()}
     assert [event["name"] for event in rows["main: env calls over 1 ms"]].count("env") == 40
     assert {"other", "tidy", "burn"} <= {event["name"] for event in rows["main: samples"]}

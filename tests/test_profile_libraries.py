@@ -1,9 +1,7 @@
 """`outpace profile` on the real libraries. The simulators behind the clients are stand-ins."""
 
 import json
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +10,7 @@ from helpers import command
 from outpace.profiling import causes
 from profiled import ROOT, causes_in, profile, profile_benchmark, profile_command
 from simulated import real_client
+from viewing import report_page
 
 pytestmark = pytest.mark.integration
 
@@ -176,21 +175,10 @@ def test_habitats_env_is_counted_once_above_its_task_and_its_simulator(monkeypat
 
 
 def test_outpaces_own_run_and_its_page_in_a_browser():
-    from playwright.sync_api import sync_playwright
-
     options = "--steps=60k", "--plan=inline", "--set=overlap=false", "--json"
     env = f"{ROOT}/benchmarks/workloads/target.py:Target"
     done, report = profile_command(["--html=page.html"], command("train", env, *options))
     assert report["steps"] == pytest.approx(json.loads(done.stdout)["steps"], rel=0.05)
     assert min(report["shares"][phase] for phase in ("env", "inference", "learning")) > 0.02
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
-    address, fetched = Path("page.html").absolute().as_uri(), []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(address)
-        assert fetched == [address]
-        timeline = page.get_by_label("Phases over time")
-        assert timeline.locator("rect.learning").first.is_visible()
-        page.set_viewport_size({"width": 360, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    with report_page("page.html") as page:
+        assert page.get_by_label("Phases over time").locator("rect.learning").first.is_visible()

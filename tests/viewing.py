@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import shutil
 import subprocess
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 
 import cv2
 import numpy as np
+import pytest
 
 from helpers import command, wait_for
 from outpace.footage.desk import Desk
@@ -79,3 +81,20 @@ def ask(address, path, method="GET", **headers):
         connection.request(method, path, headers=headers)
         response = connection.getresponse()
         return response.status, response.read()
+
+
+@contextlib.contextmanager
+def report_page(path):
+    """A report's page, which must fetch nothing and fit a phone."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
+    address, fetched = Path(path).absolute().as_uri(), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto(address)
+        assert fetched == [address]
+        yield page
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

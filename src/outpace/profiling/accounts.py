@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     activity: str = ""
     site: Site | None = None
     is_evaluation: bool = False
+    under: str = ""
     forward: Forward | None = None
 
 
@@ -40,7 +41,9 @@ class Account(list[Entry]):
     def place(self) -> str:
         """Where most of it went."""
         site = self.commonest(lambda entry: entry.site)
-        return f"{site[1]}:{site[3]}" if site else "a line that was not seen"
+        under = self.of(site=site).commonest(lambda entry: entry.under)
+        place = f"{site[1]}:{site[3]}" if site else "a line that was not seen"
+        return f"{place}, under {under}" if under else place
 
     @property
     def forward(self) -> Forward | None:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from outpace.config import values
 from outpace.diagnosis.outputs import Output
 from outpace.profiling import running
-from outpace.profiling.report import Profile, profile_of
+from outpace.profiling.explain import profile_of
+from outpace.profiling.report import Profile
 from outpace.profiling.roles import cast_of
 from outpace.profiling.tracing import trace_of
 from outpace_worker.errors import UsageError

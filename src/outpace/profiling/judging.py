@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     activity: str = ""
     site: Site | None = None
     is_evaluation: bool = False
+    under: str = ""  # The user's function that the loop called, if the site is deeper.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ class Judge:
         if apart := _first(doing, known.IMPORTING, known.STARTING):
             return Verdict(STARTUP, apart)
         phase, activity = (self._in_env if sight.section else self._in_script)(sight, doing)
-        return Verdict(phase, activity, self._site(sight, activity), known.EVALUATING in doing)
+        site = self._site(sight, activity)
+        called = sight.stack[self._scopes.depth_of(sight.stack) + 1 :][:1]
+        under = [s[2] for s in called if is_own(*s[:2]) and site and s[2] != site[2] and s != METER]
+        return Verdict(phase, activity, site, known.EVALUATING in doing, "".join(under))
 
     def _in_env(self, sight: Sight, doing: list[str]) -> tuple[str, str]:
         is_held = _first(doing, known.CAPPING, known.SLEEPING)

@@ -60,15 +60,11 @@ def cast_of(recording: Recording) -> Cast:
 
 
 def _role(track: Track, tracks: list[Track], recording: Recording, has_env: bool) -> Role:
-    imported, tally = (
-        frozenset(recording.imported),
-        Tally(track.during if has_env else track.before),
-    )
-    has_workers = any(other.calls for other in tracks if other is not track)
+    imported, others = frozenset(recording.imported), [t for t in tracks if t is not track]
+    tally = Tally(track.during if has_env else track.before)
+    has_workers = any(other.calls for other in others)
     relays = has_workers and _only_relays(track, tracks, imported)
-    has_a_learner = any(
-        t.gradients for t in tracks if t.process == track.process and t is not track
-    )
+    has_a_learner = any(other.gradients for other in others if other.process == track.process)
     judge = Judge(track, list(tally), Setting(imported, has_workers, has_a_learner, relays))
     end = min(recording.end, track.ended or track.last_seen + FLUSH_SECONDS)
     # One that was killed has lost its last samples, but not its ledger.

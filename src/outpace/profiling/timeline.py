@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections import Counter
 from typing import Any
 
 from outpace.profiling.judging import PHASES, SECTION_PHASES, STARTUP
@@ -14,6 +13,7 @@ from outpace.profiling.usage import Reading
 from outpace_worker.profiling import ledger
 
 _COLUMNS, _SHORTEST_COLUMN = 120, 0.1
+_BETWEEN_STEPS = "other", "learning", "inference", "ipc", "render", STARTUP
 
 
 def timeline_of(cast: Cast, readings: list[Reading]) -> list[dict[str, Any]]:
@@ -32,7 +32,7 @@ def timeline_of(cast: Cast, readings: list[Reading]) -> list[dict[str, Any]]:
                 "start": start - cast.begin,
                 "seconds": end - start,
                 "steps_per_second": steps / (end - start),
-                "shares": {p: spent[p] / (spent.total() or 1) for p in (*PHASES, STARTUP)},
+                "shares": {p: each / (sum(spent.values()) or 1) for p, each in spent.items()},
                 "busy_cores": reading.cores if reading else None,
                 "gpu_busy": reading.gpu if reading else None,
             }
@@ -63,19 +63,17 @@ def stalls_of(cast: Cast) -> dict[str, Any]:
 
 def _phase_of(span: Span, pacer: Role, trainer: Role) -> str:
     spent = _phases_between(trainer, span.start, span.start + span.seconds)
-    if span.section and spent[STARTUP] < spent.total() / 2:
+    if span.section and spent[STARTUP] < sum(spent.values()) / 2:
         return "ipc" if pacer.relays else SECTION_PHASES[span.section]
-    return max(
-        (STARTUP, "other", "learning", "inference", "ipc", "render")[::-1], key=spent.__getitem__
-    )
+    return max(_BETWEEN_STEPS, key=spent.__getitem__)
 
 
-def _phases_between(role: Role, start: float, end: float) -> Any:
-    width, spent = role.track.bin_seconds, Counter[str]()
+def _phases_between(role: Role, start: float, end: float) -> dict[str, float]:
+    width, spent = role.track.bin_seconds, dict.fromkeys((*PHASES, STARTUP), 0.0)
     for number in range(int(start / width), int(end / width) + 1):
         part = (min(end, (number + 1) * width) - max(start, number * width)) / width
         for sight, seconds in role.track.bins.get(number, {}).items():
-            spent[role.judge(sight).phase] += part * seconds  # type: ignore[assignment]
+            spent[role.judge(sight).phase] += part * seconds
     return spent
 
 

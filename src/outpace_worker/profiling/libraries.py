@@ -112,7 +112,8 @@ LIBRARIES = (
     Library(
         "pygame",
         calls={
-            RENDERING: r".*(display\.(flip|update)|\.blit)|(pygame|pg)\.(draw|surfarray|transform).*",
+            RENDERING: r".*(display\.(flip|update)|\.blit)"
+            r"|(pygame|pg)\.(draw|surfarray|transform).*",
             CAPPING: r"(?i:.*((clock|clk|fps|timer)\w*\.tick(_busy_loop)?|time\.(wait|delay)))",
         },
     ),
