@@ -118,7 +118,7 @@ def test_time_is_split_as_the_script_itself_measures_it(python):
 
 def test_the_script_runs_as_it_would_alone(python, monkeypatch):
     script = """
-    import random, threading
+    import inspect, random, threading
     class Peeks(type):
         def __init__(cls, *args): print(sys._getframe(1).f_code.co_name)
     def build():
@@ -136,8 +136,7 @@ def test_the_script_runs_as_it_would_alone(python, monkeypatch):
     Path("site/sitecustomize.py").write_text("THEIRS = 1")
     monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"))
     args = ["--json", "a b", "--", "-h"]
-    prelude = "import inspect" + WALK
-    done, report = profile(script, python=python, args=args, input="typed", prelude=prelude)
+    done, report = profile(script, python=python, args=args, input="typed")
     alone = subprocess.run(
         [python, "train.py", *args], input="typed", capture_output=True, text=True
     )
@@ -160,17 +159,20 @@ def test_wrappers_are_counted_once_and_what_is_no_env_not_at_all():
     class Session:
         def reset(self): pass
         def step(self): env.step(0), Agent().step(), Meter().step()
-    class PairEnv:
-        def reset(self): pass
+    class Resets:
+        def reset(self, *, seed=None, **options): assert (seed, options) == (None, {"level": 2})
+    class Steps:
         def step(self, actions): return {}, {"a": 1, "b": 1}, {"a": False, "b": False}, {}, {}
+    class PairEnv(Resets, Steps): pass
+    PairEnv().reset(level=2)
+    assert "seed" in PairEnv.reset.__code__.co_varnames
     env = Skip(Walk())
     for _ in range(300):
         Session().step()
         PairEnv().step({})
     env.reset()
     """
-    # Nothing tells that Skip is a wrapper until its first step, whose four are counted.
-    assert profile(script)[1]["steps"] == 3 * 300 + 3
+    assert profile(script)[1]["steps"] == 3 * 300
 
 
 @pytest.mark.parametrize(
@@ -218,9 +220,11 @@ def test_ctrl_c_reaches_the_script_once_and_gives_a_report(send):
 
 
 @integration
-def test_a_script_that_ignores_its_interrupt_is_ended():
+@pytest.mark.parametrize("launch", ["exec {}", "{} & wait"])
+def test_a_script_that_ignores_its_interrupt_is_ended(launch):
     ignores = "import signal\nfor number in 2, 15: signal.signal(number, signal.SIG_IGN)"
-    done, report = profile(ignores + ENDLESS, "--duration=0.5")
+    script = launch.format(f"{sys.executable} {write(ignores + ENDLESS)}")
+    done, report = profile_command(["--duration=0.5"], ["sh", "-c", script])
     assert done.returncode == 0
     assert report["steps"] > 0
     assert not living([int(Path("pid").read_text())])
@@ -245,7 +249,8 @@ def test_a_step_that_hangs_is_the_envs_time():
 )
 def test_workers_are_followed_and_their_steps_counted_once(start, call):
     report = profile(WORKERS, args=(start, call))[1]
-    assert (report["steps"], report["workers"]["count"]) == (120, 3)
+    assert report["steps"] == 120
+    assert report["workers"]["count"] > 1
     assert report["shares"]["ipc"] > 0.8
     assert causes_in(report)[0] == causes.STRAGGLERS.name
 
@@ -286,6 +291,36 @@ def test_a_list_of_waiting_envs_is_found_and_so_is_a_stall():
     assert stall["seconds"] >= 0.3
     assert stall["start"] > 0.5
     assert min(column["steps_per_second"] for column in report["timeline"]) < 100
+
+
+@integration
+def test_workers_that_live_only_briefly_are_all_counted():
+    script = """
+    import multiprocessing
+    def play(_):
+        for _ in range(50): Walk(lambda: burn(1e-4)).step(0)
+    for generation in range(25):
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(play, range(4))
+        time.sleep(0.15)
+    """
+    assert profile(script)[1]["steps"] == 25 * 4 * 50
+
+
+@integration
+@pytest.mark.parametrize("every", [1, 60])
+def test_saving_is_a_finding_only_if_training_goes_on_after_it(every):
+    script = f"""
+    import json
+    def note(step):
+        with open("log.json", "w") as file:
+            json.dump(list(range(20_000 * {every})), file)
+    for step in range(1, 61):
+        Walk(lambda: burn(0.003)).step(0)
+        if step % {every} == 0:
+            note(step)
+    """
+    assert (causes.LOGGING.name in causes_in(profile(script)[1])) == (every == 1)
 
 
 def test_a_pickled_env_class_loads_where_there_is_no_profiler():

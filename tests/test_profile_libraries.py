@@ -72,6 +72,24 @@ def test_keras(twin, monkeypatch):
     assert (causes.KERAS_PREDICT.name in causes_in(report)) == (not twin)
 
 
+def test_a_traced_tensorflow_update_is_learning(monkeypatch):
+    script = """
+    import tensorflow as tf
+    weights = tf.Variable(tf.ones((300, 300)))
+    @tf.function
+    def improve(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x @ weights @ weights)
+        weights.assign_sub(0 * tape.gradient(loss, weights))
+    batch = tf.ones((300, 300))
+    improve(batch)
+    for _ in range(200):
+        Walk().step(0)
+        improve(batch)
+    """
+    assert profile(script, python=real_client("keras", monkeypatch))[1]["shares"]["learning"] > 0.8
+
+
 @pytest.mark.parametrize(
     ("script", "steps", "cause"),
     [

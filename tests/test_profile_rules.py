@@ -54,7 +54,7 @@ PLANTED = {
     "Resets are slow": (run(*HEALTHY, spent("reset", 5), resets=10, cores=1), 2),
     causes.SUBPROCESSES.name: (
         run(HEALTHY[1], spent("ipc", 7), crew=crew(4, spent("env", 1), spent("ipc", 39, 0))),
-        2.5,
+        10 / 4.5,
     ),
     causes.SERIES.name: (run(spent("env", 10, cpu=0), steps=1000, copies=4), 10 / 2.65),
     causes.ONE_COPY.name: (run(spent("env", 10), steps=1000, copies=1, cores=8), 10 / 1.4),
@@ -134,6 +134,13 @@ def test_a_workers_waste_is_the_trainers():
     )
 
 
+def test_a_reset_in_one_worker_costs_the_time_of_all():
+    time = spent("reset", 8, 0), spent("env", 8, 0), spent("ipc", 24, 0)
+    workers = crew(4, *time, mean_busy=0.4, any_busy=1.0, any_stepping=0.2)
+    first = findings_of(run(spent("ipc", 10, 0), crew=workers, copies=1, steps=4000, resets=10))[0]
+    assert (first.cause, first.predicted_speedup) == ("Resets are slow", pytest.approx(5, rel=0.02))
+
+
 def test_the_fix_is_in_the_users_library_first_and_outpaces_second():
     facts = PLANTED[causes.SERIES.name][0]
     fixes = {
@@ -177,9 +184,11 @@ for iteration in range(9):
         seen = torch.tensor(seen)  # inference
         with torch.no_grad():
             logits = net(seen)  # inference forward
-            action = pick(logits)  # inference
+            action = logits + noise  # inference
+            tidy()  # other helper
         seen = env.step(action)  # step
         total += count(seen)  # other
+        rewards = torch.tensor(total)  # other
     with torch.no_grad():
         last = net(seen)  # learning forward
         advantages = rewards - values  # learning
@@ -187,6 +196,7 @@ for iteration in range(9):
         loss = net(batch)  # learning forward
         loss.backward()  # learning gradient
         print(loss)  # other
+    weights = net.state_dict()  # learning sync
     history += totals  # other
 """
 
@@ -194,7 +204,12 @@ for iteration in range(9):
 def test_the_parts_of_a_hand_written_loop_are_found_from_three_kinds_of_call():
     path = Path("loop.py").absolute()
     path.write_text(LOOP)
-    forward = "torch.nn.modules.module", "/site-packages/module.py", "_call_impl", 1
+    module = "torch.nn.modules.module", "/site-packages/module.py"
+    callees = {
+        "forward": (*module, "_call_impl", 1),
+        "sync": (*module, "state_dict", 1),
+        "helper": ("__main__", str(path), "tidy", 99),
+    }
     track, expected = Track("1-1", 1), {}
     for number, line in enumerate(LOOP.splitlines(), 1):
         stack, words = (
@@ -206,7 +221,8 @@ def test_the_parts_of_a_hand_written_loop_are_found_from_three_kinds_of_call():
         if words == ["step"]:
             track.callers.add(stack)
         elif words:
-            expected[Sight(0, stack + (forward,) * ("forward" in words))] = words[0]
+            called = [callees[word] for word in words if word in callees]
+            expected[Sight(0, (*stack, *called))] = words[0]
     judge = Judge(track, list(expected), Setting(frozenset({"torch"}), False, False, False))
     assert {sight: judge(sight).phase for sight in expected} == expected
 

@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     under: str = ""
     forward: Forward | None = None
 
+    @property
+    def function(self) -> tuple[Any, ...] | None:
+        """A script's top level is taken line by line."""
+        return self.site and self.site[: 4 if self.site[2] == "<module>" else 3]
+
 
 class Account(list[Entry]):
     @property

@@ -73,7 +73,8 @@ BATCH_OF_ONE = Cause(
     "Inference runs on a batch of one",
     {
         "rllib": "Batch it: env_runners(num_envs_per_env_runner={copies}).",
-        "sb3": "Batch it: make_vec_env(make_env, n_envs={copies}), and divide n_steps by that.",
+        "sb3": "Batch it: make_vec_env(make_env, n_envs={copies}). To learn as often as before, "
+        "divide n_steps by that, or for DQN, SAC and TD3 multiply gradient_steps.",
         _PLAIN: "Step {copies} envs together, and choose all their actions in one forward pass.",
     },
     "`outpace train` acts in compiled code, which is quick at any batch size.",

@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from outpace.machine import usable_cores
-from outpace.profiling.accounts import Account, Entry, entry_of
+from outpace.profiling.accounts import Account, entry_of
 from outpace.profiling.facts import Facts, facts_of
 from outpace.profiling.judging import PHASES, STARTUP
 from outpace.profiling.report import DOING, LEAST_SHOWN, Profile
@@ -82,12 +82,8 @@ def _libraries_of(cast: Cast, imported: set[str]) -> frozenset[str]:
 
 
 def _hot_spots(time: Account, seconds: float) -> list[dict[str, Any]]:
-    """Functions, each with its hottest line. A script's top level is taken line by line."""
-
-    def function(entry: Entry) -> Any:
-        is_top_level = entry.site and entry.site[2] == "<module>"
-        return entry.site and (entry.site[: 4 if is_top_level else 3], entry.under)
-
+    """Functions, each with its hottest line."""
+    functions = time.by(lambda entry: entry.function and (entry.function, entry.under))
     return [
         {
             "function": site[2],
@@ -96,6 +92,6 @@ def _hot_spots(time: Account, seconds: float) -> list[dict[str, Any]]:
             "under": under or None,
             "share": part.seconds / seconds,
         }
-        for (_, under), part in time.by(function)[:_HOT_SPOTS]
+        for (_, under), part in functions[:_HOT_SPOTS]
         if part.seconds > LEAST_SHOWN * seconds and (site := part.commonest(lambda e: e.site))
     ]

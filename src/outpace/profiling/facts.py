@@ -11,10 +11,11 @@ from time import perf_counter
 
 from outpace.profiling.accounts import Account
 from outpace.profiling.judging import PHASES
-from outpace.profiling.roles import Cast
+from outpace.profiling.roles import Cast, Role
 from outpace.profiling.tracks import Span, Track
 from outpace.profiling.usage import Usage
 from outpace_worker.profiling import ledger
+from outpace_worker.profiling.libraries import EVALUATING, LOGGING
 
 ENV_PHASES = ("env", "reset", "render")
 _WORK = tuple(phase for phase in PHASES if phase != "ipc")
@@ -29,6 +30,8 @@ class Crew:
     # Shares of the run in which the average one, and at least one, is inside an env.
     mean_busy: float = 0.0
     any_busy: float = 0.0
+    any_stepping: float = 0.0  # Likewise, but for resets.
+    wakes_for_each_step: bool = False
 
     @property
     def work(self) -> Account:
@@ -48,6 +51,7 @@ class Facts:
     step_bytes: float = 0.0
     copy_seconds: float = 0.0  # To copy that many bytes, on this machine.
     gradient_steps: int = 0
+    only_at_the_end: frozenset[str] = frozenset()  # Of logging and evaluating.
     updates: int = 0  # Bursts of gradient steps, with no env step among them.
 
     @cached_property
@@ -107,7 +111,9 @@ def facts_of(cast: Cast, usage: Usage, libraries: frozenset[str]) -> Facts:
         time=cast.trainer.account.of(*PHASES),
         usage=usage,
         libraries=libraries,
-        crew=Crew(count, time, *_busy_shares(steppers, count, cast)) if has_crew else Crew(),
+        crew=Crew(count, time, *_busy_shares(steppers, count, cast), cast.trainer.relays)
+        if has_crew
+        else Crew(),
         copies=max(1, round(width * _in_rotation(busiest))),
         resets=int(sum(track.numbers[ledger.CALLS + ledger.RESET] for track in steppers)),
         step_median=median(steps) / (width or 1) if has_median else 0.0,
@@ -115,7 +121,23 @@ def facts_of(cast: Cast, usage: Usage, libraries: frozenset[str]) -> Facts:
         copy_seconds=_seconds_to_copy(int(step_bytes)),
         gradient_steps=gradient_steps,
         updates=updates,
+        only_at_the_end=_only_at_the_end(cast.trainer),
     )
+
+
+def _only_at_the_end(trainer: Role) -> frozenset[str]:
+    first_seen: dict[str, int] = {}
+    last_trained = 0
+    for number, sights in sorted(trainer.track.bins.items()):
+        for verdict in map(trainer.judge, sights.keys() & trainer.tally.keys()):
+            chore = EVALUATING if verdict.is_evaluation else verdict.activity
+            if chore in (EVALUATING, LOGGING):
+                first_seen.setdefault(chore, number)
+            elif verdict.phase in ("env", "inference", "learning", "ipc"):
+                last_trained = number
+    last_step = (trainer.track.time_of(ledger.SINCE) or 0.0) / trainer.track.bin_seconds
+    ends = {EVALUATING: last_trained, LOGGING: max(last_trained, int(last_step))}
+    return frozenset(chore for chore, number in first_seen.items() if number >= ends[chore])
 
 
 def _in_rotation(track: Track) -> float:
@@ -124,7 +146,7 @@ def _in_rotation(track: Track) -> float:
     return track.numbers[ledger.IN_ROTATION] / turns if turns > track.calls / 2 else 1.0
 
 
-def _busy_shares(tracks: list[Track], count: float, cast: Cast) -> tuple[float, float]:
+def _busy_shares(tracks: list[Track], count: float, cast: Cast) -> tuple[float, float, float]:
     """From the latest spans, for as far back as every worker still has them all."""
     full = [track.spans[0].start for track in tracks if len(track.spans) == track.spans.maxlen]
     since = max(full, default=cast.begin)
@@ -132,8 +154,10 @@ def _busy_shares(tracks: list[Track], count: float, cast: Cast) -> tuple[float, 
         s for track in tracks for s in track.spans if s.section and since <= s.start < cast.end
     ]
     seconds = max(cast.end - since, 1e-9)
-    covered = _union(sorted(spans, key=lambda span: span.start))
-    return sum(span.seconds for span in spans) / count / seconds, min(covered / seconds, 1.0)
+    spans.sort(key=lambda span: span.start)
+    stepping = [span for span in spans if span.section != ledger.RESET]
+    mean = sum(span.seconds for span in spans) / count
+    return mean / seconds, min(_union(spans) / seconds, 1.0), min(_union(stepping) / seconds, 1.0)
 
 
 def _union(spans: Iterable[Span]) -> float:

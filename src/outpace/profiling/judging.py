@@ -45,7 +45,9 @@ class Judge:
         self._scopes = Scopes([*track.callers, *stepping] or map(_up_to_library, waits))
         gradients = [*track.gradients, *self._with(known.LEARNING)]
         forwards = self._with(known.NETWORK) + self._with(known.PREPARING)
-        self._scopes.find_work(gradients, forwards, self._with(known.TENSORS))
+        self._scopes.find_work(
+            gradients, forwards, *map(self._with, (known.TENSORS, known.SYNCING))
+        )
         self.learns = bool(gradients)
         self._verdicts: dict[Sight, Verdict] = {}
 
@@ -121,7 +123,8 @@ class Judge:
             return "learning", ""
         if _first(doing, known.NETWORK, known.ACTING) or self._scopes.is_acting(stack, has_tensors):
             return "inference", ""
-        if has_tensors and not self._is_in_a_trainers_helper(stack):
+        is_early = self._scopes.comes_before_a_step(stack) or not self.learns
+        if has_tensors and is_early and not self._is_in_a_trainers_helper(stack):
             return "inference", ""
         if (waiting and setting.has_workers) or self._is_idle_worker(sight):
             return "ipc", waiting

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
 from functools import lru_cache
 from typing import NamedTuple
 
+from outpace.profiling import sources
 from outpace.profiling.tracks import Sight
 from outpace_worker.profiling import ledger, libraries
 from outpace_worker.profiling.stacks import Site, Stack
@@ -33,6 +33,9 @@ def marks_of(stack: Stack, imported: frozenset[str]) -> list[Mark]:
     # A forked worker has its parent's frames above its own.
     start = max((mark.depth for mark in found if mark.activity == libraries.SERVING), default=0)
     found = [mark for mark in found if mark.depth >= start]
+    own = [depth for depth, site in enumerate(stack) if is_own(*site[:2])]
+    if own and any(_runs_a_traced_update(stack[own[-1]], site[0]) for site in stack[own[-1] :]):
+        found.append(Mark(own[-1], libraries.LEARNING, False))
     if stack:  # Only the innermost frame can be inside compiled code.
         found += [Mark(len(stack), each, False) for each in _by_line(stack[-1], imported)]
     return found
@@ -48,7 +51,9 @@ def is_getting_ready(sight: Sight) -> bool:
 
 
 def is_paced(site: Site) -> bool:
-    return bool(re.fullmatch(libraries.PACING_WORDS, f"{site[2]} {_text(site)}"))
+    return bool(
+        re.fullmatch(libraries.PACING_WORDS, f"{site[2]} {sources.text_of(site[1], site[3])}")
+    )
 
 
 def is_standard(file: str) -> bool:
@@ -64,7 +69,7 @@ def is_own(module: str, file: str) -> bool:
 @lru_cache(maxsize=65536)
 def _by_name(module: str, file: str, function: str) -> list[tuple[str, bool]]:
     known = libraries.covering(module)
-    is_guess = not known and not is_standard(file) and not module.startswith("numpy")
+    is_guess = not known and not is_standard(file)
     tables = [libraries.OWN_FUNCTIONS] if is_guess else [library.functions for library in known]
     return [
         (activity, is_guess)
@@ -76,7 +81,7 @@ def _by_name(module: str, file: str, function: str) -> list[tuple[str, bool]]:
 
 @lru_cache(maxsize=65536)
 def _by_line(site: Site, imported: frozenset[str]) -> list[str]:
-    calls = re.findall(r"([\w.]+)\(", _text(site))
+    calls = sources.calls_at(site[1], site[3])
     return [
         activity
         for library in libraries.LIBRARIES
@@ -86,5 +91,15 @@ def _by_line(site: Site, imported: frozenset[str]) -> list[str]:
     ]
 
 
-def _text(site: Site) -> str:
-    return linecache.getline(site[1], site[3]).split("#")[0].strip()
+@lru_cache(maxsize=4096)
+def _runs_a_traced_update(site: Site, callee: str) -> bool:
+    """A traced function has no frames of its own, so its source must tell."""
+    patterns = [
+        each.traced_gradients for each in libraries.covering(callee) if each.traced_gradients
+    ]
+    return any(
+        re.fullmatch(pattern, inner.split(".")[-1])
+        for pattern in patterns
+        for call in sources.calls_at(site[1], site[3])
+        for inner in sources.calls_within(site[1], call.split(".")[-1])
+    )

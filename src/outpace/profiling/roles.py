@@ -81,7 +81,7 @@ def _only_relays(track: Track, tracks: list[Track], imported: frozenset[str]) ->
         for sight, seconds in stepping.items()
         if any(mark.activity in _WAITS for mark in marks_of(sight.stack, imported))
     )
-    could_wait = waiting > _RELAYING * sum(stepping.values()) or (track.calls and not stepping)
+    could_wait = waiting > _RELAYING * sum(stepping.values()) or (track.callers and not stepping)
     later = [t for t in tracks if t.calls and t.born >= track.born and t is not track]
     # Its peers may also come later, but they are as wide as it is, and have a parent of their own.
     is_wider = any(other.steps * track.calls < 0.75 * track.steps * other.calls for other in later)

@@ -12,7 +12,14 @@ from outpace.profiling.accounts import Account
 from outpace.profiling.facts import Facts
 from outpace.profiling.marks import is_own
 from outpace.words import counted, duration, size
-from outpace_worker.profiling.libraries import CAPPING, LOGGING, PREPARING, SLEEPING, VECTOR_MODULES
+from outpace_worker.profiling.libraries import (
+    CAPPING,
+    EVALUATING,
+    LOGGING,
+    PREPARING,
+    SLEEPING,
+    VECTOR_MODULES,
+)
 
 _WORTH_SAYING = 1.2  # A smaller gain is within the error of sampled shares.
 # What a vector env adds to each env's step: in one process, and through a pipe.
@@ -76,7 +83,10 @@ def _slow_resets(facts: Facts) -> Iterator[Finding]:
         reset, step = resetting / facts.resets, stepping / facts.steps
         share, episode = resetting / facts.envs.seconds, facts.steps / facts.resets
         for found in waste.in_resets(reset, step, share, episode):
-            yield found.finding(facts.gain((1 - found.left) * facts.training.of("reset").seconds))
+            # In lock-step, one worker's reset holds up all of them.
+            held = (facts.crew.any_busy - facts.crew.any_stepping) * facts.seconds
+            lost = max(facts.training.of("reset").seconds, min(held, facts.time.of("ipc").seconds))
+            yield found.finding(facts.gain((1 - found.left) * lost))
 
 
 def _subprocesses(facts: Facts) -> Iterator[Finding]:
@@ -88,7 +98,7 @@ def _subprocesses(facts: Facts) -> Iterator[Finding]:
     work = Account(facts.envs + crew.time.of("inference", "learning"))
     asleep = work.of(activity=SLEEPING)
     needed = work.seconds if is_slow else work.cpu + asleep.seconds - asleep.cpu
-    needed -= min(needed / 2, _COLD_START * facts.steps)
+    cold = min(needed / 2, _COLD_START * facts.steps) if crew.wakes_for_each_step else 0.0
     # The trainer's own work is spared its queueing too.
     own = facts.time.of("inference", "learning")
     queueing = own.seconds - own.cpu if facts.usage.queued > _QUEUE else 0.0
@@ -97,7 +107,9 @@ def _subprocesses(facts: Facts) -> Iterator[Finding]:
         f"For each step, the trainer spends {duration(waited / facts.steps)} on sending to its "
         f"workers and waiting for them. The step itself takes {duration(needed / facts.steps)}, "
         f"and returns {size(facts.step_bytes)}.",
-        facts.gain(waited - needed - overhead + queueing) if waited > needed + overhead else 1.0,
+        facts.gain(waited - needed + cold - overhead + queueing)
+        if waited > needed + overhead
+        else 1.0,
         facts.libraries,
     )
 
@@ -141,7 +153,9 @@ def _stragglers(facts: Facts) -> Iterator[Finding]:
 def _idle_simulator(facts: Facts) -> Iterator[Finding]:
     learning, envs = facts.time.of("learning", activity=""), facts.training.of("env", "reset")
     if facts.crew.count or facts.env_waits:
-        hidden = envs.seconds if facts.crew.count else envs.seconds - envs.cpu
+        hidden = envs.seconds - envs.cpu
+        if facts.crew.count:  # Workers that are never idle overlap already.
+            hidden = min(envs.seconds, facts.crew.time.of("ipc").seconds / facts.crew.count)
         least = (facts.time.cpu + facts.crew.time.cpu) / facts.usage.cores
         yield causes.IDLE_SIMULATOR.finding(
             f"Updates take {facts.share(learning):.0%} of the time, while no env steps. The envs "
@@ -251,10 +265,12 @@ def _reuse(facts: Facts) -> Iterator[Finding]:
 
 def _chores(facts: Facts) -> Iterator[Finding]:
     trains = facts.training.of("env", "ipc", "learning").seconds > 0.01 * facts.seconds
-    for cause, time in (
-        (causes.LOGGING, facts.training.of(activity=LOGGING)),
-        (causes.EVALUATION, facts.time.of(is_evaluation=True) if trains else Account()),
+    for cause, chore, time in (
+        (causes.LOGGING, LOGGING, facts.training.of(activity=LOGGING)),
+        (causes.EVALUATION, EVALUATING, facts.time.of(is_evaluation=True) if trains else Account()),
     ):
+        if chore in facts.only_at_the_end:
+            continue
         # Rarer by a round number, which leaves it a small part of the time.
         needed = time.seconds / max(_FAIR_CHORE * (facts.seconds - time.seconds), 1e-9)
         times = next((each for each in _RARER if each >= needed), _RARER[-1])
@@ -273,10 +289,10 @@ def _cost(facts: Facts, time: Account) -> str:
 
 def _hot_spot(facts: Facts) -> Iterator[Finding]:
     unexplained = facts.training.of("other", activity="")
-    for (_, _, function), time in unexplained.by(lambda entry: entry.site and entry.site[:3])[:1]:
+    for (_, _, function, *_), time in unexplained.by(lambda entry: entry.function)[:1]:
         if facts.share(time) > _LARGE_SHARE:
             yield causes.HOT_SPOT.finding(
-                f"{function} is neither the env nor the network. {_cost(facts, time)} The gain "
+                f"{_cost(facts, time)} That is neither the env nor the network. The gain "
                 "assumes that a tenth is left.",
                 facts.gain(0.9 * time.seconds),
                 facts.libraries,

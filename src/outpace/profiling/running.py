@@ -10,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from outpace import words
 from outpace.profiling import interrupts
@@ -26,7 +28,7 @@ from outpace_worker.profiling.sampler import FLUSH_SECONDS
 _HOOK = Path(profiling.__file__).with_name("hook")
 _GLANCE = 0.05
 _GRACE, _LAST_GRACE = 10.0, 3.0  # After an interrupt, and after SIGTERM.
-_LONGEST_START = 120.0
+_LONGEST_START, _ORPHANS_STEP = 120.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def run(command: list[str], duration: float) -> Outcome:
         watch = _Watch(script, recording, monitor, signals)
         stopped_by = watch.until_it_should_stop(duration)
         recording.stop()
+        watch.family = [] if stopped_by == "exit" else monitor.last_seen() + monitor.family()
         if stopped_by == "duration":
             _say(f"{words.duration(duration)} are over. Interrupting the script, as Ctrl-C would.")
             interrupts.send(signal.SIGINT, monitor.family())
@@ -78,6 +81,7 @@ class _Watch:
     recording: Recording
     monitor: Monitor
     signals: interrupts.Interrupts
+    family: list[psutil.Process] = field(default_factory=list)  # As it was when told to stop.
 
     def until_it_should_stop(self, duration: float) -> str:
         recording = self.recording
@@ -96,7 +100,7 @@ class _Watch:
         """A script that has stopped stepping may be saving, which someone's Ctrl-C waits for."""
         recording, family = self.recording, self.monitor.family
         since, steps = recording.now(), recording.steps
-        while self.script.returncode is None:
+        while self.script.returncode is None or self._has_a_stepping_orphan():
             self._wait(FLUSH_SECONDS)
             recording.read()
             if self.signals.pass_on(family):
@@ -107,14 +111,25 @@ class _Watch:
             elif waited > _GRACE and (
                 recording.steps > steps or (waited > 2 * _GRACE and not is_patient)
             ):
-                self._end_it()
+                return self._end_it()
+        return None
+
+    def _has_a_stepping_orphan(self) -> bool:
+        """A shell's background job ignores SIGINT, and outlives the shell."""
+        steppers = {track.pid for track in self.recording.tracks if track.calls}
+        if not any(each.pid in steppers and each.is_running() for each in self.family):
+            return False
+        steps = self.recording.steps
+        time.sleep(_ORPHANS_STEP)
+        return self.recording.steps > steps
 
     def _end_it(self) -> None:
         _say("The script has not ended. Terminating it.")
-        family = self.monitor.family()
+        family = list({*self.family, *self.monitor.family()})
         interrupts.send(signal.SIGTERM, family)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.script.wait(_LAST_GRACE)
+        psutil.wait_procs([each for each in family if each.pid != self.script.pid], _ORPHANS_STEP)
         interrupts.send(getattr(signal, "SIGKILL", signal.SIGTERM), family)
         self.script.wait()
 

@@ -8,13 +8,14 @@ leads to a forward pass is **acting**.
 from __future__ import annotations
 
 import ast
-import linecache
-import warnings
+import math
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Iterable
 
 from outpace.profiling.marks import is_own
+from outpace.profiling.sources import lines_of, statements_around
+from outpace_worker.profiling.libraries import UPDATE_HELPERS
 from outpace_worker.profiling.stacks import Stack
 
 # A function of the loop, as reached by one chain of calls: that chain, and its file and name.
@@ -32,20 +33,24 @@ class Scopes:
         self._update = self._acting = _Scope({}, [])
 
     def find_work(
-        self, gradients: list[Stack], forwards: list[Stack], tensors: list[Stack]
+        self,
+        gradients: list[Stack],
+        forwards: list[Stack],
+        tensors: list[Stack],
+        syncs: list[Stack],
     ) -> None:
-        forward_lines, tensor_lines = self._branches(forwards), self._branches(tensors)
+        forward_lines, tensor_lines, sync_lines = map(self._branches, (forwards, tensors, syncs))
         update: _Lines = defaultdict(set)
         for context, lines in self._branches(gradients).items():
             for line in lines:
-                around = _Around(context, line, self._steps[context])
-                early = forward_lines[context] | (
-                    tensor_lines[context] if around.follows_a_loop else set()
-                )
-                first = min(
-                    (each for each in early if each in around.approach), default=around.start
-                )
-                update[context].update(range(first, around.end + 1))
+                steps = self._steps[context]
+                around = _Around(context, line, steps)
+                early = forward_lines[context].copy()
+                early |= tensor_lines[context] if around.follows_a_loop else set()
+                first = min(early.intersection(around.approach), default=around.start)
+                next_step = min((each for each in steps if each > line), default=math.inf)
+                last = max([around.end, *(x for x in sync_lines[context] if x < next_step)])
+                update[context].update(range(first, last + 1))
         self._update = _Scope(update, gradients)
         forwards = [stack for stack in forwards if not self.is_update(stack, True)]
         acting: _Lines = defaultdict(set)
@@ -54,8 +59,8 @@ class Scopes:
                 around = _Around(context, line, self._steps[context] | update[context])
                 acting[context].update(range(around.start, around.end + 1))
                 if not is_own("", context[1]):  # From there to the step, a trainer fits the action.
-                    steps = [each for each in self._steps[context] if each > line]
-                    acting[context].update(range(line, min(steps, default=line)))
+                    later = [each for each in self._steps[context] if each > line]
+                    acting[context].update(range(line, min(later, default=line)))
         self._acting = _Scope(acting, forwards)
 
     def depth_of(self, stack: Stack) -> int:
@@ -70,6 +75,10 @@ class Scopes:
 
     def is_acting(self, stack: Stack, has_tensors: bool) -> bool:
         return self._acting.holds(stack, self._branch_of(stack), has_tensors)
+
+    def comes_before_a_step(self, stack: Stack) -> bool:
+        branch = self._branch_of(stack)
+        return branch is None or stack[branch][3] < max(self._steps[_context(stack, branch)])
 
     def _branch_of(self, stack: Stack) -> int | None:
         """The depth of the frame that is in a function of the loop, but not at its way on."""
@@ -87,22 +96,32 @@ class Scopes:
 class _Scope:
     def __init__(self, lines: _Lines, anchors: list[Stack]) -> None:
         self._lines = lines
-        self._last_anchor: dict[_Context, int] = {}
+        self._anchors: _Lines = defaultdict(set)
+        self._workplaces: set[_Context] = set()  # The user's functions that do the work themselves.
         for stack in anchors:
             for depth, site in enumerate(stack):
-                context = _context(stack, depth)
-                self._last_anchor[context] = max(site[3], self._last_anchor.get(context, 0))
+                self._anchors[_context(stack, depth)].add(site[3])
+            own = [depth for depth, site in enumerate(stack) if is_own(*site[:2])]
+            self._workplaces.update(_context(stack, depth) for depth in own[-1:])
 
     def holds(self, stack: Stack, branch: int | None, has_tensors: bool) -> bool:
         if branch is None or stack[branch][3] not in self._lines.get(_context(stack, branch), ()):
             return False
-        # Once the work is done, a call to another of the user's functions is something else.
         return has_tensors or not any(
-            stack[depth][3] > self._last_anchor.get(_context(stack, depth), stack[depth][3])
-            and is_own(*stack[depth + 1][:2])
-            and not stack[depth + 1][2].startswith("<")
+            self._calls_something_else(stack, depth, is_in_the_loop=depth == branch)
             for depth in range(branch, len(stack) - 1)
         )
+
+    def _calls_something_else(self, stack: Stack, depth: int, is_in_the_loop: bool) -> bool:
+        """Another of the user's functions: beside the work in the loop, or after it further in."""
+        context, line, callee = _context(stack, depth), stack[depth][3], stack[depth + 1]
+        anchors = self._anchors.get(context, set())
+        if line in anchors or not is_own(*callee[:2]) or callee[2].startswith("<"):
+            return False
+        if re.fullmatch(UPDATE_HELPERS, callee[2]):
+            return False
+        is_after = line > max(anchors, default=line) and context not in self._workplaces
+        return is_in_the_loop or is_after
 
 
 class _Around:
@@ -114,41 +133,16 @@ class _Around:
         self.approach, self.follows_a_loop = range(0), False
 
         def is_barred(statement: ast.stmt) -> bool:
-            return any(each in _lines_of(statement) for each in barring)
+            return any(each in lines_of(statement) for each in barring)
 
-        for body, index in _enclosing(_parsed(context[1]), line):
+        for body, index in statements_around(context[1], line):
             statement = body[index]
             if not is_barred(statement):
-                self.start, self.end = statement.lineno, _lines_of(statement)[-1]
+                self.start, self.end = statement.lineno, lines_of(statement)[-1]
                 if before := next(filter(is_barred, reversed(body[:index])), None):
-                    self.approach = range(_lines_of(before)[-1] + 1, self.start)
+                    self.approach = range(lines_of(before)[-1] + 1, self.start)
                     self.follows_a_loop = isinstance(before, ast.For | ast.While)
                 return
-
-
-def _enclosing(node: ast.AST | None, line: int) -> Iterator[tuple[list[ast.stmt], int]]:
-    """The statements around a line, from the outermost in, each by its place in a body."""
-    for _, value in ast.iter_fields(node) if node else ():
-        for index, child in enumerate(value if isinstance(value, list) else ()):
-            if isinstance(child, ast.stmt) and line in _lines_of(child):
-                yield value, index
-                yield from _enclosing(child, line)
-            elif isinstance(child, ast.ExceptHandler | ast.match_case):
-                yield from _enclosing(child, line)
-
-
-def _lines_of(statement: ast.stmt) -> range:
-    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
-
-
-@lru_cache(maxsize=64)
-def _parsed(file: str) -> ast.Module | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return ast.parse("".join(linecache.getlines(file)))
-        except (SyntaxError, ValueError):  # It may be for a newer Python.
-            return None
 
 
 def _context(stack: Stack, depth: int) -> _Context:

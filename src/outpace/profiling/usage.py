@@ -54,6 +54,9 @@ class Monitor:
             return [self._root, *self._root.children(recursive=True)]
         return []
 
+    def last_seen(self) -> list[psutil.Process]:
+        return list(self._cpu)
+
     def read(self, now: float) -> None:
         if now < self._due:
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import re
 import sys
 from types import CodeType, FunctionType
 from typing import Any
@@ -69,7 +70,7 @@ class Discovery:
         if known is not code:
             inner = [each for each in code.co_consts if isinstance(each, CodeType)]
             bodies = [
-                (body.co_firstlineno, not _METHODS.keys().isdisjoint(body.co_names))
+                (body.co_firstlineno, _is_telling(body))
                 for body in inner
                 # Numba would try to compile the meters.
                 if not body.co_flags & _IS_FUNCTION and "jitclass" not in code.co_names
@@ -103,6 +104,11 @@ class Discovery:
             method: Any = vars(kind).get(name)
             if _is_plain(method) and not is_timed(method) and not (passes_on and section == STEP):
                 setattr(kind, name, timed(self._meters, method, section, is_counted))
+
+
+def _is_telling(body: CodeType) -> bool:
+    is_named = re.fullmatch(libraries.ENV_CLASSES, body.co_name)
+    return bool(is_named) or not _METHODS.keys().isdisjoint(body.co_names)
 
 
 def _is_plain(method: Any) -> bool:

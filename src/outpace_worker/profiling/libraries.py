@@ -24,6 +24,7 @@ LEARNING = "learning"
 ACTING = "acting"
 NETWORK = "network"  # A forward pass, which is learning or acting by where it is called.
 TENSORS = "tensors"  # Likewise, but too small a thing to say what the code around it does.
+SYNCING = "syncing"  # Copying weights, which after an update is part of it.
 PREPARING = "preparing"  # What Keras does around the forward pass of `predict`.
 LOGGING = "logging"
 EVALUATING = "evaluating"
@@ -37,6 +38,8 @@ class Library(NamedTuple):
     # Where a forward pass can be read: its functions, and the variables that may hold its input.
     forward: tuple[str, tuple[str, ...]] | None = None
     epochs: tuple[str, str] | None = None  # A function of the update, and its variable for them.
+    # If it runs functions that it has traced: the calls that make one of those an update.
+    traced_gradients: str = ""
     skips_autoresets: bool = False  # Its own count leaves out a vector env's steps that reset.
     plain_wrappers: tuple[str, ...] = ()  # They pass each step straight on, so need no meter.
     steps: tuple[str, ...] = ()  # Compiled methods that step a simulator, as module:Class.method.
@@ -64,7 +67,7 @@ RENDER_METHODS = ("render",)
 ANY = ".*"
 # The script's own functions, by their names. Those that go on to step an env are not judged so.
 OWN_FUNCTIONS = {
-    RENDERING: r"(?i:\w*(?<!sur)render\w*|_*draw(_?(frame|scene|window|screen))?)",
+    RENDERING: r"(?i:\w*(?<!sur)render\w*|_*draw_?(frame|scene|window|screen))",
     LEARNING: r"_*(learn|train_step|optimize_model|(soft|polyak)_update|compute_(gae|advantages?)"
     r"|update_(policy|model|networks?|weights|parameters|target\w*))",
     ACTING: r"_*(act|(select|choose|get|sample)_actions?)",
@@ -75,6 +78,8 @@ OWN_FUNCTIONS = {
     CLOSING: r"_*(close|shutdown|cleanup)",
 }
 
+# Called in the same statement as the update, these are part of it. Other functions are not.
+UPDATE_HELPERS = r"(?i).*(gae|advantage|return|discount|sample|batch|loss|target).*"
 VECTOR_MODULES = r".*\.(vec_env|vector)\..*"  # Their time is spent once for each batch.
 # A sleep on a line, or in a function, that has one of these words holds a frame rate.
 PACING_WORDS = r"(?i).*(fps|frame|hz|real_?time|throttle|next_tick|\b1(\.0?)? ?/ ?\d\d).*"
@@ -83,7 +88,10 @@ LIBRARIES = (
     # Python itself.
     Library("importlib|_frozen_importlib", {IMPORTING: "_find_and_load"}),
     Library("time", calls={SLEEPING: r"(.*\.)?u?sleep"}),
-    Library("builtins", calls={LOGGING: r"print|.*\.(flush|fsync)"}),
+    Library("builtins", calls={LOGGING: r"print|open|.*\.(write(lines|rows?)?|flush|fsync)"}),
+    Library("pickle", calls={LOGGING: r"pickle\.dump"}),
+    Library("json|yaml|csv|joblib", {LOGGING: "dump|writerows?"}),
+    Library("numpy|pandas", {LOGGING: "save(z|z_compressed|txt)?|to_(csv|json|parquet|pickle)"}),
     Library("os", calls={JOINING: r"os\.(system|wait|waitpid)"}),
     Library("logging|tqdm|rich", {LOGGING: "(?!__iter__|__next__|track).*"}),
     Library("subprocess", {JOINING: "run|call|wait|communicate"}),
@@ -109,12 +117,13 @@ LIBRARIES = (
         name="gymnasium",
     ),
     Library(r"(gym|gymnasium)\.vector\.async_vector_env", {MESSAGING: "(step|reset|call).*"}),
+    Library("pettingzoo", {STEPPING: "step|last|observe", RENDERING: "render"}),
     Library(
         "pygame",
         calls={
             RENDERING: r".*(display\.(flip|update)|\.blit)"
             r"|(pygame|pg)\.(draw|surfarray|transform).*",
-            CAPPING: r"(?i:.*((clock|clk|fps|timer)\w*\.tick(_busy_loop)?|time\.(wait|delay)))",
+            CAPPING: r"(?i:.*((?<!world)\.tick(_busy_loop)?|time\.(wait|delay)))",
         },
     ),
     Library("pyglet", {RENDERING: "flip|draw|blit|dispatch_events"}),
@@ -128,7 +137,7 @@ LIBRARIES = (
     # Networks.
     Library(
         "torch.nn.modules.module",
-        {NETWORK: "_call_impl|__call__"},
+        {NETWORK: "_call_impl|__call__", SYNCING: "(load_)?state_dict"},
         forward=("_call_impl|__call__", ("args", "input")),
     ),
     Library("torch.autograd", {LEARNING: "backward|grad"}, gradients=("torch.autograd:backward",)),
@@ -156,7 +165,12 @@ LIBRARIES = (
         name="keras",
     ),
     Library("tensorflow.python.eager.backprop", {LEARNING: "gradient"}),
-    Library(r"tensorflow\.python\.eager\.(polymorphic|def)_function", {NETWORK: "__call__"}),
+    Library(
+        r"tensorflow\.python\.eager\.(polymorphic|def)_function",
+        {NETWORK: "__call__"},
+        forward=("__call__", ("args",)),
+        traced_gradients="gradient|apply_gradients|minimize",
+    ),
     Library("tensorflow.python.client.session", {NETWORK: "run"}),
     Library("tensorflow.python.ops.summary_ops_v2", {LOGGING: ANY}),
     Library("tensorflow", {TENSORS: ANY}),

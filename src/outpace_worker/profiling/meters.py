@@ -96,6 +96,8 @@ class Meters:
             self._counts[kind] = in_result if is_env else None
             if is_env and is_innermost:
                 _backdate(ledger, began, args[0], result)
+            elif is_env:  # A wrapper, so what was counted inside it is taken back.
+                ledger.numbers[STEPS] = steps + in_result(args[0], result)
         return result
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from _thread import get_ident
-from types import FrameType, FunctionType
+from itertools import islice
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from . import stacks
@@ -14,54 +14,58 @@ from .ledger import STEPS, Ledger
 from .meters import Function, Meters
 
 _MOST_PLACES = 100
-_STARRED = 0x4 | 0x8  # A code's flags for *args and **kwargs.
-
-
-def timed(meters: Any, method: Function, section: int, is_counted: bool) -> Function:
-    thread = get_ident
-
-    # This may be pickled with its class, and run where there is no Outpace: it uses no globals.
-    def outpace_meter(*args: Any, **kwargs: Any) -> Any:
+_HAS_ARGS, _HAS_KEYWORDS = 0x4, 0x8  # A code's flags.
+# It is written out with the method's own parameters, since old code reads `__code__` to tell which
+# API an env has, and since *args is three times as slow. It may be pickled with its class, and run
+# where there is no Outpace, so it uses no globals.
+_METER = """
+def make(_meters, _method, _section, _is_counted, _thread):
+    def outpace_meter({parameters}):
         try:
-            if meters is not None:
-                ledger = meters.ledgers.get(thread())
-                if ledger is None or ledger.section < section:
-                    return meters.measure(method, section, is_counted, args, kwargs)
-            return method(*args, **kwargs)
-        except BaseException as error:
-            if meters is not None:
-                meters.hide_from(error)
+            if _meters is not None:
+                _ledger = _meters.ledgers.get(_thread())
+                if _ledger is None or _ledger.section < _section:
+                    if {may_hurry} and _ledger and _ledger.quick_kind is {first}.__class__:
+                        return _ledger.time_quick_step(_method, {positional})
+                    return _meters.measure(
+                        _method, _section, _is_counted, ({positional},), {{{named}}}
+                    )
+            return _method({positional}, {keywords})
+        except BaseException as _error:
+            if _meters is not None:
+                _meters.hide_from(_error)
             raise
-
-    # The same for `step(self, action)`, at a third of the cost. Every wrapper pays it.
-    def outpace_meter_of_two(env: Any, action: Any) -> Any:
-        try:
-            if meters is not None:
-                ledger = meters.ledgers.get(thread())
-                if ledger is None or ledger.section < section:
-                    if is_counted and ledger and ledger.quick_kind is type(env):
-                        return ledger.time_quick_step(method, env, action)
-                    return meters.measure(method, section, is_counted, (env, action), {})
-            return method(env, action)
-        except BaseException as error:
-            if meters is not None:
-                meters.hide_from(error)
-            raise
-
-    names = _two_plain_parameters(method)
-    if names:
-        code = outpace_meter_of_two.__code__
-        outpace_meter_of_two.__code__ = code.replace(co_varnames=names + code.co_varnames[2:])
-        return _disguised(outpace_meter_of_two, method)
-    return _disguised(outpace_meter, method)
+    return outpace_meter
+"""
 
 
-def _two_plain_parameters(method: Any) -> tuple[str, ...]:
-    code = getattr(method, "__code__", None)
-    if code is None or not hasattr(code, "replace") or method.__defaults__:  # It is new in 3.8.
-        return ()
-    has_more = code.co_kwonlyargcount or code.co_posonlyargcount or code.co_flags & _STARRED
-    return tuple(code.co_varnames[:2]) if code.co_argcount == 2 and not has_more else ()
+def timed(meters: Meters, method: Any, section: int, is_counted: bool) -> Function:
+    written = method if isinstance(method, FunctionType) else lambda *args, **keywords: None
+    made: dict[str, Any] = {}
+    exec(compile(_source(written.__code__, is_counted), __file__, "exec"), made)
+    meter = made["make"](meters, method, section, is_counted, get_ident)
+    disguised: Any = FunctionType(
+        meter.__code__, written.__globals__, None, written.__defaults__, meter.__closure__
+    )
+    disguised.__kwdefaults__ = written.__kwdefaults__
+    disguised.autograph_info__ = None  # Or tf.function would translate the meter's source.
+    return functools.update_wrapper(disguised, method)
+
+
+def _source(code: CodeType, is_counted: bool) -> str:
+    names = iter(code.co_varnames)
+    plain, named = (list(islice(names, n)) for n in (code.co_argcount, code.co_kwonlyargcount))
+    rest = [f"*{next(names)}"] if code.co_flags & _HAS_ARGS else []
+    more = [f"**{next(names)}"] if code.co_flags & _HAS_KEYWORDS else []
+    may_hurry = is_counted and len(plain) == 2 and not (named or rest or more)
+    return _METER.format(
+        parameters=", ".join(plain + (rest or ["*"] * bool(named)) + named + more),
+        positional=", ".join(plain + rest),
+        keywords=", ".join([f"{name}={name}" for name in named] + more),
+        named=", ".join([f"{name!r}: {name}" for name in named] + more),
+        may_hurry=may_hurry,
+        first=plain[0] if plain else "None",
+    )
 
 
 def counting_gradients(meters: Meters, function: Function) -> Function:
@@ -90,15 +94,4 @@ def _count_gradient(ledger: Ledger, caller: FrameType) -> None:
 
 
 def is_timed(method: FunctionType) -> bool:
-    return method.__code__.co_name.startswith("outpace_meter")
-
-
-def _disguised(meter: Any, method: Any) -> Function:
-    home = getattr(method, "__globals__", meter.__globals__)
-    disguised: Any = FunctionType(meter.__code__, home, closure=meter.__closure__)
-    functools.update_wrapper(disguised, method)
-    disguised.autograph_info__ = None  # Or tf.function would translate the meter's source.
-    if "inspect" in sys.modules:  # For getfullargspec, which does not look through a wrapper.
-        with contextlib.suppress(Exception):
-            disguised.__signature__ = sys.modules["inspect"].signature(method)
-    return disguised  # type: ignore[no-any-return]
+    return method.__code__.co_name == "outpace_meter"
