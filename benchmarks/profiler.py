@@ -4,19 +4,24 @@ Each script keeps its own stopwatch, which is the truth. `bandit` and `keras_pre
 interpreters of their own: `.ci/clients DIR rllib keras`, and OUTPACE_CLIENTS=DIR.
 """
 
+import contextlib
 import json
 import os
+import select
+import signal
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 
 from benchmarks.harness import alternating, main, rate, rate_ratio, spread
 from outpace.profiling import causes
 
 ROOT = Path(__file__).parents[1]
-ROUNDS, COST_ROUNDS = 3, 10
+VARIABLES = os.environ | {"PYTHONPATH": str(ROOT)}
+ROUNDS, COST_ROUNDS, TURN = 3, 10, 0.1
 PLANTED = {
     "camera": causes.IDLE_SIMULATOR.name,
     "arena": "Rendering is in the training loop",
@@ -35,23 +40,24 @@ PLANTED = {
 CLIENTS = {"bandit": "rllib", "keras_predict": "keras"}
 
 
-def run(script: str, *options: str, is_profiled: bool = True, seed: int = 0) -> dict:
-    """The script's own figures, with the profile of that same run."""
+def command_for(script: str, *options: str, is_profiled: bool = True) -> list:
     python = sys.executable
     if script in CLIENTS:
         python = Path(os.environ["OUTPACE_CLIENTS"], CLIENTS[script], "bin/python")
-    command = [python, ROOT / f"benchmarks/scripts/{script}.py", *options, "--truth=truth.json"]
-    if is_profiled:
-        command = [sys.executable, "-m", "outpace", "profile", "--json=p.json", "--", *command]
+    profiler = [sys.executable, "-m", "outpace", "profile", "--json=profile.json", "--"]
+    return [*profiler * is_profiled, python, ROOT / f"benchmarks/scripts/{script}.py", *options]
+
+
+def run(script: str, *options: str, seed: int = 0) -> dict:
+    """The script's own figures, with the profile of that same run."""
+    command = command_for(script, *options, "--truth=truth.json")
     with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | {"PYTHONPATH": str(ROOT)}
-        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, env=VARIABLES, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{script} failed:\n{done.stderr}")
-        truth = json.loads(Path(folder, "truth.json").read_text())
-        if not is_profiled:
-            return truth
-        profile = json.loads(Path(folder, "p.json").read_text())
+        truth, profile = (
+            json.loads(Path(folder, f"{n}.json").read_text()) for n in ("truth", "profile")
+        )
     gains = {finding["cause"]: finding["predicted_speedup"] for finding in profile["findings"]}
     return truth | {"profiled_shares": profile["shares"], "findings": gains}
 
@@ -78,31 +84,64 @@ def planted(script: str) -> dict:
     }
 
 
-def with_and_without(script: str) -> dict[str, list[dict]]:
-    plain = partial(run, script, is_profiled=False)
-    return alternating(COST_ROUNDS, profiled=partial(run, script), plain=plain, control=plain)
+def by_turns(script: str, is_profiled: bool, seed: int) -> dict[str, dict]:
+    """One side beside a plain one. Each in turn has the machine for a moment, while the other and
+    its profiler are stopped, since whole runs differ by far more than the cost that is sought."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        sides, results, seconds = {}, {}, {"side": 0.0, "plain": 0.0}
+        for name in list(seconds)[:: -1 if seed % 2 else 1]:
+            command = command_for(script, is_profiled=is_profiled and name == "side")
+            pipes = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.DEVNULL,
+            }
+            side = subprocess.Popen(
+                command, cwd=folder, env=VARIABLES, start_new_session=True, **pipes
+            )
+            sides[name] = stack.enter_context(side)
+            stack.callback(os.killpg, side.pid, signal.SIGCONT)
+        for side in sides.values():
+            side.stdout.readline()  # It is ready.
+            os.killpg(side.pid, signal.SIGSTOP)
+            os.write(side.stdin.fileno(), b"go\n")
+        while len(results) < len(sides):
+            for name, side in sides.items():
+                if name not in results:
+                    began = perf_counter()
+                    os.killpg(side.pid, signal.SIGCONT)
+                    has_ended = select.select([side.stdout], [], [], TURN)[0]
+                    os.killpg(side.pid, signal.SIGSTOP)
+                    seconds[name] += perf_counter() - began
+                    if has_ended:
+                        results[name] = json.loads(side.stdout.readline())
+                        results[name]["seconds"] = seconds[name]
+        return results
 
 
-def step_cost() -> dict:
-    runs = with_and_without("bare_steps")
-
-    def added(side: str) -> dict:
-        pairs = zip(runs[side], runs["plain"], strict=True)
-        return spread(1e6 * (a["cpu"] / a["steps"] - b["cpu"] / b["steps"]) for a, b in pairs)
-
-    return runs | {"figures": {"us of CPU added": added("profiled"), "control": added("control")}}
-
-
-def sb3_cost() -> dict:
-    runs = with_and_without("sb3_defaults")
-    figures = {
-        "time over plain": rate_ratio(runs["plain"], runs["profiled"]),
-        "control": rate_ratio(runs["plain"], runs["control"]),
-        "plain steps/s": spread(map(rate, runs["plain"])),
+def cost(script: str, label: str, figure) -> dict:
+    sides = {
+        "profiled": partial(by_turns, script, True),
+        "control": partial(by_turns, script, False),
     }
-    return runs | {"figures": figures}
+    runs = alternating(COST_ROUNDS, **sides)
+    figures = {name: spread(figure(**pair) for pair in pairs) for name, pairs in runs.items()}
+    plain = spread(rate(pair["plain"]) for pair in runs["profiled"])
+    return runs | {
+        "figures": {label: figures["profiled"], "control": figures["control"], "steps/s": plain}
+    }
+
+
+def cpu_added(side: dict, plain: dict) -> float:
+    return 1e6 * (side["cpu"] - plain["cpu"]) / plain["steps"]
+
+
+def time_ratio(side: dict, plain: dict) -> float:
+    return side["seconds"] / plain["seconds"]
 
 
 if __name__ == "__main__":
     rows = {script: partial(planted, script) for script in PLANTED}
-    main(rows | {"step-cost": step_cost, "sb3-cost": sb3_cost}, "profiler", __doc__)
+    rows["step-cost"] = partial(cost, "bare_steps", "us of CPU added", cpu_added)
+    rows["sb3-cost"] = partial(cost, "sb3_defaults", "time over plain", time_ratio)
+    main(rows, "profiler", __doc__)

@@ -13,7 +13,7 @@ import argparse
 import functools
 import json
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 PARTS = ("env", "reset", "render", "inference", "learning", "ipc", "other")
 
@@ -84,3 +84,12 @@ def finish(steps, truth):
     if truth is not None:
         shares = {part: spent / seconds for part, spent in _seconds.items()}
         truth.write_text(json.dumps({"steps": steps, "seconds": seconds, "shares": shares}))
+
+
+def on_cue(work, steps):
+    """For the profiler's cost: say when ready, work when told to, and say what that took."""
+    print("ready", flush=True)
+    input()
+    began = process_time()  # Of all threads, so the profiler's own too.
+    work(steps)
+    print(json.dumps({"steps": steps, "cpu": process_time() - began}), flush=True)

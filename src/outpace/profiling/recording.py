@@ -7,6 +7,7 @@ import marshal
 import math
 import time
 from array import array
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from outpace.profiling.tracks import Sample, Sight, Span, Track
 from outpace_worker.profiling import ledger
 from outpace_worker.profiling.networks import Forward
 from outpace_worker.profiling.probe import LAUNCHED
+from outpace_worker.profiling.stacks import tidied
 
 _MOST_ENDED = 32  # Threads of processes that have ended. Later ones are only added up.
 _SILENCE = 2.0
+_tidied = lru_cache(maxsize=2048)(tidied)
 
 
 class Recording:
@@ -84,7 +87,7 @@ class Recording:
             track.is_main_thread = thread == batch["main"]
         for thread, at, seconds, cpu, section, stack, forward in batch["samples"]:
             if (kept := min(at, self.end) - (at - seconds)) > 0:
-                sight = Sight(section, stack, forward and Forward(*forward))
+                sight = Sight(section, _tidied(stack, not section), forward and Forward(*forward))
                 sample = Sample(min(at, self.end), kept, cpu * kept / seconds, sight)
                 self._track(process, thread).note_sample(sample, self.begin)
         for thread, news in batch["threads"].items():
@@ -93,8 +96,10 @@ class Recording:
                 if span.start + span.seconds <= self.end:
                     track.note_span(span)
             for stack in news["callers"]:
-                track.note_caller(stack)
-            track.gradients |= {stack: (n, bursts) for stack, n, bursts in news["gradients"]}
+                track.note_caller(tidied(stack))
+            track.gradients |= {
+                tidied(stack): (n, bursts) for stack, n, bursts in news["gradients"]
+            }
 
     def _forget_the_ended(self) -> None:
         silent = [t for t in self.tracks if self.now() - max(t.last_seen, t.born) > _SILENCE]

@@ -13,7 +13,7 @@ import psutil
 
 from outpace.profiling.tracks import MOST_POINTS
 
-_MOST_COST = 0.005  # Of a core.
+_MOST_COST = 0.003  # Of a core.
 _WANTS_A_CORE = 0.1  # The share of the time for which a busy thread runs, or queues to.
 
 

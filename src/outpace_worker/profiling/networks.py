@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
 from .libraries import covering
+from .stacks import Site
 
 _ARRAYS = ("Tensor", "EagerTensor", "ndarray")  # To touch a tracer's stand-ins would change them.
 
@@ -19,16 +21,17 @@ class Forward(NamedTuple):
     epochs: int = 0  # If a call on the way names them.
 
 
-def is_telling(module: str, function: str) -> bool:
+@lru_cache(maxsize=8192)
+def _is_telling(module: str, function: str) -> bool:
     return bool(_inputs_of(module, function) or _epochs_of(module, function))
 
 
-def forward_in(frames: list[FrameType]) -> Forward | None:
-    """From the telling frames of a stack, the outermost first."""
+def forward_in(walked: list[tuple[FrameType, Site]]) -> Forward | None:
+    """That of the outermost pass."""
     epochs = 0
     try:
-        for frame in frames:
-            names, variables = (frame.f_globals["__name__"], frame.f_code.co_name), frame.f_locals
+        for frame, site in [each for each in reversed(walked) if _is_telling(*each[1][:3:2])]:
+            names, variables = (site[0], site[2]), frame.f_locals
             epochs = epochs or int(variables.get(_epochs_of(*names)) or 0)
             arrays = _arrays([variables.get(name) for name in _inputs_of(*names)])
             if arrays:

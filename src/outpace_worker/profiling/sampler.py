@@ -14,7 +14,7 @@ import os
 import sys
 import time
 from itertools import chain, starmap
-from operator import attrgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from time import perf_counter
 from typing import Any, Callable
 
@@ -25,18 +25,16 @@ from .networks import forward_in
 FLUSH_SECONDS = 0.25
 _MOST_UNREAD = 2400  # Files. Past this, nobody is reading them.
 # Seconds between looks, by the seconds since the first step. A short run needs them closer.
-_PAUSES = ((1.0, 0.004), (8.0, 0.01), (float("inf"), 0.02))
+_PAUSES = ((1.0, 0.004), (6.0, 0.01), (float("inf"), 0.025))
 _WORKERS_PAUSE, _IDLE_PAUSE = 0.025, 0.05
 _IDLE_AFTER, _LONG_START = 1.0, 30.0
-_FIRST_FORWARDS, _LATER_FORWARDS = (
-    50,
-    7,
-)  # They are dear to read: all at first, then one in so many.
+# A forward pass is dear to read: all are at first, and then one in so many.
+_FIRST_FORWARDS, _LATER_FORWARDS = 30, 7
 # With the usual 5 ms, every look would fall where the script next lets go of the GIL.
 QUICK_SWITCH, _SLOWEST_SWITCH = 2e-5, 5e-4
-_MOST_ASKING, _BUSY = 0.08, 0.05  # Of a core.
+_MOST_OWN_CPU, _BUSY = 0.15, 0.05  # Of a core.
 _GOLDEN = 0.618034  # Its multiples spread the pauses, so that looks never keep time with a loop.
-_MAIN = _thread.get_ident()
+_SECTION, _SITE = attrgetter("section"), itemgetter(1)
 _their_switch = _last_switch = sys.getswitchinterval()  # A forked child inherits these.
 
 
@@ -50,12 +48,14 @@ class Sampler:
         self._born = self._looked_at = self._flushed_at = self._changed_at = perf_counter()
         self._samples: list[Any] = []
         self._stack: stacks.Stack = ()  # The main thread's latest.
-        self._cpu = {self._main: _cpu_of(self._main)}  # At the last look.
         self._flushed_cpu: dict[int, float] = {}
         self._switch = QUICK_SWITCH
         self._has_busy_threads = self._mostly_waits = self._is_worker = self._is_done = False
-        self._asking = 0.0  # CPU time spent on getting the GIL, since the last flush.
+        self._is_settled = False  # Whether the pause can stay as it is until the next flush.
+        self._own_cpu = 0.0
+        self._clocks: dict[int, int] = {}
         self._files = self._looks = self._forwards = 0
+        self._cpu = {self._main: self._cpu_of(self._main)}  # At the last look.
         self._flushing = _thread.allocate_lock()
         self._set_switch()
         # `threading` does not list it, so a script that joins all its threads still ends.
@@ -69,20 +69,24 @@ class Sampler:
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # Whatever happens, the script must not hear of it.
             sharpen_timers()
-            spread = 0.0
+            spread, pause = 0.0, self._pause()
             while not self._is_done:
-                spread, began = (spread + _GOLDEN) % 1, time.thread_time()
-                time.sleep(self._pause() * (0.5 + spread))
-                self._asking += time.thread_time() - began
+                spread = (spread + _GOLDEN) % 1
+                time.sleep(pause * (0.5 + spread))
                 self._look()
-                self._tick()
                 if self._looked_at - self._flushed_at > FLUSH_SECONDS:
                     self._review()
                     self._flush()
+                elif self._is_settled:
+                    continue
+                self._tick()
+                pause = self._pause()
 
     def _pause(self) -> float:
         now, ledgers = self._looked_at, list(self._ledgers.values())
+        self._is_settled = any(ledger.has_stepped for ledger in ledgers)
         if now - self._changed_at > _IDLE_AFTER:
+            self._is_settled = False
             return _IDLE_PAUSE
         if self._is_worker and not any(ledger.gradients for ledger in ledgers):
             return _WORKERS_PAUSE
@@ -118,26 +122,43 @@ class Sampler:
                 gc.enable()
 
     def _sample(self, thread: int, now: float) -> None:
-        section, frames = _glimpse(thread, self._ledgers.get(thread))
-        if not frames:
+        # The section and the frames are read in one go.
+        ledger = self._ledgers.get(thread)
+        sections: Any = map(_SECTION, [ledger]) if ledger else [0]
+        innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+        found: list[Any] = list(chain(sections, stacks.walk(innermost)))
+        section, walked = found[0], found[1:]
+        if not walked:  # It has ended.
+            self._clocks.pop(thread, None)
             return
-        cpu, seconds = _cpu_of(thread), now - self._looked_at
-        reads_forward = self._forwards < _FIRST_FORWARDS or not self._looks % _LATER_FORWARDS
-        stack, telling = stacks.read(frames)
-        forward = forward_in(telling) if telling and reads_forward else None
-        if not section and frames[0][0].f_code.co_filename.startswith(stacks.OWN_FILES):
-            stack += (stacks.METER,)
-        self._forwards += forward is not None
+        cpu, seconds = self._cpu_of(thread), now - self._looked_at
         used = min(max(cpu - self._cpu.get(thread, cpu), 0.0), seconds)
-        self._cpu[thread] = cpu
+        self._cpu[thread], stack, forward = cpu, tuple(map(_SITE, walked)), None
         if used:
             self._changed_at = now
         if thread == self._main:
             self._stack = stack
+        if self._forwards < _FIRST_FORWARDS or not self._looks % _LATER_FORWARDS:
+            forward = forward_in(walked)
+            self._forwards += forward is not None
         at = now - self._clock_zero
         self._samples.append(
             (thread, at, seconds, used, section, stack, forward and tuple(forward))
         )
+
+    def _cpu_of(self, thread: int) -> float:
+        if not hasattr(time, "pthread_getcpuclockid"):
+            return time.process_time() if thread == self._main else 0.0
+        try:
+            if thread not in self._clocks:
+                # In one go again: to ask for the clock of a thread that has ended can crash.
+                threads = chain.from_iterable(starmap(sys._current_frames, [()]))
+                alive = filter(thread.__eq__, threads)
+                self._clocks[thread] = next(map(time.pthread_getcpuclockid, alive))
+            return time.clock_gettime(self._clocks[thread])
+        except (OSError, StopIteration):
+            self._clocks.pop(thread, None)
+            return 0.0
 
     def _review(self) -> None:
         for ledger in list(self._ledgers.values()):
@@ -150,12 +171,14 @@ class Sampler:
         )
         seconds, before = self._looked_at - self._flushed_at, self._flushed_cpu
         threads = sys._current_frames().keys() - {_thread.get_ident()}
-        cpu = self._flushed_cpu = {thread: _cpu_of(thread) for thread in threads}
+        cpu = self._flushed_cpu = {thread: self._cpu_of(thread) for thread in threads}
+        self._clocks = {key: clock for key, clock in self._clocks.items() if key in threads}
         used = [(cpu[each] - before.get(each, cpu[each])) / seconds for each in threads]
         self._has_busy_threads = sum(share > _BUSY for share in used) > 1
         self._mostly_waits = sum(used) < 0.5
         # While compiled code keeps the GIL, this thread asks for it at every switch interval.
-        factor, self._asking = 3 if self._asking > _MOST_ASKING * seconds else 0.5, 0.0
+        earlier, self._own_cpu = self._own_cpu, time.thread_time()
+        factor = 3 if self._own_cpu - earlier > _MOST_OWN_CPU * seconds else 0.5
         self._switch = min(max(self._switch * factor, QUICK_SWITCH), _SLOWEST_SWITCH)
         self._set_switch()
 
@@ -204,32 +227,9 @@ def sharpen_timers() -> None:
                 file.write("1")
 
 
-def _glimpse(thread: int, ledger: Ledger | None) -> tuple[int, stacks.Glimpse]:
-    """A thread's section and frames. It has no frames if it has ended.
-
-    Compiled iterators read the section and the frames in one go. In Python code the script could
-    take the GIL back half-way, and a torn stack would teach a wrong way to the env's step.
-    """
-    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
-    sections: Any = map(attrgetter("section"), [ledger]) if ledger else [0]
-    found: list[Any] = list(chain(sections, stacks.walk(innermost)))
-    return found[0], found[1:]
-
-
 def _news(ledger: Ledger) -> dict[str, Any]:
     return {
         "spans": [ledger.spans.popleft() for _ in range(len(ledger.spans))],
         "callers": [ledger.callers.pop() for _ in range(len(ledger.callers))],
         "gradients": [each[:3] for each in list(ledger.gradients.values())],
     }
-
-
-def _cpu_of(thread: int) -> float:
-    if not hasattr(time, "pthread_getcpuclockid"):
-        return time.process_time() if thread == _MAIN else 0.0
-    # In one go again: to ask for the clock of a thread that has ended can crash.
-    alive = filter(thread.__eq__, chain.from_iterable(starmap(sys._current_frames, [()])))
-    try:
-        return next(map(time.clock_gettime, map(time.pthread_getcpuclockid, alive)), 0.0)
-    except OSError:
-        return 0.0
