@@ -110,13 +110,11 @@ def by_turns(script: str, is_profiled: bool, seed: int) -> dict[str, dict]:
                 if name not in results:
                     began = perf_counter()
                     os.killpg(side.pid, signal.SIGCONT)
-                    has_ended = select.select([side.stdout], [], [], TURN)[0]
+                    if select.select([side.stdout], [], [], TURN)[0]:
+                        results[name] = json.loads(side.stdout.readline())
                     os.killpg(side.pid, signal.SIGSTOP)
                     seconds[name] += perf_counter() - began
-                    if has_ended:
-                        results[name] = json.loads(side.stdout.readline())
-                        results[name]["seconds"] = seconds[name]
-        return results
+        return {name: results[name] | {"seconds": seconds[name]} for name in sides}
 
 
 def cost(script: str, label: str, figure) -> dict:
