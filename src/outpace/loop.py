@@ -130,7 +130,7 @@ class Loop:
         snapshot, steps = self._last_good[0], self.progress.steps
         self._is_evaluating, began = True, perf_counter()
         evaluator.borrow(snapshot, steps, self._clock_zero + self.budget.seconds)
-        self._trace("collecting", "evaluation", began)
+        self._trace("evaluation", began)
         self._is_evaluating = False
         if not self.collector.halt:
             self.collector.reset(copy_seed(self.config.seed, steps))
@@ -148,7 +148,7 @@ class Loop:
         )
         steps, episodes = self.position()[0] - done, collector.take_episodes()
         seconds = collector.take_seconds()
-        self._trace("collecting", "rollout", began, steps=steps, **seconds)
+        self._trace("rollout", began, steps=steps, **seconds)
         return _Collected(rollout, steps, planned, episodes, seconds, collector.halt)
 
     def _take_any_update(self) -> None:
@@ -194,7 +194,7 @@ class Loop:
             learnt = self.learner.step(self.budget.rate_scale(self.config, self.progress) * share)
             self._remember()
         row = self._advance(collected, learnt, began)
-        self._trace("learning", "update", began, steps=row["steps"])
+        self._trace("update", began, steps=row["steps"])
         if collected.steps:
             self.recorder.log(row, acted)
             if self.watch:
@@ -257,11 +257,11 @@ class Loop:
     def _save(self, snapshot: Snapshot, optimizer: dict[str, Any]) -> None:
         began = perf_counter()
         self.recorder.checkpoint(snapshot, optimizer)
-        self._trace("learning", "checkpoint", began)
+        self._trace("checkpoint", began)
 
-    def _trace(self, row: str, name: str, began: float, **details: float) -> None:
+    def _trace(self, name: str, began: float, **details: float) -> None:
         zero = self._clock_zero
-        self.recorder.slices.append((row, name, began - zero, perf_counter() - zero, details))
+        self.recorder.spans.add(name, began - zero, perf_counter() - zero, **details)
 
     def _submit(self, work: Callable[..., Result], *args: Any) -> Future[Result]:
         if self._beside:

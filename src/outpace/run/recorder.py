@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator, Mapping
 from time import perf_counter
 
@@ -20,12 +19,11 @@ from outpace.run.events import EventsFile
 from outpace.run.folder import RunFolder
 from outpace.run.metrics import MetricsFile
 from outpace.run.progress import Progress
+from outpace.run.spans import Spans
 from outpace.run.summary import Run
-from outpace.trace import Trace
 from outpace_worker.errors import OutpaceError
 
 _METRICS_SECONDS, _EVENTS_SECONDS = 0.5, 5.0  # Between flushes. A live page reads the metrics.
-_SLICES = 4000
 _FEWEST_EPISODES_FOR_BEST = 10  # Or one lucky early episode would never be beaten.
 
 
@@ -38,8 +36,7 @@ class Recorder:
         self._config = config
         self._progress = progress
         self._shaping = stored.shaping(config)
-        # The latest, for the trace: a row, a name, a start, an end and details.
-        self.slices: deque[tuple[str, str, float, float, dict[str, float]]] = deque(maxlen=_SLICES)
+        self.spans = Spans()
         self._saving = Every(config.checkpoint_every, progress.steps)
         self._metrics_flushed_at, self._events_flushed_at = 0.0, perf_counter()
         self._best = folder.checkpoints.best()
@@ -108,7 +105,7 @@ class Recorder:
             if self._best is not None:  # The last evaluation comes after the last checkpoint.
                 self._folder.checkpoints.save(self._best, "best", keep=1)
             self._events.flush()
-            replace_file(self._folder.trace, self._trace().to_json())
+            replace_file(self._folder.trace, self.spans.trace().to_json())
             replace_file(self._folder.summary, run.to_json() + "\n")
         return run
 
@@ -116,16 +113,6 @@ class Recorder:
         for file in filter(None, (self._metrics, self._evaluations)):
             with contextlib.suppress(OSError):  # Rows that matter were flushed with a checkpoint.
                 file.close()
-
-    def _trace(self) -> Trace:
-        trace = Trace()
-        trace.name_process(1, "trainer")
-        for row, name, start, end, details in self.slices:
-            trace.slice(1, row, name, start, end, **details)
-            if name == "rollout":  # Its phases take turns at every step, too finely for slices.
-                shares = {key: details[key] / (end - start) for key in details.keys() - {"steps"}}
-                trace.count(1, "share of collecting", start, shares)
-        return trace
 
     def _consider(self, candidate: Checkpoint) -> None:
         """An evaluation's return is not compared with one from training."""
