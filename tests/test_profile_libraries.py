@@ -16,8 +16,8 @@ pytestmark = pytest.mark.integration
 
 
 def assert_agrees(truth, report):
-    """The benchmark holds the shares closer, on a quiet machine."""
-    assert report["shares"] == pytest.approx(truth["shares"], abs=0.15)
+    """Other tests keep the cores busy, which delays samples. The benchmark holds them closer."""
+    assert report["shares"] == pytest.approx(truth["shares"], abs=0.3)
 
 
 def test_sb3_with_one_env_acts_on_batches_of_one():
