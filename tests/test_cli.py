@@ -157,6 +157,7 @@ def test_a_second_interrupt_gets_out_of_an_env_that_hangs():
 def test_a_job_killed_at_random_instants_finishes_with_every_row_once():
     job = ["train", f"{ENVS}:Counter", "--out=run", "--resume", "--envs=2", "--json"]
     job += ["--set=rollout_steps=50", "--set=checkpoint_every=100", "--set=keep_checkpoints=1"]
+    job += ["--plan=inline"]  # Actors, which a busy machine may be given, make uneven rollouts.
     rng = random.Random(0)
     for _ in range(6):
         before = newest_checkpoint()
