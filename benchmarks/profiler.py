@@ -84,13 +84,13 @@ def planted(script: str) -> dict:
     }
 
 
-def by_turns(script: str, is_profiled: bool, seed: int) -> dict[str, dict]:
+def by_turns(script: list[str], is_profiled: bool, seed: int) -> dict[str, dict]:
     """One side beside a plain one. Each in turn has the machine for a moment, while the other and
     its profiler are stopped, since whole runs differ by far more than the cost that is sought."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         sides, results, seconds = {}, {}, {"side": 0.0, "plain": 0.0}
         for name in list(seconds)[:: -1 if seed % 2 else 1]:
-            command = command_for(script, is_profiled=is_profiled and name == "side")
+            command = command_for(*script, is_profiled=is_profiled and name == "side")
             pipes = {
                 "stdin": subprocess.PIPE,
                 "stdout": subprocess.PIPE,
@@ -117,12 +117,12 @@ def by_turns(script: str, is_profiled: bool, seed: int) -> dict[str, dict]:
         return {name: results[name] | {"seconds": seconds[name]} for name in sides}
 
 
-def cost(script: str, label: str, figure) -> dict:
+def cost(script: list[str], label: str, figure, rounds: int = COST_ROUNDS) -> dict:
     sides = {
         "profiled": partial(by_turns, script, True),
         "control": partial(by_turns, script, False),
     }
-    runs = alternating(COST_ROUNDS, **sides)
+    runs = alternating(rounds, **sides)
     figures = {name: spread(figure(**pair) for pair in pairs) for name, pairs in runs.items()}
     plain = spread(rate(pair["plain"]) for pair in runs["profiled"])
     return runs | {
@@ -140,6 +140,10 @@ def time_ratio(side: dict, plain: dict) -> float:
 
 if __name__ == "__main__":
     rows = {script: partial(planted, script) for script in PLANTED}
-    rows["step-cost"] = partial(cost, "bare_steps", "us of CPU added", cpu_added)
-    rows["sb3-cost"] = partial(cost, "sb3_defaults", "time over plain", time_ratio)
+    rows["step-cost"] = partial(cost, ["bare_steps"], "us of CPU added", cpu_added)
+    rows["sb3-cost"] = partial(cost, ["sb3_defaults", "4096"], "time over plain", time_ratio)
+    # About as long as it takes to learn CartPole.
+    rows["sb3-whole-cost"] = partial(
+        cost, ["sb3_defaults", "51200"], "time over plain", time_ratio, 3
+    )
     main(rows, "profiler", __doc__)

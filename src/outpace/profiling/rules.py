@@ -102,6 +102,8 @@ def _subprocesses(facts: Facts) -> Iterator[Finding]:
     # The trainer's own work is spared its queueing too.
     own = facts.time.of("inference", "learning")
     queueing = own.seconds - own.cpu if facts.usage.queued > _QUEUE else 0.0
+    if crew.wakes_for_each_step and crew.count >= facts.usage.cores:  # They empty its caches too.
+        cold += min(own.of("inference").cpu / 2, _COLD_START * facts.steps)
     overhead = facts.steps * (_IN_PROCESS + _COPIES_IN_PROCESS * facts.copy_seconds)
     yield causes.SUBPROCESSES.finding(
         f"For each step, the trainer spends {duration(waited / facts.steps)} on sending to its "
@@ -191,7 +193,9 @@ def _batch_of_one(facts: Facts) -> Iterator[Finding]:
 
 
 def _keras_predict(facts: Facts) -> Iterator[Finding]:
-    predicting = facts.training.of(activity=PREPARING)
+    # What predict() built is torn down as it returns, on its caller's line.
+    callers = {entry.site for entry in facts.training.of(activity=PREPARING)}
+    predicting = facts.training.of("inference").at(callers.__contains__)
     yield causes.KERAS_PREDICT.finding(
         f"At {predicting.place} it spends {duration(predicting.seconds / facts.steps)} a step. "
         "The gain assumes that a hundredth of that is the network's, and the rest its set-up.",

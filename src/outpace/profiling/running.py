@@ -27,6 +27,7 @@ from outpace_worker.profiling.sampler import FLUSH_SECONDS
 
 _HOOK = Path(profiling.__file__).with_name("hook")
 _GLANCE = 0.05
+_LONG_RUN, _LATE_PAUSE = 10.0, 1.0
 _GRACE, _LAST_GRACE = 10.0, 3.0  # After an interrupt, and after SIGTERM.
 _LONGEST_START, _ORPHANS_STEP = 120.0, 1.0
 
@@ -86,7 +87,10 @@ class _Watch:
     def until_it_should_stop(self, duration: float) -> str:
         recording = self.recording
         while True:
-            self._wait(min(FLUSH_SECONDS, recording.begin + duration - recording.now()))
+            # Reading takes a core from the script, and a long run needs no closer watch.
+            is_long = recording.now() - recording.begin > _LONG_RUN
+            pause = _LATE_PAUSE if is_long else FLUSH_SECONDS
+            self._wait(min(pause, recording.begin + duration - recording.now()))
             if self.signals.is_pending and self.signals.pass_on(self.monitor.family):
                 return "signal"
             if self.script.returncode is not None:

@@ -19,7 +19,7 @@ SECTION, SINCE, CLOCK_ZERO, FIRST_STEP, STEPS, STEP_BYTES, TURNS, IN_ROTATION = 
 FIELDS = 20
 
 _SHORTEST_SPAN = 1e-3
-_QUICK = 1e-4  # Calls quicker than this are taken to compute, since the CPU clock is dear to read.
+_QUICK = 3e-4  # Calls quicker than this are taken to compute, since the CPU clock is dear to read.
 _MOST_ENVS, _FIRST_REVIEW = 4096, 200
 
 

@@ -186,6 +186,7 @@ LIBRARIES = (
             LOGGING: "_?dump_logs|dump|save",
             CLOSING: "close",
         },
+        plain_wrappers=("DummyVecEnv", "Monitor"),  # VecEnv.step is around both.
         name="sb3",
     ),
     Library(r"(stable_baselines3|sb3_contrib|sbx)\.(?!common)\w+", {LEARNING: "train"}),

@@ -25,8 +25,8 @@ from .networks import forward_in
 FLUSH_SECONDS = 0.25
 _MOST_UNREAD = 2400  # Files. Past this, nobody is reading them.
 # Seconds between looks, by the seconds since the first step. A short run needs them closer.
-_PAUSES = ((1.0, 0.004), (6.0, 0.01), (float("inf"), 0.025))
-_WORKERS_PAUSE, _IDLE_PAUSE = 0.025, 0.05
+_PAUSES = ((1.0, 0.004), (6.0, 0.01), (15.0, 0.04), (float("inf"), 0.1))
+_USUAL_PAUSE, _IDLE_PAUSE = 0.025, 0.05  # For workers and a long start; for a script at rest.
 _IDLE_AFTER, _LONG_START = 1.0, 30.0
 # A forward pass is dear to read: all are at first, and then one in so many.
 _FIRST_FORWARDS, _LATER_FORWARDS = 30, 7
@@ -89,15 +89,15 @@ class Sampler:
             self._is_settled = False
             return _IDLE_PAUSE
         if self._is_worker and not any(ledger.gradients for ledger in ledgers):
-            return _WORKERS_PAUSE
+            return _USUAL_PAUSE
         began = [ledger.numbers[FIRST_STEP] for ledger in ledgers if ledger.has_stepped]
         if not began:
             # The first process may be a trainer whose envs are all in workers.
             is_early = self._is_first and now - self._born < _LONG_START
-            return _PAUSES[1][1] if is_early else _PAUSES[-1][1]
+            return _PAUSES[1][1] if is_early else _USUAL_PAUSE
         pause = next(pause for until, pause in _PAUSES if now - min(began) < until)
         # To look at a thread that waits does not hold it up.
-        return pause / 2 if self._mostly_waits and pause < _PAUSES[-1][1] else pause
+        return pause / 2 if self._mostly_waits else pause
 
     def _set_switch(self) -> None:
         """Busy threads get the script's own interval, or they would run differently."""
