@@ -63,6 +63,12 @@ def outpace_goal(seed: int, workload: str, steps: int) -> dict:
     return to_a_return(train(task.make, seed=seed, steps=steps, until_return=task.goal)[0])
 
 
+def outpace_settings(seed: int, env: str, goal: float, steps: int, settings: dict) -> dict:
+    """At the constant rate that a target alone gives. The steps only end a run that is lost."""
+    limits = {"until_return": goal, "steps": steps, "lr_schedule": "constant"}
+    return to_a_return(train(env, seed=seed, **limits, **settings)[0])
+
+
 def sb3_target(seed: int, envs: int, threads: int, steps: int = TARGET_STEPS) -> dict:
     settings = {
         "n_steps": TARGET_ROLLOUT // envs,

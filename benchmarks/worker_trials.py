@@ -34,7 +34,7 @@ def _random_actions(space, seed: int):
         yield from actions
 
 
-def ceiling(seed: int, workload: str, seconds: float) -> dict:
+def ceiling(seed: int, workload: str, seconds: float, copies: int | None = None) -> dict:
     """Every copy on a thread of its own, with no agent. For envs that only wait."""
 
     def run(index: int) -> float:
@@ -47,7 +47,7 @@ def ceiling(seed: int, workload: str, seconds: float) -> dict:
                 steps += 1
         return steps / elapsed
 
-    copies = WORKLOADS[workload].copies
+    copies = copies or WORKLOADS[workload].copies
     with ThreadPoolExecutor(copies) as threads:
         return {"steps": sum(threads.map(run, range(copies))) * seconds, "seconds": seconds}
 

@@ -20,7 +20,13 @@ class Balance:
 
     def weigh(self, rollout: Rollout) -> None:
         copies = rollout["stream"] // rollout.spec.agents
-        counts = np.bincount(copies[rollout.steps()], minlength=len(self._counts))
+        known = max(len(self._counts), copies.max() + 1, max(rollout.newcomers, default=0) + 1)
+        counts = np.bincount(copies[rollout.steps()], minlength=known)
+        self._counts = np.pad(self._counts, (0, known - len(self._counts)))
+        # A copy that has just joined, or is back from a lost node, is not a slow one.
+        is_new = np.isin(np.arange(known), rollout.newcomers)
+        if (others := self._counts[~is_new & (counts > 0)]).size:
+            self._counts[is_new] = others.mean()
         self._counts = _MEMORY * self._counts + counts
         even_share = self._counts.mean()
         weights = even_share / np.maximum(self._counts, even_share / _MOST_WEIGHT)

@@ -62,6 +62,7 @@ Config = Annotated[Text, _option("--config", "FILE", "Settings in YAML.")]
 StepTimeout = Annotated[
     Text, _option("--step-timeout", "T", "Take a worker for hung if a step takes longer than T.")
 ]
+Ray = Annotated[Text, _option("--ray", "ADDRESS", "Collect on Ray: HOST:PORT, auto or local.")]
 InitFrom = Annotated[
     Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
 ]
@@ -71,12 +72,12 @@ Checkpoint = Annotated[
 ]
 _SETTINGS = (
     *("env", "algo", "steps", "time", "until_return", "envs", "plan", "workers", "device"),
-    *("seed", "python", "step_timeout", "init_from"),
+    *("seed", "python", "step_timeout", "ray", "init_from"),
 )
 
 
 def _given(context: typer.Context) -> dict[str, Any]:
-    """The settings among a command's options, which `train` and `doctor` share."""
+    """The settings among a command's options, which `train`, `doctor` and `tune` share."""
     from outpace.gathering import gather
 
     values = context.params
@@ -104,6 +105,7 @@ def train(
     config: Config = None,
     python: Python = None,
     step_timeout: StepTimeout = None,
+    ray: Ray = None,
     init_from: InitFrom = None,
     out: Annotated[Text, _option("--out", "DIR", "The run's folder; else under runs/.")] = None,
     resume: Annotated[
@@ -143,6 +145,7 @@ def doctor(
     config: Config = None,
     python: Python = None,
     step_timeout: StepTimeout = None,
+    ray: Ray = None,
     init_from: InitFrom = None,
     html: Annotated[Text, _option("--html", "FILE", "Also write a page with charts.")] = None,
     # So that `train` can be swapped for `doctor` in any command.
@@ -159,6 +162,58 @@ def doctor(
 
         with display.showing():
             return examine(_given(context), html)
+
+    conclude(work, json)
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    env: Env = None,
+    algo: Algo = None,
+    steps: Steps = None,
+    time: Annotated[Text, _option("--time", "T", "For the whole search: 10m, 2h.")] = None,
+    until_return: Annotated[
+        Text, _option("--until-return", "R", "Find what reaches R soonest.")
+    ] = None,
+    envs: Envs = None,
+    plan: Plan = None,
+    workers: Workers = None,
+    device: Device = None,
+    seed: Seed = None,
+    deterministic: Deterministic = False,
+    env_arg: EnvArg = None,
+    pairs: Pairs = None,
+    config: Config = None,
+    python: Python = None,
+    step_timeout: StepTimeout = None,
+    ray: Ray = None,
+    init_from: InitFrom = None,
+    space: Annotated[
+        Texts, _option("--space", "KEY=VALUES", "LOW..HIGH, [A,B,C] or one value. Repeatable.")
+    ] = None,
+    only: Annotated[bool, typer.Option("--only", help="Search only what --space names.")] = False,
+    trial_time: Annotated[
+        Text, _option("--trial-time", "T", "The longest that one trial trains.")
+    ] = None,
+    jobs: Annotated[Text, _option("--jobs", "N", "Trials at a time; else as cores allow.")] = None,
+    out: Annotated[Text, _option("--out", "DIR", "The study's folder. One there goes on.")] = None,
+    # So that `train` can be swapped for `tune` in any command.
+    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
+    watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
+    json: Json = False,
+) -> None:
+    """Search for the settings that train best on ENV for the wall-clock time."""
+
+    def work() -> Any:
+        from outpace import display
+        from outpace.tuning import command
+
+        if watch:
+            print("To watch trials, run `outpace watch` on the study's folder.", file=sys.stderr)
+        with display.showing():
+            options = command.Options(space, only, trial_time, jobs)
+            return command.tune(_given(context), out, options, _LAUNCHED)
 
     conclude(work, json)
 
@@ -190,6 +245,7 @@ def resume(
     run: RunPath,
     steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
     time: Annotated[Text, _option("--time", "T", "How long to train in this sitting.")] = None,
+    ray: Annotated[Text, _option("--ray", "ADDRESS", "Another cluster, or none.")] = None,
     watch: Watch = False,
     json: Json = False,
 ) -> None:
@@ -201,7 +257,7 @@ def resume(
         from outpace.sitting import Launch
 
         with display.showing():
-            given = gather(None, None, None, {"steps": steps, "time": time})
+            given = gather(None, None, None, {"steps": steps, "time": time, "ray": ray})
             return training.go_on(run, given, Launch(_LAUNCHED, watch))
 
     conclude(work, json)

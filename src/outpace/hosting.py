@@ -92,13 +92,32 @@ def collector_for(
             spool=spool,
         )
         return Gatherer(host, order, capacity, plan.overlap, most_steps)
+    return local_collector(
+        host, config, plan, network, snapshot, capacity=capacity, seed=seed, spool=spool
+    )
+
+
+def local_collector(
+    host: Host,
+    config: Config,
+    plan: Plan,
+    network: Network,
+    snapshot: Snapshot,
+    *,
+    capacity: int,
+    seed: int,
+    spool: str | None,
+    all_copies: int | None = None,
+) -> Collector:
+    """One that acts in this process. `all_copies` counts those of other machines too."""
+    streams = plan.envs * network.spec.agents
     policy = backends.make_policy(
         network, plan.act_backend, plan.act_device, streams, seed, plan.cuda_graphs
     )
     backends.warm_up_policy(policy, snapshot)
     if isinstance(host, Launcher):
-        pool = InlinePool(host.start(plan.envs, tries_native(config), spool=spool))
-        return Collector(pool, policy, capacity, plan.overlap)
+        envs = host.start(plan.envs, tries_native(config), among=all_copies, spool=spool)
+        return Collector(InlinePool(envs), policy, capacity, plan.overlap)
     workers = WorkerPool(
         host,
         lock_step=config.deterministic,
@@ -106,10 +125,6 @@ def collector_for(
         may_spin=plan.workers + 1 + plan.overlap <= usable_cores(),
         recycle_episodes=config.recycle_episodes,
         spool=spool,
+        all_copies=all_copies,
     )
     return Collector(workers, policy, capacity, plan.overlap)
-
-
-def tell_last_faults(host: Host) -> None:
-    if isinstance(host, Crew):
-        host.tell_last_faults()

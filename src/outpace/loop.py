@@ -58,7 +58,8 @@ class Loop:
     balance: Balance | None  # Where copies give unequal numbers of steps.
     overlap: bool
     cores: Cores
-    watch: Callable[[Row], None] | None  # It sees each row of metrics.
+    watch: Callable[[Row, Progress], None] | None  # It sees each row of metrics.
+    is_hopeless: Callable[[Row], bool] | None = None
 
     def __post_init__(self) -> None:
         self._remember()
@@ -173,6 +174,8 @@ class Loop:
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"
+        elif self.is_hopeless and self.is_hopeless(row) and not self.budget.spent(self.progress):
+            self._stopped_by = "pruned"
         self.collector.halt |= self._stopped_by is not None
         if self._saving and self._saving.done():
             self._saving.result()  # A full disk ends the run.
@@ -198,7 +201,7 @@ class Loop:
         if collected.steps:
             self.recorder.log(row, acted)
             if self.watch:
-                self.watch(row)
+                self.watch(row, self.progress)
         if self.evaluator and learnt:
             self.evaluator.offer(self._last_good[0], self.progress.steps)
             self._log_evaluations(self.evaluator)

@@ -50,6 +50,7 @@ class Evaluator:
         self._thread = ThreadPoolExecutor(1, "outpace-evaluator")
         self._job: Future[None] | None = None
         self._last_steps: int | None = None
+        self._may_borrow = not config.ray  # A cluster's copies come and go.
 
     @property
     def has_a_copy(self) -> bool:
@@ -62,6 +63,11 @@ class Evaluator:
                 self._own = self._opened(snapshot, settled)
             except OutpaceError as error:
                 self._give_up(error)
+        if not (self._own or self._may_borrow):
+            raise UsageError(
+                "With --ray, evaluation needs a copy of its own on this machine. Make room for "
+                "one, or leave eval_every unset and use `outpace eval` where the env can run."
+            )
         if (
             not self._own
             and self._config.deterministic
@@ -78,7 +84,7 @@ class Evaluator:
             self._begin(snapshot, steps)
 
     def wants_trainings_envs(self, steps: int) -> bool:
-        return not self._own and self._every.is_due(steps)
+        return self._may_borrow and not self._own and self._every.is_due(steps)
 
     def borrow(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
         """Between rollouts. Training's episodes are cut, and it goes on with new ones."""
@@ -100,7 +106,7 @@ class Evaluator:
         if self._own and is_owed() and not self._is_busy():
             self._begin(snapshot, steps)
             self._wait(deadline)
-        if not self._own and is_owed():
+        if self._may_borrow and not self._own and is_owed():
             self.borrow(snapshot, steps, deadline)
         if is_owed():
             log.warning("There was no time left to evaluate the last policy. Use `outpace eval`.")
@@ -173,7 +179,8 @@ class Evaluator:
 
     def _give_up(self, error: OutpaceError) -> None:
         log.warning(
-            "Evaluation cannot have a copy of its own, so it runs between rollouts. %s",
+            "Evaluation cannot have a copy of its own%s. %s",
+            ", so it runs between rollouts" * self._may_borrow,
             printable(str(error)),
         )
         crew, self._crew, self._own = self._crew, None, None

@@ -47,6 +47,7 @@ class Rollout:
         self.forbidden = self.observations.forbidden
         self.memory = np.zeros((capacity, memory), np.float32)  # After seeing this row.
         self.hindsight: dict[int, dict[str, Any]] = {}  # Other goals, by an episode's last row.
+        self.newcomers: list[int] = []  # Copies whose actor has just joined a cluster, or is back.
 
     def __getitem__(self, column: str) -> Array:
         return self.table[column][: self.size]

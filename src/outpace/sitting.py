@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace import backends, display, hosting
+from outpace import backends, display
 from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
 from outpace.capacity import replay_capacity, rollout_capacity
+from outpace.cluster.deployment import Deployment
 from outpace.config import defaults, stored
 from outpace.config.algorithms import ON_POLICY
 from outpace.config.schema import Config, applies, parse
@@ -31,6 +33,7 @@ from outpace.run.progress import Progress
 from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace.view.beside import serving_beside
+from outpace.workers.crew import Crew
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.seeds import copy_seed
@@ -44,6 +47,7 @@ class Launch(NamedTuple):
 
     began: float
     watch: bool = False
+    is_hopeless: Callable[[dict[str, Any]], bool] | None = None  # Asked with each row of metrics.
 
 
 def sit(
@@ -57,11 +61,15 @@ def sit(
     callback = None if given.get("callback") is None else Callback(given["callback"])
 
     with ExitStack() as stack:
-        arranged = arrange(given, encoder, stack)
-        host, network = arranged.copies.host, arranged.job.network
+        arranged = (
+            Deployment(given, encoder, stack)
+            if given.get("ray")
+            else arrange(given, encoder, stack)
+        )
+        host, network = arranged.host, arranged.job.network
         config, plan = arranged.config, arranged.plan
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
-        progress = replace(resumed.progress if resumed else Progress())
+        progress = replace(resumed.progress if resumed else Progress(), cluster=None)
         budget = Budget.of(vars(config), progress)
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
@@ -83,11 +91,13 @@ def sit(
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
 
-        collector = hosting.collector_for(
-            host, config, plan, network, learner.snapshot(),
-            capacity=capacity, seed=seed, most_steps=budget.steps - progress.steps,
+        collector = arranged.collector(
+            learner.snapshot(),
+            capacity=capacity,
+            seed=seed,
+            most_steps=budget.steps - progress.steps,
             spool=str(folder.live),
-        )  # fmt: skip
+        )
         collector.reset(seed)
         lines = describe(config, network, plan, host.is_native, replay)
         lines += [f"  {reason}" for reason in arranged.reasons]
@@ -105,9 +115,10 @@ def sit(
         recorder = stack.enter_context(closing(Recorder(folder, config, progress, replay)))
         progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launch.began
         balance = Balance(plan.envs) if is_ragged and not network.is_off_policy else None
+        borrows = evaluator is not None and not evaluator.has_a_copy
         loop = Loop(
             config, budget, collector, learner, recorder, progress, callback, evaluator, balance,
-            plan.overlap, cores, None if evaluator and not evaluator.has_a_copy else arranged.drift,
+            plan.overlap, cores, None if borrows else arranged.watch, launch.is_hopeless,
         )  # fmt: skip
         stack.enter_context(directing(folder, loop, network, host, lines))
         if launch.watch:
@@ -116,8 +127,8 @@ def sit(
                 print(lines[-1], file=sys.stderr, flush=True)
         with display.progress_of(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
-        if run.stopped_by != "signal":
-            hosting.tell_last_faults(host)
+        if run.stopped_by != "signal" and isinstance(host, Crew):
+            host.tell_last_faults()
         return run
 
 

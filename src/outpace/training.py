@@ -24,7 +24,7 @@ _CHANGEABLE = (
     *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "video_every", "watch_share", "replay_size"),
+    *("eval_every", "eval_episodes", "video_every", "watch_share", "replay_size", "ray"),
 )
 
 log = logging.getLogger("outpace")
@@ -64,18 +64,20 @@ def resume(
     env_arg: Pairs | None = None,
     callback: Any = None,
     encoder: Any = None,
+    ray: str | None = None,
     quiet: bool = False,
     watch: bool = False,
 ) -> Run:
     """Go on from a run's last whole checkpoint.
 
     `steps` is the new total, and `time` is for this sitting. `env`, `env_arg`, `callback` and
-    `encoder` stand in for what the run's config.yaml cannot name.
+    `encoder` stand in for what the run's config.yaml cannot name. `ray` moves the run to another
+    cluster, or with "none" to this machine.
     """
     launch = Launch(perf_counter(), watch)
     with display.showing(quiet):
         given = {"steps": steps, "time": time, "env": env, "callback": callback, "encoder": encoder}
-        return _closed(go_on(run, gather(None, None, env_arg, given), launch))
+        return _closed(go_on(run, gather(None, None, env_arg, given | {"ray": ray}), launch))
 
 
 def start(given: dict[str, Any], out: PathLike | None, resume: bool, launch: Launch) -> Run:
@@ -97,6 +99,8 @@ def go_on(run: PathLike, given: dict[str, Any], launch: Launch) -> Run:
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
         settings = overlaid(_unplanned(saved, progress), given)
+        if given.get("ray") and not saved.get("ray"):  # These were for one machine.
+            settings = {k: v for k, v in settings.items() if k not in ("plan", "workers")}
         if settings.get("steps"):
             settings["time"] = given.get("time")
         elif "time" in given:

@@ -33,7 +33,7 @@ def run(connection: socket.socket, notes: Handle) -> None:
             link.is_foreign = setup["path"] is None
             if not link.is_foreign:
                 sys.path[:], sys.argv[:] = setup["path"], setup["argv"]
-                _register(setup["ids"])
+                register_ids(setup["ids"])
             module, function = setup["job"].split(":")
             getattr(importlib.import_module(module), function)(link)
     except Hangup:
@@ -72,7 +72,7 @@ def _forward_logs(link: Link) -> None:
     log.propagate = False
 
 
-def _register(ids: dict[str, bytes]) -> None:
+def register_ids(ids: dict[str, bytes]) -> None:
     """The Gymnasium ids that the user's script or notebook had registered."""
     if ids:
         registry: Any = importlib.import_module("gymnasium").registry

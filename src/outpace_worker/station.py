@@ -36,6 +36,7 @@ class Order(NamedTuple):
     step_timeout: float
     recycle_episodes: int | None
     spool: str | None
+    all_copies: int  # With those of other machines.
 
 
 class Station:
@@ -52,7 +53,7 @@ class Station:
             False,
             self._slots,
             lambda: link.send(wire.ALIVE),
-            order.all_streams,
+            order.all_copies,
             order.spool,
         )
         self._is_quick = False

@@ -7,16 +7,16 @@ import pickle
 from collections import deque
 from dataclasses import replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from outpace import backends
-from outpace.collect import Collector, Episode, rows_needed
+from outpace.actors.pieces import Piece
+from outpace.collect import Collector, rows_needed
 from outpace.jit import Array
 from outpace.policies.contract import Network, Snapshot
 from outpace.pool import InlinePool
-from outpace.rollout import NO_ROW
 from outpace_worker import names, wire
 from outpace_worker.copies import Copies
 from outpace_worker.delay import undelayed
@@ -40,17 +40,6 @@ class Order(NamedTuple):
     recycle_episodes: int | None
     all_copies: int | None = None
     spool: str | None = None
-
-
-class Piece(NamedTuple):
-    columns: list[Array]
-    carried: Array  # For each stream, the row that was the last of the piece before,
-    heads: Array  # and the row that will begin the next.
-    hindsight: dict[int, dict[str, Any]]
-    steps: int
-    episodes: list[Episode]
-    seconds: dict[str, float]
-    is_spent: bool  # Every copy waits to be recycled.
 
 
 def serve(link: Link, recipe: Recipe, launcher: Launcher, order: Order) -> None:
@@ -124,14 +113,8 @@ class _Actor:
             self._collector.halt = True
 
     def _send(self, steps: int) -> None:
-        collector = self._collector
-        carried = np.full_like(collector.carried, NO_ROW) if self._is_fresh else collector.carried
+        self._link.tell(wire.REPORT, Piece.of(self._collector, steps, self._is_fresh))
         self._is_fresh = False
-        piece = Piece(
-            collector.rollout.used(), carried, collector.heads, collector.rollout.hindsight, steps,
-            collector.take_episodes(), collector.take_seconds(), is_spent=collector.halt,
-        )  # fmt: skip
-        self._link.tell(wire.REPORT, piece)
 
 
 class _ReportingPool(InlinePool):

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from outpace.actors.actor import Order, Piece
-from outpace.collect import PHASES, Episode
+from outpace.actors.actor import Order
+from outpace.actors.pieces import Joiner, Piece
+from outpace.collect import Episode
 from outpace.policies.contract import Snapshot
-from outpace.rollout import NO_ROW, Rollout
+from outpace.rollout import Rollout
 from outpace.workers import shipping
 from outpace.workers.crew import GONE, Crew, Worker
 from outpace_worker import wire
@@ -42,17 +41,13 @@ class Gatherer:
         self._lock_step = order.lock_step
         self._overlap = overlap
         self._most_steps = most_steps
-        self._rollouts = deque(
-            Rollout(crew.spec, capacity, order.network.memory) for _ in range(1 + overlap)
-        )
+        self._capacity = capacity
+        self._joiner = Joiner(order.network, overlap)
         self._agents = crew.spec.agents
-        self._tails = np.full(crew.workers[-1].streams.stop * self._agents, NO_ROW)
+        self._streams = crew.workers[-1].streams.stop * self._agents
         self._accounts = {worker: _Account() for worker in crew.workers}
         self._arrived: deque[tuple[Worker, Piece]] = deque()
-        self._episodes: list[Episode] = []
         self._weights = b""
-        self._waited = 0.0
-        self._actors_seconds = dict.fromkeys(PHASES, 0.0)
 
         def job(worker: Worker) -> bytes:
             start = "outpace.actors.actor", order._replace(streams=worker.streams)
@@ -81,16 +76,14 @@ class Gatherer:
     def collect(
         self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
     ) -> Rollout:
-        self._rollouts.rotate()
-        rollout, goal = self._rollouts[0], self.steps + steps
-        rollout.size, rollout.hindsight, self._tails[:] = 0, {}, NO_ROW
+        rollout, goal = self._joiner.begin(self._capacity), self.steps + steps
         while self.steps < goal and not self.halt and (began := perf_counter()) < deadline:
             self._give_orders(steps, goal)
             if not self._arrived or (self._lock_step and self._is_owed()):
                 self._crew.poll(deadline)
-            elif not self._take(rollout):
+            elif not self._take():
                 break
-            self._waited += perf_counter() - began
+            self._joiner.waited += perf_counter() - began
             if meanwhile:
                 meanwhile()
         return rollout
@@ -99,14 +92,10 @@ class Gatherer:
         return self._crew.call(name, *args, **kwargs)
 
     def take_episodes(self) -> list[Episode]:
-        episodes, self._episodes = self._episodes, []
-        return episodes
+        return self._joiner.take_episodes()
 
     def take_seconds(self) -> dict[str, float]:
-        """The time spent waiting for actors, split as theirs was."""
-        theirs, self._actors_seconds = self._actors_seconds, dict.fromkeys(PHASES, 0.0)
-        scale, self._waited = self._waited / (sum(theirs.values()) or math.inf), 0.0
-        return {phase: seconds * scale for phase, seconds in theirs.items()}
+        return self._joiner.take_seconds()
 
     @property
     def _promised(self) -> int:
@@ -118,12 +107,12 @@ class Gatherer:
         workers = self._crew.workers
         if self._lock_step:  # One piece from each, and only when all of the last round are in.
             if not (self._arrived or self._is_owed()) and all(w.is_up for w in workers):
-                rounds = math.ceil((goal - self.steps) / len(self._tails))
+                rounds = math.ceil((goal - self.steps) / self._streams)
                 for worker in workers:
                     self._order(worker, rounds * len(worker.streams) * self._agents)
             return
         horizon = max(goal, self._most_steps) if self._overlap else goal
-        rounds = math.ceil(steps / (len(self._tails) * _PIECES_EACH))
+        rounds = math.ceil(steps / (self._streams * _PIECES_EACH))
         for place in range(_ORDERS_AHEAD):
             for worker in workers:
                 if worker.owed == place and worker.is_up and self._promised < horizon:
@@ -161,19 +150,10 @@ class Gatherer:
             if piece.is_spent:
                 self._crew.recycle(worker)
 
-    def _take(self, rollout: Rollout) -> bool:
+    def _take(self) -> bool:
         """Add the piece that came first, if there is room for it."""
         worker, piece = self._arrived[0]
-        if rollout.size + len(piece.columns[0]) > len(rollout.table):
-            return False
-        self._arrived.popleft()
-        first = worker.streams.start * self._agents
-        tails = self._tails[first : first + len(piece.heads)]
-        places = rollout.extend(piece.columns, first, piece.carried, tails)
-        tails[:] = np.append(places, NO_ROW)[piece.heads]  # NO_ROW picks the last.
-        rollout.hindsight |= {int(places[row]): goals for row, goals in piece.hindsight.items()}
-        self.steps += piece.steps
-        self._episodes += [e._replace(stream=e.stream + first) for e in piece.episodes]
-        for phase, seconds in piece.seconds.items():
-            self._actors_seconds[phase] += seconds
-        return True
+        if has_room := self._joiner.add(piece, worker.streams.start):
+            self._arrived.popleft()
+            self.steps += piece.steps
+        return has_room

@@ -78,6 +78,7 @@ class Config:
     )
     workers: int | None = _setting(count(0), "Processes that hold the envs.", None, auto="planned")
     python: str | None = _setting(values.interpreter, "Run the env under this interpreter.", None)
+    ray: str | None = _setting(values.address, "Collect on Ray: HOST:PORT, auto or local.", None)
     overlap: bool | None = _setting(flag, "Learn while collecting.", None, auto="planned")
     env_threads: bool | None = _setting(
         flag, "Give each of a worker's copies a thread.", None, auto="if they wait"

@@ -25,10 +25,14 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def text(config: Config) -> str:
-    data = {"format": FORMAT} | _used(config)
-    data |= {key: name_of(data[key]) for key in CODE_KEYS}
+    return text_of(_used(config))
+
+
+def text_of(settings: dict[str, Any]) -> str:
+    data: dict[str, Any] = {"format": FORMAT} | settings
+    data |= {key: name_of(data[key]) for key in CODE_KEYS if key in data}
     data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
-    data["env_args"] = _storable(config.env_args)
+    data |= {"env_args": _storable(data["env_args"])} if "env_args" in data else {}
     return files.dump(data)
 
 

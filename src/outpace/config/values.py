@@ -119,6 +119,13 @@ def device(value: Any) -> str:
     return str(value).strip().lower()
 
 
+def address(value: Any) -> str:
+    """Whether anything is there is no question yet, since a run must load without its cluster."""
+    if not (isinstance(value, str) and value.strip()):
+        raise Wanted("HOST:PORT, auto or local")
+    return value.strip().lower()
+
+
 def widths(value: Any) -> tuple[int, ...]:
     return _counts(value, "a list of layer widths, such as [64, 64]")
 

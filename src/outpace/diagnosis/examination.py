@@ -57,6 +57,8 @@ def examine(given: dict[str, Any], html: PathLike | None) -> Report:
     if name is None or name == stored.UNNAMED:
         name = getattr(given["env"], "__name__", type(given["env"]).__name__)
     given, encoder = prepared(inherit(given)[1] if given.get("init_from") else given)
+    if given.pop("ray", None):
+        log.warning("This report is for this machine alone. A run's summary judges a cluster.")
     allowed_kinds(given)  # It refuses settings that contradict each other.
     log.info("Measuring. This takes a few seconds.")
     try:

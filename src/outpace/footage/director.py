@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from threadpoolctl import threadpool_limits
 
 from outpace.budget import Every
+from outpace.cluster.roster import Roster
 from outpace.footage.critic import Critic
 from outpace.footage.desk import Desk
 from outpace.footage.episodes import Episodes
@@ -33,10 +34,10 @@ log = logging.getLogger("outpace")
 
 @contextlib.contextmanager
 def directing(
-    folder: RunFolder, loop: Loop, network: Network, host: Host, lines: list[str]
+    folder: RunFolder, loop: Loop, network: Network, host: Host | Roster, lines: list[str]
 ) -> Iterator[None]:
     """`lines` are those that open the sitting."""
-    director = _Director(folder, loop, network, host if isinstance(host, Crew) else None)
+    director = _Director(folder, loop, network, host)
     try:
         director.begin(lines)
         yield
@@ -45,8 +46,12 @@ def directing(
 
 
 class _Director:
-    def __init__(self, folder: RunFolder, loop: Loop, network: Network, crew: Crew | None) -> None:
-        self._folder, self._loop, self._network, self._crew = folder, loop, network, crew
+    def __init__(
+        self, folder: RunFolder, loop: Loop, network: Network, host: Host | Roster
+    ) -> None:
+        self._folder, self._loop, self._network = folder, loop, network
+        self._crew = host if isinstance(host, Crew) else None
+        self._verdicts = host.verdicts if isinstance(host, Crew | Roster) else None
         self._desk = Desk(folder.live)
         self._live = Live(
             self._desk, loop.config.watch_share, _Critics(network, loop), self._worker_ids
@@ -118,8 +123,8 @@ class _Director:
             self._desk.beat(*self._loop.position())
 
     def _note_faults(self) -> None:
-        while self._crew and self._crew.verdicts.told:
-            cause, steps = self._crew.verdicts.told.popleft(), self._loop.position()[0]
+        while self._verdicts and self._verdicts.told:
+            cause, steps = self._verdicts.told.popleft(), self._loop.position()[0]
             journal.append(self._folder.journal, journal.FAULT, steps, cause=cause)
 
     def _worker_ids(self) -> list[int]:

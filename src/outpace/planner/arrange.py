@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from outpace import capacity
+from outpace import capacity, hosting
+from outpace.collect import Source
 from outpace.config.schema import Config
 from outpace.machine import free_memory, usable_cores
 from outpace.plan import Plan, plan_by_rule, tries_native
@@ -23,14 +24,17 @@ from outpace.planner.explain import about_shrinking, reasons
 from outpace.planner.facts import SHARED, UNTESTED, Device, EnvFacts, Job, Machine
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.predict import Prediction
-from outpace.policies.contract import Network
+from outpace.policies.contract import Network, Snapshot
 from outpace.rollout import Rollout
+from outpace.run.progress import Progress
 from outpace.words import counted
 from outpace.workers.crew import Crew
 from outpace_worker.errors import Fault, UsageError, printable
 from outpace_worker.source import is_instance
 
-_PLANNED_SETTINGS = ("envs", "overlap", "mixed_precision")  # Chosen afresh in every sitting.
+# Chosen afresh in every sitting. The sizes of rollouts follow from the number of envs.
+ROLLOUT_SIZES = ("rollout_steps", "first_rollout_steps")
+_PLANNED_SETTINGS = ("envs", "overlap", "mixed_precision", *ROLLOUT_SIZES)
 
 log = logging.getLogger("outpace")
 
@@ -48,6 +52,10 @@ class Arrangement:
     env: EnvFacts | None = None
 
     @property
+    def host(self) -> hosting.Host:
+        return self.copies.host
+
+    @property
     def allows_another_copy(self) -> bool:
         """Beside the plan's. Where it might be a second client of one server, it does not."""
         env, envs = self.env, self.plan.envs
@@ -61,10 +69,23 @@ class Arrangement:
         is_vouched_for = envs > 1 or self.config.max_copies or not env.may_be_one_server
         return bool(is_vouched_for) and env.process_bytes < free_memory() / 2
 
+    def collector(
+        self, snapshot: Snapshot, *, capacity: int, seed: int, most_steps: float, spool: str
+    ) -> Source:
+        return hosting.collector_for(
+            self.host, self.config, self.plan, self.job.network, snapshot,
+            capacity=capacity, seed=seed, most_steps=most_steps, spool=spool,
+        )  # fmt: skip
+
+    def watch(self, row: dict[str, Any], _: Progress) -> None:
+        if self.drift:
+            self.drift(row)
+
     def record(self) -> dict[str, Any]:
         """For the summary, and for the next sitting."""
         unset = [key for key in _PLANNED_SETTINGS if self.job.given.get(key) is None]
         return asdict(self.plan) | {
+            **{key: getattr(self.config, key) for key in ROLLOUT_SIZES},
             "predicted_steps_per_second": self.prediction and self.prediction.rate,
             "ceiling_steps_per_second": self.prediction and self.prediction.ceiling,
             "measuring_seconds": perf_counter() - since if (since := self.measured_since) else 0.0,

@@ -36,6 +36,8 @@ class RunFolder:
         self.journal = self.path / "journal.jsonl"
         self.videos = self.path / "videos"
         self.live = self.path / ".live"  # Frames on their way to a viewer.
+        self.study = self.path / "study.db"  # If `tune` made the folder, which is then no run's.
+        self.trials = self.path / "trials"
 
     @cached_property
     def checkpoints(self) -> Checkpoints:
@@ -44,11 +46,11 @@ class RunFolder:
         return Checkpoints(self.path / "checkpoints")
 
     @classmethod
-    def new_for(cls, env: Any) -> RunFolder:
+    def new_for(cls, env: Any, suffix: str = "") -> RunFolder:
         label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         label = re.sub(r"[^\w.-]+", "", re.split(r"[:/\\]", label)[-1]) or "run"
         # The random part tells apart the jobs of a sweep that start in the same second.
-        return cls(f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        return cls(f"runs/{label}{suffix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
     def room_for_replay(self) -> int:
         """Free bytes on its disk, with those that a saved replay has taken."""
@@ -58,9 +60,17 @@ class RunFolder:
         )
 
     def holds_a_run(self) -> bool:
-        return self.config.is_file()
+        return self.config.is_file() and not self.holds_a_study()
+
+    def holds_a_study(self) -> bool:
+        return self.study.is_file()
 
     def settings(self) -> dict[str, Any]:
+        if self.holds_a_study():
+            raise UsageError(
+                f"{self.path} holds a study, not a run. Name one of its trials/, or train its "
+                f"winner with: outpace train --config {self.config}"
+            )
         if not self.holds_a_run():
             beside = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
             raise UsageError(

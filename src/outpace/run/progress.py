@@ -24,6 +24,7 @@ class Progress:
     startup_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     stopped_by: str | None = None
+    cluster: dict[str, Any] | None = None  # What limits the run, if its last sitting is on one.
     has_met_masks: bool = False  # Then an exported policy takes one.
     # Of the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)

@@ -10,7 +10,7 @@ from typing import Any
 from outpace.phases import PHASES
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import WINDOW, Progress
-from outpace.words import counted, duration
+from outpace.words import counted, duration, rate
 from outpace_worker.errors import printable
 
 FORMAT = 1
@@ -21,6 +21,7 @@ _REASONS = {
     "return": "it reached its return",
     "signal": "it was interrupted",
     "callback": "its callback said so",
+    "pruned": "it fell behind in its search",
     "error": "it failed",
 }
 
@@ -42,6 +43,7 @@ class Run:
     plan: dict[str, Any]
     shares: dict[str, float]
     best: dict[str, Any] | None
+    cluster: dict[str, Any] | None
 
     @classmethod
     def _of(cls, path: Path, progress: Progress, best: Checkpoint | None) -> Run:
@@ -61,6 +63,7 @@ class Run:
             plan=progress.plan,
             shares=shares | {"other": max(0.0, 1 - sum(shares.values()))},
             best={key: getattr(best, key) for key in _OF_THE_BEST} if best else None,
+            cluster=progress.cluster,
         )
 
     def to_json(self) -> str:
@@ -97,4 +100,19 @@ class Run:
             lines.append("Where the time went:")
             lines += [f"  {self.shares[phase]:4.0%}  {PHASES[phase].doing}" for phase in ranked]
             lines[-len(ranked)] += f" ({PHASES[ranked[0]].remedy})"
+        lines += [_about_the_cluster(self.cluster)] if self.cluster else []
         return "\n".join([*lines, f"Saved in {self.path}"])
+
+
+def _about_the_cluster(figures: dict[str, Any]) -> str:
+    given, taken = (rate(figures[f"{side}_steps_per_second"]) for side in ("simulators", "learner"))
+    actors = f"{counted(figures['actors'], 'actor')} on {counted(figures['nodes'], 'node')}"
+    if more := figures["more_actors"]:
+        return (
+            f"The simulators are the limit: {actors} can give {given} steps/s, and the learner "
+            f"could take {taken}. Up to {counted(more, 'more such actor')} would help."
+        )
+    return (
+        f"The learner is the limit: it can take {taken} steps/s, and {actors} could give {given}. "
+        "More actors would not help."
+    )

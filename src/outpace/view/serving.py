@@ -20,6 +20,7 @@ from outpace.view.status import WatchedRun
 from outpace_worker.errors import UsageError, printable
 
 _NICENESS = 5  # Where cores are short, training comes first.
+_MOST_TRIALS = 24
 _LAST_LOOK_SECONDS = 1.5  # For an open page to learn how the run ended.
 
 
@@ -62,7 +63,8 @@ def serve_until_input_ends(place: Place, path: str) -> None:
 
 
 def _runs(paths: list[str]) -> list[WatchedRun]:
-    folders = list({folder.path: folder for folder in map(RunFolder, paths)}.values())
+    named = [run for path in paths for run in _within(RunFolder(path))]
+    folders = list({folder.path: folder for folder in named}.values())
     for folder in folders:
         if not folder.holds_a_run() and any(folder.path.glob("*/config.yaml")):
             raise UsageError(f"{folder.path} holds runs. To see them all, name {folder.path}/*")
@@ -74,3 +76,18 @@ def _runs(paths: list[str]) -> list[WatchedRun]:
         if len({folder.path.parts[-depth:] for folder in folders}) == len(folders)
     )
     return [WatchedRun(f, Path(*f.path.parts[-depth:]).as_posix()) for f in folders]
+
+
+def _within(folder: RunFolder) -> list[RunFolder]:
+    """Of a study, the first trial and the latest, which are those of its best settings."""
+    if not folder.holds_a_study():
+        return [folder]
+    trials = [config.parent for config in folder.trials.glob("[0-9]*/config.yaml")]
+    if not trials:
+        raise UsageError(f"The study in {folder.path} has no trial yet. Try again in a moment.")
+    trials.sort(key=lambda path: path.name.partition("-")[0].zfill(9))
+    if len(trials) > _MOST_TRIALS:
+        print(
+            f"These are the first and the latest. Name others from {folder.trials}", file=sys.stderr
+        )
+    return [RunFolder(path) for path in trials[:1] + trials[1:][1 - _MOST_TRIALS :]]

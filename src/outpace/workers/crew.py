@@ -88,7 +88,7 @@ class Crew:
         self._least_making_seconds = least_making_seconds
         self._clock = AwakeClock(self.step_timeout)
         self._tended_at = self._weighed_at = 0.0
-        self.verdicts = faults.Verdicts()
+        self.verdicts = faults.Verdicts(recipe.offset)
         self._said: set[str] = set()
         self._job: Callable[[Worker], bytes] | None = None
         self._listener: Listener = lambda *_: None

@@ -58,19 +58,31 @@ def located(fault: Fault, streams: range) -> Fault:
 
 
 class Verdicts:
-    def __init__(self) -> None:
+    def __init__(self, offset: int = 0) -> None:
+        """`offset` is the run's number for the first of these copies."""
+        self._offset = offset
         self.told: deque[str] = deque(maxlen=1000)  # For another thread to take.
         self._shown: set[int] = set()
 
-    def judge(self, fault: Fault, streams: range, in_a_row: int, is_first_start: bool) -> None:
+    def judge(
+        self,
+        fault: Fault,
+        streams: range,
+        in_a_row: int,
+        is_first_start: bool,
+        holder: str = "its worker",
+    ) -> None:
         """Raise if the run must end, and otherwise say why the worker is being restarted."""
-        fault = located(fault, streams)
         was_killed = fault.kind == Fault.DIED and "SIGKILL" in fault.problem
         if is_first_start and not was_killed:
-            raise fault.error()
+            raise located(fault, streams).error()
         if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
-            raise fault.error(f"It failed at once {in_a_row} times in a row, so the run ends.")
-        self.tell(fault, "Restarting its worker.")
+            outcome = f"It failed at once {in_a_row} times in a row, so the run ends."
+            raise located(fault, streams).error(outcome)
+        if fault.copy is not None:
+            fault = replace(fault, copy=fault.copy + self._offset)
+        fault = located(fault, range(streams.start + self._offset, streams.stop + self._offset))
+        self.tell(fault, f"Restarting {holder}.")
 
     def tell(self, fault: Fault, outcome: str) -> None:
         message = printable(str(fault.error(outcome)))

@@ -38,6 +38,7 @@ class WorkerPool:
         may_spin: bool = False,
         recycle_episodes: int | None = None,
         spool: str | None = None,
+        all_copies: int | None = None,
     ) -> None:
         count = crew.workers[-1].streams.stop
         self.spec = crew.spec
@@ -56,7 +57,7 @@ class WorkerPool:
         self._parked: set[int] = set()
         order = Order(
             range(0), count, crew.site.memory.handle, threaded, lock_step, may_spin,
-            crew.step_timeout, recycle_episodes, spool,
+            crew.step_timeout, recycle_episodes, spool, all_copies or count,
         )  # fmt: skip
 
         def job(worker: Worker) -> bytes:

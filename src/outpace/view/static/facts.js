@@ -10,7 +10,7 @@ const STATES = {
   stopped: "Not running",
   lost: "No server",
 };
-const UNFINISHED = { signal: "Interrupted", error: "Failed" };
+const UNFINISHED = { signal: "Interrupted", error: "Failed", pruned: "Pruned" };
 
 export function tell(status) {
   document.title = `${status.name} · Outpace`;

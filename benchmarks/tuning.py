@@ -1,0 +1,47 @@
+"""`outpace tune` from a learning rate that is 10x off: `python -m benchmarks.tuning [ROW...]`."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from statistics import median
+
+from benchmarks import trials
+from benchmarks.harness import alternating, main, spread, trial
+
+# The env, its target, and our default learning rate for it.
+TASKS = {"cartpole": ("CartPole-v1", 475, 1e-3), "pendulum": ("Pendulum-v1", -200, 5e-4)}
+SEEDS = 10  # From 0 up. A study draws its own from a billion.
+MOST_STEPS = 1_000_000
+
+
+def searched(task: str, factor: float) -> dict:
+    env, goal, usual = TASKS[task]
+    start = {"learning_rate": usual * factor}
+    options = f"--time=5m --until-return={goal} --set=learning_rate={usual * factor} --json"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "outpace", "tune", env, f"--out={folder}"]
+        study = json.loads(subprocess.check_output([*command, *options.split()]))
+    assert not {each["seed"] for each in study["trials"]} & set(range(SEEDS))
+    sides = {"defaults": {}, "tuned": study["settings"], "start": start}
+    timed = partial(trial, trials.outpace_settings, env=env, goal=goal, steps=MOST_STEPS)
+    runs = alternating(SEEDS, **{name: partial(timed, settings=s) for name, s in sides.items()})
+    usual_seconds = median(run["seconds"] for run in runs["defaults"])
+    figures = {"trials": spread([len(study["trials"])])}
+    for name, side in runs.items():
+        figures[f"{name}, seconds"] = spread(run["seconds"] for run in side)
+        figures[f"{name} over defaults"] = spread(run["seconds"] / usual_seconds for run in side)
+        figures[f"{name}, seeds that fell short"] = spread([sum(r["return"] < goal for r in side)])
+    kept = {"settings": study["settings"], "verdict": study["verdict"]}
+    return {"figures": figures, "runs": runs, "winner": study["winner"]["role"], **kept}
+
+
+ROWS = {
+    f"{task}-{name}": partial(searched, task, factor)
+    for task in TASKS
+    for name, factor in (("low", 0.1), ("high", 10))
+}
+
+if __name__ == "__main__":
+    main(ROWS, "tuning", __doc__)

@@ -1,0 +1,1 @@
+"""The `actors` plan on a Ray cluster. Only `connection` imports Ray."""

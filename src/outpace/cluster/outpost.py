@@ -1,0 +1,192 @@
+"""What runs in each of Ray's actors: a whole collector, with workers of its own where need be."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from outpace import hosting
+from outpace.actors.pieces import Piece
+from outpace.cluster.connection import this_node
+from outpace.cluster.luggage import Luggage
+from outpace.collect import Collector, rows_needed
+from outpace.config.schema import Config
+from outpace.plan import Plan
+from outpace.planner.scout import scout
+from outpace.policies.contract import Network, Snapshot
+from outpace.workers import shipping
+from outpace.workers.crew import Crew
+from outpace.workers.site import share_out
+from outpace_worker import names
+from outpace_worker.errors import Fault, OutpaceError
+from outpace_worker.host import numbered_from, unpack
+from outpace_worker.main import register_ids
+
+
+@dataclass(frozen=True)
+class Baggage:
+    """What every actor of a run is given first."""
+
+    luggage: Luggage
+    given: bytes  # Packed, since it may hold code that only the luggage makes importable.
+    ids: dict[str, bytes]
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Duty:
+    first_copy: int
+    plan: Plan  # For this actor's own copies.
+    config: Config  # With no code in it: that comes with the baggage.
+    network: Network  # Likewise.
+    settled: dict[str, Any]
+    largest_piece: int
+    all_copies: int
+    seed: int
+    spool: str | None
+
+
+class Reply(NamedTuple):
+    value: Any
+    fault: Fault | None  # After it, the actor has no copies.
+    seconds: float
+    restarts: int  # Of its own workers, since its last reply,
+    told: list[str]  # and why.
+    warnings: list[str]
+
+
+LOST = Fault(Fault.DIED, "its actor was lost, with its process or its node")
+_RESTARTED = Reply(None, LOST, 0.0, 0, [], [])  # Ray did so while nothing was asked of it.
+
+
+class Outpost:
+    def __init__(self) -> None:
+        self._given: dict[str, Any] | None = None
+        self._host: hosting.Host | None = None
+        self._collector: Collector | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._first = self._restarts = 0
+        self._is_fresh = True
+        self._log = BufferingHandler(sys.maxsize)
+        self._log.setLevel(logging.WARNING)
+        log = logging.getLogger("outpace")
+        log.handlers, log.propagate = [self._log], False
+
+    def report(self) -> str:
+        """Once Ray has placed it, it says on which node."""
+        return this_node()
+
+    def scout(self, baggage: Baggage) -> Reply:
+        return self._replying(lambda: scout(self._unpacked(baggage)))
+
+    def open(self, baggage: Baggage, duty: Duty, weights: bytes, calls: list[bytes]) -> Reply:
+        self.close()
+        self._first, self._restarts, self._is_fresh = duty.first_copy, 0, True
+        return self._replying(lambda: self._open(baggage, duty, pickle.loads(weights), calls))
+
+    def collect(self, steps: int, seconds: float, weights: bytes | None) -> Reply:
+        if (collector := self._collector) is None:
+            return _RESTARTED
+        before = collector.steps
+
+        def work() -> None:
+            if weights:
+                collector.load(pickle.loads(weights))
+            collector.collect(steps, perf_counter() + seconds)
+
+        reply = self._replying(work)  # The steps before a fault are good.
+        piece = Piece.of(collector, collector.steps - before, self._is_fresh)
+        self._is_fresh = False
+        return reply._replace(value=piece)
+
+    def call(self, packed: bytes) -> Reply:
+        """A fault of the call's own is its value, and the copies go on."""
+
+        def work() -> bytes:
+            try:
+                with numbered_from(self._first):
+                    return shipping.pack(self._call(packed), "the call's result")
+            except OutpaceError as error:
+                return pickle.dumps(Fault.of(error))
+
+        return self._replying(work) if self._collector else _RESTARTED
+
+    def close(self) -> None:
+        host, self._host, self._collector = self._host, None, None
+        if host:
+            with contextlib.suppress(Exception):  # It may be why the copies are being replaced.
+                host.close()
+
+    def leave(self) -> None:
+        self.close()
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def _unpacked(self, baggage: Baggage) -> dict[str, Any]:
+        if self._given is None:
+            os.environ.update(baggage.variables)
+            del sys.argv[1:]  # Some envs parse it.
+            folder = None
+            if not baggage.luggage.is_in_place():
+                self._scratch = tempfile.TemporaryDirectory(prefix="outpace-")
+                folder = Path(self._scratch.name)
+            baggage.luggage.settle(folder)
+            register_ids(baggage.ids)
+            given = unpack(baggage.given, "the env and its arguments")
+            self._given = baggage.luggage.with_new_paths(given, folder)
+        return self._given
+
+    def _open(self, baggage: Baggage, duty: Duty, snapshot: Snapshot, calls: list[bytes]) -> None:
+        given, plan = self._unpacked(baggage), duty.plan
+        given = given | {"env_args": given["env_args"] | duty.settled}
+        given |= {"plan": plan.kind, "envs": plan.envs, "workers": plan.workers}
+        given["image_size"] = duty.config.image_size
+        host = self._host = hosting.open_host(given, plan.kind, first_copy=duty.first_copy)
+        duty.network.spec.require_alike(host.spec, duty.first_copy)
+        if isinstance(host, Crew):
+            host.hire(share_out(plan.envs, plan.workers), plan.env_threads)
+        encoder = given.get("encoder")
+        encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
+        most, spec = duty.largest_piece, host.spec
+        self._collector = collector = hosting.local_collector(
+            host, duty.config, plan, replace(duty.network, encoder=encoder), snapshot,
+            capacity=rows_needed(most, plan.envs * spec.agents, spec.frame_stack, endings=most),
+            seed=duty.seed, spool=duty.spool, all_copies=duty.all_copies,
+        )  # fmt: skip
+        collector.reset(duty.seed)
+        if calls:  # As in a crew: calls may need an episode, and must shape the first that counts.
+            for packed in calls:
+                self._call(packed)
+            collector.reset(duty.seed)
+
+    def _call(self, packed: bytes) -> list[Any]:
+        assert self._collector is not None
+        name, args, kwargs = unpack(packed, "the call's arguments")
+        return self._collector.call(name, *args, **kwargs)
+
+    def _replying(self, work: Callable[[], Any]) -> Reply:
+        began, value, fault = perf_counter(), None, None
+        try:
+            with numbered_from(self._first):
+                value = work()
+        except Exception as error:
+            fault = Fault.of(error)
+        told, restarts = [], 0
+        if isinstance(crew := self._host, Crew):
+            told = [crew.verdicts.told.popleft() for _ in range(len(crew.verdicts.told))]
+            restarts, self._restarts = crew.restarts - self._restarts, crew.restarts
+        warnings = [record.getMessage() for record in self._log.buffer]
+        self._log.flush()
+        if fault:
+            self._collector = None  # Its host is closed later, since a broken env may hang in that.
+        return Reply(value, fault, perf_counter() - began, restarts, told, warnings)

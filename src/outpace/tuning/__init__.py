@@ -1,0 +1,1 @@
+"""`outpace tune`: search settings by wall-clock time. Only `study` imports Optuna."""
