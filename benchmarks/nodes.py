@@ -9,16 +9,23 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from outpace.cluster.addresses import confinement
 
 
 class Nodes:
     def __init__(self, *cpus: int, **variables: str) -> None:
-        """A node for each number of CPUs. The first is the head."""
+        """A node for each number of CPUs. The first is the head.
+
+        While it is open, this process and those that it starts have the cluster's token.
+        """
         self._home = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")
         confining, options = confinement(Path(self._home.name))
         Path(self._home.name, "ray").mkdir()  # Ray notes its address there.
+        token = Path(self._home.name, ".ray/auth_token").read_text()
+        self._with_token = mock.patch.dict(os.environ, RAY_AUTH_TOKEN=token)
+        self._with_token.start()
         self._keeper = subprocess.Popen(
             [sys.executable, __file__, json.dumps(options)],
             env=os.environ | variables | confining | {"RAY_TMPDIR": self._home.name},
@@ -44,6 +51,7 @@ class Nodes:
     def __exit__(self, *_) -> None:
         self._keeper.communicate()
         self._home.cleanup()
+        self._with_token.stop()
 
     def _ask(self, *request) -> str:
         print(*request, file=self._keeper.stdin, flush=True)
@@ -57,7 +65,7 @@ def _keep(options: dict) -> None:
     os.dup2(2, 1)
     from ray.cluster_utils import Cluster
 
-    cluster, nodes = Cluster(enable_token_auth=False), []
+    cluster, nodes = Cluster(), []
     options = {key.lstrip("_"): value for key, value in options.items()}
     try:
         for line in sys.stdin:

@@ -60,6 +60,8 @@ def training(*args):
         trainer = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True)
         try:
             yield trainer
+        except AssertionError as error:
+            raise AssertionError(Path("errors").read_text()) from error
         finally:
             trainer.kill()
             trainer.communicate()

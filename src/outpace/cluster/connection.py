@@ -42,6 +42,8 @@ class Cluster:
     def __init__(self, ray: Any) -> None:
         self._ray = ray
         self._is_closed = threading.Event()
+        self.free_cpus = 0
+        self.freed_at = 0.0  # When their number was last seen to rise.
         self._look()
         # On a thread, since a head node that hangs must not keep the run from being saved.
         self._looking = threading.Thread(target=self._watch, name="outpace-cluster", daemon=True)
@@ -102,8 +104,10 @@ class Cluster:
 
     def _look(self) -> None:
         began = time.perf_counter()
-        self.free_cpus = int(self._ray.available_resources().get("CPU", 0) + 1e-3)
-        self.looked_at = began
+        free = int(self._ray.available_resources().get("CPU", 0) + 1e-3)
+        if free > self.free_cpus:
+            self.freed_at = time.perf_counter()
+        self.free_cpus, self.looked_at = free, began
 
     def _watch(self) -> None:
         while not self._is_closed.wait(_LOOK_SECONDS):

@@ -38,6 +38,7 @@ class Asked(NamedTuple):
     then: Callable[[Post, Any], None]
     limit: float  # Seconds of silence, after which the actor is taken for hung.
     steps: int
+    at: float
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class Post:
     steps: int = 0  # Since it opened.
     has_opened: bool = False
     heard_at: float = 0.0
+    alive_at: float = 0.0  # When it was asked what it last answered.
     faults_in_a_row: int = 0
     due_at: float = 0.0
 
@@ -129,7 +131,7 @@ class Roster:
         if not post.asked:
             post.heard_at = self._clock.read()
         ticket = self._cluster.ask(post.actor, *request, outlasts_losses=post.stage == WAITING)
-        post.asked.append(Asked(ticket, then, limit, steps))
+        post.asked.append(Asked(ticket, then, limit, steps, perf_counter()))
 
     def silence(self, post: Post) -> float:
         return self._clock.read() - post.heard_at if post.asked else 0.0
@@ -234,6 +236,7 @@ class Roster:
                 post.actor = self._cluster.start(Outpost, self._cpus_each)
             self._await_room(post)
             return
+        post.alive_at = asked.at
         asked.then(post, answer)
         if isinstance(answer, Reply):
             self.restarts += answer.restarts
@@ -291,9 +294,11 @@ class Roster:
                 self._warn("An actor is waiting for a free CPU. Add a node, or free one.")
             elif post.stage == PLACED and self._duty and post.is_due:
                 self._open(post)
-        # Until the last actor has been placed, a CPU that looks free may be meant for it.
-        if len(self.up) == len(self.posts) and self._cluster.looked_at > self._placed_at:
-            self._grow(self._cluster.free_cpus)
+        # A CPU that looks free may be meant for an actor not yet placed, or be a dead one's.
+        cpus, since = self._cluster.free_cpus, self._cluster.freed_at
+        is_settled = len(self.up) == len(self.posts) and self._cluster.looked_at > self._placed_at
+        if is_settled and all(post.alive_at > since for post in self.posts):
+            self._grow(cpus)
 
     def _grow(self, cpus: int) -> None:
         before, each = len(self.posts), len(self._layout.shares[0])
