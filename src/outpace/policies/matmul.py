@@ -1,8 +1,8 @@
 """Matrix products at the sizes of a small MLP.
 
 BLAS first repacks its operands, which at these sizes takes a quarter of its time. Here a tile of
-the result stays in vector registers and the operands are read where they lie. BLAS still serves
-the widths that a tile does not divide.
+the result stays in vector registers and the operands are read where they lie. A narrow result,
+such as a last layer's, is worked out transposed. BLAS serves the other widths that no tile divides.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 _ROWS, _COLUMNS = 4, 64 if "+avx512f" in _FEATURES else 16
 # Rows of `right` at a time. More of a narrow strip would evict each other from the first cache.
 _DEPTH = 32 if _COLUMNS == 16 else 1024
+_NARROW = 8
 LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
 
 
@@ -35,12 +36,95 @@ def aligned_zeros(rows: int, width: int) -> Array:
 
 
 @helper
-def is_tiled(columns: int) -> bool:
+def affine(y: Array, x: Array, weights: Array, bias: Array) -> None:
+    """y = x @ weights + bias"""
+    rows, (n, m) = len(x), weights.shape
+    if _is_tiled(m):
+        for i in range(rows):
+            for j in range(m):
+                y[i, j] = bias[j]
+        _add_product(y, x, n, 1, weights)
+    elif m <= _NARROW:
+        column = np.empty(n, np.float32)
+        for j in range(m):
+            for k in range(n):
+                column[k] = weights[k, j]
+            for i in range(rows):
+                total = bias[j]
+                for k in range(n):
+                    total += x[i, k] * column[k]
+                y[i, j] = total
+    else:
+        np.dot(x, weights, y)
+        for i in range(rows):
+            for j in range(m):
+                y[i, j] += bias[j]
+
+
+@helper
+def add_affine_gradient(
+    d_weights: Array, d_bias: Array, x: Array, d_y: Array, spare: Array
+) -> None:
+    """d_weights += x.T @ d_y, and d_bias += its rows. `spare` has room for the weights."""
+    n, m = d_weights.shape
+    if m <= _NARROW and _is_tiled(n):
+        transposed = spare[: n * m].reshape(m, n)
+        _clear(transposed)
+        _add_product(transposed, d_y, 1, m, x)
+        for j in range(m):
+            for k in range(n):
+                d_weights[k, j] += transposed[j, k]
+    elif _is_tiled(m):
+        _add_product(d_weights, x, 1, n, d_y)
+    else:
+        product = spare[: n * m].reshape(n, m)
+        np.dot(x.T, d_y, product)
+        for k in range(n):
+            for j in range(m):
+                d_weights[k, j] += product[k, j]
+    for i in range(len(d_y)):
+        for j in range(m):
+            d_bias[j] += d_y[i, j]
+
+
+@helper
+def times_transposed(d_x: Array, d_y: Array, weights: Array, spare: Array) -> None:
+    """d_x = d_y @ weights.T. `spare` has room for the weights."""
+    n, m = weights.shape
+    if _is_tiled(n):
+        transposed = spare[: n * m].reshape(m, n)
+        _transpose(weights, transposed)
+        _clear(d_x)
+        _add_product(d_x, d_y, m, 1, transposed)
+    else:
+        np.dot(d_y, weights.T, d_x)
+
+
+@helper
+def _clear(matrix: Array) -> None:
+    flat = matrix.reshape(matrix.size)
+    for k in range(len(flat)):
+        flat[k] = 0
+
+
+@helper
+def _transpose(matrix: Array, result: Array) -> None:
+    # A line at a time, or the long stride would evict each line before its next use.
+    for first in range(0, len(matrix), LINE):
+        strip = matrix[first : first + LINE]
+        for j in range(matrix.shape[1]):
+            line = result[j][first : first + LINE]
+            for i in range(len(strip)):
+                line[i] = strip[i, j]
+
+
+@helper
+def _is_tiled(columns: int) -> bool:
     return columns % _COLUMNS == 0
 
 
 @helper
-def add_product(
+def _add_product(
     result: Array, left: Array, row_stride: int, inner_stride: int, right: Array
 ) -> None:
     """result += A @ right, where A[i, k] is `left`'s element i * row_stride + k * inner_stride.

@@ -15,7 +15,13 @@ import numpy as np
 
 from outpace.jit import Array, helper, kernel
 from outpace.policies.contract import Network
-from outpace.policies.matmul import LINE, add_product, aligned_zeros, is_tiled
+from outpace.policies.matmul import (
+    LINE,
+    add_affine_gradient,
+    affine,
+    aligned_zeros,
+    times_transposed,
+)
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
 _FIRST_LOG_STD = -0.5  # At 0, a third of the first actions would be lost to clipping.
@@ -117,18 +123,7 @@ def forward(parameters: Array, sizes: Array, work: Array, rows: int, normalized:
     for layer in range(1, len(sizes)):
         n, m = sizes[layer - 1], sizes[layer]
         y = layer_output(work, sizes, layer, rows)
-        weights = parameters[at : at + n * m].reshape(n, m)
-        bias = parameters[at + n * m : at + (n + 1) * m]
-        if is_tiled(m):
-            for i in range(rows):
-                for j in range(m):
-                    y[i, j] = bias[j]
-            add_product(y, x, n, 1, weights)
-        else:
-            np.dot(x, weights, y)
-            for i in range(rows):
-                for j in range(m):
-                    y[i, j] += bias[j]
+        affine(y, x, *_weights_and_bias(parameters, at, n, m))
         if layer < len(sizes) - 1 and normalized:
             _normalize_and_rectify(y)
         elif layer < len(sizes) - 1:
@@ -156,27 +151,10 @@ def backward(net: Trainable, rows: int) -> None:
         n, m = sizes[layer - 1], sizes[layer]
         at -= (n + 1) * m
         x, d_y = layer_output(work, sizes, layer - 1, rows), layer_output(work, sizes, layer, rows)
-        d_weights, d_bias = gradient[at : at + n * m], gradient[at + n * m : at + (n + 1) * m]
-        spare = scratch[0][: n * m]
-        if is_tiled(m):
-            add_product(d_weights.reshape(n, m), x, 1, n, d_y)
-        else:
-            np.dot(x.T, d_y, spare.reshape(n, m))
-            for k in range(n * m):
-                d_weights[k] += spare[k]
-        for i in range(rows):
-            for j in range(m):
-                d_bias[j] += d_y[i, j]
+        add_affine_gradient(*_weights_and_bias(gradient, at, n, m), x, d_y, scratch[0])
         if layer > 1:
-            weights, d_x = parameters[at : at + n * m].reshape(n, m), scratch[1][: rows * n]
-            if is_tiled(n):
-                transposed = spare.reshape(m, n)
-                _transpose(weights, transposed)
-                for k in range(rows * n):
-                    d_x[k] = 0
-                add_product(d_x.reshape(rows, n), d_y, m, 1, transposed)
-            else:
-                np.dot(d_y, weights.T, d_x.reshape(rows, n))
+            weights, d_x = _weights_and_bias(parameters, at, n, m)[0], scratch[1][: rows * n]
+            times_transposed(d_x.reshape(rows, n), d_y, weights, scratch[0])
             flat = x.reshape(rows * n)
             for k in range(rows * n):
                 flat[k] = d_x[k] * (_ONE - flat[k] * flat[k])
@@ -246,14 +224,8 @@ def _normalize_and_rectify(rows: Array) -> None:
 
 
 @helper
-def _transpose(matrix: Array, result: Array) -> None:
-    # A line at a time, or the long stride would evict each line before its next use.
-    for first in range(0, len(matrix), LINE):
-        strip = matrix[first : first + LINE]
-        for j in range(matrix.shape[1]):
-            line = result[j][first : first + LINE]
-            for i in range(len(strip)):
-                line[i] = strip[i, j]
+def _weights_and_bias(flat: Array, at: int, n: int, m: int) -> tuple[Array, Array]:
+    return flat[at : at + n * m].reshape(n, m), flat[at + n * m : at + (n + 1) * m]
 
 
 @helper
