@@ -7,8 +7,10 @@ import random
 import signal
 import sys
 import time
+from dataclasses import InitVar, dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gym
 import gymnasium
@@ -85,6 +87,35 @@ def test_old_style_envs_train_and_their_time_limits_are_not_terminations(train, 
     assert outpace.load(run).value([0.5, 0.5]) == pytest.approx(5, rel=0.02)
     assert (run.mean_return, run.info) == (5, {})
     assert open_pool(env).call("render", mode="rgb_array") == ["rgb_array"]
+
+
+@dataclass
+class EntryOfGym23:
+    id_requested: InitVar[str]
+    entry_point: type
+    max_episode_steps: int
+    kwargs: dict
+
+
+class Paid(Legacy):
+    def __init__(self, pay, tax=0):
+        super().__init__()
+        self.net = pay - tax
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        SimpleNamespace(entry_point=Paid, max_episode_steps=2, _kwargs={"pay": 5}),  # Gym 0.21.
+        EntryOfGym23("Paid-v0", Paid, 2, {"pay": 5}),
+    ],
+)
+def test_the_ids_of_gym_before_0_24_are_made_with_their_arguments(entry, monkeypatch):
+    registry = SimpleNamespace(env_specs={"Paid-v0": entry})
+    monkeypatch.setattr(gym.envs.registration, "registry", registry)
+    pool = open_pool("Paid-v0", args={"tax": 1})
+    assert pool.call("net") == [4]
+    assert pool.call("spec")[0].kwargs == {"pay": 5, "tax": 1}
 
 
 def test_done_without_the_mark_of_a_time_limit_is_a_termination():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import sys
 from dataclasses import replace
@@ -30,6 +31,8 @@ def find_registration(env_id: str, also_known: list[str]) -> Any:
             f"There is no env {env_id!r}.{suggest(env_id, known)} Give a Gymnasium id, "
             "module:id for one that a module registers, or file.py:Name."
         )
+    if not hasattr(found, "kwargs"):  # Until 0.22, gym kept them private.
+        return _with_kwargs(found, found._kwargs)
     if found.entry_point is None:  # Registered as a vector env only.
         return replace(found, entry_point=found.vector_entry_point, vector_entry_point=None)
     return found
@@ -42,14 +45,22 @@ def creator_of(entry_point: Any) -> Any:
 def make_registered(registration: Any, args: dict[str, Any]) -> Any:
     """The env without the checker and time limit, which cost time and reject old-style envs."""
     if not getattr(registration, "additional_wrappers", ()):
-        env = creator_of(registration.entry_point)(**{**registration.kwargs, **args})
+        kwargs = {**registration.kwargs, **args}
+        env = creator_of(registration.entry_point)(**kwargs)
         with contextlib.suppress(AttributeError):
-            env.unwrapped.spec = replace(registration, kwargs={**registration.kwargs, **args})
+            env.unwrapped.spec = _with_kwargs(registration, kwargs)
         return env
     import gymnasium
 
     bare = replace(registration, max_episode_steps=None, disable_env_checker=True)
     return gymnasium.make(bare, **args)
+
+
+def _with_kwargs(registration: Any, kwargs: dict[str, Any]) -> Any:
+    """`replace` cannot copy an entry of gym before 0.24."""
+    changed = copy.copy(registration)
+    changed.kwargs = kwargs
+    return changed
 
 
 def _registries() -> list[Any]:
