@@ -6,6 +6,7 @@ import signal
 import time
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -169,6 +170,16 @@ def test_fractions_are_not_cut_to_fit_and_a_pending_step_is_not_dropped(closing)
         envs.get_attr("bit")
     with pytest.raises(TypeError, match="same_kind"):
         envs.reset_wait()
+
+
+def test_an_id_of_legacy_gym_is_refused_with_advice():
+    Path("old.py").write_text(
+        "import gym\n"
+        "class Old(gym.Env): pass\n"
+        "gym.register('OnlyInGym-v0', entry_point=Old)\n"
+    )
+    with pytest.raises(outpace.UsageError, match="Shimmy"):
+        outpace.vector("old.py:OnlyInGym-v0", 1)
 
 
 def test_a_wrong_shape_is_not_broadcast(closing):

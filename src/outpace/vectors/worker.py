@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from outpace.vectors.bells import READ_IT
@@ -95,7 +96,8 @@ def _make(target: Any, args: dict[str, Any], index: int) -> Any:
         )
     source = EnvSource(target, args)
     try:
-        if source.registration:  # With the wrappers that the user's trainer is used to.
+        if isinstance(source.registration, EnvSpec):
+            # With the wrappers that the user's trainer is used to.
             return gymnasium.make(source.registration, **args)
         env = source.make(index, 1, None)
     except Exception as error:
