@@ -12,6 +12,7 @@ from pettingzoo.classic.rps import rps
 import outpace
 from helpers import collector_for, gatherer_for, latest, open_crew, open_pool, same_arrays
 from outpace.workers.pool import WorkerPool
+from outpace_worker.scenes import Scene
 from tasks import Lobby
 
 COPY, AGENT, AGE, BIT = range(4)
@@ -126,6 +127,18 @@ def test_pettingzoos_own_env_trains_and_its_turn_taking_form_is_refused(train):
     assert outpace.doctor(rps.parallel_env).plan
     with pytest.raises(outpace.UsageError, match=r"AEC.*parallel_env"):
         train(rps.env)
+
+
+class PassesKeywordsOn(Lobby):
+    def reset(self, **keywords):
+        self.given = keywords
+        return super().reset(**keywords)
+
+
+def test_a_scene_that_takes_any_keyword_is_given_its_seed():
+    scene = Scene(PassesKeywordsOn(), repeat=1, tick_limit=None)
+    scene.reset(seed=7)
+    assert scene.env.given == {"seed": 7}
 
 
 class Unlike(Lobby):

@@ -55,7 +55,7 @@ class Copy:
         return result
 
     def _seeded_reset(self, seed: int) -> Any:
-        keywords = {"seed": seed} if _takes_a_seed(self.env) else {}
+        keywords = {"seed": seed} if takes_a_seed(self.env) else {}
         if self.seeds_all or not keywords:
             seed_globals(seed)
             seed_own_generators(self.env, seed)
@@ -131,13 +131,13 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
-def _takes_a_seed(env: Any) -> bool:
+def takes_a_seed(env: Any) -> bool:
     parameters = parameters_of(env.reset)
     if "seed" in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return "seed" in parameters
     # An old wrapper passes any keyword down, to an env that may take none.
     inner = getattr(env, "env", None)
-    return _takes_a_seed(inner) if hasattr(inner, "reset") else True
+    return takes_a_seed(inner) if hasattr(inner, "reset") else True
 
 
 def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:

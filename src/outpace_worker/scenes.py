@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from .conventions import as_reward, info_numbers, parameters_of
+from .conventions import as_reward, info_numbers, takes_a_seed
 from .copies import Copies
 from .errors import EnvError, UsageError, blame
 from .seeds import seed_globals
@@ -81,8 +81,8 @@ class Scene:
         self._ticks = 0
         if seed is not None and self.seeds_all:
             seed_globals(seed)
-        takes_a_seed = seed is not None and {"seed", "kwargs"} & set(parameters_of(self.env.reset))
-        result = self.env.reset(seed=seed) if takes_a_seed else self.env.reset()
+        is_seeded = seed is not None and takes_a_seed(self.env)
+        result = self.env.reset(seed=seed) if is_seeded else self.env.reset()
         observations, infos = (result, {}) if isinstance(result, Mapping) else result
         if not self.env.agents:
             raise EnvError("it has no agents after a reset. Begin with at least one.")
