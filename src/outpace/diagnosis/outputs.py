@@ -21,8 +21,9 @@ class Output:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():
-                self.path.touch()
-                self.path.unlink()
+                trial = Path(os.path.realpath(self.path))  # A link must outlive the trial.
+                trial.touch()
+                trial.unlink()
         except OSError as error:
             raise self._unwritable(error) from None
 
