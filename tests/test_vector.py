@@ -174,9 +174,7 @@ def test_fractions_are_not_cut_to_fit_and_a_pending_step_is_not_dropped(closing)
 
 def test_an_id_of_legacy_gym_is_refused_with_advice():
     Path("old.py").write_text(
-        "import gym\n"
-        "class Old(gym.Env): pass\n"
-        "gym.register('OnlyInGym-v0', entry_point=Old)\n"
+        "import gym\nclass Old(gym.Env): pass\ngym.register('OnlyInGym-v0', entry_point=Old)\n"
     )
     with pytest.raises(outpace.UsageError, match="Shimmy"):
         outpace.vector("old.py:OnlyInGym-v0", 1)

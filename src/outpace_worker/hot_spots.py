@@ -5,7 +5,6 @@ To trace every call would slow Python code far more than compiled code, and give
 
 from __future__ import annotations
 
-import linecache
 import os
 import re
 import sys
@@ -19,11 +18,12 @@ import numpy as np
 
 from .errors import OWN_FILES
 from .profiling.libraries import CAPPING, LIBRARIES, OWN_FUNCTIONS, RENDERING, SLEEPING
+from .profiling.lines import calls_at, is_standard, text_of
 from .profiling.sampler import QUICK_SWITCH
 
 _INTERVAL = 1e-3
 _MOST_FUNCTIONS = 8
-_STANDARD, _NUMPY = (os.path.join(os.path.dirname(m.__file__ or ""), "") for m in (linecache, np))
+_NUMPY = os.path.join(os.path.dirname(np.__file__), "")
 
 
 def profiled(play: Callable[[], Any]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class _Tally:
         frames, is_reset = _envs_frames(innermost)
         if not frames:
             return
-        code, line = frames[-1].f_code, frames[-1].f_lineno
+        code, line = frames[-1].f_code, _line_of(frames[-1])
         function = code.co_name, code.co_filename, code.co_firstlineno
         self._lines.setdefault(function, defaultdict(float))[line] += seconds
         if is_reset:
@@ -90,7 +90,7 @@ class _Tally:
         return found
 
     def _waste(self, name: str, frame: FrameType, seconds: float) -> None:
-        place, places = f"{frame.f_code.co_filename}:{frame.f_lineno}", self._wastes[name]
+        place, places = f"{frame.f_code.co_filename}:{_line_of(frame)}", self._wastes[name]
         places[place] = places.get(place, 0.0) + seconds
 
 
@@ -111,19 +111,20 @@ def _envs_frames(innermost: FrameType) -> tuple[list[FrameType], bool]:
         file = frame.f_code.co_filename
         if file.startswith(OWN_FILES):
             is_reset |= frame.f_code.co_name in ("begin", "_reset")
-        elif not (file.startswith(_NUMPY) or _is_standard(file)):
+        elif not (file.startswith(_NUMPY) or is_standard(file)):
             frames.append(frame)
         frame = frame.f_back
     return (frames[::-1] if frame else []), is_reset
 
 
-def _is_standard(file: str) -> bool:
-    return file.startswith(_STANDARD) and "-packages" not in file
+def _line_of(frame: FrameType) -> int:
+    """From Python 3.10 some instructions, such as a loop's jump back, are on no line."""
+    return frame.f_lineno or frame.f_code.co_firstlineno
 
 
 def _calls_at(frame: FrameType) -> list[str]:
     """The names that the frame's current line calls."""
-    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    if not text:  # Code from a notebook's cell has no file here: take all that it names.
+    place = frame.f_code.co_filename, _line_of(frame)
+    if not text_of(*place):  # A notebook's cell has no file here, so go by the function's names.
         return [name for name in frame.f_code.co_names if name == "sleep"]
-    return re.findall(r"([\w.]+)\(", text.split("#")[0])
+    return calls_at(*place)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outpace.profiling.marks import Mark, is_own, is_paced, is_standard, marks_of
+from outpace.profiling.marks import Mark, is_own, is_paced, marks_of
 from outpace.profiling.scopes import Scopes
 from outpace.profiling.tracks import Sight, Track
 from outpace_worker.profiling import ledger
 from outpace_worker.profiling import libraries as known
+from outpace_worker.profiling.lines import is_standard
 from outpace_worker.profiling.stacks import METER, Site, Stack
 
 PHASES = ("env", "reset", "render", "inference", "learning", "ipc", "other")

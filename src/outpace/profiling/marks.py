@@ -7,13 +7,12 @@ import sys
 from functools import lru_cache
 from typing import NamedTuple
 
-from outpace.profiling import sources
+from outpace.profiling.sources import calls_within
 from outpace.profiling.tracks import Sight
 from outpace_worker.profiling import ledger, libraries
+from outpace_worker.profiling.lines import calls_at, is_installed, is_standard, text_of
 from outpace_worker.profiling.stacks import Site, Stack
 
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_STANDARD = re.compile(r"^<frozen |[/\\]lib[/\\]python\d[\d.t]*[/\\]|[/\\]Lib[/\\]")
 _SETTING_UP = re.compile(r"_*(init|make|load|build|setup|create|connect|reset)(_.*)?")
 
 
@@ -51,19 +50,13 @@ def is_getting_ready(sight: Sight) -> bool:
 
 
 def is_paced(site: Site) -> bool:
-    return bool(
-        re.fullmatch(libraries.PACING_WORDS, f"{site[2]} {sources.text_of(site[1], site[3])}")
-    )
-
-
-def is_standard(file: str) -> bool:
-    return bool(_STANDARD.search(file)) and not _INSTALLED.search(file)
+    return bool(re.fullmatch(libraries.PACING_WORDS, f"{site[2]} {text_of(site[1], site[3])}"))
 
 
 @lru_cache(maxsize=4096)
 def is_own(module: str, file: str) -> bool:
     """Whether this is the user's code, and not a library's."""
-    return not (_INSTALLED.search(file) or _STANDARD.search(file) or libraries.covering(module))
+    return not (is_installed(file) or is_standard(file) or libraries.covering(module))
 
 
 @lru_cache(maxsize=65536)
@@ -81,7 +74,7 @@ def _by_name(module: str, file: str, function: str) -> list[tuple[str, bool]]:
 
 @lru_cache(maxsize=65536)
 def _by_line(site: Site, imported: frozenset[str]) -> list[str]:
-    calls = sources.calls_at(site[1], site[3])
+    calls = calls_at(site[1], site[3])
     return [
         activity
         for library in libraries.LIBRARIES
@@ -100,6 +93,6 @@ def _runs_a_traced_update(site: Site, callee: str) -> bool:
     return any(
         re.fullmatch(pattern, inner.split(".")[-1])
         for pattern in patterns
-        for call in sources.calls_at(site[1], site[3])
-        for inner in sources.calls_within(site[1], call.split(".")[-1])
+        for call in calls_at(site[1], site[3])
+        for inner in calls_within(site[1], call.split(".")[-1])
     )

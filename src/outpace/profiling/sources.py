@@ -1,22 +1,14 @@
-"""What a script's source says of a line."""
+"""The statements and functions of a script's source."""
 
 from __future__ import annotations
 
 import ast
 import linecache
-import re
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 
-
-def text_of(file: str, line: int) -> str:
-    return linecache.getline(file, line).split("#")[0].strip()
-
-
-def calls_at(file: str, line: int) -> list[str]:
-    """Dotted names, as they are spelt."""
-    return re.findall(r"([\w.]+)\(", text_of(file, line))
+from outpace_worker.profiling.lines import calls_at
 
 
 def calls_within(file: str, function: str) -> list[str]:

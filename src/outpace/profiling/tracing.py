@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import Any
 
 from outpace.profiling.judging import SECTION_PHASES
-from outpace.profiling.marks import is_standard
 from outpace.profiling.roles import Cast, Role
 from outpace.trace import Trace
+from outpace_worker.profiling.lines import is_standard
 
 _DEEPEST = 12
 
