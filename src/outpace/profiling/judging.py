@@ -18,6 +18,7 @@ STARTUP = "startup"  # It is in no share.
 SECTION_PHASES = ("other", "env", "reset", "render")
 
 _STEPPING = (*known.STEP_METHODS, *known.SEND_METHODS)
+_WITH_LATE_SENSORS = {each.modules for each in known.LIBRARIES if each.has_late_sensors}
 
 
 class Verdict(NamedTuple):
@@ -129,7 +130,7 @@ class Judge:
             return "inference", ""
         if (waiting and setting.has_workers) or self._is_idle_worker(sight):
             return "ipc", waiting
-        if waiting == known.WAITING and "carla" in setting.imported:  # For its sensors.
+        if waiting == known.WAITING and setting.imported & _WITH_LATE_SENSORS:
             return "env", waiting
         return "other", _first(doing, known.SLEEPING) or waiting
 

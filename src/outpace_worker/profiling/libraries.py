@@ -41,6 +41,7 @@ class Library(NamedTuple):
     # If it runs functions that it has traced: the calls that make one of those an update.
     traced_gradients: str = ""
     skips_autoresets: bool = False  # Its own count leaves out a vector env's steps that reset.
+    has_late_sensors: bool = False  # They report through queues, so a script's wait is for the env.
     plain_wrappers: tuple[str, ...] = ()  # They pass each step straight on, so need no meter.
     steps: tuple[str, ...] = ()  # Compiled methods that step a simulator, as module:Class.method.
     gradients: tuple[str, ...] = ()  # Functions to count as a gradient step, likewise.
@@ -129,7 +130,12 @@ LIBRARIES = (
     Library("pyglet", {RENDERING: "flip|draw|blit|dispatch_events"}),
     Library("cv2", calls={RENDERING: r"(.*\.)?imshow", CAPPING: r"(.*\.)?waitKey"}),
     Library("matplotlib", {RENDERING: "draw|imshow|show|pause", LOGGING: "savefig|plot"}),
-    Library("carla", steps=("carla:World.tick", "carla:World.wait_for_tick"), name="carla"),
+    Library(
+        "carla",
+        has_late_sensors=True,
+        steps=("carla:World.tick", "carla:World.wait_for_tick"),
+        name="carla",
+    ),
     Library(
         "mlagents_envs.environment", {CLOSING: "close"}, decisions=_unity_decisions, name="mlagents"
     ),
