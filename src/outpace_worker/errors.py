@@ -104,6 +104,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
 
 
+def suggest_file(path: str) -> str:
+    """Likewise, from the files beside one that is not there."""
+    folder, name = os.path.split(path)
+    return suggest(name, os.listdir(folder) if os.path.isdir(folder) else [])
+
+
 def printable(text: str) -> str:
     """Text from an env, with no way to steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from .errors import OutpaceError, UsageError, suggest
+from .errors import OutpaceError, UsageError, suggest, suggest_file
 
 # What to install for a missing module, where its import name does not tell.
 _PACKAGES = {"ale_py": "ale-py", "cv2": "opencv-python-headless", "Box2D": "gymnasium[box2d]"}
@@ -73,8 +73,7 @@ def refuse_missing_package(error: Exception, needed_by: str) -> None:
 def _import_file(path: str) -> ModuleType:
     folder, file_name = os.path.split(path)
     if not os.path.isfile(path):
-        nearby = os.listdir(folder) if os.path.isdir(folder) else []
-        raise UsageError(f"There is no file {path}.{suggest(file_name, nearby)}")
+        raise UsageError(f"There is no file {path}.{suggest_file(path)}")
     root, name = folder, file_name[: -len(".py")]
     while os.path.isfile(os.path.join(root, "__init__.py")) and os.path.basename(root):
         root, package = os.path.split(root)

@@ -69,6 +69,11 @@ def client(module: str, fix: str) -> Any:
         ) from None
 
 
+def drawn_seed() -> int:
+    """From NumPy's generator, which was seeded for this copy. It fits a simulator's int32."""
+    return int(np.random.randint(2**30))
+
+
 def number(name: str, value: Any, least: float = 0.0) -> float:
     """An env argument that must be above `least`."""
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not least < value < np.inf:
@@ -88,6 +93,11 @@ def text(name: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, (str, int, os.PathLike)):
         raise UsageError(f"The env's {name} must be text, not {value!r}.")
     return str(value)
+
+
+def folder(name: str, value: Any) -> str | None:
+    """Absolute, since a simulator has a working directory of its own."""
+    return os.path.abspath(text(name, value)) if value else None
 
 
 def words(name: str, value: Any) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..crowds import Reports
 from ..errors import UsageError
-from .adapter import client, number, text, whole, words
+from .adapter import client, drawn_seed, folder, number, whole, words
 from .top_down import Arena, ArenaFile, draw
 from .unity_agents import UnityAgents, without_team
 from .unity_link import connect, player_at
@@ -50,7 +50,7 @@ class AnimalAI(UnityAgents):
         options = {
             "file_name": player_at(place),  # With none, the client would download one.
             "worker_id": index,
-            "seed": int(np.random.randint(2**30)),
+            "seed": drawn_seed(),
             "useCamera": bool(camera),
             "no_graphics": not camera,
             "resolution": max(image_size or [_RESOLUTION]),
@@ -63,10 +63,10 @@ class AnimalAI(UnityAgents):
             "targetFrameRate": -1,
             "captureFrameRate": 60,
             "additional_args": words("args", args) or None,
-            "log_folder": log_folder and os.path.abspath(text("log_folder", log_folder)),
+            "log_folder": folder("log_folder", log_folder),
         }
-        with tempfile.TemporaryDirectory(prefix="outpace-") as folder:
-            path = os.path.join(folder, arena.name)  # The player reads it at its first reset.
+        with tempfile.TemporaryDirectory(prefix="outpace-") as scratch:
+            path = os.path.join(scratch, arena.name)  # The player reads it at its first reset.
             with open(path, "w", encoding="utf-8") as file:
                 file.write(arena.text)
             timeout = number("timeout", timeout)

@@ -12,7 +12,7 @@ import numpy as np
 from .. import names
 from ..errors import UsageError
 from . import carla_sensors, lane_following
-from .adapter import Adapter, Box, Dict, client, number, numbers, text, words
+from .adapter import Adapter, Box, Dict, client, drawn_seed, number, numbers, text, words
 from .carla_sensors import Events, Sensor
 from .carla_server import Server
 from .carla_world import World
@@ -48,11 +48,11 @@ class Carla(Adapter):
         self._carla = client("carla", _INSTALL)
         self._timeout = number("timeout", timeout)
         self._landing_ticks = max(2, round(_LANDING_SECONDS / number("tick_seconds", tick_seconds)))
-        self._reward = names.load(reward, "reward") if isinstance(reward, str) else reward
-        self._reward = lane_following.reward if self._reward is None else self._reward
+        given = names.load(reward, "reward") if isinstance(reward, str) else reward
+        self._reward = lane_following.reward if given is None else given
         if not callable(self._reward):
             raise UsageError(f"The env's reward is {reward!r}. Give a function, as file.py:Name.")
-        self._random = random.Random(np.random.randint(2**30))
+        self._random = random.Random(drawn_seed())
         wanted = carla_sensors.described(
             {"camera": "sensor.camera.rgb"} if sensors is None else sensors
         )

@@ -12,7 +12,7 @@ import subprocess
 import time
 from typing import Any, Sequence
 
-from ..errors import UsageError, suggest
+from ..errors import UsageError, suggest_file
 
 _PORTS_EACH = 3
 _PORT_RANGE = range(10_000, 30_000, _PORTS_EACH)  # Below those that the system hands out.
@@ -62,10 +62,8 @@ class Server:
 
     def _launch(self, program: str, args: Sequence[str]) -> tuple[str, int]:
         if not os.path.isfile(program):
-            folder, name = os.path.split(program)
-            nearby = os.listdir(folder) if os.path.isdir(folder) else []
             raise UsageError(
-                f"There is no CARLA server at {program!r}.{suggest(name, nearby)} Give "
+                f"There is no CARLA server at {program!r}.{suggest_file(program)} Give "
                 "carla:HOST:PORT for one that runs, or the path of CarlaUE4.sh."
             )
         if not os.access(program, os.X_OK):

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import logging
-import os
 from typing import Any, Mapping, Sequence
-
-import numpy as np
 
 from ..crowds import Reports
 from ..errors import UsageError, suggest
-from .adapter import client, number, text, whole, words
+from .adapter import client, drawn_seed, folder, number, text, whole, words
 from .unity_agents import UnityAgents, set_actions, teams_of, without_team
 from .unity_link import connect, player_at
 
@@ -63,10 +60,10 @@ class Unity(UnityAgents):
             "timeout": number("timeout", timeout),
             "file_name": None if is_editor else player_at(place),
             "worker_id": 0 if is_editor else index,  # It only names the log.
-            "seed": int(np.random.randint(2**30)),
+            "seed": drawn_seed(),
             "num_areas": whole("areas", areas),
             "additional_args": words("args", args),
-            "log_folder": log_folder and os.path.abspath(text("log_folder", log_folder)),
+            "log_folder": folder("log_folder", log_folder),
         }
         if is_editor:
             log.warning("Press Play in the Unity Editor.")
@@ -94,7 +91,7 @@ class Unity(UnityAgents):
                 self.set_parameter(name, given["value"])
                 return
             send = getattr(self._parameters, f"set_{kind}_sampler_parameters")
-            seed = int(np.random.randint(2**30))
+            seed = drawn_seed()
             send(str(name), *(given[key] for key in _SAMPLERS[kind]), seed)
         except Exception:
             raise UsageError(

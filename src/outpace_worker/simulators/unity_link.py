@@ -9,7 +9,7 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable
 
-from ..errors import UsageError, suggest
+from ..errors import UsageError, suggest_file
 
 _OK, _LEAVE = 200, 400
 _POLL_SECONDS = 0.1
@@ -122,10 +122,8 @@ def player_at(place: str) -> str:
     path = inside[0] if len(inside) == 1 else place
     found = validate_environment_path(path) if place else None
     if found is None:
-        folder, name = os.path.split(place)
-        nearby = os.listdir(folder) if os.path.isdir(folder) else []
         raise UsageError(
-            f"There is no Unity player for this system at {place!r}.{suggest(name, nearby)} "
+            f"There is no Unity player for this system at {place!r}.{suggest_file(place)} "
             "Give the path of the program that Unity built, such as builds/Game.x86_64."
         )
     if not os.access(found, os.X_OK):
