@@ -22,7 +22,6 @@ from .slots import ENDED, READY
 from .spec import spans
 
 _ACTIONS = 1024
-_SILENT_SECONDS = 0.05
 _WEIGHED_INFOS = 8
 _RENDERS = 3
 
@@ -80,7 +79,7 @@ class CheckUp:
         deadline = perf_counter() + seconds
         while perf_counter() < deadline:
             now = perf_counter()
-            if now - shown_at > _SILENT_SECONDS:
+            if now - shown_at > wire.SILENT_SECONDS:
                 shown_at = now
                 self._show_life(wire.RUNNING)
             is_weighed = self._steps < _WEIGHED_INFOS

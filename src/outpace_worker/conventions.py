@@ -106,6 +106,10 @@ def final_info(info: Any) -> dict[str, Any]:
     return numbers
 
 
+def unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
 def method_of(env: Any, name: str) -> Any:
     """None if neither it nor what it wraps has one."""
     while env is not None and not callable(getattr(env, name, None)):

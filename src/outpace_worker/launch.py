@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, Callable, Mapping, Union
 
 from . import atari
-from .conventions import Copy, method_of
+from .conventions import Copy, method_of, unwrapped
 from .copies import Copies
 from .crowds import Crowd, crowd_spec, is_crowd
 from .delay import Delayed
@@ -267,7 +267,7 @@ class Launcher:
         return atari.make_vector(source.registration, source.args, steps.action_repeat, size, count)
 
     def _check_alike(self, env: Any, index: int) -> None:
-        if getattr(env, "unwrapped", env) is getattr(self._first, "unwrapped", self._first):
+        if unwrapped(env) is unwrapped(self._first):
             self._envs.pop()
             raise UsageError(
                 "The env function returned the same env twice, so copies would step each other. "

@@ -92,8 +92,8 @@ def permitted(envs: Any, ids: np.ndarray[Any, Any], rows: Any) -> np.ndarray[Any
     if not forbidden.any():
         return np.asarray(rows)
     rows, first = np.array(rows), 0
-    lows = [low for field in spec.actions if field.kind != NUMBERS for low in field.low]
-    for column, (low, choices) in enumerate(zip(lows, spec.branches), spec.continuous_size):
+    branches = zip(spec.first_choices, spec.branches)
+    for column, (low, choices) in enumerate(branches, spec.continuous_size):
         in_turn = (rows[:, column, None] - low + np.arange(choices)).astype(np.int64) % choices
         nearest = np.take_along_axis(forbidden, first + in_turn, 1).argmin(axis=1)
         rows[:, column] = low + in_turn[np.arange(len(rows)), nearest]

@@ -15,15 +15,16 @@ from .spec import Field, Spec, spans
 log = logging.getLogger("outpace")
 
 Write = Callable[[Any], None]
+SAID_ONCE = " This is said once."  # It ends a warning, and a report that quotes one drops it.
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def with_slack(low: Any, high: Any) -> tuple[Any, Any]:
     """Finite bounds that forgive float32 rounding, so that one comparison also catches NaN."""
-    largest = float(np.finfo(np.float32).max)
     low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
     return (
-        np.maximum(low - 1e-6 * np.abs(low), -largest),
-        np.minimum(high + 1e-6 * np.abs(high), largest),
+        np.maximum(low - 1e-6 * np.abs(low), -_LARGEST),
+        np.minimum(high + 1e-6 * np.abs(high), _LARGEST),
     )
 
 
@@ -37,7 +38,7 @@ def not_finite(name: str, value: float) -> str:
 def out_of_bounds(name: str, value: float, low: float, high: float) -> str:
     return (
         f"{name} is {value:g}, outside its declared bounds [{low:g}, {high:g}]. "
-        "Correct the observation space or the value. This is said once."
+        f"Correct the observation space or the value.{SAID_ONCE}"
     )
 
 
@@ -103,7 +104,7 @@ class ObservationWriter:
     def _checked(self, image: Any, field: Field, low: float, high: float) -> Any:
         least, most = float(image.min()), float(image.max())
         for value in (least, most):
-            if not abs(value) <= float(np.finfo(np.float32).max):
+            if not abs(value) <= _LARGEST:
                 raise EnvError(not_finite("a pixel of " + field.name(), value))
             if not low <= value <= high:
                 name = "A pixel of " + field.name()

@@ -19,7 +19,6 @@ from .vector import VectorCopies
 _ACTIONS = 64
 _QUICK_STEP = 100e-6
 _QUICK_GROUP = 8  # Quick steps are taken in groups, as training would, to share a call's cost.
-_SILENT_SECONDS = 0.05
 _WAITING_SHARE = 0.25
 
 
@@ -134,7 +133,7 @@ class Player:
         ):
             is_quick = self._seconds < _QUICK_STEP * self._timed_steps
             self._ids = np.zeros(_QUICK_GROUP if is_quick else 1, np.int64)
-        if now - self._shown_at > _SILENT_SECONDS:
+        if now - self._shown_at > wire.SILENT_SECONDS:
             self._shown_at = now
             self._show_life(wire.RUNNING)
         return count

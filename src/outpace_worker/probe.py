@@ -10,6 +10,7 @@ from typing import Any, Callable
 from . import wire
 from .checkup import CheckUp, render_seconds
 from .conformance import Checks
+from .conventions import unwrapped
 from .errors import EnvError
 from .hot_spots import profiled
 from .launch import Launcher
@@ -113,7 +114,7 @@ class Probe:
         installed = tuple(paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib"))
         files = {name: _file_of(module) for name, module in list(sys.modules.items())}
         env = self._launcher.made[0]
-        classes = {type(layer).__module__ for layer in (env, getattr(env, "unwrapped", env))}
+        classes = {type(layer).__module__ for layer in (env, unwrapped(env))}
         return sorted(
             os.path.abspath(file)
             for name, file in files.items()

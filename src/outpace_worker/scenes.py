@@ -212,8 +212,7 @@ class Scenes(Copies):
             if ending:
                 slots.final_info[stream] = info_numbers(info)
             if observation is None:  # It left without a last one, so the one before must do.
-                for final, current in zip(slots.final.arrays, slots.current.arrays):
-                    final[stream] = current[stream]
+                slots.keep_as_final(stream)
                 continue
             writers: list[Callable[[Any], None]] = self._write_final if ending else self._write
             writers[stream](observation)

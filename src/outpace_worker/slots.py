@@ -49,6 +49,10 @@ class Slots:
         self.status = np.zeros(streams, np.uint8)
         self.final_info: list[dict[str, Any]] = [{} for _ in range(streams)]
 
+    def keep_as_final(self, stream: int) -> None:
+        for final, current in zip(self.final.arrays, self.current.arrays):
+            final[stream] = current[stream]
+
     def part(self, streams: range) -> Slots:
         part, rows = copy.copy(self), slice(streams.start, streams.stop)
         part.current, part.final = self.current.part(rows), self.final.part(rows)

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from . import atari, names, simulators
-from .conventions import parameters_of
+from .conventions import parameters_of, unwrapped
 from .errors import UsageError, blame, suggest
 from .registry import creator_of, find_registration, make_registered
 from .simulators import habitat
@@ -55,7 +55,7 @@ class EnvSource:
     def make(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         """Copy number `index`. Only Atari does its own repeating."""
         env = self._target if self.is_instance else self._call(index, repeat, image_size)
-        is_habitats = habitat.is_rl_env(type(getattr(env, "unwrapped", env)))
+        is_habitats = habitat.is_rl_env(type(unwrapped(env)))
         return habitat.from_env(env, index) if is_habitats else env
 
     def _call(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:

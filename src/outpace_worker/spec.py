@@ -117,6 +117,11 @@ class Spec:
         """The number of choices in each discrete part of an action."""
         return [n for field in self.actions if field.kind != NUMBERS for n in field.choices]
 
+    @property
+    def first_choices(self) -> list[float]:
+        """The value from which each of those parts counts."""
+        return [low for field in self.actions if field.kind != NUMBERS for low in field.low]
+
     def mismatch(self, env: Spec) -> str | None:
         """Why a policy made for this spec cannot run on `env`, if it cannot."""
         for root, ours, theirs in (

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .actions import batch_decoder
-from .conventions import info_numbers, method_of
+from .conventions import info_numbers, method_of, unwrapped
 from .errors import EnvError, UsageError, blame
 from .filming.eye import Eye
 from .masks import KEY, METHOD, MaskReader
@@ -116,7 +116,7 @@ class VectorCopies:
         raise NotImplementedError("A vector env begins its episodes by itself.")
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        base = getattr(self.env, "unwrapped", self.env)
+        base = unwrapped(self.env)
         if not hasattr(base, "call"):
             raise UsageError(
                 f"{type(base).__name__} has no call() to reach its copies with. "
@@ -176,8 +176,7 @@ class VectorCopies:
                     mask = self._masks.find(observation, final_info)
                     self._masks.write(slots.final, stream, mask, is_final=True)
             else:
-                for final, current in zip(slots.final.arrays, slots.current.arrays):
-                    final[stream] = current[stream]
+                slots.keep_as_final(stream)
             slots.final_info[stream] = info_numbers(final_info)
             slots.status[stream] = (
                 (0 if mode == NEXT_STEP else READY)
@@ -232,7 +231,7 @@ class VectorCopies:
 
 def _mask_method(env: Any) -> Any:
     """The vector env's own, or one that asks each of its copies if they have one."""
-    base = getattr(env, "unwrapped", env)
+    base = unwrapped(env)
     if method_of(env, METHOD) is None and _is_stock(env):
         try:
             has_one = all(base.call("has_wrapper_attr", METHOD))
@@ -244,14 +243,14 @@ def _mask_method(env: Any) -> Any:
 
 def _autoreset_mode(env: Any) -> str:
     # The attribute comes first: vector envs of one class can share, and overwrite, one metadata.
-    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    mode = getattr(unwrapped(env), "autoreset_mode", None)
     mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", NEXT_STEP)
     return str(getattr(mode, "value", mode))
 
 
 def _is_stock(env: Any) -> bool:
     """Whether the env is known to honour `reset_mask`. Others may reset every copy."""
-    classes = type(getattr(env, "unwrapped", env)).__mro__
+    classes = type(unwrapped(env)).__mro__
     return any(c.__name__ in ("SyncVectorEnv", "AsyncVectorEnv") for c in classes)
 
 

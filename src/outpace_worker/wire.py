@@ -23,6 +23,7 @@ ALIVE, FACTS, ANSWER, REPORT, INFO, SEATS, REPLY, LOG, FAULT = range(9, 18)
 MAKING, FIRST_RESET, RUNNING = b"m", b"f", b"r"
 FIRST_RESET_TIMEOUTS = 5  # A first reset may load a world, so it gets this many step timeouts.
 
+SILENT_SECONDS = 0.05  # A worker that steps an env by itself says RUNNING this often.
 READ_BYTES = 1 << 16
 _HEADER = struct.Struct("<BQ")
 _PROTOCOL = 4  # The newest that Python 3.7 reads.

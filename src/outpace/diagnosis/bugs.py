@@ -11,6 +11,7 @@ from outpace.diagnosis.symptoms import ENDLESS_STEPS, Symptoms
 from outpace.planner.facts import EnvFacts, Machine
 from outpace.words import counted, rate, size
 from outpace_worker.errors import Fault
+from outpace_worker.observations import SAID_ONCE
 from outpace_worker.repeats import NEVER_REPEATS, REPEATS_WITH_HELP
 
 _TELLING_STEPS = 100  # With the same reward.
@@ -92,7 +93,7 @@ def _values(symptoms: Symptoms) -> Iterator[Finding]:
                 "Look for a division by zero or an unstable simulation.",
             )
     for warning in symptoms.seen["warnings"]:
-        evidence, fix = warning.removesuffix(" This is said once.").rsplit(". ", 1)
+        evidence, fix = warning.removesuffix(SAID_ONCE).rsplit(". ", 1)
         yield bug("Images are outside their space", f"{evidence}.", fix)
 
 

@@ -14,6 +14,7 @@ from outpace.sitting import prepared
 from outpace.workers.family import is_alive
 from outpace_worker.conformance import NAMES
 from outpace_worker.errors import EnvError, Fault, UsageError, printable
+from outpace_worker.observations import SAID_ONCE
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 _EXIT_SECONDS = 3.0
@@ -65,7 +66,7 @@ def _asked(copies: Copies, name: str) -> Result:
     except (EnvError, UsageError) as error:
         answer = Fault.of(error)
     if isinstance(answer, Fault):
-        return Result(words, FAILED, answer.problem.removesuffix(" This is said once."))
+        return Result(words, FAILED, answer.problem.removesuffix(SAID_ONCE))
     return Result(words, SKIPPED, answer) if answer else Result(words, PASSED)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from outpace.describe import engine, place
 from outpace.diagnosis.findings import Finding
-from outpace.diagnosis.screen import screen
+from outpace.diagnosis.screen import place_of, screen
 from outpace.diagnosis.symptoms import Symptoms
 from outpace.planner.choose import Candidate, Decision
 from outpace.planner.explain import LIMITS, best_of_each_kind, measured
@@ -59,8 +59,7 @@ class Report:
         ]
         lines += ["", "; ".join(times) + ("." if len(times) > 1 else "; no GPU was measured.")]
         for spot in self.hot_spots[:_SHOWN_FUNCTIONS]:
-            where = f"{spot['function']}  {spot['file']}:{spot['line']}"
-            lines.append(f"{spot['share']:>5.0%} of the env's time  {where}")
+            lines.append(f"{spot['share']:>5.0%} of the env's time  {place_of(spot)}")
         return lines
 
 

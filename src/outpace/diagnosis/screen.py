@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import textwrap
+from typing import Any
 
 from outpace.diagnosis.findings import BUG, SPEED, Finding
 from outpace.words import short_paths
@@ -26,6 +27,10 @@ def screen(overview: list[str], findings: list[Finding], if_none: str) -> str:
             return "\n".join([*lines, "", *_wrapped(rest, width), _MORE])
         lines += more
     return "\n".join([*lines, "", if_none] if if_none and not findings else lines)
+
+
+def place_of(hot_spot: dict[str, Any]) -> str:
+    return f"{hot_spot['function']}  {hot_spot['file']}:{hot_spot['line']}"
 
 
 def _told(finding: Finding) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outpace.exporting.graph import PolicyGraph, as_declared
 from outpace_worker.masks import KEY, is_observed
-from outpace_worker.spec import IMAGE, NUMBERS, Field, spans
+from outpace_worker.spec import IMAGE, Field, spans
 
 _UNITY_VERSION = 3
 
@@ -120,8 +120,7 @@ class UnityPorts:
         if size:
             outputs += [row[:, :size], row[:, :size] * 1]
         if spec.branches:
-            firsts = [low for field in spec.actions if field.kind != NUMBERS for low in field.low]
-            indices = row[:, size:] - torch.tensor(firsts)
+            indices = row[:, size:] - torch.tensor(spec.first_choices)
             outputs += [indices.long(), (indices * 1).long()]
         return outputs if state is None else [*outputs, state.reshape(-1, 1, graph.state_size)]
 

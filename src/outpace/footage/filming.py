@@ -13,12 +13,11 @@ from typing import Any
 
 from outpace.footage import records, video
 from outpace.footage.critic import Critic
+from outpace.gathering import PathLike
 from outpace.policies.contract import Network, Snapshot
 from outpace.signals import stopping_on_signals
 from outpace_worker.errors import OutpaceError, UsageError, printable
 from outpace_worker.filming.spool import EVERYTHING, Orders, Reel, Spool, read
-
-PathLike = str | os.PathLike[str]
 
 log = logging.getLogger("outpace")
 

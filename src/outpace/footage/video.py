@@ -37,8 +37,8 @@ class Video:
 
     def add(self, reel: Reel, values: Values) -> None:
         for frame, value in zip(reel.frames, values.values, strict=True):
-            if frame.scene is None and not reel.why_no_scene:
-                continue  # Its env was reset before it could be drawn.
+            if reel.has_missed_the_scene_of(frame):
+                continue
             picture = self._montage.of(frame, value)
             if self._encoder is None:
                 self._encoder = _encoder_for(self._partial, reel.own_fps, picture)

@@ -8,7 +8,7 @@ from typing import Any
 
 from outpace.diagnosis import page
 from outpace.diagnosis.findings import Finding
-from outpace.diagnosis.screen import screen
+from outpace.diagnosis.screen import place_of, screen
 from outpace.profiling.judging import STARTUP
 from outpace.words import counted, duration, rate
 
@@ -73,8 +73,7 @@ class Profile:
         lines = ["", "Of the other code:"] if self.steps and self.hot_spots else []
         for spot in self.hot_spots[: _SPOTS_OF_OTHER if self.steps else None]:
             under = f"  under {spot['under']}" if spot["under"] else ""
-            where = f"{spot['function']}  {spot['file']}:{spot['line']}"
-            lines.append(f"{spot['share']:>6.0%}  {where}{under}")
+            lines.append(f"{spot['share']:>6.0%}  {place_of(spot)}{under}")
         return lines
 
     @property

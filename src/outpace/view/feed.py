@@ -54,9 +54,9 @@ class Feed:
 
         frames = []
         for frame, value, is_exact in zip(reel.frames, *values, strict=True):
+            if reel.has_missed_the_scene_of(frame):
+                continue
             scene = self._painter.scene(frame)
-            if scene is None and not reel.why_no_scene:
-                continue  # Its env was reset before it could be drawn.
             frames.append(
                 {
                     "take": str(reel.take),

@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..conventions import method_of, parameters_of
+from ..conventions import method_of, parameters_of, unwrapped
 from ..seeds import save_globals
 
 _MODE = "rgb_array"
@@ -37,7 +37,7 @@ class Scenery:
     def __init__(self, envs: Sequence[Any], is_vector: bool, is_native: bool, marker: Path) -> None:
         """`envs` has an env for each copy, or else one vector env."""
         self.why_not = ""
-        inner = getattr(_base(envs[0]), "envs", None) if is_vector else None
+        inner = getattr(unwrapped(envs[0]), "envs", None) if is_vector else None
         self._envs, self._is_vector = inner or envs, is_vector and not inner
         self._is_native, self._marker = is_native, marker
         self._twins: dict[int, _Twin | None] = {}
@@ -113,7 +113,7 @@ class Scenery:
         # A twin that could only ever draw the first copy must not pass for another.
         is_telling = copy == 0 or not np.array_equal(picture, pictures[0])
         if self._is_native and copy not in self._twins and is_telling:
-            self._twins[copy] = _Twin.that_draws(picture, _base(self._envs[0]), copy)
+            self._twins[copy] = _Twin.that_draws(picture, unwrapped(self._envs[0]), copy)
         return picture
 
 
@@ -143,7 +143,7 @@ class _Twin:
 
 
 def _render(env: Any) -> Any:
-    render, base = method_of(env, "render"), _base(env)
+    render, base = method_of(env, "render"), unwrapped(env)
     mode, metadata = getattr(env, "render_mode", None), _metadata(env)
     modes = metadata.get("render_modes") or metadata.get("render.modes") or ()
     if render is None:
@@ -183,10 +183,6 @@ def _as_picture(drawn: Any) -> np.ndarray[Any, Any]:
         found = f"an array of shape {picture.shape}" if picture.ndim else f"{drawn!r:.60}"
         raise _NoScene(f"render() returned {found}. Return an array: height, width, 3 colours.")
     return np.array(picture, order="C")  # The env may draw into the same one again.
-
-
-def _base(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
 
 
 def _metadata(env: Any) -> Mapping[str, Any]:

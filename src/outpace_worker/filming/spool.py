@@ -54,6 +54,10 @@ class Reel(NamedTuple):
     is_last: bool
     frames: list[Frame]
 
+    def has_missed_the_scene_of(self, frame: Frame) -> bool:
+        """Its env can be drawn, but was reset before this frame could be."""
+        return frame.scene is None and not self.why_no_scene
+
 
 class Spool:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
