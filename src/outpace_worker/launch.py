@@ -20,7 +20,8 @@ from .filming.spool import Spool
 from .hindsight import GoalCopy, has_goals
 from .masks import METHOD, MaskReader
 from .native import native_vector
-from .scenes import Scene, Scenes, is_scene, scene_spec
+from .scenes import Scene, is_scene, scene_spec
+from .seating import Scenes
 from .seeds import copy_seed, save_globals, seed_globals
 from .simulators.adapter import Adapter
 from .slots import Slots

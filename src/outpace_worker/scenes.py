@@ -1,4 +1,4 @@
-"""Envs with many agents, such as PettingZoo's. Each has a seat, a stream, while it lives."""
+"""Envs with many agents, such as PettingZoo's: their Spec, and each agent's turn at a step."""
 
 from __future__ import annotations
 
@@ -6,17 +6,12 @@ import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
-from time import perf_counter
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from .conventions import as_reward, info_numbers, takes_a_seed
-from .copies import Copies
-from .errors import EnvError, UsageError, blame
+from .conventions import as_reward, takes_a_seed
+from .errors import EnvError, UsageError
 from .seeds import seed_globals
-from .slots import ENDED, NOT_LAST, READY, TERMINATED, TRUNCATED
+from .slots import TERMINATED, TRUNCATED
 from .spaces import read_spec
 from .spec import Spec
 
@@ -86,7 +81,9 @@ class Scene:
         observations, infos = (result, {}) if isinstance(result, Mapping) else result
         if not self.env.agents:
             raise EnvError("it has no agents after a reset. Begin with at least one.")
-        return {a: Turn(_of(a, observations), 0.0, 0, infos.get(a)) for a in self.env.agents}
+        return {
+            a: Turn(_observation_of(a, observations), 0.0, 0, infos.get(a)) for a in self.env.agents
+        }
 
     def step(self, actions: dict[Any, Any]) -> dict[Any, Turn]:
         """Actions are repeated only while the same agents are there to take them."""
@@ -99,7 +96,8 @@ class Scene:
 
     def _tick(self, actions: dict[Any, Any], earlier: dict[Any, Turn]) -> dict[Any, Turn]:
         result = self.env.step(deepcopy(actions) if self._repeat > 1 else dict(actions))
-        if not (isinstance(result, tuple) and [isinstance(x, Mapping) for x in result] == [1] * 5):
+        has_five = isinstance(result, tuple) and len(result) == 5
+        if not (has_five and all(isinstance(part, Mapping) for part in result)):
             raise EnvError(
                 "step() must return five dicts by agent: observations, rewards, terminations, "
                 "truncations and infos."
@@ -114,125 +112,14 @@ class Scene:
             if agent in actions:
                 reward = as_reward(rewards.get(agent, 0.0))
                 reward += earlier[agent].reward if earlier else 0.0
-                seen = observations.get(agent) if ending else _of(agent, observations)
+                seen = observations.get(agent) if ending else _observation_of(agent, observations)
                 turns[agent] = Turn(seen, reward, ending, infos.get(agent))
             elif not ending:
-                turns[agent] = Turn(_of(agent, observations), 0.0, 0, infos.get(agent))
+                turns[agent] = Turn(_observation_of(agent, observations), 0.0, 0, infos.get(agent))
         return turns
 
 
-class Scenes(Copies):
-    """`begin` numbers copies. `step` takes streams, and needs all of a copy's that are READY."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._seats: list[dict[Any, int]] = [{} for _ in self.copies]  # Each agent's stream.
-        self._lives_ended = [0] * len(self.copies)  # In an endless scene's round.
-        self._ages = [0] * len(self.slots.status)
-
-    def age(self, stream: int) -> int:
-        return self._ages[stream]
-
-    def streams_of(self, copy: int) -> slice:
-        return slice(copy * self.spec.agents, (copy + 1) * self.spec.agents)
-
-    def reset(self, seed: int) -> np.ndarray[Any, Any]:
-        super().reset(seed)
-        return np.flatnonzero(self.slots.status)
-
-    def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        actions = dict(zip(ids.tolist(), self._decode(rows)))
-        status, reported, eye = self.slots.status, [], self.eye
-        if eye:
-            eye.before(ids, rows)
-        for copy in dict.fromkeys(stream // self.spec.agents for stream in actions):
-            streams, seats = self.streams_of(copy), self._seats[copy]
-            asked = {agent: actions[at] for agent, at in seats.items() if self._status[at] & READY}
-            try:
-                turns = self._steps[copy](asked)
-                status[streams] = 0
-                self._take(copy, turns)
-            except Exception as error:
-                blamed = blame(error, "step()", copy)
-                raise blamed from blamed.__cause__
-            ended = streams.start + np.flatnonzero(status[streams] & ENDED)
-            if not self.spec.is_endless:
-                status[ended if seats else ended[:-1]] |= NOT_LAST
-            elif seats:
-                self._count_lives(copy, len(ended))
-            if not seats:
-                endings = status[streams].copy()
-                self._after_ending(copy)
-                status[streams] |= endings
-            reported += (streams.start + np.flatnonzero(status[streams])).tolist()
-        if eye:
-            eye.after(np.array(reported, np.int64))
-        return np.array(reported, np.int64)
-
-    def is_parked(self, copy: int) -> bool:
-        return not self._seats[copy]
-
-    def begin(self, stream: int, seed: int | None) -> None:
-        copy, began = stream, perf_counter()
-        self._seats[copy].clear()
-        self.slots.status[self.streams_of(copy)] = 0
-        try:
-            self._take(copy, self._resets[copy](seed))
-        except Exception as error:
-            blamed = blame(error, "reset()", copy)
-            raise blamed from blamed.__cause__
-        self.reset_seconds += perf_counter() - began
-
-    def _count_lives(self, copy: int, ended: int) -> None:
-        """For recycling, an endless scene has played an episode when each agent has."""
-        self._lives_ended[copy] += ended
-        if self._lives_ended[copy] >= self.spec.usual_agents:
-            self._lives_ended[copy] = 0
-            if self._episodes_left[copy] <= 1:
-                self.copies[copy].is_closing = True
-            else:
-                self._episodes_left[copy] -= 1
-                self.endings += 1
-
-    def _take(self, copy: int, turns: dict[Any, Turn]) -> None:
-        """Those who were there come first, so a newcomer can have the seat of one who has left."""
-        slots, seats, method = self.slots, self._seats[copy], self._mask_methods[copy]
-        asked = method() if method and not all(turn.ending for turn in turns.values()) else {}
-        if not isinstance(asked, Mapping):
-            raise EnvError("action_masks() must return a dict, with a mask for each agent.")
-        for agent, (observation, reward, ending, info) in turns.items():
-            if agent in seats:
-                self._reward[seats[agent]], self._infos[seats[agent]] = reward, info
-                self._ages[seats[agent]] += 1
-            else:
-                seats[agent] = self._free_seat(copy)
-                self._ages[seats[agent]] = 0
-            stream = seats.pop(agent) if ending else seats[agent]
-            self._status[stream] |= ending or READY
-            if ending:
-                slots.final_info[stream] = info_numbers(info)
-            if observation is None:  # It left without a last one, so the one before must do.
-                slots.keep_as_final(stream)
-                continue
-            writers: list[Callable[[Any], None]] = self._write_final if ending else self._write
-            writers[stream](observation)
-            if self._masks:
-                mask = self._masks.find(observation, info, partial(asked.get, agent))
-                target = slots.final if ending else slots.current
-                self._masks.write(target, stream, mask, is_final=bool(ending))
-
-    def _free_seat(self, copy: int) -> int:
-        streams, taken = self.streams_of(copy), set(self._seats[copy].values())
-        for stream in range(streams.start, streams.stop):
-            if stream not in taken:
-                return stream
-        raise EnvError(
-            f"it has more than {self.spec.agents} agents at once. List them all in "
-            "possible_agents, or raise max_agents."
-        )
-
-
-def _of(agent: Any, observations: Mapping[Any, Any]) -> Any:
+def _observation_of(agent: Any, observations: Mapping[Any, Any]) -> Any:
     if observations.get(agent) is None:
         raise EnvError(f"the agent {agent!r} has no observation. Return one for each of `agents`.")
     return observations[agent]

@@ -19,7 +19,7 @@ from .host import answer_calls, numbered_from
 from .launch import Launcher
 from .link import Link
 from .memory import Handle, mapped
-from .scenes import Scenes
+from .seating import Scenes
 from .seeds import copy_seed
 from .slots import ENDED, PARKED, READY, STATUS_BITS, shared_layout
 

@@ -19,9 +19,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from outpace.config import files
 from outpace.config.schema import parse
 from outpace.machine import usable_cores
-from outpace.vectors.bells import READ_IT
+from outpace.vectors.bells import NOTHING_TO_SAY, READ_IT
+from outpace.vectors.group import Note
 from outpace.vectors.layout import Copier, Layout, mapped_tree
-from outpace.vectors.worker import NOTHING_TO_SAY, Note
 from outpace.workers import faults, shipping
 from outpace.workers.site import Site, count_workers, share_out, threads_each
 from outpace_worker import wire

@@ -13,6 +13,7 @@ import numpy as np
 from outpace_worker.memory import Allocate
 
 READ_IT = 1  # The hint for a message that has to be read. Any other stands for the message.
+NOTHING_TO_SAY = 2  # The hint for an empty reply.
 # Elsewhere a bell could be seen before the stores that came ahead of it.
 _STORES_ARE_ORDERED = platform.machine().lower() in ("x86_64", "amd64")
 _WORDS_APART = 16  # So that no two bells share a cache line.

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from outpace.vectors.batch import Batch
-from outpace.vectors.worker import Note
+from outpace.vectors.group import Note
 from outpace_worker.errors import UsageError
 
 
