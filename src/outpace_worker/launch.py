@@ -187,9 +187,10 @@ class Launcher:
     def _film(self, envs: Copies | VectorCopies, spool: Spool) -> Camera:
         marker = spool.folder / f"rendering-{self._first_index}"
         if isinstance(envs, VectorCopies):
-            scenery = Scenery([envs.env], True, self.is_native, marker)
+            scenery = Scenery([envs.env], is_vector=True, is_native=self.is_native, marker=marker)
         else:
-            scenery = Scenery([copy.env for copy in envs.copies], False, False, marker)
+            singles = [copy.env for copy in envs.copies]
+            scenery = Scenery(singles, is_vector=False, is_native=False, marker=marker)
         if self.adapter and not method_of(self._envs[0], "render"):
             scenery.why_not = "This simulator's client gives no picture beyond the agent's own."
         fps = atari.FPS if self.is_atari else scenery.declared_fps

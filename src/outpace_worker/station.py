@@ -50,24 +50,24 @@ class Station:
         self._actions = actions[own.start : own.stop]
         self._envs = launcher.start(
             len(streams),
-            False,
-            self._slots,
-            lambda: link.send(wire.ALIVE),
-            order.all_copies,
-            order.spool,
+            try_native=False,
+            slots=self._slots,
+            show_life=lambda: link.send(wire.ALIVE),
+            among=order.all_copies,
+            spool=order.spool,
         )
         self._is_quick = False
         inner = undelayed(self._envs)
         self._copies = inner if isinstance(inner, Copies) else None  # None for a vector env.
         self._ticks_ahead = bool(self._copies and spec.action_delay)
-        self._sensors = None
+        self._resizer = None  # A thread that shrinks one tick's images during the next.
         if self._copies:
             self._copies.autoreset = False  # So that an ending is told before a slow reset.
             self._copies.retire_after(order.recycle_episodes)
             if order.lock_step:
                 self._copies.separate_global_generators()
         if self._ticks_ahead and any(field.resize for field in spec.images):
-            self._sensors = ThreadPoolExecutor(1, "outpace-sensors")
+            self._resizer = ThreadPoolExecutor(1, "outpace-sensors")
 
     def handle(self, kind: int, payload: bytes) -> None:
         if kind == wire.CALL:
@@ -112,8 +112,8 @@ class Station:
         ids = np.array([stream], np.int64)
         rows = self._actions[ids]
         goes_on = not copies.has_ended_ahead(stream)
-        if self._sensors and goes_on:
-            recording = self._sensors.submit(self._record, ids, rows)
+        if self._resizer and goes_on:
+            recording = self._resizer.submit(self._record, ids, rows)
             copies.tick_ahead(stream, rows[0])
             recording.result()
         else:

@@ -40,13 +40,13 @@ def observe(copies: Copies, env: EnvFacts) -> Symptoms:
         return answer
 
     try:
-        weights: list[tuple[int, int]] = []
-        while len(weights) < _LEAST_ROUNDS or _is_undecided(symptoms, env, len(weights)):
+        footprints: list[tuple[int, int]] = []  # Bytes, after so many steps.
+        while len(footprints) < _LEAST_ROUNDS or _is_undecided(symptoms, env, len(footprints)):
             symptoms.seen = ask("check_up", _ROUND_SECONDS)
             if symptoms.seen["fault"]:
                 raise _Stopped(symptoms.seen["fault"])
-            weights.append((copies.footprint().bytes(), symptoms.seen["steps"]))
-            symptoms.leak = _leak(weights)
+            footprints.append((copies.footprint().bytes(), symptoms.seen["steps"]))
+            symptoms.leak = _leak(footprints)
             if symptoms.leak and symptoms.leak[0] > _DANGEROUS_GROWTH:
                 return symptoms
         symptoms.render = ask("render_seconds")
@@ -60,7 +60,7 @@ def observe(copies: Copies, env: EnvFacts) -> Symptoms:
 
 
 class _Stopped(Exception):
-    pass
+    """Its argument is the Fault."""
 
 
 def _is_undecided(symptoms: Symptoms, env: EnvFacts, rounds: int) -> bool:
@@ -69,10 +69,10 @@ def _is_undecided(symptoms: Symptoms, env: EnvFacts, rounds: int) -> bool:
     return is_unseen and steps < ENDLESS_STEPS <= steps * _MOST_ROUNDS / rounds
 
 
-def _leak(weights: list[tuple[int, int]]) -> tuple[float, int] | None:
+def _leak(footprints: list[tuple[int, int]]) -> tuple[float, int] | None:
     """The first round is left out, since caches fill then. A leak grows in every later one."""
-    grown = [after[0] - before[0] for before, after in pairwise(weights)]
+    grown = [after[0] - before[0] for before, after in pairwise(footprints)]
     is_steady = len(grown) > 1 and min(grown) > max(_LEAST_GROWTH, max(grown) / 5)
     if is_steady or sum(grown) > _DANGEROUS_GROWTH:
-        return sum(grown), weights[-1][1] - weights[0][1]
+        return sum(grown), footprints[-1][1] - footprints[0][1]
     return None

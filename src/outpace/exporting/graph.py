@@ -69,7 +69,7 @@ class PolicyGraph(nn.Module):
             now if now is None else self._stacked(now, before, begun)
             for now, before in zip(frames, earlier, strict=True)
         ]
-        pictures = [self._channels_first(x, f) for x, f in zip(pictures, spec.images, strict=True)]
+        pictures = [self._unflattened(x, f) for x, f in zip(pictures, spec.images, strict=True)]
         features = self.net.encoder(torch.zeros(1, 0) if vector is None else vector, pictures)
         if memory is not None:
             memory = self._remembered(features, memory)
@@ -126,7 +126,7 @@ class PolicyGraph(nn.Module):
         filled = torch.cat([now] * (self.spec.frame_stack - 1), dim=1)
         return torch.cat([begun * before + (1 - begun) * filled, now], dim=1)
 
-    def _channels_first(self, stack: Any, field: Field) -> Any:
+    def _unflattened(self, stack: Any, field: Field) -> Any:
         height, width, channels = field.stored_shape
         return stack.reshape(-1, channels * self.spec.frame_stack, height, width)
 

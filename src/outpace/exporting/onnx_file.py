@@ -74,7 +74,7 @@ def export(
         "usage": ports.usage,
     }
     model = onnx.load_from_string(_traced(ports))
-    _finish(onnx, model, ports)
+    _declare(onnx, model, ports)
     onnx.helper.set_model_props(model, {"outpace": json.dumps(note)})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +130,7 @@ def _traced(ports: Ports) -> bytes:
     return bytes(written.getvalue())
 
 
-def _finish(onnx: Any, model: Any, ports: Ports) -> None:
+def _declare(onnx: Any, model: Any, ports: Ports) -> None:
     """Declare what tracing cannot: unused inputs, shapes, and Unity's constants."""
     graph, helper = model.graph, onnx.helper
     for declared, side in ((graph.input, ports.inputs), (graph.output, ports.outputs)):

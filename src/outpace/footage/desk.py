@@ -14,6 +14,7 @@ from outpace_worker.spec import Spec
 _WISH_SECONDS = 3.0  # A viewer that has not asked for this long has left.
 _PULSE_SECONDS = 20.0  # An env that holds the interpreter can delay a pulse.
 _PULSE, _SPEC = "pulse.json", "spec.json"
+_WISH = "wish-"  # And a stream's number.
 
 
 class Values(NamedTuple):
@@ -26,12 +27,12 @@ class Values(NamedTuple):
 class Desk(Spool):
     def wish(self, stream: int) -> None:
         with contextlib.suppress(OSError):  # The run has just ended.
-            (self.folder / f"wish-{stream}").touch()
+            (self.folder / f"{_WISH}{stream}").touch()
 
     def wishes(self) -> list[int]:
         """The streams that someone is watching."""
-        paths = self.folder.glob("wish-*")
-        return sorted(int(path.name[5:]) for path in paths if _age(path) < _WISH_SECONDS)
+        fresh = (path for path in self.folder.glob(f"{_WISH}*") if _age(path) < _WISH_SECONDS)
+        return sorted(int(path.name.removeprefix(_WISH)) for path in fresh)
 
     def beat(self, steps: int, seconds: float) -> None:
         self._put_json(_PULSE, {"steps": steps, "seconds": seconds})

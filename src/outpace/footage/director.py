@@ -8,7 +8,8 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from threadpoolctl import threadpool_limits
 
@@ -73,10 +74,9 @@ class _Director:
             journal.append(folder.journal, journal.SITTING, progress.steps, **details)
             folder.live.mkdir(exist_ok=True)
             self._desk.put_spec(self._network.spec)
-            for work in [self._tend] + [self._record] * bool(self._episodes):
-                self._threads.append(threading.Thread(target=work, name="outpace-director"))
-                self._threads[-1].daemon = True
-                self._threads[-1].start()
+            self._start(self._tend)
+            if self._episodes:
+                self._start(partial(self._record, self._episodes))
 
     def end(self) -> None:
         self._is_over.set()
@@ -89,6 +89,10 @@ class _Director:
             for _ in range(2):  # A last reel may arrive as the folder is emptied.
                 shutil.rmtree(self._folder.live, ignore_errors=True)
 
+    def _start(self, work: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=work, name="outpace-director", daemon=True))
+        self._threads[-1].start()
+
     def _tend(self) -> None:
         with _excused("The run can no longer be watched"):
             while not self._is_over.is_set():
@@ -100,9 +104,7 @@ class _Director:
         with contextlib.suppress(OSError):
             self._desk.order(Orders())
 
-    def _record(self) -> None:
-        episodes = self._episodes
-        assert episodes is not None
+    def _record(self, episodes: Episodes) -> None:
         with _excused("No more videos will be recorded"):
             while not self._is_over.wait(_BUSY_SECONDS if episodes.wanted else _IDLE_SECONDS):
                 episodes.tend(self._loop.position()[0], lambda: self._loop.collector.halt)

@@ -94,8 +94,8 @@ class Account(list[Entry]):
 
 def account_of(track: Track, tally: Tally, judge: Judge, seconds: float, end: float) -> Account:
     """`seconds` is the thread's part of the run, which for it ended at `end`."""
-    totals = track.numbers[ledger.SECONDS : ledger.SECONDS + 4]
-    waited = track.numbers[ledger.WAITED : ledger.WAITED + 4]
+    totals = [track.numbers[ledger.SECONDS + section] for section in ledger.SECTIONS]
+    waited = [track.numbers[ledger.WAITED + section] for section in ledger.SECTIONS]
     sampled = {section: _sampled(tally, judge, section) for section in ledger.SECTIONS}
     if (since := track.time_of(ledger.SINCE)) is None:
         totals = [sampled[section].seconds for section in ledger.SECTIONS]
@@ -104,10 +104,10 @@ def account_of(track: Track, tally: Tally, judge: Judge, seconds: float, end: fl
         unfinished = max(end - since, 0.0)
         totals[section] += unfinished
         waited[section] += unfinished * (1 - sampled[section].cpu / (sampled[section].seconds or 1))
-    totals[0] = max(seconds - sum(totals[1:]), 0.0)
+    totals[ledger.SCRIPT] = max(seconds - sum(totals[1:]), 0.0)
     cpu = [min(max(total - idle, 0.0), total) for total, idle in zip(totals, waited, strict=True)]
     busy = sum(entries.cpu for entries in sampled.values()) / (tally.seconds or 1)
-    cpu[0] = min(max(busy * seconds - sum(cpu[1:]), 0.0), totals[0])
+    cpu[ledger.SCRIPT] = min(max(busy * seconds - sum(cpu[1:]), 0.0), totals[ledger.SCRIPT])
     return Account(
         entry
         for section in ledger.SECTIONS

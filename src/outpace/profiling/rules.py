@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from outpace.diagnosis import waste
 from outpace.diagnosis.findings import GPU_GAIN, Finding, ranked
@@ -42,9 +43,9 @@ def findings_of(facts: Facts) -> list[Finding]:
     if not facts.steps or not facts.seconds:
         return []
     rules = (
-        *(_wasted_steps, _slow_resets, _subprocesses, _series, _stragglers, _idle_simulator),
-        *(_batch_of_one, _keras_predict, _device, _threads, _reuse, _chores, _sleep, _hot_spot),
-    )
+        _wasted_steps, _slow_resets, _subprocesses, _series, _stragglers, _idle_simulator,
+        _batch_of_one, _keras_predict, _device, _threads, _reuse, _chores, _sleep, _hot_spot,
+    )  # fmt: skip
     found = (finding for rule in rules for finding in rule(facts))
     return ranked(finding for finding in found if finding.predicted_speedup >= _WORTH_SAYING)
 
@@ -71,9 +72,7 @@ def _wasted_steps(facts: Facts) -> Iterator[Finding]:
         capped = rendering.of(activity=CAPPING).seconds
         if not found.is_waiting and capped > 0.1 * rendering.seconds:
             cap = f" A frame cap sleeps for {capped / rendering.seconds:.0%} of that."
-            finding = Finding(
-                finding.cause, finding.evidence + cap, finding.fix, finding.predicted_speedup
-            )
+            finding = replace(finding, evidence=finding.evidence + cap)
         yield finding
 
 

@@ -17,6 +17,7 @@ from outpace.view.status import WatchedRun
 from outpace_worker.errors import UsageError
 
 _STATIC = Path(__file__).with_name("static")
+_MOST_STREAMS = 1 << 20  # A stream's number becomes part of a file's name.
 # Not left to the system, whose table on Windows may call a script plain text.
 _TYPES = {
     ".html": "text/html",
@@ -57,7 +58,7 @@ class Site:
     def _frames(self, request: Request) -> Response:
         run, stream = self._run(request), request.path_params["stream"]
         feed = self._feed(request.path_params["run"]) if run.desk.pulse() else None
-        if feed is None or stream >= 1 << 20:
+        if feed is None or stream >= _MOST_STREAMS:
             return Response(status_code=204)
         packed = feed.since(stream, request.query_params.get("after", ""))
         return Response(packed, media_type="application/octet-stream")

@@ -59,8 +59,10 @@ class Guard:
         """Any port will do, for tunnels. A stranger's name could be made to point here."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
-            if "@" in host or name in self._names:
-                return "@" not in host
+            if "@" in host:
+                return False
+            if name in self._names:
+                return True
             return ipaddress.ip_address(name).is_loopback or self._token is not None
         except ValueError:
             return False

@@ -1,4 +1,4 @@
-"""Run the server: for `outpace watch`, or as a module beside a run that trains."""
+"""Run the server: for `outpace watch`, or beside a run that trains."""
 
 from __future__ import annotations
 

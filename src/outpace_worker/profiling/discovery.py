@@ -70,7 +70,7 @@ class Discovery:
         if known is not code:
             inner = [each for each in code.co_consts if isinstance(each, CodeType)]
             bodies = [
-                (body.co_firstlineno, _is_telling(body))
+                (body.co_firstlineno, _looks_like_an_env(body))
                 for body in inner
                 # Numba would try to compile the meters.
                 if not body.co_flags & _IS_FUNCTION and "jitclass" not in code.co_names
@@ -106,7 +106,7 @@ class Discovery:
                 setattr(kind, name, timed(self._meters, method, section, is_counted))
 
 
-def _is_telling(body: CodeType) -> bool:
+def _looks_like_an_env(body: CodeType) -> bool:
     is_named = re.fullmatch(libraries.ENV_CLASSES, body.co_name)
     return bool(is_named) or not _METHODS.keys().isdisjoint(body.co_names)
 

@@ -11,6 +11,7 @@ from .libraries import covering
 from .stacks import Site
 
 _ARRAYS = ("Tensor", "EagerTensor", "ndarray")  # To touch a tracer's stand-ins would change them.
+_sizes: dict[int, int] = {}  # Parameters, by a network's id.
 
 
 class Forward(NamedTuple):
@@ -22,7 +23,7 @@ class Forward(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def _is_telling(module: str, function: str) -> bool:
+def _has_variables_to_read(module: str, function: str) -> bool:
     return bool(_inputs_of(module, function) or _epochs_of(module, function))
 
 
@@ -30,10 +31,12 @@ def forward_in(walked: list[tuple[FrameType, Site]]) -> Forward | None:
     """That of the outermost pass."""
     epochs = 0
     try:
-        for frame, site in [each for each in reversed(walked) if _is_telling(*each[1][:3:2])]:
-            names, variables = (site[0], site[2]), frame.f_locals
-            epochs = epochs or int(variables.get(_epochs_of(*names)) or 0)
-            arrays = _arrays([variables.get(name) for name in _inputs_of(*names)])
+        for frame, (module, _, function, _) in reversed(walked):
+            if not _has_variables_to_read(module, function):
+                continue
+            variables = frame.f_locals
+            epochs = epochs or int(variables.get(_epochs_of(module, function)) or 0)
+            arrays = _arrays([variables.get(name) for name in _inputs_of(module, function)])
             if arrays:
                 return _forward(variables["self"], arrays, epochs)
     except Exception:  # It is someone else's object, in the middle of a call.
@@ -84,9 +87,6 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(dict.values(value))
     return list(value) if isinstance(value, (list, tuple)) else []
-
-
-_sizes: dict[int, int] = {}
 
 
 def _parameters(network: Any) -> int:

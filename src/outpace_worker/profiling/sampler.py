@@ -23,6 +23,7 @@ from .ledger import FIRST_STEP, Ledger
 from .networks import forward_in
 
 FLUSH_SECONDS = 0.25
+_EARLY_FILES = 200  # A process that is no worker by then is not asked again.
 _MOST_UNREAD = 2400  # Files. Past this, nobody is reading them.
 # Seconds between looks, by the seconds since the first step. A short run needs them closer.
 _PAUSES = ((1.0, 0.004), (6.0, 0.01), (15.0, 0.04), (float("inf"), 0.1))
@@ -35,14 +36,18 @@ QUICK_SWITCH, _SLOWEST_SWITCH = 2e-5, 5e-4
 _MOST_OWN_CPU, _BUSY = 0.15, 0.05  # Of a core.
 _GOLDEN = 0.618034  # Its multiples spread the pauses, so that looks never keep time with a loop.
 _SECTION, _SITE = attrgetter("section"), itemgetter(1)
+_SERVERS = tuple(
+    each.modules for each in libraries.LIBRARIES if libraries.SERVING in each.functions
+)
 _their_switch = _last_switch = sys.getswitchinterval()  # A forked child inherits these.
 
 
 class Sampler:
     def __init__(
-        self, path: str, clock_zero: float, ledgers: dict[int, Ledger], tick: Callable[[], None]
+        self, path: str, clock_zero: float, ledgers: dict[int, Ledger], discover: Callable[[], None]
     ) -> None:
-        self._path, self._clock_zero, self._ledgers, self._tick = path, clock_zero, ledgers, tick
+        self._path, self._clock_zero, self._ledgers = path, clock_zero, ledgers
+        self._discover = discover
         self._main = _thread.get_ident()
         self._is_first = os.environ.get("OUTPACE_PROFILER") == str(os.getppid())
         self._born = self._looked_at = self._flushed_at = self._changed_at = perf_counter()
@@ -68,7 +73,7 @@ class Sampler:
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # Whatever happens, the script must not hear of it.
-            sharpen_timers()
+            _sharpen_timers()
             spread, pause = 0.0, self._pause()
             while not self._is_done:
                 spread = (spread + _GOLDEN) % 1
@@ -79,7 +84,7 @@ class Sampler:
                     self._flush()
                 elif self._is_settled:
                     continue
-                self._tick()
+                self._discover()
                 pause = self._pause()
 
     def _pause(self) -> float:
@@ -165,7 +170,7 @@ class Sampler:
             ledger.review()
         self._is_worker = self._is_worker or any(
             function in library.functions.get(libraries.SERVING, "").split("|")
-            for module, _, function, _ in (self._stack if self._files < 200 else ())
+            for module, _, function, _ in (self._stack if self._files < _EARLY_FILES else ())
             if module.startswith(_SERVERS)
             for library in libraries.covering(module)
         )
@@ -213,12 +218,7 @@ class Sampler:
         self._files += 1
 
 
-_SERVERS = tuple(
-    each.modules for each in libraries.LIBRARIES if libraries.SERVING in each.functions
-)
-
-
-def sharpen_timers() -> None:
+def _sharpen_timers() -> None:
     """Linux lets a thread's timers fire 50 us late, which is several lines of Python."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
