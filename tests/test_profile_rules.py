@@ -242,6 +242,13 @@ def test_a_steps_result_says_how_many_decisions_it_holds(result, decisions):
     assert in_result(None, result) == decisions
 
 
+@pytest.mark.parametrize(("imported", "phase"), [({"carla"}, "env"), (set(), "other")])
+def test_a_wait_on_a_queue_is_the_envs_where_sensors_report_that_way(imported, phase):
+    sight = Sight(ledger.SCRIPT, (SITE, ("queue", "/usr/lib/python3.9/queue.py", "get", 1)))
+    judge = Judge(Track("1-1", 1), [sight], Setting(frozenset(imported), False, False, False))
+    assert judge(sight).phase == phase
+
+
 def test_hours_of_ever_new_stacks_take_no_more_memory_and_lose_no_time():
     rng, track, sizes, now = random.Random(0), Track("1-1", 1), [], 0.0
     for _ in range(3):
