@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, Callable, Mapping, Union
 
 from . import atari
-from .conventions import Copy, method_of
+from .conventions import Copy, method_of, unwrapped
 from .copies import Copies
 from .crowds import Crowd, crowd_spec, is_crowd
 from .delay import Delayed
@@ -20,7 +20,8 @@ from .filming.spool import Spool
 from .hindsight import GoalCopy, has_goals
 from .masks import METHOD, MaskReader
 from .native import native_vector
-from .scenes import Scene, Scenes, is_scene, scene_spec
+from .scenes import Scene, is_scene, scene_spec
+from .seating import Scenes
 from .seeds import copy_seed, save_globals, seed_globals
 from .simulators.adapter import Adapter
 from .slots import Slots
@@ -186,9 +187,10 @@ class Launcher:
     def _film(self, envs: Copies | VectorCopies, spool: Spool) -> Camera:
         marker = spool.folder / f"rendering-{self._first_index}"
         if isinstance(envs, VectorCopies):
-            scenery = Scenery([envs.env], True, self.is_native, marker)
+            scenery = Scenery([envs.env], is_vector=True, is_native=self.is_native, marker=marker)
         else:
-            scenery = Scenery([copy.env for copy in envs.copies], False, False, marker)
+            singles = [copy.env for copy in envs.copies]
+            scenery = Scenery(singles, is_vector=False, is_native=False, marker=marker)
         if self.adapter and not method_of(self._envs[0], "render"):
             scenery.why_not = "This simulator's client gives no picture beyond the agent's own."
         fps = atari.FPS if self.is_atari else scenery.declared_fps
@@ -267,7 +269,7 @@ class Launcher:
         return atari.make_vector(source.registration, source.args, steps.action_repeat, size, count)
 
     def _check_alike(self, env: Any, index: int) -> None:
-        if getattr(env, "unwrapped", env) is getattr(self._first, "unwrapped", self._first):
+        if unwrapped(env) is unwrapped(self._first):
             self._envs.pop()
             raise UsageError(
                 "The env function returned the same env twice, so copies would step each other. "

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outpace.profiling.marks import Mark, is_own, is_paced, is_standard, marks_of
+from outpace.profiling.marks import Mark, is_own, is_paced, marks_of
 from outpace.profiling.scopes import Scopes
 from outpace.profiling.tracks import Sight, Track
 from outpace_worker.profiling import ledger
 from outpace_worker.profiling import libraries as known
+from outpace_worker.profiling.lines import is_standard
 from outpace_worker.profiling.stacks import METER, Site, Stack
 
 PHASES = ("env", "reset", "render", "inference", "learning", "ipc", "other")
@@ -17,6 +18,7 @@ STARTUP = "startup"  # It is in no share.
 SECTION_PHASES = ("other", "env", "reset", "render")
 
 _STEPPING = (*known.STEP_METHODS, *known.SEND_METHODS)
+_WITH_LATE_SENSORS = {each.modules for each in known.LIBRARIES if each.has_late_sensors}
 
 
 class Verdict(NamedTuple):
@@ -128,7 +130,7 @@ class Judge:
             return "inference", ""
         if (waiting and setting.has_workers) or self._is_idle_worker(sight):
             return "ipc", waiting
-        if waiting == known.WAITING and "carla" in setting.imported:  # For its sensors.
+        if waiting == known.WAITING and setting.imported & _WITH_LATE_SENSORS:
             return "env", waiting
         return "other", _first(doing, known.SLEEPING) or waiting
 
