@@ -10,7 +10,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace import backends, display
+from outpace import backends
 from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
@@ -26,6 +26,7 @@ from outpace.machine import free_memory
 from outpace.periodic import Evaluator
 from outpace.planner.arrange import arrange
 from outpace.policies.contract import Network, Snapshot
+from outpace.progress_bar import showing_progress
 from outpace.replay.buffer import Replay
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
@@ -125,7 +126,7 @@ def sit(
             lines.append(stack.enter_context(serving_beside(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
                 print(lines[-1], file=sys.stderr, flush=True)
-        with display.progress_of(loop):
+        with showing_progress(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
         if run.stopped_by != "signal" and isinstance(host, Crew):
             host.tell_last_faults()
