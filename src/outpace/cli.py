@@ -1,18 +1,25 @@
-"""The `outpace` command. Values stay text here: `config` parses them, as it does a file's."""
+"""The `outpace` command. Values stay text here: `config` parses them, as it does a file's.
+
+Each command imports what it needs as it runs, so that `--help` does not wait for Numba.
+"""
+
+# ruff: noqa: E402
 
 from time import perf_counter
 
 _LAUNCHED = perf_counter()  # Before the imports, which are part of the wait.
 
-import shutil  # noqa: E402
-import sys  # noqa: E402
-import textwrap  # noqa: E402
-from json import dumps  # noqa: E402
-from typing import Annotated, Any  # noqa: E402
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer  # noqa: E402
+import typer
 
-from outpace.console import conclude  # noqa: E402
+from outpace import display
+from outpace.console import DONE, FAILED, INTERRUPTED, conclude
+
+if TYPE_CHECKING:
+    from outpace.run.summary import Run
+    from outpace.tuning.report import Report as StudyReport
 
 app = typer.Typer(
     help="Train reinforcement-learning agents as fast as your simulator and machine allow.",
@@ -86,6 +93,10 @@ def _given(context: typer.Context) -> dict[str, Any]:
     return gather(values["config"], values["pairs"], values["env_arg"], options)
 
 
+def _status_of_training(result: "Run | StudyReport") -> int:
+    return INTERRUPTED if result.stopped_by == "signal" else DONE
+
+
 @app.command()
 def train(
     context: typer.Context,
@@ -117,13 +128,13 @@ def train(
     """Train a policy on ENV."""
 
     def work() -> Any:
-        from outpace import display, training
+        from outpace import training
         from outpace.sitting import Launch
 
         with display.showing():
             return training.start(_given(context), out, resume, Launch(_LAUNCHED, watch))
 
-    conclude(work, json)
+    conclude(work, json, _status_of_training)
 
 
 @app.command()
@@ -157,13 +168,12 @@ def doctor(
     """Say how fast training on ENV would be, what limits it, and what to change."""
 
     def work() -> Any:
-        from outpace import display
         from outpace.diagnosis.examination import examine
 
         with display.showing():
             return examine(_given(context), html)
 
-    conclude(work, json)
+    conclude(work, json, lambda report: FAILED if report.plan is None else DONE)
 
 
 @app.command()
@@ -206,7 +216,6 @@ def tune(
     """Search for the settings that train best on ENV for the wall-clock time."""
 
     def work() -> Any:
-        from outpace import display
         from outpace.tuning import command
 
         if watch:
@@ -215,7 +224,7 @@ def tune(
             options = command.Options(space, only, trial_time, jobs)
             return command.tune(_given(context), out, options, _LAUNCHED)
 
-    conclude(work, json)
+    conclude(work, json, _status_of_training)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -237,7 +246,8 @@ def profile(
 
         return profile(command, duration, html=html, json=json, trace=trace)
 
-    conclude(work, as_json=False, output=sys.stderr)  # Standard output is the script's.
+    # Standard output and the exit status are the script's.
+    conclude(work, as_json=False, status_of=lambda report: report.exit_status, output=sys.stderr)
 
 
 @app.command()
@@ -252,7 +262,7 @@ def resume(
     """Go on from a run's last whole checkpoint."""
 
     def work() -> Any:
-        from outpace import display, training
+        from outpace import training
         from outpace.gathering import gather
         from outpace.sitting import Launch
 
@@ -260,7 +270,7 @@ def resume(
             given = gather(None, None, None, {"steps": steps, "time": time, "ray": ray})
             return training.go_on(run, given, Launch(_LAUNCHED, watch))
 
-    conclude(work, json)
+    conclude(work, json, _status_of_training)
 
 
 @app.command("eval")
@@ -340,7 +350,6 @@ def check(
     """Put ENV through the conformance suite. It exits with 1 if a check fails."""
 
     def work() -> Any:
-        from outpace import display
         from outpace.diagnosis import conformance
         from outpace.gathering import gather
 
@@ -348,33 +357,19 @@ def check(
         with display.showing():
             return conformance.check(gather(None, pairs, env_arg, options))
 
-    conclude(work, json)
+    conclude(work, json, lambda checked: FAILED if checked.has_failed else DONE)
 
 
 @app.command()
 def settings(algo: Algo = None, json: Json = False) -> None:
     """List every setting, with its default and its meaning."""
-    conclude(lambda: _SettingsTable(algo or "ppo"), json)
 
+    def work() -> Any:
+        from outpace.config.listing import Listing
 
-class _SettingsTable:
-    def __init__(self, algo: str) -> None:
-        from outpace.config import schema
+        return Listing(algo or "ppo")
 
-        self._rows = schema.settings(algo)
-
-    def to_json(self) -> str:
-        rows = {
-            key: {"default": default, "meaning": meaning} for key, default, meaning in self._rows
-        }
-        return dumps(rows, indent=2)
-
-    def __str__(self) -> str:
-        width = max(shutil.get_terminal_size((120, 0)).columns, 60)
-        return "\n".join(
-            textwrap.fill(f"{key:<20}{default:<16} {meaning}", width, subsequent_indent=" " * 37)
-            for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
-        )
+    conclude(work, json)
 
 
 def main() -> None:

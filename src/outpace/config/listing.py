@@ -1,0 +1,27 @@
+"""What `outpace settings` prints."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import textwrap
+
+from outpace.config import schema
+
+
+class Listing:
+    def __init__(self, algo: str) -> None:
+        self._rows = schema.settings(algo)
+
+    def to_json(self) -> str:
+        rows = {
+            key: {"default": default, "meaning": meaning} for key, default, meaning in self._rows
+        }
+        return json.dumps(rows, indent=2)
+
+    def __str__(self) -> str:
+        width = max(shutil.get_terminal_size((120, 0)).columns, 60)
+        return "\n".join(
+            textwrap.fill(f"{key:<20}{default:<16} {meaning}", width, subsequent_indent=" " * 37)
+            for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
+        )
