@@ -22,9 +22,9 @@ from outpace.learners.contract import Learner
 from outpace.machine import Cores
 from outpace.periodic import Evaluator
 from outpace.policies.contract import Snapshot
+from outpace.recorder import Recorder
 from outpace.rollout import Rollout
 from outpace.run.progress import Progress
-from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace.signals import stopping_on_signals
 from outpace_worker.errors import EnvError, OutpaceError

@@ -27,11 +27,11 @@ from outpace.periodic import Evaluator
 from outpace.planner.arrange import arrange
 from outpace.policies.contract import Network, Snapshot
 from outpace.progress_bar import showing_progress
+from outpace.recorder import Recorder
 from outpace.replay.buffer import Replay
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
-from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace.view.beside import serving_beside
 from outpace.workers.crew import Crew

@@ -217,7 +217,7 @@ LIBRARIES = (
     Library("outpace.policies", {ACTING: "act"}),
     Library("outpace.planner", {STARTING: ANY}),
     Library("outpace.backends|outpace.hosting", {STARTING: ANY}),
-    Library("outpace.run", {LOGGING: ANY}),
+    Library("outpace.run|outpace.recorder", {LOGGING: ANY}),
     Library("outpace.play", {EVALUATING: ANY}),
     Library(r"outpace\.(workers|vectors|actors\.gather)|outpace_worker\.link", {MESSAGING: ANY}),
     Library("outpace_worker.main", {SERVING: "run"}),
