@@ -23,10 +23,10 @@ from outpace_worker.errors import UsageError
 from outpace_worker.launch import Launcher, Preprocessing
 from outpace_worker.vector import is_vector
 
-EPISODES = 10
-
 if TYPE_CHECKING:
     from outpace.footage.filming import Filming
+
+EPISODES = 10
 
 log = logging.getLogger("outpace")
 
@@ -50,8 +50,11 @@ def evaluate(
     run's own env is played under the run's interpreter, unless `python` names another. `video`
     is an .mp4 or .gif file for both views, and `record` a folder for an NPZ of each episode.
     """
-    episodes, max_steps = _count("episodes", episodes, 1), _count("max_steps", max_steps, 1)
-    seed = _count("seed", seed, 0)
+    match = Match(
+        episodes=values.checked("episodes", values.count(), episodes),
+        max_steps=values.checked("max_steps", values.count(), max_steps),
+        seed=values.checked("seed", values.count(0), seed),
+    )
     with display.showing(), ExitStack() as stack:
         filming = None
         if video or record:
@@ -73,9 +76,9 @@ def evaluate(
             env, args = settings.get("env"), settings.get("env_args", {}) | args
             stored.require_code({"env": env, "env_args": args}, ("env",))
         elif is_vector(env) and settings["max_episode_steps"]:  # It may not reset copies singly.
-            max_steps = min(max_steps, settings["max_episode_steps"])
+            match = match._replace(max_steps=min(match.max_steps, settings["max_episode_steps"]))
             settings["max_episode_steps"] = None
-        given = Preprocessing.among(settings) | {"env": env, "env_args": args, "seed": seed}
+        given = Preprocessing.among(settings) | {"env": env, "env_args": args, "seed": match.seed}
         given |= {
             "envs": 1,
             "hindsight": False,
@@ -84,14 +87,14 @@ def evaluate(
         }
         kind = allowed_kinds(given | {"action_delay": 0})[0]
         with closing(hosting.open_host(given, kind, evaluates=True)) as host:
-            evaluation = _played(policy, host, Match(episodes, seed, max_steps), filming)
+            evaluation = _played(policy, host, match, filming)
         if filming:
             filming.finish()
         if capped := sum(row["capped"] for row in evaluation.rows):
             log.warning(
                 "%d of the episodes were cut at %d steps. --max-steps changes that.",
                 capped,
-                max_steps,
+                match.max_steps,
             )
     return evaluation
 
@@ -116,10 +119,3 @@ def _played(agent: Agent, host: hosting.Host, match: Match, filming: Filming | N
     evaluation = play(collector, copies, snapshot, match, witness=filming)
     assert evaluation is not None  # Nothing halts it.
     return evaluation
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    try:
-        return int(values.count(least)(value))
-    except values.Wanted as wanted:
-        raise UsageError(f"{name} must be {wanted}, not {value!r}.") from None

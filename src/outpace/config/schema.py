@@ -282,10 +282,7 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
             if _FIELDS[key].default is None:
                 parsed[key] = None
         else:
-            try:
-                parsed[key] = _FIELDS[key].metadata["parse"](value)
-            except values.Wanted as wanted:
-                raise UsageError(f"{key}{where} must be {wanted}, not {value!r:.80}.") from None
+            parsed[key] = values.checked(key + where, _FIELDS[key].metadata["parse"], value)
     return parsed
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from outpace_worker.errors import UsageError
+
 Parse = Callable[[Any], Any]
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
@@ -22,6 +24,14 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 class Wanted(Exception):
     """Says what a value should have been, to follow the words "must be"."""
+
+
+def checked(name: str, parse: Parse, value: Any) -> Any:
+    """The parsed value, or an error that tells the user what `name` must be."""
+    try:
+        return parse(value)
+    except Wanted as wanted:
+        raise UsageError(f"{name} must be {wanted}, not {value!r:.80}.") from None
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Parse:

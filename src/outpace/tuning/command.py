@@ -121,10 +121,7 @@ def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], float]:
 
 
 def _parsed(option: str, parse: values.Parse, text: str | None) -> Any:
-    try:
-        return None if text is None else parse(text)
-    except values.Wanted as wanted:
-        raise UsageError(f"{option} must be {wanted}, not {text!r:.80}.") from None
+    return None if text is None else values.checked(option, parse, text)
 
 
 def _resolved(given: dict[str, Any], scouted: Scouted) -> Config:
