@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outpace.collect import Source
-from outpace_worker import names
+from outpace.config import stored
 from outpace_worker.conventions import parameters_of
 from outpace_worker.errors import OutpaceError, UsageError
 
@@ -33,7 +33,7 @@ class Update:
 class Callback:
     def __init__(self, given: Any) -> None:
         """A function, a callable object, a class of such objects, or the name of any of them."""
-        found = names.load(given, "callback") if isinstance(given, str) else given
+        found = stored.loaded(given, "callback")
         self._function = _blaming_the_callback(found) if inspect.isclass(found) else found
         if not callable(self._function) or not parameters_of(self._function):
             raise UsageError("The callback must be callable with one argument, the update.")

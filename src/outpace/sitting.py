@@ -35,7 +35,6 @@ from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.view.beside import serving_beside
 from outpace.workers.crew import Crew
-from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.seeds import copy_seed
 from outpace_worker.spec import Spec
@@ -137,10 +136,8 @@ def prepared(given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """The settings with all that the first env needs, and the user's encoder if there is one."""
     stored.require_code(given)
     # Before any env runs, since one may change the working directory.
-    names_given = [key for key in stored.CODE_KEYS if isinstance(given.get(key), str)]
-    given = given | {key: stored.name_of(given[key]) for key in names_given}
-    encoder = given.get("encoder")
-    encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
+    given = stored.with_absolute_names(given)
+    encoder = stored.loaded(given.get("encoder"), "encoder")
     return defaults.before_launch(given), encoder
 
 

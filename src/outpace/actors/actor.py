@@ -14,10 +14,11 @@ import numpy as np
 from outpace import backends
 from outpace.actors.pieces import Piece
 from outpace.collect import Collector, rows_needed
+from outpace.config import stored
 from outpace.jit import Array
 from outpace.policies.contract import Network, Snapshot
 from outpace.pool import InlinePool
-from outpace_worker import names, wire
+from outpace_worker import wire
 from outpace_worker.copies import Copies
 from outpace_worker.delay import undelayed
 from outpace_worker.errors import EnvError
@@ -70,8 +71,7 @@ class _Actor:
         self._copies = inner if isinstance(inner, Copies) else None
         if self._copies:
             self._copies.retire_after(order.recycle_episodes)
-        if isinstance(network.encoder, str):
-            network = replace(network, encoder=names.load(network.encoder, "encoder"))
+        network = replace(network, encoder=stored.loaded(network.encoder, "encoder"))
         self._policy = backends.make_policy(network, order.backend, "cpu", streams, seed=0)
         backends.warm_up_policy(self._policy, order.snapshot)
         most = order.largest_piece

@@ -20,6 +20,7 @@ from outpace.actors.pieces import Piece
 from outpace.cluster.connection import this_node
 from outpace.cluster.luggage import Luggage
 from outpace.collect import Collector, rows_needed
+from outpace.config import stored
 from outpace.config.schema import Config
 from outpace.plan import Plan
 from outpace.planner.scout import scout
@@ -27,7 +28,6 @@ from outpace.policies.contract import Network, Snapshot
 from outpace.workers import shipping
 from outpace.workers.crew import Crew
 from outpace.workers.site import share_out
-from outpace_worker import names
 from outpace_worker.errors import Fault, OutpaceError
 from outpace_worker.host import numbered_from, unpack
 from outpace_worker.main import register_ids
@@ -155,8 +155,7 @@ class Outpost:
         duty.network.spec.require_alike(host.spec, duty.first_copy)
         if isinstance(host, Crew):
             host.hire(share_out(plan.envs, plan.workers), plan.env_threads)
-        encoder = given.get("encoder")
-        encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
+        encoder = stored.loaded(given.get("encoder"), "encoder")
         most, spec = duty.largest_piece, host.spec
         self._collector = collector = hosting.local_collector(
             host, duty.config, plan, replace(duty.network, encoder=encoder), snapshot,

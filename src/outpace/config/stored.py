@@ -83,6 +83,17 @@ def name_of(code: Any) -> str | None:
     return f"{module.__name__ if is_installed or not names.is_file(file) else file}:{attribute}"
 
 
+def with_absolute_names(given: dict[str, Any]) -> dict[str, Any]:
+    """Code that was given by name can then be found from any directory."""
+    named = [key for key in CODE_KEYS if isinstance(given.get(key), str)]
+    return given | {key: name_of(given[key]) for key in named}
+
+
+def loaded(code: Any, role: str) -> Any:
+    """The thing itself, whether it was given as such or by its name."""
+    return names.load(code, role) if isinstance(code, str) else code
+
+
 def _used(config: Config) -> dict[str, Any]:
     return {key: value for key, value in vars(config).items() if applies(key, config.algo)}
 

@@ -116,8 +116,8 @@ def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], float]:
         raise UsageError("Say which env to tune for: a Gymnasium id, or file.py:Name.")
     if not given.get("time"):
         raise UsageError("Say how long the whole search may take, as in --time 10m.")
-    names = {key: stored.name_of(given[key]) for key in stored.CODE_KEYS if given.get(key)}
-    return {key: value for key, value in given.items() if key != "time"} | names, given["time"]
+    given = stored.with_absolute_names(given)
+    return {key: value for key, value in given.items() if key != "time"}, given["time"]
 
 
 def _parsed(option: str, parse: values.Parse, text: str | None) -> Any:
