@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 PARTIAL = ".partial"
 
@@ -11,19 +14,29 @@ PARTIAL = ".partial"
 def write_durably(path: Path, data: bytes) -> None:
     with path.open("wb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        flush_to_disk(file)
 
 
-def replace_file(path: Path, data: str | bytes) -> None:
+def flush_to_disk(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which takes the place of `path` if nothing is raised."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        write_durably(
-            partial, data.encode(errors="backslashreplace") if isinstance(data, str) else data
-        )
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, data: str | bytes) -> None:
+    raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    with replacing(path) as partial:
+        write_durably(partial, raw)
 
 
 def sync_folder(folder: Path) -> None:

@@ -20,7 +20,7 @@ from outpace_worker.errors import UsageError, suggest
 if TYPE_CHECKING:
     from outpace.run.checkpoints import Checkpoints
 
-_LOCK = ".lock"
+LOCK = ".lock"
 
 
 class RunFolder:
@@ -85,7 +85,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to go on with it, "
                 "or choose another --out."
             )
-        leftovers = (_LOCK, self.config.name + PARTIAL)  # Of a run killed as it began.
+        leftovers = (LOCK, self.config.name + PARTIAL)  # Of a run killed as it began.
         if self.path.exists() and (
             not self.path.is_dir() or any(name not in leftovers for name in os.listdir(self.path))
         ):
@@ -96,7 +96,7 @@ class RunFolder:
         """One writer at a time. The system drops the lock when a process dies, however it dies."""
         from filelock import FileLock, Timeout
 
-        lock = FileLock(self.path / _LOCK, timeout=0)
+        lock = FileLock(self.path / LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()

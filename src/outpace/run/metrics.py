@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import csv
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from outpace.run.disk import PARTIAL
+from outpace.run.disk import flush_to_disk, replacing
 
 _MOST_COLUMNS = 256  # An env may invent new keys for ever.
 
@@ -32,9 +31,10 @@ class MetricsFile:
         self._steps = int(row["steps"] or 0)
 
     def flush(self, *, to_disk: bool = False) -> None:
-        self._file.flush()
         if to_disk:
-            os.fsync(self._file.fileno())
+            flush_to_disk(self._file)
+        else:
+            self._file.flush()
 
     def close(self) -> None:
         self._file.close()
@@ -46,18 +46,15 @@ class MetricsFile:
             self._is_full = True
             log.warning("The env's info has so many keys that new ones are no longer logged.")
         self._columns = dict.fromkeys(columns[:_MOST_COLUMNS])
-        partial = self._path.with_name(self._path.name + PARTIAL)
-        try:
-            with partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
-                writer = csv.writer(file)
-                if self._columns:
-                    writer.writerow(self._columns)
-                writer.writerows(row + [""] * (len(self._columns) - len(row)) for row in rows)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with (
+            replacing(self._path) as partial,
+            partial.open("w", newline="", encoding="utf-8", errors="replace") as file,
+        ):
+            writer = csv.writer(file)
+            if self._columns:
+                writer.writerow(self._columns)
+            writer.writerows(row + [""] * (len(self._columns) - len(row)) for row in rows)
+            flush_to_disk(file)
         self._file = self._path.open("a", newline="", encoding="utf-8")
         self._writer = csv.writer(self._file)
 

@@ -16,7 +16,7 @@ from outpace.gathering import Pairs, PathLike
 from outpace.machine import usable_cores
 from outpace.planner.scout import Scouted
 from outpace.run.disk import PARTIAL, replace_file
-from outpace.run.folder import RunFolder
+from outpace.run.folder import LOCK, RunFolder
 from outpace.sitting import inherit, prepared
 from outpace.tuning.lanes import Lanes, room_for
 from outpace.tuning.report import Report
@@ -131,7 +131,7 @@ def _resolved(given: dict[str, Any], scouted: Scouted) -> Config:
 
 def _refuse_if_occupied(folder: RunFolder) -> None:
     if folder.path.exists() and not folder.holds_a_study():
-        leftovers = (".lock", folder.study.name + PARTIAL)  # Of a study killed as it began.
+        leftovers = (LOCK, folder.study.name + PARTIAL)  # Of a study killed as it began.
         names = os.listdir(folder.path) if folder.path.is_dir() else [folder.path.name]
         if not all(name.startswith(leftovers) for name in names):
             raise UsageError(
