@@ -81,7 +81,7 @@ def collector_for(
     streams = plan.envs * network.spec.agents
     if isinstance(host, Crew) and plan.kind == "actors":
         order = Order(
-            streams=range(0),
+            copies=range(0),  # The gatherer fills in each actor's own.
             network=replace(network, encoder=config.encoder),
             backend=plan.act_backend,
             snapshot=snapshot,

@@ -32,7 +32,7 @@ _SLOW_ROUND = 0.01
 
 
 class Order(NamedTuple):
-    streams: range
+    copies: range
     network: Network  # Its encoder may be a name.
     backend: str
     snapshot: Snapshot
@@ -60,7 +60,7 @@ def serve(link: Link, recipe: Recipe, launcher: Launcher, order: Order) -> None:
 
 class _Actor:
     def __init__(self, link: Link, launcher: Launcher, order: Order) -> None:
-        count, network = len(order.streams), order.network
+        count, network = len(order.copies), order.network
         streams = count * network.spec.agents
         self._link, self._order = link, order
         self._is_fresh = True  # Its next piece continues nothing that the trainer has.
@@ -79,7 +79,7 @@ class _Actor:
         self._collector = Collector(_ReportingPool(self._envs, link), self._policy, capacity)
 
     def handle(self, kind: int, payload: bytes) -> None:
-        first = self._order.streams.start
+        first = self._order.copies.start
         if kind == wire.WEIGHTS:
             self._policy.load(pickle.loads(payload))
         elif kind == wire.RESET:
@@ -100,7 +100,7 @@ class _Actor:
         before = collector.steps
         deadline = math.inf if self._order.lock_step else perf_counter() + _PIECE_SECONDS
         try:
-            with numbered_from(self._order.streams.start):
+            with numbered_from(self._order.copies.start):
                 collector.collect(steps, deadline, self._stop_if_spent)
         except EnvError:
             self._send(collector.steps - before)  # The steps before the fault are good.

@@ -44,13 +44,13 @@ class Gatherer:
         self._capacity = capacity
         self._joiner = Joiner(order.network, overlap)
         self._agents = crew.spec.agents
-        self._streams = crew.workers[-1].streams.stop * self._agents
+        self._streams = crew.workers[-1].copies.stop * self._agents
         self._accounts = {worker: _Account() for worker in crew.workers}
         self._arrived: deque[tuple[Worker, Piece]] = deque()
         self._weights = b""
 
         def job(worker: Worker) -> bytes:
-            start = "outpace.actors.actor", order._replace(streams=worker.streams)
+            start = "outpace.actors.actor", order._replace(copies=worker.copies)
             return shipping.pack(start, "the encoder", code=order.network.encoder)
 
         crew.employ(job, self._hear)
@@ -109,16 +109,16 @@ class Gatherer:
             if not (self._arrived or self._is_owed()) and all(w.is_up for w in workers):
                 rounds = math.ceil((goal - self.steps) / self._streams)
                 for worker in workers:
-                    self._order(worker, rounds * len(worker.streams) * self._agents)
+                    self._order(worker, rounds * len(worker.copies) * self._agents)
             return
         horizon = max(goal, self._most_steps) if self._overlap else goal
         rounds = math.ceil(steps / (self._streams * _PIECES_EACH))
         for place in range(_ORDERS_AHEAD):
             for worker in workers:
                 if worker.owed == place and worker.is_up and self._promised < horizon:
-                    copies = len(worker.streams) * self._agents
+                    streams = len(worker.copies) * self._agents
                     # Small at first, so that an env which soon crashes still gets steps through.
-                    size = min(rounds * copies, max(copies, worker.steps // copies * copies))
+                    size = streams * min(rounds, max(1, worker.steps // streams))
                     self._order(worker, int(min(size, horizon - self._promised)))
 
     def _order(self, worker: Worker, steps: int) -> None:
@@ -146,14 +146,14 @@ class Gatherer:
             worker.steps += piece.steps
             self._arrived.append((worker, piece))
             if self._lock_step:
-                self._arrived = deque(sorted(self._arrived, key=lambda a: a[0].streams.start))
+                self._arrived = deque(sorted(self._arrived, key=lambda a: a[0].copies.start))
             if piece.is_spent:
                 self._crew.recycle(worker)
 
     def _take(self) -> bool:
         """Add the piece that came first, if there is room for it."""
         worker, piece = self._arrived[0]
-        if has_room := self._joiner.add(piece, worker.streams.start):
+        if has_room := self._joiner.add(piece, worker.copies.start):
             self._arrived.popleft()
             self.steps += piece.steps
         return has_room

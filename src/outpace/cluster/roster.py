@@ -261,7 +261,9 @@ class Roster:
         post.stage = PLACED
 
     def _judge(self, post: Post, fault: Fault) -> None:
-        post.faults_in_a_row = faults.counted(post.faults_in_a_row, post.steps, len(post.copies))
+        post.faults_in_a_row = faults.in_a_row_after(
+            post.faults_in_a_row, post.steps, len(post.copies)
+        )
         post.steps, post.due_at = 0, perf_counter() + faults.pause_after(post.faults_in_a_row)
         self.verdicts.judge(fault, post.copies, post.faults_in_a_row, False, "its actor")
         self.restarts += 1

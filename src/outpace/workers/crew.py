@@ -36,7 +36,7 @@ log = logging.getLogger("outpace")
 class Worker:
     """A place in the crew, which one process after another fills."""
 
-    streams: range
+    copies: range
     process: WorkerProcess | None = None
     life: int = -1  # How many processes came before this one.
     stage: bytes = wire.MAKING
@@ -82,6 +82,7 @@ class Crew:
         self.step_timeout = step_timeout or STEP_TIMEOUT
         self.patience = math.inf  # If less than any other time limit, it takes its place.
         self.is_abandoned = False
+        self._has_spec = False
         self._is_foreign = python is not None
         self.use(recipe)
         self._memory_limit = memory_limit
@@ -96,12 +97,12 @@ class Crew:
         self._calls: list[bytes] = []
         self._known_calls: dict[bytes, bytes] = {}  # So that a repeated call is kept once.
         self._call_number = 0
-        self._replies: dict[int, Any] | None = None  # By stream, while a call is out.
+        self._replies: dict[int, Any] | None = None  # By copy, while a call is out.
         self._burials = ThreadPoolExecutor(32, "outpace-burial")
         self.site = Site("outpace_worker.host:serve", python, threads)
         try:
             self._start(self.workers[0])
-            while not hasattr(self, "spec"):
+            while not self._has_spec:
                 self.poll(math.inf)
         except BaseException:
             self.close()
@@ -140,7 +141,7 @@ class Crew:
         for worker in workers:
             if worker.burial:
                 fault = faults.completed(worker.fault, *worker.burial.result())
-                answers[worker] = faults.located(fault, worker.streams)
+                answers[worker] = faults.located(fault, worker.copies)
         return [answers[worker] for worker in workers]
 
     def hire(self, shares: Sequence[range], threaded: bool = False) -> None:
@@ -150,16 +151,16 @@ class Crew:
         """
         wanted = {share.start: share for share in shares}
         for worker in self.workers:
-            share = wanted.get(worker.streams.start)
+            share = wanted.get(worker.copies.start)
             if share is None or worker.copies_made > (1 if threaded else len(share)):
                 self.let_go(worker)
         for worker in self.workers:
             if worker.burial:  # It may hold a port that a new copy needs.
                 worker.burial.result()
-        kept = {worker.streams.start: worker for worker in self.workers if worker.process}
+        kept = {worker.copies.start: worker for worker in self.workers if worker.process}
         self.workers = [kept.get(share.start) or Worker(share) for share in shares]
         for worker, share in zip(self.workers, shares, strict=True):
-            worker.streams = share
+            worker.copies = share
             if not worker.process:
                 self._start(worker)
 
@@ -210,7 +211,7 @@ class Crew:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method on every copy, and later on every copy that replaces one."""
-        packed = shipping.pack((name, args, kwargs), "the call's arguments", self.site.is_foreign)
+        packed = shipping.pack((name, args, kwargs), "the call's arguments", self._is_foreign)
         self._calls.append(self._known_calls.setdefault(packed, packed))
         self._call_number += 1
         asking = wire.pack_portably((self._call_number, [], packed))
@@ -218,7 +219,7 @@ class Crew:
             self.send(worker, wire.CALL, asking)
         replies = self._replies = {}
         try:
-            while self._has_unanswered(range(self.workers[-1].streams.stop)):
+            while self._has_unanswered(range(self.workers[-1].copies.stop)):
                 self.poll(math.inf)
         finally:
             self._replies = None
@@ -226,7 +227,7 @@ class Crew:
             if isinstance(reply, Fault):
                 self._calls.pop()
                 raise reply.error()
-        return [replies[stream] for stream in sorted(replies)]
+        return [replies[copy] for copy in sorted(replies)]
 
     def own_up_to(self, earlier: Sequence[Fault]) -> None:
         """Tell and count faults that `ask` met, as if they had come in training."""
@@ -239,7 +240,7 @@ class Crew:
         for worker in self.workers:
             if worker.burial and not worker.is_spent:
                 fault = faults.completed(worker.fault, *worker.burial.result())
-                self.verdicts.tell(faults.located(fault, worker.streams), "The run was ending.")
+                self.verdicts.tell(faults.located(fault, worker.copies), "The run was ending.")
 
     def abandon(self) -> None:
         """From another thread: make the one that waits on these workers stop, with an error."""
@@ -255,15 +256,13 @@ class Crew:
         worker.process = self.site.start(worker)
         worker.life += 1
         worker.stage, worker.steps, worker.heard_at = wire.MAKING, 0, self._clock.read()
-        self.send(
-            worker, wire.OPEN, wire.pack_portably((self._packed_recipe, worker.streams.start))
-        )
+        self.send(worker, wire.OPEN, wire.pack_portably((self._packed_recipe, worker.copies.start)))
         if self._job:
             self.send(worker, wire.START, self._job(worker))
         if self._calls:
             self._reset(worker, is_rehearsal=True)
             replayed = list(self._calls)
-            asked = replayed.pop() if self._has_unanswered(worker.streams) else None
+            asked = replayed.pop() if self._has_unanswered(worker.copies) else None
             self.send(worker, wire.CALL, wire.pack_portably((self._call_number, replayed, asked)))
         self._reset(worker)
 
@@ -295,10 +294,10 @@ class Crew:
                 break
 
     def _note(self, worker: Worker, kind: int, value: Any) -> None:
-        if kind == wire.FACTS and hasattr(self, "spec"):
-            self.spec.require_alike(Spec.from_json(value[0]), worker.streams.start)
+        if kind == wire.FACTS and self._has_spec:
+            self.spec.require_alike(Spec.from_json(value[0]), worker.copies.start)
         elif kind == wire.FACTS:
-            self.spec = Spec.from_json(value[0])
+            self.spec, self._has_spec = Spec.from_json(value[0]), True
             self.fixed_count, self.ticks_together, self.is_atari, self.settled = value[1:]
             if self.settled:
                 self.use(self.recipe.given(self.settled))
@@ -308,17 +307,17 @@ class Crew:
         elif kind == wire.REPLY and value[0] == self._call_number and self._replies is not None:
             first, results = value[1], unpack(value[2], "the call's result")
             if isinstance(results, Fault):
-                results = [results] * (worker.streams.stop - first)
+                results = [results] * (worker.copies.stop - first)
             self._replies.update(enumerate(results, first))
 
-    def _has_unanswered(self, streams: range) -> bool:
-        return self._replies is not None and any(s not in self._replies for s in streams)
+    def _has_unanswered(self, copies: range) -> bool:
+        return self._replies is not None and any(copy not in self._replies for copy in copies)
 
     def _is_awaited(self, worker: Worker) -> bool:
         # Until there is a seed, one that has made its copies is only waiting for the others.
         is_resetting = worker.stage == wire.FIRST_RESET and self._seed is not None
         is_starting = worker.stage == wire.MAKING or is_resetting
-        return is_starting or worker.owed > 0 or self._has_unanswered(worker.streams)
+        return is_starting or worker.owed > 0 or self._has_unanswered(worker.copies)
 
     def _dismiss(self, worker: Worker, fault: Fault | None) -> None:
         process, worker.process, worker.fault, worker.owed = worker.process, None, fault, 0
@@ -326,12 +325,14 @@ class Crew:
         self.site.dismiss(process)
         is_hung = fault is not None and fault.kind == Fault.HUNG
         worker.burial = self._burials.submit(self.site.bury, process, is_hung)
-        is_probed = self._job is None and hasattr(self, "spec")  # Then `ask` tells of it.
+        is_probed = self._job is None and self._has_spec  # Then `ask` tells of it.
         if fault and fault.kind in (Fault.USAGE, Fault.INVALID) and not is_probed:
             raise fault.error()
         worker.due_at = perf_counter()
         if not worker.is_spent:
-            in_a_row = faults.counted(worker.faults_in_a_row, worker.steps, len(worker.streams))
+            in_a_row = faults.in_a_row_after(
+                worker.faults_in_a_row, worker.steps, len(worker.copies)
+            )
             worker.faults_in_a_row = in_a_row
             worker.due_at += faults.pause_after(in_a_row)
         if is_probed:
@@ -365,12 +366,12 @@ class Crew:
         if worker.burial is None or not worker.burial.done() or perf_counter() < worker.due_at:
             return
         status, stack = worker.burial.result()
-        if status == boot.UNFIT and not hasattr(self, "spec"):
+        if status == boot.UNFIT and not self._has_spec:
             raise faults.unfit(self.site.python)
         fault = faults.completed(worker.fault, status, stack)
         if not worker.is_spent:
             is_first_start = worker.life == 0 and worker.stage == wire.MAKING
-            self.verdicts.judge(fault, worker.streams, worker.faults_in_a_row, is_first_start)
+            self.verdicts.judge(fault, worker.copies, worker.faults_in_a_row, is_first_start)
             self.restarts += 1
         worker.is_spent, worker.burial = False, None
         self._start(worker)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import re
+import signal
 from collections import deque
 from dataclasses import replace
 
-from outpace.workers.process import fate
 from outpace_worker.errors import OWN_FILES, Fault, UsageError, printable
 
 ALREADY_MADE = "An env that is already made cannot move to a worker. Give a function that makes it."
@@ -25,7 +25,8 @@ def pause_after(in_a_row: int) -> float:
     return float(min(_FIRST_PAUSE * 2 ** (in_a_row - 1), _LONGEST_PAUSE))
 
 
-def counted(in_a_row: int, steps: int, copies: int) -> int:
+def in_a_row_after(in_a_row: int, steps: int, copies: int) -> int:
+    """With one more fault, which came so many steps after the last."""
     return in_a_row + 1 if steps < _FEW_STEPS * copies else 1
 
 
@@ -36,7 +37,7 @@ def completed(fault: Fault | None, status: int, stack: str) -> Fault:
     stack = "\n".join(line for line in lines if line not in own and "Extension modules" not in line)
     stack = stack.strip() if re.search(r'File "', stack) else ""
     if fault is None:
-        return Fault(Fault.DIED, f"its process {fate(status)}", None, stack)
+        return Fault(Fault.DIED, f"its process {_fate(status)}", None, stack)
     return replace(fault, stack=fault.stack or stack)
 
 
@@ -47,14 +48,12 @@ def unfit(python: str) -> UsageError:
     )
 
 
-def located(fault: Fault, streams: range) -> Fault:
-    if len(streams) == 1:
-        return replace(fault, copy=streams.start)
-    return (
-        replace(fault, when=f" (copies {streams.start} to {streams[-1]})")
-        if fault.copy is None
-        else fault
-    )
+def located(fault: Fault, copies: range) -> Fault:
+    if len(copies) == 1:
+        return replace(fault, copy=copies.start)
+    if fault.copy is None:
+        return replace(fault, when=f" (copies {copies.start} to {copies[-1]})")
+    return fault
 
 
 class Verdicts:
@@ -67,7 +66,7 @@ class Verdicts:
     def judge(
         self,
         fault: Fault,
-        streams: range,
+        copies: range,
         in_a_row: int,
         is_first_start: bool,
         holder: str = "its worker",
@@ -75,13 +74,13 @@ class Verdicts:
         """Raise if the run must end, and otherwise say why the worker is being restarted."""
         was_killed = fault.kind == Fault.DIED and "SIGKILL" in fault.problem
         if is_first_start and not was_killed:
-            raise located(fault, streams).error()
+            raise located(fault, copies).error()
         if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
             outcome = f"It failed at once {in_a_row} times in a row, so the run ends."
-            raise located(fault, streams).error(outcome)
+            raise located(fault, copies).error(outcome)
         if fault.copy is not None:
             fault = replace(fault, copy=fault.copy + self._offset)
-        fault = located(fault, range(streams.start + self._offset, streams.stop + self._offset))
+        fault = located(fault, range(copies.start + self._offset, copies.stop + self._offset))
         self.tell(fault, f"Restarting {holder}.")
 
     def tell(self, fault: Fault, outcome: str) -> None:
@@ -93,3 +92,14 @@ class Verdicts:
             self._shown.add(cause)
             message += "\n" + fault.stack.rstrip()
         log.warning("%s", message)
+
+
+def _fate(status: int) -> str:
+    """What an exit status says, to follow the words "its process"."""
+    if status >= 0 and status != 128 + signal.SIGTERM:
+        return f"exited with status {status}"
+    number = -status if status < 0 else signal.SIGTERM
+    name = next((s.name for s in signal.Signals if s == number), f"signal {number}")
+    if name == "SIGKILL":
+        return "was killed (SIGKILL), perhaps for lack of memory"
+    return f"was ended by {name}" if name == "SIGTERM" else f"crashed ({name})"

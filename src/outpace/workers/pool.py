@@ -40,7 +40,7 @@ class WorkerPool:
         spool: str | None = None,
         all_copies: int | None = None,
     ) -> None:
-        count = crew.workers[-1].streams.stop
+        count = crew.workers[-1].copies.stop
         self.spec = crew.spec
         layout = shared_layout(crew.spec, count * crew.spec.agents)
         self._seats = Seats(count, crew.spec.agents) if crew.spec.is_scene else None
@@ -49,7 +49,7 @@ class WorkerPool:
         self._crew = crew
         self._is_vector = crew.ticks_together
         self._lock_step = lock_step or self._is_vector
-        self._worker_of = [worker for worker in crew.workers for _ in worker.streams]
+        self._worker_of = [worker for worker in crew.workers for _ in worker.copies]
         self._reported: dict[int, int] = {}  # Statuses that the collector has yet to take.
         self._is_new = [True] * count  # No action may be sent until its copy has reported.
         self._ended_at: dict[int, float] = {}  # Of the streams that are resetting.
@@ -61,7 +61,7 @@ class WorkerPool:
         )  # fmt: skip
 
         def job(worker: Worker) -> bytes:
-            own = order._replace(streams=worker.streams)
+            own = order._replace(streams=worker.copies)
             return wire.pack_portably(("outpace_worker.stepping", own))
 
         crew.site.waiter.may_spin = may_spin
@@ -135,7 +135,7 @@ class WorkerPool:
         elif kind == wire.SEATS and self._seats:
             self._seats.hear(payload)
         elif kind == GONE:
-            for stream in worker.streams:
+            for stream in worker.copies:
                 self._is_new[stream] = True
                 self._ended_at.pop(stream, None)
                 self._seats.lose(stream) if self._seats else self._infos.pop(stream, None)
@@ -148,7 +148,7 @@ class WorkerPool:
                 self._hear_of(worker, code >> STATUS_BITS, code & _STATUS_MASK)
             if self._is_vector:
                 worker.owed = 0
-            if self._parked and self._parked.issuperset(worker.streams):
+            if self._parked and self._parked.issuperset(worker.copies):
                 self._crew.recycle(worker)
 
     def _hear_of(self, worker: Worker, stream: int, status: int) -> None:

@@ -127,14 +127,3 @@ class WorkerProcess:
                 theirs.close()
                 return ours
         raise OutpaceError("A worker could not connect on 127.0.0.1. Let the firewall allow that.")
-
-
-def fate(status: int) -> str:
-    """What an exit status says, to follow the words "its process"."""
-    if status >= 0 and status != 128 + signal.SIGTERM:
-        return f"exited with status {status}"
-    number = -status if status < 0 else signal.SIGTERM
-    name = next((s.name for s in signal.Signals if s == number), f"signal {number}")
-    if name == "SIGKILL":
-        return "was killed (SIGKILL), perhaps for lack of memory"
-    return f"was ended by {name}" if name == "SIGTERM" else f"crashed ({name})"

@@ -46,7 +46,6 @@ def threads_each(workers: int, cores: int) -> int:
 class Site:
     def __init__(self, job: str, python: str | None, threads: int) -> None:
         """`job` is the module:function that each worker runs, with `threads` for its libraries."""
-        self.is_foreign = python is not None
         self.python = python or sys.executable
         self._variables = _variables(python, threads)
         setup = {"path": None} if python else shipping.surroundings()
