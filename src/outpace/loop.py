@@ -45,7 +45,12 @@ class _Collected(NamedTuple):
     was_halted: bool
 
 
-@dataclass
+class _LearnerState(NamedTuple):
+    snapshot: Snapshot
+    optimizer: dict[str, Any]
+
+
+@dataclass(kw_only=True)
 class Loop:
     config: Config
     budget: Budget
@@ -58,13 +63,14 @@ class Loop:
     balance: Balance | None  # Where copies give unequal numbers of steps.
     overlap: bool
     cores: Cores
-    watch: Callable[[Row, Progress], None] | None  # It sees each row of metrics.
+    on_row: Callable[[Row, Progress], None] | None  # Of metrics.
     is_hopeless: Callable[[Row], bool] | None = None
 
     def __post_init__(self) -> None:
         self._remember()
         self._steps_before, self._restarts_before = self.progress.steps, self.progress.restarts
         self._clock_zero = perf_counter() - self.progress.seconds
+        self._deadline = self._clock_zero + self.budget.seconds
         self._allowed_seconds = self.budget.seconds - self.progress.seconds
         self._beside = ThreadPoolExecutor(1, "outpace-learner") if self.overlap else None
         self._update: Future[Row] | None = None
@@ -82,8 +88,8 @@ class Loop:
         )
 
     def snapshot(self) -> Snapshot:
-        """The newest policy, for another thread."""
-        return self._last_good[0]
+        """The newest policy. Any thread may ask."""
+        return self._last_good.snapshot
 
     def run(self, announce: Callable[[], None]) -> Run:
         """From the moment of `announce`, a signal saves the run."""
@@ -103,7 +109,7 @@ class Loop:
             return self._finish(stopped_by)
 
     def _train(self) -> str:
-        self.collector.load(self._last_good[0])
+        self.collector.load(self.snapshot())
         while True:
             collected = self._collect()
             self._await_update()
@@ -128,9 +134,9 @@ class Loop:
                 self._lend_the_envs(self.evaluator)
 
     def _lend_the_envs(self, evaluator: Evaluator) -> None:
-        snapshot, steps = self._last_good[0], self.progress.steps
+        snapshot, steps = self.snapshot(), self.progress.steps
         self._is_evaluating, began = True, perf_counter()
-        evaluator.borrow(snapshot, steps, self._clock_zero + self.budget.seconds)
+        evaluator.borrow(snapshot, steps, self._deadline)
         self._trace("evaluation", began)
         self._is_evaluating = False
         if not self.collector.halt:
@@ -143,7 +149,7 @@ class Loop:
         planned, began = rollout_steps(self.config, done), perf_counter()
         rollout = collector.collect(
             int(min(planned, self.budget.steps - done)),
-            self._clock_zero + self.budget.seconds,
+            self._deadline,
             # New weights are used at once, unless the moment of their coming must not matter.
             self._take_any_update if self._update and not self.config.deterministic else None,
         )
@@ -163,14 +169,11 @@ class Loop:
         if self._idle_since is None:
             self._set_idle(True)
         row, self._update = self._update.result(), None
-        self.collector.load(self._last_good[0])
+        self.collector.load(self.snapshot())
         if self.collector.halt:
             return
-        if (
-            "learning_rate" in row
-            and self.callback
-            and self.callback.wants_to_stop(row, self.collector)
-        ):
+        has_learnt = "learning_rate" in row
+        if has_learnt and self.callback and self.callback.wants_to_stop(row, self.collector):
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"
@@ -181,11 +184,11 @@ class Loop:
             self._saving.result()  # A full disk ends the run.
         is_over = self._stopped_by or self.budget.spent(self.progress)
         if not is_over and self.recorder.checkpoint_is_due():
-            self._saving = self._submit(self._save, *self._last_good)
+            self._saving = self._submit(self._save, self._last_good)
 
     def _learn(self, collected: _Collected) -> Row:
         """One update, and its row of metrics."""
-        acted, learnt, began = self._last_good[0], {}, perf_counter()
+        acted, learnt, began = self.snapshot(), {}, perf_counter()
         if collected.steps:
             self.learner.observe(collected.rollout)
         # After a signal there may be only seconds left to save.
@@ -200,10 +203,10 @@ class Loop:
         self._trace("update", began, steps=row["steps"])
         if collected.steps:
             self.recorder.log(row, acted)
-            if self.watch:
-                self.watch(row, self.progress)
+            if self.on_row:
+                self.on_row(row, self.progress)
         if self.evaluator and learnt:
-            self.evaluator.offer(self._last_good[0], self.progress.steps)
+            self.evaluator.offer(self.snapshot(), self.progress.steps)
             self._log_evaluations(self.evaluator)
         return row
 
@@ -245,21 +248,19 @@ class Loop:
             self._beside.shutdown()
         self.progress.stopped_by = stopped_by
         self.progress.restarts = self._restarts_before + self.collector.restarts
-        self._save(*self._last_good)
+        self._save(self._last_good)
         if self.evaluator:
             if stopped_by not in ("signal", "error"):
                 self.collector.halt = False  # From here on, it means a signal.
                 self._is_evaluating = True
-                deadline = (
-                    self._clock_zero + self.budget.seconds + _OVERTIME * self._allowed_seconds
-                )
-                self.evaluator.finish(self._last_good[0], self.progress.steps, deadline)
+                deadline = self._deadline + _OVERTIME * self._allowed_seconds
+                self.evaluator.finish(self.snapshot(), self.progress.steps, deadline)
             self._log_evaluations(self.evaluator)
         return self.recorder.finish()
 
-    def _save(self, snapshot: Snapshot, optimizer: dict[str, Any]) -> None:
+    def _save(self, state: _LearnerState) -> None:
         began = perf_counter()
-        self.recorder.checkpoint(snapshot, optimizer)
+        self.recorder.checkpoint(state.snapshot, state.optimizer)
         self._trace("checkpoint", began)
 
     def _trace(self, name: str, began: float, **details: float) -> None:
@@ -282,4 +283,4 @@ class Loop:
 
     def _remember(self) -> None:
         """What a checkpoint saves: the learner itself is no use after an update that broke off."""
-        self._last_good = self.learner.snapshot(), self.learner.state()
+        self._last_good = _LearnerState(self.learner.snapshot(), self.learner.state())

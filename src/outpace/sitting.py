@@ -71,6 +71,7 @@ def sit(
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
         progress = replace(resumed.progress if resumed else Progress(), cluster=None)
         budget = Budget.of(vars(config), progress)
+        steps_left = budget.steps - progress.steps
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
 
@@ -78,15 +79,7 @@ def sit(
         backend = stack.enter_context(closing(backends.make_backend(config, network, plan, cores)))
         is_ragged = plan.workers > 0 and not config.deterministic
         backends.warm_up_backend(config, network, backend, will_lag=plan.overlap or is_ragged)
-        replay = _replay(folder, config, network) if network.is_off_policy else None
-        if (
-            replay is not None
-            and replay.steps + budget.steps - progress.steps < config.learning_starts
-        ):
-            log.warning(
-                "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
-                config.learning_starts,
-            )
+        replay = _replay(folder, config, network, steps_left) if network.is_off_policy else None
         learner = backends.make_learner(config, network, backend, cores, replay)
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
@@ -95,7 +88,7 @@ def sit(
             learner.snapshot(),
             capacity=capacity,
             seed=seed,
-            most_steps=budget.steps - progress.steps,
+            most_steps=steps_left,
             spool=str(folder.live),
         )
         collector.reset(seed)
@@ -117,9 +110,20 @@ def sit(
         balance = Balance(plan.envs) if is_ragged and not network.is_off_policy else None
         borrows = evaluator is not None and not evaluator.has_a_copy
         loop = Loop(
-            config, budget, collector, learner, recorder, progress, callback, evaluator, balance,
-            plan.overlap, cores, None if borrows else arranged.watch, launch.is_hopeless,
-        )  # fmt: skip
+            config=config,
+            budget=budget,
+            collector=collector,
+            learner=learner,
+            recorder=recorder,
+            progress=progress,
+            callback=callback,
+            evaluator=evaluator,
+            balance=balance,
+            overlap=plan.overlap,
+            cores=cores,
+            on_row=None if borrows else arranged.on_row,  # Its time would look like a slowdown.
+            is_hopeless=launch.is_hopeless,
+        )
         stack.enter_context(directing(folder, loop, network, host, lines))
         if launch.watch:
             lines.append(stack.enter_context(serving_beside(folder)))
@@ -153,10 +157,15 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     return start, shaping | {"encoder": encoder} | given
 
 
-def _replay(folder: RunFolder, config: Config, network: Network) -> Replay:
+def _replay(folder: RunFolder, config: Config, network: Network, steps_left: float) -> Replay:
     capacity = replay_capacity(config, network, free_memory(), folder.room_for_replay())
     replay = Replay(network.spec, capacity)
     replay.load(folder.replay)
+    if replay.steps + steps_left < config.learning_starts:
+        log.warning(
+            "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
+            config.learning_starts,
+        )
     return replay
 
 

@@ -116,7 +116,7 @@ class Deployment:
         self._outlook = Outlook(self.host, fleet.tally, self.plan.overlap, least_ratio)
         return fleet
 
-    def watch(self, row: dict[str, Any], progress: Progress) -> None:
+    def on_row(self, row: dict[str, Any], progress: Progress) -> None:
         self._outlook.see(row)
         progress.cluster = self._outlook.figures
 

@@ -77,7 +77,7 @@ class Arrangement:
             capacity=capacity, seed=seed, most_steps=most_steps, spool=spool,
         )  # fmt: skip
 
-    def watch(self, row: dict[str, Any], _: Progress) -> None:
+    def on_row(self, row: dict[str, Any], _: Progress) -> None:
         if self.drift:
             self.drift(row)
 
