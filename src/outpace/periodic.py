@@ -14,7 +14,7 @@ from outpace import hosting
 from outpace.budget import Every
 from outpace.collect import Source, rows_needed
 from outpace.config.schema import Config
-from outpace.plan import Plan, backend_on
+from outpace.plan import Plan, acting_only, backend_on
 from outpace.play import Evaluation, Match, NoEpisodeEnds, play
 from outpace.policies.contract import Network, Snapshot
 from outpace.workers.crew import Crew
@@ -127,8 +127,9 @@ class Evaluator:
         assert isinstance(crew, Crew)
         self._crew, copies = crew, crew.fixed_count or 1
         crew.hire([range(copies)])
-        backend = backend_on("cpu", config, self._network)
-        plan = Plan(kind, copies, 1, "cpu", backend, False, "cpu", backend, 1, 1)
+        plan = acting_only(
+            kind, copies, workers=1, backend=backend_on("cpu", config, self._network)
+        )
         streams = copies * crew.spec.agents
         config = replace(config, rollout_steps=_STRIDE, deterministic=False)
         return hosting.collector_for(

@@ -38,6 +38,16 @@ class Plan:
         return -(-self.envs // max(1, self.workers))
 
 
+def acting_only(
+    kind: str, envs: int, workers: int, backend: str, env_threads: bool = False
+) -> Plan:
+    """For a collector that has no learner beside it, and acts on one core."""
+    return Plan(
+        kind, envs, workers, device="cpu", backend=backend, overlap=False, act_device="cpu",
+        act_backend=backend, act_threads=1, learn_threads=1, env_threads=env_threads,
+    )  # fmt: skip
+
+
 def allowed_kinds(given: Mapping[str, Any]) -> tuple[str, ...]:
     """Those that honour the settings, the simplest first."""
     kind: str = given.get("plan", "auto")

@@ -19,13 +19,13 @@ from outpace.cluster.outpost import Baggage, Duty
 from outpace.cluster.roster import Roster
 from outpace.config import defaults
 from outpace.machine import free_memory, usable_cores
-from outpace.plan import Plan, plan_by_rule
+from outpace.plan import acting_only, plan_by_rule
 from outpace.planner import shrink
 from outpace.planner.arrange import ROLLOUT_SIZES
 from outpace.planner.facts import Job
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.scout import Scouted
-from outpace.policies.contract import Network, Snapshot
+from outpace.policies.contract import Snapshot
 from outpace.run.progress import Progress
 from outpace.words import counted
 from outpace.workers import shipping
@@ -98,10 +98,9 @@ class Deployment:
 
         def duty(copies: range) -> Duty:
             workers = layout.workers_for(len(copies))
-            plan = Plan(
-                "central" if workers else "inline", len(copies), workers, "cpu", backend, False,
-                "cpu", backend, 1, 1, env_threads=layout.is_threaded and len(copies) > 1,
-            )  # fmt: skip
+            kind = "central" if workers else "inline"
+            env_threads = layout.is_threaded and len(copies) > 1
+            plan = acting_only(kind, len(copies), workers, backend, env_threads)
             return Duty(
                 copies.start, plan, config, replace(network, encoder=None), self.host.settled,
                 config.rollout_steps, max(self.plan.envs, copies.stop), seed, spool,
@@ -161,8 +160,7 @@ class Deployment:
 
 
 def _job_for(given: Mapping[str, Any], encoder: Any, scouted: Scouted) -> tuple[Job, list[str]]:
-    job = Job(given, Network(scouted.spec, ()), ("actors",), None, scouted.is_atari)
-    job = replace(job, network=Network.of(scouted.spec, vars(job.config()), encoder))
+    job = Job.of(given, encoder, scouted.spec, ("actors",), None, scouted.is_atari)
     if not (small := shrink.smaller_size(job)):
         return job, []
     return shrink.resized(job, small), [

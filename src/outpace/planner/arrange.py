@@ -24,7 +24,7 @@ from outpace.planner.explain import about_shrinking, reasons
 from outpace.planner.facts import SHARED, UNTESTED, Device, EnvFacts, Job, Machine
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.predict import Prediction
-from outpace.policies.contract import Network, Snapshot
+from outpace.policies.contract import Snapshot
 from outpace.rollout import Rollout
 from outpace.run.progress import Progress
 from outpace.words import counted
@@ -129,10 +129,8 @@ def arrange(given: Mapping[str, Any], encoder: Any, stack: ExitStack) -> Arrange
 def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
     """It refuses what no plan could run, before anything large is built."""
     host = copies.host
-    job = Job(given, Network(host.spec, ()), copies.kinds, host.fixed_count, host.is_atari)
-    config = job.config()
-    job = replace(job, network=Network.of(host.spec, vars(config), encoder))
-    small = shrink.smaller_size(job)
+    job = Job.of(given, encoder, host.spec, copies.kinds, host.fixed_count, host.is_atari)
+    config, small = job.config(), shrink.smaller_size(job)
     least = shrink.resized(job, small) if small else job
     capacity.rollout_capacity(config, least.network, job.kinds[0], False, free_memory())
     if host.ticks_together and (config.recycle_episodes or config.recycle_memory):

@@ -21,7 +21,7 @@ from outpace.planner.facts import Acting, Device, Learning
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.rehearsal import collector_of_noise, stirred
 from outpace.policies.contract import Network, Policy, Snapshot
-from outpace.rollout import Rollout
+from outpace.rollout import NO_ROW, Rollout
 
 _BATCH = 8
 _SHORTEST_TIMING = 1e-3
@@ -128,7 +128,7 @@ def _rehearsed(
     whole = min(whole, 1) if config.algo != "ppo" else whole
     rows = whole * config.minibatch or min(config.minibatch, max(batch, rows))
     rollout = collector_of_noise(network.spec, policy, batch, rows).collect(rows)
-    rollout["successor"][rollout.steps()[rows:]] = -1
+    rollout["successor"][rollout.steps()[rows:]] = NO_ROW
     return rollout
 
 

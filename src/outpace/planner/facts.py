@@ -9,6 +9,7 @@ from typing import Any
 from outpace.config import defaults
 from outpace.config.schema import Config
 from outpace.policies.contract import Network
+from outpace_worker.spec import Spec
 
 # What is known of two copies in one process.
 UNTESTED, APART, SHARED, TOO_SLOW_TO_TEST = "untested", "apart", "shared", "too slow to test"
@@ -135,6 +136,20 @@ class Job:
     kinds: tuple[str, ...]
     fixed_count: int | None = None
     is_atari: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        given: Mapping[str, Any],
+        encoder: Any,
+        spec: Spec,
+        kinds: tuple[str, ...],
+        fixed_count: int | None,
+        is_atari: bool,
+    ) -> Job:
+        """With the network that the settings and the env's spaces call for."""
+        config = defaults.resolve(dict(given), spec, fixed_count, is_atari)
+        return cls(given, Network.of(spec, vars(config), encoder), kinds, fixed_count, is_atari)
 
     def config(self, **chosen: Any) -> Config:
         """With these of the planner's choices, wherever the user made none."""
