@@ -82,6 +82,12 @@ def test_time_alone_is_the_runs_budget_and_beside_steps_it_is_one_sittings(train
     assert outpace.resume("both", quiet=True).steps == 300
 
 
+def test_resume_can_lift_a_time_limit(train):
+    run = train(Endless, time=0.01, env_arg={"delay": 0.001}, **SMALL)
+    lifted = outpace.resume(run, time="none", callback=stop_at(run.steps + 1), quiet=True)
+    assert (run.stopped_by, lifted.stopped_by) == ("time", "callback")
+
+
 def test_a_run_that_reached_its_return_is_done_until_more_is_asked_for(train):
     run = train(bit_quiz, until_return=0.8)
     assert (run.stopped_by, outpace.resume(run, quiet=True).steps) == ("return", run.steps)

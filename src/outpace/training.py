@@ -103,7 +103,7 @@ def go_on(run: PathLike, given: dict[str, Any], launch: Launch) -> Run:
             settings = {k: v for k, v in settings.items() if k not in ("plan", "workers")}
         if settings.get("steps"):
             settings["time"] = given.get("time")
-        elif "time" in given:
+        elif given.get("time"):
             settings["time"] += progress.seconds
         asks_for_more = "steps" in given or "time" in given
         if asks_for_more and Budget.of(saved, progress).has_return(progress):
