@@ -130,6 +130,14 @@ def test_a_saved_replay_gives_the_same_samples_and_old_parts_are_deleted(monkeyp
     assert len(list(folder.iterdir())) < 12
 
 
+def test_a_part_that_a_kill_left_half_written_does_not_stay_on_disk():
+    (replay, _), folder = counting(150, stack=1), Path("replay")
+    folder.mkdir()
+    (torn := folder / "rows-000000000001-000000000007.safetensors.partial").write_bytes(b"torn")
+    replay.save(folder)
+    assert not torn.exists()
+
+
 @pytest.mark.parametrize("harm", ["cut", "flipped", "deleted", "less room"])
 def test_a_harmed_replay_loses_only_what_was_harmed(harm, monkeypatch, caplog):
     monkeypatch.setattr(ring, "_PART_BYTES", 2000)

@@ -16,7 +16,7 @@ from outpace.jit import Array
 from outpace.replay.priorities import Priorities
 from outpace.replay.ring import Layout, Ring, read_arrays, write_arrays
 from outpace.rollout import Rollout
-from outpace.run.disk import sync_folder
+from outpace.run.disk import PARTIAL, sync_folder
 from outpace_worker.errors import EnvError
 from outpace_worker.hindsight import GOALS_A_STEP, goal_spans
 from outpace_worker.spec import NUMBERS, Spec, spans
@@ -135,6 +135,8 @@ class Replay:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
+        for torn in folder.glob(f"*{PARTIAL}"):  # Left by a kill, and perhaps never named again.
+            torn.unlink()
         self._rows.save(folder)
         self._relabelled.save(folder)
         numbers = np.arange(self._rows.oldest, self._rows.count + 1)
