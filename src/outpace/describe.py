@@ -30,11 +30,9 @@ def describe(
         lines.append(
             "action_delay 1: an action takes effect a step late, and is observed meanwhile"
         )
-    if spec.is_scene:
-        usual = f"about {spec.usual_agents} and " * bool(spec.spare_seats)
-        lines += [f"{usual}up to {spec.agents} agents in each env, which share the policy"] * (
-            spec.agents > 1
-        )
+    if spec.is_scene and spec.agents > 1:
+        usual = f"about {spec.usual_agents} and " if spec.spare_seats else ""
+        lines.append(f"{usual}up to {spec.agents} agents in each env, which share the policy")
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")
     parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []

@@ -68,11 +68,8 @@ class Evaluator:
                 "With --ray, evaluation needs a copy of its own on this machine. Make room for "
                 "one, or leave eval_every unset and use `outpace eval` where the env can run."
             )
-        if (
-            not self._own
-            and self._config.deterministic
-            and isinstance(self._config.eval_every, str)
-        ):
+        is_by_clock = isinstance(self._config.eval_every, str)
+        if not self._own and self._config.deterministic and is_by_clock:
             raise UsageError(
                 "Evaluation would borrow training's envs at times that a clock chooses, which "
                 "deterministic forbids. Give eval_every in steps."

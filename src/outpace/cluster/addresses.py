@@ -43,7 +43,10 @@ def reaching(address: str, stack: contextlib.ExitStack) -> Iterator[dict[str, An
         yield options
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def confinement(home: Path) -> tuple[dict[str, str], dict[str, Any]]:

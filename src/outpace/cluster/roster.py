@@ -242,7 +242,10 @@ class Roster:
             self.restarts += answer.restarts
             self.verdicts.told.extend(answer.told)
             for warning in answer.warnings:
-                self._warn(warning, is_news=warning.partition("\n")[0] in answer.told)
+                if warning.partition("\n")[0] in answer.told:  # A fault is told every time.
+                    log.warning("%s", warning)
+                else:
+                    self._warn_once(warning)
             if answer.fault:
                 self._mend(post, answer.fault)
 
@@ -293,7 +296,7 @@ class Roster:
                 self._cluster.end(post.actor, restart=True)
                 self._await_room(post)
             elif post.stage == WAITING and not self._is_starting(post):
-                self._warn("An actor is waiting for a free CPU. Add a node, or free one.")
+                self._warn_once("An actor is waiting for a free CPU. Add a node, or free one.")
             elif post.stage == PLACED and self._duty and post.is_due:
                 self._open(post)
         # A CPU that looks free may be meant for an actor not yet placed, or be a dead one's.
@@ -321,9 +324,9 @@ class Roster:
             return self.silence(post) < _STARTING_SECONDS
         return post.stage != UP
 
-    def _warn(self, warning: str, is_news: bool = False) -> None:
-        if is_news or warning not in self._said:
-            self._said |= set() if is_news else {warning}
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
             log.warning("%s", warning)
 
 

@@ -119,11 +119,8 @@ def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
     for name, key in _SAME_MEANING.items():
         put(key, theirs.get(name), name)
     if (kind == "sac") == (algo == "sac"):
-        put(
-            "replay_size" if algo == "sac" else "rollout_steps",
-            theirs.get("buffer_size"),
-            "buffer_size",
-        )
+        buffer = "replay_size" if algo == "sac" else "rollout_steps"
+        put(buffer, theirs.get("buffer_size"), "buffer_size")
     widths = [theirs.get("hidden_units", 128)] * int(_positive(theirs, "num_layers", 2, least=0))
     put("hidden", widths, "hidden_units", "num_layers")
     steps = _positive(theirs, "steps_per_update", 1) * _positive(theirs, "train_interval", 1)
@@ -172,9 +169,10 @@ def _scene(data: Mapping[str, Any], is_unity: bool) -> Translation:
             continue
         if isinstance(lessons, list) and lessons and isinstance(lessons[0], Mapping):
             value = lessons[0].get("value")
-            ignored += [f"environment_parameters.{name}.curriculum (beyond its first lesson)"] * (
-                len(lessons) > 1
-            )
+            if len(lessons) > 1:
+                ignored.append(
+                    f"environment_parameters.{name}.curriculum (beyond its first lesson)"
+                )
         args.setdefault("parameters", {})[name] = value
     return Translation(settings | ({"env_args": args} if args else {}), ignored)
 

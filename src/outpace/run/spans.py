@@ -33,9 +33,8 @@ class Spans:
     def trace(self) -> Trace:
         trace = Trace()
         trace.name_process(1, "trainer")
-        for kind, start, end, *values in self._table[
-            self._table[:, 2] > self._table[:, 1]
-        ].tolist():
+        is_filled = self._table[:, 2] > self._table[:, 1]
+        for kind, start, end, *values in self._table[is_filled].tolist():
             name = _NAMES[int(kind)]
             details = {k: x for k, x in zip(_DETAILS, values, strict=True) if not np.isnan(x)}
             trace.slice(1, _ROWS[name], name, start, end, **details)

@@ -138,7 +138,10 @@ class WorkerPool:
             for stream in worker.copies:
                 self._is_new[stream] = True
                 self._ended_at.pop(stream, None)
-                self._seats.lose(stream) if self._seats else self._infos.pop(stream, None)
+                if self._seats:
+                    self._seats.lose(stream)
+                else:
+                    self._infos.pop(stream, None)
                 self._parked.discard(stream)
                 # The new copy will overwrite an observation yet to be taken, but not an ending.
                 if ending := self._reported.pop(stream, 0) & ENDED:

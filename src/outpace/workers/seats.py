@@ -15,9 +15,8 @@ class Seats:
 
     def hear(self, payload: bytes) -> None:
         """A copy's number, and then a byte for each of its seats."""
-        self._statuses[int.from_bytes(payload[:8], "little")] |= np.frombuffer(
-            payload[8:], np.uint8
-        )
+        copy = int.from_bytes(payload[:8], "little")
+        self._statuses[copy] |= np.frombuffer(payload[8:], np.uint8)
 
     def lose(self, copy: int) -> None:
         """The copy that replaces it will overwrite observations, but not an ending."""
