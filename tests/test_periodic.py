@@ -14,6 +14,7 @@ from gymnasium.vector import SyncVectorEnv
 import outpace
 from envs import Endless, bit_quiz
 from helpers import latest, living, metrics, same_arrays, wait_for
+from outpace.recorder import Recorder
 from sims import Sim, events
 
 slow = partial(pytest.param, marks=pytest.mark.integration)
@@ -137,6 +138,17 @@ def test_a_signal_ends_a_run_whose_evaluation_is_stuck(train):
     run = train(Gated, envs=2, steps=1000, eval_every=100, out="run")
     assert (run.steps, evaluations(run)) == (1000, [])
     assert living({made["pid"] for made in events(what="made")}) == [os.getpid()]
+
+
+def test_a_signal_during_the_last_save_skips_the_last_evaluation(train, monkeypatch):
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        save(*args)
+
+    save = Recorder.checkpoint
+    monkeypatch.setattr(Recorder, "checkpoint", interrupted)
+    run = train(bit_quiz, envs=1, max_copies=1, steps=100, eval_every=1000)
+    assert (latest(run).steps, evaluations(run)) == (100, [])
 
 
 def test_a_clock_may_not_choose_when_a_deterministic_run_is_interrupted(train):

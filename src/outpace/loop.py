@@ -77,6 +77,7 @@ class Loop:
         self._saving: Future[None] | None = None
         self._idle_since: float | None = None  # When collection began to wait for the update.
         self._stopped_by: str | None = None
+        self._was_signalled = False
         self._is_evaluating = False  # On training's envs, whose steps then do not count.
 
     def position(self) -> tuple[int, float]:
@@ -251,7 +252,9 @@ class Loop:
         self._save(self._last_good)
         if self.evaluator:
             if stopped_by not in ("signal", "error"):
-                self.collector.halt = False  # From here on, it means a signal.
+                self.collector.halt = False  # From here on, it means a signal,
+                if self._was_signalled:  # which may have come while the run was being saved.
+                    self._halt()
                 self._is_evaluating = True
                 deadline = self._deadline + _OVERTIME * self._allowed_seconds
                 self.evaluator.finish(self.snapshot(), self.progress.steps, deadline)
@@ -279,7 +282,7 @@ class Loop:
         self.cores.are_all_free = is_idle
 
     def _halt(self) -> None:
-        self.collector.halt = True
+        self._was_signalled = self.collector.halt = True
 
     def _remember(self) -> None:
         """What a checkpoint saves: the learner itself is no use after an update that broke off."""
