@@ -14,7 +14,7 @@ from outpace import hosting
 from outpace.budget import Every
 from outpace.collect import Source, rows_needed
 from outpace.config.schema import Config
-from outpace.plan import Plan, backend_on
+from outpace.plan import Plan, acting_only, backend_on
 from outpace.play import Evaluation, Match, NoEpisodeEnds, play
 from outpace.policies.contract import Network, Snapshot
 from outpace.workers.crew import Crew
@@ -68,11 +68,8 @@ class Evaluator:
                 "With --ray, evaluation needs a copy of its own on this machine. Make room for "
                 "one, or leave eval_every unset and use `outpace eval` where the env can run."
             )
-        if (
-            not self._own
-            and self._config.deterministic
-            and isinstance(self._config.eval_every, str)
-        ):
+        is_by_clock = isinstance(self._config.eval_every, str)
+        if not self._own and self._config.deterministic and is_by_clock:
             raise UsageError(
                 "Evaluation would borrow training's envs at times that a clock chooses, which "
                 "deterministic forbids. Give eval_every in steps."
@@ -127,8 +124,9 @@ class Evaluator:
         assert isinstance(crew, Crew)
         self._crew, copies = crew, crew.fixed_count or 1
         crew.hire([range(copies)])
-        backend = backend_on("cpu", config, self._network)
-        plan = Plan(kind, copies, 1, "cpu", backend, False, "cpu", backend, 1, 1)
+        plan = acting_only(
+            kind, copies, workers=1, backend=backend_on("cpu", config, self._network)
+        )
         streams = copies * crew.spec.agents
         config = replace(config, rollout_steps=_STRIDE, deterministic=False)
         return hosting.collector_for(

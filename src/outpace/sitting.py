@@ -10,7 +10,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace import backends, display
+from outpace import backends
 from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
@@ -26,15 +26,15 @@ from outpace.machine import free_memory
 from outpace.periodic import Evaluator
 from outpace.planner.arrange import arrange
 from outpace.policies.contract import Network, Snapshot
+from outpace.progress_bar import showing_progress
+from outpace.recorder import Recorder
 from outpace.replay.buffer import Replay
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
-from outpace.run.recorder import Recorder
 from outpace.run.summary import Run
 from outpace.view.beside import serving_beside
 from outpace.workers.crew import Crew
-from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.seeds import copy_seed
 from outpace_worker.spec import Spec
@@ -71,6 +71,7 @@ def sit(
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
         progress = replace(resumed.progress if resumed else Progress(), cluster=None)
         budget = Budget.of(vars(config), progress)
+        steps_left = budget.steps - progress.steps
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
 
@@ -78,15 +79,7 @@ def sit(
         backend = stack.enter_context(closing(backends.make_backend(config, network, plan, cores)))
         is_ragged = plan.workers > 0 and not config.deterministic
         backends.warm_up_backend(config, network, backend, will_lag=plan.overlap or is_ragged)
-        replay = _replay(folder, config, network) if network.is_off_policy else None
-        if (
-            replay is not None
-            and replay.steps + budget.steps - progress.steps < config.learning_starts
-        ):
-            log.warning(
-                "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
-                config.learning_starts,
-            )
+        replay = _replay(folder, config, network, steps_left) if network.is_off_policy else None
         learner = backends.make_learner(config, network, backend, cores, replay)
         if start is not None:
             learner.restore(_fitted(start, config, network.spec), start.optimizer)
@@ -95,7 +88,7 @@ def sit(
             learner.snapshot(),
             capacity=capacity,
             seed=seed,
-            most_steps=budget.steps - progress.steps,
+            most_steps=steps_left,
             spool=str(folder.live),
         )
         collector.reset(seed)
@@ -117,15 +110,26 @@ def sit(
         balance = Balance(plan.envs) if is_ragged and not network.is_off_policy else None
         borrows = evaluator is not None and not evaluator.has_a_copy
         loop = Loop(
-            config, budget, collector, learner, recorder, progress, callback, evaluator, balance,
-            plan.overlap, cores, None if borrows else arranged.watch, launch.is_hopeless,
-        )  # fmt: skip
+            config=config,
+            budget=budget,
+            collector=collector,
+            learner=learner,
+            recorder=recorder,
+            progress=progress,
+            callback=callback,
+            evaluator=evaluator,
+            balance=balance,
+            overlap=plan.overlap,
+            cores=cores,
+            on_row=None if borrows else arranged.on_row,  # Its time would look like a slowdown.
+            is_hopeless=launch.is_hopeless,
+        )
         stack.enter_context(directing(folder, loop, network, host, lines))
         if launch.watch:
             lines.append(stack.enter_context(serving_beside(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
                 print(lines[-1], file=sys.stderr, flush=True)
-        with display.progress_of(loop):
+        with showing_progress(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
         if run.stopped_by != "signal" and isinstance(host, Crew):
             host.tell_last_faults()
@@ -136,10 +140,8 @@ def prepared(given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """The settings with all that the first env needs, and the user's encoder if there is one."""
     stored.require_code(given)
     # Before any env runs, since one may change the working directory.
-    names_given = [key for key in stored.CODE_KEYS if isinstance(given.get(key), str)]
-    given = given | {key: stored.name_of(given[key]) for key in names_given}
-    encoder = given.get("encoder")
-    encoder = names.load(encoder, "encoder") if isinstance(encoder, str) else encoder
+    given = stored.with_absolute_names(given)
+    encoder = stored.loaded(given.get("encoder"), "encoder")
     return defaults.before_launch(given), encoder
 
 
@@ -155,10 +157,15 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     return start, shaping | {"encoder": encoder} | given
 
 
-def _replay(folder: RunFolder, config: Config, network: Network) -> Replay:
+def _replay(folder: RunFolder, config: Config, network: Network, steps_left: float) -> Replay:
     capacity = replay_capacity(config, network, free_memory(), folder.room_for_replay())
     replay = Replay(network.spec, capacity)
     replay.load(folder.replay)
+    if replay.steps + steps_left < config.learning_starts:
+        log.warning(
+            "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
+            config.learning_starts,
+        )
     return replay
 
 

@@ -16,7 +16,7 @@ from outpace.gathering import Pairs, PathLike
 from outpace.machine import usable_cores
 from outpace.planner.scout import Scouted
 from outpace.run.disk import PARTIAL, replace_file
-from outpace.run.folder import RunFolder
+from outpace.run.folder import LOCK, RunFolder
 from outpace.sitting import inherit, prepared
 from outpace.tuning.lanes import Lanes, room_for
 from outpace.tuning.report import Report
@@ -116,15 +116,12 @@ def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], float]:
         raise UsageError("Say which env to tune for: a Gymnasium id, or file.py:Name.")
     if not given.get("time"):
         raise UsageError("Say how long the whole search may take, as in --time 10m.")
-    names = {key: stored.name_of(given[key]) for key in stored.CODE_KEYS if given.get(key)}
-    return {key: value for key, value in given.items() if key != "time"} | names, given["time"]
+    given = stored.with_absolute_names(given)
+    return {key: value for key, value in given.items() if key != "time"}, given["time"]
 
 
 def _parsed(option: str, parse: values.Parse, text: str | None) -> Any:
-    try:
-        return None if text is None else parse(text)
-    except values.Wanted as wanted:
-        raise UsageError(f"{option} must be {wanted}, not {text!r:.80}.") from None
+    return None if text is None else values.checked(option, parse, text)
 
 
 def _resolved(given: dict[str, Any], scouted: Scouted) -> Config:
@@ -134,7 +131,7 @@ def _resolved(given: dict[str, Any], scouted: Scouted) -> Config:
 
 def _refuse_if_occupied(folder: RunFolder) -> None:
     if folder.path.exists() and not folder.holds_a_study():
-        leftovers = (".lock", folder.study.name + PARTIAL)  # Of a study killed as it began.
+        leftovers = (LOCK, folder.study.name + PARTIAL)  # Of a study killed as it began.
         names = os.listdir(folder.path) if folder.path.is_dir() else [folder.path.name]
         if not all(name.startswith(leftovers) for name in names):
             raise UsageError(
