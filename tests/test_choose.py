@@ -178,3 +178,16 @@ def test_any_plan_keeps_what_the_user_set_and_stays_under_the_ceiling(
     assert best.config.minibatch <= best.config.rollout_steps
     assert 0 < best.prediction.rate <= best.prediction.ceiling * 1.0001
     assert sum(best.prediction.phases.values()) == pytest.approx(1 / best.prediction.rate)
+
+
+def test_where_threads_slow_the_learner_no_plan_wins_by_wasting_cores():
+    crowded = device("cpu", "compiled", Acting(1.35e-5, 0.0), 7.4e-4, 64, threads_gain=0.23)
+    env = EnvFacts(step=2.8e-5, step_cpu=2.8e-5)
+    plan = chosen(env, machine(2, crowded), read_spec(Box(-1, 1, (6,)), Box(-1, 1)), time=2).plan
+    assert (plan.kind, plan.workers, plan.learn_threads) == ("actors", 1, 1)
+
+
+def test_a_plan_that_is_not_the_fastest_says_why():
+    env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
+    assert "would not repay" in told(env, machine(8), steps=40_000)
+    assert "would not repay" not in told(env, machine(8), steps=10_000_000)

@@ -194,6 +194,10 @@ def _with_threads(job: Job, plan: Plan, config: Config, env: EnvFacts, machine: 
     plan = replace(plan, act_threads=cores if shares_well and not plan.overlap else 1)
     if not plan.overlap:
         return plan
+    learner = machine.device(plan.device)
+    if learner.learning.gradient_step > learner.learning_alone.gradient_step:
+        # As on a busy machine. Else a plan would gain by wasting the cores that the threads get.
+        return replace(plan, learn_threads=1)
     busy = predict(plan, config, job.network.spec, env, machine).busy_cores
     left = round(cores - busy) if plan.backend == "compiled" else math.floor(cores - max(1, busy))
     return replace(plan, learn_threads=max(1, left))

@@ -41,6 +41,8 @@ def reasons(
         f"{f', against {against}' if against else ''}. "
         f"The limit is {LIMITS[chosen.prediction.limit]}."
     )
+    if any(other.prediction.rate > chosen.prediction.rate for other in others):
+        lines[-1] += " The faster would not repay what it costs in start-up, lag or safety."
     return [printable(line) for line in lines]
 
 
