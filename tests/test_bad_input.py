@@ -1,5 +1,6 @@
 """Each message names the cause and the fix, and nothing is lost."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -127,3 +128,18 @@ def test_a_containers_limits_count(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     assert machine.usable_cores() == 1
     assert 0 < machine.free_memory() < 3 * 10**9
+
+
+def test_a_file_with_no_name_is_answered_with_its_env_classes():
+    Path("boats.py").write_text("from envs import Quiz\nclass Boat(Quiz): pass\nclass Oar: pass")
+    with pytest.raises(UsageError, match=r"to use: \S*boats.py:Boat$"):
+        outpace.train("boats.py", plan="inline")
+
+
+def test_a_folder_of_runs_is_answered_with_the_newest():
+    for age, name in enumerate(("runs/new", "runs/old")):
+        Path(name).mkdir(parents=True)
+        Path(name, "config.yaml").touch()
+        os.utime(Path(name, "config.yaml"), (0, 100 - age))
+    with pytest.raises(UsageError, match=r"holds runs.*runs/new$"):
+        outpace.load("runs")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -88,8 +89,8 @@ def test_on_a_terminal_there_is_a_live_bar():
         (["train", "CartPole-v9"], "Did you mean 'CartPole-v"),
         (["train", "CartPole-v1", "--set", "gama=1"], "Did you mean 'gamma'"),
         (["train", "CartPole-v1", "--resume"], "needs --out"),
-        (["eval", "nowhere"], "not a run folder"),
-        (["settings", "--algo", "a2c"], "must be ppo"),
+        (["eval", "nowhere"], "not a run folder: it does not exist"),
+        (["settings", "--algo", "pop"], "must be ppo"),
     ],
 )
 def test_bad_usage_exits_with_2_and_no_traceback(args, message):
@@ -188,3 +189,8 @@ def test_a_disk_that_really_refuses_a_write_ends_the_run_resumably():
     assert cli("resume", "run").returncode == 0
     steps = [int(row["steps"]) for row in metrics("run")]
     assert (steps == sorted(set(steps)), steps[-1]) == (True, 2000)
+
+
+def test_it_says_its_version_and_cuts_no_commands_summary_short():
+    assert cli("--version").stdout == f"outpace {version('outpace')}\n"
+    assert "..." not in cli("--help").stdout.partition("Commands:")[2]

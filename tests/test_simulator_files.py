@@ -182,6 +182,30 @@ def arena_of(text):
     return arenas.read(Path("arena.yaml"))
 
 
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ("name: Wall, positions: [!Vector3 {x: 10,5, z: 2}]", "has 5 .*decimal with a point"),
+        ("name: Wall, colors: [!RGB {r:1, g: 2}]", "has 'r:1'"),
+        ("name: Wall, position: []", "'position'. Did you mean 'positions'"),
+        ("name: , sizes: []", "an item with no name"),
+    ],
+)
+def test_a_slip_in_an_arena_is_not_passed_over(item, message):
+    with pytest.raises(outpace.UsageError, match=message):
+        arena_of(ARENA + f"    - !Item {{{item}}}\n")
+
+
+def test_keys_that_only_the_player_knows_pass():
+    keys = "name: Wall, skins: [], spawnColors: [], symbolNames: [], delays: [], ripenTimes: []"
+    assert arena_of(ARENA + f"    - !Item {{{keys}}}\n").arenas == arena_of(ARENA).arenas
+
+
+def test_a_trainer_files_quoted_numbers_are_numbers():
+    text = 'behaviors: {A: {network_settings: {num_layers: "3", hidden_units: "8"}}}'
+    assert given_by(text, "unity:editor", None)["hidden"] == (8, 8, 8)
+
+
 def test_an_old_arena_is_respelt_and_nothing_else_in_it_changes():
     old = "# t: is the time\n" + ARENA
     new = old.replace(" t: 40", " timeLimit: 40").replace("pass_mark", "passMark")

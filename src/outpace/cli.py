@@ -97,6 +97,23 @@ def _status_of_training(result: "Run | StudyReport") -> int:
     return INTERRUPTED if result.stopped_by == "signal" else DONE
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"outpace {version('outpace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options_of_outpace(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def train(
     context: typer.Context,
@@ -137,7 +154,7 @@ def train(
     conclude(work, json, _status_of_training)
 
 
-@app.command()
+@app.command(short_help="Say what limits training on ENV, and find its bugs.")
 def doctor(
     context: typer.Context,
     env: Env = None,
@@ -176,7 +193,7 @@ def doctor(
     conclude(work, json, lambda report: FAILED if report.plan is None else DONE)
 
 
-@app.command()
+@app.command(short_help="Search for the settings that train ENV soonest.")
 def tune(
     context: typer.Context,
     env: Env = None,
@@ -227,7 +244,10 @@ def tune(
     conclude(work, json, _status_of_training)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(
+    short_help="Say why your own training script is slow.",
+    context_settings={"allow_interspersed_args": False},
+)
 def profile(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="As in: -- python train.py --lr 1")
@@ -320,7 +340,7 @@ def watch(
     conclude(work, as_json=False)
 
 
-@app.command()
+@app.command(short_help="Write a run's policy as an ONNX file.")
 def export(
     run: RunPath,
     out: Annotated[str, _option("--out", "FILE", "Where to write it, ending in .onnx.")],

@@ -59,7 +59,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, compilation: Any) -> None:
         if not self.given and compilation.data["dispatcher"].__module__.startswith("outpace."):
             self.given = True
-            log.info("Compiling for this machine. It takes several seconds, and happens only once.")
+            log.info("Compiling for this machine. It takes several seconds, and is kept.")
 
     def on_end(self, compilation: Any) -> None:
         pass

@@ -11,11 +11,12 @@ class Phase(NamedTuple):
 
 
 PHASES = {
-    "env": Phase("stepping the env", "action_repeat or a cheaper step would help most"),
+    "env": Phase("stepping the env", "a cheaper step or more cores would help most"),
     "reset": Phase("resetting the env", "a cheaper reset would help most"),
     "inference": Phase("choosing actions", "more envs would share that cost"),
     "learning": Phase("learning", "fewer gradient steps or a smaller network would cut it"),
     "other": Phase(
-        "logging, saving, evaluating and the callback", "doing those less often would help"
+        "logging, saving, evaluating and the callback",
+        "a longer run, or less of those, would cut it",
     ),
 }

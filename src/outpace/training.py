@@ -142,7 +142,8 @@ def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:
 
 
 def _already_done(folder: RunFolder, progress: Progress, reason: str) -> Run:
-    log.info("This run is already done. To train it further, give a larger --steps.")
+    more = "more --time" if reason == "time" else "a larger --steps"
+    log.info("This run is already done. To train it further, give %s.", more)
     progress.stopped_by = reason
     run = Run._of(folder.path, progress, folder.checkpoints.best())
     if not folder.summary.exists():  # It was killed between its last checkpoint and this.

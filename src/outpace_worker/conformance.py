@@ -74,7 +74,7 @@ class Checks:
     def draws_a_picture(self) -> str | None:
         env = self._launcher.made[0]
         if getattr(env, "render_mode", None) != "rgb_array" or self._launcher.ticks_together:
-            return "its render_mode is not rgb_array"
+            return "its render_mode is not rgb_array: try --env-arg render_mode=rgb_array"
         self._fresh()
         frame = np.asarray(_calling(env.render, "render()"))
         if frame.dtype != np.uint8 or frame.shape[2:] != (3,):

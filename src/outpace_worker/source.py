@@ -18,6 +18,10 @@ def is_instance(env: Any) -> bool:
     return not inspect.isclass(env) and hasattr(env, "step")
 
 
+def _is_an_env_class_of(member: Any, module: str) -> bool:
+    return isinstance(member, type) and member.__module__ == module and hasattr(member, "step")
+
+
 class EnvSource:
     """An id, a name, a class, a function, or an env that already exists."""
 
@@ -80,7 +84,12 @@ class EnvSource:
             return simulators.factory(*simulators.split(name))
         place, attribute = names.split(name)
         if names.is_file(attribute):
-            raise UsageError(f"Say which class or function of the file to use: {name}:Name")
+            members = vars(names.import_place(name))
+            envs = [
+                key for key, x in members.items() if _is_an_env_class_of(x, members["__name__"])
+            ]
+            choices = " or ".join(f"{name}:{key}" for key in envs or ["Name"])
+            raise UsageError(f"Say which class or function of the file to use: {choices}")
         in_module: list[str] = []
         if place:
             module = names.import_place(place)

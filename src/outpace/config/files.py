@@ -20,6 +20,13 @@ _NUMBERS = {
     "int": r"[-+]?(0|[1-9][0-9_]*)$",
     "float": r"[-+]?((\d[\d_]*\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)$|\.nan$",
 }
+# By a phrase of PyYAML's complaint.
+_FIXES = {
+    "expected ':'": "Write `key: value`, with a space after the colon.",
+    "another document": "Remove the line of dashes.",
+    "escape": "Put a Windows path in single quotes.",
+    "'!ArenaConfig'": "Give an arena as --env-arg arena=FILE.",
+}
 
 
 class _LenientLoader(yaml.SafeLoader):
@@ -77,11 +84,21 @@ def parsed(path: Path, loader: type[yaml.SafeLoader], role: str) -> tuple[str, A
     except OSError as error:
         raise UsageError(f"Cannot read the {role} {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tabs = " Indent with spaces, not tabs." if b"\n\t" in raw else ""
-        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.{tabs}") from None
+        raise UsageError(f"{path}{_about_the_mistake(error, raw)}") from None
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
+
+
+def _about_the_mistake(error: yaml.MarkedYAMLError, raw: bytes) -> str:
+    problem, mark = str(error.problem), error.problem_mark
+    if "expected ':'" in problem:  # Which is noticed only on the next line.
+        mark = error.context_mark
+    elif problem.startswith("but "):
+        problem = f"{error.context}, {problem}"
+    fixes = [fix for sign, fix in _FIXES.items() if sign in problem]
+    fixes += ["Indent with spaces, not tabs."] if b"\n\t" in raw else []
+    line = f", line {mark.line + 1}" if mark else ""
+    return " ".join([f"{line} is not valid YAML: {problem}.", *fixes])
 
 
 def dump(data: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from outpace.config import schema
 class Listing:
     def __init__(self, algo: str) -> None:
         self._rows = schema.settings(algo)
+        self._algo = algo
 
     def to_json(self) -> str:
         rows = {
@@ -21,7 +22,12 @@ class Listing:
 
     def __str__(self) -> str:
         width = max(shutil.get_terminal_size((120, 0)).columns, 60)
-        return "\n".join(
+        rows = [
             textwrap.fill(f"{key:<20}{default:<16} {meaning}", width, subsequent_indent=" " * 37)
             for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
+        ]
+        notes = (
+            f"These are for --algo {self._algo}; each other has some of its own. A default that is "
+            '"planned" is chosen by measuring, and one "by spaces" from the env\'s spaces.'
         )
+        return "\n".join([*rows, "", textwrap.fill(notes, width)])

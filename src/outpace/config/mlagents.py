@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -195,6 +196,7 @@ def _section(data: Mapping[str, Any], key: str) -> Mapping[Any, Any]:
 
 def _positive(theirs: Mapping[str, Any], name: str, usual: float, least: float = 1e-9) -> float:
     value = theirs.get(name, usual)
-    if not (isinstance(value, int | float) and least <= value < 1e9):
-        raise UsageError(f"{name} in the trainer file must be a positive number, not {value!r}.")
-    return value
+    with contextlib.suppress(TypeError, ValueError):
+        if least <= float(value) < 1e9:
+            return float(value)
+    raise UsageError(f"{name} in the trainer file must be a positive number, not {value!r}.")

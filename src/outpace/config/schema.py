@@ -15,7 +15,7 @@ FORMAT = 1
 # What other libraries call our settings, since no spelling check would find these.
 _KNOWN_ELSEWHERE = {
     "learning_rate": ("lr",),
-    "rollout_steps": ("n_steps", "num_steps", "buffer_size", "train_batch_size"),
+    "rollout_steps": ("train_batch_size",),
     "minibatch": ("batch_size", "minibatch_size"),
     "entropy": ("ent_coef", "entropy_coeff", "beta"),
     "value_weight": ("vf_coef",),
@@ -31,6 +31,22 @@ _KNOWN_ELSEWHERE = {
     "eval_every": ("eval_freq", "evaluation_interval"),
     "action_repeat": ("frame_skip", "frameskip"),
 }
+# Where the nearest name alone would mislead.
+_FOR_EACH_ENV = " Did you mean 'rollout_steps'? It counts the steps of all envs together."
+_HINTS = {
+    "n_steps": _FOR_EACH_ENV,
+    "num_steps": _FOR_EACH_ENV,
+    "buffer_size": " Did you mean 'rollout_steps', or for SAC and Rainbow 'replay_size'?",
+    "behaviours": " ML-Agents spells it 'behaviors'.",
+}
+_NEAREST_ALGO = {"dqn": "rainbow", "qrdqn": "rainbow", "td3": "sac", "ddpg": "sac", "tqc": "sac"}
+_NEAREST_ALGO |= {"a2c": "impala", "appo": "impala", "trpo": "ppo"}
+
+
+def _algo(value: Any) -> str:
+    if nearest := _NEAREST_ALGO.get(str(value).strip().lower()):
+        raise UsageError(f"There is no algo {value!r}. The nearest is --algo {nearest}.")
+    return str(one_of(*NAMES)(value))
 
 
 def _setting(
@@ -54,7 +70,7 @@ class Config:
         values.code, "A Gymnasium id, file.py:Name, module:Name, unity:PATH and so on.", None
     )
     env_args: dict[str, Any] = _setting(values.keywords, "Keywords for the env.", auto="none")
-    algo: str = _setting(one_of(*NAMES), "ppo, impala, sac or rainbow.", "ppo")
+    algo: str = _setting(_algo, "ppo, impala, sac or rainbow.", "ppo")
     steps: int | None = _setting(
         count(), "Stop after this many decisions; 1M if nothing else would stop the run.", None
     )
@@ -288,4 +304,4 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
 
 def _nearest(key: str) -> str:
     ours = next((ours for ours, theirs in _KNOWN_ELSEWHERE.items() if key in theirs), key)
-    return suggest(ours, _FIELDS)
+    return _HINTS.get(key) or suggest(ours, _FIELDS)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outpace.exporting.graph import PolicyGraph, as_declared
+from outpace.words import counted
 from outpace_worker.masks import KEY, is_observed
 from outpace_worker.spec import IMAGE, Field, spans
 
@@ -55,7 +56,7 @@ class PlainPorts:
             self.inputs.append(Port("state", "float32", (size,), meaning))
             self.outputs.append(Port("next_state", "float32", (size,)))
         self.constants: dict[str, list[Any]] = {}
-        self.usage = f"Take each action for {spec.action_repeat} of the env's own steps."
+        self.usage = f"Take each action for {counted(spec.action_repeat, 'step')} of the env."
 
     def __call__(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         spec, allowed = self.graph.spec, inputs.get(KEY)

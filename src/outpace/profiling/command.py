@@ -39,6 +39,8 @@ def profile(command: list[str], duration: str | None, **paths: str | None) -> Pr
             output.write(texts[kind]())
         except UsageError as error:  # The report, and the other files, are still wanted.
             print(f"Error: {error}", file=sys.stderr)
+        else:
+            print(f"Wrote {output.path}", file=sys.stderr)
     return report
 
 

@@ -72,12 +72,17 @@ class RunFolder:
                 f"winner with: outpace train --config {self.config}"
             )
         if not self.holds_a_run():
-            beside = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
-            raise UsageError(
-                f"{self.path} is not a run folder: it has no config.yaml."
-                + suggest(self.path.name, beside)
-            )
+            raise UsageError(f"{self.path} is not a run folder: {self._what_it_is_instead()}")
         return stored.read(self.config)
+
+    def _what_it_is_instead(self) -> str:
+        if inside := sorted(self.path.glob("*/config.yaml"), key=os.path.getmtime):
+            return f"it holds runs. Name one, such as the newest: {inside[-1].parent}"
+        beside = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
+        hint = suggest(self.path.name, beside)
+        if self.path.exists():
+            return f"it has no config.yaml.{hint}"
+        return "it does not exist." + (hint or " A new run makes it only as training begins.")
 
     def refuse_if_occupied(self) -> None:
         if self.holds_a_run():

@@ -82,7 +82,7 @@ class Run:
             lines.append(
                 "No episode ended. Faults cut them short: the warnings above give the causes."
                 if self.restarts
-                else "No episode ended. If the env never ends one, set max_episode_steps."
+                else "No episode ended. Train for longer, or set max_episode_steps."
             )
         else:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
