@@ -83,7 +83,7 @@ def machine() -> dict:
     }
 
 
-def main(rows: dict, name: str, description: str) -> None:
+def main(rows: dict, name: str, description: str) -> Path:
     """Each row is saved as it finishes. With no ROW, those that the results lack are measured."""
     stored = Path(__file__).parent / "results" / f"{name}.json"
     parser = argparse.ArgumentParser(description=description)
@@ -104,3 +104,4 @@ def main(rows: dict, name: str, description: str) -> None:
         for label, figure in results[row]["figures"].items():
             middle, least, most = (f"{value:,.6g}" for value in figure.values())
             print(f"  {label:<40}{middle:>10}  ({least} to {most})", flush=True)
+    return options.results

@@ -8,8 +8,15 @@ import time
 from benchmarks.workloads import WORKLOADS, Bandit, Target, cartpole
 from benchmarks.workloads.bandit import InteriorBandit
 
-TARGET_STEPS, TARGET_ROLLOUT, TARGET_MINIBATCH, TARGET_EPOCHS = 102_400, 10_240, 1024, 3
-TARGET_HIDDEN, TARGET_RATE = [128, 128], 3e-4
+TARGET_STEPS = 102_400
+TARGET_SETTINGS = {
+    "hidden": (128, 128),
+    "rollout_steps": 10_240,
+    "minibatch": 1024,
+    "epochs": 3,
+    "learning_rate": 3e-4,
+    "lr_schedule": "constant",
+}
 CARTPOLE_GOAL = WORKLOADS["cartpole"].goal
 
 
@@ -31,18 +38,7 @@ def to_a_return(run) -> dict:
 
 
 def outpace_target(seed: int, envs: int) -> dict:
-    run, _ = train(
-        Target,
-        seed=seed,
-        envs=envs,
-        steps=TARGET_STEPS,
-        hidden=TARGET_HIDDEN,
-        rollout_steps=TARGET_ROLLOUT,
-        minibatch=TARGET_MINIBATCH,
-        epochs=TARGET_EPOCHS,
-        learning_rate=TARGET_RATE,
-        lr_schedule="constant",
-    )
+    run, _ = train(Target, seed=seed, envs=envs, steps=TARGET_STEPS, **TARGET_SETTINGS)
     return figures(run) | {"shares": run.shares}
 
 
@@ -71,11 +67,11 @@ def outpace_settings(seed: int, env: str, goal: float, steps: int, settings: dic
 
 def sb3_target(seed: int, envs: int, threads: int, steps: int = TARGET_STEPS) -> dict:
     settings = {
-        "n_steps": TARGET_ROLLOUT // envs,
-        "batch_size": TARGET_MINIBATCH,
-        "n_epochs": TARGET_EPOCHS,
-        "learning_rate": TARGET_RATE,
-        "policy_kwargs": {"net_arch": TARGET_HIDDEN},
+        "n_steps": TARGET_SETTINGS["rollout_steps"] // envs,
+        "batch_size": TARGET_SETTINGS["minibatch"],
+        "n_epochs": TARGET_SETTINGS["epochs"],
+        "learning_rate": TARGET_SETTINGS["learning_rate"],
+        "policy_kwargs": {"net_arch": list(TARGET_SETTINGS["hidden"])},
     }
     return sb3(_copies(Target, envs, seed), seed, threads, steps, None, settings)
 

@@ -1,0 +1,166 @@
+"""The measurements of `benchmarks.limits`, each by one side."""
+
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from threadpoolctl import threadpool_limits
+
+from benchmarks import worker_trials
+from benchmarks.harness import rate
+from benchmarks.trials import TARGET_SETTINGS, figures, train
+from benchmarks.workloads import WORKLOADS, Target
+
+_SECONDS = {"camera": 12, "straggler": 8, "arena": 5, "rgbd": 5}
+
+
+def _rate_of(work, operations: float, seconds: float) -> dict:
+    """Floating-point operations stand in for steps."""
+    work()
+    calls, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        work()
+        calls += 1
+    return {"steps": calls * operations, "seconds": elapsed}
+
+
+def matrix_multiply(seed: int, threads: int, seconds: float) -> dict:
+    """The best float32 rate of NumPy, of PyTorch, and of our own product on data in the cache.
+
+    Ours is among them since a BLAS may not know the CPU's widest vectors, which would flatter us.
+    """
+    import torch
+
+    torch.set_num_threads(threads)
+    matrices, size, runs = np.random.default_rng(seed).random((3, 1024, 1024), np.float32), 1024, {}
+    with threadpool_limits(threads):
+        for name, multiply, (a, b, c) in (
+            ("numpy", np.matmul, matrices),
+            ("torch", torch.mm, torch.tensor(matrices)),
+        ):
+            runs[name] = _rate_of(partial(multiply, a, b, out=c), 2 * size**3, seconds / 3)
+    time.sleep(0.3)  # Their threads spin for a while.
+    with ThreadPoolExecutor(threads) as pool:
+        own = list(pool.map(_own_product(), [seconds / 3] * threads))
+    runs["own"] = {"steps": sum(map(rate, own)), "seconds": 1.0}
+    return max(runs.values(), key=rate) | {name: rate(run) for name, run in runs.items()}
+
+
+def _own_product():
+    import numba
+
+    from outpace.policies.matmul import affine, aligned_zeros
+
+    @numba.njit(nogil=True)
+    def multiply(y, x, weights, bias):
+        for _ in range(100):
+            affine(y, x, weights, bias)
+
+    def arrays():
+        y, x, weights, bias = (aligned_zeros(rows, 128) for rows in (256, 256, 128, 1))
+        return y, x, weights, bias[0]
+
+    multiply(*arrays())  # Compile it before any thread is timed.
+    return lambda seconds: _rate_of(partial(multiply, *arrays()), 100 * 2 * 256 * 128**2, seconds)
+
+
+def update(seed: int, threads: int, seconds: float) -> dict:
+    """All of PPO's update on `target`: statistics, values, advantages, shuffling, loss and Adam.
+
+    Only the operations of its matrix products count as work done.
+    """
+    learner, backend, rollout = _learner_with_a_rollout(seed, threads)
+    forward, backward = np.transpose(
+        [_operations_a_row(outputs) for outputs in (rollout.spec.action_size, 1)]
+    )
+    steps, epochs = len(rollout.steps()), TARGET_SETTINGS["epochs"]
+    operations = epochs * steps * (forward + backward).sum() + rollout.size * forward[1]
+
+    def learn() -> None:
+        rollout["version"][:] = learner.snapshot().version  # No lag, as in a run with no overlap.
+        learner.step(1e-3)  # Gently: the same rollout, over and over, would soon be all clipped.
+
+    with closing(backend), threadpool_limits(1, "blas"):
+        return _rate_of(learn, float(operations), seconds)
+
+
+def _operations_a_row(outputs: int) -> tuple[int, int]:
+    """Of one network's forward pass, and its backward one, which stops short of the inputs."""
+    sizes = *Target().observation_space.shape, *TARGET_SETTINGS["hidden"], outputs
+    layers = [2 * n * m for n, m in pairwise(sizes)]
+    return sum(layers), 2 * sum(layers) - layers[0]
+
+
+def _learner_with_a_rollout(seed: int, threads: int):
+    from outpace import backends
+    from outpace.collect import Collector, rows_needed
+    from outpace.config import defaults
+    from outpace.machine import Cores
+    from outpace.plan import Plan
+    from outpace.policies.contract import Network
+    from outpace.pool import InlinePool
+    from outpace_worker.launch import Launcher, Preprocessing
+    from outpace_worker.source import EnvSource
+
+    envs, steps, cores = 16, TARGET_SETTINGS["rollout_steps"], Cores(threads, threads)
+    launcher = Launcher(EnvSource(Target, {}), Preprocessing(), seed)
+    given = defaults.before_launch(TARGET_SETTINGS | {"env": Target, "seed": seed, "envs": envs})
+    config = defaults.resolve(given, launcher.spec, None, False)
+    network = Network.of(launcher.spec, vars(config), None)
+    plan = Plan("inline", envs, 0, "cpu", "compiled", False, "cpu", "compiled", 1, threads)
+    backend = backends.make_backend(config, network, plan, cores)
+    learner = backends.make_learner(config, network, backend, cores, None)
+    policy = backends.make_policy(network, "compiled", "cpu", envs, seed)
+    pool = InlinePool(launcher.start(envs, try_native=False))
+    collector = Collector(pool, policy, rows_needed(steps, envs, 1, endings=steps))
+    collector.load(learner.snapshot())
+    collector.reset(seed)
+    learner.observe(rollout := collector.collect(steps))
+    return learner, backend, rollout
+
+
+def training(seed: int, workload: str) -> dict:
+    """With the defaults, under the planner's plan."""
+    task = WORKLOADS[workload]
+    copies = {"envs": task.copies} if task.copies > 1 else {}
+    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **copies)
+    return figures(run) | {"shares": run.shares, "plan": run.plan["kind"]}
+
+
+def ceiling(seed: int, workload: str) -> dict:
+    if workload in ("camera", "straggler"):
+        return worker_trials.ceiling(seed, workload, _SECONDS[workload])
+    return worker_trials.two_bare_loops(seed, workload, copies=16, seconds=1)
+
+
+class Noise(gymnasium.Env):
+    """A picture of any size, which costs nothing to make."""
+
+    def __init__(self, side: int) -> None:
+        self.observation_space = Box(0, 255, (side, side, 3), np.uint8, seed=0)
+        self.action_space = Discrete(4)
+        self.picture = self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == 1), action == 0, False, {}
+
+
+def sized(seed: int, envs: int = 16, steps: int = 102_400, side: int | None = None) -> dict:
+    """In one process, so that its peak is all the memory. Each copy has the same work."""
+    if side:
+        settings = {"envs": 8, "steps": 256, "rollout_steps": 256, "image_size": side}
+        run, _ = train(partial(Noise, side), seed=seed, plan="inline", **settings)
+    else:
+        more = {"rollout_steps": TARGET_SETTINGS["rollout_steps"] * envs // 16}
+        settings = TARGET_SETTINGS | more | {"envs": envs, "steps": steps * envs // 16}
+        run, _ = train(Target, seed=seed, plan="inline", **settings)
+    return figures(run) | {"megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}

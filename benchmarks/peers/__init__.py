@@ -1,0 +1,1 @@
+"""Outpace beside five other libraries."""

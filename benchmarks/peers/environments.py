@@ -1,0 +1,77 @@
+"""Each peer in a Python environment of its own, installed from PyPI at first use."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("OUTPACE_PEERS", Path.home() / ".cache" / "outpace-peers"))
+_TORCH = "torch==2.13.0"
+_REQUIREMENTS = {
+    "sb3": ["stable-baselines3==2.9.2", "gymnasium[mujoco]"],
+    "sbx": ["sbx-rl==0.28.0"],
+    "sample_factory": ["sample-factory==2.1.1", "setuptools<81"],
+    "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython"],
+    "rllib": ["ray[rllib]==2.61.0"],
+}
+PEERS = tuple(_REQUIREMENTS)
+
+
+class NotInstalled(Exception):
+    """Its text is the reason."""
+
+
+@cache
+def _failure(peer: str) -> str | None:
+    if (FOLDER / peer / "installed").exists():
+        return None
+    try:
+        _run(sys.executable, "-m", "venv", "--clear", FOLDER / peer)
+        _pip(peer, "install", _TORCH)
+        _pip(peer, "install", _TORCH, *_REQUIREMENTS[peer])
+        if peer == "pufferlib":
+            _build_pufferlib()
+    except (NotInstalled, OSError) as error:
+        return str(error)
+    (FOLDER / peer / "installed").touch()
+    return None
+
+
+def python_of(peer: str) -> Path:
+    if reason := _failure(peer):
+        raise NotInstalled(reason)
+    return FOLDER / peer / "bin" / "python"
+
+
+def versions(peer: str) -> dict[str, str]:
+    wanted = "stable_baselines3 sbx_rl sample_factory pufferlib ray torch jax gymnasium numpy"
+    listed = json.loads(_pip(peer, "list", "--format=json"))
+    return {
+        p["name"]: p["version"] for p in listed if p["name"].replace("-", "_") in wanted.split()
+    }
+
+
+def _build_pufferlib() -> None:
+    """Without its own games, whose build downloads from GitHub. That mode lacks one name."""
+    with tempfile.TemporaryDirectory() as folder:
+        mend = "import builtins; builtins.c_extension_paths = []"
+        Path(folder, "sitecustomize.py").write_text(mend)
+        # On finding CUDA's compiler it would build for a GPU, whichever PyTorch there is.
+        path = os.pathsep.join(p for p in os.get_exec_path() if not Path(p, "nvcc").exists())
+        wanted = "--no-build-isolation", _TORCH, "pufferlib==3.0.0"
+        _pip("pufferlib", "install", *wanted, NO_OCEAN="1", PYTHONPATH=folder, PATH=path)
+
+
+def _pip(peer: str, *arguments, **variables: str) -> str:
+    python = FOLDER / peer / "bin" / "python"
+    return _run(python, "-m", "pip", "--disable-pip-version-check", *arguments, **variables)
+
+
+def _run(*command, **variables: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode:
+        raise NotInstalled("\n".join(done.stderr.strip().splitlines()[-8:]))
+    return done.stdout

@@ -1,0 +1,72 @@
+"""What one side's process is told, and the envs that it trains on."""
+
+import json
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+from benchmarks.peers.stopwatch import Stopwatch
+from benchmarks.peers.tasks import TASKS, Task
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Orders:
+    side: str
+    row: str
+    seed: int
+    changes: dict  # To the task, for trying other settings.
+    folder: str
+    cartpole_file: str  # The newest Gymnasium's. An older one's CartPole is twice as quick.
+
+    @classmethod
+    def received(cls) -> "Orders":
+        return cls(**json.loads(sys.argv[1]))
+
+    @property
+    def task(self) -> Task:
+        task = TASKS[self.row]
+        return replace(task, **task.own.get(self.side, {}) | self.changes)
+
+    def plain_env(self) -> gymnasium.Env:
+        name = self.task.workload
+        if name == "cartpole":
+            env = gymnasium.wrappers.TimeLimit(_cartpole_class(self.cartpole_file)(), 500)
+        else:
+            env = WORKLOADS[name].make() if name in WORKLOADS else gymnasium.make(name)
+        # PufferLib spends a step on each reset, and learns from it.
+        return Stopwatch(env, self.folder, counts_resets=self.side == "pufferlib")
+
+    def prepared_env(self) -> gymnasium.Env:
+        """With the scaling that a peer's user would add by hand."""
+        env, scale = self.plain_env(), self.task.reward_scale
+        if scale != 1:
+            env = gymnasium.wrappers.TransformReward(env, lambda reward: scale * reward)
+        if isinstance(env.action_space, Box) and (env.action_space.low != -1).any():
+            env = gymnasium.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
+        return PictureOnly(env) if self.task.workload == "camera" else env
+
+
+class PictureOnly(gymnasium.ObservationWrapper):
+    """Not every peer takes a picture and a vector together."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.observation_space = env.observation_space["camera"]
+
+    def observation(self, observation):
+        return observation["camera"]
+
+
+@cache
+def _cartpole_class(file: str) -> type:
+    """Less that file's vector env, which an older Gymnasium cannot define."""
+    source = Path(file).read_text().split("class CartPoleVectorEnv")[0]
+    lines = [line for line in source.splitlines() if "import AutoresetMode" not in line]
+    exec("\n".join(lines), names := {"__name__": "cartpole"})
+    return names["CartPoleEnv"]

@@ -1,0 +1,81 @@
+"""Times every side in the same way, from inside the env, so that no side's own log is trusted."""
+
+import math
+import os
+import struct
+import tempfile
+from pathlib import Path
+from time import monotonic
+
+import gymnasium
+import numpy as np
+
+_LAP = struct.Struct("ddd")  # The time, the steps since the last lap, and a return or NaN.
+_LONGEST_LAP = 0.01
+WINDOW = 100
+
+
+class Stopwatch(gymnasium.Wrapper):
+    """Each copy writes a file of its own, whichever process it is in."""
+
+    def __init__(self, env: gymnasium.Env, folder: str, counts_resets: bool = False) -> None:
+        super().__init__(env)
+        self._file = tempfile.mkstemp(".laps", dir=folder)[0]
+        self._counts_resets = counts_resets
+        self._steps, self._return, self._due = 0, 0.0, 0.0
+
+    def reset(self, **options):
+        self._return = 0.0
+        self._steps += self._counts_resets
+        return self.env.reset(**options)
+
+    def step(self, action):
+        result = _, reward, terminated, truncated, _ = self.env.step(action)
+        self._steps += 1
+        self._return += reward
+        now, has_ended = monotonic(), terminated or truncated
+        if has_ended or now > self._due:
+            os.write(
+                self._file, _LAP.pack(now, self._steps, self._return if has_ended else math.nan)
+            )
+            self._steps, self._due = 0, now + _LONGEST_LAP
+        return result
+
+
+class Laps:
+    """Every copy's laps so far, in order, with seconds counted from the first step."""
+
+    def __init__(self, folder: str) -> None:
+        written = [path.read_bytes() for path in Path(folder).glob("*.laps")]
+        whole = b"".join(data[: len(data) - len(data) % _LAP.size] for data in written)
+        laps = np.frombuffer(whole).reshape(-1, 3)
+        times, steps, self._returns = laps[np.argsort(laps[:, 0], kind="stable")].T
+        self.began = times[0] if len(times) else math.inf
+        self.seconds, self.steps = times - self.began, np.cumsum(steps)
+
+    def mean_returns(self) -> tuple[np.ndarray, np.ndarray]:
+        """The laps that ended an episode, and at each the mean of the last `WINDOW` returns."""
+        ends = np.flatnonzero(~np.isnan(self._returns))
+        totals = np.concatenate([[0.0], np.cumsum(self._returns[ends])])
+        last = np.arange(1, len(ends) + 1)
+        counts = np.minimum(last, WINDOW)
+        return ends, (totals[last] - totals[last - counts]) / counts
+
+    def first_at(self, goal: float) -> int | None:
+        """The lap at which a full window of episodes first had this mean."""
+        ends, means = (column[WINDOW - 1 :] for column in self.mean_returns())
+        return int(ends[np.argmax(means >= goal)]) if (means >= goal).any() else None
+
+    def whole_cycles(self, rollout_steps: int) -> tuple[int, float] | None:
+        """The steps and seconds of the later half's cycles of collecting and learning.
+
+        They never include the first update, in which a side may compile. They begin and end
+        inside a rollout, where there is no doubt about which side of an update a step is on.
+        """
+        last = math.floor(self.steps[-1] / rollout_steps - 0.25) if len(self.steps) else 0
+        if last < 2:
+            return None
+        first = (last + 1) // 2
+        marks = (np.array([first, last]) + 0.25) * rollout_steps
+        began, ended = np.interp(marks, self.steps, self.seconds)
+        return (last - first) * rollout_steps, float(ended - began)

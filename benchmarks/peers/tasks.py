@@ -1,0 +1,65 @@
+"""What every side is asked to do. The peers' own Pythons import this, so it knows no Outpace."""
+
+import os
+from dataclasses import dataclass, field
+
+from benchmarks.trials import TARGET_SETTINGS
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Task:
+    """With a goal it is a race, in which Outpace has its defaults and the peers these settings.
+
+    Without one it is equal work: every side has these settings, and steps/s are compared.
+    """
+
+    workload: str
+    seconds: float  # The most for a race, and the least for equal work.
+    envs: int
+    rollout_steps: int
+    minibatch: int
+    epochs: int
+    learning_rate: float
+    hidden: tuple[int, ...] = (64, 64)
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    entropy: float = 0.0
+    goal: float | None = None
+    has_images: bool = False  # Then the network is the Nature CNN.
+    waits: bool = False  # Then each copy deserves a process.
+    reward_scale: float = 1.0
+    threads: int = 1  # For a peer's PyTorch.
+    own: dict[str, dict] = field(default_factory=dict)  # By peer, where others serve it better.
+
+
+_TARGET = {key: value for key, value in TARGET_SETTINGS.items() if key != "lr_schedule"}
+_SMALL_BATCHES = {"envs": 16, "rollout_steps": 512, "minibatch": 256, "epochs": 4}
+_PIXELS = {"rollout_steps": 256, "minibatch": 64, "epochs": 4, "learning_rate": 2.5e-4}
+_PIXELS |= {"has_images": True, "threads": os.cpu_count()}
+
+TASKS = {
+    "target-1": Task("target", 4, envs=1, **_TARGET),
+    "target-16": Task("target", 5, envs=16, **_TARGET),
+    "cartpole": Task(
+        "cartpole", 40, **_SMALL_BATCHES, learning_rate=2e-3, gamma=0.98, gae_lambda=0.8,
+        goal=WORKLOADS["cartpole"].goal,
+    ),
+    "bandit": Task(
+        "bandit", 12, **_SMALL_BATCHES, learning_rate=2e-3, reward_scale=1e-3,
+        goal=WORKLOADS["bandit"].goal,
+    ),
+    "arena": Task(
+        "arena", 30, envs=8, **_PIXELS, entropy=0.01, goal=WORKLOADS["arena"].goal,
+    ),
+    "camera": Task("camera", 8, envs=1, **_PIXELS, waits=True),
+    "straggler": Task("straggler", 8, **_SMALL_BATCHES, learning_rate=1e-3, waits=True),
+    # Nothing learns here: one copy steps in another process, through each side's vector env.
+    "rgbd": Task("rgbd", 2, envs=1, rollout_steps=64, minibatch=0, epochs=0, learning_rate=0),
+    # The settings of RL Baselines3 Zoo, which has more of them in `with_sb3.py`.
+    "cheetah": Task(
+        "HalfCheetah-v5", 2400, envs=1, rollout_steps=512, minibatch=64, epochs=20,
+        learning_rate=2.0633e-5, hidden=(256, 256), gamma=0.98, gae_lambda=0.92,
+        entropy=0.000401762, goal=2000,
+    ),
+}  # fmt: skip
