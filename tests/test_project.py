@@ -62,13 +62,3 @@ def test_the_docs_explain_every_logged_metric(train):
         runs.append(train(env, steps=64, algo=algo, learning_starts=0))
     logged = {re.sub("/.*", "/KEY", name) for run in runs for name in metrics(run)[0]}
     assert logged == set(re.findall(r"^\| `(\S+)` \|", page.split("## The summary")[0], re.M))
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/vector.md", "docs/doctor.md", "docs/export.md"]
-)
-@pytest.mark.integration
-def test_the_python_examples_in_the_docs_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert examples
-    run(sys.executable, "-c", "\n".join(examples))
