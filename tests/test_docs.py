@@ -48,10 +48,9 @@ def can_run(words):
     return not (needs_more or simulators.prefix_of(given.get("env")))
 
 
-def has_something_to_run(page):
+def has_examples(page):
     return any(
-        block.language == "python" or any(map(can_run, manual.commands(block)))
-        for block in manual.blocks(page)
+        block.language == "python" or manual.commands(block) for block in manual.blocks(page)
     )
 
 
@@ -166,7 +165,7 @@ def run_command(words, train):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("page", [page for page in PAGES if has_something_to_run(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if has_examples(page)])
 def test_a_page_runs_from_top_to_bottom(page, workplace, train, monkeypatch):
     """In this process, since a new one for each line would spend minutes on imports."""
     monkeypatch.chdir(workplace)
