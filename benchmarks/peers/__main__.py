@@ -27,6 +27,8 @@ def compared(row: str) -> dict:
         except NotInstalled as reason:
             absent[peer] = f"It would not install: {reason}"
 
+    trial("outpace", row, 0, seconds=1, goal=1e9)  # So that its kernels are compiled.
+
     def attempt(side: str, seed: int) -> dict | None:
         try:
             return None if side in absent else trial(side, row, seed)

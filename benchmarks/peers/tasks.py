@@ -35,18 +35,20 @@ class Task:
 
 _TARGET = {key: value for key, value in TARGET_SETTINGS.items() if key != "lr_schedule"}
 _SMALL_BATCHES = {"envs": 16, "rollout_steps": 512, "minibatch": 256, "epochs": 4}
+_GENTLER = {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95}
 _PIXELS = {"rollout_steps": 256, "minibatch": 64, "epochs": 4, "learning_rate": 2.5e-4}
 _PIXELS |= {"has_images": True, "threads": os.cpu_count()}
 
 TASKS = {
     "target-1": Task("target", 4, envs=1, **_TARGET),
-    "target-16": Task("target", 5, envs=16, **_TARGET),
+    "target-16": Task("target", 5, envs=16, threads=os.cpu_count(), **_TARGET),
     "cartpole": Task(
-        "cartpole", 40, **_SMALL_BATCHES, learning_rate=2e-3, gamma=0.98, gae_lambda=0.8,
-        goal=WORKLOADS["cartpole"].goal,
+        "cartpole", 30, envs=32, rollout_steps=1024, minibatch=512, epochs=4, learning_rate=4e-3,
+        gamma=0.98, gae_lambda=0.8, goal=WORKLOADS["cartpole"].goal,
+        own={"sample_factory": _GENTLER | {"reward_scale": 0.1}, "rllib": {"reward_scale": 0.1}},
     ),
     "bandit": Task(
-        "bandit", 12, **_SMALL_BATCHES, learning_rate=2e-3, reward_scale=1e-3,
+        "bandit", 15, **_SMALL_BATCHES, learning_rate=4e-3, reward_scale=1e-3,
         goal=WORKLOADS["bandit"].goal,
     ),
     "arena": Task(

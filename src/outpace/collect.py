@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from outpace.binding import INT, INTS, Bundle, bound
 from outpace.bounds import Bounds
 from outpace.jit import Array, helper, kernel
 from outpace.policies.contract import Policy, Snapshot
@@ -96,7 +97,7 @@ class Collector:
         # The last `_waiting` rows need an action, and belong to the first of these streams.
         self._waiting = 0
         self._waiting_ids = np.zeros(len(self._streams), np.int64)
-        self._record(self._waiting_ids[:0])  # Load the kernel before any simulator waits for it.
+        self._append, self._append_to_spare = map(self._appender, (self.rollout, self._spare))
 
     @property
     def restarts(self) -> int:
@@ -162,24 +163,20 @@ class Collector:
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return self._pool.call(name, *args, **kwargs)
 
+    def _appender(self, rollout: Rollout) -> Callable[[Array, int], tuple[int, int, int]]:
+        slots = self._pool.slots
+        current, final = slots.current, slots.final
+        arrays = (
+            slots.status, slots.reward, current.vector, final.vector,
+            current.forbidden, final.forbidden, self._bounds.limits,
+            self._streams, self._waiting_ids,
+            rollout.table, rollout.observations.vector, rollout.forbidden,
+        )  # fmt: skip
+        return bound(_append_reports, arrays, INTS, INT)
+
     def _record(self, ids: Array) -> None:
         slots, rollout, first = self._pool.slots, self.rollout, self.rollout.size
-        steps, endings, self._waiting = _append_reports(
-            ids,
-            slots.status,
-            slots.reward,
-            slots.current.vector,
-            slots.final.vector,
-            slots.current.forbidden,
-            slots.final.forbidden,
-            self._bounds.limits,
-            self._streams,
-            self._waiting_ids,
-            rollout.table,
-            rollout.observations.vector,
-            rollout.forbidden,
-            first,
-        )
+        steps, endings, self._waiting = self._append(ids, first)
         if steps < 0:
             self._examine(ids)
             return self._record(ids)
@@ -221,6 +218,7 @@ class Collector:
         live = np.flatnonzero(heads != NO_ROW)
         live = live[np.argsort(heads[live])]  # So the rows that wait for an action stay last.
         self.rollout, self._spare = self._spare, self.rollout
+        self._append, self._append_to_spare = self._append_to_spare, self._append
         self.rollout.begin_with(self._spare, heads[live])
         heads[live] = np.arange(self.rollout.size - len(live), self.rollout.size)
         self.carried[:] = heads
@@ -234,27 +232,18 @@ class Collector:
 
 
 @kernel
-def _append_reports(
-    ids: Array,
-    status: Array,
-    rewards: Array,
-    current: Array,
-    final: Array,
-    current_forbidden: Array,
-    final_forbidden: Array,
-    limits: Array,
-    streams: Array,
-    waiting_ids: Array,
-    table: Array,
-    vectors: Array,
-    forbidden: Array,
-    size: int,
-) -> tuple[int, int, int]:
+def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, int]:
     """Append the final observations, then those that need an action, and link each to its stream.
 
     Returns the number of steps, endings and waiting rows. If any value is out of bounds, nothing
     is written and the steps are -1.
     """
+    (
+        status, rewards, current, final,
+        current_forbidden, final_forbidden, limits,
+        streams, waiting_ids,
+        table, vectors, forbidden,
+    ) = arrays.items  # fmt: skip
     steps = endings = waiting = 0
     for i in ids:
         stepped = streams[i]["head"] != NO_ROW and not status[i] & FRESH

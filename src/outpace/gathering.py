@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 
 from outpace import hosting
 from outpace.config import files, mlagents, simulators, stored
+from outpace.config.files import PathLike
 from outpace.config.schema import parse
 from outpace_worker.errors import UsageError, printable
 
-PathLike = str | os.PathLike[str]
 Pairs = Mapping[str, Any] | Iterable[str]
 
 log = logging.getLogger("outpace")

@@ -57,7 +57,8 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     given = False
 
     def on_start(self, compilation: Any) -> None:
-        if not self.given and compilation.data["dispatcher"].__module__.startswith("outpace."):
+        module = compilation.data["dispatcher"].__module__ or ""  # Generated code may have none.
+        if not self.given and module.startswith("outpace."):
             self.given = True
             log.info("Compiling for this machine. It takes several seconds, and is kept.")
 

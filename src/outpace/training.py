@@ -9,7 +9,8 @@ from typing import Any
 from outpace import display
 from outpace.budget import Budget
 from outpace.config import stored
-from outpace.gathering import Pairs, PathLike, gather, overlaid
+from outpace.config.files import PathLike
+from outpace.gathering import Pairs, gather, overlaid
 from outpace.run.disk import replace_file
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress

@@ -69,6 +69,7 @@ class _Actor:
         )
         inner = undelayed(self._envs)
         self._copies = inner if isinstance(inner, Copies) else None
+        self._may_retire = bool(order.recycle_episodes)
         if self._copies:
             self._copies.retire_after(order.recycle_episodes)
         network = replace(network, encoder=stored.loaded(network.encoder, "encoder"))
@@ -92,6 +93,7 @@ class _Actor:
             answer_calls(self._link, self._envs, first, payload)
         elif kind == wire.RETIRE and self._copies:
             self._copies.retire_after(1)
+            self._may_retire = True
         elif kind == wire.ALIVE:
             self._link.send(kind, payload)
 
@@ -99,9 +101,11 @@ class _Actor:
         collector = self._collector
         before = collector.steps
         deadline = math.inf if self._order.lock_step else perf_counter() + _PIECE_SECONDS
+        # Only where it can matter: beside a cheap step, even this check shows.
+        meanwhile = self._stop_if_spent if self._may_retire else None
         try:
             with numbered_from(self._order.copies.start):
-                collector.collect(steps, deadline, self._stop_if_spent)
+                collector.collect(steps, deadline, meanwhile)
         except EnvError:
             self._send(collector.steps - before)  # The steps before the fault are good.
             raise

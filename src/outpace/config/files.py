@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import codecs
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ import numpy as np
 import yaml
 
 from outpace_worker.errors import UsageError
+
+PathLike = str | os.PathLike[str]
 
 _TAG = "tag:yaml.org,2002:"
 _NUMBERS = {

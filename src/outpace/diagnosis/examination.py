@@ -9,6 +9,7 @@ from typing import Any
 
 from outpace import display
 from outpace.config import stored
+from outpace.config.files import PathLike
 from outpace.diagnosis.bugs import bugs, of_fault
 from outpace.diagnosis.doctor_page import doctor_page
 from outpace.diagnosis.findings import ranked
@@ -16,7 +17,7 @@ from outpace.diagnosis.outputs import Output
 from outpace.diagnosis.remedies import Case, remedies
 from outpace.diagnosis.report import Report, report_of
 from outpace.diagnosis.symptoms import observe
-from outpace.gathering import Pairs, PathLike, gather
+from outpace.gathering import Pairs, gather
 from outpace.plan import allowed_kinds
 from outpace.planner.arrange import Planning, job_for
 from outpace.planner.copies import Copies

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from outpace.config.files import PathLike
 from outpace.footage import records, video
 from outpace.footage.critic import Critic
-from outpace.gathering import PathLike
 from outpace.policies.contract import Network, Snapshot
 from outpace.signals import stopping_on_signals
 from outpace_worker.errors import OutpaceError, UsageError, printable

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from outpace.binding import INT, Bundle, bound
 from outpace.jit import Array, kernel
 from outpace.normalize import Normalizer, input_size, write_inputs
 from outpace.policies import heads
@@ -33,15 +34,18 @@ class CompiledPolicy:
         self._sampler = Sampler(network, streams, seed)
         self._is_off_policy, self._log_stds = network.is_off_policy, network.log_stds
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
+        self._bound_to: Rollout | None = None  # None when an array of `_act` has been replaced.
 
     def load(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot.for_acting()
         self._sampler.load(snapshot)
+        self._bound_to = None
         for name, view in self._views.items():
             view[...] = self._snapshot.weights[name]
 
     def seed(self, seed: int) -> None:
         self._sampler.seed(seed)
+        self._bound_to = None
 
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         sampler, snapshot = self._sampler, self._snapshot
@@ -49,12 +53,15 @@ class CompiledPolicy:
             inputs = snapshot.normalizer.inputs(rollout, start, stop)
             outputs = self._through(self._actor, inputs, self._parameters, self._work)
             return sampler(outputs, rollout, start)
-        _act(
-            rollout.table, rollout.observations.vector, rollout.actions, rollout.forbidden,
-            start, stop, snapshot.normalizer.recipe, rollout.spec.frame_stack,
-            self._parameters, self._actor.sizes, self._work, self._log_stds, snapshot.version,
-            sampler.parts, sampler.generators, sampler.env_actions,
-        )  # fmt: skip
+        if rollout is not self._bound_to:
+            arrays = (
+                rollout.table, rollout.observations.vector, rollout.actions, rollout.forbidden,
+                snapshot.normalizer.recipe, rollout.spec.frame_stack, snapshot.version,
+                self._parameters, self._actor.sizes, self._work, self._log_stds,
+                sampler.parts, sampler.generators, sampler.env_actions,
+            )  # fmt: skip
+            self._bound_to, self._act = rollout, bound(_act, arrays, INT, INT)
+        self._act(start, stop)
         return sampler.env_actions[: stop - start]
 
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
@@ -78,24 +85,13 @@ class CompiledPolicy:
 
 
 @kernel
-def _act(
-    table: Array,
-    vectors: Array,
-    actions: Array,
-    forbidden: Array,
-    start: int,
-    stop: int,
-    recipe: Array,
-    stack: int,
-    parameters: Array,
-    sizes: Array,
-    work: Array,
-    continuous: int,
-    version: int,
-    parts: Array,
-    generators: Array,
-    env_actions: Array,
-) -> None:
+def _act(arrays: Bundle, start: int, stop: int) -> None:
+    (
+        table, vectors, actions, forbidden,
+        recipe, stack, version,
+        parameters, sizes, work, continuous,
+        parts, generators, env_actions,
+    ) = arrays.items  # fmt: skip
     if stop == start:
         return
     write_inputs(table, vectors, start, recipe, stack, layer_output(work, sizes, 0, stop - start))

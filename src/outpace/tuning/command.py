@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from outpace.config import defaults, files, stored, values
+from outpace.config.files import PathLike
 from outpace.config.schema import Config
-from outpace.gathering import Pairs, PathLike
+from outpace.gathering import Pairs
 from outpace.machine import usable_cores
 from outpace.planner.scout import Scouted
 from outpace.run.disk import PARTIAL, replace_file
