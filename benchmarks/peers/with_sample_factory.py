@@ -3,6 +3,8 @@
 from functools import partial
 
 import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
+from gymnasium.wrappers import ClipAction
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.envs.env_wrappers import PixelFormatChwWrapper
@@ -13,6 +15,10 @@ from benchmarks.peers.side import Orders
 
 def make_env(orders: Orders, *_, **__):
     env = orders.prepared_env()
+    if isinstance(env.action_space, Box):  # It leaves clipping to the env.
+        env = ClipAction(env)
+    elif isinstance(env.action_space, MultiDiscrete):
+        env.action_space = Tuple([Discrete(count) for count in env.action_space.nvec])
     return PixelFormatChwWrapper(env) if orders.task.has_images else env
 
 
@@ -27,7 +33,7 @@ def train(orders: Orders) -> None:
         "device": "cpu",
         "serial_mode": not task.waits,
         "async_rl": task.waits,
-        "batched_sampling": not task.waits,
+        "batched_sampling": not (task.waits or task.has_images),
         "num_workers": task.envs if task.waits else 1,
         "num_envs_per_worker": 1 if task.waits else task.envs,
         "worker_num_splits": 1,
