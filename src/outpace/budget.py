@@ -12,6 +12,7 @@ from outpace.config.schema import Config
 from outpace.run.progress import WINDOW, Progress
 
 _UPDATES_BEFORE_DOUBLING = 32
+_STEPS_AT_FULL_RATE = 250_000
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,12 @@ class Budget:
     def rate_scale(self, config: Config, progress: Progress) -> float:
         if config.lr_schedule == "constant":
             return 1.0
-        if config.steps or config.deterministic:  # Which takes nothing from a clock.
+        if config.steps:
             return 1 - progress.steps / self.steps
+        if config.deterministic or not config.time:  # The first takes nothing from a clock.
+            # With no end to aim at it must still fall, or a policy that has grown sure of itself
+            # takes ever larger steps, and unlearns.
+            return math.sqrt(_STEPS_AT_FULL_RATE / max(progress.steps, _STEPS_AT_FULL_RATE))
         return 1 - progress.seconds / self.seconds
 
 
