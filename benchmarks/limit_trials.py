@@ -1,11 +1,12 @@
 """The measurements of `benchmarks.limits`, each by one side."""
 
-import resource
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -163,4 +164,6 @@ def sized(seed: int, envs: int = 16, steps: int = 102_400, side: int | None = No
         more = {"rollout_steps": TARGET_SETTINGS["rollout_steps"] * envs // 16}
         settings = TARGET_SETTINGS | more | {"envs": envs, "steps": steps * envs // 16}
         run, _ = train(Target, seed=seed, plan="inline", **settings)
-    return figures(run) | {"megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    # Not from getrusage, whose peak starts at the parent's.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return figures(run) | {"megabytes": int(peak) / 1024}

@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks import trials
-from benchmarks.harness import alternating, main, rate, rate_ratio, sb3_at_its_best, spread, trial
+from benchmarks.harness import alternating, main, sb3_at_its_best, spread, trial
 from benchmarks.launch import launch
 
 SEEDS = range(5)
@@ -11,21 +11,6 @@ SEEDS = range(5)
 
 def time_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
     return spread(a["seconds"] / b["seconds"] for a, b in zip(tops, bottoms, strict=True))
-
-
-def target(envs: int, rounds: int) -> dict:
-    runs = alternating(
-        rounds,
-        outpace=partial(trial, trials.outpace_target, envs=envs),
-        sb3=sb3_at_its_best(trials.sb3_target, 20_480, envs=envs),
-        again=partial(trial, trials.outpace_target, envs=envs),
-    )
-    figures = {"times SB3's steps/s": rate_ratio(runs["outpace"], runs["sb3"])}
-    figures["control: Outpace against itself"] = rate_ratio(runs["outpace"], runs["again"])
-    for side, results in runs.items():
-        figures[f"{side} steps/s"] = spread(map(rate, results))
-        figures[f"{side} return"] = spread(run["return"] for run in results)
-    return {"figures": figures, "runs": runs}
 
 
 def cartpole() -> dict:
@@ -72,8 +57,6 @@ def goal(workload: str, steps: int) -> dict:
 
 
 ROWS = {
-    "target-1": partial(target, envs=1, rounds=5),
-    "target-16": partial(target, envs=16, rounds=10),
     "cartpole": cartpole,
     "bandit": partial(bandit, [0, 1], 25_000),
     "bandit-1-3": partial(bandit, [1, 3], 25_000),

@@ -5,10 +5,9 @@ import statistics
 import tempfile
 import time
 
-from benchmarks.workloads import WORKLOADS, Bandit, Target, cartpole
+from benchmarks.workloads import WORKLOADS, Bandit, cartpole
 from benchmarks.workloads.bandit import InteriorBandit
 
-TARGET_STEPS = 102_400
 TARGET_SETTINGS = {
     "hidden": (128, 128),
     "rollout_steps": 10_240,
@@ -37,11 +36,6 @@ def to_a_return(run) -> dict:
     return figures(run) | {"seconds": run.seconds + run.plan["measuring_seconds"]}
 
 
-def outpace_target(seed: int, envs: int) -> dict:
-    run, _ = train(Target, seed=seed, envs=envs, steps=TARGET_STEPS, **TARGET_SETTINGS)
-    return figures(run) | {"shares": run.shares}
-
-
 def outpace_cartpole(seed: int, native: bool) -> dict:
     env = "CartPole-v1" if native else cartpole
     return to_a_return(train(env, seed=seed, until_return=CARTPOLE_GOAL)[0])
@@ -60,20 +54,9 @@ def outpace_goal(seed: int, workload: str, steps: int) -> dict:
 
 
 def outpace_settings(seed: int, env: str, goal: float, steps: int, settings: dict) -> dict:
-    """At the constant rate that a target alone gives. The steps only end a run that is lost."""
+    """At a constant rate, as a target alone gives at first. The steps only end a lost run."""
     limits = {"until_return": goal, "steps": steps, "lr_schedule": "constant"}
     return to_a_return(train(env, seed=seed, **limits, **settings)[0])
-
-
-def sb3_target(seed: int, envs: int, threads: int, steps: int = TARGET_STEPS) -> dict:
-    settings = {
-        "n_steps": TARGET_SETTINGS["rollout_steps"] // envs,
-        "batch_size": TARGET_SETTINGS["minibatch"],
-        "n_epochs": TARGET_SETTINGS["epochs"],
-        "learning_rate": TARGET_SETTINGS["learning_rate"],
-        "policy_kwargs": {"net_arch": list(TARGET_SETTINGS["hidden"])},
-    }
-    return sb3(_copies(Target, envs, seed), seed, threads, steps, None, settings)
 
 
 def sb3_cartpole(seed: int, threads: int, steps: int = 100_000) -> dict:
