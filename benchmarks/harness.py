@@ -66,16 +66,20 @@ def rate_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
     return spread(rate(a) / rate(b) for a, b in zip(tops, bottoms, strict=True))
 
 
+def _gpu() -> dict:
+    """Asked in another process: the peak memory of a later trial would start at this one's."""
+    import torch
+
+    return {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+
+
 def machine() -> dict:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     cpu = names[0] if names else platform.processor()
     versions = {package: version(package) for package in _PACKAGES}
-    import torch
-
-    gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
-    return gpu | {
+    return trial(_gpu) | {
         "cpu": cpu,
         "cores": usable_cores(),
         "python": platform.python_version(),

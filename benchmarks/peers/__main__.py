@@ -1,7 +1,7 @@
 """Every workload beside SB3, SBX, Sample Factory, PufferLib and RLlib: `-m benchmarks.peers`.
 
 The peers are installed from PyPI into the folder that OUTPACE_PEERS names, or else into
-~/.cache/outpace-peers. They take about 7 GB, and PufferLib needs a C++ compiler.
+~/.cache/outpace-peers. They take several GB, and PufferLib needs a C++ compiler.
 """
 
 from functools import partial
