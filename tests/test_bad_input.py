@@ -70,7 +70,7 @@ def needs_an_extra():
     [
         ("CartPol-v1", {}, "no env 'CartPol-v1'. Did you mean 'CartPole-v1'"),
         (f"{ENVS}:Countr", {}, "Did you mean 'Counter'"),
-        (ENVS, {}, r"envs.py:Name"),
+        (ENVS, {}, r"which class or function.*envs.py:\w+$"),
         (ENVS.replace("envs.py", "env.py") + ":Counter", {}, "no file.*Did you mean 'envs.py'"),
         ("no_such_module:Env", {}, "No module named 'no_such_module'.*Install"),
         (f"{ENVS}:MIXED_ACTIONS", {}, "is not an env"),
@@ -84,7 +84,7 @@ def needs_an_extra():
         (Endless, {"ent_coef": 1}, "Did you mean 'entropy'"),
         (Endless, {"set": ["gamma"]}, "KEY=VALUE"),
         (Endless, {"gamma": 1.5}, "gamma must be a number from 0 to 1, not 1.5"),
-        (Endless, {"algo": "dqn"}, "must be ppo"),
+        (Endless, {"algo": "pop"}, "must be ppo"),
         (Endless, {"device": "cuda:99"}, "no device 'cuda:99'"),
         (Endless, {"minibatch": 64, "rollout_steps": 32}, "more than rollout_steps"),
         (Endless, {"envs": 4, "max_copies": 2}, "max_copies"),

@@ -88,7 +88,7 @@ class EnvSource:
             envs = [
                 key for key, x in members.items() if _is_an_env_class_of(x, members["__name__"])
             ]
-            choices = " or ".join(f"{name}:{key}" for key in envs or ["Name"])
+            choices = " or ".join(f"{name}:{key}" for key in envs[:3] or ["Name"])
             raise UsageError(f"Say which class or function of the file to use: {choices}")
         in_module: list[str] = []
         if place:
