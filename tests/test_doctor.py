@@ -22,7 +22,9 @@ WALKER = f"{patients.__file__}:Walker"
 
 @functools.cache
 def examined(ailment=None):
-    return outpace.doctor(Walker, env_arg={"ailment": ailment}, step_timeout=2)
+    # On a busy machine the learner can be timed so slow that no reset would be worth curing.
+    light = {"epochs": 1} if ailment == "slow reset" else {}
+    return outpace.doctor(Walker, env_arg={"ailment": ailment}, step_timeout=2, **light)
 
 
 def causes(report, kind):

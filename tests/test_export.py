@@ -43,6 +43,15 @@ class Random(gymnasium.Env):
         return observation, self.np_random.random(), False, False, info if self._choices else {}
 
 
+class Patchwork(Random):
+    """Large patches of black and white. Fine noise shrinks to grey, and so to one same action."""
+
+    def step(self, action):
+        noise, *rest = super().step(action)
+        patches = (noise[:7, :8, :1] > 127).repeat(30, 0).repeat(20, 1)
+        return np.where(patches, noise // 4 + 192, noise // 4), *rest
+
+
 class Encoder(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -132,7 +141,7 @@ def test_actions_on_raw_observations_are_those_of_the_loaded_policy(case, train)
 @slow
 def test_an_atari_policy_takes_the_screen(train):
     policy = stirred(train("ALE/Pong-v5", steps=64, envs=2))
-    assert_acts_alike(policy, Random(Box(0, 255, (210, 160, 3), np.uint8), None))
+    assert_acts_alike(policy, Patchwork(Box(0, 255, (210, 160, 3), np.uint8), None))
 
 
 @pytest.mark.parametrize("remembers", [False, True])
