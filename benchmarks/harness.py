@@ -66,6 +66,10 @@ def rate_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
     return spread(rate(a) / rate(b) for a, b in zip(tops, bottoms, strict=True))
 
 
+def time_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
+    return spread(a["seconds"] / b["seconds"] for a, b in zip(tops, bottoms, strict=True))
+
+
 def _gpu() -> dict:
     """Asked in another process: the peak memory of a later trial would start at this one's."""
     import torch

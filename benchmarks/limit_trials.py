@@ -1,4 +1,7 @@
-"""The measurements of `benchmarks.limits`, each by one side."""
+"""The measurements of `benchmarks.limits`, each by one side.
+
+In those of the update and of matrix products, floating-point operations stand in for steps.
+"""
 
 import re
 import time
@@ -16,19 +19,10 @@ from threadpoolctl import threadpool_limits
 from benchmarks import worker_trials
 from benchmarks.harness import rate
 from benchmarks.trials import TARGET_SETTINGS, figures, train
+from benchmarks.worker_trials import timed
 from benchmarks.workloads import WORKLOADS, Target
 
 _SECONDS = {"camera": 12, "straggler": 8, "arena": 5, "rgbd": 5}
-
-
-def _rate_of(work, operations: float, seconds: float) -> dict:
-    """Floating-point operations stand in for steps."""
-    work()
-    calls, began = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - began) < seconds:
-        work()
-        calls += 1
-    return {"steps": calls * operations, "seconds": elapsed}
 
 
 def matrix_multiply(seed: int, threads: int, seconds: float) -> dict:
@@ -45,7 +39,7 @@ def matrix_multiply(seed: int, threads: int, seconds: float) -> dict:
             ("numpy", np.matmul, matrices),
             ("torch", torch.mm, torch.tensor(matrices)),
         ):
-            runs[name] = _rate_of(partial(multiply, a, b, out=c), 2 * size**3, seconds / 3)
+            runs[name] = timed(partial(multiply, a, b, out=c), seconds / 3, 2 * size**3)
     time.sleep(0.3)  # Their threads spin for a while.
     with ThreadPoolExecutor(threads) as pool:
         own = list(pool.map(_own_product(), [seconds / 3] * threads))
@@ -68,7 +62,7 @@ def _own_product():
         return y, x, weights, bias[0]
 
     multiply(*arrays())  # Compile it before any thread is timed.
-    return lambda seconds: _rate_of(partial(multiply, *arrays()), 100 * 2 * 256 * 128**2, seconds)
+    return lambda seconds: timed(partial(multiply, *arrays()), seconds, 100 * 2 * 256 * 128**2)
 
 
 def update(seed: int, threads: int, seconds: float) -> dict:
@@ -88,7 +82,7 @@ def update(seed: int, threads: int, seconds: float) -> dict:
         learner.step(1e-3)  # Gently: the same rollout, over and over, would soon be all clipped.
 
     with closing(backend), threadpool_limits(1, "blas"):
-        return _rate_of(learn, float(operations), seconds)
+        return timed(learn, seconds, float(operations))
 
 
 def _operations_a_row(outputs: int) -> tuple[int, int]:

@@ -3,14 +3,10 @@
 from functools import partial
 
 from benchmarks import trials
-from benchmarks.harness import alternating, main, sb3_at_its_best, spread, trial
+from benchmarks.harness import alternating, main, sb3_at_its_best, spread, time_ratio, trial
 from benchmarks.launch import launch
 
 SEEDS = range(5)
-
-
-def time_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
-    return spread(a["seconds"] / b["seconds"] for a, b in zip(tops, bottoms, strict=True))
 
 
 def cartpole() -> dict:

@@ -16,7 +16,7 @@ PONG, PONG_STEPS = "ALE/Pong-v5", 3 * 1024
 _LONG_WAIT = 0.1
 
 
-def _timed(step, seconds: float, steps_each: int = 1) -> dict:
+def timed(step, seconds: float, steps_each: float = 1) -> dict:
     """How often `step` can be called, after a tenth as long to warm up."""
     for length in (seconds / 10, seconds):
         calls, began = 0, time.perf_counter()
@@ -66,14 +66,14 @@ def bare_loop(seed: int, workload: str, copies: int, seconds: float) -> dict:
             if terminated or truncated:
                 env.reset()
 
-    return _timed(step, seconds, copies)
+    return timed(step, seconds, copies)
 
 
 def array_copy(seed: int, seconds: float) -> dict:
     """One copy of `rgbd`'s two images into arrays that exist already."""
     images = list(Rgbd().images.values())
     targets = [image.copy() for image in images]
-    return _timed(lambda: list(map(np.copyto, targets, images)), seconds)
+    return timed(lambda: list(map(np.copyto, targets, images)), seconds)
 
 
 def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **options) -> dict:
@@ -93,7 +93,7 @@ def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **o
     envs.reset()
     actions, outcomes = _random_actions(space, seed), []
     try:
-        result = _timed(lambda: outcomes.append(envs.step(next(actions))[2:4]), seconds, copies)
+        result = timed(lambda: outcomes.append(envs.step(next(actions))[2:4]), seconds, copies)
     finally:
         envs.close()
     if side != "sb3" and "autoreset_mode" not in options:

@@ -7,7 +7,7 @@ The peers are installed from PyPI into the folder that OUTPACE_PEERS names, or e
 from functools import partial
 from statistics import median
 
-from benchmarks.harness import alternating, main, rate, rate_ratio, spread
+from benchmarks.harness import alternating, main, rate, rate_ratio, spread, time_ratio
 from benchmarks.peers import stepping
 from benchmarks.peers.environments import PEERS, NotInstalled, python_of, versions
 from benchmarks.peers.plots import plot
@@ -72,9 +72,7 @@ def _race(runs: dict[str, list[dict]]) -> dict:
 
     if peers := list(runs)[1:]:
         best = min(peers, key=standing)
-        pairs = zip(runs[best], runs["outpace"], strict=True)
-        sooner = spread(theirs["seconds"] / ours["seconds"] for theirs, ours in pairs)
-        figures[f"times sooner than the best, {best}"] = sooner
+        figures[f"times sooner than the best, {best}"] = time_ratio(runs[best], runs["outpace"])
     return figures
 
 

@@ -19,10 +19,9 @@ _EXAMPLES = {"html": "profile.html", "json": "profile.json", "trace": "trace.jso
 
 
 def profile(command: list[str], duration: str | None, **paths: str | None) -> Profile:
-    try:
-        seconds = math.inf if duration is None else values.duration(duration)
-    except values.Wanted as wanted:
-        raise UsageError(f"--duration must be {wanted}, not {duration!r}.") from None
+    seconds = math.inf
+    if duration is not None:
+        seconds = values.checked("--duration", values.duration, duration)
     outputs = {kind: _output(kind, path) for kind, path in paths.items() if path is not None}
     if len({output.path for output in outputs.values()}) < len(outputs):
         raise UsageError("Two options name the same file. Give each its own.")
