@@ -133,6 +133,12 @@ def test_options_win_over_set_which_wins_over_the_file(train):
     assert saved["env_args"] == {"reward": 2, "delay": 0}
 
 
+def test_a_config_with_no_settings_is_told_of(train, capsys):
+    Path("c.yaml").write_text("# gamma: 0.9\n")
+    train(f"{ENVS}:Endless", config="c.yaml", plan="inline", steps=8)
+    assert "c.yaml holds no settings" in capsys.readouterr().err
+
+
 def test_a_runs_config_has_every_setting_and_reruns_it_exactly(train):
     first = train(f"{ENVS}:Anything", steps=1200, seed=None, frame_stack=2)
     config = first.path / "config.yaml"

@@ -100,7 +100,7 @@ def test_max_copies_counts_its_copy(train):
 def test_if_its_copy_cannot_be_made_it_borrows_trainings(train, capsys):
     args = {"fault": "make", "victim": 2, "once": False}
     run = train(Sim, envs=2, env_arg=args, steps=300, eval_every=100)
-    assert "runs between rollouts" in capsys.readouterr().err
+    assert "runs between rollouts. Env copy 2" in capsys.readouterr().err
     assert evaluations(run)[-1]["steps"] == 300
 
 

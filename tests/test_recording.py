@@ -157,6 +157,14 @@ def test_a_place_that_will_not_do_is_refused_and_nothing_is_lost(train):
     assert (Path("file").read_text(), len(episodes_in("steps"))) == ("mine", 1)
 
 
+def test_a_failed_evaluation_leaves_no_folder_of_its_making(train):
+    run = train("CartPole-v1", steps=32)
+    Path("mine").mkdir()
+    with pytest.raises(outpace.UsageError, match="does not fit"):
+        outpace.evaluate(run, "Pendulum-v1", video="mine/new/a.mp4", record="mine/new/deep/steps")
+    assert list(Path("mine").iterdir()) == []
+
+
 @pytest.mark.parametrize("plan", ["inline", "actors"])
 def test_a_run_records_whole_episodes_now_and_then(train, plan):
     def callback(update):

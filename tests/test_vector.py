@@ -187,6 +187,27 @@ def test_a_wrong_shape_is_not_broadcast(closing):
         envs.step(np.zeros(2, int))
 
 
+class Uneven(gymnasium.Env):
+    observation_space = Box(0, 1, (3,))
+    action_space = Discrete(2)
+
+    def __init__(self, index):
+        self.length = (2, 4)[index]
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(self.length, np.float32), 0.0, False, False, {}
+
+
+def test_two_wrong_lengths_that_add_up_are_refused(closing):
+    envs = closing(outpace.vector(Uneven, 2, workers=1))
+    envs.reset()
+    with pytest.raises(ValueError, match=r"Env 0's observation has shape \(2,\)"):
+        envs.step(np.zeros(2, int))
+
+
 @pytest.mark.parametrize(("fault", "words"), [("segfault", "SIGSEGV"), ("hang", "within 1 s")])
 def test_a_crash_or_a_hang_is_an_error_and_leaves_nothing(fault, words):
     args = {"fault": fault, "at": 1, "children": True}

@@ -19,6 +19,7 @@ from outpace_worker.conventions import HINDSIGHT
 from outpace_worker.errors import EnvError
 from outpace_worker.observations import not_finite
 from outpace_worker.slots import ENDED, FRESH, NOT_LAST, READY, TERMINATED, TRUNCATED
+from outpace_worker.spec import LARGEST
 
 PHASES = ("env", "reset", "inference")
 _STREAM = np.dtype(
@@ -31,7 +32,6 @@ _STREAM = np.dtype(
         ("last_reward", np.float64),
     ]
 )
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Episode(NamedTuple):
@@ -205,7 +205,7 @@ class Collector:
         for stream in ids.tolist():
             copy = stream // self._pool.spec.agents
             stepped = self.heads[stream] != NO_ROW and not slots.status[stream] & FRESH
-            if stepped and not abs(slots.reward[stream]) < _LARGEST:
+            if stepped and not abs(slots.reward[stream]) < LARGEST:
                 raise EnvError(not_finite("the reward", slots.reward[stream]), copy)
             if slots.status[stream] & ENDED:
                 self._bounds.check(slots.final.vector[stream], copy)
@@ -248,7 +248,7 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
     for i in ids:
         stepped = streams[i]["head"] != NO_ROW and not status[i] & FRESH
         if (
-            (stepped and not abs(rewards[i]) < _LARGEST)
+            (stepped and not abs(rewards[i]) < LARGEST)
             or (status[i] & ENDED and not _within(final, i, limits))
             or (status[i] & READY and not _within(current, i, limits))
         ):

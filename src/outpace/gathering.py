@@ -45,6 +45,8 @@ def overlaid(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _from_file(path: Path, given: dict[str, Any]) -> dict[str, Any]:
     data = files.read(path, allows_repeats=True)  # As ML-Agents does.
+    if not data:
+        log.warning("%s", printable(f"{path} holds no settings. Has it been saved?"))
     if not mlagents.is_trainer_file(data):
         return stored.read(path)
     given = {"env_args": {}} | given | {"env": given.get("env") or mlagents.env_of(data)}

@@ -28,10 +28,15 @@ def is_file(place: str) -> bool:
     return place.endswith(".py")
 
 
+def full_path(path: str | os.PathLike[str]) -> str:
+    """Envs change the working directory. Links stay links, and `~` is the user's home."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def absolute(name: str) -> str:
     """The same name, made to work from any directory."""
     place, attribute = split(name)
-    return f"{os.path.abspath(os.path.expanduser(place))}:{attribute}" if is_file(place) else name
+    return f"{full_path(place)}:{attribute}" if is_file(place) else name
 
 
 def load(name: str, role: str) -> Any:
@@ -47,7 +52,7 @@ def load(name: str, role: str) -> Any:
 def import_place(place: str) -> ModuleType:
     try:
         if is_file(place):
-            return _import_file(os.path.abspath(os.path.expanduser(place)))
+            return _import_file(full_path(place))
         if not all(part.isidentifier() for part in place.split(".")):
             raise UsageError(f"{place!r} is neither a .py file nor a module's name.")
         if os.getcwd() not in sys.path:

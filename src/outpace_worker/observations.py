@@ -10,21 +10,20 @@ import numpy as np
 from .errors import EnvError
 from .images import copy_image, from_screen, to_stored
 from .slots import Observations
-from .spec import Field, Spec, spans
+from .spec import LARGEST, Field, Spec, spans
 
 log = logging.getLogger("outpace")
 
 Write = Callable[[Any], None]
 SAID_ONCE = " This is said once."  # It ends a warning, and a report that quotes one drops it.
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 def with_slack(low: Any, high: Any) -> tuple[Any, Any]:
     """Finite bounds that forgive float32 rounding, so that one comparison also catches NaN."""
     low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
     return (
-        np.maximum(low - 1e-6 * np.abs(low), -_LARGEST),
-        np.minimum(high + 1e-6 * np.abs(high), _LARGEST),
+        np.maximum(low - 1e-6 * np.abs(low), -LARGEST),
+        np.minimum(high + 1e-6 * np.abs(high), LARGEST),
     )
 
 
@@ -104,7 +103,7 @@ class ObservationWriter:
     def _checked(self, image: Any, field: Field, low: float, high: float) -> Any:
         least, most = float(image.min()), float(image.max())
         for value in (least, most):
-            if not abs(value) <= _LARGEST:
+            if not abs(value) <= LARGEST:
                 raise EnvError(not_finite("a pixel of " + field.name(), value))
             if not low <= value <= high:
                 name = "A pixel of " + field.name()

@@ -12,6 +12,7 @@ from .errors import UsageError
 
 # Kinds of field. A category is one or more integers, each of which picks from `low` to `high`.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
+LARGEST = float(np.finfo(np.float32).max)  # Of the numbers that a rollout can hold.
 
 
 @dataclass(frozen=True)

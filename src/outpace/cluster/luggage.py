@@ -71,7 +71,7 @@ def pack(given: Mapping[str, Any]) -> Luggage:
         if isinstance(value, str):
             place = names.split(value)[0]
             if names.is_file(place):
-                wanted.append(file := Path(os.path.abspath(os.path.expanduser(place))))
+                wanted.append(file := Path(names.full_path(place)))
                 roots += [file.parent, _above_its_package(file)]
             wanted += [*_modules(place, roots), *_data(value, [Path.cwd()])]
     roots, files = list(dict.fromkeys(roots)), dict[str, bytes]()

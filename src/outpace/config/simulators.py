@@ -24,7 +24,7 @@ def prefix_of(env: Any) -> str:
 def absolute(env: str) -> str | None:
     """The same simulator, from any directory. None if it is no simulator's name."""
     prefix, place = split(env)
-    path = os.path.abspath(os.path.expanduser(place))
+    path = names.full_path(place)
     is_habitats_own = prefix == "habitat" and not os.path.exists(path)
     if most_copies(env) or is_habitats_own or not place:
         return env if prefix else None
@@ -40,7 +40,7 @@ def with_absolute_args(given: dict[str, Any]) -> dict[str, Any]:
         # Any env's, since one of Habitat's is known only once it has been imported.
         is_a_config = key == "config" and is_path and os.path.isfile(value)
         if is_a_config or (is_adapted and key in _PATHS and is_path):
-            args[key] = os.path.abspath(os.path.expanduser(value))
+            args[key] = names.full_path(value)
         elif is_adapted and key in _CODE and isinstance(value, str):
             args[key] = names.absolute(value)
     return given | {"env_args": args}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from outpace_worker import names
 from outpace_worker.errors import UsageError
 
 Parse = Callable[[Any], Any]
@@ -151,7 +152,7 @@ def image_size(value: Any) -> tuple[int, int]:
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise Wanted("a path")
-    return os.path.abspath(os.path.expanduser(value))
+    return names.full_path(value)
 
 
 def interpreter(value: Any) -> str:

@@ -21,9 +21,7 @@ from outpace.policies.distribution import MASKED_LOGIT, action_parts
 from outpace.policies.pytorch import TorchNetwork
 from outpace_worker import images
 from outpace_worker.actions import idle_action
-from outpace_worker.spec import CATEGORY, NUMBERS, Field, spans
-
-_LARGEST = float(np.finfo(np.float32).max)
+from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, spans
 
 
 class PolicyGraph(nn.Module):
@@ -174,7 +172,7 @@ def as_declared(field: Field, columns: Tensor) -> Tensor:
 
 
 def _constant(values: Any) -> Tensor:
-    return torch.tensor(np.clip(values, -_LARGEST, _LARGEST), dtype=torch.float32)
+    return torch.tensor(np.clip(values, -LARGEST, LARGEST), dtype=torch.float32)
 
 
 def _centred(x: Tensor, shift: Any) -> Tensor:

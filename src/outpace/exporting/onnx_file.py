@@ -14,6 +14,7 @@ import numpy as np
 
 from outpace.agent import Agent, load
 from outpace.run.disk import replace_file
+from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def export(
 
     With `format="unity"` it has the names and constants that ML-Agents loads.
     """
-    path = Path(os.path.abspath(os.path.expanduser(out)))
+    path = Path(names.full_path(out))
     if format not in FORMATS:
         raise UsageError(f"The format must be {' or '.join(FORMATS)}, not {format!r}.")
     if path.suffix.lower() != ".onnx":  # Unity needs it, and a slip cannot overwrite a run's files.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from outpace.footage import records, video
 from outpace.footage.critic import Critic
 from outpace.policies.contract import Network, Snapshot
 from outpace.signals import stopping_on_signals
+from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
 from outpace_worker.filming.spool import EVERYTHING, Orders, Reel, Spool, read
 
@@ -24,14 +24,24 @@ log = logging.getLogger("outpace")
 
 @contextlib.contextmanager
 def filming_to(video_path: PathLike | None, record_folder: PathLike | None) -> Iterator[Filming]:
-    """A signal leaves the episodes that have been counted, and nothing that is half made."""
+    """It refuses a place that will not do before any simulator starts.
+
+    A signal leaves the episodes that have been counted, and nothing that is half made.
+    """
 
     def interrupt() -> None:
         raise KeyboardInterrupt
 
+    film, folder = (Path(names.full_path(p)) if p else None for p in (video_path, record_folder))
+    if film and (film.suffix.lower() not in video.SUFFIXES or film.is_dir()):
+        raise UsageError(f"Give --video a file that ends in .mp4 or .gif, not {film}.")
+    if folder and any(folder.glob(records.PATTERN)):
+        raise UsageError(f"{folder} holds episodes already. Choose another --record.")
     with (
         stopping_on_signals(interrupt),
-        contextlib.closing(Filming(video_path, record_folder)) as it,
+        _writable(film and film.parent, "--video"),
+        _writable(folder, "--record"),
+        contextlib.closing(Filming(film, folder)) as it,
     ):
         yield it
 
@@ -39,17 +49,8 @@ def filming_to(video_path: PathLike | None, record_folder: PathLike | None) -> I
 class Filming:
     """A witness for `play`."""
 
-    def __init__(self, video_path: PathLike | None, record_folder: PathLike | None) -> None:
-        """It refuses a place that will not do before any simulator starts."""
-        self._video_path, self._record_folder = _absolute(video_path), _absolute(record_folder)
-        if (path := self._video_path) is not None:
-            if path.suffix.lower() not in video.SUFFIXES or path.is_dir():
-                raise UsageError(f"Give --video a file that ends in .mp4 or .gif, not {path}.")
-            _make_writable(path.parent, "--video")
-        if (folder := self._record_folder) is not None:
-            _make_writable(folder, "--record")
-            if any(folder.glob(records.PATTERN)):
-                raise UsageError(f"{folder} holds episodes already. Choose another --record.")
+    def __init__(self, video_path: Path | None, record_folder: Path | None) -> None:
+        self._video_path, self._record_folder = video_path, record_folder
         self._spool = Spool(tempfile.mkdtemp(prefix="outpace-"))
         self._video: video.Video | None = None
         self._records: records.Records | None = None
@@ -123,16 +124,22 @@ class Filming:
             raise OutpaceError(f"Cannot write {places}: {error.strerror or error}.") from None
 
 
-def _absolute(path: PathLike | None) -> Path | None:
-    """Since envs change the working directory."""
-    return None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def _make_writable(folder: Path, option: str) -> None:
+@contextlib.contextmanager
+def _writable(folder: Path | None, option: str) -> Iterator[None]:
+    """The folders that it has to make are removed again if they stay empty."""
+    missing: list[Path] = []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another {option}."
-        ) from None
+        try:
+            if folder:
+                missing = [path for path in (folder, *folder.parents) if not path.exists()]
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {folder}: {error.strerror}. Choose another {option}."
+            ) from None
+        yield
+    finally:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                path.rmdir()

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from outpace.config import stored
 from outpace.run.disk import PARTIAL
+from outpace_worker import names
 from outpace_worker.errors import UsageError, suggest
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ LOCK = ".lock"
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Absolute, because envs change the working directory.
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.path = Path(names.full_path(path))
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.csv"
         self.evaluations = self.path / "evaluations.csv"

@@ -91,9 +91,10 @@ class Group:
     def _write_all(self, observations: list[Any]) -> None:
         if self._joined is not None:
             try:
-                np.concatenate(observations, out=self._joined)
-                return
-            except ValueError:  # One by one, to say which has the wrong shape.
+                if len(set(map(len, observations))) == 1:  # Two wrong lengths may add up.
+                    np.concatenate(observations, out=self._joined)
+                    return
+            except (TypeError, ValueError):  # One by one, to say which is wrong.
                 pass
         for write, observation in zip(self._writers.values(), observations, strict=True):
             write(observation)

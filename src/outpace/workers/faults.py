@@ -71,16 +71,15 @@ class Verdicts:
         is_first_start: bool,
         holder: str = "its worker",
     ) -> None:
-        """Raise if the run must end, and otherwise say why the worker is being restarted."""
+        """Raise if another try is of no use, and otherwise say why there will be one."""
         was_killed = fault.kind == Fault.DIED and "SIGKILL" in fault.problem
-        if is_first_start and not was_killed:
-            raise located(fault, copies).error()
-        if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
-            outcome = f"It failed at once {in_a_row} times in a row, so the run ends."
-            raise located(fault, copies).error(outcome)
         if fault.copy is not None:
             fault = replace(fault, copy=fault.copy + self._offset)
         fault = located(fault, range(copies.start + self._offset, copies.stop + self._offset))
+        if is_first_start and not was_killed:
+            raise fault.error()
+        if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
+            raise fault.error(f"It failed at once {in_a_row} times in a row, so it is given up.")
         self.tell(fault, f"Restarting {holder}.")
 
     def tell(self, fault: Fault, outcome: str) -> None:
