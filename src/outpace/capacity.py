@@ -47,7 +47,7 @@ def needs(config: Config, network: Network, kind: str, overlap: bool) -> Needs:
         row_bytes=(1 + overlap) * Rollout.row_bytes(spec, network.memory) + learners,
         least_rows=rows_needed(steps, streams, spec.frame_stack, endings=steps // 16),
         most_rows=rows_needed(steps, streams, spec.frame_stack, endings=steps),
-        replay_bytes=(config.replay_size or 0) * Replay.row_bytes(spec),
+        replay_bytes=config.replay_size * Replay.row_bytes(spec) if config.replay_size else 0,
     )
 
 

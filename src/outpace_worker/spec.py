@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -42,7 +44,7 @@ class Field:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64))
+        return reduce(mul, self.shape, 1)  # Python 3.7 has no `math.prod`, and NumPy's is slow.
 
     @property
     def choices(self) -> list[int]:
