@@ -62,6 +62,7 @@ class Case:
             step_tail=env.step_tail * times,
             waits=env.waits and cpu < 0.75 * step,
             native_step=env.native_step and env.native_step * times,
+            native_tick=env.native_tick * times,
             most_rate=env.most_rate and env.most_rate / times,
             # What it waited for may be gone, but not what the planner knew of its copies.
             takes_index=env.takes_index or not env.may_be_one_server,

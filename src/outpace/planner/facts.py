@@ -33,7 +33,8 @@ class EnvFacts:
     episode_steps: float | None = None
     episode_limit: float | None = None
     step_bytes: int = 0  # Of an observation, as it is stored.
-    native_step: float | None = None  # In the id's own vector env.
+    native_step: float | None = None  # What a copy adds to a tick of the id's own vector env,
+    native_tick: float = 0.0  # and what the tick takes whatever their number.
 
     launch: float = 0.5  # A worker and its first copy.
     making: float = 0.0  # One copy more.
@@ -57,6 +58,10 @@ class EnvFacts:
         """As if one step were that of so many agents."""
         keys = ("step", "step_cpu", "step_tail", "reset", "step_bytes")
         return replace(self, **{key: agents * getattr(self, key) for key in keys})
+
+    def native_seconds(self, copies: int) -> float | None:
+        """For one copy's step, if there is such an env."""
+        return None if self.native_step is None else self.native_step + self.native_tick / copies
 
     @property
     def may_be_one_server(self) -> bool:

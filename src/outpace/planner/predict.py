@@ -106,8 +106,8 @@ def ceiling(copies: int, config: Config, env: EnvFacts, cores: int) -> float:
     singly = min(
         (1 if env.is_one_env else copies) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
     )
-    native = 1 / env.native_step if env.native_step and tries_native(config) else 0.0
-    return min(max(singly, native), env.most_rate or math.inf)
+    native = env.native_seconds(copies) if tries_native(config) else None
+    return min(max(singly, 1 / native if native else 0.0), env.most_rate or math.inf)
 
 
 def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, threads: int) -> float:
@@ -151,8 +151,8 @@ def _collection(
 def _inline(plan: Plan, config: Config, env: EnvFacts, acting: Acting) -> _Collection:
     causes = {"env": env.step, "reset": env.reset_a_step}
     cpu = env.cpu_seconds
-    if env.native_step and plan.envs > 1 and tries_native(config):
-        causes, cpu = {"env": env.native_step, "reset": 0.0}, env.native_step
+    if (native := env.native_seconds(plan.envs)) and plan.envs > 1 and tries_native(config):
+        causes, cpu = {"env": native, "reset": 0.0}, native
     causes["inference"] = acting.seconds(plan.envs) / plan.envs
     return _Collection(sum(causes.values()), cpu + causes["inference"], causes)
 

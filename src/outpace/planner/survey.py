@@ -24,7 +24,7 @@ _SHARING_STEPS = (4, 24)
 _SHARING_PLAYS, _SHARING_RESETS = 11, 7  # What that test takes, at worst, in plays and resets.
 _SCALING_SECONDS = 0.6
 _POOR_SCALING = 0.65
-_NATIVE_MAKING = 0.3
+_NATIVE_MAKING, _NATIVE_GROWTH = 0.3, 4
 _PINGS = 15
 _USUAL_ROUND_TRIP = 100e-6
 
@@ -58,12 +58,25 @@ def env_facts(copies: Copies, job: Job, thorough: bool) -> EnvFacts:
         has_crashed=has_crashed,
         sharing={PROGRAM: APART, LIBRARY: SHARED}.get(making["runs_as"], UNTESTED),
     )
-    count = job.given.get("envs", defaults.ENVS)
     may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_count
-    if may_be_native and not facts.may_be_one_server and count * facts.making < _NATIVE_MAKING:
-        native = copies.ask("native_step", count)
-        facts = replace(facts, native_step=None if isinstance(native, Fault) else native)
-    return facts
+    is_native_tried = may_be_native and not facts.may_be_one_server
+    return _with_native(copies, job, facts) if is_native_tried else facts
+
+
+def _with_native(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
+    """Time the id's own vector env at two sizes, since a tick may cost hardly more for many."""
+
+    def step(count: int) -> float | None:
+        seconds = copies.ask("native_step", count) if count * env.making < _NATIVE_MAKING else None
+        return None if isinstance(seconds, Fault) else seconds
+
+    few = job.given.get("envs", defaults.ENVS)
+    of_few = step(few)
+    is_settled = "envs" in job.given or job.given.get("deterministic")
+    if not of_few or is_settled or not (of_many := step(many := _NATIVE_GROWTH * few)):
+        return replace(env, native_step=of_few)
+    tick = min(max(0.0, (of_few - of_many) / (1 / few - 1 / many)), few * of_few)
+    return replace(env, native_step=max(0.0, of_few - tick / few), native_tick=tick)
 
 
 def first_timings(copies: Copies) -> tuple[dict[str, Any], bool]:
