@@ -29,8 +29,8 @@ def device(name, backend, acting, gradient_step, minibatch, threads_gain=1.0):
     return Device(name=name, **backends, learning_alone=alone, minibatch=minibatch, **times)
 
 
-MLP_ON_CPU = device("cpu", "compiled", Acting(8e-6, 1e-6), 2e-4, 256, threads_gain=1.7)
-MLP_ON_GPU = device("cuda:0", "torch", Acting(9e-5, 1e-7), 5e-4, 256)
+MLP_ON_CPU = device("cpu", "compiled", Acting(8e-6, 1e-6), 5e-5, 64, threads_gain=1.7)
+MLP_ON_GPU = device("cuda:0", "torch", Acting(9e-5, 1e-7), 5e-4, 64)
 CNN_ON_CPU = device("cpu", "torch", Acting(3e-4, 2e-4), 2e-2, 64, threads_gain=4)
 CNN_ON_GPU = device("cuda:0", "torch", Acting(2e-4, 5e-6), 8e-4, 64)
 
@@ -62,6 +62,12 @@ def test_steps_cheaper_than_a_message_are_never_sent_one_by_one():
     roomy = chosen(CHEAP, machine(64)).plan
     assert roomy.kind != "central"
     assert roomy.workers <= 4  # The learner could keep up with no more.
+
+
+def test_a_native_vector_env_gets_more_copies_if_they_are_nearly_free():
+    by_the_copy = replace(CHEAP, step=2e-5, step_cpu=2e-5, native_step=1e-5)
+    by_the_tick = replace(by_the_copy, native_step=1e-6, native_tick=72e-6)  # The same for 8.
+    assert chosen(by_the_copy, machine(1)).plan.envs < chosen(by_the_tick, machine(1)).plan.envs
 
 
 def test_a_computing_env_gets_nearly_all_of_64_cores_and_no_more():
@@ -189,5 +195,5 @@ def test_where_threads_slow_the_learner_no_plan_wins_by_wasting_cores():
 
 def test_a_plan_that_is_not_the_fastest_says_why():
     env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
-    assert "would not repay" in told(env, machine(8), steps=40_000)
+    assert "would not repay" in told(env, machine(8), steps=60_000)
     assert "would not repay" not in told(env, machine(8), steps=10_000_000)

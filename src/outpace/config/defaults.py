@@ -124,13 +124,12 @@ def _for_spaces(algo: str, spec: Spec, given: Mapping[str, Any]) -> dict[str, An
         settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
         if given.get("recurrent"):  # Its gradient steps are far dearer.
             settings["epochs"] = 4
-        elif (
-            0 < spec.continuous_size <= _FEW_ACTIONS
-            and algo == "ppo"
-            and given.get("encoder") is None
-        ):
-            # Control takes many small steps, which only compiled code makes cheap.
-            settings |= {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
+        elif algo == "ppo" and given.get("encoder") is None:
+            # Many small steps teach the most, and only compiled code makes them cheap.
+            if 0 < spec.continuous_size <= _FEW_ACTIONS:
+                settings |= {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
+            elif spec.action_size <= _FEW_ACTIONS:
+                settings |= {"minibatch": 64, "epochs": 4}
     if algo == "impala":
         settings |= {"rollout_steps": 128, "epochs": 1, "max_policy_lag": 32}
         settings["learning_rate"] *= 2
