@@ -145,6 +145,7 @@ def test_carlas_ticks_are_steps(monkeypatch):
     settings = world.get_settings()
     settings.synchronous_mode, settings.fixed_delta_seconds = True, 0.05
     world.apply_settings(settings)
+    time.sleep(1)  # The sampler wraps `tick`, and the stand-in answers before it has had a turn.
     for _ in range(300):
         world.tick()
     """

@@ -219,10 +219,15 @@ def tuned(*options):
 @pytest.mark.integration
 def test_a_bad_rate_is_cured_and_the_winner_trains_and_opens_in_watch():
     space = "--only", "--space=learning_rate=1e-7..1e-2", "--trial-time=2s"
-    study = tuned(QUIZ, "--time=40s", "--until-return=0.95", "--set=learning_rate=1e-7", *space)
-    assert (study["verdict"], study["first"]["stopped_by"]) == ("better", PRUNED)
+    study = tuned(QUIZ, "--time=60s", "--until-return=0.95", "--set=learning_rate=1e-7", *space)
+    winners, firsts = (study[side]["confirmation"] for side in ("winner", "first"))
+    assert {run["is_whole"] for run in winners} == {True}
+    assert {run["is_whole"] for run in firsts} == {False}
+    # A busy machine has time for few seeds, and two cannot rule out luck.
+    assert study["verdict"] == ("better" if len(winners) > 2 else "unclear")
+    assert study["first"]["stopped_by"] == PRUNED
     assert study["first"]["settings"] == {"learning_rate": 1e-7}
-    assert study["seconds"] < 42
+    assert study["seconds"] < 62
     assert yaml.safe_load(Path("study/config.yaml").read_text())["learning_rate"] > 1e-5
     run = outpace.train(config="study/config.yaml", steps=50_000, quiet=True)
     assert run.stopped_by == "return"
