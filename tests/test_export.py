@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import outpace
 from helpers import cli
+from standins.unity_inference import ModelRunner
 
 FAR = Box(1e6, 1e6 + 1, (2,), np.float64)  # Float32 could not tell its values apart.
 VECTOR, PUSH = Box(-3, 5, (4,)), Box(np.float32([-1, 2]), np.float32([1, 9]))
@@ -176,6 +177,25 @@ def test_the_unity_format_has_what_its_loader_checks(remembers, train):
         for kind in ("continuous", "discrete"):
             for name in (f"{kind}_actions", f"deterministic_{kind}_actions"):
                 np.testing.assert_allclose(outputs[name], [action[kind]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"recurrent": True, "memory_size": 8}, {"frame_stack": 3}, {"action_delay": 1}]
+)
+def test_in_unity_every_episode_begins_with_an_empty_memory(settings, train):
+    policy = stirred(train(lambda: Random(VECTOR, PUSH), steps=64, envs=2, **settings))
+    outpace.export(policy, "brain.onnx", format="unity")
+    unity, episodes = ModelRunner("brain.onnx"), np.random.default_rng(0).random((4, 5, 4))
+    episodes[1, 2] = episodes[2, :3] = 0  # Real observations that look like an ending's row.
+    for number, episode in enumerate(episodes.astype(np.float32)):
+        policy.reset()
+        ending = [(7, None)] if number else []
+        if number in (1, 2):  # The last episode asks for its first action in the ending's batch.
+            unity.decide([ending.pop()])
+        for observation in episode:
+            actions = unity.decide([*ending, (7, {"obs_0": observation})])["continuous_actions"]
+            np.testing.assert_allclose(actions[-1], policy.act(observation), atol=1e-4)
+            ending = []
 
 
 def test_the_command_says_how_to_call_the_file_and_the_file_holds_that(train):

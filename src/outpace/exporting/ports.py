@@ -14,6 +14,7 @@ from outpace_worker.masks import KEY, is_observed
 from outpace_worker.spec import IMAGE, Field, spans
 
 _UNITY_VERSION = 3
+_ALMOST_ZERO = 1e-12
 
 
 class Port(NamedTuple):
@@ -123,7 +124,24 @@ class UnityPorts:
         if spec.branches:
             indices = row[:, size:] - torch.tensor(spec.first_choices)
             outputs += [indices.long(), (indices * 1).long()]
-        return outputs if state is None else [*outputs, state.reshape(-1, 1, graph.state_size)]
+        if state is not None:
+            state = _cleared_at_an_ending(
+                state, [inputs[n] for n in (*self._names, "recurrent_in")]
+            )
+            outputs.append(state.reshape(-1, 1, graph.state_size))
+        return outputs
+
+
+def _cleared_at_an_ending(state: Tensor, inputs: list[Tensor]) -> Tensor:
+    """Unity also runs the model at an episode's end, on all-zero observations and memory, and
+    gives the resulting state to the next episode.
+
+    The cleared state is not exactly zero, so that a next episode whose first observations
+    really are zeros is not taken for another ending.
+    """
+    magnitude = torch.cat([x.flatten(1) for x in inputs], dim=1).abs().sum(1, keepdim=True)
+    is_running = (magnitude > 0).float()
+    return is_running * state + (1 - is_running) * _ALMOST_ZERO
 
 
 def _named(root: str, fields: tuple[Field, ...]) -> dict[str, Field]:
