@@ -16,6 +16,7 @@ import typer
 
 from outpace import display
 from outpace.console import DONE, FAILED, INTERRUPTED, conclude
+from outpace_worker.streams import guard_streams
 
 if TYPE_CHECKING:
     from outpace.run.summary import Run
@@ -111,7 +112,7 @@ def _options_of_outpace(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    del sys.argv[1:]  # Typer has its copy. An env that parses it must not find our options.
 
 
 @app.command()
@@ -393,4 +394,5 @@ def settings(algo: Algo = None, json: Json = False) -> None:
 
 
 def main() -> None:
+    guard_streams()
     app(prog_name="outpace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn, Protocol, TextIO, TypeVar
 
 from outpace_worker.errors import OutpaceError, UsageError, users_traceback
+from outpace_worker.streams import guarded
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -30,7 +30,7 @@ def conclude(
     """Do the work, print what came of it, and exit with the status that says so."""
     output = _reserve_stdout() if as_json else output or sys.stdout
     # A path or an info key must not fail in an ASCII locale.
-    if isinstance(output, io.TextIOWrapper):
+    if hasattr(output, "reconfigure"):
         output.reconfigure(errors="backslashreplace")
     try:
         result = work()
@@ -54,6 +54,6 @@ def conclude(
 def _reserve_stdout() -> TextIO:
     """Keep standard output for ourselves. All else, from C code and children too, goes to error."""
     sys.stdout.flush()
-    ours = os.fdopen(os.dup(1), "w")
+    ours: TextIO = guarded(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)
     return ours

@@ -7,6 +7,8 @@ import logging
 import sys
 from collections.abc import Iterator
 
+from outpace_worker.streams import guarded, open_closed_streams
+
 log = logging.getLogger("outpace")
 
 
@@ -22,13 +24,18 @@ def showing(quiet: bool = False) -> Iterator[None]:
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     log.propagate = False
     log.handlers = [h for h in log.handlers if not isinstance(h, _Messages)] + [_Messages()]
+    open_closed_streams()
     try:
-        yield
+        with (
+            contextlib.redirect_stdout(guarded(sys.stdout)),
+            contextlib.redirect_stderr(guarded(sys.stderr)),
+        ):
+            yield
     finally:
         level, log.propagate, log.handlers = before
         log.setLevel(level)
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # A closed pipe must not end the training.
+    with contextlib.suppress(OSError, ValueError):  # A full disk must not end the training.
         print(text, file=sys.stderr, flush=True)

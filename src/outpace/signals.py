@@ -1,4 +1,4 @@
-"""Turn Ctrl-C, SIGTERM and a scheduler's SIGUSR1 into a request to stop at a safe point."""
+"""Turn Ctrl-C, SIGTERM, SIGHUP and a scheduler's SIGUSR1 into a request to stop safely."""
 
 from __future__ import annotations
 
@@ -10,8 +10,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+_HANGUP = getattr(signal, "SIGHUP", None)
 _SAME_REQUEST_SECONDS = 1.0  # Launchers pass on a signal that the whole job has already had.
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that this system has. Under nohup, SIGHUP stays ignored."""
+    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+    return [n for n in numbers if n != _HANGUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 @contextmanager
@@ -32,12 +39,11 @@ def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
         elif not first:
             first.append(time.monotonic())
             request_stop()
-        elif time.monotonic() - first[0] > _SAME_REQUEST_SECONDS:
-            raise KeyboardInterrupt
+        elif time.monotonic() - first[0] > _SAME_REQUEST_SECONDS and number != _HANGUP:
+            raise KeyboardInterrupt  # Not for a terminal that closes while the run is saved.
 
     if threading.current_thread() is threading.main_thread():
-        numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-        before = {number: signal.signal(number, handle) for number in numbers}
+        before = {number: signal.signal(number, handle) for number in stop_signals()}
     try:
         yield
     finally:

@@ -16,6 +16,7 @@ from typing import Any
 
 from .link import Hangup, Link
 from .memory import Handle, open_handle
+from .streams import guard_streams
 from .wire import LOG, SETUP
 
 
@@ -23,6 +24,7 @@ def run(connection: socket.socket, notes: Handle) -> None:
     """`notes` is a file for the stack of a crash or a hang, which the trainer reads afterwards."""
     notes_descriptor = open_handle(notes)
     faulthandler.enable(notes_descriptor)
+    guard_streams()
     link = Link(connection)
     _handle_signals(link, notes_descriptor)
     _forward_logs(link)
@@ -31,8 +33,9 @@ def run(connection: socket.socket, notes: Handle) -> None:
         with link.reporting_faults():
             setup = link.expect(SETUP)
             link.is_foreign = setup["path"] is None
+            sys.argv[:] = setup["argv"]
             if not link.is_foreign:
-                sys.path[:], sys.argv[:] = setup["path"], setup["argv"]
+                sys.path[:] = setup["path"]
                 register_ids(setup["ids"])
             module, function = setup["job"].split(":")
             getattr(importlib.import_module(module), function)(link)
@@ -56,6 +59,8 @@ def _handle_signals(link: Link, notes: int) -> None:
     for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), handle)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, handle)
     if hasattr(signal, "SIGUSR2"):
         faulthandler.register(signal.SIGUSR2, notes)
 

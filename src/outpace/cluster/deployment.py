@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -50,6 +51,7 @@ class Deployment:
             shipping.pack(own, "the env", code=given["env"]),
             shipping.surroundings()["ids"],
             addresses.own_home() if is_local else {},
+            sys.argv,
         )
         wanted, cores = given.get("workers"), usable_cores()
         local_cpus = wanted or max(1, cores - 1)  # One is the learner's.

@@ -41,6 +41,7 @@ class Baggage:
     given: bytes  # Packed, since it may hold code that only the luggage makes importable.
     ids: dict[str, bytes]
     variables: dict[str, str]
+    argv: list[str]  # The user's script's, since some envs parse it.
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Outpost:
     def _unpacked(self, baggage: Baggage) -> dict[str, Any]:
         if self._given is None:
             os.environ.update(baggage.variables)
-            del sys.argv[1:]  # Some envs parse it.
+            sys.argv[:] = baggage.argv
             folder = None
             if not baggage.luggage.is_in_place():
                 self._scratch = tempfile.TemporaryDirectory(prefix="outpace-")

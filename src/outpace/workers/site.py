@@ -18,6 +18,7 @@ from outpace.workers.process import WorkerProcess
 from outpace.workers.shared import SharedFile
 from outpace.workers.warden import Warden
 from outpace_worker import wire
+from outpace_worker.streams import open_closed_streams
 from outpace_worker.waiting import Waiter
 
 _THREAD_VARIABLES = (
@@ -46,9 +47,10 @@ def threads_each(workers: int, cores: int) -> int:
 class Site:
     def __init__(self, job: str, python: str | None, threads: int) -> None:
         """`job` is the module:function that each worker runs, with `threads` for its libraries."""
+        open_closed_streams()  # Or a worker would take its socket for one.
         self.python = python or sys.executable
         self._variables = _variables(python, threads)
-        setup = {"path": None} if python else shipping.surroundings()
+        setup = {"path": None, "argv": sys.argv} if python else shipping.surroundings()
         self._setup = wire.pack_portably(setup | {"job": job})
         is_portable = os.name != "posix" or os.environ.get("OUTPACE_PORTABLE") == "1"
         self._scratch = tempfile.mkdtemp(prefix="outpace-") if is_portable else None
