@@ -27,7 +27,6 @@ from outpace import OutpaceError, UsageError, machine
         ("reward", "the reward is nan"),
         ("rewards", r"the reward is array.*one number"),
         ("short", r"step\(\) returned 3 values"),
-        ("raise", r"step\(\) raised RuntimeError: the gearbox fell out"),
     ],
 )
 @pytest.mark.parametrize("at", [23, 24], ids=["mid-episode", "final-observation"])

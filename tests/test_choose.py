@@ -57,6 +57,15 @@ def told(env, on, **settings):
     return "\n".join(reasons(job(**settings), env, on, choose(job(**settings), env, on)))
 
 
+def test_where_a_crash_would_end_the_run_inline_must_be_clearly_faster():
+    def kind(env, weight):
+        return choose(replace(job(), inline_weight=weight), env, machine(1)).chosen.plan.kind
+
+    assert (kind(CHEAP, 1.0), kind(CHEAP, 0.7)) == ("inline", "actors")
+    native = replace(CHEAP, native_step=3e-7)
+    assert (kind(native, 0.7), kind(native, 0.0)) == ("inline", "actors")
+
+
 def test_steps_cheaper_than_a_message_are_never_sent_one_by_one():
     assert chosen(CHEAP, machine(1)).plan.kind == chosen(CHEAP, machine(2)).plan.kind == "inline"
     roomy = chosen(CHEAP, machine(64)).plan

@@ -10,17 +10,13 @@ from time import perf_counter
 _LAUNCHED = perf_counter()  # Before the imports, which are part of the wait.
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from outpace import display
-from outpace.console import DONE, FAILED, INTERRUPTED, conclude
+from outpace.console import DONE, FAILED, conclude, status_of_training
 from outpace_worker.streams import guard_streams
-
-if TYPE_CHECKING:
-    from outpace.run.summary import Run
-    from outpace.tuning.report import Report as StudyReport
 
 app = typer.Typer(
     help="Train reinforcement-learning agents as fast as your simulator and machine allow.",
@@ -84,18 +80,30 @@ _SETTINGS = (
 )
 
 
-def _given(context: typer.Context) -> dict[str, Any]:
+def _settings(context: typer.Context) -> tuple[Any, Any, Any, dict[str, Any]]:
     """The settings among a command's options, which `train`, `doctor` and `tune` share."""
-    from outpace.gathering import gather
-
     values = context.params
     options = {key: values[key] for key in _SETTINGS}
     options["deterministic"] = "true" if values["deterministic"] else None
-    return gather(values["config"], values["pairs"], values["env_arg"], options)
+    return values["config"], values["pairs"], values["env_arg"], options
 
 
-def _status_of_training(result: "Run | StudyReport") -> int:
-    return INTERRUPTED if result.stopped_by == "signal" else DONE
+def _given(context: typer.Context) -> dict[str, Any]:
+    from outpace.gathering import gather
+
+    return gather(*_settings(context))
+
+
+def _train(context: typer.Context, **command: Any) -> None:
+    command |= {"began": _LAUNCHED, **{key: context.params[key] for key in ("watch", "json")}}
+    if context.params["ray"] in (None, "none"):
+        from outpace.supervisor import supervise
+
+        supervise(command)
+    else:  # The envs are in Ray's actors, which Ray restarts.
+        from outpace.trainer_process import run
+
+        run(command, {})
 
 
 def _print_version(is_asked: bool) -> None:
@@ -144,15 +152,7 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a policy on ENV."""
-
-    def work() -> Any:
-        from outpace import training
-        from outpace.sitting import Launch
-
-        with display.showing():
-            return training.start(_given(context), out, resume, Launch(_LAUNCHED, watch))
-
-    conclude(work, json, _status_of_training)
+    _train(context, settings=_settings(context), out=out, resume=resume)
 
 
 @app.command(short_help="Say what limits training on ENV, and find its bugs.")
@@ -242,7 +242,7 @@ def tune(
             options = command.Options(space, only, trial_time, jobs)
             return command.tune(_given(context), out, options, _LAUNCHED)
 
-    conclude(work, json, _status_of_training)
+    conclude(work, json, status_of_training)
 
 
 @app.command(
@@ -273,6 +273,7 @@ def profile(
 
 @app.command()
 def resume(
+    context: typer.Context,
     run: RunPath,
     steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
     time: Annotated[Text, _option("--time", "T", "How long to train in this sitting.")] = None,
@@ -281,17 +282,8 @@ def resume(
     json: Json = False,
 ) -> None:
     """Go on from a run's last whole checkpoint."""
-
-    def work() -> Any:
-        from outpace import training
-        from outpace.gathering import gather
-        from outpace.sitting import Launch
-
-        with display.showing():
-            given = gather(None, None, None, {"steps": steps, "time": time, "ray": ray})
-            return training.go_on(run, given, Launch(_LAUNCHED, watch))
-
-    conclude(work, json, _status_of_training)
+    options = {"steps": steps, "time": time, "ray": ray}
+    _train(context, settings=(None, None, None, options), run=run)
 
 
 @app.command("eval")

@@ -103,6 +103,10 @@ class Collector:
     def restarts(self) -> int:
         return self._pool.restarts
 
+    @property
+    def pool(self) -> Pool:
+        return self._pool
+
     def reset(self, seed: int) -> None:
         self.heads[:] = NO_ROW
         self.rollout.size = 0
@@ -276,6 +280,8 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
                 head = NO_ROW
         if head == NO_ROW:
             stream["length"], stream["reward"] = 0, 0.0
+            if status[i] & FRESH:
+                stream["steps"] = 0
         if status[i] & READY:
             row = size + endings + waiting
             _write_row(table, row, i, head)

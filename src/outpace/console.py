@@ -6,10 +6,15 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn, Protocol, TextIO, TypeVar
+from typing import TYPE_CHECKING, NoReturn, Protocol, TextIO, TypeVar
 
+from outpace.display import say
 from outpace_worker.errors import OutpaceError, UsageError, users_traceback
 from outpace_worker.streams import guarded
+
+if TYPE_CHECKING:
+    from outpace.run.summary import Run
+    from outpace.tuning.report import Report as StudyReport
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -34,21 +39,31 @@ def conclude(
         output.reconfigure(errors="backslashreplace")
     try:
         result = work()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OutpaceError, SystemExit) as error:
+        fail(error, output if as_json else None)
+    print(result.to_json() if as_json else result, file=output, flush=True)
+    sys.exit(status_of(result))
+
+
+def fail(
+    error: KeyboardInterrupt | OutpaceError | SystemExit, json_output: TextIO | None
+) -> NoReturn:
+    if isinstance(error, KeyboardInterrupt):
         problem, status = "Interrupted.", INTERRUPTED
-    except OutpaceError as error:
-        if error.__cause__ is not None:
-            print(users_traceback(error.__cause__), file=sys.stderr)
-        problem, status = str(error), BAD_USAGE if isinstance(error, UsageError) else FAILED
-    except SystemExit as error:
+    elif isinstance(error, SystemExit):
         problem, status = f"The env or the callback called sys.exit({error.code!r}).", FAILED
     else:
-        print(result.to_json() if as_json else result, file=output, flush=True)
-        sys.exit(status_of(result))
-    print(problem if status == INTERRUPTED else f"Error: {problem}", file=sys.stderr)
-    if as_json:
-        print(json.dumps({"error": problem}), file=output, flush=True)
+        if error.__cause__ is not None:
+            say(users_traceback(error.__cause__))
+        problem, status = str(error), BAD_USAGE if isinstance(error, UsageError) else FAILED
+    say(problem if status == INTERRUPTED else f"Error: {problem}")
+    if json_output:
+        print(json.dumps({"error": problem}), file=json_output, flush=True)
     sys.exit(status)
+
+
+def status_of_training(result: Run | StudyReport) -> int:
+    return INTERRUPTED if result.stopped_by == "signal" else DONE
 
 
 def _reserve_stdout() -> TextIO:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from outpace import backends
@@ -13,6 +14,7 @@ from outpace.actors.gather import Gatherer
 from outpace.collect import Collector, Source
 from outpace.config import defaults, simulators, stored
 from outpace.config.schema import Config
+from outpace.inline import RestartingPool
 from outpace.machine import usable_cores
 from outpace.plan import Plan, tries_native, workers_for
 from outpace.policies.contract import Network, Snapshot
@@ -116,8 +118,10 @@ def local_collector(
     )
     backends.warm_up_policy(policy, snapshot)
     if isinstance(host, Launcher):
-        envs = host.start(plan.envs, tries_native(config), among=all_copies, spool=spool)
-        return Collector(InlinePool(envs), policy, capacity, plan.overlap)
+        start = partial(host.start, plan.envs, tries_native(config), among=all_copies, spool=spool)
+        # On a cluster it is the trainer that restarts an actor's copies.
+        pool = InlinePool(start(None)) if all_copies else RestartingPool(host, start)
+        return Collector(pool, policy, capacity, plan.overlap)
     workers = WorkerPool(
         host,
         lock_step=config.deterministic,

@@ -94,7 +94,6 @@ class Loop:
 
     def run(self, announce: Callable[[], None]) -> Run:
         """From the moment of `announce`, a signal saves the run."""
-        self.progress.stopped_by = None
         with stopping_on_signals(self._halt):
             try:
                 announce()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from time import perf_counter
+from typing import Any
 
+from outpace import supervised
 from outpace.budget import Every
 from outpace.config import stored
 from outpace.config.schema import Config
@@ -22,8 +24,12 @@ from outpace.run.progress import Progress
 from outpace.run.spans import Spans
 from outpace.run.summary import Run
 from outpace_worker.errors import OutpaceError
+from outpace_worker.filming.spool import Spool
 
 _METRICS_SECONDS, _EVENTS_SECONDS = 0.5, 5.0  # Between flushes. A live page reads the metrics.
+# Temporary checkpoints, which bound what a crash loses: the first, then the least time between two.
+_FIRST_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS = 1.0, 3.0
+_CHECKPOINT_SHARE = 0.02  # The most of the time that they may take.
 _FEWEST_EPISODES_FOR_BEST = 10  # Or one lucky early episode would never be beaten.
 
 
@@ -38,6 +44,8 @@ class Recorder:
         self._shaping = stored.shaping(config)
         self.spans = Spans()
         self._saving = Every(config.checkpoint_every, progress.steps)
+        self._saved_steps = progress.steps
+        self._temporary_due_at = perf_counter() + _FIRST_CHECKPOINT_SECONDS
         self._metrics_flushed_at, self._events_flushed_at = 0.0, perf_counter()
         self._best = folder.checkpoints.best()
         with self._writing():
@@ -78,10 +86,23 @@ class Recorder:
             self._events.keep({"steps": steps} | {f"eval/{key}": x for key, x in row.items()})
 
     def checkpoint_is_due(self) -> bool:
-        return self._saving.is_due(self._progress.steps)
+        return perf_counter() >= self._temporary_due_at or self._saving.is_due(self._progress.steps)
+
+    def position(self) -> dict[str, Any]:
+        """What the supervisor needs to know of a checkpoint of this moment."""
+        folder, progress = self._folder, self._progress
+        return {
+            "run": str(folder.path),
+            "journal": str(folder.journal),
+            "rendering": str(Spool(folder.live).render_marker(0)),
+            **{name: getattr(progress, name) for name in ("steps", "episodes", "restarts")},
+            "stopped_by": progress.stopped_by,
+        }
 
     def checkpoint(self, snapshot: Snapshot, optimizer: dict[str, Array]) -> None:
         progress, checkpoints = self._progress, self._folder.checkpoints
+        began = perf_counter()
+        is_kept = progress.stopped_by is not None or self._saving.is_due(progress.steps)
         latest = Checkpoint(
             progress.steps,
             snapshot,
@@ -96,8 +117,12 @@ class Recorder:
                 self._replay.save(self._folder.replay)
             if self._best is not None:
                 checkpoints.save(self._best, "best", keep=1)
-            checkpoints.save(latest, "step", keep=self._config.keep_checkpoints)
-        self._saving.mark(progress.steps)
+            checkpoints.save(latest, "step", self._config.keep_checkpoints, not is_kept)
+        if is_kept:
+            self._saving.mark(progress.steps)
+        self._saved_steps, now = progress.steps, perf_counter()
+        self._temporary_due_at = now + max(_CHECKPOINT_SECONDS, (now - began) / _CHECKPOINT_SHARE)
+        supervised.report(saved=self.position())
 
     def finish(self) -> Run:
         run = Run._of(self._folder.path, self._progress, self._best)
@@ -128,5 +153,5 @@ class Recorder:
         except OSError as error:
             raise OutpaceError(
                 f"Cannot write to {self._folder.path}: {error.strerror or error}. Put that right, "
-                f"and `outpace resume` will go on from step {self._saving.steps:,}."
+                f"and `outpace resume` will go on from step {self._saved_steps:,}."
             ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -14,6 +15,9 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 _HANGUP = getattr(signal, "SIGHUP", None)
 _SAME_REQUEST_SECONDS = 1.0  # Launchers pass on a signal that the whole job has already had.
 
+_requested_at = -math.inf
+_expects_repeats = False
+
 
 def stop_signals() -> list[signal.Signals]:
     """Those that this system has. Under nohup, SIGHUP stays ignored."""
@@ -21,10 +25,33 @@ def stop_signals() -> list[signal.Signals]:
     return [n for n in numbers if n != _HANGUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
+def expect_repeats() -> None:
+    """For a process whose parent passes signals on, so that one to the whole job comes twice.
+
+    The repeat must not break off the tidying up, before or after `stopping_on_signals`.
+    """
+    global _expects_repeats
+    _expects_repeats = True
+
+    def handle(*_: object) -> None:
+        if not _is_a_repeat():
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, handle)
+
+
+def _is_a_repeat() -> bool:
+    """Whether a signal that comes now is the same request as the one before."""
+    global _requested_at
+    is_a_repeat = time.monotonic() - _requested_at <= _SAME_REQUEST_SECONDS
+    _requested_at = _requested_at if is_a_repeat else time.monotonic()
+    return is_a_repeat
+
+
 @contextmanager
 def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
     """A later second signal raises KeyboardInterrupt at once, to get out of an env that hangs."""
-    first: list[float] = []
+    is_stopping = False
     before: dict[int, Any] = {}
     trainer = os.getpid()
 
@@ -33,13 +60,15 @@ def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def handle(number: int, _: object) -> None:
+        nonlocal is_stopping
+        is_a_repeat = _is_a_repeat()
         if os.getpid() != trainer:  # A simulator that the env forked must stay killable.
             put_back()
             signal.raise_signal(number)
-        elif not first:
-            first.append(time.monotonic())
+        elif not is_stopping:
+            is_stopping = True
             request_stop()
-        elif time.monotonic() - first[0] > _SAME_REQUEST_SECONDS and number != _HANGUP:
+        elif not is_a_repeat and number != _HANGUP:
             raise KeyboardInterrupt  # Not for a terminal that closes while the run is saved.
 
     if threading.current_thread() is threading.main_thread():
@@ -47,4 +76,5 @@ def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        put_back()
+        if not (is_stopping and _expects_repeats):
+            put_back()

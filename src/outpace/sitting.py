@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import logging
 import sys
 from collections.abc import Callable
@@ -10,17 +11,21 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace import backends
+from outpace import backends, supervised
 from outpace.balance import Balance
 from outpace.budget import Budget
 from outpace.callback import Callback
 from outpace.capacity import replay_capacity, rollout_capacity
 from outpace.cluster.deployment import Deployment
+from outpace.cluster.roster import Roster
+from outpace.collect import Collector, Source
 from outpace.config import defaults, stored
 from outpace.config.algorithms import ON_POLICY
 from outpace.config.schema import Config, applies, parse
 from outpace.describe import describe
-from outpace.footage.director import directing
+from outpace.footage.director import Restarter, directing
+from outpace.hosting import Host
+from outpace.inline import RestartingPool
 from outpace.loop import Loop
 from outpace.machine import free_memory
 from outpace.periodic import Evaluator
@@ -34,12 +39,23 @@ from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.view.beside import serving_beside
-from outpace.workers.crew import Crew
 from outpace_worker.errors import UsageError
+from outpace_worker.launch import Launcher
 from outpace_worker.seeds import copy_seed
 from outpace_worker.spec import Spec
 
+# What `inline` is worth beside workers, for each step a second, where its crash would end the run.
+_UNSUPERVISED, _UNSUPERVISED_AND_RENDERING = 0.7, 0.01
+
 log = logging.getLogger("outpace")
+
+
+class Restart(NamedTuple):
+    """What a trainer takes over from the one that crashed in the same command."""
+
+    seconds: float  # The run's total at which to stop.
+    restarts: int
+    stopped_by: str | None  # If training had ended, and the env crashed as it was closed.
 
 
 class Launch(NamedTuple):
@@ -48,12 +64,17 @@ class Launch(NamedTuple):
     began: float
     watch: bool = False
     is_hopeless: Callable[[dict[str, Any]], bool] | None = None  # Asked with each row of metrics.
+    is_in_a_script: bool = False  # Then nothing starts the trainer again after a crash.
+    has_crashed: bool = False
+    restart: Restart | None = None  # If it crashed after training had begun.
 
 
 def sit(
     folder: RunFolder, given: dict[str, Any], resumed: Checkpoint | None, launch: Launch, new: bool
 ) -> Run:
     """Train until the budget is spent. A `new` run's folder appears only once it can start."""
+    if launch.is_in_a_script and not faulthandler.is_enabled():
+        faulthandler.enable(2)  # For good: to disable it would undo a simulator's own handlers.
     start = resumed
     if start is None and given.get("init_from"):
         start, given = inherit(given)
@@ -64,16 +85,21 @@ def sit(
         arranged = (
             Deployment(given, encoder, stack)
             if given.get("ray")
-            else arrange(given, encoder, stack)
+            else arrange(given, encoder, stack, _inline_weight(given, launch))
         )
         host, network = arranged.host, arranged.job.network
         config, plan = arranged.config, arranged.plan
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
         progress = replace(resumed.progress if resumed else Progress(), cluster=None)
+        progress.stopped_by = None
         budget = Budget.of(vars(config), progress)
+        if launch.restart:
+            budget = replace(budget, seconds=launch.restart.seconds)
+            progress.restarts = launch.restart.restarts
         steps_left = budget.steps - progress.steps
         # Each sitting has seeds of its own, or a resumed run would replay its first episodes.
         seed = copy_seed(config.seed, progress.steps)
+        seed = copy_seed(seed, progress.restarts) if launch.restart else seed
 
         cores = stack.enter_context(backends.tuned_libraries(plan, config.deterministic))
         backend = stack.enter_context(closing(backends.make_backend(config, network, plan, cores)))
@@ -107,6 +133,15 @@ def sit(
             folder.refuse_if_occupied()
         recorder = stack.enter_context(closing(Recorder(folder, config, progress, replay)))
         progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launch.began
+        session = {
+            "planned": {key: progress.plan[key] for key in progress.plan.get("planned", ())},
+            "may_use_workers": config.plan == "auto" and config.workers != 0,
+            "envs": plan.envs,
+            "seconds": budget.seconds,
+            "steps": progress.steps,
+            "episodes": progress.episodes,
+        }
+        supervised.report(session=session, saved=recorder.position())
         balance = Balance(plan.envs) if is_ragged and not network.is_off_policy else None
         borrows = evaluator is not None and not evaluator.has_a_copy
         loop = Loop(
@@ -124,15 +159,18 @@ def sit(
             on_row=None if borrows else arranged.on_row,  # Its time would look like a slowdown.
             is_hopeless=launch.is_hopeless,
         )
-        stack.enter_context(directing(folder, loop, network, host, lines))
+        restarter = _restarter(host, collector)
+        stack.enter_context(
+            directing(folder, loop, network, restarter, lines, launch.restart is not None)
+        )
         if launch.watch:
             lines.append(stack.enter_context(serving_beside(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
                 print(lines[-1], file=sys.stderr, flush=True)
         with showing_progress(loop):
             run = loop.run(lambda: log.info("%s", "\n".join(lines)))
-        if run.stopped_by != "signal" and isinstance(host, Crew):
-            host.tell_last_faults()
+        if run.stopped_by != "signal" and not isinstance(restarter, Roster):
+            restarter.tell_last_faults()
         return run
 
 
@@ -155,6 +193,24 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     shaping = parse(start.shaping)
     shaping = {k: v for k, v in shaping.items() if applies(k, given.get("algo", shaping["algo"]))}
     return start, shaping | {"encoder": encoder} | given
+
+
+def _inline_weight(given: dict[str, Any], launch: Launch) -> float:
+    if launch.has_crashed:
+        return 0.0
+    if not launch.is_in_a_script:
+        return 1.0
+    renders = launch.watch or given.get("video_every")  # The planner has not tried `render()`.
+    return _UNSUPERVISED_AND_RENDERING if renders else _UNSUPERVISED
+
+
+def _restarter(host: Host | Roster, collector: Source) -> Restarter:
+    """What replaces a copy that fails."""
+    if not isinstance(host, Launcher):
+        return host
+    assert isinstance(collector, Collector)
+    assert isinstance(collector.pool, RestartingPool)
+    return collector.pool
 
 
 def _replay(folder: RunFolder, config: Config, network: Network, steps_left: float) -> Replay:

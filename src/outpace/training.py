@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -50,7 +51,7 @@ def train(
     With `resume`, a run already in `out` is continued, or returned if it is done. After a signal
     the run is saved and KeyboardInterrupt is raised. `watch` serves a live page, and prints where.
     """
-    launch = Launch(perf_counter(), watch)
+    launch = Launch(perf_counter(), watch, is_in_a_script=True)
     with display.showing(quiet):
         given = gather(config, set, env_arg, {"env": env, **settings})
         return _closed(start(given, out, resume, launch))
@@ -75,7 +76,7 @@ def resume(
     `encoder` stand in for what the run's config.yaml cannot name. `ray` moves the run to another
     cluster, or with "none" to this machine.
     """
-    launch = Launch(perf_counter(), watch)
+    launch = Launch(perf_counter(), watch, is_in_a_script=True)
     with display.showing(quiet):
         given = {"steps": steps, "time": time, "env": env, "callback": callback, "encoder": encoder}
         return _closed(go_on(run, gather(None, None, env_arg, given | {"ray": ray}), launch))
@@ -114,6 +115,20 @@ def go_on(run: PathLike, given: dict[str, Any], launch: Launch) -> Run:
         return sit(folder, settings, checkpoint, launch, new=False)
 
 
+def after_a_crash(run: PathLike, planned: dict[str, Any], launch: Launch) -> Run:
+    """Go on with the session that crashed. `planned` is what the planner had chosen for it."""
+    assert launch.restart is not None
+    folder = RunFolder(run)
+    settings = _unplanned(folder.settings(), Progress(plan=planned | {"planned": list(planned)}))
+    with folder.locked():
+        checkpoint = folder.checkpoints.latest()
+        progress = checkpoint.progress if checkpoint else Progress()
+        budget = replace(Budget.of(settings, progress), seconds=launch.restart.seconds)
+        if reason := launch.restart.stopped_by or budget.spent(progress):
+            return _finished(folder, progress, reason)
+        return sit(folder, settings, checkpoint, launch, new=False)
+
+
 def _start_again(folder: RunFolder, given: dict[str, Any], launch: Launch) -> Run:
     """The same command, run once more: as a cluster does when it requeues a job."""
     saved = folder.settings()
@@ -145,6 +160,10 @@ def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:
 def _already_done(folder: RunFolder, progress: Progress, reason: str) -> Run:
     more = "more --time" if reason == "time" else "a larger --steps"
     log.info("This run is already done. To train it further, give %s.", more)
+    return _finished(folder, progress, reason)
+
+
+def _finished(folder: RunFolder, progress: Progress, reason: str) -> Run:
     progress.stopped_by = reason
     run = Run._of(folder.path, progress, folder.checkpoints.best())
     if not folder.summary.exists():  # It was killed between its last checkpoint and this.

@@ -178,6 +178,13 @@ class Launcher:
         repeat, limit = self._repeat_and_limit()
         return limit and limit / repeat
 
+    def make_again(self) -> None:
+        """Close every copy and make a new first one, ready for `start`."""
+        if self._camera:
+            self._camera.close()
+        self._close_envs()
+        self._first = self._make(self._first_index)
+
     def close(self) -> None:
         if self._camera:
             self._camera.close()
@@ -185,7 +192,7 @@ class Launcher:
         self._restore_globals()
 
     def _film(self, envs: Copies | VectorCopies, spool: Spool) -> Camera:
-        marker = spool.folder / f"rendering-{self._first_index}"
+        marker = spool.render_marker(self._first_index)
         if isinstance(envs, VectorCopies):
             scenery = Scenery([envs.env], is_vector=True, is_native=self.is_native, marker=marker)
         else:

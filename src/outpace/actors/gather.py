@@ -144,6 +144,7 @@ class Gatherer:
             account.ordered.popleft()
             worker.owed -= 1
             worker.steps += piece.steps
+            piece.note_ending(worker.streak, len(worker.copies))
             self._arrived.append((worker, piece))
             if self._lock_step:
                 self._arrived = deque(sorted(self._arrived, key=lambda a: a[0].copies.start))

@@ -13,6 +13,7 @@ from outpace.collect import PHASES, Collector, Episode
 from outpace.jit import Array
 from outpace.policies.contract import Network
 from outpace.rollout import NO_ROW, Rollout
+from outpace.workers.faults import Streak
 
 
 class Piece(NamedTuple):
@@ -33,6 +34,12 @@ class Piece(NamedTuple):
             collector.rollout.used(), carried, collector.heads, collector.rollout.hindsight, steps,
             collector.take_episodes(), collector.take_seconds(), is_spent=collector.halt,
         )  # fmt: skip
+
+    def note_ending(self, streak: Streak, copies: int) -> None:
+        """Copies step in turn, so an episode's length says when a first one would have ended."""
+        for episode in self.episodes[: 2 * len(self.heads)]:
+            if episode.is_last:
+                streak.note_ending(episode.length * copies)
 
 
 class Joiner:

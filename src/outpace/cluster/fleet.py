@@ -19,7 +19,7 @@ from outpace.cluster.roster import Post, Roster
 from outpace.collect import Episode, rows_needed
 from outpace.policies.contract import Network, Snapshot
 from outpace.rollout import Rollout
-from outpace.workers.crew import STEP_TIMEOUT
+from outpace.workers.faults import STEP_TIMEOUT
 from outpace_worker.seeds import copy_seed
 
 STEPS_EACH = 16  # For each stream in a rollout, so that no message carries just a step or two.
@@ -158,6 +158,7 @@ class Fleet:
         if (piece := reply.value) is not None:
             self._arrived.append(_Arrival(piece, copies, is_first=not post.steps))
             post.steps += piece.steps
+            piece.note_ending(post.streak, len(copies))
             self.tally.steps += piece.steps
             self.tally.actors_seconds += reply.seconds
 

@@ -19,7 +19,8 @@ from outpace.cluster.layout import ADDS, FIXED, SPLITS, Layout
 from outpace.cluster.outpost import LOST, Duty, Outpost, Reply
 from outpace.words import counted
 from outpace.workers import faults, shipping
-from outpace.workers.crew import LEAST_MAKING_SECONDS, STEP_TIMEOUT
+from outpace.workers.crew import LEAST_MAKING_SECONDS
+from outpace.workers.faults import STEP_TIMEOUT
 from outpace_worker import wire
 from outpace_worker.errors import Fault, OutpaceError
 from outpace_worker.host import unpack
@@ -56,7 +57,7 @@ class Post:
     has_opened: bool = False
     heard_at: float = 0.0
     alive_at: float = 0.0  # When it was asked what it last answered.
-    faults_in_a_row: int = 0
+    streak: faults.Streak = field(default_factory=faults.Streak)
     due_at: float = 0.0
 
     @property
@@ -227,7 +228,7 @@ class Roster:
             self._do_without(post, Fault(Fault.DIED, str(error)))
             return
         except Lost:
-            if post.stage == OPENING and post.faults_in_a_row >= _TRIES and self._is_on_trial(post):
+            if post.stage == OPENING and post.streak.at_once >= _TRIES and self._is_on_trial(post):
                 self._do_without(post, LOST)
                 return
             self._judge(post, LOST)
@@ -264,11 +265,9 @@ class Roster:
         post.stage = PLACED
 
     def _judge(self, post: Post, fault: Fault) -> None:
-        post.faults_in_a_row = faults.in_a_row_after(
-            post.faults_in_a_row, post.steps, len(post.copies)
-        )
-        post.steps, post.due_at = 0, perf_counter() + faults.pause_after(post.faults_in_a_row)
-        self.verdicts.judge(fault, post.copies, post.faults_in_a_row, False, "its actor")
+        post.due_at = perf_counter() + post.streak.add_fault(post.steps, len(post.copies))
+        post.steps = 0
+        self.verdicts.judge(fault, post.copies, post.streak, False, "its actor")
         self.restarts += 1
 
     def _is_on_trial(self, post: Post) -> bool:

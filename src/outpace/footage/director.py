@@ -19,7 +19,7 @@ from outpace.footage.critic import Critic
 from outpace.footage.desk import Desk
 from outpace.footage.episodes import Episodes
 from outpace.footage.live import Live
-from outpace.hosting import Host
+from outpace.inline import RestartingPool
 from outpace.loop import Loop
 from outpace.policies.contract import Network
 from outpace.run import journal
@@ -28,6 +28,8 @@ from outpace.workers.crew import Crew
 from outpace_worker.errors import printable
 from outpace_worker.filming.spool import Orders
 
+Restarter = Crew | Roster | RestartingPool
+
 _IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.25, 0.9
 
 log = logging.getLogger("outpace")
@@ -35,24 +37,27 @@ log = logging.getLogger("outpace")
 
 @contextlib.contextmanager
 def directing(
-    folder: RunFolder, loop: Loop, network: Network, host: Host | Roster, lines: list[str]
+    folder: RunFolder,
+    loop: Loop,
+    network: Network,
+    host: Restarter,
+    lines: list[str],
+    is_a_restart: bool,
 ) -> Iterator[None]:
     """`lines` are those that open the sitting."""
     director = _Director(folder, loop, network, host)
     try:
-        director.begin(lines)
+        director.begin(lines, is_a_restart)
         yield
     finally:
         director.end()
 
 
 class _Director:
-    def __init__(
-        self, folder: RunFolder, loop: Loop, network: Network, host: Host | Roster
-    ) -> None:
+    def __init__(self, folder: RunFolder, loop: Loop, network: Network, host: Restarter) -> None:
         self._folder, self._loop, self._network = folder, loop, network
         self._crew = host if isinstance(host, Crew) else None
-        self._verdicts = host.verdicts if isinstance(host, Crew | Roster) else None
+        self._verdicts = host.verdicts
         self._desk = Desk(folder.live)
         self._live = Live(
             self._desk, loop.config.watch_share, _Critics(network, loop), self._worker_ids
@@ -66,13 +71,18 @@ class _Director:
         self._is_over = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def begin(self, lines: list[str]) -> None:
+    def begin(self, lines: list[str], is_a_restart: bool) -> None:
         folder, progress = self._folder, self._loop.progress
-        shutil.rmtree(folder.live, ignore_errors=True)  # What a crash has left.
+        marker = self._desk.render_marker(0)
         with _excused("The run cannot be watched"):
+            has_render_crashed = is_a_restart and marker.exists() and marker.read_bytes() == b"\1"
+            shutil.rmtree(folder.live, ignore_errors=True)  # What a crash has left.
             details = {"plan": progress.plan, "lines": lines}
             journal.append(folder.journal, journal.SITTING, progress.steps, **details)
             folder.live.mkdir(exist_ok=True)
+            if has_render_crashed:
+                marker.write_bytes(b"\1")
+                log.warning("render() crashed or hung the trainer, so it is no longer called.")
             self._desk.put_spec(self._network.spec)
             self._start(self._tend)
             if self._episodes:
@@ -125,7 +135,7 @@ class _Director:
             self._desk.beat(*self._loop.position())
 
     def _note_faults(self) -> None:
-        while self._verdicts and self._verdicts.told:
+        while self._verdicts.told:
             cause, steps = self._verdicts.told.popleft(), self._loop.position()[0]
             journal.append(self._folder.journal, journal.FAULT, steps, cause=cause)
 

@@ -94,14 +94,16 @@ class Arrangement:
         }
 
 
-def arrange(given: Mapping[str, Any], encoder: Any, stack: ExitStack) -> Arrangement:
+def arrange(
+    given: Mapping[str, Any], encoder: Any, stack: ExitStack, inline_weight: float = 1.0
+) -> Arrangement:
     """The `stack` closes the copies."""
     cache = Cache(given) if given.get("plan", "auto") == "auto" else None
     # Under `deterministic` every run must put its copies through the same trial.
     known = cache.read() if cache and not given.get("deterministic") else None
     copies = Copies(given, expects_inline=bool(known and known.was_inline))
     stack.callback(copies.close)
-    job = job_for(given, encoder, copies)
+    job = replace(job_for(given, encoder, copies), inline_weight=inline_weight)
     if cache is None:
         return _by_rule(copies, job)
     planning = Planning(copies, job, known)

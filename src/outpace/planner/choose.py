@@ -226,7 +226,9 @@ def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cor
     # Until a second copy has been made, most of the first one's time is taken for imports.
     making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
     if plan.kind == "inline":
-        # Its crash would end the run, and the copies that were measured would be made again.
+        if env.native_step is None or not job.inline_weight:  # A library's own env is trusted.
+            worth *= job.inline_weight
+        # Its crash restarts every copy, and the copies that were measured would be made again.
         if env.runs_as != LIBRARY:  # That is best stepped where its images are wanted.
             worth *= 0.6 if making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
         starting = plan.envs * making * (env.runs_as != LIBRARY)

@@ -29,6 +29,8 @@ def reasons(
         )
     if env.has_crashed and chosen.plan.workers:
         lines.append("It failed once while it was measured, so it runs where it can be restarted.")
+    elif not job.inline_weight and chosen.plan.workers:
+        lines.append("The trainer has crashed once, so the env runs in workers.")
     if len(machine.devices) > 1:
         lines.append(_about_devices(machine, chosen))
     if decision.changes:

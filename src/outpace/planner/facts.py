@@ -141,6 +141,7 @@ class Job:
     kinds: tuple[str, ...]
     fixed_count: int | None = None
     is_atari: bool = False
+    inline_weight: float = 1.0  # Less where its crash would end the run, and 0 after one.
 
     @classmethod
     def of(

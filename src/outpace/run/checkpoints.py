@@ -25,6 +25,7 @@ from outpace_worker.spec import Spec
 
 FORMAT = 1
 _TENSORS, _DETAILS = "tensors.safetensors", "checkpoint.json"
+_TEMPORARY = "temporary"  # An empty file, in a checkpoint that the next one replaces.
 
 log = logging.getLogger("outpace")
 
@@ -46,9 +47,8 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         """The newest that is whole, or None if there never was one."""
-        found = self._saved("step")
-        checkpoint = _newest_whole(found)
-        if found and checkpoint is None:
+        checkpoint = self._newest("step")
+        if checkpoint is None and self._saved("step"):
             raise UsageError(
                 f"Every checkpoint in {self._folder} is damaged. Restore one from a copy, "
                 "or delete that folder to start the run again."
@@ -56,7 +56,7 @@ class Checkpoints:
         return checkpoint
 
     def best(self) -> Checkpoint | None:
-        return _newest_whole(self._saved("best"))
+        return self._newest("best")
 
     def pick(self, which: str | int) -> Checkpoint:
         """`latest`, `best`, or the one at a step."""
@@ -78,23 +78,35 @@ class Checkpoints:
             raise UsageError(f"There is no whole checkpoint {which!r}. Choose from: {choices}.")
         return checkpoint
 
-    def save(self, checkpoint: Checkpoint, kind: str, keep: int) -> None:
-        """Write a "step" or "best" checkpoint, and only then delete the oldest of its kind."""
+    def save(
+        self, checkpoint: Checkpoint, kind: str, keep: int, is_temporary: bool = False
+    ) -> None:
+        """Write a "step" or "best" checkpoint, and only then delete the oldest of its kind.
+
+        A temporary one is not among the `keep`, and lasts only until the next is written.
+        """
         final = self._folder / f"{kind}-{checkpoint.steps:012d}"
-        if final.exists():  # The weights change only with the steps.
-            return
+        if not final.exists():  # The weights change only with the steps.
+            self._add(final, checkpoint, is_temporary)
+        elif not is_temporary:
+            (final / _TEMPORARY).unlink(missing_ok=True)
+        others = [path for _, path in sorted(self._saved(kind).items()) if path != final]
+        kept = [path for path in others[::-1] if not (path / _TEMPORARY).exists()]
+        for old in set(others) - set(kept[: keep - (not is_temporary)]):
+            # Renamed first, so that a crash in mid-deletion leaves nothing that looks whole.
+            shutil.rmtree(old.rename(old.with_name(old.name + PARTIAL)), ignore_errors=True)
+
+    def _add(self, final: Path, checkpoint: Checkpoint, is_temporary: bool) -> None:
         partial = final.with_name(final.name + PARTIAL)
         try:
             partial.mkdir(parents=True, exist_ok=True)
+            if is_temporary:
+                (partial / _TEMPORARY).touch()
             _write(partial, checkpoint)
             partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         sync_folder(self._folder)
-        others = [path for _, path in sorted(self._saved(kind).items()) if path != final]
-        for old in others[::-1][keep - 1 :]:
-            # Renamed first, so that a crash in mid-deletion leaves nothing that looks whole.
-            shutil.rmtree(old.rename(old.with_name(old.name + PARTIAL)), ignore_errors=True)
 
     def clear_after(self, steps: int) -> None:
         """Before resuming: delete unfinished writes, and set aside damaged later checkpoints."""
@@ -105,6 +117,12 @@ class Checkpoints:
                 damaged = path.with_name(path.name + ".damaged")
                 shutil.rmtree(damaged, ignore_errors=True)
                 path.rename(damaged)
+
+    def _newest(self, kind: str) -> Checkpoint | None:
+        while True:  # A trainer may replace it while it is read.
+            checkpoint = _newest_whole(found := self._saved(kind))
+            if (checkpoint and checkpoint.steps == max(found)) or found == self._saved(kind):
+                return checkpoint
 
     def _saved(self, kind: str) -> dict[int, Path]:
         named = ((re.fullmatch(rf"{kind}-(\d+)", p.name), p) for p in self._folder.glob("*"))
@@ -149,7 +167,8 @@ def _newest_whole(found: dict[int, Path]) -> Checkpoint | None:
         except UsageError:
             raise
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            log.warning("Passing over the damaged checkpoint %s: %s", folder, error)
+            if folder.exists():
+                log.warning("Passing over the damaged checkpoint %s: %s", folder, error)
         except OSError as error:
             raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
     return None

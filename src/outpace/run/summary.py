@@ -94,7 +94,7 @@ class Run:
                 f"{self.best['steps']:,}. That policy is --checkpoint best."
             )
         if self.restarts:
-            lines.append(f"Workers were restarted {counted(self.restarts, 'time')}.")
+            lines.append(f"The env was restarted {counted(self.restarts, 'time')}.")
         if self.steps:
             ranked = sorted(self.shares, key=self.shares.__getitem__, reverse=True)
             lines.append("Where the time went:")

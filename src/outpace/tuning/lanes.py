@@ -18,7 +18,8 @@ from outpace.tuning.lane import Order
 from outpace.tuning.trials import FAILED, Outcome, Trial
 from outpace.words import duration
 from outpace.workers import faults
-from outpace.workers.crew import LEAST_MAKING_SECONDS, STEP_TIMEOUT
+from outpace.workers.crew import LEAST_MAKING_SECONDS
+from outpace.workers.faults import STEP_TIMEOUT
 from outpace.workers.process import WorkerProcess
 from outpace.workers.site import Site
 from outpace_worker import wire

@@ -10,7 +10,7 @@ import math
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -24,7 +24,6 @@ from outpace_worker.seeds import copy_seed
 from outpace_worker.spec import Spec
 from outpace_worker.waiting import AwakeClock
 
-STEP_TIMEOUT = 60.0
 LEAST_MAKING_SECONDS = 120.0  # Imports, and a simulator's launch.
 _MEMORY_SECONDS = 1.0
 GONE = -1  # What the listener hears when a worker's process has been dismissed.
@@ -44,7 +43,7 @@ class Worker:
     steps: int = 0  # Since it started, as the crew's owner counts them.
     owed: int = 0  # Answers that it owes the crew's owner.
     heard_at: float = 0.0
-    faults_in_a_row: int = 0
+    streak: faults.Streak = field(default_factory=faults.Streak)
     fault: Fault | None = None
     is_spent: bool = False  # It is being recycled, and did nothing wrong.
     burial: Future[tuple[int, str]] | None = None
@@ -79,7 +78,7 @@ class Crew:
     ) -> None:
         self.workers = [Worker(range(1))]
         self.restarts = 0
-        self.step_timeout = step_timeout or STEP_TIMEOUT
+        self.step_timeout = step_timeout or faults.STEP_TIMEOUT
         self.patience = math.inf  # If less than any other time limit, it takes its place.
         self.is_abandoned = False
         self._has_spec = False
@@ -182,7 +181,7 @@ class Crew:
             self.poll(math.inf)
 
     def recycle(self, worker: Worker) -> None:
-        worker.is_spent, worker.faults_in_a_row = True, 0
+        worker.is_spent, worker.streak = True, faults.Streak()
         self._dismiss(worker, None)
 
     def reset(self, seed: int) -> None:
@@ -330,11 +329,7 @@ class Crew:
             raise fault.error()
         worker.due_at = perf_counter()
         if not worker.is_spent:
-            in_a_row = faults.in_a_row_after(
-                worker.faults_in_a_row, worker.steps, len(worker.copies)
-            )
-            worker.faults_in_a_row = in_a_row
-            worker.due_at += faults.pause_after(in_a_row)
+            worker.due_at += worker.streak.add_fault(worker.steps, len(worker.copies))
         if is_probed:
             worker.due_at = math.inf
         self._listener(worker, GONE, b"")
@@ -371,7 +366,7 @@ class Crew:
         fault = faults.completed(worker.fault, status, stack)
         if not worker.is_spent:
             is_first_start = worker.life == 0 and worker.stage == wire.MAKING
-            self.verdicts.judge(fault, worker.copies, worker.faults_in_a_row, is_first_start)
+            self.verdicts.judge(fault, worker.copies, worker.streak, is_first_start)
             self.restarts += 1
         worker.is_spent, worker.burial = False, None
         self._start(worker)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 import signal
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from time import monotonic
 
 from outpace_worker.errors import OWN_FILES, Fault, UsageError, printable
 
 ALREADY_MADE = "An env that is already made cannot move to a worker. Give a function that makes it."
 
-_FEW_STEPS = 10  # For each copy. A fault before so many counts as one that came at once.
+STEP_TIMEOUT = 60.0
+
+# Steps are for each copy.
+_FEW_STEPS = 10  # A fault before so many counts as one that came at once.
+_STEPS_PAST_AN_ENDING = 2  # A vector env resets in the step after the ending.
+_LONG_STEPS, _LONG_SECONDS = 30_000, 600.0  # For an env whose episodes never end.
 _MOST_IN_A_ROW = 5
-_MOST_KILLS_IN_A_ROW = 10  # A kill comes from outside, and says less about the env.
+_MOST_AFTER_WORKING = 12  # Then chance alone may cut several episodes in a row short.
+_KILLS_A_FAULT = 2  # A kill comes from outside, and says less about the env.
 _FIRST_PAUSE = 0.25  # Time enough for a signal to the whole job to reach the trainer too.
 _LONGEST_PAUSE = 4.0
 
@@ -25,9 +33,45 @@ def pause_after(in_a_row: int) -> float:
     return float(min(_FIRST_PAUSE * 2 ** (in_a_row - 1), _LONGEST_PAUSE))
 
 
-def in_a_row_after(in_a_row: int, steps: int, copies: int) -> int:
-    """With one more fault, which came so many steps after the last."""
-    return in_a_row + 1 if steps < _FEW_STEPS * copies else 1
+@dataclass
+class Streak:
+    """The faults in a row of copies that are restarted together. Steps count from their start."""
+
+    at_once: int = 0
+    _in_the_first_episode: int = 0
+    _has_ever_worked: bool = False
+    _first_ending: float = math.inf
+    _started_at: float = field(default_factory=monotonic)
+
+    def note_ending(self, steps: int) -> None:
+        self._first_ending = min(self._first_ending, steps)
+
+    def has_worked(self, steps: int, copies: int) -> bool:
+        """Whether they have got past the end of an episode, or run for long without one."""
+        enough = min(self._first_ending + _STEPS_PAST_AN_ENDING * copies, _LONG_STEPS * copies)
+        return steps >= enough or monotonic() - self._started_at > _LONG_SECONDS
+
+    def add_fault(self, steps: int, copies: int) -> float:
+        """Returns the seconds to wait before the restart."""
+        has_worked = self.has_worked(steps, copies)
+        self.at_once = self.at_once + 1 if steps < _FEW_STEPS * copies else 1
+        self._in_the_first_episode = 0 if has_worked else self._in_the_first_episode + 1
+        self._has_ever_worked |= has_worked
+        self._first_ending, self._started_at = math.inf, monotonic()
+        return pause_after(self.at_once)
+
+    def why_give_up(self, fault: Fault) -> str:
+        """Nothing, if another try may be of use."""
+        allowance = _KILLS_A_FAULT if _was_killed(fault) else 1
+        if self.at_once >= _MOST_IN_A_ROW * allowance:
+            return f"It failed at once {self.at_once} times in a row, so it is given up."
+        most = _MOST_AFTER_WORKING if self._has_ever_worked else _MOST_IN_A_ROW
+        if self._in_the_first_episode >= most * allowance:
+            return (
+                f"It failed {self._in_the_first_episode} times in a row without getting past the "
+                "end of an episode, so it is given up."
+            )
+        return ""
 
 
 def completed(fault: Fault | None, status: int, stack: str) -> Fault:
@@ -67,30 +111,37 @@ class Verdicts:
         self,
         fault: Fault,
         copies: range,
-        in_a_row: int,
+        streak: Streak,
         is_first_start: bool,
         holder: str = "its worker",
     ) -> None:
         """Raise if another try is of no use, and otherwise say why there will be one."""
-        was_killed = fault.kind == Fault.DIED and "SIGKILL" in fault.problem
         if fault.copy is not None:
             fault = replace(fault, copy=fault.copy + self._offset)
         fault = located(fault, range(copies.start + self._offset, copies.stop + self._offset))
-        if is_first_start and not was_killed:
+        if is_first_start and not _was_killed(fault):
             raise fault.error()
-        if in_a_row >= (_MOST_KILLS_IN_A_ROW if was_killed else _MOST_IN_A_ROW):
-            raise fault.error(f"It failed at once {in_a_row} times in a row, so it is given up.")
+        if reason := streak.why_give_up(fault):
+            raise fault.error(reason)
         self.tell(fault, f"Restarting {holder}.")
 
     def tell(self, fault: Fault, outcome: str) -> None:
         message = printable(str(fault.error(outcome)))
         self.told.append(message)
+        self.warn(message, fault.stack)
+
+    def warn(self, message: str, stack: str) -> None:
+        """With the stack, the first time that it is seen."""
         # Without the numbers, which tell threads and steps apart but not causes.
-        cause = hash(re.sub(r"0x\w+|(?<!line )\b\d+", "", fault.stack))
-        if fault.stack and cause not in self._shown:
+        cause = hash(re.sub(r"0x\w+|(?<!line )\b\d+", "", stack))
+        if stack and cause not in self._shown:
             self._shown.add(cause)
-            message += "\n" + fault.stack.rstrip()
+            message += "\n" + stack.rstrip()
         log.warning("%s", message)
+
+
+def _was_killed(fault: Fault) -> bool:
+    return fault.kind == Fault.DIED and "SIGKILL" in fault.problem
 
 
 def _fate(status: int) -> str:

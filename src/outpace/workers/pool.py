@@ -133,7 +133,8 @@ class WorkerPool:
             stream, info = json.loads(payload)
             self._infos[stream] = info
         elif kind == wire.SEATS and self._seats:
-            self._seats.hear(payload)
+            if self._seats.hear(payload):
+                worker.streak.note_ending(worker.steps)
         elif kind == GONE:
             for stream in worker.copies:
                 self._is_new[stream] = True
@@ -169,6 +170,8 @@ class WorkerPool:
             worker.steps += 1
         if status & PARKED:
             self._parked.add(stream)
+        if status & READY and (status & ENDED or ended_at is not None):
+            worker.streak.note_ending(worker.steps)
         if status & (READY | PARKED):
             worker.owed -= 1
         elif not self._is_vector:

@@ -13,10 +13,11 @@ class Seats:
         self._statuses = np.zeros((copies, agents), np.uint8)
         self._streams = np.arange(copies * agents).reshape(copies, agents)
 
-    def hear(self, payload: bytes) -> None:
-        """A copy's number, and then a byte for each of its seats."""
-        copy = int.from_bytes(payload[:8], "little")
-        self._statuses[copy] |= np.frombuffer(payload[8:], np.uint8)
+    def hear(self, payload: bytes) -> bool:
+        """A copy's number, and then a byte for each of its seats. True if an episode has ended."""
+        copy, statuses = int.from_bytes(payload[:8], "little"), payload[8:]
+        self._statuses[copy] |= np.frombuffer(statuses, np.uint8)
+        return any(status & ENDED and not status & NOT_LAST for status in set(statuses))
 
     def lose(self, copy: int) -> None:
         """The copy that replaces it will overwrite observations, but not an ending."""

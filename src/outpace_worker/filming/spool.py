@@ -73,6 +73,10 @@ class Spool:
     def order(self, orders: Orders) -> None:
         self.put(_ORDERS, [json.dumps(orders._asdict()).encode()])
 
+    def render_marker(self, first_copy: int) -> Path:
+        """Its one byte is 1 while that copy's process is in `render()`."""
+        return self.folder / f"rendering-{first_copy}"
+
     def put(self, name: str, chunks: Sequence[Any]) -> None:
         """A file that appears whole."""
         partial = self.folder / f"{name}.partial"
