@@ -103,6 +103,21 @@ def test_drifting_into_the_next_lane_ends_the_episode(python):
         assert (pool.slots.reward[0], pool.slots.final_info[0]["collided"]) == (-10, False)
 
 
+def test_a_large_map_has_ground_under_the_car(python):
+    args = {"sensors": {}, "town": "Town12"}
+    with carla_server() as server, open_crew(name_of(server), python, **args) as crew:
+        pool = WorkerPool(crew, lock_step=True)
+        pool.reset(0)
+        stepped(pool, [0, 1.0])
+        assert pool.slots.current.vector[0, 0] > 0
+
+
+def test_a_server_that_answers_before_its_world_runs_is_waited_for(python):
+    env = "carla:" + standins.program("CarlaUE4.sh", "carla", "carla_server.py", "--loading=6")
+    with open_crew(env, python, sensors={}, timeout=2) as crew:
+        assert crew.spec.observations[0].shape == (6,)
+
+
 def test_the_reward_and_the_sensors_can_be_replaced(python):
     Path("task.py").write_text(TASK)
     args = {"sensors": "task.py:SENSORS", "reward": "task.py:pay", "town": "Loop"}

@@ -42,6 +42,7 @@ ROAD = f"""<?xml version="1.0"?>
   </laneSection></lanes>
  </road>
 </OpenDRIVE>"""
+LARGE_MAP = "Town12"  # Its ground is loaded only around a hero.
 RAIL = 1.7  # From the lane's middle, on the outside.
 WORLD_STREAM = 1
 # Places in the client's registry of sensors.
@@ -70,6 +71,11 @@ class Actor:
     def kind(self):
         return self.description[1]
 
+    @property
+    def is_a_hero(self):
+        role = next((value for name, _, value in self.description[2] if name == "role_name"), "")
+        return "hero" in role or "ego_vehicle" in role
+
     def drive(self, seconds):
         throttle, steer, brake = self.control[:3]
         self.speed = max(0.0, self.speed + (8 * throttle - 8 * brake - 0.2 * self.speed) * seconds)
@@ -92,6 +98,7 @@ class Simulator:
         self._listeners, self._actors = {}, {}
         self._frame, self._seconds, self._episode, self._town = 1, 0.0, 1, "Ring"
         self._spawns = 0
+        self._has_loaded = threading.Event()
         self._settings = [False, False, [False], True, 0.01, 10, 0.0, True, 3000.0, 2000.0, True]
 
     def standin(self):
@@ -118,7 +125,7 @@ class Simulator:
         return self.tick_cue()
 
     def get_available_maps(self):
-        return ["/Game/Carla/Maps/Ring", "/Game/Carla/Maps/Loop"]
+        return [f"/Game/Carla/Maps/{town}" for town in ("Ring", "Loop", f"{LARGE_MAP}/{LARGE_MAP}")]
 
     def load_new_episode(self, town, *_):
         self._town, self._actors = town, {}
@@ -188,8 +195,9 @@ class Simulator:
         seconds = self._settings[2][1] if self._settings[2][0] else 0.02
         self._frame += 1
         self._seconds += seconds
-        for actor in self._actors.values():
-            actor.drive(seconds)
+        if self._town != LARGE_MAP or any(actor.is_a_hero for actor in self._actors.values()):
+            for actor in self._actors.values():
+                actor.drive(seconds)
         header = struct.pack("<Qdf3ii", self._episode, time.time(), seconds, 0, 0, 0, 0)
         states = b"".join(actor.packed(id) for id, actor in self._actors.items())
         self._send(WORLD_STREAM, WORLD, header + states)
@@ -240,6 +248,8 @@ class Simulator:
             while data := connection.recv(1 << 16):
                 unpacker.feed(data)
                 for *head, name, (_, *args) in unpacker:
+                    if name not in ("version", "standin"):  # The rest need the game's thread.
+                        self._has_loaded.wait()
                     with self._lock:
                         result = getattr(self, name)(*args)
                     if len(head) == 2:  # Or else it wants no answer.
@@ -255,6 +265,8 @@ class Simulator:
         for offset, serve in ((1, self._subscribe), (0, self._answer_calls)):
             server = socket.create_server(("127.0.0.1", self._options.port + offset))
             threading.Thread(target=accept, args=(server, serve), daemon=True).start()
+        time.sleep(self._options.loading)
+        self._has_loaded.set()
         while True:
             time.sleep(0.02)
             with self._lock:
@@ -273,6 +285,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("-carla-rpc-port", dest="port", type=int)
     parser.add_argument("--version", default="0.9.16")
+    parser.add_argument("--loading", type=float, default=0.0, help="seconds until the world runs")
     parser.add_argument(
         "--jitter", type=float, default=0.0, help="seconds that a frame may be late"
     )

@@ -38,14 +38,21 @@ class Server:
                 f"Each copy needs a CARLA server of its own, and {len(known)} were given. List "
                 "more, with commas between them, or lower --envs."
             )
-        host, port = known[index] if known else self._launch(place, args)
+        self._carla = carla
+        self._place = host, port = known[index] if known else self._launch(place, args)
         self.address = f"{host}:{port}"
+        starting = max(timeout, _LAUNCH_SECONDS)
         try:
-            self._greet(carla, host, port, timeout if known else _LAUNCH_SECONDS)
+            self._check_version(timeout if known else starting)
+            # A server tells its version long before its first map has loaded.
+            failure = (
+                f"The CARLA server at {self.address} answers, but its world did not start in "
+                f"{starting:g} s. If it is only slow, give --env-arg timeout=SECONDS."
+            )
+            self.world = self._ask("get_world", timeout, starting, failure)
         except BaseException:
             self.close()
             raise
-        self.client.set_timeout(timeout)
 
     @property
     def is_ours(self) -> bool:
@@ -73,27 +80,32 @@ class Server:
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         return "127.0.0.1", port
 
-    def _greet(self, carla: Any, host: str, port: int, seconds: float) -> None:
-        deadline, version = time.monotonic() + seconds, None
-        while version is None:
+    def _ask(self, question: str, each_try: float, seconds: float, failure: str) -> Any:
+        """The answer to one of the client's methods, from a server that may still be starting."""
+        deadline = time.monotonic() + seconds
+        while True:
             if self._process and self._process.poll() is not None:
                 raise ConnectionError(
                     f"The CARLA server ended as it started, with status {self._process.poll()}. "
                     "Its own output is above. It needs a GPU with Vulkan, and will not run as root."
                 )
             try:
-                # The client never tries again once it has been refused.
-                socket.create_connection((host, port), _GREETING_SECONDS).close()
-                self.client = carla.Client(host, port)
-                self.client.set_timeout(_GREETING_SECONDS)
-                version = self.client.get_server_version()
+                # A client never tries again once it has failed, so each try has a new one.
+                socket.create_connection(self._place, _GREETING_SECONDS).close()
+                self.client = self._carla.Client(*self._place)
+                self.client.set_timeout(each_try)
+                return getattr(self.client, question)()
             except (OSError, RuntimeError):
                 if time.monotonic() > deadline:
-                    raise ConnectionError(
-                        f"No CARLA server answered at {self.address} in {seconds:g} s. Start one "
-                        f"with: CarlaUE4.sh -carla-rpc-port={port} -RenderOffScreen"
-                    ) from None
+                    raise ConnectionError(failure) from None
                 time.sleep(0.1)
+
+    def _check_version(self, seconds: float) -> None:
+        failure = (
+            f"No CARLA server answered at {self.address} in {seconds:g} s. Start one "
+            f"with: CarlaUE4.sh -carla-rpc-port={self._place[1]} -RenderOffScreen"
+        )
+        version = self._ask("get_server_version", _GREETING_SECONDS, seconds, failure)
         versions = version, self.client.get_client_version()
         theirs, ours = (re.match(r"\d+\.\d+\.\d+", each) for each in versions)  # Or a commit.
         if theirs and ours and theirs[0] != ours[0]:

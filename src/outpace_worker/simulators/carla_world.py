@@ -28,7 +28,7 @@ class World:
 
     def __init__(self, carla: Any, server: Server, timeout: float) -> None:
         self._carla, self._server, self._timeout = carla, server, timeout
-        self.world = server.client.get_world()
+        self.world = server.world
         self.vehicle: Any = None
         self._sensors: list[Any] = []
         self._found: dict[str, Any] = {}
@@ -46,6 +46,7 @@ class World:
             raise UsageError(f"tick_seconds can be {longest:g} at most. Use --set action_repeat=N.")
         self._found = {key: getattr(settings, key) for key in _SETTINGS}
         note = {"host": socket.gethostname(), "pid": os.getpid(), "settings": self._found}
+        note["role"] = "hero"  # A large map loads ground only around a role name with this word.
         blueprint = self.blueprint(vehicle, {"role_name": _MARK + json.dumps(note)})
         spawned = (self.world.try_spawn_actor(blueprint, start) for start in self.starts)
         self.vehicle = next((car for car in spawned if car is not None), None)
@@ -146,7 +147,7 @@ class World:
             known = sorted(path.rpartition("/")[2] for path in client.get_available_maps())
             if town not in known:
                 raise UsageError(f"The CARLA server has no {town!r}, only {', '.join(known)}.")
-            client.set_timeout(_LOADING_SECONDS)
+            client.set_timeout(max(_LOADING_SECONDS, self._timeout))
             self.world = client.load_world(town, False)
             client.set_timeout(self._timeout)
 
