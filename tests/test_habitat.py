@@ -1,6 +1,7 @@
 """Habitat-Lab's real task, measures and datasets, over a stand-in for its simulator."""
 
 import json
+import os
 import subprocess
 import sysconfig
 from collections import defaultdict
@@ -25,6 +26,7 @@ from simulated import (
 pytestmark = pytest.mark.integration
 ENV = f"habitat:{standins.POINTNAV}"
 STOP, FORWARD, LEFT = 0, 1, 2
+BLIND = "habitat.gym.obs_keys=[pointgoal_with_gps_compass]"
 OWN_ENV = """
 import habitat
 
@@ -43,7 +45,7 @@ def python(monkeypatch):
 
 
 def test_it_learns_to_stop_at_the_goal_with_its_scenes_split_and_outlives_a_crash(python, train):
-    blind = [*standins.habitat_overrides("."), "habitat.gym.obs_keys=[pointgoal_with_gps_compass]"]
+    blind = [*standins.habitat_overrides("."), BLIND]
     run = train(
         ENV,
         python=python,
@@ -84,6 +86,46 @@ def test_the_users_own_env_tells_stop_from_the_time_limit(python):
             [1, 1]
         )
         assert np.shape(pool.call("render")[0]) == (16, 32, 3)
+
+
+@pytest.mark.parametrize(
+    ("env", "pinned", "gpus"), [(ENV, [], {0, 1}), ("walk.py:Walk", [], {0, 1}), (ENV, [0], {0})]
+)
+def test_copies_render_on_every_gpu_unless_one_is_named(
+    env, pinned, gpus, python, train, monkeypatch
+):
+    Path("walk.py").write_text(OWN_ENV)
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A'; echo '  MIG 1g'; echo 'GPU 1: A'")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", os.getcwd(), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    overrides = [*standins.habitat_overrides("."), BLIND]
+    overrides += [f"habitat.simulator.habitat_sim_v0.gpu_device_id={gpu}" for gpu in pinned]
+    args = {"overrides": overrides} | ({} if env == ENV else {"config": standins.POINTNAV})
+    train(env, python=python, env_arg=args, steps=16, envs=2, device="cpu")
+    assert {note["gpu"] for note in logged("gpu")} == gpus
+
+
+def test_the_configs_action_keys_and_goal_keys_are_honoured(python):
+    keys = [
+        "habitat.gym.obs_keys=[depth]",
+        "habitat.gym.desired_goal_keys=[pointgoal_with_gps_compass]",
+        "habitat.gym.action_keys=[turn_left,move_forward]",
+    ]
+    with open_crew(ENV, python, overrides=[*standins.habitat_overrides("."), *keys]) as crew:
+        observed = {field.path[0] for field in crew.spec.observations}
+        assert (observed, crew.spec.branches) == ({"depth", "pointgoal_with_gps_compass"}, [2])
+        pool = WorkerPool(crew, lock_step=True)
+        pool.reset(0)
+        distance = pool.slots.current.vector[0, 0]
+        assert not stepped(pool, [0]) & ENDED  # The first choice is forward, and not STOP.
+        assert pool.slots.current.vector[0, 0] == pytest.approx(distance - 0.25)
+
+
+def test_an_action_that_the_task_lacks_gets_the_fix(python, train):
+    overrides = [*standins.habitat_overrides("."), "habitat.gym.action_keys=[turn_lft]"]
+    with pytest.raises(outpace.UsageError, match="Did you mean 'turn_left'"):
+        train(ENV, python=python, env_arg={"overrides": overrides}, steps=16, envs=1)
 
 
 def test_one_env_under_the_trainers_own_interpreter_needs_no_worker(python):

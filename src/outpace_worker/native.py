@@ -10,7 +10,7 @@ import numpy as np
 from .conventions import Copy, parameters_of
 from .masks import KEY
 from .observations import ObservationWriter
-from .registry import creator_of
+from .registry import creator_of, kwargs_for
 from .slots import Observations
 from .spec import Spec
 
@@ -26,14 +26,13 @@ def native_vector(
         return None
     try:
         create = creator_of(entry_point)
-        keywords = {**registration.kwargs, **args}
         if ("max_episode_steps" in parameters_of(create)) != (limit is not None):
             return None  # The trial is too short to notice another time limit.
         if limit is not None:
-            keywords["max_episode_steps"] = limit
-        with contextlib.closing(create(num_envs=1, **keywords)) as trial:
+            args = {**args, "max_episode_steps": limit}
+        with contextlib.closing(create(num_envs=1, **kwargs_for(registration, args))) as trial:
             same = _plays_alike(Copy(single, spec, 1, limit), trial, spec)
-        return create(num_envs=count, **keywords) if same else None
+        return create(num_envs=count, **kwargs_for(registration, args)) if same else None
     except Exception:  # It is only a short cut, and the single env is known to work.
         return None
 

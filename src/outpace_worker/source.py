@@ -31,9 +31,9 @@ class EnvSource:
         self.tick_limit: int | None = None  # A time limit that is ours to apply.
         self._is_an_adapter = bool(simulators.split(env)[0])
         self._target = self._resolve(env) if isinstance(env, str) else env
+        self._habitat_overrides = None  # Given if its `config` is a path, to read for each copy.
         if habitat.is_rl_env(self._target) and isinstance(self.args.get("config"), str):
-            overrides = self.args.pop("overrides", ())
-            self.args["config"] = habitat.read_config(self.args["config"], overrides)
+            self._habitat_overrides = self.args.pop("overrides", None) or ()
         self.is_atari = bool(self.registration) and atari.is_atari(self.registration, self.args)
         if self.is_atari and "frameskip" in self.args:
             raise UsageError("Outpace skips Atari's frames itself. Use --set action_repeat=N.")
@@ -66,6 +66,8 @@ class EnvSource:
         args = {**dict.fromkeys(self.index_names, index), **self.args}
         if self._is_an_adapter and "image_size" in parameters_of(self._target):
             args["image_size"] = image_size  # Its cameras draw no more than the policy sees.
+        if self._habitat_overrides is not None:
+            args["config"] = habitat.read_config(args["config"], self._habitat_overrides, index)
         try:
             if self.is_atari:
                 size = image_size or atari.IMAGE_SIZE
@@ -97,6 +99,7 @@ class EnvSource:
                 return getattr(module, attribute)
             in_module = [member for member in dir(module) if not member.startswith("_")]
         self.registration = find_registration(attribute, in_module)
+        self.args.pop("disable_env_checker", None)  # It is for `make`, and no checker runs here.
         self.tick_limit = self.args.pop("max_episode_steps", self.registration.max_episode_steps)
         return creator_of(self.registration.entry_point)
 

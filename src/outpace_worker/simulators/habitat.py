@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
+import subprocess
 from typing import Any, Callable, Sequence
 
-from ..errors import UsageError
+from ..errors import UsageError, suggest
 from .adapter import LIBRARY, Adapter, Dict, client, words
 
 _INSTALL = (
     "In an environment with habitat-sim, which comes from conda, run "
     "`pip install habitat-lab` for the same version"
 )
+_OBSERVED = ("obs_keys", "desired_goal_keys", "achieved_goal_keys")  # In `habitat.gym`.
 _open: list[Habitat] = []  # In this process.
 
 Loader = Callable[[Sequence[str]], Any]  # From names of scenes to their episodes.
@@ -22,7 +25,7 @@ def from_config(place: str, index: int = 0, overrides: Sequence[str] | str = ())
     """Habitat's own task env. Only the episodes of this copy's scenes are ever loaded."""
     habitat = client("habitat", _INSTALL)
     refuse_a_second()
-    config = read_config(place, overrides)
+    config = read_config(place, overrides, index)
     source = config.habitat.dataset
 
     def dataset(scenes: Sequence[str]) -> Any:
@@ -50,17 +53,32 @@ def from_config(place: str, index: int = 0, overrides: Sequence[str] | str = ())
     return Habitat(env, index, scenes, lambda mine: dataset(mine).episodes)
 
 
-def read_config(path: str, overrides: Sequence[str] | str = ()) -> Any:
-    listed = words("overrides", overrides)
+def read_config(path: str, overrides: Sequence[str] | str, index: int) -> Any:
+    """For copy number `index`. Habitat's configs all name GPU 0, so that is taken for no choice."""
+    habitat, listed = client("habitat", _INSTALL), words("overrides", overrides)
     try:
-        return client("habitat", _INSTALL).get_config(path, listed)
-    except UsageError:
-        raise
+        config = habitat.get_config(path, listed)
     except Exception as error:  # Hydra has many kinds.
         raise UsageError(
             f"Habitat cannot read the config {path!r}: {' '.join(str(error).split())}. Give a "
             "file, or one of Habitat's own, such as benchmark/nav/pointnav/pointnav_gibson.yaml."
         ) from None
+    renderer = config.habitat.simulator.habitat_sim_v0
+    if renderer.gpu_device_id == 0 and not any("gpu_device_id" in each for each in listed):
+        with habitat.config.read_write(renderer):
+            renderer.gpu_device_id = index % max(1, _count_gpus())
+    return config
+
+
+def _count_gpus() -> int:
+    """As CUDA numbers them, which is how habitat-sim does."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return len(visible.strip(", ").split(","))
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # There is no driver.
+        lines = subprocess.check_output(["nvidia-smi", "-L"], text=True, timeout=30).splitlines()
+        return sum(line.startswith("GPU ") for line in lines)
+    return 0
 
 
 def is_rl_env(kind: Any) -> bool:
@@ -98,13 +116,14 @@ class Habitat(Adapter):
         self._episodes = list(self._core.episodes)
         self._seen: Any = None
         self.observation_space = env.observation_space
-        keys = self._core._config.get("gym", {}).get("obs_keys")
-        if keys and env.observation_space is self._core.observation_space:
-            self.observation_space = Dict({key: env.observation_space[key] for key in keys})
+        gym = self._core._config.get("gym", {})
+        if gym.get("obs_keys") and env.observation_space is self._core.observation_space:
+            keys = [key for setting in _OBSERVED for key in gym.get(setting) or ()]
+            self.observation_space = Dict(_chosen(env.observation_space, keys, "sensor"))
         self.action_space = env.action_space
         self._as_its_own: Callable[[Any], Any] = lambda a: int(a) if a.shape == () else a
         if env.action_space is self._core.action_space:
-            self._flatten_actions()
+            self._flatten_actions(gym.get("action_keys"))
         _open.append(self)
 
     def take_share(self, copies: int) -> None:
@@ -147,10 +166,25 @@ class Habitat(Adapter):
             _open.remove(self)
             self.env.close()
 
-    def _flatten_actions(self) -> None:
+    def _flatten_actions(self, keys: Sequence[str] | None) -> None:
         """A choice among named actions, in the task's order, or else all their numbers in a row."""
         flat = client("habitat.gym.gym_wrapper", _INSTALL)
         named = self._core.action_space
+        if keys:
+            named = type(named)(_chosen(named, keys, "action"))
         self.action_space = box = flat.create_action_space(named)
         if box.shape:
             self._as_its_own = lambda a: flat.continuous_vector_action_to_hab_dict(named, box, a)
+        elif keys:  # The task takes a number as a place among all of its actions.
+            names = [name for name in self._core.task.actions if name in keys]
+            self._as_its_own = lambda a: names[int(a)]
+
+
+def _chosen(space: Any, keys: Sequence[str], kind: str) -> dict[str, Any]:
+    for key in keys:
+        if key not in space.spaces:
+            raise UsageError(
+                f"habitat.gym names the {kind} {key!r}, which the task lacks."
+                f"{suggest(key, space.spaces)} It has: {', '.join(space.spaces)}."
+            )
+    return {key: space.spaces[key] for key in keys}

@@ -1,4 +1,4 @@
-"""A stand-in for habitat-sim: an empty room. It adds each scene that it loads to STANDIN_LOG."""
+"""A stand-in for habitat-sim: an empty room. It adds each scene and its GPU to STANDIN_LOG."""
 
 import cmath
 import json
@@ -48,7 +48,10 @@ class Room(Simulator):
         if config.scene != self._scene:
             self._scene = config.scene
             with open(os.environ.get("STANDIN_LOG", os.devnull), "a") as log:
-                log.write(json.dumps({"pid": os.getpid(), "scene": config.scene}) + "\n")
+                gpu = config.habitat_sim_v0.gpu_device_id
+                log.write(
+                    json.dumps({"pid": os.getpid(), "scene": config.scene, "gpu": gpu}) + "\n"
+                )
 
     def reset(self):
         self._at, self._turn = self._start, 0.0
