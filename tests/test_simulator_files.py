@@ -71,6 +71,21 @@ Hallway:
     train_interval: 4
     init_entcoef: 0.1
 """
+STOCK = """\
+behaviors:
+  3DBall:
+    trainer_type: ppo
+    hyperparameters: {beta: 0.001, epsilon: 0.2, lambd: 0.99, learning_rate_schedule: linear}
+    network_settings: {normalize: true, vis_encode_type: simple, deterministic: false}
+    reward_signals:
+      extrinsic: {gamma: 0.99, strength: 1.0, network_settings: {hidden_units: 128}}
+    time_horizon: 1000
+    summary_freq: 12000
+    threaded: false
+env_settings: {base_port: 5005, max_lifetime_restarts: 10}
+checkpoint_settings: {run_id: ball, resume: false, results_dir: results}
+"""
+WHOLE_RATIO = "clips the whole action's ratio and not each dimension's"
 
 
 def given_by(text, env=None, behavior=None, **options):
@@ -100,8 +115,7 @@ def test_todays_trainer_file_is_taken_as_it_is_and_the_rest_is_listed(caplog):
         "network_settings.vis_encode_type",
         "reward_signals.curiosity.gamma",
         "reward_signals.curiosity.network_settings.hidden_units",
-        "time_horizon",
-        "env_settings.base_port",
+        f"hyperparameters.epsilon ({WHOLE_RATIO})",
         "environment_parameters.height.curriculum (beyond its first lesson)",
     }
 
@@ -113,8 +127,8 @@ def test_a_file_of_2019_has_each_brain_merged_over_its_default(caplog):
         given = given_by(OF_2019, "unity:editor", behavior)
         assert given.items() >= usual.items()
         assert (given["minibatch"], given["rollout_steps"], given.get("recurrent")) == (*own, None)
-        assert not_honoured(caplog) == {"summary_freq"}
-        assert "times the number of agents" in caplog.messages[1]
+        (only_warning,) = caplog.messages
+        assert "times the number of agents" in only_warning
     caplog.clear()
     sac = given_by(OF_2019, "unity:editor", "Hallway")
     assert [sac[key] for key in ("algo", "replay_size", "target_rate", "update_ratio")] == [
@@ -123,7 +137,22 @@ def test_a_file_of_2019_has_each_brain_merged_over_its_default(caplog):
         0.005,
         0.25,
     ]
-    assert not_honoured(caplog) == {"summary_freq", "init_entcoef"}
+    assert not_honoured(caplog) == {"init_entcoef"}
+
+
+@pytest.mark.parametrize("schedule", [", learning_rate_schedule: linear", ""])
+def test_a_stock_file_lists_what_is_learnt_otherwise_and_nothing_else(schedule, caplog):
+    given_by(STOCK.replace(", learning_rate_schedule: linear", schedule), "unity:editor")
+    assert not_honoured(caplog) == {
+        "hyperparameters.beta (stays constant and does not fall to 1e-5 with the rate)",
+        "hyperparameters.epsilon (stays constant and does not fall to 0.1 with the rate; "
+        f"{WHOLE_RATIO})",
+    }
+
+
+def test_a_time_horizon_is_listed_if_it_would_cut_advantages_short(caplog):
+    given_by(STOCK.replace("1000", "5").replace("linear", "constant"), "unity:editor")
+    assert not_honoured(caplog) == {"time_horizon", f"hyperparameters.epsilon ({WHOLE_RATIO})"}
 
 
 @pytest.mark.parametrize(
@@ -189,11 +218,34 @@ def arena_of(text):
         ("name: Wall, colors: [!RGB {r:1, g: 2}]", "has 'r:1'"),
         ("name: Wall, position: []", "'position'. Did you mean 'positions'"),
         ("name: , sizes: []", "an item with no name"),
+        ("name: Wall, opacity: [1]", "does not know, 'opacity'. It knows: name, positions"),
+        ("name: Agent, skins: [panda]", "an Agent with no position. For a random start"),
     ],
 )
 def test_a_slip_in_an_arena_is_not_passed_over(item, message):
     with pytest.raises(outpace.UsageError, match=message):
         arena_of(ARENA + f"    - !Item {{{item}}}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ARENA + "randomiseArenas: true", "Did you mean 'randomizeArenas'"),
+        (ARENA + "randomizeArenas: often", "Write true or false"),
+        (ARENA + "    lights: 3", "does not know, 'lights'"),
+        (ARENA + "    mergeNextArena: true", "mergeNextArena in its last arena"),
+        (ARENA + ARENA.partition("arenas:\n")[2], "two arenas the same number"),
+    ],
+)
+def test_a_file_that_the_player_cannot_play_whole_is_refused(text, message):
+    with pytest.raises(outpace.UsageError, match=message):
+        arena_of(text)
+
+
+def test_an_agents_positions_are_alternative_starts_and_each_agent_item_is_an_agent():
+    agent = "    - !Item {name: Agent, positions: [!Vector3 {x: 5, z: 5}, !Vector3 {x: 9, z: 9}]}\n"
+    (arena,) = arena_of(ARENA + agent).arenas
+    assert (arena.agents, arena.starts) == (2, ((20, 20), (5, 5), (9, 9)))
 
 
 def test_keys_that_only_the_player_knows_pass():

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.integration
 TRAINER = """\
 default: {trainer: ppo, batch_size: 64, buffer_size: 1024, num_epoch: 8, max_steps: 9}
 Hallway: {use_recurrent: true}
-Roller: {max_steps: 1.6e4, learning_rate: 1e-3, normalize: true, time_horizon: 64}
+Roller: {max_steps: 1.6e4, learning_rate: 1e-3, normalize: true, time_horizon: 8}
 """
 
 
@@ -101,6 +101,36 @@ def test_many_agents_images_pass_the_limit_of_grpc_and_the_port_is_on_loopback(p
     )
     assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
     assert [note["values"] for note in logged("values")][:2] == [[1, 3], [0]]
+
+
+def test_each_statistic_is_aggregated_as_the_scene_asks(python, train):
+    run = train(player("--hallway", "--agents=3"), python=python, steps=300, envs=1)
+    assert run.info == pytest.approx({"correct": 1, "age": 3, "ages": 3, "last_age": 5})
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_graphics"),
+    [
+        (["--grid=Cells"], False),
+        (["--grid=StackingSensor_size2_GridSensor-OneHot", "--empty"], False),
+        (["--camera"], True),
+    ],
+)
+def test_only_a_camera_needs_graphics(flags, has_graphics, python):
+    with open_crew(player("--matchers", *flags), python) as crew:
+        assert crew.settled["graphics"] == has_graphics
+    assert len(logged("args")) == 1 + has_graphics
+
+
+def test_a_camera_with_graphics_turned_off_is_pointed_out(python, train, capfd):
+    env, args = player("--matchers", "--camera"), {"graphics": False}
+    train(env, python=python, env_arg=args, steps=8, envs=1)
+    assert "the policy sees nothing through Eye" in capfd.readouterr().err
+
+
+def test_images_with_their_channels_last_get_the_least_version(python, train):
+    with pytest.raises(outpace.UsageError, match=r"channels last.*com.unity.ml-agents 3.0"):
+        train(player("--matchers", "--camera", "--channels-last"), python=python, envs=1)
 
 
 def test_the_editor_is_waited_for_and_a_busy_port_is_named(python, train):
@@ -187,6 +217,73 @@ def test_an_animals_view_from_above_is_of_the_arena_and_the_step_that_it_sees(an
                 assert round(food) == pool.slots.current.vector[0, -3]
                 foods.add(round(food))
     assert foods == {8, 20}
+
+
+def arena_file(*arenas, header=""):
+    """Each is a number and its keys. All start alike, and each has its food in its own place."""
+    text = f"!ArenaConfig\n{header}\narenas:\n"
+    for at, (number, keys) in enumerate(arenas):
+        text += f"""  {number}: !Arena
+    {{t: 40, {keys}, items: [
+      !Item {{name: Agent, positions: [!Vector3 {{x: 20, y: 0, z: 20}}]}},
+      !Item {{name: GoodGoal, positions: [!Vector3 {{x: {19 + at / 2}, y: 0, z: 26}}]}}]}}
+"""
+    return text
+
+
+EASY, HARD, MERGED = "passMark: 0", "passMark: 5", "passMark: 0, mergeNextArena: true"
+
+
+@pytest.mark.parametrize(
+    ("arenas", "header"),
+    [
+        ([(0, EASY), (1, HARD), (2, EASY), (3, HARD)], "randomizeArenas: true"),
+        ([(0, HARD), (-1, EASY), (-2, HARD)], ""),
+        ([(0, MERGED), (1, MERGED), (2, HARD), (3, EASY)], ""),
+        ([(0, MERGED), (1, HARD), (2, EASY), (3, EASY)], "randomizeArenas: true"),
+    ],
+    ids=["random", "negative", "merged", "merged and random"],
+)
+def test_the_view_and_the_pass_mark_are_of_the_arena_being_played(arenas, header, animal):
+    env, python, _ = animal
+    Path("arena.yml").write_text(arena_file(*arenas, header=header))
+    with open_crew(env, python, arena="arena.yml", camera=False, args="--aimed") as crew:
+        pool, played = WorkerPool(crew, lock_step=True), set()
+        pool.reset(0)
+        for _ in range(80):
+            food = 100 * pool.slots.current.vector[0, -2]
+            columns = np.nonzero(pool.call("render")[0][:, :, 1] == 180)[1]
+            assert (columns.mean() + 0.5) / 6 == pytest.approx(food, abs=0.2)
+            played.add(at := round(2 * (food - 19)))
+            if stepped(pool, [1, 0]) & ENDED:
+                assert pool.slots.final_info[0]["passed"] == (arenas[at][1] == EASY)
+    assert len(played) == len(arenas)
+
+
+def test_the_players_own_log_is_discarded_unless_it_is_asked_for(animal, train):
+    env, python, args = animal
+    others = Path("ObservationLogs/Observations_of_another_player.csv")
+    others.parent.mkdir()
+    others.write_text("kept")
+    blocks = []
+
+    def measure(_):
+        descriptors = Path(f"/proc/{logged('pid')[-1]['pid']}/fd").iterdir()
+        blocks.extend(d.stat().st_blocks for d in descriptors if "Observations" in os.readlink(d))
+
+    args |= {"camera": False}
+    with others.open():
+        train(env, python=python, env_arg=args, steps=3000, envs=1, callback=measure, overlap=False)
+    assert 0 < max(blocks) * 512 < 1100 * 601
+    assert (list(others.parent.iterdir()), others.read_text()) == ([others], "kept")
+    train(env, python=python, env_arg=args | {"csv_log": True}, steps=8, envs=1, out="kept")
+    assert len(list(others.parent.iterdir())) == 2
+
+
+def test_an_old_player_gets_the_least_version(animal, train):
+    env, python, args = animal
+    with pytest.raises(outpace.UsageError, match=r"channels last.*player 4.3.0 or later"):
+        train(env, python=python, env_arg=args | {"args": "--channels-last"}, envs=1)
 
 
 def test_animal_ai_conforms_and_the_doctor_examines_it(animal):

@@ -10,7 +10,6 @@ import json
 import math
 import os
 import random
-import re
 import struct
 import sys
 import time
@@ -20,11 +19,13 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from animal_arenas import Arenas
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 from mlagents_envs.communicator_objects.unity_to_external_pb2_grpc import UnityToExternalProtoStub
 from PIL import Image
 
 OK, RESET = 200, 1
+AVERAGE, MOST_RECENT, SUM, HISTOGRAM = range(4)
 ENGINE, PARAMETERS, ARENA = "e951342c", "534c891e", "9c36c837"
 STATS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 ENGINE_KEYS = ("screen", "quality_level", "time_scale", "target_frame_rate", "capture_frame_rate")
@@ -93,6 +94,8 @@ class Matcher(Agent):
     def see(self):
         self.cue = random.randrange(3)
         self.forbidden = [choice == (self.cue + 1) % 3 for choice in range(3)] + [False] * 2
+        if self.player.options.grid is not None:
+            return [[self.id % 6, self.age], self.player.grid(self.cue)]
         if not self.player.options.camera:
             return [[self.id % 6, self.age], [self.cue]]
         return [[self.id % 6, self.age], self.player.view(self.cue)]
@@ -102,7 +105,7 @@ class Matcher(Agent):
             note(broke_the_rules=True)
         if self.age == 2 + self.id % 6:
             self.ending = "interrupted" if self.leaves else "done"
-            self.player.stats["span"] = max(self.age, self.player.stats.get("span", 0))
+            self.player.stats.append(("span", self.age, AVERAGE))
         pushed = 1 - min(1.0, abs(continuous[0] - (self.cue - 1) / 2))
         return self.player.parameters.get("pay", 1.0) * ((discrete[0] == self.cue) + pushed)
 
@@ -118,40 +121,75 @@ class Rival(Agent):
         return float(discrete[0])
 
 
+class Hallway(Agent):
+    """Always finds the goal, and records statistics of every kind, as Unity's Hallway does sums."""
+
+    behavior, branches = "Hallway?team=0", (2,)
+
+    def __init__(self, player, id):
+        super().__init__(player, id)
+        player.stats.append(("correct", 0, SUM))
+
+    def see(self):
+        return [[self.age]]
+
+    def act(self, *_):
+        self.player.stats += [("age", self.age, AVERAGE), ("ages", self.age, HISTOGRAM)]
+        self.player.stats.append(("last_age", self.age, MOST_RECENT))
+        if self.age == 5:
+            self.ending = "done"
+            self.player.stats.append(("correct", 1, SUM))
+        return 0.0
+
+
 class Animal(Agent):
-    """Animal-AI's agent, in an arena whose first two positions are its own and the food's."""
+    """Animal-AI's agent. Food completes an arena. Its height tells tests where the food is."""
 
     behavior, branches = "AnimalAI?team=0", (3, 3)
 
     def __init__(self, player, id):
         super().__init__(player, id)
-        arena = player.arenas[player.arenas_played % len(player.arenas)]
-        player.arenas_played += 1
-        self.limit = int(re.search(r"timeLimit: *(\d+)", arena)[1])
-        places = re.findall(r"positions:.*?x: *([-\d.]+).*?z: *([-\d.]+)", arena, re.S)
-        self.at, self.food = (complex(float(x), float(z)) for x, z in places[:2])
-        self.facing = 1j ** random.uniform(0, 4)
+        self._enter(player.arenas.begin_episode())
+        self.limit, self.facing = self.arena.limit, 1j ** random.uniform(0, 4)
+        if player.options.aimed:
+            self.facing = 1j
+
+    def _enter(self, arena):
+        self.arena, self.at = arena, random.choice(arena.starts)
 
     def see(self):
-        options, bearing = self.player.options, np.angle((self.food - self.at) / self.facing)
+        options, bearing = self.player.options, np.angle((self.arena.food - self.at) / self.facing)
         camera = [self.player.view(int(np.sign(bearing)) + 1)] * options.useCamera
         rays = [math.sin(bearing), math.cos(bearing)] * (2 * options.raysPerSide + 1)
-        state = [100 * (1 - self.age / self.limit), 0, 0, 0, self.at.real, 0.5, self.at.imag]
+        place = self.at.real, self.arena.food.real / 100, self.at.imag
+        state = [100 * (1 - self.age / self.limit), 0, 0, 0, *place]
         return camera + [rays] * options.useRayCasts + [state]
 
     def act(self, _, discrete):
+        self.player.csv.write("0," * 300 + "\n")
         self.facing *= 1j ** (0.3 * (0, -1, 1)[discrete[1]])
         self.at += (0, 1, -1)[discrete[0]] * self.facing
-        has_eaten = abs(self.at - self.food) < 2
-        self.ending = "done" if has_eaten or self.age == self.limit else None
+        has_eaten = abs(self.at - self.arena.food) < 2
+        if has_eaten and self.arena.merges:
+            self._enter(self.player.arenas.merge())
+        elif has_eaten or self.age >= self.limit:
+            self.ending = "done"
         return has_eaten - 1 / self.limit
+
+
+class Grid(bytes):
+    """A grid sensor's PNG, which needs no graphics."""
 
 
 class Player:
     def __init__(self, options):
-        self.options, self.parameters, self.stats = options, {}, {}
-        self.arenas, self.arenas_played = [], 0
-        self._kind = Animal if options.playerMode else Matcher if options.matchers else Roller
+        self.options, self.parameters, self.stats = options, {}, []
+        self._kind = Hallway if options.hallway else Matcher if options.matchers else Roller
+        if options.playerMode:
+            self._kind = Animal
+            # As the real one does beside itself, with no way to turn it off.
+            os.makedirs("ObservationLogs", exist_ok=True)
+            self.csv = Path(f"ObservationLogs/Observations_{os.getpid()}.csv").open("w", 1)  # noqa: SIM115
         self._agents, self._asked, self._announced = [], {}, set()
         self._ticks = self._ids = self.decisions = 0
         self.last_rewards = deque(maxlen=100)  # For a Roller, that is its return.
@@ -165,6 +203,11 @@ class Player:
 
     def view(self, cue):
         return self._views[cue]
+
+    def grid(self, cue):
+        cells = np.zeros((self.options.resolution, self.options.resolution, 3), np.uint8)
+        cells[cue, 1, cue] = 0 if self.options.empty else 255
+        return Grid(png(cells))
 
     def answer(self, request):
         self._hear(request.side_channel)
@@ -182,11 +225,11 @@ class Player:
                     agent.action = action.continuous_actions, action.discrete_actions
             while not self._reply.unity_output.rl_output.agentInfos:
                 self._tick()
-        for key, value in self.stats.items():
-            body = struct.pack("<i", len(key)) + key.encode() + struct.pack("<fi", value, 0)
+        for key, value, method in self.stats:
+            body = struct.pack("<i", len(key)) + key.encode() + struct.pack("<fi", value, method)
             message = STATS.bytes_le + struct.pack("<i", len(body)) + body
             self._reply.unity_output.rl_output.side_channel += message
-        self.stats = {}
+        self.stats = []
         return self._reply
 
     def _tick(self):
@@ -221,7 +264,12 @@ class Player:
         for seen in agent.see():
             if isinstance(seen, bytes):
                 shape = (1 if self.options.grayscale else 3, *[self.options.resolution] * 2)
-                info.observations.add(shape=shape, compression_type=1, compressed_data=seen)
+                if self.options.channels_last:  # Before com.unity.ml-agents 3.0.
+                    shape = (*shape[1:], shape[0])
+                name = self.options.grid if isinstance(seen, Grid) else "Eye"
+                info.observations.add(
+                    name=name, shape=shape, compression_type=1, compressed_data=bytes(seen)
+                )
             else:
                 info.observations.add(shape=[len(seen)]).float_data.data.extend(seen)
         if agent.ending:
@@ -251,7 +299,7 @@ class Player:
                 self.parameters[name] = sum(values) / len(values)
                 note(parameter=name, values=values)
             elif channel == ARENA:
-                self.arenas = re.split(r"!Arena\s", Path(body.decode()).read_text("utf-8"))[1:]
+                self.arenas = Arenas(Path(body.decode()).read_text("utf-8"))
 
 
 def parse_options():
@@ -261,7 +309,9 @@ def parse_options():
     parser.add_argument("--api", default="1.5.0")
     for name, usual in (("agents", 1), ("latecomers", 0), ("resolution", 16), ("raysPerSide", 0)):
         parser.add_argument(f"--{name}", type=int, default=usual)
-    for name in ("matchers", "rival", "camera", "noise", "strict", "crash"):
+    parser.add_argument("--grid", help="the name of a grid sensor")
+    scenes = ("matchers", "hallway", "rival", "camera", "empty", "aimed")
+    for name in (*scenes, "noise", "strict", "crash", "channels-last"):
         parser.add_argument(f"--{name}", action="store_true")
     for name in ("--useCamera", "--useRayCasts", "--grayscale", "-nographics"):
         parser.add_argument(name, action="store_true")

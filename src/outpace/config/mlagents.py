@@ -30,12 +30,26 @@ _OWN_SECTIONS = ("", "hyperparameters", "network_settings", "network_settings.me
 _EXTRINSIC, _MEMORY = "reward_signals.extrinsic", "network_settings.memory."
 # Values that ask for what happens anyway.
 _AS_IT_IS = {
-    "strength": 1,
-    "vis_encode_type": "nature_cnn",
-    "beta_schedule": "constant",
-    "epsilon_schedule": "constant",
-    "save_replay_buffer": True,
+    "strength": (1,),
+    "vis_encode_type": ("simple", "nature_cnn"),  # Their default, and a small CNN as ours is.
+    "goal_conditioning_type": ("hyper", "none"),  # Their default, and none.
+    "beta_schedule": ("constant",),
+    "epsilon_schedule": ("constant",),
+    "shared_critic": (False,),
+    "deterministic": (False,),
+    "resume": (False,),
+    "inference": (False,),
+    "load_model": (False,),
 }
+# Keys that change nothing of what is learnt. Listing them would hide those that do.
+_HARMLESS = {
+    "summary_freq", "summary_path", "model_path", "threaded", "even_checkpoints",
+    "save_replay_buffer", "reward_signal_steps_per_update", "reward_signal_num_update",
+    "base_port", "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s",
+    "run_id", "results_dir", "force", "train_model", "debug", "no_graphics_monitor",
+}  # fmt: skip
+_LAST_VALUES = {"beta": "1e-5", "epsilon": "0.1"}  # Where their linear schedules end.
+_LEAST_WEIGHT_CUT = 0.1  # A time_horizon matters if it cuts off more of GAE's weight than this.
 _ENGINE = ("width", "height", "quality_level", "target_frame_rate", "capture_frame_rate")
 _ENV_ARGS = {
     "env_settings.env_args": "args",
@@ -109,8 +123,7 @@ def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
     kind = theirs.get("trainer_type", theirs.get("trainer", "ppo"))
     algo = algo or ("sac" if kind == "sac" else "ppo")
     settings: dict[str, Any] = {"algo": algo}
-    honoured = {name for name, value in _AS_IT_IS.items() if theirs.get(name) == value}
-    honoured |= {"trainer", "trainer_type"} if kind == algo else set()
+    honoured = {"trainer", "trainer_type"} if kind == algo else set()
 
     def put(key: str, value: Any, *names: str) -> None:
         if applies(key, algo) and any(name in theirs for name in names):
@@ -136,13 +149,39 @@ def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
         put("memory_steps", theirs.get("sequence_length"), "sequence_length")
     else:
         honoured.update(memory)
-    ignored = [
-        key
-        for key in flat
-        for section, _, name in [key.rpartition(".")]
-        if not (name in honoured and section in (*_OWN_SECTIONS, _EXTRINSIC))
-    ]
+    if kind == "sac" or not _cuts_advantages_short(theirs):
+        honoured.add("time_horizon")
+    differences = {} if kind == "sac" else _differences(theirs)
+    ignored = []
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        if name in honoured and section in (*_OWN_SECTIONS, _EXTRINSIC):
+            ignored += [f"{key} ({differences[name]})"] if name in differences else []
+        # The extrinsic reward has no network, though a saved file gives it settings for one.
+        elif not (_is_harmless(name, value) or section.startswith(f"{_EXTRINSIC}.")):
+            ignored.append(key)
     return Translation(settings, ignored)
+
+
+def _differences(theirs: Mapping[str, Any]) -> dict[str, str]:
+    """For keys whose value is taken, but which ML-Agents' PPO uses in another way."""
+    notes: dict[str, list[str]] = {"beta": [], "epsilon": []}
+    for name, last in _LAST_VALUES.items():
+        # With no schedule of its own, each follows the learning rate's, which is linear by default.
+        follows_the_rate = f"{name}_schedule" not in theirs
+        if follows_the_rate and theirs.get("learning_rate_schedule", "linear") == "linear":
+            notes[name].append(f"stays constant and does not fall to {last} with the rate")
+    notes["epsilon"].append("clips the whole action's ratio and not each dimension's")
+    return {name: "; ".join(lines) for name, lines in notes.items() if lines}
+
+
+def _cuts_advantages_short(theirs: Mapping[str, Any]) -> bool:
+    decay = _positive(theirs, "gamma", 0.99, least=0) * _positive(theirs, "lambd", 0.95, least=0)
+    return bool(min(decay, 1) ** _positive(theirs, "time_horizon", 64) > _LEAST_WEIGHT_CUT)
+
+
+def _is_harmless(name: str, value: Any) -> bool:
+    return name in _HARMLESS or value in _AS_IT_IS.get(name, ())
 
 
 def _scene(data: Mapping[str, Any], is_unity: bool) -> Translation:
@@ -161,7 +200,7 @@ def _scene(data: Mapping[str, Any], is_unity: bool) -> Translation:
             args.setdefault("engine", {})[name] = value
         elif is_unity and name == "no_graphics":
             args["graphics"] = not value
-        elif key != "env_settings.env_path":
+        elif key != "env_settings.env_path" and not _is_harmless(key.rpartition(".")[2], value):
             ignored.append(key)
     for name, value in _section(data, "environment_parameters").items():
         lessons = value.get("curriculum") if isinstance(value, Mapping) else None

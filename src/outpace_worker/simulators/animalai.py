@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import sys
 import tempfile
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from ..crowds import Reports
 from ..errors import UsageError
 from .adapter import client, drawn_seed, folder, number, whole, words
-from .top_down import Arena, ArenaFile, draw
+from .animalai_logs import FOLDER, discard_logs
+from .arena_file import Arena, ArenaFile
+from .top_down import draw
 from .unity_agents import UnityAgents, without_team
 from .unity_link import connect, player_at
 
@@ -20,7 +24,12 @@ _INSTALL = (
     "`pip install animalai==6.2.0`"
 )
 _RESOLUTION = 84
-_HEALTH, _POSITION = 0, slice(4, 7)  # In the state. The velocity is between them.
+_HEALTH, _VELOCITY, _POSITION = 0, slice(1, 4), slice(4, 7)  # In the state.
+_TICK_SECONDS = 0.02
+_LEAST_JUMP = 1.25  # Beyond the distance that the agent's speed explains.
+_STEPS_BETWEEN_DISCARDS = 1000
+
+log = logging.getLogger("outpace")
 
 
 class AnimalAI(UnityAgents):
@@ -43,6 +52,7 @@ class AnimalAI(UnityAgents):
         args: Sequence[str] | str = (),
         timeout: float = 100.0,
         log_folder: str | None = None,
+        csv_log: bool = False,
     ) -> None:
         kind = client("animalai.environment", _INSTALL).AnimalAIEnvironment
         if not isinstance(arena, ArenaFile):
@@ -65,6 +75,8 @@ class AnimalAI(UnityAgents):
             "additional_args": words("args", args) or None,
             "log_folder": folder("log_folder", log_folder),
         }
+        if arena.is_random:
+            arena = arena.shuffled(drawn_seed())
         with tempfile.TemporaryDirectory(prefix="outpace-") as scratch:
             path = os.path.join(scratch, arena.name)  # The player reads it at its first reset.
             with open(path, "w", encoding="utf-8") as file:
@@ -73,41 +85,65 @@ class AnimalAI(UnityAgents):
             unity = connect(kind, 0, timeout, arenas_configurations=path, **options)
         keys = ["camera"] * bool(camera) + ["rays"] * bool(rays) + ["state"]
         super().__init__(unity, without_team(next(iter(unity.behavior_specs))), keys)
-        self._arenas = arena.arenas
-        self.usual_agents = self.seats = max(len(each.starts) for each in self._arenas) or 1
-        self._at = 0
-        self._positions: dict[int, Any] = {}
+        self._file, self._at = arena, 0
+        self.usual_agents = self.seats = max(each.agents for each in arena.arenas)
+        self._step_seconds = decision_period * _TICK_SECONDS
+        self._keeps_logs, self._steps = bool(csv_log), 0
+        self._states: dict[int, Any] = {}
         self._returns: dict[int, float] = {}
+        self._discard_logs()
+        if sys.platform != "linux" and not csv_log and index == 0:
+            log.warning(
+                "The player logs about 0.7 GB for each million steps into %s, beside itself. "
+                "Outpace can discard that only on Linux, so clear that folder now and then.",
+                FOLDER,
+            )
 
     def reset(self) -> Reports:
-        self._positions, self._returns = {}, {}
+        self._states, self._returns = {}, {}
         return super().reset()
 
+    def step(self, actions: Mapping[int, Any]) -> Reports:
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_DISCARDS == 0:
+            self._discard_logs()
+        return super().step(actions)
+
     def reports(self) -> Reports:
-        reports = super().reports()
+        reports, was_at = super().reports(), self._at
         for row, (agent, turn) in enumerate(reports):
-            state = turn.observation["state"]
+            state, before = turn.observation["state"], self._states.get(agent)
+            if before is not None and self._at == was_at and self._has_merged(before, state):
+                self._at += 1
             if turn.ending:
-                self._positions.pop(agent, None)
+                self._states.pop(agent, None)
                 earned = self._returns.pop(agent, 0.0) + turn.reward
-                passed = earned >= self._arenas[self._at].pass_mark
-                reports[row] = (
-                    agent,
-                    turn._replace(info={"passed": passed, "health": state[_HEALTH]}),
-                )
+                info = {"passed": earned >= self._arena.pass_mark, "health": state[_HEALTH]}
+                reports[row] = agent, turn._replace(info=info)
                 continue
-            if not self._positions:
-                self._at = _next_arena(self._arenas, self._at, state[_POSITION])
+            if not self._states:
+                self._at = self._file.next_first(self._at, state[_POSITION])
             self._returns[agent] = self._returns.get(agent, -turn.reward) + turn.reward
-            self._positions[agent] = state[_POSITION]
+            self._states[agent] = state
         return reports
 
     def render(self) -> np.ndarray[Any, Any]:
         """From above, with each agent where its latest observation has it."""
-        return draw(self._arenas[self._at], self._positions.values())
+        return draw(self._arena, [state[_POSITION] for state in self._states.values()])
 
+    @property
+    def _arena(self) -> Arena:
+        return self._file.arenas[self._at]
 
-def _next_arena(arenas: Sequence[Arena], last: int, start: Any) -> int:
-    """The player takes them in turn, and never says which. Where an agent starts may tell."""
-    in_turn = [(last + step) % len(arenas) for step in range(1, len(arenas) + 1)]
-    return next((at for at in in_turn if arenas[at].may_start_at(start[0], start[2])), in_turn[0])
+    def _has_merged(self, before: Any, state: Any) -> bool:
+        """Whether the player has moved the agent into the next arena. Only the jump shows it."""
+        if not self._arena.merges:
+            return False
+        speed = max(np.linalg.norm(each[_VELOCITY]) for each in (before, state))
+        moved = np.linalg.norm(state[_POSITION] - before[_POSITION])
+        has_jumped = moved > speed * self._step_seconds + _LEAST_JUMP
+        return bool(has_jumped) and self._file.arenas[self._at + 1].may_start_at(state[_POSITION])
+
+    def _discard_logs(self) -> None:
+        if not self._keeps_logs:
+            discard_logs(self.unity._process.pid)

@@ -1,17 +1,17 @@
-"""An Animal-AI arena as plain data, and a picture of it from above."""
+"""A picture of an Animal-AI arena from above."""
 
 from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable
 
 import numpy as np
 
-SIDE, PIXELS = 40.0, 240
-RANDOM = -1.0  # Left to the player, which never says what it chose.
+from .arena_file import SIDE, Arena, Item
+
+PIXELS = 240
 _FLOOR, _AGENT, _GREY = (222, 205, 170), (30, 90, 230), (150, 150, 150)
-_NEAR = 1.0
 # By a part of the item's name, the first that fits.
 _COLOURS = {
     "BadGoal": (220, 40, 40),
@@ -24,34 +24,6 @@ _COLOURS = {
     "Transparent": (190, 220, 235),
     "Ramp": (230, 60, 230),
 }
-
-
-class Item(NamedTuple):
-    name: str
-    x: float
-    z: float
-    width: float
-    depth: float
-    degrees: float  # Clockwise.
-    colour: tuple[int, ...] | None
-
-
-class Arena(NamedTuple):
-    pass_mark: float
-    starts: tuple[tuple[float, float], ...]  # The x and z of each agent.
-    items: tuple[Item, ...]  # Those whose place is known.
-
-    def may_start_at(self, x: float, z: float) -> bool:
-        return not self.starts or any(
-            all(given < 0 or abs(given - seen) < _NEAR for given, seen in zip(start, (x, z)))
-            for start in self.starts
-        )
-
-
-class ArenaFile(NamedTuple):
-    name: str
-    text: str  # As today's player reads it.
-    arenas: tuple[Arena, ...]
 
 
 def draw(arena: Arena, positions: Iterable[Any]) -> np.ndarray[Any, Any]:

@@ -10,6 +10,7 @@ from ..errors import UsageError, suggest
 from .adapter import client, drawn_seed, folder, number, text, whole, words
 from .unity_agents import UnityAgents, set_actions, teams_of, without_team
 from .unity_link import connect, player_at
+from .unity_statistics import Statistics
 
 EDITOR = "editor"
 _INSTALL = (
@@ -22,6 +23,8 @@ _ENGINE = {"width": 84, "height": 84, "quality_level": 0}
 _ENGINE.update(target_frame_rate=-1, capture_frame_rate=60)
 _LOOKING_TICKS, _MOST_LOOKING_TICKS = 32, 1000  # Agents and behaviours may come late.
 _LEAST_SPARE_SEATS = 8
+# Parts of the names that Unity gives its sensors.
+_CAMERA_NAMES, _GRID_NAMES = ("Camera", "RenderTexture"), ("GridSensor", "-OneHot")
 _SAMPLERS = {
     "uniform": ("min_value", "max_value"),
     "gaussian": ("mean", "st_dev"),
@@ -67,10 +70,9 @@ class Unity(UnityAgents):
         }
         if is_editor:
             log.warning("Press Play in the Unity Editor.")
-        self._graphics = bool(graphics) or is_editor
+        self._index, self._graphics = index, bool(graphics) or is_editor
         self._start(options, behavior, agents)
-        has_cameras = any(len(space.shape) == 3 for space in self.observation_space.spaces.values())
-        if has_cameras and graphics is None and not is_editor:
+        if self._cameras and graphics is None and not is_editor:
             self.close()
             self._graphics = True
             self._start(options, self.behavior, self.usual_agents)
@@ -99,23 +101,34 @@ class Unity(UnityAgents):
                 "as {sampler_type: uniform, sampler_parameters: {min_value: 0, max_value: 1}}."
             ) from None
 
+    def take_share(self, copies: int) -> None:
+        if self._cameras and not self._graphics and self._index == 0:
+            log.warning(
+                "The player runs with no graphics, as asked, so the policy sees nothing through "
+                "%s. Leave out --env-arg graphics=false, and no_graphics in a trainer file.",
+                ", ".join(self._cameras),
+            )
+
+    def reset(self) -> Reports:
+        self._statistics.add(self._stats_channel.get_and_reset_stats())
+        self._statistics.clear()  # They are of episodes that were never reported.
+        return super().reset()
+
     def reports(self) -> Reports:
-        """An ending's info has the mean of each statistic since the ending before."""
+        """An ending's info has the statistics since the ending before."""
         reports = super().reports()
-        for key, values in self._stats.get_and_reset_stats().items():
-            total, count = self._totals.get(key, (0.0, 0))
-            self._totals[key] = total + sum(value for value, _ in values), count + len(values)
-        if not (self._totals and reports and reports[0][1].ending):
+        self._statistics.add(self._stats_channel.get_and_reset_stats())
+        if not (reports and reports[0][1].ending):
             return reports
-        means = {key: total / count for key, (total, count) in self._totals.items()}
-        self._totals.clear()
-        return [(a, turn._replace(info=means) if turn.ending else turn) for a, turn in reports]
+        info = self._statistics.take(sum(bool(turn.ending) for _, turn in reports)) or None
+        return [(a, turn._replace(info=info) if turn.ending else turn) for a, turn in reports]
 
     def _start(self, options: dict[str, Any], behavior: str | None, agents: int | None) -> None:
         channels = self._open_side_channels()
         unity = connect(**options, side_channels=channels, no_graphics=not self._graphics)
         try:
-            behavior, counted = _look_around(unity, behavior, _LOOKING_TICKS * (agents is None))
+            ticks = _LOOKING_TICKS * (agents is None)
+            behavior, counted, self._cameras = _look_around(unity, behavior, ticks)
             self.usual_agents = counted if agents is None else whole("agents", agents)
             super().__init__(unity, behavior)
         except BaseException:
@@ -133,9 +146,9 @@ class Unity(UnityAgents):
             raise UsageError("Give the env's parameters as a mapping: parameters='{mass: 2}'.")
         for name, value in self._given_parameters.items():
             self.set_parameter(name, value)
-        self._stats = channel("stats_side_channel", "StatsSideChannel")
-        self._totals: dict[str, tuple[float, int]] = {}
-        return [engine, self._parameters, self._stats]
+        self._stats_channel = channel("stats_side_channel", "StatsSideChannel")
+        self._statistics = Statistics()
+        return [engine, self._parameters, self._stats_channel]
 
 
 def _engine_settings(given: Mapping[str, Any], time_scale: float) -> dict[str, Any]:
@@ -148,9 +161,10 @@ def _engine_settings(given: Mapping[str, Any], time_scale: float) -> dict[str, A
     return {**_ENGINE, **given, "time_scale": number("time_scale", time_scale)}
 
 
-def _look_around(unity: Any, wanted: str | None, least_ticks: int) -> tuple[str, int]:
-    """The behaviour to train, and the most of its agents that were there at once."""
+def _look_around(unity: Any, wanted: str | None, least_ticks: int) -> tuple[str, int, list[str]]:
+    """The behaviour to train, the most of its agents at once, and its cameras."""
     living: set[tuple[str, int]] = set()
+    drawn: set[tuple[str, int]] = set()  # By behaviour and sensor.
     crowds = []
     unity.reset()
     for tick in range(_MOST_LOOKING_TICKS):
@@ -158,6 +172,7 @@ def _look_around(unity: Any, wanted: str | None, least_ticks: int) -> tuple[str,
             asking, ended = unity.get_steps(team)
             living -= {(team, agent) for agent in ended.agent_id}
             living |= {(team, agent) for agent in asking.agent_id}
+            drawn |= {(without_team(team), at) for at, x in enumerate(asking.obs) if _is_drawn(x)}
         crowds.append([team for team, _ in living])
         if tick >= least_ticks and (teams_of(unity, wanted) if wanted else unity.behavior_specs):
             break
@@ -174,4 +189,23 @@ def _look_around(unity: Any, wanted: str | None, least_ticks: int) -> tuple[str,
         raise UsageError(f"The scene has no {behavior!r}.{suggest(behavior, names)} {choices}")
     if not wanted and len(names) > 1:
         raise UsageError(f"The scene has agents of several kinds, and a run trains one. {choices}")
-    return behavior, max(sum(team in teams for team in crowd) for crowd in crowds) or 1
+    cameras = [
+        sensor.name or f"obs_{at}"
+        for at, sensor in enumerate(unity.behavior_specs[teams[0]].observation_specs)
+        if len(sensor.shape) == 3 and _is_camera(sensor.name, (without_team(behavior), at) in drawn)
+    ]
+    return behavior, max(sum(team in teams for team in crowd) for crowd in crowds) or 1, cameras
+
+
+def _is_camera(name: str, is_drawn: bool) -> bool:
+    """With no graphics a camera gives a flat colour. So does an empty grid, so names come first."""
+    if any(part in name for part in _CAMERA_NAMES):
+        return True
+    return not is_drawn and not any(part in name for part in _GRID_NAMES)
+
+
+def _is_drawn(batch: Any) -> bool:
+    """Whether these are images of more than a flat colour, with channels first or last."""
+    if batch.ndim != 4:
+        return False
+    return all((batch != corner).any() for corner in (batch[:, :, :1, :1], batch[:, :1, :1]))

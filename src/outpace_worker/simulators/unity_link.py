@@ -6,6 +6,7 @@ import contextlib
 import glob
 import os
 import queue
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable
 
@@ -14,6 +15,7 @@ from ..errors import UsageError, suggest_file
 _OK, _LEAVE = 200, 400
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 3
+_PNG_SIZE_OFFSET = 16
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or two runs could share a port, and each other's players.
     ("grpc.max_receive_message_length", -1),  # Many agents' images pass the usual 4 MB.
@@ -91,6 +93,7 @@ def connect(kind: type, port: int, timeout: float, **options: Any) -> Any:
         def _update_behavior_specs(self, output: Any) -> None:
             for brain in output.rl_initialization_output.brain_parameters:
                 for agent in output.rl_output.agentInfos[brain.brain_name].value[:1]:
+                    _refuse_channels_last(agent.observations)
                     kinds = [bool(seen.compression_type) for seen in agent.observations]
                     self.packed[brain.brain_name] = kinds
             super()._update_behavior_specs(output)
@@ -112,6 +115,20 @@ def connect(kind: type, port: int, timeout: float, **options: Any) -> Any:
             raise _explained(error, options) from None
         raise
     return unity
+
+
+def _refuse_channels_last(observations: Any) -> None:
+    """The client can decode a PNG only for a sensor that declares its channels first."""
+    for seen in observations:
+        if seen.compression_type:
+            width, height = struct.unpack_from(">II", seen.compressed_data, _PNG_SIZE_OFFSET)
+            shape = tuple(seen.shape)
+            if shape[:2] == (height, width) != shape[1:]:
+                raise UsageError(
+                    f"The player declares an image of shape {shape}, with its channels last, and "
+                    "this client needs them first. Build the project with com.unity.ml-agents 3.0 "
+                    "or later. For Animal-AI, download player 4.3.0 or later."
+                )
 
 
 def player_at(place: str) -> str:
