@@ -142,8 +142,11 @@ def test_a_new_run_starts_from_a_stored_one(train):
 def test_a_study_goes_on_with_every_trial(time):
     study = copied("study")
     then = json.loads((study / "summary.json").read_text())
+    (study / "config.yaml").write_text("# Edited.")
     result = cli(*release_envs.TUNE.split(), "--time", time, "--json")
     assert result.returncode == 0, result.stderr
+    assert (study / "config.old-1.yaml").read_text() == "# Edited."
+    assert "time:" not in (study / "config.yaml").read_text()
     trials = json.loads(result.stdout)["trials"]
     kept = zip(trials, then["trials"], strict=False)
     assert [{key: now[key] for key in before} for now, before in kept] == then["trials"]

@@ -153,6 +153,9 @@ def test_a_winner_by_luck_is_seldom_called_better():
     reports = [simulated(lambda _: 3.0, 0.4, seed) for seed in range(30)]
     assert sum(report.verdict == "better" for report in reports) <= 3
     assert "is no better than the first trial" in "".join(map(str, reports))
+    unclear = [report for report in reports if report.verdict == "unclear"]
+    assert unclear
+    assert all(report.settings == report.first["settings"] for report in unclear)
 
 
 @pytest.mark.parametrize(
@@ -228,8 +231,12 @@ def test_a_bad_rate_is_cured_and_the_winner_trains_and_opens_in_watch():
     assert study["first"]["stopped_by"] == PRUNED
     assert study["first"]["settings"] == {"learning_rate": 1e-7}
     assert study["seconds"] < 62
-    assert yaml.safe_load(Path("study/config.yaml").read_text())["learning_rate"] > 1e-5
-    run = outpace.train(config="study/config.yaml", steps=50_000, quiet=True)
+    rate = yaml.safe_load(Path("study/config.yaml").read_text())["learning_rate"]
+    assert (rate > 1e-5) == (study["verdict"] == "better")
+    limits = {"steps": 50_000, "until_return": 0.95}
+    run = outpace.train(
+        config="study/config.yaml", set=study["winner"]["settings"], quiet=True, **limits
+    )
     assert run.stopped_by == "return"
     assert "holds a study, not a run" in cli("resume", "study").stderr
     words = command("watch", "study", "--port=0")
@@ -262,7 +269,7 @@ def test_trials_that_raise_or_crash_do_not_end_a_study_and_hopeless_ones_are_pru
     assert "SIGABRT" in ends[0.003][0]["error"]
     assert (ends[0][0]["stopped_by"], ends[0][0]["seconds"] < 0.39) == (PRUNED, True)
     assert study["winner"]["settings"] == {"learning_rate": 0.001}
-    assert yaml.safe_load(Path("study/config.yaml").read_text())["time"] == 0.4
+    assert "time" not in yaml.safe_load(Path("study/config.yaml").read_text())
 
 
 @pytest.mark.integration
@@ -294,6 +301,22 @@ def test_a_study_survives_kill_9_and_runs_trials_on_cores_of_their_own():
     assert study["verdict"] == "no better"  # Every policy earns the same here.
     assert study["settings"] == {}
     assert tuned(*options, "--time=50s")["winner"]["number"] == study["winner"]["number"]
+
+
+@pytest.mark.integration
+def test_a_study_that_is_moved_goes_on_in_its_new_place():
+    Path("own.py").write_text(
+        "import os\n"
+        "def note(update):\n"
+        "    os.path.exists('study/trials/001') and os.rename('study', 'moved')\n"
+    )
+    options = "--time=30s", "--trial-time=0.5s", "--jobs=1", "--set=callback=own.py:note"
+    study = tuned(QUIZ, *options, "--plan=inline")
+    assert (study["study"], os.path.exists("study")) == (os.path.abspath("moved"), False)
+    assert not any(trial["error"] for trial in study["trials"])
+    assert all(
+        Path("moved", trial["run"], "summary.json").exists() for trial in study["trials"][:3]
+    )
 
 
 @pytest.mark.integration

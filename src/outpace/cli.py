@@ -91,7 +91,8 @@ def _settings(context: typer.Context) -> tuple[Any, Any, Any, dict[str, Any]]:
 def _given(context: typer.Context) -> dict[str, Any]:
     from outpace.gathering import gather
 
-    return gather(*_settings(context))
+    # The --time of `tune` is not a limit of a run.
+    return gather(*_settings(context), merges_limits=context.command.name == "tune")
 
 
 def _train(context: typer.Context, **command: Any) -> None:

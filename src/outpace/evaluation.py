@@ -63,7 +63,9 @@ def evaluate(
             filming = stack.enter_context(filming_to(video, record))
         if not isinstance(policy, Agent):
             # Evaluating runs the env that the config names, so its encoder is trusted as well.
-            encoder = RunFolder(policy).settings().get("encoder")
+            folder = RunFolder(policy)
+            stack.enter_context(folder.naming_its_directory())
+            encoder = (folder.whole_settings() if env is None else folder.settings()).get("encoder")
             stored.require_code({"encoder": encoder}, ("encoder",))
             policy = load(policy, checkpoint=checkpoint, encoder=encoder)
         elif checkpoint != "latest":

@@ -16,13 +16,23 @@ from outpace_worker.errors import UsageError, printable
 
 Pairs = Mapping[str, Any] | Iterable[str]
 
+LIMITS = ("steps", "time", "until_return")
+
 log = logging.getLogger("outpace")
 
 
 def gather(
-    config: PathLike | None, pairs: Pairs | None, env_arg: Pairs | None, options: dict[str, Any]
+    config: PathLike | None,
+    pairs: Pairs | None,
+    env_arg: Pairs | None,
+    options: dict[str, Any],
+    *,
+    merges_limits: bool = False,
 ) -> dict[str, Any]:
-    """Options win over `--set`, which wins over the config file."""
+    """Options win over `--set`, which wins over the config file.
+
+    A limit that is given replaces all of the file's, or one of those could end the run first.
+    """
     given: dict[str, Any] = {}
     for layer in (
         parse(files.pairs(pairs, "--set")),
@@ -31,7 +41,10 @@ def gather(
     ):
         given = overlaid(given, layer)
     if config is not None:
-        given = overlaid(_from_file(Path(config).expanduser(), given), given)
+        from_file = _from_file(Path(config).expanduser(), given)
+        if not merges_limits and any(given.get(limit) is not None for limit in LIMITS):
+            from_file = {key: value for key, value in from_file.items() if key not in LIMITS}
+        given = overlaid(from_file, given)
     return simulators.with_absolute_args(given)
 
 

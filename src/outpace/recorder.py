@@ -35,8 +35,14 @@ _FEWEST_EPISODES_FOR_BEST = 10  # Or one lucky early episode would never be beat
 
 class Recorder:
     def __init__(
-        self, folder: RunFolder, config: Config, progress: Progress, replay: Replay | None
+        self,
+        folder: RunFolder,
+        config: Config,
+        progress: Progress,
+        replay: Replay | None,
+        details: dict[str, Any],
     ) -> None:
+        """`details` go into the journal's line for this sitting."""
         self._replay = replay
         self._folder = folder
         self._config = config
@@ -44,19 +50,21 @@ class Recorder:
         self._shaping = stored.shaping(config)
         self.spans = Spans()
         self._saving = Every(config.checkpoint_every, progress.steps)
-        self._saved_steps = progress.steps
+        self._saved_steps, self._saved_in = progress.steps, folder.path
         self._temporary_due_at = perf_counter() + _FIRST_CHECKPOINT_SECONDS
         self._metrics_flushed_at, self._events_flushed_at = 0.0, perf_counter()
         self._best = folder.checkpoints.best()
         with self._writing():
-            replace_file(folder.config, stored.text(config))
+            folder.begin_sitting(progress.steps, stored.text(config), details)
             folder.checkpoints.clear_after(progress.steps)
             folder.summary.unlink(missing_ok=True)  # It would be stale if this sitting crashed.
-            self._metrics = MetricsFile(folder.metrics, progress.steps)
+            self._metrics = MetricsFile(folder.following(folder.metrics), progress.steps)
             self._evaluations = (
-                MetricsFile(folder.evaluations, progress.steps) if config.eval_every else None
+                MetricsFile(folder.following(folder.evaluations), progress.steps)
+                if config.eval_every
+                else None
             )
-        self._events = EventsFile(folder.path, progress.steps)
+        self._events = EventsFile(folder, progress.steps)
 
     def log(self, row: Mapping[str, float | None], acted: Snapshot) -> None:
         """Log an update. `acted` is the policy that earned its return."""
@@ -86,7 +94,9 @@ class Recorder:
             self._events.keep({"steps": steps} | {f"eval/{key}": x for key, x in row.items()})
 
     def checkpoint_is_due(self) -> bool:
-        return perf_counter() >= self._temporary_due_at or self._saving.is_due(self._progress.steps)
+        has_moved = self._folder.path != self._saved_in  # A checkpoint tells the supervisor.
+        is_time = perf_counter() >= self._temporary_due_at
+        return has_moved or is_time or self._saving.is_due(self._progress.steps)
 
     def position(self) -> dict[str, Any]:
         """What the supervisor needs to know of a checkpoint of this moment."""
@@ -100,7 +110,7 @@ class Recorder:
         }
 
     def checkpoint(self, snapshot: Snapshot, optimizer: dict[str, Array]) -> None:
-        progress, checkpoints = self._progress, self._folder.checkpoints
+        progress = self._progress
         began = perf_counter()
         is_kept = progress.stopped_by is not None or self._saving.is_due(progress.steps)
         latest = Checkpoint(
@@ -112,17 +122,24 @@ class Recorder:
             progress.mean_return,
         )
         with self._writing():
-            self._metrics.flush(to_disk=True)  # First, so no checkpoint is ahead of its rows.
-            if self._replay is not None:  # Likewise. One that is ahead does no harm.
-                self._replay.save(self._folder.replay)
-            if self._best is not None:
-                checkpoints.save(self._best, "best", keep=1)
-            checkpoints.save(latest, "step", self._config.keep_checkpoints, not is_kept)
+            try:
+                self._save(latest, is_kept)
+            except FileNotFoundError:  # The folder was moved meanwhile.
+                self._folder.require_present()
+                self._save(latest, is_kept)
         if is_kept:
             self._saving.mark(progress.steps)
-        self._saved_steps, now = progress.steps, perf_counter()
+        self._saved_steps, self._saved_in, now = progress.steps, self._folder.path, perf_counter()
         self._temporary_due_at = now + max(_CHECKPOINT_SECONDS, (now - began) / _CHECKPOINT_SHARE)
         supervised.report(saved=self.position())
+
+    def _save(self, latest: Checkpoint, is_kept: bool) -> None:
+        self._metrics.flush(to_disk=True)  # First, so no checkpoint is ahead of its rows.
+        if self._replay is not None:  # Likewise. One that is ahead does no harm.
+            self._replay.save(self._folder.replay)
+        if self._best is not None:
+            self._folder.checkpoints.save(self._best, "best", keep=1)
+        self._folder.checkpoints.save(latest, "step", self._config.keep_checkpoints, not is_kept)
 
     def finish(self) -> Run:
         run = Run._of(self._folder.path, self._progress, self._best)
@@ -148,6 +165,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        self._folder.require_present()
         try:
             yield
         except OSError as error:

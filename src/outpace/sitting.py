@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import logging
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -75,7 +76,7 @@ def sit(
     """Train until the budget is spent. A `new` run's folder appears only once it can start."""
     if launch.is_in_a_script and not faulthandler.is_enabled():
         faulthandler.enable(2)  # For good: to disable it would undo a simulator's own handlers.
-    start = resumed
+    start, directory = resumed, os.getcwd()  # Before an env can change it.
     if start is None and given.get("init_from"):
         start, given = inherit(given)
     given, encoder = prepared(given)
@@ -131,8 +132,9 @@ def sit(
         if new:
             stack.enter_context(folder.locked())
             folder.refuse_if_occupied()
-        recorder = stack.enter_context(closing(Recorder(folder, config, progress, replay)))
         progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launch.began
+        details = {"plan": progress.plan, "lines": lines, "directory": directory}
+        recorder = stack.enter_context(closing(Recorder(folder, config, progress, replay, details)))
         session = {
             "planned": {key: progress.plan[key] for key in progress.plan.get("planned", ())},
             "may_use_workers": config.plan == "auto" and config.workers != 0,
@@ -160,9 +162,7 @@ def sit(
             is_hopeless=launch.is_hopeless,
         )
         restarter = _restarter(host, collector)
-        stack.enter_context(
-            directing(folder, loop, network, restarter, lines, launch.restart is not None)
-        )
+        stack.enter_context(directing(folder, loop, network, restarter, launch.restart is not None))
         if launch.watch:
             lines.append(stack.enter_context(serving_beside(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.

@@ -11,7 +11,9 @@ from outpace import display
 from outpace.budget import Budget
 from outpace.config import stored
 from outpace.config.files import PathLike
-from outpace.gathering import Pairs, gather, overlaid
+from outpace.gathering import LIMITS, Pairs, gather, overlaid
+from outpace.plan import allowed_kinds
+from outpace.run.checkpoints import Checkpoint
 from outpace.run.disk import replace_file
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
@@ -19,10 +21,9 @@ from outpace.run.summary import Run
 from outpace.sitting import Launch, sit
 from outpace_worker.errors import UsageError
 
-_LIMITS = ("steps", "time", "until_return")
 # What may differ between sittings without making it another run.
 _CHANGEABLE = (
-    *_LIMITS,
+    *LIMITS,
     *("plan", "device", "backend", "envs", "max_copies", "native_vector", "workers", "python"),
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
@@ -96,13 +97,10 @@ def start(given: dict[str, Any], out: PathLike | None, resume: bool, launch: Lau
 
 def go_on(run: PathLike, given: dict[str, Any], launch: Launch) -> Run:
     folder = RunFolder(run)
-    saved = folder.settings()
-    with folder.locked():
-        checkpoint = folder.checkpoints.latest()
-        progress = checkpoint.progress if checkpoint else Progress()
-        settings = overlaid(_unplanned(saved, progress), given)
-        if given.get("ray") and not saved.get("ray"):  # These were for one machine.
-            settings = {k: v for k, v in settings.items() if k not in ("plan", "workers")}
+    saved = folder.whole_settings()
+    with folder.locked(), folder.naming_its_directory():
+        checkpoint, progress = _last_saved(folder)
+        settings = overlaid(_compatible(_unplanned(saved, progress), given), given)
         if settings.get("steps"):
             settings["time"] = given.get("time")
         elif given.get("time"):
@@ -131,24 +129,51 @@ def after_a_crash(run: PathLike, planned: dict[str, Any], launch: Launch) -> Run
 
 def _start_again(folder: RunFolder, given: dict[str, Any], launch: Launch) -> Run:
     """The same command, run once more: as a cluster does when it requeues a job."""
-    saved = folder.settings()
+    saved = folder.whole_settings()
     for key, value in given.items():
         if key not in _CHANGEABLE and not stored.agrees(key, value, saved):
             raise UsageError(
                 f"{folder.path} holds a run with {key}={saved.get(key)!r}, not {value!r}. "
                 "Use the same settings, or --init-from it into another --out."
             )
-    if any(given.get(limit) is not None for limit in _LIMITS):
-        given = dict.fromkeys(_LIMITS) | given
-    with folder.locked():
-        checkpoint = folder.checkpoints.latest()
-        progress = checkpoint.progress if checkpoint else Progress()
-        settings = _unplanned(saved, progress) | given
+    if any(given.get(limit) is not None for limit in LIMITS):
+        given = dict.fromkeys(LIMITS) | given
+    with folder.locked(), folder.naming_its_directory():
+        checkpoint, progress = _last_saved(folder)
+        settings = _compatible(_unplanned(saved, progress), given) | given
         reason = Budget.of(settings, progress).spent(progress)
-        same_limits = all(settings.get(limit) == saved.get(limit) for limit in _LIMITS)
+        same_limits = all(settings.get(limit) == saved.get(limit) for limit in LIMITS)
         if reason or (progress.stopped_by == "callback" and same_limits):
             return _already_done(folder, progress, reason or "callback")
         return sit(folder, settings, checkpoint, launch, new=False)
+
+
+def _last_saved(folder: RunFolder) -> tuple[Checkpoint | None, Progress]:
+    checkpoint = folder.checkpoints.latest()
+    if checkpoint is None:
+        log.warning("%s has no checkpoint, so training starts again from step 0.", folder.path)
+    return checkpoint, checkpoint.progress if checkpoint else Progress()
+
+
+def _compatible(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Without the last sitting's ways of running that this one's rule out."""
+    moves_to_ray = given.get("ray") and not saved.get("ray")
+    return {
+        key: value
+        for key, value in saved.items()
+        if not (moves_to_ray and key in ("plan", "workers"))
+        and not (key in _CHANGEABLE and _is_contradictory({key: value} | given))
+    }
+
+
+def _is_contradictory(settings: dict[str, Any]) -> bool:
+    try:
+        allowed_kinds(settings | {"env": None})
+    except UsageError:
+        return True
+    counts = [settings[key] for key in ("workers", "envs", "max_copies") if settings.get(key)]
+    is_on_a_gpu = settings.get("device", "auto") not in ("auto", "cpu")
+    return counts != sorted(counts) or (is_on_a_gpu and settings.get("backend") == "compiled")
 
 
 def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:

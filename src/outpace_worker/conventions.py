@@ -13,7 +13,7 @@ from .errors import EnvError, UsageError, suggest
 from .seeds import seed_globals, seed_own_generators
 from .spec import Spec
 
-_MOST_INFO_NUMBERS = 64
+_LONGEST_INFO_KEY = 1000
 HINDSIGHT = "outpace.hindsight"  # A key of an episode's last info, which is passed on whole.
 
 
@@ -92,9 +92,7 @@ def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
         elif _is_number(value) and key != "TimeLimit.truncated":
             number = float(value.item() if hasattr(value, "item") else value)
             if math.isfinite(number):
-                numbers[f"{prefix}{key}"] = number
-        if len(numbers) >= _MOST_INFO_NUMBERS:
-            break
+                numbers[f"{prefix}{key}"[:_LONGEST_INFO_KEY]] = number
     return numbers
 
 

@@ -18,6 +18,7 @@ from outpace_worker.errors import UsageError
 
 PathLike = str | os.PathLike[str]
 
+_MOST_DEPTH = 100
 _TAG = "tag:yaml.org,2002:"
 _NUMBERS = {
     "int": r"[-+]?(0|[1-9][0-9_]*)$",
@@ -83,13 +84,30 @@ def parsed(path: Path, loader: type[yaml.SafeLoader], role: str) -> tuple[str, A
     try:
         raw = path.read_bytes()
         text = _decode(raw)
-        return text, yaml.load(text, loader)
+        return text, loaded(text, loader)
     except OSError as error:
         raise UsageError(f"Cannot read the {role} {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         raise UsageError(f"{path}{_about_the_mistake(error, raw)}") from None
     except (yaml.YAMLError, ValueError):
         raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
+
+
+def loaded(text: str, loader: type[yaml.SafeLoader] = _Loader) -> Any:
+    _refuse_deep_nesting(text)
+    return yaml.load(text, loader)
+
+
+def _refuse_deep_nesting(text: str) -> None:
+    """PyYAML parses without recursion, but builds with it."""
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST_DEPTH:
+            problem = f"it is nested more than {_MOST_DEPTH} deep"
+            mark: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def _about_the_mistake(error: yaml.MarkedYAMLError, raw: bytes) -> str:
@@ -110,7 +128,7 @@ def dump(data: Mapping[str, Any]) -> str:
 
 def can_dump(value: Any) -> bool:
     try:
-        dump({"value": value})
+        _refuse_deep_nesting(dump({"env_args": {"name": value}}))
     except (yaml.YAMLError, RecursionError):
         return False
     return True
@@ -139,15 +157,15 @@ def _value_of(text: str, source: str) -> Any:
         return yaml.load(word, _Loader)
     if not word.startswith(("(", "[", "{", "'", '"')):
         return text
-    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(word)
     with contextlib.suppress(yaml.YAMLError, ValueError):
-        value = yaml.load(word, _Loader)
+        value = loaded(word)
         if not (isinstance(value, dict) and any(":" in str(key) for key in value)):
             return value
     raise UsageError(
-        f"Cannot read {source}. Write a list as [1, 2], a mapping as {{a: 1}}, and put quotes "
-        "around text that begins with a bracket."
+        f"Cannot read {source:.200}. Write a list as [1, 2] and a mapping as {{a: 1}}, nested at "
+        f"most {_MOST_DEPTH} deep, and put quotes around text that begins with a bracket."
     )
 
 

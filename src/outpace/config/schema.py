@@ -84,7 +84,7 @@ class Config:
         values.path, "Start from this run's weights and normalisers.", None
     )
 
-    envs: int = _setting(count(), "Copies of the env.", auto="planned; 8")
+    envs: int = _setting(count(1, 100_000), "Copies of the env.", auto="planned; 8")
     max_copies: int | None = _setting(count(), "The most copies that may exist at once.", None)
     native_vector: bool = _setting(
         flag, "Use an id's own vector env, where it gives the same task.", True
@@ -92,7 +92,9 @@ class Config:
     plan: str = _setting(
         one_of("auto", "inline", "central", "actors"), "Who steps and who acts.", "auto"
     )
-    workers: int | None = _setting(count(0), "Processes that hold the envs.", None, auto="planned")
+    workers: int | None = _setting(
+        count(0, 10_000), "Processes that hold the envs.", None, auto="planned"
+    )
     python: str | None = _setting(values.interpreter, "Run the env under this interpreter.", None)
     ray: str | None = _setting(values.address, "Collect on Ray: HOST:PORT, auto or local.", None)
     overlap: bool | None = _setting(flag, "Learn while collecting.", None, auto="planned")
@@ -117,11 +119,13 @@ class Config:
         one_of("auto", "compiled", "torch"), "auto is compiled for a plain MLP on the CPU.", "auto"
     )
 
-    action_repeat: int = _setting(count(), "Env steps for each decision.", auto="1; Atari 4")
+    action_repeat: int = _setting(
+        count(1, 10_000), "Env steps for each decision.", auto="1; Atari 4"
+    )
     action_delay: int = _setting(
         values.zero_or_one, "1: an action takes effect a step late, so the env never waits.", 0
     )
-    frame_stack: int = _setting(count(), "Observations seen at once.", auto="1; Atari 4")
+    frame_stack: int = _setting(count(1, 1000), "Observations seen at once.", auto="1; Atari 4")
     image_size: tuple[int, int] | None = _setting(
         values.image_size, "Resize images to this side, or [height, width].", None, auto="Atari 84"
     )
@@ -130,7 +134,7 @@ class Config:
     )
     action_masks: bool = _setting(flag, "Honour the env's action masks, if it has any.", True)
     max_agents: int | None = _setting(
-        count(), "The most agents in a scene at once.", None, auto="by the scene"
+        count(1, 100_000), "The most agents in a scene at once.", None, auto="by the scene"
     )
     hindsight: bool = _setting(
         flag, "Relabel goals, if the env has them and compute_reward().", True, algos=("sac",)
@@ -145,7 +149,7 @@ class Config:
     encoder: Any = _setting(values.code, "Your own torch.nn.Module, as file.py:Name.", None)
     recurrent: bool = _setting(flag, "Give the policy a memory: a GRU.", False, algos=ON_POLICY)
     memory_size: int = _setting(
-        count(), "The GRU's width.", 64, auto="64; images 128", algos=ON_POLICY
+        count(1, 4096), "The GRU's width.", 64, auto="64; images 128", algos=ON_POLICY
     )
     memory_steps: int = _setting(
         count(), "How far back a gradient reaches through the memory.", 32, algos=("ppo",)
@@ -182,13 +186,13 @@ class Config:
         algos=("ppo",),
     )
     minibatch: int = _setting(
-        count(),
+        count(1, 10**6),
         "The most steps in one gradient step.",
         auto="by spaces",
         algos=("ppo", *OFF_POLICY),
     )
     epochs: int = _setting(
-        count(), "Passes over each rollout.", 1, auto="by spaces", algos=ON_POLICY
+        count(1, 10_000), "Passes over each rollout.", 1, auto="by spaces", algos=ON_POLICY
     )
     max_policy_lag: int = _setting(
         count(),
@@ -198,7 +202,7 @@ class Config:
         algos=ON_POLICY,
     )
     update_ratio: float | None = _setting(
-        number(0, above=True),
+        number(0, 1000, above=True),
         "Gradient steps for each step.",
         None,
         auto="fills the time",
@@ -215,7 +219,10 @@ class Config:
         count(0), "Steps to collect before learning.", 1000, algos=OFF_POLICY
     )
     n_step: int = _setting(
-        count(), "Rewards in each target, before the critic takes over.", 3, algos=OFF_POLICY
+        count(1, 10_000),
+        "Rewards in each target, before the critic takes over.",
+        3,
+        algos=OFF_POLICY,
     )
     target_rate: float = _setting(
         number(0, 1, above=True),
@@ -228,7 +235,7 @@ class Config:
     eval_every: int | str | None = _setting(
         values.steps_or_duration, "Evaluate this often (5m, 100k), and so pick the best.", None
     )
-    eval_episodes: int = _setting(count(), "Episodes in each of those evaluations.", 10)
+    eval_episodes: int = _setting(count(1, 100_000), "Episodes in each of those evaluations.", 10)
     video_every: int | str | None = _setting(
         values.steps_or_duration, "Record an episode this often (10m, 500k), into videos/.", None
     )

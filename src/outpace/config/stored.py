@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import sysconfig
 from pathlib import Path
@@ -34,6 +35,16 @@ def text_of(settings: dict[str, Any]) -> str:
     data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
     data |= {"env_args": _storable(data["env_args"])} if "env_args" in data else {}
     return files.dump(data)
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Of two configs as their files hold them, for JSON. An env argument is `env_args.NAME`."""
+    old, new = _flat(before), _flat(after)
+    return {
+        key: {"from": old.get(key), "to": new.get(key)}
+        for key in old | new
+        if repr(old.get(key)) != repr(new.get(key))  # 1 is not True.
+    }
 
 
 def shaping(config: Config) -> dict[str, Any]:
@@ -92,6 +103,17 @@ def with_absolute_names(given: dict[str, Any]) -> dict[str, Any]:
 def loaded(code: Any, role: str) -> Any:
     """The thing itself, whether it was given as such or by its name."""
     return names.load(code, role) if isinstance(code, str) else code
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in config.items() if key != "env_args"}
+    for name, value in (config.get("env_args") or {}).items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            value = files.dump({name: value})
+        flat[f"env_args.{name}"] = value
+    return flat
 
 
 def _used(config: Config) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from outpace_worker.errors import UsageError
 
 Parse = Callable[[Any], Any]
 
+_MOST_LAYERS = 100
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(ms|sec|s|min|m|hr|h|d)\s*"
@@ -51,8 +52,9 @@ def number(low: float = -math.inf, high: float = math.inf, *, above: bool = Fals
     return parse
 
 
-def count(low: int = 1) -> Parse:
+def count(low: int = 1, high: int | None = None) -> Parse:
     wanted = f"a whole number of {low} or more" + (", such as 64, 5.0e4, 50k or 2M" if low else "")
+    wanted = f"a whole number from {low} to {high:,}" if high else wanted
 
     def parse(value: Any) -> int:
         multiple = 1
@@ -60,6 +62,8 @@ def count(low: int = 1) -> Parse:
             value, multiple = value.strip()[:-1], _MULTIPLES[value.strip()[-1].lower()]
         result = _decimal(value, wanted)
         if not 0 <= result < 2**63 or not low <= result * multiple < 2**63 or result * multiple % 1:
+            raise Wanted(wanted)
+        if high and result * multiple > high:
             raise Wanted(wanted)
         return int(result * multiple)
 
@@ -138,13 +142,17 @@ def address(value: Any) -> str:
 
 
 def widths(value: Any) -> tuple[int, ...]:
-    return _counts(value, "a list of layer widths, such as [64, 64]")
+    wanted = f"a list of up to {_MOST_LAYERS} layer widths, such as [64, 64]"
+    layers = _counts(value, wanted)
+    if len(layers) > _MOST_LAYERS:
+        raise Wanted(wanted)
+    return layers
 
 
 def image_size(value: Any) -> tuple[int, int]:
-    wanted = "a side, or a height and a width, of at least 8 pixels, such as 84 or [60, 80]"
+    wanted = "a side, or a height and a width, of 8 to 8,192 pixels, such as 84 or [60, 80]"
     sides = _counts(value, wanted)
-    if len(sides) not in (1, 2) or min(sides) < 8:
+    if len(sides) not in (1, 2) or min(sides) < 8 or max(sides) > 8192:
         raise Wanted(wanted)
     return sides[0], sides[-1]
 

@@ -5,8 +5,15 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from outpace.run.disk import replace_file
+from outpace.run.disk import refuse_to_overwrite, replace_file
 from outpace_worker.errors import UsageError
+
+# Text that every report of the kind has, by its option.
+_SIGNATURES = {
+    "--html": b"<title>Outpace ",
+    "--json": b'\n  "exit_status": ',
+    "--trace": b'"otherData": {"format": ',
+}
 
 
 class Output:
@@ -18,6 +25,8 @@ class Output:
             raise UsageError(
                 f"{self.path} is a folder. Give {option} a file's name, such as {example}."
             )
+        if not self.path.is_relative_to("/dev"):  # Those are appended to.
+            refuse_to_overwrite(self.path, _SIGNATURES[option], option)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from outpace.agent import Agent, load
-from outpace.run.disk import replace_file
+from outpace.run.disk import refuse_to_overwrite, replace_file
 from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("onnx", "unity")
 NOTE_FORMAT = 1
+_SIGNATURE = b"\n\x07outpace\x12"  # The note's key, as protobuf writes it.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def export(
         raise UsageError(f"The format must be {' or '.join(FORMATS)}, not {format!r}.")
     if path.suffix.lower() != ".onnx":  # Unity needs it, and a slip cannot overwrite a run's files.
         raise UsageError(f"Give --out a file that ends in .onnx, not {path.name!r}.")
+    refuse_to_overwrite(path, _SIGNATURE, "--out")
     try:
         import onnx
     except ImportError:

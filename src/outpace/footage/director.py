@@ -41,13 +41,11 @@ def directing(
     loop: Loop,
     network: Network,
     host: Restarter,
-    lines: list[str],
     is_a_restart: bool,
 ) -> Iterator[None]:
-    """`lines` are those that open the sitting."""
     director = _Director(folder, loop, network, host)
     try:
-        director.begin(lines, is_a_restart)
+        director.begin(is_a_restart)
         yield
     finally:
         director.end()
@@ -68,17 +66,16 @@ class _Director:
             self._episodes = Episodes(self._desk, folder.videos, network.spec, every, critic)
         self._orders = Orders()
         self._beat_at = 0.0
+        self._has_moved = False
         self._is_over = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def begin(self, lines: list[str], is_a_restart: bool) -> None:
-        folder, progress = self._folder, self._loop.progress
+    def begin(self, is_a_restart: bool) -> None:
+        folder = self._folder
         marker = self._desk.render_marker(0)
         with _excused("The run cannot be watched"):
             has_render_crashed = is_a_restart and marker.exists() and marker.read_bytes() == b"\1"
             shutil.rmtree(folder.live, ignore_errors=True)  # What a crash has left.
-            details = {"plan": progress.plan, "lines": lines}
-            journal.append(folder.journal, journal.SITTING, progress.steps, **details)
             folder.live.mkdir(exist_ok=True)
             if has_render_crashed:
                 marker.write_bytes(b"\1")
@@ -108,11 +105,19 @@ class _Director:
             while not self._is_over.is_set():
                 with contextlib.suppress(OSError):  # A full disk is the recorder's to tell of.
                     self._note_faults()
-                    self._beat()
-                    self._order(self._live.tend())
+                    if self._is_in_place():
+                        self._beat()
+                        self._order(self._live.tend())
                 self._is_over.wait(_BUSY_SECONDS if self._orders.live else _IDLE_SECONDS)
         with contextlib.suppress(OSError):
             self._desk.order(Orders())
+
+    def _is_in_place(self) -> bool:
+        """The envs know the spool by its path, so they cannot follow a folder that is moved."""
+        if not self._has_moved and self._folder.live != self._desk.folder:
+            self._has_moved = True
+            log.warning("Until the run is resumed, it records no videos and shows no live frames.")
+        return not self._has_moved
 
     def _record(self, episodes: Episodes) -> None:
         with _excused("No more videos will be recorded"):

@@ -14,6 +14,7 @@ from outpace.config.files import PathLike
 from outpace.footage import records, video
 from outpace.footage.critic import Critic
 from outpace.policies.contract import Network, Snapshot
+from outpace.run.disk import refuse_to_overwrite
 from outpace.signals import stopping_on_signals
 from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
@@ -35,6 +36,8 @@ def filming_to(video_path: PathLike | None, record_folder: PathLike | None) -> I
     film, folder = (Path(names.full_path(p)) if p else None for p in (video_path, record_folder))
     if film and (film.suffix.lower() not in video.SUFFIXES or film.is_dir()):
         raise UsageError(f"Give --video a file that ends in .mp4 or .gif, not {film}.")
+    if film:
+        refuse_to_overwrite(film, video.SIGNATURE, "--video")
     if folder and any(folder.glob(records.PATTERN)):
         raise UsageError(f"{folder} holds episodes already. Choose another --record.")
     with (

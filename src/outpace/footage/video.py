@@ -19,6 +19,7 @@ from outpace_worker.filming.spool import Reel
 from outpace_worker.spec import Spec
 
 SUFFIXES = (".mp4", ".gif")
+SIGNATURE = b"Made by Outpace"  # In a part of the file that players skip.
 _LEAST_GIF_DELAY = 2  # In hundredths of a second. Browsers take anything less for ten.
 
 
@@ -48,6 +49,9 @@ class Video:
         encoder, self._encoder = self._encoder, None
         if encoder:
             encoder.close()
+            if not isinstance(encoder, _Gif):
+                with self._partial.open("ab") as file:
+                    file.write((8 + len(SIGNATURE)).to_bytes(4, "big") + b"free" + SIGNATURE)
             shutil.move(self._partial, self.path)
 
     def discard(self) -> None:
@@ -119,4 +123,5 @@ class _Gif:
 
     def close(self) -> None:
         with self._file:
-            self._file.write(b";")
+            comment = b"!\xfe" + bytes([len(SIGNATURE)]) + SIGNATURE + b"\0"
+            self._file.write(comment + b";")

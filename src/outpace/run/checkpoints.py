@@ -15,11 +15,13 @@ import numpy as np
 import safetensors.numpy
 
 from outpace.config import values
+from outpace.config.schema import parse
 from outpace.jit import Array
 from outpace.normalize import Normalizer
 from outpace.policies.contract import Snapshot
 from outpace.run.disk import PARTIAL, sync_folder, write_durably
 from outpace.run.progress import Progress
+from outpace.run.typed import require_numbers
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
@@ -99,7 +101,8 @@ class Checkpoints:
     def _add(self, final: Path, checkpoint: Checkpoint, is_temporary: bool) -> None:
         partial = final.with_name(final.name + PARTIAL)
         try:
-            partial.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(exist_ok=True)  # Never the run's folder, which may have moved.
+            partial.mkdir(exist_ok=True)
             if is_temporary:
                 (partial / _TEMPORARY).touch()
             _write(partial, checkpoint)
@@ -166,7 +169,7 @@ def _newest_whole(found: dict[int, Path]) -> Checkpoint | None:
             return _read(folder)
         except UsageError:
             raise
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             if folder.exists():
                 log.warning("Passing over the damaged checkpoint %s: %s", folder, error)
         except OSError as error:
@@ -174,8 +177,21 @@ def _newest_whole(found: dict[int, Path]) -> Checkpoint | None:
     return None
 
 
+def _require_types(details: dict[str, Any], spec: Spec, progress: Progress) -> None:
+    kinds = {"steps": int, "version": int, "mean_return": float | None, "is_evaluated": bool}
+    for key, kind in kinds.items():
+        require_numbers(details[key], kind, key)
+    require_numbers(spec, Spec, "spec")
+    require_numbers(progress, Progress, "progress")
+    try:
+        parse(dict(details["shaping"]))
+    except UsageError as error:
+        raise ValueError(error) from None
+
+
 def _read(folder: Path) -> Checkpoint:
     details = json.loads((folder / _DETAILS).read_bytes())
+    require_numbers(details["format"], int, "format")
     if details["format"] != FORMAT:
         raise UsageError(f"{folder} has format {details['format']}. Upgrade Outpace to read it.")
     tensors = (folder / _TENSORS).read_bytes()
@@ -186,13 +202,15 @@ def _read(folder: Path) -> Checkpoint:
         group, name = key.split("/", 1)
         groups[group][name] = array.copy()
     spec, shaping = Spec.from_json(details["spec"]), details["shaping"]
+    progress = Progress(**details["progress"])
+    _require_types(details, spec, progress)
     normalizer = Normalizer.from_tensors(spec, shaping["normalize"], groups["normalizer"])
     return Checkpoint(
         steps=details["steps"],
         snapshot=Snapshot(details["version"], groups["weights"], normalizer),
         shaping=shaping,
         optimizer=groups["optimizer"] or None,
-        progress=Progress(**details["progress"]),
+        progress=progress,
         mean_return=details["mean_return"],
         is_evaluated=details["is_evaluated"],
     )

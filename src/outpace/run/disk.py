@@ -1,14 +1,41 @@
-"""Writes that a crash or a full disk leaves either whole or undone."""
+"""Writes that a crash leaves either whole or undone, and that replace only our own files."""
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from outpace_worker.errors import UsageError
+
 PARTIAL = ".partial"
+
+
+def refuse_to_overwrite(path: Path, signature: bytes, option: str) -> None:
+    """Unless the file is empty, or has the `signature` that Outpace puts in files of this kind."""
+    try:
+        if not (path.is_file() and path.stat().st_size):
+            return
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if data.rfind(signature) >= 0:
+                return
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}. Choose another {option}."
+        ) from None
+    raise UsageError(
+        f"{path} exists, and is not a file that {option} wrote. Delete it, or choose another name."
+    )
+
+
+def is_same_file(path: Path, known: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), known)
+    except OSError:
+        return False
 
 
 def write_durably(path: Path, data: bytes) -> None:

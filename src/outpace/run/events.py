@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
+
+from outpace.run.folder import RunFolder
 
 _SECONDS_APART = 0.25  # A fast run makes hundreds of rows a second, more than a chart can show.
 
@@ -13,8 +14,9 @@ _SECONDS_APART = 0.25  # A fast run makes hundreds of rows a second, more than a
 class EventsFile:
     """Holds rows until `flush`, which keeps TensorBoard's import out of the way of the start."""
 
-    def __init__(self, folder: Path, from_steps: int) -> None:
-        self._path = folder / f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
+    def __init__(self, folder: RunFolder, from_steps: int) -> None:
+        self._folder = folder
+        self._name = f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
         self._from_steps = from_steps
         self._pending: list[tuple[float, Mapping[str, float | None]]] = []
         self._kept: list[tuple[float, Mapping[str, float | None]]] = []
@@ -36,8 +38,8 @@ class EventsFile:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         pending, self._pending, self._kept = self._pending + self._kept, [], []
-        events = []
-        if not self._path.exists():
+        path, events = self._folder.path / self._name, []
+        if not path.exists():
             began, restart = pending[0][0], SessionLog(status=SessionLog.START)
             events.append(Event(wall_time=began, file_version="brain.Event:2"))
             # Tells TensorBoard to forget what a crashed sitting logged past its checkpoint.
@@ -47,7 +49,7 @@ class EventsFile:
             for name, value in row.items():
                 if value is not None and name != "steps":
                     event.summary.value.add(tag=name.encode(errors="replace"), simple_value=value)
-        with self._path.open("ab") as file:
+        with path.open("ab") as file:
             writer = RecordWriter(file)
             for event in events:
                 writer.write(event.SerializeToString())

@@ -1,4 +1,4 @@
-"""`journal.jsonl`: a line for each sitting's plan, and for each fault."""
+"""`journal.jsonl`: a line for each sitting's plan and settings, and for each fault."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ def append(path: Path, event: str, steps: int, **details: Any) -> None:
         file.seek(max(0, file.tell() - 1))
         is_torn = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
+
+
+def sittings(path: Path) -> list[dict[str, Any]]:
+    return [entry for entry in read(path) if entry.get("event") == SITTING]
 
 
 def read(path: Path) -> list[dict[str, Any]]:

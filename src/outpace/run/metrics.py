@@ -3,34 +3,46 @@
 from __future__ import annotations
 
 import csv
+import io
 import logging
-from collections.abc import Iterator, Mapping
+import os
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
+from typing import IO
 
-from outpace.run.disk import flush_to_disk, replacing
+from outpace.run.disk import flush_to_disk, is_same_file, replacing
+from outpace.run.saved_rows import SavedRows
+from outpace_worker.errors import printable
 
-_MOST_COLUMNS = 256  # An env may invent new keys for ever.
+MOST_INFO_KEYS = 256  # An env may invent new keys for ever.
 
 log = logging.getLogger("outpace")
 
 
 class MetricsFile:
-    def __init__(self, path: Path, up_to_steps: int) -> None:
-        """Rows after `up_to_steps` are dropped: that training was lost and will be done again."""
+    def __init__(self, path: os.PathLike[str], up_to_steps: int) -> None:
+        """Rows after `up_to_steps` are set aside: that training was lost and will be redone."""
         self._path = path
-        self._columns: dict[str, None] = {}
         self._steps = up_to_steps
-        self._is_full = False
+        self._pending: deque[dict[str, float | None]] = deque()
+        self._has_warned = False
+        self._file: IO[str] = io.StringIO()
         self._rewrite()
 
     def write(self, row: Mapping[str, float | None]) -> None:
-        if not self._is_full and not row.keys() <= self._columns.keys():
-            self._file.close()
-            self._rewrite(*row)
-        self._writer.writerow([_cell(row.get(column)) for column in self._columns])
-        self._steps = int(row["steps"] or 0)
+        self._pending.append(dict(row))
 
     def flush(self, *, to_disk: bool = False) -> None:
+        # An editor that saves the file puts another in its place.
+        if self._file.closed or not is_same_file(Path(self._path), os.fstat(self._file.fileno())):
+            self._rewrite()
+        while self._pending:
+            if not (row := self._pending[0]).keys() <= self._known:
+                self._add_columns([key for key in row if key not in self._known])
+            self._writer.writerow([_cell(row.get(column)) for column in self._columns])
+            self._steps = int(self._pending.popleft()["steps"] or 0)
         if to_disk:
             flush_to_disk(self._file)
         else:
@@ -39,47 +51,51 @@ class MetricsFile:
     def close(self) -> None:
         self._file.close()
 
+    def _add_columns(self, new: list[str]) -> None:
+        room = max(0, MOST_INFO_KEYS - sum(map(_is_info, self._columns)))
+        infos = success_first(filter(_is_info, new))
+        if infos[room:] and not self._has_warned:
+            self._has_warned = True
+            warn_of_unlogged([name.removeprefix("info/") for name in infos[room:]])
+        if fitting := [name for name in new if not _is_info(name)] + infos[:room]:
+            self._file.flush()
+            self._rewrite(*fitting)
+
     def _rewrite(self, *more_columns: str) -> None:
-        rows = self._saved_rows()
-        columns = list(dict.fromkeys([*next(rows, []), *more_columns]))
-        if len(columns) > _MOST_COLUMNS:
-            self._is_full = True
-            log.warning("The env's info has so many keys that new ones are no longer logged.")
-        self._columns = dict.fromkeys(columns[:_MOST_COLUMNS])
+        path = Path(self._path)
         with (
-            replacing(self._path) as partial,
+            replacing(path) as partial,
             partial.open("w", newline="", encoding="utf-8", errors="replace") as file,
+            closing(SavedRows(path, self._steps)) as saved,
         ):
+            self._columns = saved.header + [c for c in more_columns if c not in saved.header]
             writer = csv.writer(file)
             if self._columns:
                 writer.writerow(self._columns)
-            writer.writerows(row + [""] * (len(self._columns) - len(row)) for row in rows)
+            writer.writerows(row + [""] * (len(self._columns) - len(row)) for row in saved)
             flush_to_disk(file)
-        self._file = self._path.open("a", newline="", encoding="utf-8")
+            self._file.close()  # Windows cannot replace a file that is open.
+        self._known = set(self._columns)
+        self._file = path.open("a", newline="", encoding="utf-8")
         self._writer = csv.writer(self._file)
 
-    def _saved_rows(self) -> Iterator[list[str]]:
-        """The header, then the rows to keep. A crash can leave the last line torn."""
-        if not self._path.exists():
-            return
-        with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-            rows = csv.reader(line.replace("\0", "") for line in file if line.endswith("\n"))
-            header = next(rows, [])
-            if "steps" not in header:
-                # Perhaps a spreadsheet saved it. It is the user's data, so it is not thrown away.
-                file.close()
-                if header:
-                    self._path.replace(self._path.with_suffix(".unreadable.csv"))
-                return
-            yield header
-            steps = header.index("steps")
-            for row in rows:
-                if (
-                    len(row) == len(header)
-                    and row[steps].isdigit()
-                    and int(row[steps]) <= self._steps
-                ):
-                    yield row
+
+def success_first(keys: Iterable[str]) -> list[str]:
+    """The order in which to keep `info` keys, when not all fit."""
+    return sorted(keys, key=lambda key: "success" not in key.lower())
+
+
+def warn_of_unlogged(keys: Collection[str]) -> None:
+    log.warning(
+        "The env's info has more than %d keys, so %s and any others past that are not logged. "
+        "Return fewer numbers in an episode's last info.",
+        MOST_INFO_KEYS,
+        printable(", ".join(f"{key:.40}" for key in list(keys)[:3])),
+    )
+
+
+def _is_info(column: str) -> bool:
+    return column.startswith("info/")
 
 
 def _cell(value: float | None) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from outpace import collect
 from outpace.collect import Episode
+from outpace.run.metrics import MOST_INFO_KEYS, success_first, warn_of_unlogged
 
 WINDOW = 100  # Episodes in every mean.
 PHASES = (*collect.PHASES, "learning")
@@ -30,6 +31,7 @@ class Progress:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     infos: list[dict[str, float]] = field(default_factory=list)
+    _has_warned = False  # Not a field, so it is not saved.
 
     def add_episodes(self, episodes: list[Episode]) -> None:
         if episodes:
@@ -37,7 +39,16 @@ class Progress:
             _, returns, lengths, infos, _ = zip(*episodes[-WINDOW:], strict=True)
             self.returns = [*self.returns, *returns][-WINDOW:]
             self.lengths = [*self.lengths, *lengths][-WINDOW:]
-            self.infos = [*self.infos, *infos][-WINDOW:]
+            self.infos = [*self.infos, *map(self._bounded, infos)][-WINDOW:]
+
+    def _bounded(self, info: dict[str, float]) -> dict[str, float]:
+        if len(info) <= MOST_INFO_KEYS:
+            return info
+        keys = success_first(info)
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_unlogged(keys[MOST_INFO_KEYS:])
+        return {key: info[key] for key in keys[:MOST_INFO_KEYS]}
 
     @property
     def mean_return(self) -> float | None:

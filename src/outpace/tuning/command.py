@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 import os
@@ -24,7 +25,7 @@ from outpace.tuning.report import Report
 from outpace.tuning.schedule import Schedule
 from outpace.tuning.search import Search
 from outpace.tuning.space import Space, read_dimensions, without_the_searched
-from outpace.tuning.study import Study, import_optuna
+from outpace.tuning.study import Study, import_optuna, is_ours
 from outpace.tuning.trials import Aim, Outcome
 from outpace.words import counted, duration
 from outpace_worker.errors import OutpaceError, UsageError
@@ -81,7 +82,7 @@ def tune(given: dict[str, Any], out: PathLike | None, options: Options, began: f
         first = _resolved(launching, scouted)
         usual = _resolved(without_the_searched(launching, first), scouted)
         stack.enter_context(folder.locked())
-        study = stack.enter_context(closing(Study(folder.study, terms)))
+        study = stack.enter_context(closing(Study(folder.following(folder.study), terms)))
         _require_the_same(folder, study.terms, terms, trial_seconds)
 
         aim = Aim(given.get("until_return"), study.terms["trial_seconds"])
@@ -96,7 +97,7 @@ def tune(given: dict[str, Any], out: PathLike | None, options: Options, began: f
             log.info("Trials run %s%s.", how, f", since {why}" * (count == 1 and not jobs))
             return count
 
-        search = Search(folder.trials, study, space, schedule, lanes, count_lanes, began)
+        search = Search(folder, study, space, schedule, lanes, count_lanes, began)
         log.info("%s", _opening(folder, space, schedule, search.seconds))
         stopped_by = search.run()
         if schedule.first is None:
@@ -106,9 +107,22 @@ def tune(given: dict[str, Any], out: PathLike | None, options: Options, began: f
                 f"The first trial did not end within {duration(budget)}. Raise --time."
             )
         report = Report.of(folder.path, schedule, search.seconds, stopped_by, len(lanes))
-        replace_file(folder.config, stored.text_of(space.whole(report.settings)))
+        chosen = space.whole(report.settings)
+        chosen.pop("time", None)  # A trial's, which is no length for a run.
+        _write_config(folder, study, stored.text_of(chosen))
         replace_file(folder.summary, report.to_json() + "\n")
         return report
+
+
+def _write_config(folder: RunFolder, study: Study, text: str) -> None:
+    """One that the user has edited since it was written is kept."""
+    old = folder.config.read_bytes() if folder.config.exists() else b""
+    if old and old.decode(errors="replace") not in (text, study.noted("config")):
+        names = (folder.path / f"config.old-{number}.yaml" for number in itertools.count(1))
+        kept = folder.config.rename(next(name for name in names if not name.exists()))
+        log.warning("The study's earlier config.yaml is now %s", kept)
+    replace_file(folder.config, text)
+    study.note("config", text)
 
 
 def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], float]:
@@ -131,12 +145,13 @@ def _resolved(given: dict[str, Any], scouted: Scouted) -> Config:
 
 
 def _refuse_if_occupied(folder: RunFolder) -> None:
-    if folder.path.exists() and not folder.holds_a_study():
+    if folder.path.exists() and not (folder.holds_a_study() and is_ours(folder.study)):
         leftovers = (LOCK, folder.study.name + PARTIAL)  # Of a study killed as it began.
         names = os.listdir(folder.path) if folder.path.is_dir() else [folder.path.name]
         if not all(name.startswith(leftovers) for name in names):
             raise UsageError(
-                f"{folder.path} is not empty, and holds no study. Choose another --out."
+                f"{folder.path} is not empty, and holds no study that `outpace tune` can read. "
+                "Choose another --out."
             )
 
 

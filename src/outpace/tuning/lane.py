@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from outpace import training
 from outpace.planner.scout import scout
 from outpace.run.folder import RunFolder
-from outpace.sitting import Launch
+from outpace.sitting import Launch, sit
 from outpace.tuning.trials import CUT, FAILED, Bar, Outcome
 from outpace.words import duration
 from outpace_worker import wire
@@ -53,12 +52,17 @@ def _train(order: Order, link: Link) -> Outcome:
             with contextlib.suppress(OSError):  # It has just ended.
                 os.sched_setaffinity(thread.id, order.cores)
     began, referee, home = perf_counter(), _Referee(order, link), os.getcwd()
+    folder = RunFolder(order.folder)
     try:
-        launch = Launch(began, is_hopeless=referee.is_hopeless)
-        run = training.start(order.settings, order.folder, False, launch)
+        with folder.locked():  # From the start, so that it is followed if the study is moved.
+            folder.refuse_if_occupied()
+            try:
+                launch = Launch(began, is_hopeless=referee.is_hopeless)
+                run = sit(folder, order.settings, None, launch, new=False)
+            finally:
+                shutil.rmtree(folder.replay, ignore_errors=True)  # Gigabytes, perhaps.
     finally:
         os.chdir(home)
-        shutil.rmtree(RunFolder(order.folder).replay, ignore_errors=True)  # Gigabytes, perhaps.
         gc.collect()  # Now, and not on the next trial's time.
     stopped_by = CUT if run.stopped_by == "signal" else str(run.stopped_by)
     outcome = Outcome(

@@ -24,7 +24,7 @@ _CHANCE = 0.05  # That seeds alone give such a lead.
 _VERDICTS = {
     BETTER: "The winner is better than the first trial.",
     UNCLEAR: "The winner is ahead, but no better than luck with seeds could explain.",
-    NO_BETTER: "The winner is no better than the first trial, so the config keeps your settings.",
+    NO_BETTER: "The winner is no better than the first trial.",
     UNCONFIRMED: "The winner was not confirmed on fresh seeds, so its lead may be luck.",
 }
 
@@ -59,8 +59,8 @@ class Report:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The searched ones that go into the config."""
-        chosen = self.winner if self.winner and self.verdict != NO_BETTER else self.first
+        """The searched ones that go into the config: the winner's only if it is proven."""
+        chosen = self.winner if self.winner and self.verdict == BETTER else self.first
         return dict(chosen["settings"])
 
     def to_json(self) -> str:
@@ -85,7 +85,8 @@ class Report:
                 lines.append(f"On {counted(seeds, 'fresh seed')}, the median (and the range):")
                 lines.append(f"  the winner       {self._spread(self.winner['confirmation'])}")
                 lines.append(f"  the first trial  {self._spread(self.first['confirmation'])}")
-            lines.append(_VERDICTS[self.verdict])
+            kept = "" if self.verdict == BETTER else " The config keeps your settings."
+            lines.append(_VERDICTS[self.verdict] + kept)
         if self.until_return is not None and not ends["return"]:
             lines.append(
                 f"No trial reached a return of {self.until_return:g} in the "

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from outpace.run.folder import RunFolder
 from outpace.signals import stopping_on_signals
 from outpace.tuning.lane import Order
 from outpace.tuning.lanes import Lanes
@@ -28,7 +28,7 @@ log = logging.getLogger("outpace")
 
 @dataclass
 class Search:
-    folder: Path  # Of the trials.
+    folder: RunFolder
     study: Study
     space: Space
     schedule: Schedule
@@ -92,7 +92,7 @@ class Search:
         else:
             trial = study.search(space.dimensions, lambda at: trial_with(space.settings_at(at)))
         settings = space.whole(trial.settings) | {"seed": seed}
-        folder = self.folder / trial.name
+        folder = self.folder.trials / trial.name
         self.lanes.start(trial, Order(settings, folder, coming.bar, None, not self._is_divided))
 
     def _end(self, trial: Trial, outcome: Outcome) -> None:

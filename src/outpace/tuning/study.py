@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import sqlite3
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,13 +23,14 @@ _RANDOM_TRIALS = 4  # Few, since the search begins from settings that someone ha
 class Study:
     """Trials that repeat another's settings are kept apart, where the sampler does not see them."""
 
-    def __init__(self, path: Path, terms: dict[str, Any]) -> None:
+    def __init__(self, file: os.PathLike[str], terms: dict[str, Any]) -> None:
         """`terms` are stored if it is new. Trials that a crash left running count as cut."""
         self._optuna = optuna = import_optuna()
+        path = Path(file)
         if not path.exists():
             self._create(path, terms)
         try:
-            self._storage = self._storage_at(path)
+            self._storage = self._storage_at(file)
             self._search, self._repeats = (
                 optuna.load_study(study_name=name, storage=self._storage)
                 for name in ("search", "repeats")
@@ -116,9 +119,10 @@ class Study:
         self.close()
         partial.replace(path)
 
-    def _storage_at(self, path: Path) -> Any:
-        # A connection of our own, since a URL cannot hold every path.
-        connect = {"creator": lambda: sqlite3.connect(path, timeout=30)}
+    def _storage_at(self, path: os.PathLike[str]) -> Any:
+        # A connection of our own, since a URL cannot hold every path, and a new one each time,
+        # since the folder may be moved.
+        connect = {"creator": lambda: sqlite3.connect(path, timeout=30), "pool_recycle": 0}
         return self._optuna.storages.RDBStorage("sqlite:///study", connect)
 
     def _spread(self, dimension: Dimension) -> Any:
@@ -127,6 +131,16 @@ class Study:
             return kinds.IntDistribution(0, len(dimension.rungs) - 1)
         kind = kinds.IntDistribution if dimension.is_whole else kinds.FloatDistribution
         return kind(dimension.low, dimension.high, log=dimension.is_by_ratios)
+
+
+def is_ours(path: Path) -> bool:
+    """Asked without Optuna, which would add its tables to a database of the user's."""
+    query = "SELECT 1 FROM study_user_attributes WHERE key = 'terms'"
+    try:
+        with closing(sqlite3.connect(path, timeout=30)) as database:
+            return database.execute(query).fetchone() is not None
+    except sqlite3.Error:
+        return False
 
 
 def import_optuna() -> Any:
