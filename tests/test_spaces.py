@@ -101,8 +101,8 @@ def test_image_size_shrinks_every_image_by_averaging():
 
 
 def test_a_space_that_cannot_be_served_is_named():
-    with pytest.raises(UsageError, match=r"observation_space\['mission'\] is a Text.*Wrap"):
-        read_spec(spaces.Dict(mission=spaces.Text(9)), spaces.Discrete(2))
+    with pytest.raises(UsageError, match=r"observation_space\['path'\] is a Sequence.*Wrap"):
+        read_spec(spaces.Dict(path=spaces.Sequence(spaces.Discrete(2))), spaces.Discrete(2))
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=5))

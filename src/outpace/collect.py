@@ -211,8 +211,11 @@ class Collector:
             stepped = self.heads[stream] != NO_ROW and not slots.status[stream] & FRESH
             if stepped and not abs(slots.reward[stream]) < LARGEST:
                 raise EnvError(not_finite("the reward", slots.reward[stream]), copy)
+            final = slots.final.vector[stream]
+            if slots.status[stream] & TERMINATED and not self._bounds.can_encode(final):
+                final[:] = self.rollout.observations.vector[self.heads[stream]]  # None is needed.
             if slots.status[stream] & ENDED:
-                self._bounds.check(slots.final.vector[stream], copy)
+                self._bounds.check(final, copy)
             if slots.status[stream] & READY:
                 self._bounds.check(slots.current.vector[stream], copy)
 
@@ -298,7 +301,10 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
 def _within(source: Array, stream: int, limits: Array) -> bool:
     inside = True
     for j in range(source.shape[1]):
-        inside &= (limits[0, j] <= source[stream, j]) & (source[stream, j] <= limits[1, j])
+        value = source[stream, j]
+        is_whole_enough = (limits[2, j] == 0) | (value == np.floor(value))
+        is_between = (limits[0, j] <= value) & (value <= limits[1, j])
+        inside &= (is_between & is_whole_enough) | (value == limits[3, j])
     return inside
 
 

@@ -11,7 +11,7 @@ from outpace.replay.buffer import Replay
 from outpace.words import counted, size
 from outpace_worker.actions import UNBOUNDED
 from outpace_worker.errors import printable
-from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field
+from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, name_of
 
 _MOST_FIELDS = 24
 
@@ -24,6 +24,9 @@ def describe(
     lines += [f"{field.name('action')}: {_acted(field)}" for field in spec.actions]
     if len(lines) > _MOST_FIELDS:
         lines[_MOST_FIELDS:] = [f"and {len(lines) - _MOST_FIELDS} more fields"]
+    lines += [
+        f"{name_of(path)}: text, left out: the policy does not see it" for path in spec.text_paths
+    ]
     if spec.frame_stack > 1 or spec.action_repeat > 1:
         lines.append(f"frame_stack {spec.frame_stack}, action_repeat {spec.action_repeat}")
     if spec.action_delay:

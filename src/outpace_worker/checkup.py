@@ -18,8 +18,8 @@ from .errors import EnvError, Fault
 from .launch import Launcher
 from .masks import permitted
 from .observations import with_slack
-from .slots import ENDED, READY
-from .spec import spans
+from .slots import ENDED, READY, TERMINATED
+from .spec import CATEGORY, spans
 
 _ACTIONS = 1024
 _WEIGHED_INFOS = 8
@@ -38,6 +38,7 @@ class CheckUp:
         self._low, self._high = with_slack(
             *([x for field in fields for x in getattr(field, end)] for end in ("low", "high"))
         )
+        self._is_category = np.array([f.kind == CATEGORY for f in fields for _ in f.low], bool)
         streams = len(self._envs.slots.status)
         rows = random_rows(launcher.spec.actions, _ACTIONS * streams, seed=3)
         self._actions = rows.reshape(_ACTIONS, streams, -1)
@@ -102,7 +103,8 @@ class CheckUp:
                 self._most_length = max(self._most_length, length)
                 self._episodes += 1
                 self._lengths[stream] = 0 if status & READY else -1
-                self._check_observed(slots.final.vector[stream][None])
+                if not status & TERMINATED:  # Then training does not need it.
+                    self._check_observed(slots.final.vector[stream][None])
         self._check_observed(slots.current.vector[slots.status & READY != 0])
 
     def _check_reward(self, reward: float) -> None:
@@ -115,6 +117,7 @@ class CheckUp:
     def _check_observed(self, vectors: np.ndarray[Any, Any]) -> None:
         vectors = vectors[:, : len(self._low)]
         is_inside = (self._low <= vectors) & (vectors <= self._high)
+        is_inside &= ~self._is_category | (vectors == np.floor(vectors))
         if is_inside.all():
             return
         for field, span in zip(self._fields, spans(self._fields)):

@@ -5,6 +5,7 @@ Each raises if the env fails it, and returns a reason if it does not apply.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any, Callable
 
@@ -85,7 +86,8 @@ class Checks:
         return None
 
     def can_be_closed(self) -> None:
-        _calling(getattr(self._launcher.made[0], "close", lambda: None), "close()")
+        with contextlib.suppress(SystemExit):
+            _calling(getattr(self._launcher.made[0], "close", lambda: None), "close()")
 
     def _fresh(self) -> Any:
         self._show_life(wire.FIRST_RESET)

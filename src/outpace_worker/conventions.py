@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from .arrays import to_numpy
 from .errors import EnvError, UsageError, suggest
 from .seeds import seed_globals, seed_own_generators
 from .spec import Spec
 
 _LONGEST_INFO_KEY = 1000
 HINDSIGHT = "outpace.hindsight"  # A key of an episode's last info, which is passed on whole.
+
+log = logging.getLogger("outpace")
 
 
 class Copy:
@@ -35,7 +39,7 @@ class Copy:
             if name in ("seed", "options") and parameter.default is parameter.empty
         }
         # An old-style observation of Tuple(anything, Dict) looks just like (observation, info).
-        paths = [field.path for field in spec.observations]
+        paths = [*(field.path for field in spec.observations), *spec.text_paths]
         is_pair = all(path and path[0] in (0, 1) for path in paths)
         self._second_keys = {p[1] for p in paths if is_pair and p[0] == 1 and len(p) > 1}
 
@@ -69,6 +73,8 @@ class Copy:
             observation, reward, terminated, truncated, info = _from_old_step(result)
         if not isinstance(reward, float):
             reward = as_reward(reward)
+        if terminated is not False or truncated is not False:
+            terminated, truncated = as_flag(terminated), as_flag(truncated)
         self._ticks += 1
         return observation, reward, terminated, truncated or self._ticks >= self._tick_limit, info
 
@@ -102,6 +108,18 @@ def final_info(info: Any) -> dict[str, Any]:
     if isinstance(info, dict) and HINDSIGHT in info:
         numbers[HINDSIGHT] = info[HINDSIGHT]
     return numbers
+
+
+def close_env(env: Any) -> None:
+    """Whatever it raises must not hide the run's result, or keep other envs open."""
+    try:
+        getattr(env, "close", lambda: None)()
+    except KeyboardInterrupt:
+        raise
+    except SystemExit:  # Games often quit this way.
+        pass
+    except BaseException as error:
+        log.warning("An env's close() raised %s: %s", type(error).__name__, error)
 
 
 def unwrapped(env: Any) -> Any:
@@ -149,23 +167,34 @@ def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
             f"step() returned {found}. Return (observation, reward, terminated, truncated, info)."
         ) from None
     observation, reward, done, info = result
+    done = as_flag(done)
     truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
-    return observation, reward, bool(done) and not truncated, truncated, info
+    return observation, reward, done and not truncated, truncated, info
 
 
 def as_reward(reward: Any) -> float:
     try:
-        if isinstance(reward, (np.ndarray, list, tuple)):
-            reward = np.asarray(reward).item()
-        return float(reward)
+        is_plain = isinstance(reward, (int, np.generic))
+        return float(reward if is_plain else np.asarray(to_numpy(reward)).item())
     except (TypeError, ValueError):
         raise EnvError(f"the reward is {reward!r:.80}. Return one number.") from None
 
 
+def as_flag(flag: Any) -> bool:
+    try:
+        return bool(
+            flag if isinstance(flag, (int, np.generic)) else np.asarray(to_numpy(flag)).item()
+        )
+    except (TypeError, ValueError):
+        raise EnvError(f"terminated or truncated is {flag!r:.80}. Return one bool.") from None
+
+
 def _is_number(value: Any) -> bool:
-    if isinstance(value, (np.ndarray, np.generic)):
-        return bool(value.size == 1 and value.dtype.kind in "biuf")
-    return isinstance(value, (int, float)) or getattr(value, "numel", int)() == 1  # A tensor.
+    if isinstance(getattr(value, "dtype", None), np.dtype):  # NumPy's arrays, JAX's and CuPy's.
+        return bool(getattr(value, "size", 0) == 1 and value.dtype.kind in "biuf")
+    if hasattr(value, "numel"):  # A tensor.
+        return bool(value.numel() == 1 and not value.is_complex())
+    return isinstance(value, (int, float))
 
 
 def _copied(action: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from copy import deepcopy
 from functools import partial
 from time import perf_counter
 from typing import Any, Callable
@@ -12,8 +11,9 @@ from typing import Any, Callable
 import numpy as np
 
 from .actions import each_decoder
+from .arrays import copied
 from .conventions import final_info, find_attribute, method_of
-from .errors import blame
+from .errors import blame, unreadable
 from .filming.eye import Eye, Glimpse
 from .masks import METHOD, MaskReader
 from .observations import ObservationWriter
@@ -56,9 +56,7 @@ class Copies:
         self._decode = each_decoder(spec)
         writer = ObservationWriter(spec)
         self._write = [writer.to_row(self.slots.current, i) for i in range(len(self.slots.status))]
-        self._write_final = [
-            writer.to_row(self.slots.final, i) for i in range(len(self.slots.status))
-        ]
+        self._write_final = [writer.to_final(self.slots, i) for i in range(len(self.slots.status))]
         self._masks = masks
         self._mask_methods = [masks and method_of(copy.env, METHOD) for copy in copies]
         # A memoryview takes one number in half the time that an array does.
@@ -102,21 +100,26 @@ class Copies:
         for position, stream in enumerate(ids.tolist()):
             try:
                 step = steps[stream](actions[position])
+            except Exception as error:
+                blamed = blame(error, "step()", stream)
+                raise blamed from blamed.__cause__
+            try:
                 observation, rewards[stream], terminated, truncated, info = step
                 infos[stream] = info
-                if masks and (info or masks.is_in_use):
-                    self._read_mask(stream, observation, info, terminated, truncated)
                 if terminated or truncated:
-                    self._write_final[stream](observation)
+                    if self._write_final[stream](observation, terminated) and masks:
+                        self._read_mask(stream, observation, info, terminated, truncated)
                     self.slots.final_info[stream] = final_info(info) if info else {}
                     ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
                     status[stream] = ending | self._after_ending(stream)
                 else:
                     write[stream](observation)
+                    if masks and (info or masks.is_in_use):
+                        self._read_mask(stream, observation, info, False, False)
                     status[stream] = READY
             except Exception as error:
-                blamed = blame(error, "step()", stream)
-                raise blamed from blamed.__cause__
+                problem = unreadable(error, "step()", stream)
+                raise problem from problem.__cause__
         if eye:
             eye.after(ids)
         return ids
@@ -145,11 +148,15 @@ class Copies:
         began = perf_counter()
         try:
             observation = self._resets[stream](seed)
-            self._write[stream](observation)
-            self._read_mask(stream, observation, self.copies[stream].first_info, False, False)
         except Exception as error:
             blamed = blame(error, "reset()", stream)
             raise blamed from blamed.__cause__
+        try:
+            self._write[stream](observation)
+            self._read_mask(stream, observation, self.copies[stream].first_info, False, False)
+        except Exception as error:
+            problem = unreadable(error, "reset()", stream)
+            raise problem from problem.__cause__
         self._ahead[stream].clear()
         self._status[stream] = READY
         self.reset_seconds += perf_counter() - began
@@ -162,7 +169,7 @@ class Copies:
         try:
             observation, *rest = self._ticks[stream](self._decode(row[None])[0])
             # The env may fill the same arrays again before these have been read.
-            ahead.append((deepcopy(observation), *rest, glimpse))
+            ahead.append((copied(observation), *rest, glimpse))
         except Exception as error:
             blamed = blame(error, "step()", stream)
             raise blamed from blamed.__cause__

@@ -97,6 +97,17 @@ def blame(error: Exception, doing: str, copy: int | None) -> EnvError:
     return blamed
 
 
+def unreadable(error: Exception, doing: str, copy: int | None) -> OutpaceError:
+    """As `blame`, for an error that Outpace met while it read what the env returned."""
+    if isinstance(error, OutpaceError):
+        return blame(error, doing, copy) if isinstance(error, EnvError) else error
+    return EnvError(
+        f"Outpace cannot read what {doing} returned ({type(error).__name__}: {error}). "
+        "Return NumPy arrays or plain numbers, as the spaces declare them.",
+        copy,
+    )
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing."""
     by_lowercase = {option.lower(): option for option in known}

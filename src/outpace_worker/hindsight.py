@@ -5,10 +5,12 @@ It is asked here because only the env can say, and it may need that step's `info
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable
 
 import numpy as np
 
+from .arrays import to_numpy
 from .conventions import HINDSIGHT, Copy, method_of
 from .errors import EnvError, blame
 from .spec import Spec, spans
@@ -36,6 +38,7 @@ class GoalCopy(Copy):
         super().__init__(env, spec, repeat, tick_limit)
         self._achieved: list[Any] = []  # After each tick.
         self._infos: list[Any] = []
+        self._last_achieved: Any = None
         self._rng = np.random.RandomState(0)
         self._takes_batches: dict[str, bool] = {}
 
@@ -43,15 +46,25 @@ class GoalCopy(Copy):
         self._achieved, self._infos = [], []
         if seed is not None:
             self._rng.seed(seed)
-        return super().reset(seed)
+        observation = super().reset(seed)
+        self._note_achieved(observation)
+        return observation
 
     def _tick(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
         observation, reward, terminated, truncated, info = super()._tick(action)
-        self._achieved.append(np.array(observation["achieved_goal"]))
+        self._note_achieved(observation)
+        self._achieved.append(self._last_achieved)
         self._infos.append(dict(info or {}))
         if terminated or truncated:
             info = {**self._infos[-1], HINDSIGHT: self._relabelled(bool(terminated))}
         return observation, reward, terminated, truncated, info
+
+    def _note_achieved(self, observation: Any) -> None:
+        """A terminated step need not have a goal. For any other, the writer says what is wrong."""
+        with contextlib.suppress(TypeError, ValueError, LookupError):
+            achieved = np.array(to_numpy(observation["achieved_goal"]))
+            if np.isfinite(achieved).all():
+                self._last_achieved = achieved
 
     def _relabelled(self, terminated: bool) -> dict[str, Any]:
         achieved, ticks = np.array(self._achieved), len(self._achieved)
@@ -84,8 +97,8 @@ class GoalCopy(Copy):
         method = method_of(self.env, name)
         try:
             if self._takes_batches.get(name):
-                return np.asarray(method(*asked), np.float64)
-            singly = np.array([np.asarray(method(*one), np.float64).item() for one in zip(*asked)])
+                return _floats(method(*asked))
+            singly = np.array([_floats(method(*one)).item() for one in zip(*asked)])
         except Exception as error:
             raise blame(error, f"{name}()", None) from error
         if name not in self._takes_batches and np.ptp(singly):
@@ -93,9 +106,13 @@ class GoalCopy(Copy):
         return singly
 
 
+def _floats(value: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(to_numpy(value), np.float64)
+
+
 def _gives(expected: np.ndarray[Any, Any], method: Callable[..., Any], asked: Any) -> bool:
     try:
-        found = np.asarray(method(*asked), np.float64)
+        found = _floats(method(*asked))
     except Exception:  # It was written for one goal.
         return False
     return found.size == expected.size and np.allclose(found.ravel(), expected)

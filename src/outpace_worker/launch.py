@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import os
+import sys
 from dataclasses import asdict, dataclass, fields, replace
 from time import perf_counter
 from typing import Any, Callable, Mapping, Union
 
 from . import atari
-from .conventions import Copy, method_of, unwrapped
+from .conventions import Copy, close_env, method_of, unwrapped
 from .copies import Copies
 from .crowds import Crowd, crowd_spec, is_crowd
 from .delay import Delayed
@@ -20,6 +21,7 @@ from .filming.spool import Spool
 from .hindsight import GoalCopy, has_goals
 from .masks import METHOD, MaskReader
 from .native import native_vector
+from .process_settings import save_settings
 from .scenes import Scene, is_scene, scene_spec
 from .seating import Scenes
 from .seeds import copy_seed, save_globals, seed_globals
@@ -33,8 +35,6 @@ from .vector import VectorCopies, is_vector
 Envs = Union[Copies, VectorCopies, Delayed]
 
 _SYNC_VECTOR_ENV = "gymnasium.vector.sync_vector_env.SyncVectorEnv"
-
-log = logging.getLogger("outpace")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Launcher:
         self._seed = seed
         self._envs: list[Any] = []
         self._camera: Camera | None = None
-        self._restore_globals = save_globals()
+        self._restore_globals, self._restore_settings = save_globals(), save_settings()
+        self._folder = os.getcwd()
         try:
             self._first = self._make(first_index)
             self.spec = self._read_spec(self._first)
@@ -190,6 +191,9 @@ class Launcher:
             self._camera.close()
         self._close_envs()
         self._restore_globals()
+        self._restore_settings()
+        with contextlib.suppress(OSError):  # It may be gone.
+            os.chdir(self._folder)
 
     def _film(self, envs: Copies | VectorCopies, spool: Spool) -> Camera:
         marker = spool.render_marker(self._first_index)
@@ -216,17 +220,16 @@ class Launcher:
     def _close_envs(self) -> None:
         envs, self._envs = self._envs, []
         for env in () if self._source.is_instance else envs:
-            try:
-                getattr(env, "close", lambda: None)()
-            except Exception as error:  # It must not hide the result, or keep the others open.
-                log.warning("An env's close() raised %s: %s", type(error).__name__, error)
+            close_env(env)
 
     def _make(self, index: int) -> Any:
         # Not the seed of its first reset, which would replay the constructor's draws.
         seed_globals(copy_seed(self._seed, index) + 1)
-        steps, began = self._preprocessing, perf_counter()
+        steps, modules, began = self._preprocessing, len(sys.modules), perf_counter()
         self._envs.append(self._source.make(index, steps.action_repeat, steps.image_size))
         self.making_seconds = perf_counter() - began
+        if len(sys.modules) > modules:  # What an import has set, no later copy would set again.
+            self._restore_settings = save_settings()
         return self._envs[-1]
 
     def _read_spec(self, env: Any) -> Spec:

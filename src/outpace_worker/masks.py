@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .errors import EnvError, UsageError
+from .arrays import to_numpy
+from .errors import EnvError, UsageError, blame
 from .slots import Observations
 from .spec import NUMBERS, Spec
 
@@ -19,6 +20,15 @@ def is_observed(spec: Spec) -> bool:
     """Whether the mask is a part of the observation, as PettingZoo and RLlib have it."""
     size = sum(field.size for field in spec.observations if field.path[:1] == (KEY,))
     return 0 < size == sum(spec.branches)
+
+
+def ask(method: Any) -> Any:
+    """Call the env's `action_masks`."""
+    try:
+        return method()
+    except Exception as error:
+        blamed = blame(error, f"{METHOD}()", None)
+        raise blamed from blamed.__cause__
 
 
 class MaskReader:
@@ -33,7 +43,7 @@ class MaskReader:
         mask = info.get(KEY) if isinstance(info, Mapping) else None
         if mask is None and self._is_observed:
             mask = observation[KEY]
-        return method() if mask is None and method else mask
+        return ask(method) if mask is None and method else mask
 
     def write(self, target: Observations, row: int, mask: Any, is_final: bool = False) -> None:
         if mask is None:
@@ -104,4 +114,4 @@ def permitted(envs: Any, ids: np.ndarray[Any, Any], rows: Any) -> np.ndarray[Any
 def _joined(mask: Any) -> np.ndarray[Any, Any]:
     if isinstance(mask, (list, tuple)) and mask and not np.isscalar(mask[0]):
         return np.concatenate([_joined(part) for part in mask if part is not None])
-    return np.asarray(mask, np.float64).ravel()
+    return np.asarray(to_numpy(mask), np.float64).ravel()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
-from .conventions import Copy, parameters_of
+from .conventions import Copy, close_env, parameters_of
 from .masks import KEY
 from .observations import ObservationWriter
 from .registry import creator_of, kwargs_for
@@ -30,8 +29,11 @@ def native_vector(
             return None  # The trial is too short to notice another time limit.
         if limit is not None:
             args = {**args, "max_episode_steps": limit}
-        with contextlib.closing(create(num_envs=1, **kwargs_for(registration, args))) as trial:
+        trial = create(num_envs=1, **kwargs_for(registration, args))
+        try:
             same = _plays_alike(Copy(single, spec, 1, limit), trial, spec)
+        finally:
+            close_env(trial)
         return create(num_envs=count, **kwargs_for(registration, args)) if same else None
     except Exception:  # It is only a short cut, and the single env is known to work.
         return None

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import logging
+from functools import reduce
+from operator import getitem
 from typing import Any, Callable
 
 import numpy as np
 
+from .arrays import to_numpy
 from .errors import EnvError
 from .images import copy_image, from_screen, to_stored
-from .slots import Observations
-from .spec import LARGEST, Field, Spec, spans
+from .rounding import PATIENCE, RoundingCheck
+from .slots import Observations, Slots
+from .spec import LARGEST, NUMBERS, Field, Spec, name_of, spans
 
 log = logging.getLogger("outpace")
 
 Write = Callable[[Any], None]
 SAID_ONCE = " This is said once."  # It ends a warning, and a report that quotes one drops it.
+_LARGEST_EXACT = 2.0**53  # Of the integers that float64 holds.
+_SLACK = 1e-3  # For a pixel that arithmetic has left just outside a byte's range.
 
 
 def with_slack(low: Any, high: Any) -> tuple[Any, Any]:
@@ -47,11 +53,13 @@ class ObservationWriter:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._warned: set[tuple[str | int, ...]] = set()
+        self._first_texts: dict[tuple[str | int, ...], str] = {}
+        self._rounding = {field.path: _rounding_check(field) for field in spec.observations}
 
     def to_row(self, target: Observations, row: int) -> Write:
         """A function that writes one env's observation."""
         writes = [
-            _number_writer(field, target.vector[row, span].reshape(field.shape))
+            self._number_writer(field, target.vector[row, span].reshape(field.shape))
             for field, span in zip(self._spec.sensed_vectors, spans(self._spec.sensed_vectors))
         ]
         writes += [
@@ -60,11 +68,35 @@ class ObservationWriter:
         ]
         return self._joined(writes)
 
+    def to_final(self, slots: Slots, stream: int) -> Callable[[Any, Any], bool]:
+        """A function that writes an episode's last observation, and says whether it could.
+
+        No value is learnt from the one after a termination, so there the one before will do.
+        """
+        write = self.to_row(slots.final, stream)
+
+        def write_final(observation: Any, terminated: Any) -> bool:
+            try:
+                write(observation)
+            except EnvError:
+                if terminated:
+                    slots.keep_as_final(stream)
+                    return False
+                if observation is None:
+                    raise EnvError(
+                        "a truncated step has no observation. Its value is needed, since the "
+                        "episode could have gone on. Return it, or return terminated=True."
+                    ) from None
+                raise
+            return True
+
+        return write_final
+
     def to_all_rows(self, target: Observations) -> Write:
         """A function that writes a vector env's batch of observations."""
         rows = len(target.vector)
         writes = [
-            _number_writer(field, target.vector[:, span].reshape(rows, *field.shape))
+            self._number_writer(field, target.vector[:, span].reshape(rows, *field.shape))
             for field, span in zip(self._spec.sensed_vectors, spans(self._spec.sensed_vectors))
         ]
         writes += [
@@ -81,72 +113,125 @@ class ObservationWriter:
         def write(observation: Any) -> None:
             for field, write_field in zip(fields, writes):
                 write_field(_find(observation, field))
+            for path in self._spec.text_paths:
+                self._follow_text(observation, path)
 
         return write
+
+    def _follow_text(self, observation: Any, path: tuple[str | int, ...]) -> None:
+        """A text that is always the same tells nothing. One that changes may be the task."""
+        try:
+            texts = reduce(getitem, path, observation)
+        except (LookupError, TypeError):
+            return
+        for text in map(str, texts if isinstance(texts, (list, tuple)) else [texts]):
+            first = self._first_texts.setdefault(path, text)
+            if text != first and path not in self._warned:
+                self._warn(
+                    path,
+                    f"{name_of(path)} has changed from {first!r:.60} to {text!r:.60}, but text is "
+                    "left out, so the policy does not see that. If it matters, wrap the env to "
+                    "give it as numbers.",
+                )
+
+    def _number_writer(self, field: Field, target: np.ndarray[Any, Any]) -> Write:
+        shape, usual = target.shape, np.dtype(np.float64)
+
+        def write(value: Any) -> None:
+            nonlocal usual
+            # Assignment alone would broadcast a wrong shape, and drop an imaginary part.
+            if getattr(value, "dtype", None) is not usual or value.shape != shape:
+                array = _as_array(value, field)
+                if array.shape != shape and not (field.size == 1 and array.size == target.size):
+                    raise _wrong_shape(field, array.shape, shape)
+                if isinstance(value, (np.ndarray, np.generic)) and value.dtype is array.dtype:
+                    usual = array.dtype
+                value = array.reshape(shape)
+            target[...] = value
+
+        def write_long_integers(value: Any) -> None:
+            write(value)
+            if abs(target).max() >= _LARGEST_EXACT and np.isfinite(target).all():
+                given = _as_array(value, field).reshape(-1, field.size).T
+                self._rounding[field.path].see(given, given.astype(np.float64))
+
+        is_long = field.kind == NUMBERS and field.dtype in ("int64", "uint64")
+        is_vast = is_long and max(map(abs, field.low + field.high), default=0) >= _LARGEST_EXACT
+        return write_long_integers if is_vast else write
 
     def _image_writer(self, field: Field, target: np.ndarray[Any, Any]) -> Write:
         low, high = with_slack(field.low[0], field.high[0])
         any_byte_fits = low <= 0 and high >= 255
 
         def write(value: Any) -> None:
-            image = _as_array(value, field, None)
+            image = _as_array(value, field)
             if field.screen and image.shape == field.screen:
                 image = from_screen(image, field)
             if image.shape != field.shape:
                 raise _wrong_shape(field, image.shape, field.shape)
             if not (any_byte_fits and image.dtype == np.uint8):
-                image = self._checked(image, field, low, high)
-            copy_image(target, to_stored(image.astype(target.dtype, copy=False), field))
+                with np.errstate(all="ignore"):  # The env may have told NumPy to raise.
+                    image = self._checked(image, field, low, high)
+            copy_image(target, to_stored(image, field))
 
         return write
 
     def _checked(self, image: Any, field: Field, low: float, high: float) -> Any:
+        """The image in its stored type."""
         least, most = float(image.min()), float(image.max())
+        to_bytes = field.stored_dtype == "uint8"
         for value in (least, most):
             if not abs(value) <= LARGEST:
                 raise EnvError(not_finite("a pixel of " + field.name(), value))
+            if to_bytes and not -_SLACK <= value <= 255 + _SLACK:
+                raise EnvError(
+                    f"a pixel of {field.name()} is {value:g}, but the image is declared as "
+                    f"{field.dtype}, and a byte holds only 0 to 255. Declare a float32 Box with "
+                    "the image's true bounds, or bring it into that range."
+                )
             if not low <= value <= high:
                 name = "A pixel of " + field.name()
-                self._warn(field, out_of_bounds(name, value, field.low[0], field.high[0]))
-        if field.stored_dtype != "uint8" or image.dtype == np.uint8:
-            return image
-        if least >= 0 and most <= 1 < field.high[0] and np.any(image % 1):
-            # Rounding would leave a black picture, and nobody would know.
+                self._warn(field.path, out_of_bounds(name, value, field.low[0], field.high[0]))
+        if np.can_cast(image.dtype, field.stored_dtype) or (to_bytes and image.dtype.kind != "f"):
+            return image.astype(field.stored_dtype, copy=False)
+        is_fractions = to_bytes and least >= 0 and most <= 1 < field.high[0] and np.any(image % 1)
+        kept = (image * 255 if is_fractions else image).astype(np.float32)
+        kept = np.rint(kept).astype(np.uint8) if to_bytes else kept
+        if is_fractions:  # Rounding would leave a black picture.
             self._warn(
-                field,
+                field.path,
                 f"{field.name()} is declared as bytes but holds fractions from 0 to 1, which are "
                 "read as 0 to 255. Declare a float32 Box from 0 to 1.",
             )
-            image = image * 255
-        return np.rint(image.astype(np.float32)).clip(0, 255)
+        if most or least:
+            channels = (_by_channel(each, field) for each in (image, kept))
+            self._rounding[field.path].see(*channels, is_rescaled=is_fractions)
+        return kept
 
-    def _warn(self, field: Field, message: str) -> None:
-        if field.path not in self._warned:
-            self._warned.add(field.path)
-            log.warning(message, extra={"topic": field.name()})
+    def _warn(self, path: tuple[str | int, ...], message: str) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            log.warning(message, extra={"topic": name_of(path)})
 
 
-def _number_writer(field: Field, target: np.ndarray[Any, Any]) -> Write:
-    shape = target.shape
+def _rounding_check(field: Field) -> RoundingCheck:
+    if not (field.axes and field.stored_dtype == "uint8"):
+        return RoundingCheck(field.name(), "Subtract a constant, to bring them near zero.")
+    # Where the space itself says that the range is small, no brighter frame will come.
+    patience = PATIENCE if field.high[0] > 1 else 0
+    return RoundingCheck(field.name(), "Declare a float32 Box, not one of bytes.", patience)
 
-    def write(value: Any) -> None:
-        # Assignment alone would broadcast a wrong shape in silence.
-        if getattr(value, "shape", None) != shape:
-            value = _as_array(value, field, np.float64)
-            if value.shape != shape and not (field.size == 1 and value.size == target.size):
-                raise _wrong_shape(field, value.shape, shape)
-            value = value.reshape(shape)
-        try:
-            target[...] = value
-        except (TypeError, ValueError):
-            raise _not_numbers(field, value) from None
 
-    return write
+def _by_channel(image: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]:
+    channels = np.moveaxis(image, field.axes.index("C"), 0) if "C" in field.axes else image[None]
+    return np.ascontiguousarray(channels).reshape(len(channels), -1)
 
 
 def _batched(field: Field, writes: list[Write]) -> Write:
     def write(batch: Any) -> None:
-        if len(batch) != len(writes):
+        if not isinstance(batch, (list, tuple)):
+            batch = _as_array(batch, field)
+        if not getattr(batch, "ndim", 1) or len(batch) != len(writes):
             raise _wrong_shape(field, np.shape(batch), (len(writes), *field.shape))
         for copy, (write_one, image) in enumerate(zip(writes, batch)):
             try:
@@ -169,12 +254,14 @@ def _find(observation: Any, field: Field) -> Any:
     return observation
 
 
-def _as_array(value: Any, field: Field, dtype: Any) -> np.ndarray[Any, Any]:
+def _as_array(value: Any, field: Field) -> np.ndarray[Any, Any]:
     try:
-        array = np.asarray(value, dtype)
-    except (TypeError, ValueError):
+        array = np.asarray(value if type(value) in (int, np.ndarray) else to_numpy(value))
+        if array.dtype.kind in "OV" and value is not None:  # Such as Decimal, or JAX's bfloat16.
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
         raise _not_numbers(field, value) from None
-    if value is None or array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf":
         raise _not_numbers(field, value)
     return array
 

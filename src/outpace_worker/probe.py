@@ -10,7 +10,7 @@ from typing import Any, Callable
 from . import wire
 from .checkup import CheckUp, render_seconds
 from .conformance import Checks
-from .conventions import unwrapped
+from .conventions import close_env, unwrapped
 from .errors import EnvError
 from .hot_spots import profiled
 from .launch import Launcher
@@ -81,7 +81,7 @@ class Probe:
             player.play(0.0, least_steps=2)
             return player.play(_NATIVE_SECONDS, least_steps=8)
         finally:
-            envs.env.close()
+            close_env(envs.env)
 
     def copies_are_apart(self, steps: int) -> bool:
         self._player = None  # Its episode will not be the one under way.

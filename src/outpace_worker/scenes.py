@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .conventions import as_reward, takes_a_seed
+from .conventions import as_flag, as_reward, takes_a_seed
 from .errors import EnvError, UsageError
 from .seeds import seed_globals
 from .slots import TERMINATED, TRUNCATED
@@ -78,7 +78,11 @@ class Scene:
             seed_globals(seed)
         is_seeded = seed is not None and takes_a_seed(self.env)
         result = self.env.reset(seed=seed) if is_seeded else self.env.reset()
-        observations, infos = (result, {}) if isinstance(result, Mapping) else result
+        parts = (result, {}) if isinstance(result, Mapping) else result
+        is_pair = isinstance(parts, (tuple, list)) and len(parts) == 2
+        if not (is_pair and all(isinstance(part, Mapping) for part in parts)):
+            raise EnvError("reset() must return two dicts by agent: observations and infos.")
+        observations, infos = parts
         if not self.env.agents:
             raise EnvError("it has no agents after a reset. Begin with at least one.")
         return {
@@ -106,8 +110,8 @@ class Scene:
         self._ticks += 1
         is_over, living, turns = self._ticks >= self._tick_limit, set(self.env.agents), {}
         for agent in dict.fromkeys([*actions, *self.env.agents]):
-            ending = TERMINATED if terminations.get(agent) else 0
-            if truncations.get(agent) or is_over or not (ending or agent in living):
+            ending = TERMINATED if as_flag(terminations.get(agent, False)) else 0
+            if as_flag(truncations.get(agent, False)) or is_over or not (ending or agent in living):
                 ending |= TRUNCATED
             if agent in actions:
                 reward = as_reward(rewards.get(agent, 0.0))

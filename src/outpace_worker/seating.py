@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 from time import perf_counter
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
 from .conventions import info_numbers
 from .copies import Copies
-from .errors import EnvError, blame
+from .errors import EnvError, blame, unreadable
+from .masks import ask
 from .scenes import Turn
-from .slots import ENDED, NOT_LAST, READY
+from .slots import ENDED, NOT_LAST, READY, TERMINATED
 
 
 class Scenes(Copies):
@@ -45,11 +46,11 @@ class Scenes(Copies):
             asked = {agent: actions[at] for agent, at in seats.items() if self._status[at] & READY}
             try:
                 turns = self._steps[copy](asked)
-                status[streams] = 0
-                self._take(copy, turns)
             except Exception as error:
                 blamed = blame(error, "step()", copy)
                 raise blamed from blamed.__cause__
+            status[streams] = 0
+            self._read(copy, turns, "step()")
             ended = streams.start + np.flatnonzero(status[streams] & ENDED)
             if not self.spec.is_endless:
                 status[ended if seats else ended[:-1]] |= NOT_LAST
@@ -72,10 +73,11 @@ class Scenes(Copies):
         self._seats[copy].clear()
         self.slots.status[self.streams_of(copy)] = 0
         try:
-            self._take(copy, self._resets[copy](seed))
+            turns = self._resets[copy](seed)
         except Exception as error:
             blamed = blame(error, "reset()", copy)
             raise blamed from blamed.__cause__
+        self._read(copy, turns, "reset()")
         self.reset_seconds += perf_counter() - began
 
     def _count_lives(self, copy: int, ended: int) -> None:
@@ -89,10 +91,17 @@ class Scenes(Copies):
                 self._episodes_left[copy] -= 1
                 self.endings += 1
 
+    def _read(self, copy: int, turns: dict[Any, Turn], doing: str) -> None:
+        try:
+            self._take(copy, turns)
+        except Exception as error:
+            problem = unreadable(error, doing, copy)
+            raise problem from problem.__cause__
+
     def _take(self, copy: int, turns: dict[Any, Turn]) -> None:
         """Those who were there come first, so a newcomer can have the seat of one who has left."""
         slots, seats, method = self.slots, self._seats[copy], self._mask_methods[copy]
-        asked = method() if method and not all(turn.ending for turn in turns.values()) else {}
+        asked = ask(method) if method and not all(turn.ending for turn in turns.values()) else {}
         if not isinstance(asked, Mapping):
             raise EnvError("action_masks() must return a dict, with a mask for each agent.")
         for agent, (observation, reward, ending, info) in turns.items():
@@ -109,8 +118,10 @@ class Scenes(Copies):
             if observation is None:  # It left without a last one, so the one before must do.
                 slots.keep_as_final(stream)
                 continue
-            writers: list[Callable[[Any], None]] = self._write_final if ending else self._write
-            writers[stream](observation)
+            if not ending:
+                self._write[stream](observation)
+            elif not self._write_final[stream](observation, ending & TERMINATED):
+                continue
             if self._masks:
                 mask = self._masks.find(observation, info, partial(asked.get, agent))
                 target = slots.final if ending else slots.current

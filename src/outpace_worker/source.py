@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+from numbers import Real
 from typing import Any
 
 from . import atari, names, simulators
@@ -20,6 +22,19 @@ def is_instance(env: Any) -> bool:
 
 def _is_an_env_class_of(member: Any, module: str) -> bool:
     return isinstance(member, type) and member.__module__ == module and hasattr(member, "step")
+
+
+def _time_limit(given: Any, registration: Any) -> int | None:
+    """As `gymnasium.make` reads `max_episode_steps`."""
+    limit = registration.max_episode_steps if given is None else given
+    if limit in (None, -1, math.inf):
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, Real) or limit < 1 or limit % 1:
+        raise UsageError(
+            f"The env's max_episode_steps is {limit!r}. Give a whole number from 1, "
+            "-1 for no limit, or None for the limit that the id is registered with."
+        )
+    return int(float(limit))
 
 
 class EnvSource:
@@ -100,7 +115,7 @@ class EnvSource:
             in_module = [member for member in dir(module) if not member.startswith("_")]
         self.registration = find_registration(attribute, in_module)
         self.args.pop("disable_env_checker", None)  # It is for `make`, and no checker runs here.
-        self.tick_limit = self.args.pop("max_episode_steps", self.registration.max_episode_steps)
+        self.tick_limit = _time_limit(self.args.pop("max_episode_steps", None), self.registration)
         return creator_of(self.registration.entry_point)
 
     def _check_args(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .errors import UsageError
-from .spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, Spec
+from .spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, Spec, name_of
 
 _SUPPORTED = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
 # Below this height and width a grid is learnt sooner as plain numbers than by convolutions.
@@ -24,13 +24,31 @@ _MOST_CHANNELS = 32
 def read_spec(
     observation_space: Any, action_space: Any, image_size: tuple[int, int] | None = None
 ) -> Spec:
-    observations = [_as_image(field, image_size) for field in _leaves(observation_space, ())]
-    actions = sorted(_leaves(action_space, (), "action"), key=lambda field: field.kind != NUMBERS)
+    observed = dict(_leaves(observation_space, ()))
+    texts = tuple(path for path, space in observed.items() if _is_text(space))
+    if texts and len(texts) == len(observed):
+        raise UsageError(
+            "The env observes only text, which Outpace cannot use. Wrap the env so that it gives "
+            "numbers, such as token ids in a MultiDiscrete space."
+        )
+    observations = [
+        _as_image(_field(space, path, "observation"), image_size)
+        for path, space in observed.items()
+        if path not in texts
+    ]
+    actions = [_field(space, path, "action") for path, space in _leaves(action_space, ())]
+    actions.sort(key=lambda field: field.kind != NUMBERS)
     for root, fields in (("observation", observations), ("action", actions)):
         if not any(field.size for field in fields):
             raise UsageError(f"The env's {root} space is empty. Give it at least one value.")
     positions = {field.path: index for index, field in enumerate(actions)}
-    return Spec(tuple(observations), tuple(actions), _tree(action_space, (), positions))
+    tree = _tree(action_space, (), positions)
+    return Spec(tuple(observations), tuple(actions), tree, text_paths=texts)
+
+
+def _is_text(space: Any) -> bool:
+    """Gymnasium's Text, or a space of strings of the env's own, such as MiniGrid's mission."""
+    return getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S")
 
 
 def _type_of(space: Any) -> str | None:
@@ -44,22 +62,17 @@ def _type_of(space: Any) -> str | None:
     return next((name for attribute, name in marks if hasattr(space, attribute)), None)
 
 
-def _leaves(space: Any, path: tuple[str | int, ...], root: str = "observation") -> list[Field]:
-    space_type = _type_of(space)
-    if space_type is None or (space_type in ("Dict", "Tuple") and not hasattr(space, "spaces")):
-        where = root + "_space" + "".join(f"[{key!r}]" for key in path)
-        raise UsageError(
-            f"The env's {where} is a {type(space).__name__}, which Outpace cannot use. "
-            f"Wrap the env so that it has only these spaces: {', '.join(_SUPPORTED)}."
-        )
+def _leaves(space: Any, path: tuple[str | int, ...]) -> list[tuple[tuple[str | int, ...], Any]]:
+    """The spaces that have no parts, each with its path."""
+    space_type = _type_of(space) if hasattr(space, "spaces") else None
     if space_type == "Dict":
         # Sorted, so that a policy transfers between envs that list their keys in another order.
         children = sorted(_items(space), key=lambda item: str(item[0]))
     elif space_type == "Tuple":
         children = list(enumerate(space.spaces))
     else:
-        return [_leaf(space, space_type, path)]
-    return [leaf for key, child in children for leaf in _leaves(child, (*path, key), root)]
+        return [(path, space)]
+    return [leaf for key, child in children for leaf in _leaves(child, (*path, key))]
 
 
 def _items(space: Any) -> list[tuple[Any, Any]]:
@@ -72,7 +85,13 @@ def _items(space: Any) -> list[tuple[Any, Any]]:
     return items
 
 
-def _leaf(space: Any, space_type: str, path: tuple[str | int, ...]) -> Field:
+def _field(space: Any, path: tuple[str | int, ...], root: str) -> Field:
+    space_type = _type_of(space)
+    if space_type in (None, "Dict", "Tuple"):
+        raise UsageError(
+            f"The env's {name_of(path, root + '_space')} is a {type(space).__name__}, which Outpace "
+            f"cannot use. Wrap the env so that it has only these spaces: {', '.join(_SUPPORTED)}."
+        )
     if space_type == "Box":
         kind, low, high = NUMBERS, space.low, space.high
     elif space_type == "MultiBinary":

@@ -37,7 +37,7 @@ class Field:
         return ".".join(map(str, self.path))
 
     def name(self, root: str = "observation") -> str:
-        return root + "".join(f"[{key!r}]" for key in self.path)
+        return name_of(self.path, root)
 
     def element_name(self, flat_index: int) -> str:
         return self.name() + "".join(f"[{i}]" for i in np.unravel_index(flat_index, self.shape))
@@ -84,6 +84,9 @@ class Spec:
     spare_seats: int = 0  # Of those, how many are usually empty.
     is_endless: bool = False  # Whether a scene goes on for ever, and only its agents' lives end.
     has_goals: bool = False  # Whether episodes come with other goals, chosen in hindsight.
+    text_paths: tuple[
+        tuple[str | int, ...], ...
+    ] = ()  # Parts of the observation that are left out.
 
     @property
     def usual_agents(self) -> int:
@@ -166,7 +169,12 @@ class Spec:
             return Field(**values)
 
         fields = {side: tuple(map(restore, data[side])) for side in ("observations", "actions")}
-        return cls(**{**data, **fields})
+        text_paths = tuple(map(tuple, data.get("text_paths", ())))
+        return cls(**{**data, **fields, "text_paths": text_paths})
+
+
+def name_of(path: tuple[str | int, ...], root: str = "observation") -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def spans(fields: list[Field] | tuple[Field, ...]) -> list[slice]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Mapping
 from functools import partial
 from time import perf_counter
@@ -11,16 +12,19 @@ from typing import Any
 import numpy as np
 
 from .actions import batch_decoder
+from .arrays import to_numpy
 from .conventions import info_numbers, method_of, unwrapped
-from .errors import EnvError, UsageError, blame
+from .errors import EnvError, UsageError, blame, unreadable
 from .filming.eye import Eye
-from .masks import KEY, METHOD, MaskReader
+from .masks import KEY, METHOD, MaskReader, ask
 from .observations import ObservationWriter
 from .seeds import copy_seed, seed_globals
 from .slots import READY, TERMINATED, TRUNCATED, Slots
 from .spec import Spec
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+# Where a same-step reset leaves the last observation: since Gymnasium 1.1, to 0.29, and in gym.
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 log = logging.getLogger("outpace")
 
@@ -55,10 +59,13 @@ class VectorCopies:
         self.eye: Eye | None = None
         self._info: Any = None
         self._mode = _autoreset_mode(env)
+        # Same-step autoreset overwrites the final observation of an env that reuses its array.
+        self._may_overwrite = self._mode in (SAME_STEP, None)
+        self._before: list[Any] = []  # Until that is ruled out, what came before a truncation.
         self._warned = False
         self._repeat = repeat
         self._tick_limit = tick_limit
-        if tick_limit and not (self._mode == DISABLED or _is_stock(env)):
+        if tick_limit and not (self._mode == DISABLED or _resets_singly(env)):
             raise UsageError(
                 f"max_episode_steps needs to reset one copy at a time, which "
                 f"{type(env).__name__} may not do. Give the env its own time limit instead."
@@ -66,7 +73,7 @@ class VectorCopies:
         self._decode = batch_decoder(spec)
         writer = ObservationWriter(spec)
         self._write = writer.to_all_rows(self.slots.current)
-        self._write_final = [writer.to_row(self.slots.final, i) for i in range(count)]
+        self._write_final = [writer.to_final(self.slots, i) for i in range(count)]
         self._masks, self._mask_method = masks, _mask_method(env) if masks else None
         self._everyone = np.arange(count, dtype=np.int64)
         self._actions = np.zeros((count, spec.action_size))
@@ -92,10 +99,15 @@ class VectorCopies:
         if eye:
             eye.before(ids, rows)
         try:
-            reported = self._tick(ids)
+            result = self.env.step(self._decode(self._actions))
         except Exception as error:
             blamed = blame(error, "step()", None)
             raise blamed from blamed.__cause__
+        try:
+            reported = self._tick(ids, result)
+        except Exception as error:
+            problem = unreadable(error, "step()", None)
+            raise problem from problem.__cause__
         if eye:
             eye.after(reported)
         return reported
@@ -127,15 +139,17 @@ class VectorCopies:
         except Exception as error:
             raise blame(error, f"{name}()", None) from error
 
-    def _tick(self, acted: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    def _tick(self, acted: np.ndarray[Any, Any], result: Any) -> np.ndarray[Any, Any]:
         slots = self.slots
-        observations, reward, terminated, truncated, info = self.env.step(
-            self._decode(self._actions)
-        )
+        observations, reward, terminated, truncated, info = result
+        shape = slots.reward.shape
+        reward = _column(reward, shape)
+        terminated, truncated = _column(terminated, shape), _column(truncated, shape)
+        if self._may_overwrite and truncated.any():
+            self._before = [array.copy() for array in slots.current.arrays]
         self._write(observations)
         self._info = info
         self._ticks += 1
-        reward = np.asarray(reward).reshape(slots.reward.shape)
         if self._repeat == 1:
             slots.reward[:] = reward
         else:
@@ -159,22 +173,25 @@ class VectorCopies:
         slots = self.slots
         to_reset = np.zeros_like(ended)
         for stream in np.flatnonzero(ended).tolist():
-            mode = DISABLED if cut is not None and cut[stream] else self._mode
             final_info = _info_of(info, stream)
+            key = next((key for key in _FINAL_KEYS if key in final_info), None)
+            self._mode = self._mode or (SAME_STEP if key else NEXT_STEP)
+            self._may_overwrite &= self._mode == SAME_STEP
+            mode = DISABLED if cut is not None and cut[stream] else self._mode
             if mode == SAME_STEP:
-                if "final_obs" not in final_info:
+                if not (key or terminated[stream]):
                     raise EnvError(
                         "it resets in the same step but its info has no 'final_obs'. "
                         "Add it, or correct metadata['autoreset_mode']."
                     )
-                observation = final_info.pop("final_obs")
-                self._write_final[stream](observation)
-                if not terminated[stream]:
-                    self._warn_if_overwritten(stream)
+                observation = final_info.pop(key, None)
                 final_info = final_info.get("final_info", final_info)
-                if self._masks:
-                    mask = self._masks.find(observation, final_info)
-                    self._masks.write(slots.final, stream, mask, is_final=True)
+                if self._write_final[stream](observation, terminated[stream]):
+                    if self._may_overwrite:
+                        self._replace_if_overwritten(stream, terminated[stream])
+                    if self._masks:
+                        mask = self._masks.find(observation, final_info)
+                        self._masks.write(slots.final, stream, mask, is_final=True)
             else:
                 slots.keep_as_final(stream)
             slots.final_info[stream] = info_numbers(final_info)
@@ -198,60 +215,93 @@ class VectorCopies:
             masks and (method or masks.is_in_use or (isinstance(info, Mapping) and KEY in info))
         ):
             return
-        asked = method() if method else None
+        asked = ask(method) if method else None
         for stream in self._everyone.tolist():
             observed = _info_of(observations, stream) if isinstance(observations, Mapping) else None
             mask = masks.find(observed, _info_of(info, stream))
             mask = asked[stream] if mask is None and asked is not None else mask
             masks.write(self.slots.current, stream, mask, may_be_final[stream])
 
-    def _warn_if_overwritten(self, stream: int) -> None:
-        """Gymnasium keeps a final observation by reference, and then resets the env."""
-        pairs = zip(self.slots.final.arrays, self.slots.current.arrays)
-        if not self._warned and all(np.array_equal(a[stream], b[stream]) for a, b in pairs):
+    def _replace_if_overwritten(self, stream: int, terminated: Any) -> None:
+        """Gymnasium keeps a final observation by reference, and then resets the env.
+
+        The observation before is then a far better guess than the next episode's first.
+        """
+        final, current = self.slots.final, self.slots.current
+        sensed = slice(sum(field.size for field in self.spec.sensed_vectors))
+        pairs = [(final.vector[:, sensed], current.vector[:, sensed])]
+        pairs += zip(final.images, current.images)
+        self._may_overwrite = all(np.array_equal(a[stream], b[stream]) for a, b in pairs)
+        if not self._may_overwrite or terminated:
+            return
+        for array, before in zip(final.arrays, self._before):
+            array[stream] = before[stream]
+        if not self._warned:
             self._warned = True
             log.warning(
-                "A truncated episode's final observation equals the next one's first. If the env "
-                "reuses its array, same-step autoreset has overwritten it and values will be "
-                "biased: return a copy, or use another autoreset mode."
+                "The final observation of a truncated episode seems to be overwritten by the "
+                "reset in the same step. The observation before it is used instead."
             )
 
     def _reset(self, **keywords: Any) -> None:
         began = perf_counter()
         try:
-            observations, info = self.env.reset(**keywords)
+            result = self.env.reset(**keywords)
+        except Exception as error:
+            blamed = blame(error, "reset()", None)
+            raise blamed from blamed.__cause__
+        try:
+            observations, info = result
             self._write(observations)
             is_reset = keywords.get("options", {}).get("reset_mask", self._everyone >= 0)
             self._read_masks(observations, info, may_be_final=~is_reset)
         except Exception as error:
-            blamed = blame(error, "reset()", None)
-            raise blamed from blamed.__cause__
+            problem = unreadable(error, "reset()", None)
+            raise problem from problem.__cause__
         self.reset_seconds += perf_counter() - began
+
+
+def _column(values: Any, shape: tuple[int, ...]) -> Any:
+    """An array with one value for each copy."""
+    if type(values) is np.ndarray and values.shape == shape:
+        return values
+    return np.asarray(to_numpy(values)).reshape(shape)
 
 
 def _mask_method(env: Any) -> Any:
     """The vector env's own, or one that asks each of its copies if they have one."""
-    base = unwrapped(env)
-    if method_of(env, METHOD) is None and _is_stock(env):
-        try:
-            has_one = all(base.call("has_wrapper_attr", METHOD))
-        except AttributeError:
-            has_one = False
-        return partial(base.call, METHOD) if has_one else None
-    return method_of(env, METHOD)
+    base, stock = unwrapped(env), _stock_class(env)
+    if method_of(env, METHOD) or stock is None:
+        return method_of(env, METHOD)
+    if hasattr(base, "envs"):
+        methods = [method_of(each, METHOD) for each in base.envs]
+        return (lambda: [method() for method in methods]) if all(methods) else None
+    # Before Gymnasium 1.0 there is no way to ask: a missing attribute ends the env's process.
+    can_ask = hasattr(sys.modules[stock.__module__.partition(".")[0]].Env, "has_wrapper_attr")
+    has_one = can_ask and all(base.call("has_wrapper_attr", METHOD))
+    return partial(base.call, METHOD) if has_one else None
 
 
-def _autoreset_mode(env: Any) -> str:
+def _autoreset_mode(env: Any) -> str | None:
+    """None if it declares none. Then its first ending shows which it is."""
     # The attribute comes first: vector envs of one class can share, and overwrite, one metadata.
     mode = getattr(unwrapped(env), "autoreset_mode", None)
-    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", NEXT_STEP)
-    return str(getattr(mode, "value", mode))
+    mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    return str(getattr(mode, "value", mode)) if mode else None
 
 
-def _is_stock(env: Any) -> bool:
-    """Whether the env is known to honour `reset_mask`. Others may reset every copy."""
-    classes = type(unwrapped(env)).__mro__
-    return any(c.__name__ in ("SyncVectorEnv", "AsyncVectorEnv") for c in classes)
+def _stock_class(env: Any) -> type | None:
+    """The sync or async vector env of Gymnasium or gym that it is, if any."""
+    for kind in type(unwrapped(env)).__mro__:
+        is_theirs = kind.__module__.startswith(("gym.", "gymnasium."))
+        if is_theirs and kind.__name__ in ("SyncVectorEnv", "AsyncVectorEnv"):
+            return kind
+    return None
+
+
+def _resets_singly(env: Any) -> bool:
+    """Whether it is known to honour `reset_mask`, which came with `autoreset_mode`."""
+    return bool(_stock_class(env)) and hasattr(unwrapped(env), "autoreset_mode")
 
 
 def _info_of(info: Any, stream: int) -> dict[Any, Any]:

@@ -23,6 +23,8 @@ from outpace_worker import images
 from outpace_worker.actions import idle_action
 from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, spans
 
+_COARSEST_STEP = 0.25  # Between two neighbouring inputs, in standard deviations.
+
 
 class PolicyGraph(nn.Module):
     """Its state is zeros as an episode begins. It holds a flag that the episode has begun, each
@@ -81,6 +83,15 @@ class PolicyGraph(nn.Module):
         kept += [None if pending is None else action, memory]
         parts = [part for part in kept if part is not None]
         return action if pending is None else pending, torch.cat(parts, dim=1) if parts else None
+
+    def input_dtype(self, field: Field) -> str:
+        """The declared one, unless that is too coarse for the values that training was given."""
+        if field.kind != NUMBERS or field.dtype != "float32":
+            return field.dtype
+        fields = self.spec.vectors
+        recipe = self._normalizer.recipe[spans(fields)[fields.index(field)]]
+        steps = np.spacing(np.abs(recipe["shift"]).astype(np.float32)) * recipe["scale"]
+        return "float64" if (steps > _COARSEST_STEP).any() else field.dtype
 
     def _vector(self, parts: list[Tensor]) -> Tensor | None:
         inputs, fields = [], self.spec.vectors

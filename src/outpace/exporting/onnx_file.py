@@ -104,6 +104,8 @@ def _described(port: Port) -> dict[str, Any]:
 def _traced(ports: Ports) -> bytes:
     import torch
 
+    from outpace.policies.pytorch import torch_defaults
+
     inputs, outputs = ([port.name for port in side] for side in (ports.inputs, ports.outputs))
 
     class Traced(torch.nn.Module):
@@ -115,10 +117,12 @@ def _traced(ports: Ports) -> bytes:
             return tuple(ports(dict(zip(inputs, tensors, strict=True))))
 
     # A batch of one, so that an encoder whose code fixes the batch still serves one env.
-    examples = tuple(torch.ones(1, *p.shape, dtype=getattr(torch, p.dtype)) for p in ports.inputs)
+    examples = tuple(
+        torch.ones(1, *p.shape, dtype=getattr(torch, p.dtype), device="cpu") for p in ports.inputs
+    )
     written: Any = io.BytesIO()
     try:
-        with warnings.catch_warnings():
+        with torch_defaults(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The newer exporter cannot write Unity's opset.
             torch.onnx.export(
                 Traced().eval(), examples, written, input_names=inputs, output_names=outputs,

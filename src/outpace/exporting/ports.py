@@ -45,7 +45,8 @@ class PlainPorts:
         self._observed = _named("observation", spec.observations)
         self._mask_is_observed = reads_masks and is_observed(spec)
         self.inputs = [
-            Port(name, f.dtype, f.screen or f.shape) for name, f in self._observed.items()
+            Port(name, graph.input_dtype(f), f.screen or f.shape)
+            for name, f in self._observed.items()
         ]
         self.outputs = [
             Port(name, f.dtype, f.shape) for name, f in _named("action", spec.actions).items()

@@ -18,7 +18,7 @@ class Adam:
         self._device = device
         self._optimizer = torch.optim.Adam(
             self.trained.values(),
-            lr=torch.zeros((), device=device) if graphs else 0.0,
+            lr=torch.zeros((), dtype=torch.float32, device=device) if graphs else 0.0,
             betas=ADAM_BETAS,
             eps=ADAM_EPSILON,
             fused=device.type != "mps",
@@ -29,7 +29,9 @@ class Adam:
         for parameter in self.trained.values():  # Made now, for a graph's sake.
             # The fused step walks memory in order, so moments need their weight's layout.
             state = {key: torch.zeros_like(parameter) for key in _MOMENTS.values()}
-            state["step"] = torch.zeros((), device="cpu" if device.type == "mps" else device)
+            state["step"] = torch.zeros(
+                (), dtype=torch.float32, device="cpu" if device.type == "mps" else device
+            )
             self._optimizer.state[parameter] = state
             self.changed += [parameter, *state.values()]
 

@@ -31,7 +31,7 @@ class SAC:
         self._actions = network.spec.continuous_size
         self._twin = TorchNetwork(network, device, seed + 1).critic
         self._log_temperature = nn.Parameter(
-            torch.full((1,), math.log(_FIRST_TEMPERATURE), device=device)
+            torch.full((1,), math.log(_FIRST_TEMPERATURE), dtype=torch.float32, device=device)
         )
         self.own: nn.Module = nn.ParameterDict({"log_temperature": self._log_temperature})
         self.own.add_module("twin", self._twin)

@@ -111,7 +111,7 @@ class GraphedForward:
         self._sizes = sorted({min(4**power, most) for power in range(most.bit_length() + 1)})
         self._stream = stream
         inputs = [torch.from_numpy(np.zeros_like(example)).pin_memory() for example in examples]
-        result = torch.zeros(most, outputs).pin_memory()
+        result = torch.zeros(most, outputs, dtype=torch.float32, device="cpu").pin_memory()
 
         def work(size: int) -> Tensor:
             on_device = (t[:size].to(stream.device, non_blocking=True) for t in inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, cast
@@ -26,6 +26,18 @@ from outpace.rollout import Rollout
 from outpace_worker.errors import UsageError
 
 _LONGEST_FIRST_MEMORY = 4.0  # As the logarithm of a number of steps.
+
+
+@contextlib.contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Make tensors as float32 on the CPU, whatever an env or the caller has made the default."""
+    dtype, is_on_cpu = torch.get_default_dtype(), torch.get_default_device().type == "cpu"
+    torch.set_default_dtype(torch.float32)
+    try:
+        with contextlib.nullcontext() if is_on_cpu else torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 class Layers(nn.ModuleList):
@@ -51,6 +63,7 @@ class Layers(nn.ModuleList):
 class TorchNetwork(nn.Module):
     """Always in eval mode: dropout or batch statistics would make acting and learning differ."""
 
+    @torch_defaults()
     def __init__(self, network: Network, device: str, seed: int | None = None) -> None:
         """With no `seed`, its weights are to be loaded."""
         is_new, seed = seed is not None, seed or 0

@@ -24,6 +24,7 @@ from outpace_worker.spec import NUMBERS, Spec, spans
 _RELABELLED = {"step": ("i8",), "goal": ("i8",), "reward": ("f4",), "terminated": ("?",)}
 _RELABELLED_SHARE = GOALS_A_STEP / (GOALS_A_STEP + 1)
 _INDEX_BYTES = 40  # For each row: its successor, and its share of the tree of sums.
+_LARGEST_ERROR = 1e-3  # That float32 may add to an observation.
 _PRIORITIES = "priorities.safetensors"
 
 log = logging.getLogger("outpace")
@@ -86,7 +87,10 @@ class Replay:
         previous[reached] = steps
         observed, came_by = rollout.observations, previous[new]
 
-        self._refuse_fractions(observed.vector[new])
+        vectors = observed.vector[new]
+        self._refuse_fractions(vectors)
+        if self._columns["vector"].dtype == np.float32 and _needs_float64(vectors):
+            self._rows.widen("vector", np.float64)
         self._give_up(numbers[new] % self.capacity)
         self._rows.append(
             {
@@ -95,7 +99,7 @@ class Replay:
                 "reward": rollout["reward"][came_by],
                 "terminated": rollout["terminated"][came_by],
                 "forbidden": observed.forbidden[new],
-                "vector": observed.vector[new],
+                "vector": vectors,
                 **{f"image{i}": images[new] for i, images in enumerate(observed.images)},
             }
         )
@@ -248,6 +252,15 @@ def _layout(spec: Spec) -> Layout:
         "vector": (_narrowest(spec), spec.vector_size),
         **{f"image{i}": (f.stored_dtype, *f.stored_shape) for i, f in enumerate(spec.images)},
     }
+
+
+def _needs_float64(vectors: Array) -> bool:
+    """Envs return float64 in a float32 space. That matters only far from zero, as for a time."""
+    errors = np.abs(vectors - vectors.astype(np.float32))
+    if not errors.any():
+        return False
+    spreads = np.ptp(vectors, axis=0)
+    return bool((errors > _LARGEST_ERROR).any() or ((errors > spreads / 16) & (spreads > 0)).any())
 
 
 def _narrowest(spec: Spec) -> str:

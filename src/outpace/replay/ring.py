@@ -59,6 +59,13 @@ class Ring:
         self.numbers[places] = numbers[-self.capacity :]
         self.count += len(numbers)
 
+    def widen(self, key: str, dtype: Any) -> None:
+        """Only the rows in use are copied, so that the rest still take no memory."""
+        narrow = self.columns[key]
+        if not np.can_cast(dtype, narrow.dtype):
+            self.columns[key] = np.zeros(narrow.shape, dtype)
+            self.columns[key][: self.count + 1] = narrow[: self.count + 1]
+
     def save(self, folder: Path) -> None:
         most = max(1, int(_PART_BYTES / self.row_bytes))
         for first in range(max(self._saved + 1, self.oldest), self.count + 1, most):
@@ -77,6 +84,8 @@ class Ring:
         for (first, last), path in sorted(self._parts(folder).items()):
             self.count = first - 1
             if rows := read_arrays(path):
+                for key, column in rows.items():
+                    self.widen(key, column.dtype)
                 self.append(rows)
                 found += last - first + 1
             self._saved = self.count = last

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from outpace.vectors.layout import Layout, leaves
+from outpace_worker.arrays import copied, to_numpy
+from outpace_worker.conventions import as_reward
 from outpace_worker.errors import UsageError
 from outpace_worker.host import unpack
+from outpace_worker.rounding import RoundingCheck
+from outpace_worker.spec import name_of
 
 
 class Note(NamedTuple):
@@ -62,13 +65,16 @@ class Group:
             else:
                 observation, reward, terminated, truncated, info = env.step(actions[place])
                 if terminated or truncated:
-                    layout.terminated[index], layout.truncated[index] = terminated, truncated
+                    layout.terminated[index], layout.truncated[index] = (
+                        bool(terminated),
+                        bool(truncated),
+                    )
                     if self._mode == AutoresetMode.SAME_STEP:
-                        final = _kept(observation), _kept(info)  # The reset may reuse them.
+                        final = copied(observation), copied(info)  # The reset may reuse them.
                         observation, info = env.reset()
                     else:
                         have_ended.add(index)
-            rewards[index] = reward if type(reward) is float else float(np.asarray(reward).item())
+            rewards[index] = reward if type(reward) is float else as_reward(reward)
             observations.append(observation)
             if info or final or needs_notes:
                 notes.append(self._note(index, info, final, observation))
@@ -92,9 +98,15 @@ class Group:
         if self._joined is not None:
             try:
                 if len(set(map(len, observations))) == 1:  # Two wrong lengths may add up.
-                    np.concatenate(observations, out=self._joined)
-                    return
-            except (TypeError, ValueError):  # One by one, to say which is wrong.
+                    joined = self._joined
+                    is_alike = getattr(observations[0], "dtype", None) == joined.dtype
+                    may_round = joined.dtype.kind == "f" and not is_alike
+                    np.concatenate(
+                        observations, out=joined, casting="same_kind" if may_round else "safe"
+                    )
+                    if not may_round or _is_near_zero(joined):
+                        return
+            except (TypeError, ValueError, RuntimeError):  # One by one, to say which is wrong.
                 pass
         for write, observation in zip(self._writers.values(), observations, strict=True):
             write(observation)
@@ -104,31 +116,48 @@ class Group:
 
     def _writer(self, index: int) -> Callable[[Any], None]:
         tree = self._layout.observations
-        parts = [(path, array[index, ...]) for path, array in leaves(() if tree is None else tree)]
+        parts = []
+        for path, array in leaves(() if tree is None else tree):
+            name = f"Env {index}'s {name_of(path)}"
+            rounding = RoundingCheck(name, "Declare a float64 Box.")
+            parts.append((path, array[index, ...], name, rounding))
 
         def write(observation: Any) -> None:
-            for path, target in parts:
+            for path, target, name, rounding in parts:
                 value = observation
                 for key in path:
                     value = value[key]
-                # Assignment alone would broadcast a wrong shape in silence.
-                if (
-                    getattr(value, "shape", None) != target.shape
-                    and np.shape(value) != target.shape
-                ):
-                    raise ValueError(
-                        f"Env {index}'s observation{''.join(f'[{key!r}]' for key in path)} has "
-                        f"shape {np.shape(value)}, but its space says {target.shape}."
-                    )
-                if getattr(value, "dtype", None) is target.dtype:
+                # Assignment alone would broadcast a wrong shape, and wrap a wrong value around.
+                if getattr(value, "dtype", None) is target.dtype and value.shape == target.shape:
                     target[...] = value
                 else:
-                    np.copyto(target, value, casting="same_kind")
+                    _write_converted(target, value, name, rounding)
 
         return write
 
 
-def _kept(value: Any) -> Any:
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
-    return {} if type(value) is dict and not value else deepcopy(value)
+def _write_converted(target: Any, value: Any, name: str, rounding: RoundingCheck) -> None:
+    """Into the space's dtype, which must keep what the env said."""
+    given = np.asarray(to_numpy(value))
+    if given.shape != target.shape:
+        raise ValueError(f"{name} has shape {given.shape}, but its space says {target.shape}.")
+    # Integers are compared below. Fractions in a space of integers are refused, as Gymnasium does.
+    try:
+        np.copyto(target, given, casting="unsafe" if given.dtype.kind in "biu" else "same_kind")
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}. Declare the dtype that the env returns.") from None
+    if given.dtype == target.dtype:
+        return
+    is_lost = target != given if target.dtype.kind != "f" else np.isinf(target) > np.isinf(given)
+    if is_lost.any():
+        raise ValueError(
+            f"{name} holds {given[is_lost].flat[0]}, but its space is of {target.dtype}, where "
+            f"that would be {target[is_lost].flat[0]}. Declare a dtype that holds its values."
+        )
+    if target.dtype.kind == "f" and not _is_near_zero(target) and np.isfinite(given).all():
+        rounding.see(given.reshape(-1, 1), target.reshape(-1, 1))
+
+
+def _is_near_zero(array: Any) -> bool:
+    """So near that its floats have room for the thousandths."""
+    return bool(abs(array).max(initial=0) * np.finfo(array.dtype).eps < 1e-3)

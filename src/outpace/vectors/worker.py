@@ -15,6 +15,7 @@ from outpace.vectors.bells import NOTHING_TO_SAY, READ_IT
 from outpace.vectors.group import Group
 from outpace.vectors.layout import Layout
 from outpace_worker import simulators, wire
+from outpace_worker.conventions import close_env
 from outpace_worker.errors import UsageError, users_traceback
 from outpace_worker.host import unpack
 from outpace_worker.link import Link
@@ -28,8 +29,7 @@ def serve(link: Link) -> None:
 
     def close() -> None:
         for env in envs.values():
-            with contextlib.suppress(Exception):  # One must not keep the others open.
-                env.close()
+            close_env(env)
 
     def make(payload: bytes) -> list[Any]:
         for index, (packed, args) in pickle.loads(payload).items():

@@ -1,0 +1,50 @@
+"""Notice when a narrower type would round an observation's different values to the same one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .errors import EnvError
+
+_FEWEST_LEVELS = 8
+PATIENCE = 32  # Observations. An episode may begin with a few that are dark, or hardly move.
+
+
+class RoundingCheck:
+    """Follows the range of each channel of a field, and raises if rounding leaves little of it."""
+
+    def __init__(self, name: str, fix: str, patience: int = PATIENCE) -> None:
+        self._name, self._fix, self._patience = name, fix, patience
+        self._least: Any = None
+        self._most: Any = None
+        self._was_rounded: Any = False
+        self._is_settled = False
+
+    def see(self, given: Any, kept: Any, is_rescaled: bool = False) -> None:
+        """Both have a row for each channel. `kept` is `given` in the narrower type.
+
+        A rescaled observation loses nothing itself, but shows that others, which are not, do.
+        """
+        if self._is_settled:
+            return
+        least, most = given.min(axis=1), given.max(axis=1)
+        if self._least is not None:
+            least, most = np.minimum(least, self._least), np.maximum(most, self._most)
+        self._least, self._most = least, most
+        self._was_rounded = self._was_rounded | (kept.astype(given.dtype) != given).any(axis=1)
+        step: Any = 1
+        if kept.dtype.kind == "f":
+            step = np.spacing(np.maximum(abs(least), abs(most)).astype(kept.dtype))
+        # Subtracted in their own type, where integers are exact. Only a vast range overflows.
+        is_narrow = abs((most - least).astype(np.float64)) < _FEWEST_LEVELS * step
+        self._is_settled = not is_narrow.any()
+        is_lost = is_narrow & self._was_rounded & (least < most)
+        for channel in () if is_rescaled else np.flatnonzero(is_lost)[:1]:
+            self._patience -= 1
+            if self._patience < 0:
+                raise EnvError(
+                    f"{self._name} has values from {least[channel]} to {most[channel]}, and as "
+                    f"{kept.dtype} most of them would be equal. {self._fix}"
+                )
