@@ -188,8 +188,9 @@ def test_outpace_vector_does_not_change_values_to_fit(space, show, message):
         envs.close()
 
 
-def test_a_text_part_is_left_out_with_a_note(train, capsys):
-    space = Dict(mission=Text(9), bit=Discrete(2))
+@pytest.mark.parametrize("text", [Text(9), gymnasium.Space(dtype=str)], ids=["Text", "its own"])
+def test_a_text_part_is_left_out_with_a_note(train, capsys, text):
+    space = Dict(mission=text, bit=Discrete(2))
     env = partial(Quiz, space, lambda bit: {"mission": "go", "bit": bit})
     run = train(env, steps=2000, quiet=False)
     assert "observation['mission']: text, left out" in capsys.readouterr().err
@@ -206,7 +207,7 @@ def test_a_text_that_changes_is_warned_of_even_in_a_quiet_run(train, capsys):
     space = Dict(mission=Text(9), bit=Discrete(2))
     train(Script(space, lambda t: {"mission": str(t // 5), "bit": 0}), steps=20)
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "observation['mission'] has changed from '0' to '1'" in warning
+    assert "observation['mission'] changes" in warning
 
 
 def test_minigrid_trains_as_it_is_registered(train):

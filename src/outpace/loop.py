@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from outpace.balance import Balance
 from outpace.budget import Budget, rollout_steps
 from outpace.callback import Callback
@@ -273,7 +275,8 @@ class Loop:
         if self._beside:
             return self._beside.submit(work, *args)
         done: Future[Result] = Future()
-        done.set_result(work(*args))
+        with np.errstate(all="warn", under="ignore"):  # An env on this thread may have changed it.
+            done.set_result(work(*args))
         return done
 
     def _set_idle(self, is_idle: bool) -> None:

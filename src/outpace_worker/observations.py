@@ -125,13 +125,12 @@ class ObservationWriter:
         except (LookupError, TypeError):
             return
         for text in map(str, texts if isinstance(texts, (list, tuple)) else [texts]):
-            first = self._first_texts.setdefault(path, text)
-            if text != first and path not in self._warned:
-                self._warn(
-                    path,
-                    f"{name_of(path)} has changed from {first!r:.60} to {text!r:.60}, but text is "
-                    "left out, so the policy does not see that. If it matters, wrap the env to "
-                    "give it as numbers.",
+            if text != self._first_texts.setdefault(path, text) and path not in self._warned:
+                self._warned.add(path)
+                log.warning(
+                    "%s changes, but it is text, which the policy does not see. If it matters, "
+                    "wrap the env to give it as numbers.",
+                    name_of(path),
                 )
 
     def _number_writer(self, field: Field, target: np.ndarray[Any, Any]) -> Write:
@@ -191,7 +190,7 @@ class ObservationWriter:
                 )
             if not low <= value <= high:
                 name = "A pixel of " + field.name()
-                self._warn(field.path, out_of_bounds(name, value, field.low[0], field.high[0]))
+                self._warn(field, out_of_bounds(name, value, field.low[0], field.high[0]))
         if np.can_cast(image.dtype, field.stored_dtype) or (to_bytes and image.dtype.kind != "f"):
             return image.astype(field.stored_dtype, copy=False)
         is_fractions = to_bytes and least >= 0 and most <= 1 < field.high[0] and np.any(image % 1)
@@ -199,7 +198,7 @@ class ObservationWriter:
         kept = np.rint(kept).astype(np.uint8) if to_bytes else kept
         if is_fractions:  # Rounding would leave a black picture.
             self._warn(
-                field.path,
+                field,
                 f"{field.name()} is declared as bytes but holds fractions from 0 to 1, which are "
                 "read as 0 to 255. Declare a float32 Box from 0 to 1.",
             )
@@ -208,10 +207,10 @@ class ObservationWriter:
             self._rounding[field.path].see(*channels, is_rescaled=is_fractions)
         return kept
 
-    def _warn(self, path: tuple[str | int, ...], message: str) -> None:
-        if path not in self._warned:
-            self._warned.add(path)
-            log.warning(message, extra={"topic": name_of(path)})
+    def _warn(self, field: Field, message: str) -> None:
+        if field.path not in self._warned:
+            self._warned.add(field.path)
+            log.warning(message, extra={"topic": field.name()})
 
 
 def _rounding_check(field: Field) -> RoundingCheck:
@@ -267,8 +266,9 @@ def _as_array(value: Any, field: Field) -> np.ndarray[Any, Any]:
 
 
 def _not_numbers(field: Field, value: Any) -> EnvError:
+    shown = " ".join(repr(value).split())
     return EnvError(
-        f"{field.name()} is {value!r:.80}, not numbers of shape {field.shape}. "
+        f"{field.name()} is {shown:.80}, not numbers of shape {field.shape}. "
         "Return what the observation space declares."
     )
 

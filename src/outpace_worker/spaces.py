@@ -89,8 +89,9 @@ def _field(space: Any, path: tuple[str | int, ...], root: str) -> Field:
     space_type = _type_of(space)
     if space_type in (None, "Dict", "Tuple"):
         raise UsageError(
-            f"The env's {name_of(path, root + '_space')} is a {type(space).__name__}, which Outpace "
-            f"cannot use. Wrap the env so that it has only these spaces: {', '.join(_SUPPORTED)}."
+            f"The env's {name_of(path, root + '_space')} is a {type(space).__name__}, which "
+            "Outpace cannot use. Wrap the env so that it has only these spaces: "
+            f"{', '.join(_SUPPORTED)}."
         )
     if space_type == "Box":
         kind, low, high = NUMBERS, space.low, space.high

@@ -155,8 +155,11 @@ class _Critics:
     def __init__(self, network: Network, loop: Loop) -> None:
         self._network, self._loop = network, loop
         self._is_limited = network.is_plain
-        # Building a PyTorch network borrows the global generator, which an env may be using.
-        is_urgent = loop.config.deterministic and not network.is_plain
+        # Building a PyTorch network borrows the global generator and the default dtype, which an
+        # env may be using.
+        torch = sys.modules.get("torch")
+        has_own_dtype = torch is not None and torch.get_default_dtype() != torch.float32
+        is_urgent = (loop.config.deterministic or has_own_dtype) and not network.is_plain
         self._critic = Critic(network, loop.snapshot()) if is_urgent else None
 
     def __call__(self) -> Critic:
