@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
 
@@ -27,8 +27,8 @@ def copied(value: Any) -> Any:
     """A deep copy. PyTorch refuses to make one of a tensor that has a gradient function."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
-    if isinstance(value, Mapping):
-        return {key: copied(part) for key, part in value.items()}
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, copied(part)) for key, part in value.items())
     if type(value) in (list, tuple):
         return type(value)(map(copied, value))
     return deepcopy(value.detach() if hasattr(value, "detach") else value)

@@ -134,7 +134,8 @@ class ObservationWriter:
                 )
 
     def _number_writer(self, field: Field, target: np.ndarray[Any, Any]) -> Write:
-        shape, usual = target.shape, np.dtype(np.float64)
+        shape = target.shape
+        usual: object = object()  # The dtype of the last NumPy array that was accepted.
 
         def write(value: Any) -> None:
             nonlocal usual
@@ -164,13 +165,13 @@ class ObservationWriter:
 
         def write(value: Any) -> None:
             image = _as_array(value, field)
-            if field.screen and image.shape == field.screen:
-                image = from_screen(image, field)
-            if image.shape != field.shape:
+            if image.shape not in (field.shape, field.screen or None):
                 raise _wrong_shape(field, image.shape, field.shape)
             if not (any_byte_fits and image.dtype == np.uint8):
                 with np.errstate(all="ignore"):  # The env may have told NumPy to raise.
                     image = self._checked(image, field, low, high)
+            if image.shape != field.shape:
+                image = from_screen(image, field)
             copy_image(target, to_stored(image, field))
 
         return write
@@ -203,8 +204,8 @@ class ObservationWriter:
                 "read as 0 to 255. Declare a float32 Box from 0 to 1.",
             )
         if most or least:
-            channels = (_by_channel(each, field) for each in (image, kept))
-            self._rounding[field.path].see(*channels, is_rescaled=is_fractions)
+            given, rounded = _by_channel(image, field), _by_channel(kept, field)
+            self._rounding[field.path].see(given, rounded, is_rescaled=bool(is_fractions))
         return kept
 
     def _warn(self, field: Field, message: str) -> None:

@@ -78,7 +78,7 @@ class Scene:
             seed_globals(seed)
         is_seeded = seed is not None and takes_a_seed(self.env)
         result = self.env.reset(seed=seed) if is_seeded else self.env.reset()
-        parts = (result, {}) if isinstance(result, Mapping) else result
+        parts: Any = (result, {}) if isinstance(result, Mapping) else result
         is_pair = isinstance(parts, (tuple, list)) and len(parts) == 2
         if not (is_pair and all(isinstance(part, Mapping) for part in parts)):
             raise EnvError("reset() must return two dicts by agent: observations and infos.")
