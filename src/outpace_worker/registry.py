@@ -81,13 +81,14 @@ def make_registered(registration: Any, args: dict[str, Any]) -> Any:
 
 
 def _needs_wrappers(registration: Any, render_mode: Any) -> bool:
-    """Gymnasium adds one for a mode that the env lacks, such as `rgb_array_list`."""
+    """Gymnasium adds one for `human` or `rgb_array_list`, if the env lacks that mode."""
     if not hasattr(registration, "additional_wrappers"):
         return False
     metadata = getattr(creator_of(registration.entry_point), "metadata", None)
     modes = metadata.get("render_modes", ()) if isinstance(metadata, dict) else ()
-    lacks_the_mode = bool(modes) and render_mode not in (None, *modes)
-    return bool(registration.additional_wrappers) or lacks_the_mode
+    can_be_added = render_mode == "human" or str(render_mode).endswith("_list")
+    is_added = can_be_added and bool(modes) and render_mode not in modes
+    return bool(registration.additional_wrappers) or is_added
 
 
 def _with_kwargs(registration: Any, kwargs: dict[str, Any]) -> Any:
