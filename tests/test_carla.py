@@ -147,7 +147,7 @@ def test_servers_are_left_as_they_were_found_however_the_run_ends(ending, python
                 for server in (first, second):
                     assert carla_facts(server.port)["settings"] == [True, True, [0.15], 15]
                 if ending == "worker killed":
-                    workers = psutil.Process(trainer.pid).children()
+                    workers = psutil.Process(trainer.pid).children(recursive=True)
                     for worker in (w for w in workers if w.cmdline()[0] == python):
                         worker.kill()
                     wait_for(

@@ -134,7 +134,7 @@ def test_one_env_under_the_trainers_own_interpreter_needs_no_worker(python):
 import site; site.addsitedir({sysconfig.get_path("purelib")!r})
 import outpace
 args = dict(overrides={standins.habitat_overrides(".", side=64)!r})
-print(outpace.train({ENV!r}, env_arg=args, envs=1, steps=64, overlap=False).to_json())
+print(outpace.train({ENV!r}, env_arg=args, envs=1, steps=64, plan="inline").to_json())
 try:
     outpace.train({ENV!r}, env_arg=args, envs=2, plan="inline")
 except outpace.UsageError as error:
