@@ -54,21 +54,39 @@ class Steady(gymnasium.Env):
 
 
 class FailsWhenTold(Steady):
-    """Once for each time that the file `fail` is made. `simulator` starts a process of its own."""
+    """Once for each time that the file `fail` is made."""
 
-    def __init__(self, how, simulator=False):
+    def __init__(self, how):
         self.how = how
-        if simulator:
-            sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
-            nowhere = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-            with open("simulators", "a") as file:
-                print(subprocess.Popen(sleeper, **nowhere).pid, file=file)
 
     def step(self, action):
         if self.t == 5 and os.path.exists("fail"):
             os.unlink("fail")
             fail(self.how)
         return super().step(action)
+
+
+class FailsOnceSaved(Steady):
+    """Once, when `run` has a checkpoint. With `simulator`, it has a process until it is closed."""
+
+    def __init__(self, how, simulator=False):
+        self.how, self.simulator = how, None
+        if simulator:
+            sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
+            nowhere = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+            self.simulator = subprocess.Popen(sleeper, **nowhere)
+            with open("simulators", "a") as file:
+                print(self.simulator.pid, file=file)
+
+    def step(self, action):
+        if self.t == 5 and not os.path.exists("failed") and any(Path().glob("run/*/step-*[0-9]")):
+            Path("failed").touch()
+            fail(self.how)
+        return super().step(action)
+
+    def close(self):
+        if self.simulator:
+            self.simulator.kill()
 
 
 class FailsAlways(Steady):

@@ -54,9 +54,8 @@ def saved_steps():
 
 
 def wait_for_a_checkpoint(process, after=0):
-    wait_for(lambda: max(saved_steps(), default=0) > after or process.poll() is not None, 50)
+    wait_for(lambda: max(saved_steps(), default=0) > after or process.poll() is not None)
     assert process.poll() is None, Path("err").read_text()
-    return saved_steps()[-1]
 
 
 def journalled(event):
@@ -104,44 +103,32 @@ def test_a_scripts_own_options_reach_its_workers(train, monkeypatch, where):
     ],
 )
 def test_a_crashed_trainer_goes_on_from_a_recent_checkpoint_with_the_time_that_is_left(how, cause):
-    words = train_words("FailsWhenTold", *INLINE, "--steps=1B", "--time=3s", how=how)
-    with running(command(*words, "--env-arg=simulator=true")) as process:
-        saved = wait_for_a_checkpoint(process)
-        simulators = list(map(int, Path("simulators").read_text().split()))
-        tell_to_fail()
-        assert process.wait(100) == 0
-    left = Path("simulators").read_text().split()[len(simulators) :]
-    for pid in left:
-        os.kill(int(pid), signal.SIGKILL)
-    assert not living(simulators)
-    assert (result()["stopped_by"], result()["restarts"]) == ("time", 1)
-    rows = metrics("run")
-    assert float(rows[-2]["seconds"]) < 3.5 > 3 <= result()["seconds"]
+    limits = "--steps=1B", "--time=3s"
+    done = cli(*train_words("FailsOnceSaved", *INLINE, *limits, how=how, simulator=True))
+    run, rows = json.loads(done.stdout), metrics("run")
+    assert (done.returncode, run["stopped_by"], run["restarts"]) == (0, "time", 1)
+    assert float(rows[-2]["seconds"]) < 3 <= run["seconds"]
     steps = [int(row["steps"]) for row in rows]
     assert steps == sorted(set(steps))
     (fault,) = journalled(journal.FAULT)
-    assert cause in fault["cause"] in Path("err").read_text()
-    assert journalled(journal.SITTING)[1]["steps"] == fault["steps"] >= saved
-    assert how in ("kill", "os._exit") or "in fail" in fault["stack"] in Path("err").read_text()
+    assert cause in fault["cause"] in done.stderr
+    assert journalled(journal.SITTING)[1]["steps"] == fault["steps"] > 0
+    assert how in ("kill", "os._exit") or "in fail" in fault["stack"] in done.stderr
+    assert not living(map(int, Path("simulators").read_text().split()))
 
 
 @slow
 @pytest.mark.parametrize("how", ["segfault", "hang"])
 def test_after_that_the_planner_moves_the_env_to_workers(how):
-    # An id with a vector env of its own is sure to be given `inline` at first.
-    Path("sim.py").write_text(
-        f"import os, sys, gymnasium; sys.path.append({str(Path(__file__).parent)!r})\n"
-        "from crashing import fail\n"
-        "from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv as Vector\n"
-        "step = Vector.step\n"
-        f"Vector.step = lambda *args: fail({how!r}) if os.path.exists('fail') else step(*args)\n"
+    # A callback is loaded before the planning. This one makes `inline` look far the fastest.
+    Path("biased.py").write_text(
+        "from outpace.planner import choose\n"
+        "worth, callback = choose._worth, lambda update: None\n"
+        "choose._worth = lambda j, p, *rest: worth(j, p, *rest) * (1e6 if not p.workers else 1)\n"
     )
-    words = "train", "sim.py:CartPole-v1", "--time=3s", "--out=run", "--json"
-    one_core = {"preexec_fn": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}
-    with running([*IMPATIENT, *words], **one_core) as process:
-        wait_for_a_checkpoint(process)
-        tell_to_fail()
-        assert process.wait(100) == 0
+    options = "--envs=1", "--time=3s", "--out=run", "--set=callback=biased.py:callback"
+    with running([*IMPATIENT, *train_words("FailsOnceSaved", *options, how=how)]) as process:
+        assert process.wait(200) == 0
     first, second = (entry["plan"]["workers"] for entry in journalled(journal.SITTING))
     assert first == 0 < second
     assert "in fail" in Path("err").read_text()
@@ -230,10 +217,12 @@ def test_a_crash_as_the_env_closes_leaves_a_finished_run():
 
 @pytest.mark.parametrize("how", ["segfault", pytest.param("hang", marks=slow)])
 def test_a_render_that_crashes_an_inline_trainer_is_not_called_again(how):
-    words = train_words("FailsAlways", *INLINE, "--time=3s", "--set=video_every=1k", how=how, at=0)
+    words = train_words("FailsAlways", *INLINE, "--time=99s", "--set=video_every=1k", how=how, at=0)
     with running([*IMPATIENT, *words]) as process:
-        assert process.wait(100) == 0
-    assert (result()["stopped_by"], result()["restarts"]) == ("time", 1)
+        wait_for(lambda: any(Path("run/videos").glob("*.mp4")) or process.poll() is not None)
+        process.terminate()
+        assert process.wait(60) == 130
+    assert result()["restarts"] == 1
     assert "render() crashed or hung" in Path("err").read_text()
 
 
@@ -244,13 +233,11 @@ def test_from_python_an_env_that_will_be_rendered_gets_workers(train):
 def test_from_python_a_crash_prints_its_stack_and_leaves_a_checkpoint():
     shutil.copy(crashing.__file__, ".")
     script = (
-        "import outpace; outpace.train('crashing.py:FailsWhenTold', env_arg={'how': 'segfault'}, "
-        "plan='inline', out='run', time=100)"
+        "import outpace; outpace.train('crashing.py:FailsOnceSaved', env_arg={'how': 'segfault'}, "
+        "plan='inline', out='run', time=20)"
     )
     with running([sys.executable, "-c", script]) as process:
-        wait_for_a_checkpoint(process)
-        tell_to_fail()
-        assert process.wait(60) == -signal.SIGSEGV
+        assert process.wait(200) == -signal.SIGSEGV
     assert "in fail" in Path("err").read_text()
     assert latest("run").steps > 0
 
@@ -265,6 +252,15 @@ def test_frequent_checkpoints_neither_pile_up_nor_push_out_those_that_are_kept(t
     train(Steady, steps=1000, callback=callback, out="run", **every)
     assert [seen[200], seen[300], seen[900]] == [[100], [200], [300, 600, 800]]
     assert saved_steps() == [900, 1000]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_job_is_one_request_though_it_is_passed_on_too(number):
+    with running(command(*train_words("Steady", *INLINE, "--time=99s"))) as process:
+        wait_for_a_checkpoint(process)
+        os.killpg(process.pid, number)
+        assert process.wait(60) == 130
+    assert (result()["stopped_by"], result()["steps"]) == ("signal", latest("run").steps)
 
 
 def test_no_trainer_outlives_a_command_that_is_killed():
@@ -295,13 +291,15 @@ def test_a_closed_terminal_saves_the_run(plan):
 
 
 def test_under_nohup_it_goes_on():
-    words = train_words("Steady", *SMALL, "--plan=central", "--time=3s")
-    with running(["nohup", *command(*words)]) as process:
+    options = "--plan=central", "--time=99s", "--set=checkpoint_every=500"
+    with running(["nohup", *command(*train_words("Steady", *SMALL, *options))]) as process:
         wait_for_a_checkpoint(process)
         for each in (*psutil.Process(process.pid).children(recursive=True), process):
             each.send_signal(signal.SIGHUP)
-        assert process.wait(60) == 0
-    assert (result()["stopped_by"], result()["restarts"]) == ("time", 0)
+        wait_for_a_checkpoint(process, after=saved_steps()[-1] + 2000)
+        process.terminate()
+        assert process.wait(60) == 130
+    assert result()["restarts"] == 0
 
 
 @pytest.mark.parametrize("plan", ["inline", pytest.param("central", marks=slow)])

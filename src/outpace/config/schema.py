@@ -244,7 +244,9 @@ class Config:
     )
     callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
     checkpoint_every: int | str = _setting(
-        values.steps_or_duration, "A time (60s) or a number of steps (100k).", "60s"
+        values.steps_or_duration,
+        "How often to keep a checkpoint: a time (60s) or a number of steps (100k).",
+        "60s",
     )
     keep_checkpoints: int = _setting(count(), "How many to keep, beside the best.", 3)
 
