@@ -17,6 +17,7 @@ from envs import Counter
 from helpers import cli, latest, metrics
 from outpace import OutpaceError, UsageError
 from outpace.run import checkpoints, journal
+from outpace.run.metrics import MetricsFile
 
 SMALL = {"envs": 2, "rollout_steps": 100, "epochs": 1, "minibatch": 50, "hidden": [8]}
 
@@ -162,6 +163,7 @@ EDITS = {
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
     "empty rows and columns": lambda text: "\ufeff" + text.replace("\r\n", ",,\r\n,,,\r\n"),
+    "a header in capitals": lambda text: text.replace("steps,seconds", "Steps,Seconds"),
     "a title": lambda text: "My run\r\n\r\n" + text,
     "a line of 200 kB": lambda text: text.replace("\n200,", f"\n{'x' * 200_000}\r\n200,"),
 }
@@ -182,6 +184,14 @@ def test_no_row_is_lost_from_metrics_that_someone_has_saved(train, edit, capsys)
         assert "is not a row" in said
     else:
         assert (aside.exists(), said) == (False, "")
+
+
+@pytest.mark.parametrize("row", ['"1,000","2,500.5"', "1.000;2.500,5", "1\xa0000;2\xa0500,5"])
+def test_separators_of_thousands_are_read(row):
+    path = Path("metrics.csv")
+    path.write_bytes(f"steps{';' if ';' in row else ','}seconds\n{row}\n".encode())
+    MetricsFile(path, up_to_steps=1000).close()
+    assert metrics(".") == [{"steps": "1000", "seconds": "2500.5"}]
 
 
 @pytest.mark.parametrize("key", ["a\rb", "a\r\nb", '"', 'a";\tb\n', "k" * 200_000], ids=len)

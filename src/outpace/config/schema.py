@@ -292,7 +292,7 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     for written, value in given.items():
         key = written.strip().lower().replace("-", "_")
         if key == "format":
-            if value != FORMAT:
+            if value not in (FORMAT, str(FORMAT)):
                 raise UsageError(
                     f"The config{where} has format {value}. Upgrade Outpace to read it."
                 )

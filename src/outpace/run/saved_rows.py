@@ -14,7 +14,9 @@ from typing import TextIO
 from outpace.run.disk import flush_to_disk
 
 _LONGEST_ROW = 100_000  # Characters. Python's csv module refuses a cell that is much longer.
-_HEADER = re.compile(r'(^|[,;\t])[ "]*steps[ "]*([,;\t]|$)')
+_HEADER = re.compile(r'(^|[,;\t])[ "]*steps[ "]*([,;\t]|$)', re.IGNORECASE)
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,\s]\d{3})+(\.\d+)?")
+_SWAP_POINTS_AND_COMMAS = str.maketrans(".,", ",.")
 
 log = logging.getLogger("outpace")
 
@@ -101,13 +103,20 @@ class SavedRows:
         is_cut = len(row) < width and not line.endswith(("\r", "\n"))
         if is_cut or len(line) > _LONGEST_ROW or len(row) <= at or any(row[width:]):
             return None
-        if self._delimiter == ";":  # Where spreadsheets use that, the decimal point is a comma.
-            row = [cell.replace(".", "").replace(",", ".") if "," in cell else cell for cell in row]
+        if self._delimiter != "," or '"' in line or " " in line or not line.isascii():
+            row = [self._number(cell, is_whole=place == at) for place, cell in enumerate(row)]
         try:
-            steps = float(re.sub(r",(?=\d{3})|\s", "", row[at]))
+            steps = float(row[at])
         except ValueError:
             return None
         return [*row[:at], f"{steps:.0f}", *row[at + 1 : width]] if steps.is_integer() else None
+
+    def _number(self, cell: str, is_whole: bool) -> str:
+        """Beside semicolons, a comma is the decimal point and a point is between thousands."""
+        if self._delimiter == ";":
+            swapped = cell.translate(_SWAP_POINTS_AND_COMMAS)
+            cell = swapped if "," in cell or (is_whole and _GROUPED.fullmatch(swapped)) else cell
+        return re.sub(r"[,\s]", "", cell) if _GROUPED.fullmatch(cell.strip()) else cell
 
     def _drop(self, number: int, line: str, is_a_row: bool) -> None:
         if not line.strip(',;" \t\r\n\x1a'):
@@ -129,4 +138,4 @@ def _opened(path: Path) -> TextIO:
 
 
 def _column(name: str) -> str:
-    return name if name.startswith("info/") else name.strip()
+    return name if name.startswith("info/") else name.strip().lower().replace(" ", "_")
