@@ -124,7 +124,9 @@ def training(seed: int, workload: str) -> dict:
     """With the defaults, under the planner's plan."""
     task = WORKLOADS[workload]
     copies = {"envs": task.copies} if task.copies > 1 else {}
-    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **copies)
+    # Its frames are noise, which the planner would keep whole.
+    size = {"image_size": [60, 80]} if workload == "rgbd" else {}
+    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **copies, **size)
     return figures(run) | {"shares": run.shares, "plan": run.plan["kind"]}
 
 

@@ -13,8 +13,9 @@ from outpace.config import defaults
 from outpace.plan import allowed_kinds
 from outpace.planner.choose import choose
 from outpace.planner.explain import reasons
-from outpace.planner.facts import APART, SHARED, Acting, Device, EnvFacts, Job, Learning, Machine
+from outpace.planner.facts import Acting, Device, EnvFacts, Job, Learning, Machine
 from outpace.policies.contract import Network
+from outpace_worker.sharing import APART, SHARED
 from outpace_worker.spaces import read_spec
 
 VECTORS = read_spec(Box(-1, 1, (17,)), Discrete(6))

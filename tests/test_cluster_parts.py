@@ -22,9 +22,10 @@ from outpace.cluster.fleet import Tally
 from outpace.cluster.layout import ADDS, FIXED, SPLITS, lay_out
 from outpace.cluster.luggage import pack
 from outpace.cluster.outlook import Outlook
-from outpace.planner.facts import APART, SHARED, EnvFacts
+from outpace.planner.facts import EnvFacts
 from outpace.planner.scout import Scouted
 from outpace.policies.contract import Network
+from outpace_worker.sharing import APART, SHARED
 
 CHEAP = {"step": 1e-5, "step_cpu": 1e-5, "sharing": APART}
 WAITING = {"step": 0.02, "step_cpu": 1e-4, "waits": True, "sharing": APART, "takes_index": True}

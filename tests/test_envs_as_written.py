@@ -235,9 +235,13 @@ def test_a_factory_is_told_its_copys_number(parameter):
 
 
 def test_envs_that_outpace_made_are_closed_and_the_users_own_is_not(train):
-    closed = []
+    made, closed = [], []
 
     class Closing(Endless):
+        def __init__(self):
+            super().__init__()
+            made.append(self)
+
         def close(self):
             closed.append(self)
             raise RuntimeError("already closed")
@@ -245,7 +249,8 @@ def test_envs_that_outpace_made_are_closed_and_the_users_own_is_not(train):
     assert train(Closing(), steps=10).plan["envs"] == 1
     assert not closed
     train(Closing, steps=10, envs=3)
-    assert len(set(closed)) == len(closed) == 3
+    assert closed
+    assert sorted(map(id, closed)) == sorted(map(id, made[1:]))
 
 
 def test_a_factory_that_returns_one_env_again_and_again_is_refused(train):

@@ -156,6 +156,7 @@ def test_a_fault_too_late_for_a_restart_is_still_told(train, capsys, monkeypatch
 def test_a_hung_thread_is_found_though_its_worker_still_answers(train, capsys):
     args = {"fault": "hang", "victim": 1, "delay": 0.002}
     settings = {"envs": 3, "workers": 1, "env_threads": True, "step_timeout": 1}
+    settings["check_copies"] = False  # Or the test's copies would take the fault.
     train(Sim, env_arg=args, callback=until(second_life_has_played), **settings)
     assert "copy 1: it did not answer within 1 s" in capsys.readouterr().err
 
@@ -163,6 +164,7 @@ def test_a_hung_thread_is_found_though_its_worker_still_answers(train, capsys):
 @any_plan
 def test_slow_steps_in_a_row_are_each_within_the_timeout(train, plan):
     settings = {"envs": 6, "workers": 1, "env_threads": False, "step_timeout": 1, "steps": 18}
+    settings["check_copies"] = False  # They are too slow to test.
     assert train(Sim, env_arg={"delay": 0.25}, plan=plan, **settings).restarts == 0
 
 

@@ -94,7 +94,7 @@ def test_between_rollouts_it_takes_the_likeliest_action_and_training_goes_on_exp
 
 def test_max_copies_counts_its_copy(train):
     assert train(Sim, max_copies=3, steps=50, eval_every="1h").plan["envs"] == 2
-    assert sorted(made["index"] for made in events(what="made")) == [0, 1, 2]
+    assert {made["index"] for made in events(what="made")} == {0, 1, 2}
 
 
 def test_if_its_copy_cannot_be_made_it_borrows_trainings(train, capsys):

@@ -2,7 +2,11 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import time
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +15,10 @@ import yaml
 
 import outpace
 import patients
-from outpace.planner import arrange, drift
+from outpace.machine import usable_cores
+from outpace.planner import arrange, cache, devices, drift
+from outpace.planner.facts import Learning
+from outpace.sitting import prepared
 from patients import (
     Exclusive,
     Film,
@@ -94,7 +101,8 @@ def test_copies_that_were_asked_for_must_all_start(train):
 def test_copies_that_share_state_never_disturb_each_other(train, settings):
     run = train(GlobalEngine, steps=1000, **settings)
     assert run.info["disturbed"] == 0
-    assert train(GlobalEngine, steps=1000, plan="inline").info["disturbed"] == 1
+    unchecked = train(GlobalEngine, steps=1000, plan="inline", check_copies=False)
+    assert unchecked.info["disturbed"] == 1
 
 
 @pytest.mark.parametrize("ailment", ["unseeded", "global seed"])
@@ -109,24 +117,70 @@ def test_changes_to_learning_are_saved_and_the_users_values_kept(train):
     assert "rollout_steps=512" in reasons(run)
 
 
-def test_measurements_are_reused_until_the_env_or_its_arguments_change(train):
+@pytest.fixture
+def timed(monkeypatch):
+    """The devices that the network has been timed on, on a machine that counts as idle."""
+    names, time_it = [], devices._timed
+    monkeypatch.setattr(devices, "_timed", lambda *args: names.append(args[0]) or time_it(*args))
+    monkeypatch.setattr(devices.Load, "was_busy", lambda *_: False)
+    return names
+
+
+def test_timings_are_reused_until_the_code_the_network_or_a_library_changes(
+    train, timed, monkeypatch
+):
     shutil.copy(patients.__file__, "mine.py")
+    Path("library.py").write_text("")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(cache, "_LIBRARIES", ["library"])
 
-    def is_measured(**env_arg):
-        run = train("mine.py:Logged", env_arg=env_arg, steps=10)
-        return run.plan["measuring_seconds"] > 0
+    def is_timed(**settings):
+        timed.clear()
+        train("mine.py:Walker", steps=10, workers=0, **settings)
+        return "cpu" in timed
 
-    assert [is_measured(**SLEEPS), is_measured(**SLEEPS), is_measured()] == [True, False, True]
-    Path("mine.py").write_text(Path("mine.py").read_text() + "\n")
-    assert is_measured(**SLEEPS)
+    assert [is_timed(), is_timed(), is_timed(hidden=[8])] == [True, False, True]
+    for file in map(Path, ("mine.py", "library.py")):
+        file.write_text(file.read_text() + "\n")
+        assert is_timed()
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"format": 1, "sources": {}, "measured": {}}'])
-def test_a_damaged_cache_only_means_measuring_again(train, damage):
+def test_timings_from_a_busy_machine_are_not_reused(train, monkeypatch):
+    names, time_it = [], devices._timed
+    monkeypatch.setattr(devices, "_timed", lambda *args: names.append(args[0]) or time_it(*args))
+    spin = [sys.executable, "-c", "while True: pass"]
+    with ExitStack() as stack:
+        for _ in range(usable_cores()):
+            stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
+        train(Walker, steps=10, workers=0)
+    train(Walker, steps=10, workers=0)
+    assert names.count("cpu") == 2
+
+
+def test_a_gpu_that_has_gone_is_not_remembered(train, monkeypatch):
+    time_it = devices._timed
+
+    def with_a_quick_gpu(name, *args):
+        cpu = time_it("cpu", *args)
+        return replace(cpu, name=name, learning=Learning(1.0 if name == "cpu" else 1e-9, 0.0))
+
+    with monkeypatch.context() as patch, ExitStack() as stack:
+        patch.setattr(devices, "_may_have_a_gpu", lambda: True)
+        patch.setattr(devices, "found_device", lambda _: "cuda:7")
+        patch.setattr(devices, "_timed", with_a_quick_gpu)
+        given = prepared({"env": Walker, "steps": 10**7, "workers": 0, "overlap": False})[0]
+        assert arrange.arrange(given, None, stack).plan.device == "cuda:7"
+    with ExitStack() as stack:
+        assert arrange.arrange(given, None, stack).plan.device != "cuda:7"
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"format": 2, "sources": {}, "measured": {}}'])
+def test_a_damaged_cache_only_means_measuring_again(train, timed, damage):
     train(Walker, steps=10)
     (file,) = Path(os.environ["OUTPACE_CACHE"]).rglob("*.json")
     file.write_text(damage)
-    assert train(Walker, steps=10).plan["measuring_seconds"] > 0
+    train(Walker, steps=10)
+    assert timed.count("cpu") == 2
 
 
 def test_resume_on_other_hardware_plans_afresh_and_learns_as_before(train, monkeypatch):
@@ -173,6 +227,17 @@ def test_large_images_are_shrunk_and_the_run_opens_and_goes_on(train, settings):
         assert "shrunk to 80x80" in reasons(run)
     assert outpace.load(run).act(Film().reset()[0]) in (0, 1)
     assert outpace.resume(run, steps=30, quiet=True).steps >= 30
+
+
+def test_images_stay_whole_if_shrinking_would_erase_what_they_show(train):
+    class Striped(Film):
+        def step(self, action):
+            frame, *rest = super().step(action)
+            frame[:] = 0
+            frame[self.t % 2 :: 2] = 255
+            return frame, *rest
+
+    assert saved(train(Striped, steps=20, device="cpu"))["image_size"] is None
 
 
 def test_images_stay_whole_if_the_user_says_so_or_the_env_is_slower_still(train):

@@ -104,7 +104,7 @@ def test_deterministic_actors_repeat(train):
 @pytest.mark.parametrize(("plan", "workers"), [("central", 2), ("central", 1), ("actors", 2)])
 def test_a_slow_reset_stalls_only_its_own_env(train, plan, workers):
     args = {"fault": "slow reset", "delay": 0.002}
-    train(Sim, env_arg=args, plan=plan, envs=2, workers=workers, time=3)
+    train(Sim, env_arg=args, plan=plan, envs=2, workers=workers, time=3, check_copies=False)
     began, ended = (events(what=what)[0]["time"] for what in ("reset began", "reset ended"))
     assert sum(began < e["time"] < ended and e["index"] == 1 for e in events(what="episode")) >= 3
 

@@ -28,6 +28,7 @@ _CHANGEABLE = (
     *("overlap", "env_threads", "step_timeout", "recycle_episodes", "recycle_memory"),
     *("act_device", "mixed_precision", "callback", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "video_every", "watch_share", "replay_size", "ray"),
+    "check_copies",
 )
 
 log = logging.getLogger("outpace")

@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import asdict, dataclass, fields, replace
 from time import perf_counter
-from typing import Any, Callable, Mapping, Union
+from typing import Any, Callable, Iterator, Mapping, Union
 
 from . import atari
 from .conventions import Copy, close_env, method_of, unwrapped
@@ -70,7 +70,7 @@ class Launcher:
         self._first_index = first_index
         self._source = source
         self._preprocessing = preprocessing
-        self._seed = seed
+        self.seed = seed
         self._envs: list[Any] = []
         self._camera: Camera | None = None
         self._restore_globals, self._restore_settings = save_globals(), save_settings()
@@ -139,6 +139,17 @@ class Launcher:
             index = self._first_index + len(self._envs)
             self._check_alike(self._make(index), index)
             show_life()
+
+    def another(self, number: int) -> Launcher:
+        """With a new copy, which has the same index as this one's copy of that number."""
+        return Launcher(self._source, self._preprocessing, self.seed, self._first_index + number)
+
+    @contextlib.contextmanager
+    def closed_meanwhile(self) -> Iterator[None]:
+        """Before `start`. Afterwards it has one new copy."""
+        self._close_envs()
+        yield
+        self.make_again()
 
     def resize(self, image_size: tuple[int, int] | None) -> None:
         """Before `start`. Not for Atari, whose envs are made with their size."""
@@ -224,7 +235,7 @@ class Launcher:
 
     def _make(self, index: int) -> Any:
         # Not the seed of its first reset, which would replay the constructor's draws.
-        seed_globals(copy_seed(self._seed, index) + 1)
+        seed_globals(copy_seed(self.seed, index) + 1)
         steps, modules, began = self._preprocessing, len(sys.modules), perf_counter()
         self._envs.append(self._source.make(index, steps.action_repeat, steps.image_size))
         self.making_seconds = perf_counter() - began

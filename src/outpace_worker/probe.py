@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+from functools import partial
 from typing import Any, Callable
 
-from . import wire
+from . import sharing, wire
 from .checkup import CheckUp, render_seconds
 from .conformance import Checks
 from .conventions import close_env, unwrapped
+from .detail import first_harmless_size
 from .errors import EnvError
 from .hot_spots import profiled
 from .launch import Launcher
 from .player import Player
-from .repeats import seeding
-from .sharing import are_apart
+from .repeats import Transitions, seeding
 
 _NATIVE_SECONDS = 0.004
 
@@ -83,9 +84,28 @@ class Probe:
         finally:
             close_env(envs.env)
 
-    def copies_are_apart(self, steps: int) -> bool:
+    def sharing(self, seconds: float, threads: bool) -> str:
+        """It closes the copies, and leaves one new one."""
+        launcher, self._player, self._check_up = self._launcher, None, None
+        self._show_life(wire.MAKING)
+        with launcher.closed_meanwhile():
+            play = partial(sharing.random_play, launcher)
+            verdict = sharing.verdict(play, launcher.seed, seconds, threads, self._show_life)
+            self._show_life(wire.MAKING)
+        return verdict
+
+    def begin(self, seed: int) -> None:
         self._player = None  # Its episode will not be the one under way.
-        return are_apart(self._launcher, steps, self._show_life)
+        self._show_life(wire.FIRST_RESET)
+        self._transitions = Transitions(self._launcher, seed)
+
+    def transition(self) -> Any:
+        """The next step after `begin`."""
+        return self._transitions.step()
+
+    def first_harmless_size(self, sizes: list[tuple[int, int]]) -> tuple[int, int] | None:
+        self._player = None
+        return first_harmless_size(self._launcher, sizes, self._show_life)
 
     def check_up(self, seconds: float) -> dict[str, Any]:
         self._player = None

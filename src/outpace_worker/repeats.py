@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import cycle
 from typing import Any, Callable
 
 import numpy as np
@@ -11,10 +12,11 @@ from .actions import random_rows
 from .copies import Copies
 from .launch import Launcher
 from .masks import permitted
-from .slots import ENDED, READY
+from .slots import ENDED, READY, Slots
 
 REPEATS, REPEATS_WITH_HELP, NEVER_REPEATS = "repeats", "repeats with help", "never repeats"
 _MOST_PIXELS = 4096
+_ACTIONS = 331
 
 
 def step_all(envs: Any, row: np.ndarray[Any, Any]) -> None:
@@ -33,27 +35,50 @@ class Replay:
         self.envs.autoreset = False
         self._rows = random_rows(launcher.spec.actions, steps, seed=1)
 
-    def __call__(self, before_step: Callable[[int], None] = lambda _: None) -> np.ndarray[Any, Any]:
+    def __call__(self) -> np.ndarray[Any, Any]:
         """A row of what was observed and paid, for the reset and for each step."""
         self._show_life(wire.FIRST_RESET)
         self.envs.begin(0, seed=1)
         self.envs.slots.reward[:] = 0.0
         seen = [self._state()]
-        for step, row in enumerate(self._rows):
+        for row in self._rows:
             if not (self.envs.slots.status & READY).any():
                 break
-            before_step(step)
             step_all(self.envs, row)
             seen.append(self._state())
         return np.array(seen)
 
     def _state(self) -> np.ndarray[Any, Any]:
         slots = self.envs.slots
-        has_ended, has_reported, parts = slots.status & ENDED != 0, slots.status != 0, []
-        for current, final in zip(slots.current.arrays, slots.final.arrays):
-            rows = np.where(has_ended, final.T, current.T) * has_reported
-            parts.append(rows.ravel()[:: 1 + rows.size // _MOST_PIXELS])
-        return np.concatenate([*parts, slots.reward * has_reported])
+        return np.concatenate([_observed(slots), slots.reward * (slots.status != 0)])
+
+
+class Transitions:
+    """The first copy's random steps, one at a time, for a test that involves another process."""
+
+    def __init__(self, launcher: Launcher, seed: int) -> None:
+        self._envs = launcher.over(slice(1))
+        self._rows = cycle(random_rows(launcher.spec.actions, _ACTIONS, seed))
+        self._envs.reset(seed)
+
+    def step(self) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+        """The observation and the action; and the next observation, its change and the reward."""
+        slots, row = self._envs.slots, next(self._rows)
+        slots.status &= READY  # After an ending, the action is for the new episode's observation.
+        before = _observed(slots)
+        step_all(self._envs, row)
+        after, endings = _observed(slots), slots.status & ENDED
+        effects = after, after - before, endings, slots.reward
+        return np.concatenate([before, row]), np.concatenate(effects)
+
+
+def _observed(slots: Slots) -> np.ndarray[Any, Any]:
+    """A sample of the latest observation's numbers, which after an ending is the final one."""
+    has_ended, has_reported, parts = slots.status & ENDED != 0, slots.status != 0, []
+    for current, final in zip(slots.current.arrays, slots.final.arrays):
+        rows = np.where(has_ended, final.T, current.T) * has_reported
+        parts.append(rows.ravel()[:: 1 + rows.size // _MOST_PIXELS])
+    return np.concatenate(parts)
 
 
 def same(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:

@@ -65,7 +65,8 @@ class Deployment:
         scouted: Scouted = self.host.scout()
         self.host.settled = scouted.settled
         self.job, self.reasons = _job_for(given, encoder, scouted)
-        most, node_cpus = self._most_copies(), max(nodes, default=1)
+        most = min(self._most_copies(), scouted.env.most_copies or math.inf)
+        node_cpus = max(nodes, default=1)
         layout = self._layout = lay_out(given, scouted, max(cpus, 1), node_cpus, most)
         envs, actors = layout.shares[-1].stop, len(layout.shares)
         config = self.job.config(envs=envs)
@@ -79,7 +80,9 @@ class Deployment:
         plan = plan_by_rule(here, self.job.network, "actors", False, cores)
         self.plan = with_fast_paths(replace(plan, workers=actors), config, self.job.network)
         self._for_evaluation = (scouted.fixed_count or 1) if config.eval_every else 0
-        self._may_be_one_server = scouted.env.may_be_one_server and envs == 1
+        self._may_be_one_server = envs == 1 and bool(
+            scouted.env.may_be_one_server or scouted.env.most_copies
+        )
         self.reasons = self._about(nodes) + self.reasons
         self.host.staff(layout, self._for_evaluation, config.step_timeout)
 
@@ -163,7 +166,7 @@ class Deployment:
 
 def _job_for(given: Mapping[str, Any], encoder: Any, scouted: Scouted) -> tuple[Job, list[str]]:
     job = Job.of(given, encoder, scouted.spec, ("actors",), None, scouted.is_atari)
-    if not (small := shrink.smaller_size(job)):
+    if not (small := shrink.smaller_sizes(job) and scouted.image_size):
         return job, []
     return shrink.resized(job, small), [
         f"Images are shrunk to {small[0]}x{small[1]} before they cross the network. "

@@ -9,11 +9,11 @@ from typing import Any
 
 from outpace.config import defaults
 from outpace.plan import NEED_WORKERS, check_workers
-from outpace.planner.choose import MOST_WAITING_COPIES, wants_threads
-from outpace.planner.facts import APART
+from outpace.planner.choose import MOST_WAITING_COPIES
 from outpace.planner.scout import Scouted
 from outpace.workers.site import share_out
 from outpace_worker.errors import UsageError
+from outpace_worker.sharing import APART
 
 _CHEAP_STEP = 1e-3  # Seconds. Below it, a message to a worker would cost a tenth of the step.
 _MEMORY_SHARE = 0.8
@@ -44,10 +44,9 @@ def lay_out(
     is_a_simulator = bool(env.has_children or env.runs_as or env.has_crashed)
     needs_workers = any(given.get(key) for key in NEED_WORKERS if key != "workers")
     needs_workers |= bool(given.get("env_threads") or given.get("action_delay"))
-    is_cheap = env.seconds < _CHEAP_STEP and not (is_a_simulator or wants_threads(env))
-    is_threaded = may_share and not whole and not is_a_simulator and wants_threads(env)
-    if given.get("env_threads") is not None:
-        is_threaded = given["env_threads"] and not whole
+    is_cheap = env.seconds < _CHEAP_STEP and not (is_a_simulator or env.wants_threads())
+    is_threaded = may_share and not whole and env.gets_threads(given.get("env_threads"))
+    is_threaded &= bool(given.get("env_threads")) or not is_a_simulator
 
     each = 1
     if whole:

@@ -86,6 +86,7 @@ class Config:
 
     envs: int = _setting(count(1, 100_000), "Copies of the env.", auto="planned; 8")
     max_copies: int | None = _setting(count(), "The most copies that may exist at once.", None)
+    check_copies: bool = _setting(flag, "Test that copies do not disturb each other.", True)
     native_vector: bool = _setting(
         flag, "Use an id's own vector env, where it gives the same task.", True
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -13,17 +14,19 @@ from outpace import capacity, hosting
 from outpace.collect import Source
 from outpace.config.schema import Config
 from outpace.machine import free_memory, usable_cores
-from outpace.plan import Plan, plan_by_rule, tries_native
-from outpace.planner import shrink, survey
-from outpace.planner.cache import Cache, Measured, digest
-from outpace.planner.choose import Decision, choose, wants_threads
+from outpace.plan import Plan, tries_native
+from outpace.planner import independence, shrink, survey
+from outpace.planner.cache import Cache, Measured
+from outpace.planner.choose import Decision, choose
 from outpace.planner.copies import Copies
 from outpace.planner.devices import time_devices
 from outpace.planner.drift import Drift
 from outpace.planner.explain import about_shrinking, reasons
-from outpace.planner.facts import SHARED, UNTESTED, Device, EnvFacts, Job, Machine
+from outpace.planner.facts import UNTESTED, Device, EnvFacts, Job, Machine
 from outpace.planner.fast_paths import with_fast_paths
+from outpace.planner.named import named_plan
 from outpace.planner.predict import Prediction
+from outpace.planner.verdicts import ONE_SERVER, process_each
 from outpace.policies.contract import Snapshot
 from outpace.rollout import Rollout
 from outpace.run.progress import Progress
@@ -100,25 +103,26 @@ def arrange(
     """The `stack` closes the copies."""
     cache = Cache(given) if given.get("plan", "auto") == "auto" else None
     # Under `deterministic` every run must put its copies through the same trial.
-    known = cache.read() if cache and not given.get("deterministic") else None
-    copies = Copies(given, expects_inline=bool(known and known.was_inline))
+    known = cache.read() if cache and not given.get("deterministic") else Measured()
+    copies = Copies(given, expects_inline=known.was_inline)
     stack.callback(copies.close)
     job = replace(job_for(given, encoder, copies), inline_weight=inline_weight)
     if cache is None:
         return _by_rule(copies, job)
-    planning = Planning(copies, job, known)
+    planning = Planning(copies, job, known.cpu)
     chosen, job = planning.settle().chosen, planning.job
-    if not planning.is_remembered and not given.get("deterministic"):
-        planning.remember(cache)
+    measured = Measured(planning.cpu, was_inline=chosen.plan.kind == "inline")
+    if measured != known and not (given.get("deterministic") or isinstance(planning.files, Fault)):
+        cache.write(measured, planning.files)
+    if chosen.plan.workers > (given.get("workers") or math.inf):
+        env = planning.env
+        log.warning("%s", process_each(env.sharing, env.refusal, chosen.plan.envs))
     lines = reasons(job, planning.env, planning.machine, planning.decision, copies.why_stuck)
     if planning.shrinking_gain:
         lines.insert(1, about_shrinking(job, planning.shrinking_gain))
     plan = chosen.plan
     if isinstance(copies.host, Crew):
         copies.host.own_up_to(copies.faults)
-    if planning.is_remembered:  # What matched on the device then is checked again now.
-        plan = with_fast_paths(plan, chosen.config, job.network)
-        lines[0] = lines[0].replace("Measured", "Measured earlier", 1)
     config = replace(chosen.config, overlap=plan.overlap)
     if plan.device != "cpu":
         config = replace(config, mixed_precision=plan.mixed_precision)
@@ -132,8 +136,8 @@ def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
     """It refuses what no plan could run, before anything large is built."""
     host = copies.host
     job = Job.of(given, encoder, host.spec, copies.kinds, host.fixed_count, host.is_atari)
-    config, small = job.config(), shrink.smaller_size(job)
-    least = shrink.resized(job, small) if small else job
+    config, sizes = job.config(), shrink.smaller_sizes(job)
+    least = shrink.resized(job, sizes[0]) if sizes else job
     capacity.rollout_capacity(config, least.network, job.kinds[0], False, free_memory())
     if host.ticks_together and (config.recycle_episodes or config.recycle_memory):
         raise UsageError("A vector env's copies cannot be recycled. Give a single env instead.")
@@ -142,27 +146,24 @@ def job_for(given: Mapping[str, Any], encoder: Any, copies: Copies) -> Job:
 
 class Planning:
     def __init__(
-        self, copies: Copies, job: Job, known: Measured | None = None, thorough: bool = False
+        self,
+        copies: Copies,
+        job: Job,
+        cpu: Mapping[str, Device] | None = None,
+        thorough: bool = False,
     ) -> None:
         """A `thorough` one measures for longer, and will not be followed by training."""
         self._copies, self.job, self._thorough = copies, job, thorough
-        self._spec = digest(job.network.spec)
-        self.began: float | None = None
-        self._has_tried_a_second = False
+        self.cpu = dict(cpu or {})  # Timings that are fit to be used again.
+        self._has_tried_a_second = self._has_tested_interference = False
         self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
-        self.is_remembered = known is not None and known.spec == self._spec
-        small = shrink.smaller_size(job)
-        if small and not (known and self.is_remembered and known.shrinking_gain is None):
+        if small := shrink.harmless_size(copies, job):
             self.job = shrink.resized(job, small)
             copies.resize(small)
-        if known and self.is_remembered:
-            self.env, self.machine = known.env, _machine(known.devices, known.round_trip)
-            self.shrinking_gain = known.shrinking_gain if small else None
-            return
         devices, round_trip = self._devices(), survey.round_trip(copies)
         self.began = perf_counter()
         self.env = survey.env_facts(copies, self.job, thorough)
-        self._sources = copies.ask("sources")
+        self.files = copies.ask("sources")
         self.machine = _machine(devices, round_trip)
         gain = shrink.gain(job, self.job, self.env, self.machine) if small else 1.0
         if gain >= shrink.LEAST_GAIN:
@@ -183,34 +184,14 @@ class Planning:
                 return self.decision
             self.env = learnt
 
-    def remember(self, cache: Cache) -> None:
-        # A port that is taken or a crash today says little about tomorrow.
-        if not (self.env.most_copies or self.env.has_crashed or isinstance(self._sources, Fault)):
-            was_inline = self.decision.chosen.plan.kind == "inline"
-            machine = self.machine
-            measured = Measured(
-                self.env,
-                machine.devices,
-                machine.round_trip,
-                self._spec,
-                was_inline,
-                self.shrinking_gain,
-            )
-            cache.write(measured, self._sources)
-
     def _devices(self) -> tuple[Device, ...]:
-        return time_devices(self.job.config(), self.job.network, usable_cores(), self._thorough)
+        config, network = self.job.config(), self.job.network
+        return time_devices(config, network, usable_cores(), self._thorough, self.cpu)
 
     def _tried(self, plan: Plan, config: Config) -> EnvFacts | None:
         copies, job, env = self._copies, self.job, self.env
         if plan.copies_a_process > 1 and env.sharing == UNTESTED and not job.fixed_count:
-            env = survey.with_sharing(copies, job, env)
-            if env.sharing == SHARED and config.workers:
-                log.warning(
-                    "Copies of this env share state inside a process, so they will disturb each "
-                    "other. Leave --workers unset, or make it equal to --envs."
-                )
-            return env
+            return independence.with_sharing(copies, job, env)
         if self._thorough and plan.kind == "inline":
             return None
         is_optional = plan.workers > 1 and not {"envs", "workers"} & job.given.keys()
@@ -226,8 +207,15 @@ class Planning:
                 self.job = replace(job, kinds=job.kinds[1:])
                 return env
             return self._with_fewer(*failure)
-        is_new = not self.is_remembered and env.scaling is None and not config.deterministic
-        if plan.workers > 1 and is_new:
+        is_untested = plan.workers > 1 and not self._has_tested_interference
+        if is_untested and independence.may_interfere(env):
+            self._has_tested_interference = True
+            if independence.need_one_copy(copies, job.given, env):
+                return replace(env, most_copies=1, refusal=ONE_SERVER)
+            if config.deterministic:
+                copies.start_afresh()
+            copies.place(plan)  # In place of any that failed.
+        if plan.workers > 1 and env.scaling is None and not config.deterministic:
             self.env = survey.with_scaling(copies, env, plan.workers, self.machine.cores)
             copies.place(plan)  # In place of any that failed.
             return self.env if self.env.most_rate else None
@@ -260,14 +248,9 @@ def _machine(devices: tuple[Device, ...], round_trip: float) -> Machine:
 
 
 def _by_rule(copies: Copies, job: Job) -> Arrangement:
-    config, (kind,) = job.config(), job.kinds
-    plan = plan_by_rule(config, job.network, kind, job.fixed_count is not None, usable_cores())
-    can_thread = kind == "central" and plan.envs > plan.workers and not job.fixed_count
-    if can_thread and not config.deterministic:
-        threaded = config.env_threads
-        if threaded is None:
-            timings = copies.ask("play", 0.0, 2, 2)
-            threaded = not isinstance(timings, Fault) and wants_threads(EnvFacts(**timings))
-        plan = replace(plan, env_threads=threaded)
+    plan, lines = named_plan(copies, job)
     copies.place(plan)
-    return Arrangement(copies, job, with_fast_paths(plan, config, job.network), config)
+    if isinstance(copies.host, Crew):
+        copies.host.own_up_to(copies.faults)
+    config = job.config(envs=plan.envs)
+    return Arrangement(copies, job, with_fast_paths(plan, config, job.network), config, None, lines)

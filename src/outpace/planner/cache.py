@@ -1,4 +1,7 @@
-"""Remember what was measured, while the env, the settings and the machine stay the same."""
+"""Remember the network's timings on the CPU, while the settings and the machine stay the same.
+
+Nothing about the env's behaviour or about a GPU is remembered: those are measured in every run.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,18 @@ import platform
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from outpace.config import stored
 from outpace.machine import usable_cores
-from outpace.planner.facts import Acting, Device, EnvFacts, Learning
+from outpace.planner.facts import Acting, Device, Learning
 from outpace.workers import shipping
 from outpace_worker.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 _KEPT_SECONDS = 7 * 24 * 3600
 _MEASURED_WITH = (
     *("env_args", "python", "action_repeat", "action_delay", "frame_stack", "image_size"),
@@ -28,17 +32,14 @@ _MEASURED_WITH = (
     *("backend", "mixed_precision", "native_vector", "max_copies", "algo", "n_step"),
     *("recurrent", "memory_size", "memory_steps", "action_masks", "max_agents", "hindsight"),
 )
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "DISPLAY")
+_VARIABLES = ("OMP_NUM_THREADS", "DISPLAY")
+_LIBRARIES = ("torch", "numba", "numpy", "scipy")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured:
-    env: EnvFacts
-    devices: tuple[Device, ...]
-    round_trip: float
-    spec: str  # A digest, as a last check that it is the same env.
-    was_inline: bool
-    shrinking_gain: float | None
+    cpu: dict[str, Device] = field(default_factory=dict)  # By a digest of the Spec.
+    was_inline: bool = False  # Then the first copy is made in the trainer, which saves a launch.
 
 
 class Cache:
@@ -49,13 +50,13 @@ class Cache:
         with contextlib.suppress(UsageError, RuntimeError):  # No name, or no home.
             self._path = _folder() / f"{digest(_identity(given))}.json"
 
-    def read(self) -> Measured | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+    def read(self) -> Measured:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             if self._path and time.time() - self._path.stat().st_mtime < _KEPT_SECONDS:
                 data = json.loads(self._path.read_text())
                 if data["format"] == FORMAT and data["sources"] == _stamps(data["sources"]):
                     return _parsed(data["measured"])
-        return None
+        return Measured()
 
     def write(self, measured: Measured, sources: list[str]) -> None:
         data = {"format": FORMAT, "sources": _stamps(sources), "measured": asdict(measured)}
@@ -96,6 +97,7 @@ def _identity(given: Mapping[str, Any]) -> list[Any]:
         settings,
         "image_size" in given,
         machine,
+        _stamps(spec.origin for spec in map(find_spec, _LIBRARIES) if spec),
         [os.environ.get(name) for name in _VARIABLES],
     ]
 
@@ -116,6 +118,4 @@ def _parsed(data: dict[str, Any]) -> Measured:
         parts = {k: kinds[k.split("_")[0]](**v) for k, v in saved.items() if isinstance(v, dict)}
         return Device(**saved | parts)
 
-    devices = tuple(map(device, data["devices"]))
-    plain = {key: value for key, value in data.items() if key not in ("env", "devices")}
-    return Measured(EnvFacts(**data["env"]), devices, **plain)
+    return Measured({key: device(saved) for key, saved in data["cpu"].items()}, data["was_inline"])

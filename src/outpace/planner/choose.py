@@ -12,10 +12,12 @@ from outpace.config import defaults
 from outpace.config.schema import Config
 from outpace.plan import Plan, check_workers, workers_for
 from outpace.planner import thrift
-from outpace.planner.facts import APART, SHARED, UNTESTED, Device, EnvFacts, Job, Machine
+from outpace.planner.facts import SIMULATOR_STEP, UNTESTED, Device, EnvFacts, Job, Machine
 from outpace.planner.predict import Prediction, predict
+from outpace.planner.verdicts import refusal_to_share
 from outpace.words import counted, size
 from outpace_worker.errors import UsageError
+from outpace_worker.sharing import APART
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
 MOST_WAITING_COPIES = 16  # Or the cores, if more. Each may be a whole simulator.
@@ -26,7 +28,6 @@ _ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # Its libraries,
 _ACTOR_LAUNCH = {"compiled": 1.0, "torch": 3.0}  # and the time to import them.
 _LEAST_HORIZON = 60.0  # Seconds. A run that is timed does not count its start, so that weighs less.
 _STEPS_TO_A_RETURN = 200_000  # A guess, on the low side: a slow start is lost for certain.
-_SIMULATOR_STEP = 1e-3
 _TOO_SLOW_IN_TURN = 3e-3
 _COSTLY_MAKING = 0.2
 _MANY_ACTIONS = 400
@@ -79,7 +80,7 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
         config = configs[envs]
         threaded = kind == "central" and envs > workers and not job.fixed_count
         threaded &= not base.deterministic
-        threaded &= wants_threads(env) if base.env_threads is None else base.env_threads
+        threaded &= env.gets_threads(base.env_threads)
         overlaps = [False, True] if base.plan == "auto" else [bool(workers)]
         overlaps = [True] if job.network.is_off_policy else overlaps  # To fill idle time.
         if base.overlap is not None or base.deterministic:
@@ -96,11 +97,6 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
             yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), worth)
 
 
-def wants_threads(env: EnvFacts) -> bool:
-    """Whether copies that took turns would mostly hold each other up for nothing."""
-    return (env.waits and env.step > _SIMULATOR_STEP) or env.reset_waiting > 0.1
-
-
 def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple[str, int, int]]:
     """Kinds, with their numbers of envs and of workers."""
     if base.plan != "auto":  # As `plan_by_rule` has it.
@@ -109,26 +105,25 @@ def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple
         return
     counts = _env_counts(job, base, env, cores)
     check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
-    may_pack = env.sharing in (UNTESTED, APART) or job.fixed_count or base.workers
+    may_pack = env.sharing in (UNTESTED, APART) or job.fixed_count
     kinds = job.kinds
     may_crash = env.has_crashed or env.runs_as == PROGRAM  # Only a worker can be restarted.
     if base.deterministic:  # The kinds give other weights, so no clock may choose among them.
-        needs_workers = env.waits or env.sharing == SHARED or may_crash
+        needs_workers = env.waits or not may_pack or may_crash
         kinds = ("central",) if needs_workers and "central" in kinds else kinds[:1]
     elif may_crash and len(kinds) > 1:
         kinds = tuple(kind for kind in kinds if kind != "inline")
+    if not may_pack and (kinds == ("inline",) or base.workers) and "envs" not in job.given:
+        counts = [base.workers or 1]
     if kinds == ("inline",) and not may_pack and min(counts) > 1:
-        raise UsageError(
-            "Copies of this env share state inside a process, and here they cannot have one "
-            "each. Use --envs 1, or give the env as file.py:Name with --plan central."
-        )
+        raise refusal_to_share(env.sharing, env.refusal)
     for kind, envs in product(kinds, counts):
         # A simulator's crash should cost only its own copy, and none be made just for a test.
         is_kept_apart = (env.waits or env.has_children) and envs <= max(MOST_WAITING_COPIES, cores)
         if kind == "inline":
             could_win = len(kinds) == 1 or not is_kept_apart or env.step < _TOO_SLOW_IN_TURN
             options = {0} if (may_pack and (could_win or job.fixed_count)) or envs == 1 else set()
-        elif base.workers or job.fixed_count:
+        elif (base.workers and may_pack) or job.fixed_count:
             options = {base.workers or 1} if (base.workers or 1) <= envs else set()
         elif not may_pack or (is_kept_apart and not base.env_threads):
             options = {envs}
@@ -222,7 +217,7 @@ def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cor
     # A GPU must earn its place: others may want it.
     worth *= (1.0 if plan.device == "cpu" else 0.9) * (1.0 if plan.act_device == "cpu" else 0.97)
     worth /= 1 + 0.003 * plan.workers
-    is_a_simulator = env.waits or env.has_children or env.step > _SIMULATOR_STEP
+    is_a_simulator = env.waits or env.has_children or env.step > SIMULATOR_STEP
     # Until a second copy has been made, most of the first one's time is taken for imports.
     making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
     if plan.kind == "inline":

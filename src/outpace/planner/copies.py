@@ -58,7 +58,11 @@ class Copies:
         if not isinstance(self.host, Crew):
             return self._probe.answer(*question)
         self._ensure_a_first(self.host)
-        (answer,) = self.host.ask(self.host.workers[:1], *question)
+        return self.ask_one(0, *question)
+
+    def ask_one(self, worker: int, *question: Any) -> Any:
+        assert isinstance(self.host, Crew)
+        (answer,) = self.host.ask([self.host.workers[worker]], *question)
         self.faults += [answer] if isinstance(answer, Fault) else []
         return answer
 
@@ -91,6 +95,12 @@ class Copies:
             self.host.let_go(self.host.workers[0])
         else:
             self._reopen("inline")
+
+    def start_afresh(self) -> None:
+        """Drop every worker, since its copy has played. `place` starts new ones."""
+        if isinstance(self.host, Crew):
+            for worker in self.host.workers:
+                self.host.let_go(worker)
 
     def place(self, plan: Plan) -> None:
         """Move to where the plan wants the copies, and start its workers."""

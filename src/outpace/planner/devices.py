@@ -17,8 +17,10 @@ from outpace import backends
 from outpace.backends import Backend
 from outpace.config.schema import Config
 from outpace.plan import Plan, backend_on, found_device, learning_backend_on, usual_device
+from outpace.planner.cache import digest
 from outpace.planner.facts import Acting, Device, Learning
 from outpace.planner.fast_paths import with_fast_paths
+from outpace.planner.load import Load
 from outpace.planner.rehearsal import collector_of_noise, stirred
 from outpace.policies.contract import Network, Policy, Snapshot
 from outpace.rollout import NO_ROW, Rollout
@@ -33,11 +35,24 @@ _QUICKER_THAN_A_GPU = 1e-3
 log = logging.getLogger("outpace")
 
 
-def time_devices(config: Config, network: Network, cores: int, every: bool) -> tuple[Device, ...]:
-    """The CPU, and then any GPU that was named or could win. With `every`, also one that cannot."""
+def time_devices(
+    config: Config,
+    network: Network,
+    cores: int,
+    every: bool,
+    known: dict[str, Device] | None = None,
+) -> tuple[Device, ...]:
+    """The CPU, and then any GPU that was named or could win. With `every`, also one that cannot.
+
+    The CPU's timings are taken from `known`. New ones are added, unless the machine was busy.
+    """
     usual_device(config, network)  # It refuses what cannot be.
     names = [found_device(name) for name in (config.device, config.act_device) if name != "auto"]
-    cpu = _timed("cpu", config, network, cores)
+    known, key = {} if known is None else known, digest(network.spec)
+    if (cpu := known.get(key)) is None:
+        load = Load()
+        cpu = _timed("cpu", config, network, cores)
+        known |= {} if load.was_busy(cores) else {key: cpu}
     could_win = cpu.backend == "torch" or cpu.learning.gradient_step > _QUICKER_THAN_A_GPU
     may_look = config.device == "auto" and config.backend != "compiled" and _may_have_a_gpu()
     devices = [

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from outpace.planner.choose import MOST_WAITING_COPIES, Candidate, Decision, choose
-from outpace.planner.facts import SHARED, TOO_SLOW_TO_TEST, EnvFacts, Job, Machine
+from outpace.planner.facts import UNTESTED, EnvFacts, Job, Machine
+from outpace.planner.verdicts import NO_THREADS, ONE_SERVER, why_not_shared
 from outpace.words import counted, duration, rate, size
 from outpace_worker.errors import UsageError, printable
+from outpace_worker.sharing import APART
 
 LIMITS = {
     "env": "stepping the env",
@@ -107,14 +109,14 @@ def _about_copies(job: Job, env: EnvFacts, machine: Machine, decision: Decision)
                 f" If copies are independent, --envs {more.plan.envs} would give about "
                 f"{rate(more.prediction.rate)} steps/s."
             )
-    if env.most_copies:
+    if env.most_copies and env.refusal == ONE_SERVER:
+        lines.append(f"{ONE_SERVER}: one copy.")
+    elif env.most_copies:
         lines.append(f"Only {counted(env.most_copies, 'copy', 'copies')} would start.")
-    elif env.sharing == SHARED and env.refusal:
-        lines.append(f"No two copies are in one process, since that failed: {env.refusal}")
-    elif env.sharing == SHARED and plan.copies_a_process == 1:
-        lines.append("Its copies share state inside a process, so no two are in the same one.")
-    elif env.sharing == TOO_SLOW_TO_TEST and plan.envs > 1:
-        lines.append("Each copy has a process: to check that two can share one would take long.")
+    elif env.sharing not in (UNTESTED, APART):
+        lines.append(f"{why_not_shared(env.sharing, env.refusal)} So no two share one.")
+    elif env.needs_main_thread and plan.envs > 1:
+        lines.append(NO_THREADS)
     if env.most_rate and env.scaling:
         at_once, gain = env.scaling
         lines.append(f"{at_once} copies at once gave only {gain:.1f} times the steps of one.")

@@ -11,8 +11,8 @@ from outpace.config.schema import Config
 from outpace.policies.contract import Network
 from outpace_worker.spec import Spec
 
-# What is known of two copies in one process.
-UNTESTED, APART, SHARED, TOO_SLOW_TO_TEST = "untested", "apart", "shared", "too slow to test"
+UNTESTED = "untested"  # Or else `sharing` is a verdict of `outpace_worker.sharing`.
+SIMULATOR_STEP = 1e-3
 _UNSEEN_EPISODE = 200  # Steps, when none has ended yet.
 _UNSEEN_RESET_SHARE = 0.25  # A first reset may load a world, and say little of the later ones.
 
@@ -49,6 +49,7 @@ class EnvFacts:
     has_masks: bool = False
     has_crashed: bool = False
     sharing: str = UNTESTED
+    needs_main_thread: bool = False
     most_copies: int | None = None  # As many as would start,
     refusal: str = ""  # and what the next one said.
     scaling: tuple[int, float] | None = None  # So many at once went so many times as fast as one.
@@ -62,6 +63,14 @@ class EnvFacts:
     def native_seconds(self, copies: int) -> float | None:
         """For one copy's step, if there is such an env."""
         return None if self.native_step is None else self.native_step + self.native_tick / copies
+
+    def wants_threads(self, setting: bool | None = None) -> bool:
+        """Whether copies that took turns would mostly hold each other up for nothing."""
+        would_wait = (self.waits and self.step > SIMULATOR_STEP) or self.reset_waiting > 0.1
+        return would_wait if setting is None else setting
+
+    def gets_threads(self, setting: bool | None) -> bool:
+        return self.wants_threads(setting) and not self.needs_main_thread
 
     @property
     def may_be_one_server(self) -> bool:

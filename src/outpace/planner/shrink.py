@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from outpace.planner.choose import choose
+from outpace.planner.copies import Copies
 from outpace.planner.facts import Acting, Device, EnvFacts, Job, Learning, Machine
-from outpace_worker.errors import UsageError
+from outpace_worker.errors import Fault, UsageError
 
 _LEAST_SIDE = 60
 _LEAST_PIXELS = 128 * 128  # An image with no more is never shrunk.
@@ -19,16 +20,25 @@ def full_size(job: Job) -> tuple[int, int] | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def smaller_size(job: Job) -> tuple[int, int] | None:
-    """By a whole factor, which is the quickest to compute. None if it is not ours to choose."""
+def smaller_sizes(job: Job) -> list[tuple[int, int]]:
+    """By whole factors, which are the quickest to compute, and the smallest first."""
     given, size = job.given, full_size(job)
     is_settled = "image_size" in given or given.get("deterministic") or job.is_atari
     if is_settled or given.get("plan", "auto") != "auto" or job.network.encoder is not None:
-        return None
-    if size is None or size[0] * size[1] <= _LEAST_PIXELS or min(size) < 2 * _LEAST_SIDE:
-        return None
-    factor = min(size) // _LEAST_SIDE
-    return size[0] // factor, size[1] // factor
+        return []
+    if size is None or size[0] * size[1] <= _LEAST_PIXELS:
+        return []
+    factors = range(min(size) // _LEAST_SIDE, 1, -1)
+    return [(size[0] // factor, size[1] // factor) for factor in factors]
+
+
+def harmless_size(copies: Copies, job: Job) -> tuple[int, int] | None:
+    """The smallest of those at which sampled frames lose little."""
+    sizes = smaller_sizes(job)
+    for _ in range(2 if sizes else 0):  # Simulators often fail once as they start.
+        if not isinstance(size := copies.ask("first_harmless_size", sizes), Fault):
+            return size and (size[0], size[1])
+    return None
 
 
 def resized(job: Job, size: tuple[int, int]) -> Job:

@@ -10,18 +10,16 @@ from typing import Any
 from outpace.config import defaults
 from outpace.plan import tries_native
 from outpace.planner.copies import Copies
-from outpace.planner.facts import APART, SHARED, TOO_SLOW_TO_TEST, UNTESTED, EnvFacts, Job
+from outpace.planner.facts import UNTESTED, EnvFacts, Job
 from outpace.rollout import Rollout
 from outpace.workers.crew import Crew
 from outpace_worker.errors import Fault
+from outpace_worker.sharing import APART, SHARED
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
 _FIRST_STEPS = 2  # Timed ones, after one that is not.
 _PLAY_SECONDS = (0.02, 0.6)  # Least and most: between them, the time of this many steps.
 _ENOUGH_STEPS = 1000
-_SHARING_SECONDS = 0.6
-_SHARING_STEPS = (4, 24)
-_SHARING_PLAYS, _SHARING_RESETS = 11, 7  # What that test takes, at worst, in plays and resets.
 _SCALING_SECONDS = 0.6
 _POOR_SCALING = 0.65
 _NATIVE_MAKING, _NATIVE_GROWTH = 0.3, 4
@@ -56,11 +54,33 @@ def env_facts(copies: Copies, job: Job, thorough: bool) -> EnvFacts:
         has_children=has_children,
         is_connected=is_connected,
         has_crashed=has_crashed,
-        sharing={PROGRAM: APART, LIBRARY: SHARED}.get(making["runs_as"], UNTESTED),
+        sharing=_known_sharing(job, making["runs_as"]),
     )
     may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_count
     is_native_tried = may_be_native and not facts.may_be_one_server
     return _with_native(copies, job, facts) if is_native_tried else facts
+
+
+def least_facts(copies: Copies, job: Job, is_timed: bool) -> EnvFacts:
+    """What a named plan needs to know: from a reset and three steps, or with no step at all."""
+    timings: dict[str, Any] = {"step": 0.0, "step_cpu": 0.0}
+    for _ in range(2 if is_timed else 0):  # Simulators often fail once as they start.
+        if not isinstance(answer := copies.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS), Fault):
+            footprint = copies.footprint()
+            timings = answer | {"is_connected": footprint.is_connected()}
+            timings |= {"has_children": bool(footprint.children())}
+            timings |= {"process_bytes": footprint.bytes()}
+            break
+    if isinstance(making := copies.ask("making"), Fault):
+        raise making.error()
+    return EnvFacts(**timings | making, sharing=_known_sharing(job, making["runs_as"]))
+
+
+def _known_sharing(job: Job, runs_as: str) -> str:
+    if runs_as == LIBRARY:
+        return SHARED
+    is_known = runs_as == PROGRAM or job.is_atari or not job.given.get("check_copies", True)
+    return APART if is_known else UNTESTED
 
 
 def _with_native(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
@@ -99,27 +119,6 @@ def round_trip(copies: Copies) -> float:
 
     is_remote = isinstance(copies.host, Crew)
     return median(ping() for _ in range(_PINGS)) if is_remote else _USUAL_ROUND_TRIP
-
-
-def with_sharing(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
-    """Make a second copy beside the first, unless it is quicker to give each a process."""
-    fewest, most = _SHARING_STEPS
-    steps = (_SHARING_SECONDS - _SHARING_RESETS * env.reset) / (_SHARING_PLAYS * env.step)
-    is_needed = job.kinds == ("inline",) or job.given.get("envs", 0) > 2 * defaults.ENVS
-    if job.given.get("deterministic"):
-        steps = 2 * fewest
-    elif steps < fewest and not is_needed:
-        return replace(env, sharing=TOO_SLOW_TO_TEST)
-    before = copies.footprint().bytes()
-    with copies.hurried(env.reset_tail + most * env.step_tail):
-        answer = copies.ask("copies_are_apart", int(min(max(fewest, steps), most)))
-    if answer is not True:
-        copies.keep_apart()
-        if isinstance(answer, Fault):  # It is the answer to the question, and no mishap.
-            return replace(env, sharing=SHARED, refusal=copies.faults.pop().problem)
-        return replace(env, sharing=SHARED)
-    grown = max(0, copies.footprint().bytes() - before)
-    return replace(env, sharing=APART, copy_bytes=grown, making=copies.ask("making")["making"])
 
 
 def with_scaling(copies: Copies, env: EnvFacts, workers: int, cores: int) -> EnvFacts:

@@ -7,6 +7,7 @@ import math
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -19,16 +20,20 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from outpace.config import files
 from outpace.config.schema import parse
 from outpace.machine import usable_cores
+from outpace.planner.verdicts import process_each
 from outpace.vectors.bells import NOTHING_TO_SAY, READ_IT
 from outpace.vectors.group import Note
 from outpace.vectors.layout import Copier, Layout, mapped_tree
 from outpace.workers import faults, shipping
+from outpace.workers.faults import STEP_TIMEOUT
 from outpace.workers.site import Site, count_workers, share_out, threads_each
 from outpace_worker import wire
 from outpace_worker.errors import Fault, OutpaceError, UsageError, WorkerTraceback
+from outpace_worker.sharing import APART, LONG_TEST, SHARED, TOO_SLOW_TO_TEST
 from outpace_worker.source import is_instance
 from outpace_worker.waiting import AwakeClock, Waiter
 
+_JOB = "outpace.vectors.worker:serve"
 _SHARED_DTYPES = {np.dtype(code): code.encode() for code in "?bBhHiIlLqQefd"}
 
 log = logging.getLogger("outpace")
@@ -43,6 +48,7 @@ class Batch:
         env_arg: Mapping[str, Any] | Iterable[str] | None,
         step_timeout: float | str | None,
         mode: AutoresetMode,
+        check_copies: bool,
     ) -> None:
         given = parse({"envs": count, "workers": workers, "step_timeout": step_timeout})
         targets = _targets(env, given.get("envs"))
@@ -50,6 +56,11 @@ class Batch:
         packed = {id(t): shipping.pack(t, "the env", code=t) for t in targets}
         self.count, cores = len(targets), usable_cores()
         workers = min(count_workers(self.count, given["workers"], cores), self.count)
+        if check_copies and workers < self.count:
+            verdict, refusal = _sharing([(packed[id(target)], args) for target in targets[:2]])
+            if verdict != APART:
+                workers = self.count
+                log.warning("%s", process_each(verdict, refusal, workers, "check_copies=False"))
         self._shares = share_out(self.count, workers)
         self._timeout = math.inf  # Until the envs are made.
         self._clock = AwakeClock(given["step_timeout"] or math.inf)
@@ -60,7 +71,7 @@ class Batch:
         self._unread = [0] * workers  # Empty replies that a bell has stood for.
         self._answers: dict[int, wire.Message] = {}
         self._waiter = Waiter(self._listen)
-        self._site = Site("outpace.vectors.worker:serve", None, threads_each(workers, cores))
+        self._site = Site(_JOB, None, threads_each(workers, cores))
         self._finalizer = weakref.finalize(self, self._site.close)
         try:
             self._processes = [self._site.start(worker) for worker in range(workers)]
@@ -211,6 +222,27 @@ class Batch:
         fault = faults.completed(fault, *self._site.bury(process, is_hung=fault is not None))
         self.close()
         raise faults.located(fault, self._shares[worker]).error("The vector env is now closed.")
+
+
+def _sharing(recipes: list[tuple[bytes, bytes]]) -> tuple[str, str]:
+    """The verdict on two copies in one process, and any failure, from a worker of its own."""
+    with closing(Site(_JOB, None, threads=1)) as site:
+        process = site.start(None)
+        process.send(wire.PROBE, pickle.dumps((recipes, LONG_TEST)))
+        clock = AwakeClock(STEP_TIMEOUT)
+        heard_at = clock.read()
+        while clock.read() - heard_at < STEP_TIMEOUT:
+            if not site.wait(clock.tick) and process.status is None:
+                continue
+            heard_at, heard = clock.read(), process.receive()
+            if heard is None or (not heard and process.status is not None):
+                return SHARED, "the process crashed"
+            for kind, payload in heard:
+                if kind == wire.REPORT:
+                    return pickle.loads(payload)[0], ""
+                if kind == wire.FAULT:
+                    return SHARED, repr(pickle.loads(payload)[0])
+    return TOO_SLOW_TO_TEST, ""
 
 
 def _targets(env: Any, count: int | None) -> Sequence[Any]:

@@ -24,6 +24,7 @@ def vector(
     autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
     env_arg: Mapping[str, Any] | Iterable[str] | None = None,
     step_timeout: float | str | None = None,
+    check_copies: bool = True,
 ) -> VectorEnv[Any, Any, Any]:
     """`count` copies of an env, in worker processes, as a Gymnasium vector env.
 
@@ -31,7 +32,8 @@ def vector(
     Without `copy`, observations are views of shared memory that the next step overwrites.
     """
     mode = AutoresetMode(autoreset_mode)
-    return WorkerVectorEnv(Batch(env, count, workers, env_arg, step_timeout, mode), mode, copy)
+    batch = Batch(env, count, workers, env_arg, step_timeout, mode, check_copies)
+    return WorkerVectorEnv(batch, mode, copy)
 
 
 class WorkerVectorEnv(VectorEnv[Any, Any, Any]):

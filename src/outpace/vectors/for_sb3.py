@@ -18,6 +18,7 @@ def sb3_vector(
     workers: int | None = None,
     env_arg: Mapping[str, Any] | Iterable[str] | None = None,
     step_timeout: float | str | None = None,
+    check_copies: bool = True,
 ) -> Any:
     """`count` copies of an env, in worker processes, as a Stable-Baselines3 `VecEnv`.
 
@@ -27,4 +28,5 @@ def sb3_vector(
         from outpace.vectors.sb3_env import WorkerVecEnv
     except ModuleNotFoundError as error:
         raise UsageError(f"{error}. Run: pip install stable-baselines3") from None
-    return WorkerVecEnv(Batch(env, count, workers, env_arg, step_timeout, AutoresetMode.SAME_STEP))
+    mode = AutoresetMode.SAME_STEP
+    return WorkerVecEnv(Batch(env, count, workers, env_arg, step_timeout, mode, check_copies))

@@ -14,7 +14,8 @@ from gymnasium.envs.registration import EnvSpec
 from outpace.vectors.bells import NOTHING_TO_SAY, READ_IT
 from outpace.vectors.group import Group
 from outpace.vectors.layout import Layout
-from outpace_worker import simulators, wire
+from outpace.vectors.sharing import random_play
+from outpace_worker import sharing, simulators, wire
 from outpace_worker.conventions import close_env
 from outpace_worker.errors import UsageError, users_traceback
 from outpace_worker.host import unpack
@@ -43,12 +44,28 @@ def serve(link: Link) -> None:
 
     with contextlib.ExitStack() as stack:
         stack.callback(close)
-        link.send(*_attempt(link, make, link.next()[1]))
+        kind, payload = link.next()
+        if kind == wire.PROBE:
+            link.send(*_attempt(link, partial(_sharing, link), payload))
+            return
+        link.send(*_attempt(link, make, payload))
         handle, count, workers, worker, mode, may_spin = link.expect(wire.START)
         first = next(iter(envs.values()))
         build = partial(Layout, first.observation_space, first.action_space, count, workers)
         layout = mapped(handle, build)
         _answer_requests(link, layout, worker, Group(envs, layout, mode), may_spin)
+
+
+def _sharing(link: Link, payload: bytes) -> list[str]:
+    recipes, seconds = pickle.loads(payload)
+
+    def make(index: int) -> Any:
+        packed, args = recipes[index]
+        return _make(unpack(packed, "the env"), unpack(args, "the env's arguments"), index)
+
+    close_env(make(0))  # Its imports may create generators, which the test must know of.
+    show_life = partial(link.send, wire.ALIVE)
+    return [sharing.verdict(partial(random_play, make), 0, seconds, False, show_life)]
 
 
 def _answer_requests(link: Link, layout: Layout, worker: int, group: Group, may_spin: bool) -> None:

@@ -1,0 +1,71 @@
+"""The plan that the user named, changed only so that copies do not disturb each other."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from outpace.machine import usable_cores
+from outpace.plan import Plan, allowed_kinds, plan_by_rule
+from outpace.planner import independence, survey, verdicts
+from outpace.planner.copies import Copies
+from outpace.planner.facts import UNTESTED, EnvFacts, Job
+from outpace_worker.sharing import APART
+
+log = logging.getLogger("outpace")
+
+
+def named_plan(copies: Copies, job: Job) -> tuple[Plan, list[str]]:
+    """With the reasons for any change."""
+    plan, given = _by_rule(job), job.given
+    if plan.envs == 1 or job.fixed_count:
+        return plan, []
+    is_packed, setting = plan.copies_a_process > 1, given.get("env_threads")
+    may_thread = is_packed and plan.kind == "central" and not given.get("deterministic")
+    env = survey.least_facts(copies, job, is_timed=False)
+    may_be_a_client = not (env.takes_index or env.runs_as or env.sharing == APART)
+    if (may_thread and setting is None) or (plan.workers > 1 and may_be_a_client):
+        env = survey.least_facts(copies, job, is_timed=True)
+    threads = may_thread and env.wants_threads(setting)
+    if is_packed and env.sharing == UNTESTED:
+        env = independence.with_sharing(copies, _with(job, env_threads=threads), env)
+
+    reasons = []
+    if is_packed and env.sharing != APART:
+        plan = _with_a_process_each(job, plan, env)
+        reasons = [verdicts.process_each(env.sharing, env.refusal, plan.envs)]
+        if "envs" in given and ("workers" in given or job.kinds == ("inline",)):
+            log.warning("%s", reasons[0])  # It has more workers than the user asked for.
+    elif threads and env.needs_main_thread:
+        plan = _by_rule(_with(job, workers=given.get("workers") or plan.envs))
+        reasons = [verdicts.NO_THREADS]
+    elif threads:
+        plan = replace(plan, env_threads=True)
+
+    if plan.workers > 1 and independence.may_interfere(env):
+        copies.place(plan)
+        if independence.need_one_copy(copies, given, env):
+            plan, reasons = _by_rule(_with(job, envs=1, workers=1)), [verdicts.MAY_BE_ONE_SERVER]
+    if given.get("deterministic") and env.steps_seen:  # Or the number of workers could matter.
+        copies.start_afresh()
+    return plan, reasons
+
+
+def _with_a_process_each(job: Job, plan: Plan, env: EnvFacts) -> Plan:
+    if "envs" not in job.given:
+        return _by_rule(_with(job, envs=max(1, plan.workers)))
+    if plan.kind != "inline":
+        return _by_rule(_with(job, workers=plan.envs))
+    if "central" not in allowed_kinds({**job.given, "plan": "auto"}):
+        raise verdicts.refusal_to_share(env.sharing, env.refusal)
+    return _by_rule(replace(_with(job, workers=plan.envs), kinds=("central",)))
+
+
+def _by_rule(job: Job) -> Plan:
+    is_one_env = job.fixed_count is not None
+    return plan_by_rule(job.config(), job.network, job.kinds[0], is_one_env, usable_cores())
+
+
+def _with(job: Job, **settings: Any) -> Job:
+    return replace(job, given={**job.given, **settings})

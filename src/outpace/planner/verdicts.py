@@ -1,0 +1,46 @@
+"""Say why two copies of an env are kept from each other."""
+
+from __future__ import annotations
+
+from outpace_worker.errors import UsageError, printable
+from outpace_worker.sharing import SHARED, TOO_SLOW_TO_TEST, UNREPEATABLE
+
+ONE_SERVER = (
+    "Copies of this env disturb each other even from separate processes, as clients of one "
+    "server do"
+)
+MAY_BE_ONE_SERVER = (
+    "This env's copies may all be clients of one server, so there is one copy. If they are "
+    "independent, set --envs."
+)
+NO_THREADS = "A copy did not play the same on a thread of its own, so each runs on a main thread."
+_CAUSES = {
+    SHARED: "Copies of this env share state inside a process.",
+    UNREPEATABLE: "This env does not repeat, so its copies may share state inside a process.",
+    TOO_SLOW_TO_TEST: "It would take long to test that two copies can share a process.",
+}
+
+
+def why_not_shared(verdict: str, refusal: str = "") -> str:
+    failure = f"Two copies of this env failed in one process: {refusal.rstrip('.')}."
+    return printable(failure) if refusal else _CAUSES[verdict]
+
+
+def process_each(
+    verdict: str, refusal: str, copies: int, skip: str = "--set check_copies=false"
+) -> str:
+    """For a user who had asked for fewer processes."""
+    outcome = "there is one copy" if copies == 1 else f"each of the {copies} has its own process"
+    return f"{why_not_shared(verdict, refusal)} So {outcome}.{_how_to_share(verdict, skip)}"
+
+
+def refusal_to_share(verdict: str, refusal: str) -> UsageError:
+    return UsageError(
+        f"{why_not_shared(verdict, refusal)} Here they cannot have a process each. Leave --envs "
+        "unset, or give the env as file.py:Name and leave --plan and --workers unset."
+        + _how_to_share(verdict, "--set check_copies=false")
+    )
+
+
+def _how_to_share(verdict: str, skip: str) -> str:
+    return f" If you know that copies are independent, use {skip}." * (verdict != SHARED)
