@@ -211,7 +211,6 @@ def test_a_text_that_changes_is_warned_of_even_in_a_quiet_run(train, capsys):
 
 
 def test_minigrid_trains_as_it_is_registered(train):
-    pytest.importorskip("minigrid")
     run = train("minigrid:MiniGrid-DoorKey-5x5-v0", steps=64)
     observation, _ = gymnasium.make("MiniGrid-DoorKey-5x5-v0").reset(seed=0)
     assert outpace.load(run).act(observation) in range(7)
