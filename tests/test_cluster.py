@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import crashing
 from benchmarks.nodes import Nodes
 from helpers import ENVS, SIMS, cli, command, living, metrics, wait_for
 from sims import events
@@ -126,6 +127,20 @@ def test_copies_have_numbers_and_seeds_of_their_own_and_calls_reach_them_all(two
     assert numbers == tuple(range(6))
     assert len(set(draws)) == len(set(seeds)) == 6
     assert 2000 <= run["steps"] < 2006
+
+
+def test_an_env_that_fails_at_every_episodes_end_stops_the_run(two_nodes):
+    args = "--env-arg=how=raise", f"--env-arg=at={crashing.LENGTH}", "--envs=2", "--steps=2000"
+    done = cli("train", f"{crashing.__file__}:FailsAlways", f"--ray={two_nodes}", *args)
+    assert (done.returncode, "the line dropped. It failed 5 times" in done.stderr) == (1, True)
+
+
+def test_an_env_sees_a_scripts_options_and_never_the_commands(two_nodes):
+    env = f"{crashing.__file__}:OwnFlags"
+    assert trained("train", env, f"--ray={two_nodes}", "--steps=500")[0]["mean_return"] == 7
+    script = f"import outpace; outpace.train({env!r}, ray={two_nodes!r}, steps=500, out='run')"
+    subprocess.run([sys.executable, "-c", script, "--steps=3"], check=True, timeout=200)
+    assert metrics("run")[-1]["mean_return"] == "3"
 
 
 def test_the_summary_names_the_limit(two_nodes):
