@@ -329,6 +329,8 @@ class Crew:
             raise fault.error()
         worker.due_at = perf_counter()
         if not worker.is_spent:
+            if self.recipe.evaluates:  # `play` has its own limit for episodes that never end.
+                worker.streak.note_ending(0)
             worker.due_at += worker.streak.add_fault(worker.steps, len(worker.copies))
         if is_probed:
             worker.due_at = math.inf
