@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from outpace.jit import Array, kernel
+from outpace.jit import Array, helper, kernel
 from outpace.rollout import ROW, Rollout
-from outpace_worker.spec import CATEGORY, NUMBERS, Field, Spec
+from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, Spec
 
-INPUT_LIMIT = 10.0  # In standard deviations; one wild reading must not swamp a network.
+# In standard deviations. Beyond it an input grows only as a logarithm: one wild reading must not
+# swamp a network, and yet different readings must stay different.
+INPUT_LIMIT = 10.0
 _IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
 _LEAST_CONTRAST = 0.04  # Of a byte image's range. One where little moves is magnified no further.
-# A vector element's recipe: subtract, multiply and clip, or with `choices` make it one-hot.
-_RECIPE = np.dtype([(name, np.float64) for name in ("shift", "scale", "limit", "choices")])
+# A vector element's recipe: subtract, multiply and compress, or with `choices` make it one-hot.
+_RECIPE = np.dtype([(name, np.float64) for name in ("shift", "scale", "limit", "tail", "choices")])
 _NO_LINKS = np.zeros(0, ROW)
+
+
+class Range(NamedTuple):
+    """Which values of each element, or of each channel, the statistics take in."""
+
+    center: Array  # It takes the place of those that are
+    reach: Array  # farther than this from it.
+    forget: Array  # True where the statistics so far are to be dropped.
 
 
 @dataclass(frozen=True)
@@ -25,10 +37,11 @@ class Moments:
     count: float
     mean: Array
     variance: Array
+    deviation: Array  # The mean distance from the mean.
 
     @classmethod
     def unknown(cls, size: int) -> Moments:
-        return cls(0.0, np.zeros(size), np.ones(size))
+        return cls(0.0, np.zeros(size), np.ones(size), np.ones(size))
 
     @property
     def std(self) -> Array:
@@ -36,16 +49,23 @@ class Moments:
 
     @property
     def scale(self) -> Array:
-        """Zero for what has never varied: any change at all in it would be a huge input."""
-        has_varied = np.sqrt(self.variance) > 1e-11 * np.abs(self.mean) + 1e-12
-        return np.asarray(has_varied / self.std)
+        """One over the standard deviation, but for two cases.
 
-    def including(self, samples: Array, rows: Array) -> Moments:
-        mean, variance = _mean_and_variance(samples, rows)
-        total = self.count + len(rows)
-        share, gap = len(rows) / total, mean - self.mean
-        variance = (1 - share) * (self.variance + share * gap**2) + share * variance
-        return Moments(total, self.mean + share * gap, variance)
+        What has never varied gets zero: any change at all in it would be a huge input. What varies
+        only seldom is scaled by the size of its changes, which is many standard deviations.
+        """
+        has_varied = np.sqrt(self.variance) > 1e-14 * np.abs(self.mean) + 1e-12
+        seldom = self.variance / (3 * self.deviation + 1e-300)
+        return np.asarray(has_varied / np.maximum(self.std, seldom))
+
+    def including(self, samples: Array, rows: Array, usual: Range | None = None) -> Moments:
+        width, total = samples.shape[1], self.count + len(rows)
+        if usual is None:
+            usual = Range(np.zeros(width), np.full(width, np.inf), np.zeros(width, bool))
+        elif len(usual.center) != width:
+            usual = Range(*(np.resize(each, width) for each in usual))
+        old = self.mean, self.variance, self.deviation
+        return Moments(total, *_updated(*old, len(rows) / total, samples, rows, *usual))
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,7 @@ class Normalizer:
     spec: Spec
     enabled: bool
     moments: dict[str, Moments]  # "vector", "returns", and "image0" and so on by pixel.
+    tail: float = 1.0  # Multiplies the logarithm beyond `INPUT_LIMIT`. Zero clips there.
 
     @classmethod
     def unknown(cls, spec: Spec, enabled: bool) -> Normalizer:
@@ -71,15 +92,19 @@ class Normalizer:
         lighter = replace(returns, count=min(returns.count, 1.0))
         return replace(self, moments=self.moments | {"returns": lighter})
 
-    def seeing(self, rollout: Rollout, rows: Array) -> Normalizer:
+    def seeing(
+        self, rollout: Rollout, rows: Array, ranges: Mapping[str, Range] | None = None
+    ) -> Normalizer:
         """The statistics after these rows' observations too."""
         if not self.enabled:
             return self
-        seen = {"vector": self.moments["vector"].including(rollout.observations.vector, rows)}
+        samples = {"vector": (rollout.observations.vector, rows)}
         for i, images in enumerate(rollout.observations.images):
-            sampled = rows[:: 1 + len(rows) // _IMAGES_SAMPLED]
-            pixels = images.reshape(len(images), -1)
-            seen[f"image{i}"] = self.moments[f"image{i}"].including(pixels, sampled)
+            samples[f"image{i}"] = images.reshape(len(images), -1), sampled_images(rows)
+        seen = {
+            name: self.moments[name].including(*each, (ranges or {}).get(name))
+            for name, each in samples.items()
+        }
         return replace(self, moments=self.moments | seen)
 
     def seeing_vectors(self, vectors: Array) -> Normalizer:
@@ -92,7 +117,7 @@ class Normalizer:
         """For critics that only divide returns. It holds with `enabled` off, too."""
         if unit <= (self.return_scale[1] if self.moments["returns"].count else 0.0):
             return self
-        returns = Moments(1.0, np.zeros(1), np.full(1, unit**2))
+        returns = Moments(1.0, np.zeros(1), np.full(1, unit**2), np.full(1, unit))
         return replace(self, moments=self.moments | {"returns": returns})
 
     def seeing_returns(self, returns: Array, rows: Array) -> Normalizer:
@@ -120,7 +145,7 @@ class Normalizer:
                 part["shift"], part["choices"] = field.low, field.choices
             elif field.kind == NUMBERS and self.enabled:
                 part["shift"], part["scale"] = moments.mean[span], moments.scale[span]
-                part["limit"] = INPUT_LIMIT
+                part["limit"], part["tail"] = INPUT_LIMIT, self.tail
         return recipe
 
     def image_scale(self, index: int, by_pixel: bool) -> tuple[Array, Array]:
@@ -137,8 +162,11 @@ class Normalizer:
         variance = moments.variance.reshape(field.stored_shape).mean(axis=(0, 1))
         if is_bytes:
             return means, 1 / np.maximum(np.sqrt(variance), _LEAST_CONTRAST * brightest)
-        variance += 0 if by_pixel else means.var(axis=(0, 1))
-        channels = Moments(moments.count, means.mean(axis=(0, 1)), variance)
+        deviation = moments.deviation.reshape(field.stored_shape).mean(axis=(0, 1))
+        if not by_pixel:
+            variance += means.var(axis=(0, 1))
+            deviation += means.std(axis=(0, 1))
+        channels = Moments(moments.count, means.mean(axis=(0, 1)), variance, deviation)
         return means if by_pixel else channels.mean, channels.scale
 
     def inputs(self, rollout: Rollout, start: int, stop: int) -> Array:
@@ -156,10 +184,10 @@ class Normalizer:
         return inputs.reshape(samples, stack * inputs.shape[1])
 
     def to_tensors(self) -> dict[str, Array]:
-        return {
+        return {"tail": np.array([self.tail])} | {
             f"{name}.{part}": np.atleast_1d(getattr(moments, part))
             for name, moments in self.moments.items()
-            for part in ("count", "mean", "variance")
+            for part in ("count", "mean", "variance", "deviation")
         }
 
     @classmethod
@@ -169,10 +197,24 @@ class Normalizer:
                 float(tensors[f"{name}.count"][0]),
                 tensors[f"{name}.mean"],
                 tensors[f"{name}.variance"],
+                tensors[f"{name}.deviation"],
             )
             for name in cls.unknown(spec, enabled).moments
         }
-        return cls(spec, enabled, moments)
+        return cls(spec, enabled, moments, float(tensors["tail"][0]))
+
+
+def sampled_images(rows: Array) -> Array:
+    return rows[:: 1 + len(rows) // _IMAGES_SAMPLED]
+
+
+def compressed(inputs: Any, tail: float) -> Any:
+    """What `write_inputs` does beyond the limit, for a tensor."""
+    within = inputs.clamp(-INPUT_LIMIT, INPUT_LIMIT)
+    if not tail:
+        return within
+    beyond = (inputs - within).abs().clamp(max=LARGEST)  # Scaling may have overflowed.
+    return within + tail * (1 + beyond).log() * within / INPUT_LIMIT
 
 
 def field_width(field: Field) -> int:
@@ -201,7 +243,10 @@ def write_inputs(
                 how = recipe[j]
                 value = (vectors[row, j] - how["shift"]) * how["scale"]
                 if how["choices"] == 0:
-                    inputs[i, column] = min(max(value, -how["limit"]), how["limit"])
+                    if abs(value) > how["limit"]:
+                        beyond = how["tail"] * math.log1p(abs(value) - how["limit"])
+                        value = math.copysign(how["limit"] + beyond, value)
+                    inputs[i, column] = value
                     column += 1
                 else:
                     for choice in range(int(how["choices"])):
@@ -211,15 +256,43 @@ def write_inputs(
 
 
 @kernel
-def _mean_and_variance(samples: Array, rows: Array) -> tuple[Array, Array]:
+def _updated(
+    old_mean: Array,
+    old_variance: Array,
+    old_deviation: Array,
+    share: float,
+    samples: Array,
+    rows: Array,
+    center: Array,
+    reach: Array,
+    forget: Array,
+) -> tuple[Array, Array, Array]:
+    """The moments after these rows, which are this share of all."""
     width = samples.shape[1]
-    mean, variance = np.zeros(width, np.float64), np.zeros(width, np.float64)
-    for row in rows:
-        for j in range(width):
-            mean[j] += samples[row, j]
+    mean, shift = np.zeros(width, np.float64), np.zeros(width, np.float64)
+    variance, deviation = np.zeros(width, np.float64), np.zeros(width, np.float64)
+    # Sums are of distances from the first row, which keeps the detail of values far from zero.
     for j in range(width):
-        mean[j] /= len(rows)
+        mean[j] = _usual(samples[rows[0], j], center[j], reach[j])
     for row in rows:
         for j in range(width):
-            variance[j] += (samples[row, j] - mean[j]) ** 2 / len(rows)
-    return mean, variance
+            shift[j] += _usual(samples[row, j], center[j], reach[j]) - mean[j]
+    for j in range(width):
+        mean[j] += shift[j] / len(rows)
+        if share < 1 and not forget[j]:
+            mean[j] = old_mean[j] + share * (mean[j] - old_mean[j])
+    for row in rows:
+        for j in range(width):
+            distance = abs(_usual(samples[row, j], center[j], reach[j]) - mean[j])
+            variance[j] += distance * distance
+            deviation[j] += distance
+    for j in range(width):
+        old, moved = 0.0 if forget[j] else 1 - share, abs(mean[j] - old_mean[j])
+        variance[j] = old * (old_variance[j] + moved * moved) + (1 - old) * variance[j] / len(rows)
+        deviation[j] = old * max(old_deviation[j], moved) + (1 - old) * deviation[j] / len(rows)
+    return mean, variance, deviation
+
+
+@helper
+def _usual(value: float, center: float, reach: float) -> float:
+    return float(value) if abs(value - center) <= reach else center

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from outpace.normalize import INPUT_LIMIT, field_width
+from outpace.normalize import compressed, field_width
 from outpace.policies import heads
 from outpace.policies.contract import Network, Snapshot
 from outpace.policies.distribution import MASKED_LOGIT, action_parts
@@ -103,7 +103,7 @@ class PolicyGraph(nn.Module):
                     distance = x[:, column : column + 1] - _constant(np.arange(choices))
                     inputs.append((1 - distance.abs()).relu())
             elif field.kind == NUMBERS and self._normalizer.enabled:
-                inputs.append((x * _constant(recipe["scale"])).clamp(-INPUT_LIMIT, INPUT_LIMIT))
+                inputs.append(compressed(x * _constant(recipe["scale"]), self._normalizer.tail))
             else:
                 inputs.append(x)
         return torch.cat(inputs, dim=1) if inputs else None
@@ -126,7 +126,7 @@ class PolicyGraph(nn.Module):
         )
         image = (image - shift) * scale
         if field.stored_dtype != "uint8" and self._normalizer.enabled:
-            image = image.clamp(-INPUT_LIMIT, INPUT_LIMIT)
+            image = compressed(image, self._normalizer.tail)
         return image.flatten(1)
 
     def _stacked(self, now: Tensor, before: Tensor | None, begun: Tensor | None) -> Tensor:

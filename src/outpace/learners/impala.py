@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 
 import numpy as np
 
@@ -26,9 +26,8 @@ def _gradient_step(update: Update) -> dict[str, float]:
     stale = rows[update.lag > config.max_policy_lag]
     ratio[stale] = weight[stale] = 0.0
 
-    reward_clip = config.reward_clip or math.inf
-    returns, advantage = v_trace(
-        rollout.table, values, ratio, config.gamma, config.gae_lambda, reward_clip
+    returns, advantage = update.estimate(
+        partial(v_trace, rollout.table, values, ratio, config.gamma, config.gae_lambda)
     )
     batch = Batch(
         order=along_streams(rollout, rows)[None],

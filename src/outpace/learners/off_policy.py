@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from outpace.jit import Array
 from outpace.learners.contract import require_finite
+from outpace.learners.outliers import Outliers
 from outpace.machine import Cores
 from outpace.normalize import Normalizer
 from outpace.policies.contract import Snapshot
@@ -83,7 +83,7 @@ class OffPolicy:
         self._seed = seed
         self._cores = cores
         self._version = 0
-        self._reward_clip = config.reward_clip or math.inf
+        self._outliers = Outliers(normalizer.spec, config.reward_clip)
         self._new_steps, self._lag = 0, 0.0
         self._owed = 0.0  # Gradient steps, and what is left of one.
         self._earned: dict[int, float] = {}  # By each stream in its episode, discounted.
@@ -93,10 +93,12 @@ class OffPolicy:
         self._replay.add(rollout)
         self._new_steps += len(rows)
         self._lag = float(np.mean(self._version - rollout["version"][rows]))
-        normalizer = self._normalizer.seeing(rollout, rows)
+        normalizer = self._outliers.update(self._normalizer, rollout, rows)
+        if not normalizer.moments["returns"].count:  # The unit is to be found afresh.
+            self._earned.clear()
         if rollout.spec.has_goals:  # What was achieved will be shown as what was desired.
             achieved, desired = goal_spans(rollout.spec)
-            relabelled = rollout.observations.vector[rows]
+            relabelled = self._outliers.left_out_of(rollout.observations.vector[rows])
             relabelled[:, desired] = relabelled[:, achieved]
             normalizer = normalizer.seeing_vectors(relabelled)
         unit = self._largest_return(rollout, rows) / self._backend.largest_value
@@ -130,10 +132,11 @@ class OffPolicy:
         return Snapshot(self._version, weights, self._normalizer, exploring)
 
     def state(self) -> dict[str, Array]:
-        return self._backend.optimizer_state()
+        return self._backend.optimizer_state() | self._outliers.state()
 
     def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
         self._backend.restore(snapshot.weights, state)
+        self._outliers.restore(snapshot.normalizer, state)
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
 
     @property
@@ -146,7 +149,7 @@ class OffPolicy:
     def _gradient_step(self, rng: np.random.Generator) -> Array:
         config, normalizer = self._config, self._normalizer
         sample = self._replay.sample(
-            config.minibatch, rng, config.n_step, config.gamma, self._reward_clip
+            config.minibatch, rng, config.n_step, config.gamma, self._outliers.reward_limit
         )
         importance = sample.chances**-_IMPORTANCE_EXPONENT
         batch = Minibatch(
@@ -166,7 +169,7 @@ class OffPolicy:
 
     def _largest_return(self, rollout: Rollout, rows: Array) -> float:
         """Of discounted sums that run forward, which need no episode to have ended."""
-        largest, gamma, limit = 0.0, self._config.gamma, self._reward_clip
+        largest, gamma, limit = 0.0, self._config.gamma, self._outliers.reward_limit
         for stream, start, reward in rollout.table[["stream", "start", "reward"]][rows].tolist():
             earned = 0.0 if start else gamma * self._earned.get(stream, 0.0)
             self._earned[stream] = earned = earned + min(max(reward, -limit), limit)

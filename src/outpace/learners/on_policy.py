@@ -11,6 +11,7 @@ import numpy as np
 
 from outpace.jit import Array
 from outpace.learners.contract import require_finite
+from outpace.learners.outliers import Outliers
 from outpace.normalize import Normalizer
 from outpace.policies.contract import Snapshot
 from outpace.rollout import Rollout
@@ -88,6 +89,19 @@ class Update:
     rng: np.random.Generator
     acted_with: Normalizer
     normalizer: Normalizer  # For the next policy.
+    reward_limit: float  # For the critic.
+
+    def estimate(self, estimator: Callable[[float], tuple[Array, Array]]) -> tuple[Array, Array]:
+        """Returns and advantages, from an estimator that takes the size to clip rewards to.
+
+        The actor gets an outlier in full, as it may be real and can spoil one update at most. The
+        critic does not: its scale would be spoilt for good.
+        """
+        reward_clip = self.config.reward_clip or math.inf
+        returns, advantage = estimator(reward_clip)
+        if self.reward_limit < min(reward_clip, np.abs(self.rollout["reward"][self.rows]).max()):
+            returns = estimator(self.reward_limit)[0]
+        return returns, advantage
 
     def values(self) -> Array:
         """For every row, in the env's reward units. The back end takes the rollout."""
@@ -125,6 +139,7 @@ class OnPolicy:
         self._config = config
         self._backend = backend
         self._normalizer = normalizer
+        self._outliers = Outliers(normalizer.spec, config.reward_clip)
         self._seed = seed
         self._version = 0
         self._rollout = Rollout(normalizer.spec, 0)
@@ -137,7 +152,7 @@ class OnPolicy:
         rows = rollout.steps()
         # The update sees observations as the acting policy did; the statistics move afterwards.
         # Only a new policy, which ignores its inputs, can have them at once.
-        normalizer = self._normalizer.seeing(rollout, rows)
+        normalizer = self._outliers.update(self._normalizer, rollout, rows)
         update = Update(
             config, self._backend, rollout, rows,
             lag=self._version - rollout["version"][rows],
@@ -145,6 +160,7 @@ class OnPolicy:
             rng=np.random.default_rng([self._seed, self._version]),
             acted_with=self._normalizer if self._version else normalizer,
             normalizer=normalizer,
+            reward_limit=self._outliers.reward_limit,
         )  # fmt: skip
         metrics = self._algorithm(update) | {
             "learning_rate": update.rate,
@@ -159,10 +175,11 @@ class OnPolicy:
         return Snapshot(self._version, self._backend.weights(), self._normalizer)
 
     def state(self) -> dict[str, Array]:
-        return self._backend.optimizer_state()
+        return self._backend.optimizer_state() | self._outliers.state()
 
     def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
         self._backend.restore(snapshot.weights, state)
+        self._outliers.restore(snapshot.normalizer, state)
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
 
 

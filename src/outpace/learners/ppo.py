@@ -19,10 +19,12 @@ def ppo(update: Update) -> dict[str, float]:
     config, rollout, rows = update.config, update.rollout, update.rows
     values = update.values()
     log_prob, importance = _against_the_present(update)
-    reward_clip = config.reward_clip or math.inf
-    advantage = advantages(rollout.table, values, config.gamma, config.gae_lambda, reward_clip)
-    returns = values + advantage
 
+    def gae(reward_clip: float) -> tuple[Array, Array]:
+        advantage = advantages(rollout.table, values, config.gamma, config.gae_lambda, reward_clip)
+        return values + advantage, advantage
+
+    returns, advantage = update.estimate(gae)
     if rollout.memory.shape[1]:
         order = shuffled_in_chunks(rollout, config.memory_steps, config.epochs, update.rng)
     else:

@@ -15,7 +15,7 @@ from torch.nn.functional import layer_norm, linear
 from torch.nn.utils.rnn import PackedSequence
 
 from outpace.jit import Array
-from outpace.normalize import INPUT_LIMIT, Normalizer, input_size
+from outpace.normalize import Normalizer, compressed, input_size
 from outpace.policies import heads
 from outpace.policies.contract import LEARNERS_OWN, Network, Snapshot
 from outpace.policies.cuda import GraphedForward, downloaded
@@ -115,7 +115,7 @@ class TorchNetwork(nn.Module):
             both = np.empty((2, *self.spec.images[index].stored_shape), np.float32)
             both[0], both[1] = -shift * scale, scale
             scales.copy_(torch.from_numpy(np.tile(both, self.spec.frame_stack)))
-        self._clip_images = normalizer.enabled
+        self._tail = normalizer.tail if normalizer.enabled else None
 
     def encode(self, observed: Sequence[Tensor]) -> Tensor:
         """Features from normalised vectors, and then from the frames as stored: image after
@@ -129,7 +129,7 @@ class TorchNetwork(nn.Module):
                 torch.addcmul(offset, image, scale, out=image)
             else:
                 image = torch.addcmul(offset, stored, scale)
-                image = image.clamp_(-INPUT_LIMIT, INPUT_LIMIT) if self._clip_images else image
+                image = image if self._tail is None else compressed(image, self._tail)
             images.append(image.permute(0, 3, 1, 2))  # Channels-last, with no copy.
         features: Tensor = self.encoder(vector, images)
         return features

@@ -25,7 +25,7 @@ from outpace.run.typed import require_numbers
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
-FORMAT = 1
+FORMAT = 2
 _TENSORS, _DETAILS = "tensors.safetensors", "checkpoint.json"
 _TEMPORARY = "temporary"  # An empty file, in a checkpoint that the next one replaces.
 
@@ -192,7 +192,7 @@ def _require_types(details: dict[str, Any], spec: Spec, progress: Progress) -> N
 def _read(folder: Path) -> Checkpoint:
     details = json.loads((folder / _DETAILS).read_bytes())
     require_numbers(details["format"], int, "format")
-    if details["format"] != FORMAT:
+    if details["format"] not in (1, FORMAT):
         raise UsageError(f"{folder} has format {details['format']}. Upgrade Outpace to read it.")
     tensors = (folder / _TENSORS).read_bytes()
     if zlib.crc32(tensors) != details["crc32"]:
@@ -201,6 +201,8 @@ def _read(folder: Path) -> Checkpoint:
     for key, array in safetensors.numpy.load(tensors).items():
         group, name = key.split("/", 1)
         groups[group][name] = array.copy()
+    if details["format"] == 1:
+        _upgrade(groups["normalizer"])
     spec, shaping = Spec.from_json(details["spec"]), details["shaping"]
     progress = Progress(**details["progress"])
     _require_types(details, spec, progress)
@@ -214,3 +216,14 @@ def _read(folder: Path) -> Checkpoint:
         mean_return=details["mean_return"],
         is_evaluated=details["is_evaluated"],
     )
+
+
+def _upgrade(normalizer: dict[str, Array]) -> None:
+    """Format 1's statistics, in today's terms, so that they give the inputs that they gave."""
+    for name in [key.removesuffix(".mean") for key in normalizer if key.endswith(".mean")]:
+        mean, variance = normalizer[f"{name}.mean"], normalizer[f"{name}.variance"]
+        if name == "vector":  # It took less than this for no change at all.
+            variance[np.sqrt(variance) <= 1e-11 * np.abs(mean) + 1e-12] = 0.0
+        # So large that everything is scaled by its standard deviation.
+        normalizer[f"{name}.deviation"] = np.full_like(variance, np.sqrt(variance.max(initial=0)))
+    normalizer["tail"] = np.zeros(1)
