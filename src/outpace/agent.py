@@ -13,11 +13,12 @@ import numpy as np
 
 from outpace.backends import make_policy
 from outpace.bounds import Bounds
-from outpace.config import stored
+from outpace.config import stored, values
 from outpace.config.schema import parse
 from outpace.policies.contract import Network, Policy, Snapshot
 from outpace.rollout import Rollout
 from outpace.run.folder import RunFolder
+from outpace.words import actions
 from outpace_worker import names
 from outpace_worker.actions import each_decoder, idle_action
 from outpace_worker.errors import EnvError, UsageError
@@ -29,8 +30,15 @@ class Agent:
     """What `outpace.load` returns. It follows one episode at a time, on the CPU."""
 
     def __init__(
-        self, network: Network, snapshot: Snapshot, settings: dict[str, Any], has_met_masks: bool
+        self,
+        network: Network,
+        snapshot: Snapshot,
+        settings: dict[str, Any],
+        has_met_masks: bool,
+        sample: bool = False,
     ) -> None:
+        self.sample = sample  # Whether `act` samples, unless it is told.
+        self._is_sampling = False
         spec, self._has_met_masks = network.spec, has_met_masks
         self._network, self._snapshot, self._settings = network, snapshot, settings
         self._policy = greedy_policy(network, snapshot, streams=1)
@@ -45,16 +53,23 @@ class Agent:
         self._write = [writer.to_row(self._frames.observations, row) for row in rows]
         self.reset()
 
+    def __repr__(self) -> str:
+        return f"<{self._network.algo} policy that takes {actions(self.sample)}>"
+
     def reset(self) -> None:
         """Begin a new episode: forget the memory, the stacked frames and any pending action."""
         self._last: int | None = None
         self._pending = idle_action(self._network.spec)[None]
 
-    def act(self, observation: Any, *, mask: Any = None) -> Any:
-        """The likeliest action. `mask` is true for each allowed choice, branch after branch.
+    def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
+        """An action. `mask` is true for each allowed choice, branch after branch.
 
         With `action_delay=1` it is the action that is due now, which the call before chose.
         """
+        self._require_mask(mask)
+        if (sample := self._samples(sample)) != self._is_sampling:
+            self._policy.load(self._snapshot.for_playing(sample))
+            self._is_sampling = sample
         self._last = row = self._stage(observation, mask)
         action = self._policy.act(self._frames, row, row + 1)
         if self._network.spec.action_delay:
@@ -63,6 +78,8 @@ class Agent:
 
     def value(self, observation: Any, *, mask: Any = None) -> float:
         """The discounted return that the critic expects from here, in the env's reward units."""
+        if self._network.algo == "rainbow":  # Its value is that of the best allowed action.
+            self._require_mask(mask)
         row, last = self._stage(observation, mask), self._last
         spec, observations = self._network.spec, self._frames.observations
         sensed = spec.vector_size - spec.action_delay * spec.action_size
@@ -72,6 +89,18 @@ class Agent:
             row = last  # Asked after `act`, about the same observation: it is stacked already.
         mean, std = self._snapshot.normalizer.return_scale
         return mean + std * float(self._policy.values(self._frames, row, row + 1)[0])
+
+    def _samples(self, sample: bool | None) -> bool:
+        return bool(
+            self.sample if sample is None else values.checked("sample", values.flag, sample)
+        )
+
+    def _require_mask(self, mask: Any) -> None:
+        if mask is None and self._has_met_masks and not self._reads_masks:
+            raise UsageError(
+                "This policy was trained with action masks, and without one it would choose "
+                "forbidden actions. Pass mask=, which is true for each choice that is allowed."
+            )
 
     def _stage(self, observation: Any, mask: Any) -> int:
         row = 0 if self._last is None else (self._last + 1) % len(self._write)
@@ -89,12 +118,17 @@ class Agent:
 
 
 def load(
-    run: str | os.PathLike[str], *, checkpoint: str | int = "latest", encoder: Any = None
+    run: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "latest",
+    encoder: Any = None,
+    sample: bool | None = None,
 ) -> Agent:
     """The policy of a run, at its "latest" or "best" checkpoint or at a step.
 
     It unpickles nothing and runs no code from the folder. A run with its own encoder class gets
-    it from where the config says, or from `encoder`.
+    it from where the config says, or from `encoder`. Unless `sample` says otherwise, it acts in
+    the way that the run found to play as well as it trained.
     """
     folder = RunFolder(run)
     settings = folder.settings()
@@ -107,11 +141,16 @@ def load(
     elif shaping["encoder"] is not None and encoder is None:
         encoder = _named_encoder(settings.get("encoder") or shaping["encoder"], folder.path)
     network = Network.of(saved.snapshot.normalizer.spec, shaping, encoder)
-    return Agent(network, saved.snapshot, settings | shaping, saved.progress.has_met_masks)
+    # The best checkpoint has no counters of its own.
+    progress = (saved if saved.progress.steps else folder.checkpoints.latest() or saved).progress
+    agent = Agent(network, saved.snapshot, settings | shaping, progress.has_met_masks, saved.sample)
+    agent.sample = agent._samples(sample)
+    return agent
 
 
-def greedy_policy(network: Network, snapshot: Snapshot, streams: int) -> Policy:
-    policy = make_policy(network, "compiled" if network.is_plain else "torch", "cpu", streams, 0)
+def greedy_policy(network: Network, snapshot: Snapshot, streams: int, seed: int = 0) -> Policy:
+    backend = "compiled" if network.is_plain else "torch"
+    policy = make_policy(network, backend, "cpu", streams, seed)
     policy.load(snapshot.greedy())
     return policy
 

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from outpace.collect import Source
 from outpace.config import stored
 from outpace_worker.conventions import parameters_of
 from outpace_worker.errors import OutpaceError, UsageError
@@ -15,10 +14,10 @@ from outpace_worker.errors import OutpaceError, UsageError
 class Update:
     """Given to the callback after each update. `metrics` is that update's row of metrics.csv."""
 
-    def __init__(self, metrics: dict[str, Any], envs: Source) -> None:
+    def __init__(self, metrics: dict[str, Any], call: Callable[..., list[Any]]) -> None:
         self.metrics = dict(metrics)
         self.steps: int = metrics["steps"]
-        self._envs = envs
+        self._call = call
         self._stopped = False
 
     def stop(self) -> None:
@@ -27,7 +26,7 @@ class Update:
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method on every env copy, through any wrappers, and return the results."""
-        return self._envs.call(method, *args, **kwargs)
+        return self._call(method, *args, **kwargs)
 
 
 class Callback:
@@ -38,8 +37,8 @@ class Callback:
         if not callable(self._function) or not parameters_of(self._function):
             raise UsageError("The callback must be callable with one argument, the update.")
 
-    def wants_to_stop(self, metrics: dict[str, Any], envs: Source) -> bool:
-        update = Update(metrics, envs)
+    def wants_to_stop(self, metrics: dict[str, Any], call: Callable[..., list[Any]]) -> bool:
+        update = Update(metrics, call)
         _blaming_the_callback(self._function, update)
         return update._stopped
 

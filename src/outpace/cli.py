@@ -74,6 +74,14 @@ Watch = Annotated[bool, typer.Option("--watch", help="Serve a live page while it
 Checkpoint = Annotated[
     str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
 ]
+Sample = Annotated[
+    bool | None,
+    typer.Option(
+        "--sample/--no-sample",
+        help="Sample actions, or take the likeliest. By default, as the run found best.",
+        show_default=False,
+    ),
+]
 _SETTINGS = (
     *("env", "algo", "steps", "time", "until_return", "envs", "plan", "workers", "device"),
     *("seed", "python", "step_timeout", "ray", "init_from"),
@@ -299,6 +307,7 @@ def evaluate(
     max_steps: Annotated[
         Text, _option("--max-steps", "N", "Cut an episode here; 30,000 if not given.")
     ] = None,
+    sample: Sample = None,
     video: Annotated[Text, _option("--video", "FILE", "Both views, as .mp4 or .gif.")] = None,
     record: Annotated[Text, _option("--record", "DIR", "Every step, an NPZ an episode.")] = None,
     json: Json = False,
@@ -311,7 +320,9 @@ def evaluate(
         from outpace import evaluation
 
         given = {key: value for key, value in options.items() if value is not None}
-        return evaluation.evaluate(run, env, env_arg=env_arg, checkpoint=checkpoint, **given)
+        return evaluation.evaluate(
+            run, env, env_arg=env_arg, checkpoint=checkpoint, sample=sample, **given
+        )
 
     conclude(work, json)
 
@@ -340,6 +351,7 @@ def export(
     out: Annotated[str, _option("--out", "FILE", "Where to write it, ending in .onnx.")],
     format: Annotated[str, _option("--format", "NAME", "onnx (the default) or unity.")] = "onnx",
     checkpoint: Checkpoint = "latest",
+    sample: Sample = None,
     json: Json = False,
 ) -> None:
     """Write a run's policy as an ONNX file, with all its preprocessing inside."""
@@ -347,7 +359,7 @@ def export(
     def work() -> Any:
         from outpace.exporting import onnx_file
 
-        return onnx_file.export(run, out, format=format, checkpoint=checkpoint)
+        return onnx_file.export(run, out, format=format, checkpoint=checkpoint, sample=sample)
 
     conclude(work, json)
 

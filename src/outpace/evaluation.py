@@ -1,4 +1,4 @@
-"""Play whole episodes with a trained policy, taking its likeliest actions."""
+"""Play whole episodes with a trained policy."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ def evaluate(
     episodes: int | str = EPISODES,
     seed: int | str = 0,
     max_steps: int | str = MAX_STEPS,
+    sample: bool | None = None,
     video: str | os.PathLike[str] | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
@@ -70,6 +71,7 @@ def evaluate(
             policy = load(policy, checkpoint=checkpoint, encoder=encoder)
         elif checkpoint != "latest":
             raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
+        match = match._replace(sample=policy._samples(sample))
         settings: dict[str, Any] = {"max_episode_steps": None, **policy._settings}
         args = files.pairs(env_arg, "--env-arg")
         python = parse({"python": python})["python"]
@@ -109,7 +111,7 @@ def _played(agent: Agent, host: hosting.Host, match: Match, filming: Filming | N
     streams = copies * spec.agents
     snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
     network = replace(agent._network, spec=spec)
-    policy = greedy_policy(network, snapshot, streams)
+    policy = greedy_policy(network, snapshot, streams, match.seed)
     spool = filming.begin(network, snapshot, streams, match.episodes) if filming else None
     pool: Pool
     if isinstance(host, Launcher):

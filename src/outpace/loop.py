@@ -10,12 +10,14 @@ import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from outpace.balance import Balance
+from outpace.best import final_check
 from outpace.budget import Budget, rollout_steps
 from outpace.callback import Callback
 from outpace.collect import Episode, Source
@@ -175,7 +177,7 @@ class Loop:
         if self.collector.halt:
             return
         has_learnt = "learning_rate" in row
-        if has_learnt and self.callback and self.callback.wants_to_stop(row, self.collector):
+        if has_learnt and self.callback and self.callback.wants_to_stop(row, self._call):
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"
@@ -187,6 +189,12 @@ class Loop:
         is_over = self._stopped_by or self.budget.spent(self.progress)
         if not is_over and self.recorder.checkpoint_is_due():
             self._saving = self._submit(self._save, self._last_good)
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        results = self.collector.call(method, *args, **kwargs)
+        if self.evaluator:
+            self.evaluator.repeat_call(method, args, kwargs)
+        return results
 
     def _learn(self, collected: _Collected) -> Row:
         """One update, and its row of metrics."""
@@ -251,16 +259,25 @@ class Loop:
         self.progress.stopped_by = stopped_by
         self.progress.restarts = self._restarts_before + self.collector.restarts
         self._save(self._last_good)
+        if stopped_by not in ("signal", "error"):
+            self._evaluate_the_last_policy()
         if self.evaluator:
-            if stopped_by not in ("signal", "error"):
-                self.collector.halt = False  # From here on, it means a signal,
-                if self._was_signalled:  # which may have come while the run was being saved.
-                    self._halt()
-                self._is_evaluating = True
-                deadline = self._deadline + _OVERTIME * self._allowed_seconds
-                self.evaluator.finish(self.snapshot(), self.progress.steps, deadline)
             self._log_evaluations(self.evaluator)
         return self.recorder.finish()
+
+    def _evaluate_the_last_policy(self) -> None:
+        self.collector.halt = False  # From here on, it means a signal,
+        if self._was_signalled:  # which may have come while the run was being saved.
+            self._halt()
+        self._is_evaluating, progress = True, self.progress
+        deadline = self._deadline + _OVERTIME * self._allowed_seconds
+        if self.evaluator:
+            self.evaluator.finish(self.snapshot(), progress.steps, deadline)
+        elif not self.config.ray and progress.stopped_by != "pruned":  # Ray's copies come and go.
+            seed, copies = copy_seed(self.config.seed, progress.steps), progress.plan["envs"]
+            self.recorder.check_by_playing(
+                partial(final_check, self.collector, copies, progress, seed, deadline)
+            )
 
     def _save(self, state: _LearnerState) -> None:
         began = perf_counter()

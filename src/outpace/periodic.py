@@ -11,12 +11,16 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from outpace import hosting
+from outpace.best import FEWEST_EPISODES
 from outpace.budget import Every
 from outpace.collect import Source, rows_needed
+from outpace.config import stored
 from outpace.config.schema import Config
 from outpace.plan import Plan, acting_only, backend_on
-from outpace.play import Evaluation, Match, NoEpisodeEnds, play
+from outpace.play import Evaluation, Expected, Match, NoEpisodeEnds, play, play_the_better_way
 from outpace.policies.contract import Network, Snapshot
+from outpace.run.checkpoints import Checkpoint
+from outpace.run.progress import Progress
 from outpace.workers.crew import Crew
 from outpace_worker.errors import OutpaceError, UsageError, printable
 from outpace_worker.seeds import copy_seed
@@ -29,20 +33,28 @@ log = logging.getLogger("outpace")
 
 class Evaluated(NamedTuple):
     steps: int
-    snapshot: Snapshot
     evaluation: Evaluation
+    best: Checkpoint  # Of all that have been evaluated.
 
 
 class Evaluator:
     """Every evaluation has the same seed, so that they differ only in the policy."""
 
     def __init__(
-        self, config: Config, network: Network, plan: Plan, training: Source, steps_done: int
+        self,
+        config: Config,
+        network: Network,
+        plan: Plan,
+        training: Source,
+        progress: Progress,
+        best: Checkpoint | None,
     ) -> None:
         assert config.eval_every is not None
         self.results: deque[Evaluated] = deque()
         self._config, self._network, self._plan, self._training = config, network, plan, training
-        self._every = Every(config.eval_every, steps_done)
+        self._every = Every(config.eval_every, progress.steps)
+        self._progress, self._best = progress, best if best and best.is_evaluated else None
+        self._calls: deque[tuple[str, Any, Any]] = deque()  # Since the last evaluation began.
         seed, stride = copy_seed(config.seed, _SEED), min(_STRIDE, config.rollout_steps)
         self._match = Match(config.eval_episodes, seed, stride=stride)
         self._crew: Crew | None = None
@@ -50,6 +62,7 @@ class Evaluator:
         self._thread = ThreadPoolExecutor(1, "outpace-evaluator")
         self._job: Future[None] | None = None
         self._last_steps: int | None = None
+        self._is_best_outdated = False
         self._may_borrow = not config.ray  # A cluster's copies come and go.
 
     @property
@@ -75,6 +88,10 @@ class Evaluator:
                 "deterministic forbids. Give eval_every in steps."
             )
 
+    def repeat_call(self, method: str, args: Any, kwargs: Any) -> None:
+        """What a callback has called on training's copies, for before the next evaluation."""
+        self._calls.append((method, args, kwargs))
+
     def offer(self, snapshot: Snapshot, steps: int) -> None:
         """It never waits. If the last evaluation is still under way, a later policy is taken."""
         if self._own and not self._is_busy() and self._every.is_due(steps):
@@ -87,7 +104,7 @@ class Evaluator:
         """Between rollouts. Training's episodes are cut, and it goes on with new ones."""
         source, counted = self._training, self._training.steps
         try:
-            self._play(source, self._plan.envs, snapshot, steps, deadline)
+            self._play(source, self._plan.envs, snapshot, steps, self._expected(), deadline)
         finally:
             source.steps = counted
         self._every.mark(steps)
@@ -137,13 +154,13 @@ class Evaluator:
 
     def _begin(self, snapshot: Snapshot, steps: int) -> None:
         self._every.mark(steps)
-        self._job = self._thread.submit(self._play_apart, snapshot, steps)
+        self._job = self._thread.submit(self._play_apart, snapshot, steps, self._expected())
 
-    def _play_apart(self, snapshot: Snapshot, steps: int) -> None:
+    def _play_apart(self, snapshot: Snapshot, steps: int, training: Expected | None) -> None:
         assert self._own is not None
         assert self._crew is not None
         try:
-            self._play(self._own, self._crew.fixed_count or 1, snapshot, steps)
+            self._play(self._own, self._crew.fixed_count or 1, snapshot, steps, training)
         except OutpaceError as error:
             if not self._crew.is_abandoned:
                 self._give_up(error)
@@ -154,15 +171,46 @@ class Evaluator:
         copies: int,
         snapshot: Snapshot,
         steps: int,
+        training: Expected | None,
         deadline: float = math.inf,
     ) -> None:
+        calls = [self._calls.popleft() for _ in range(len(self._calls))]
+        for method, args, kwargs in calls if source is self._own else ():
+            source.call(method, *args, **kwargs)
+        self._is_best_outdated |= bool(calls)
         try:
-            if evaluation := play(source, copies, snapshot, self._match, deadline):
+            if played := play_the_better_way(
+                source, copies, snapshot, self._match, training, deadline
+            ):
                 self._last_steps = steps
-                self.results.append(Evaluated(steps, snapshot, evaluation))
+                best = self._best = self._unbeaten(source, copies, played, deadline) or Checkpoint(
+                    steps, snapshot, stored.shaping(self._config),
+                    mean_return=played.mean_return, is_evaluated=True, sample=played.sample,
+                )  # fmt: skip
+                self._is_best_outdated = False
+                self.results.append(Evaluated(steps, played, best))
         except NoEpisodeEnds as error:
             self._last_steps = steps
             log.warning("The evaluation at step %s is left out. %s", f"{steps:,}", error)
+
+    def _unbeaten(
+        self, source: Source, copies: int, played: Evaluation, deadline: float
+    ) -> Checkpoint | None:
+        """The best so far, if it still is. A call may change the task, so it then plays anew."""
+        best = self._best
+        if best is None or best.mean_return is None or best.mean_return <= played.mean_return:
+            return None
+        if not self._is_best_outdated:
+            return best
+        match = self._match._replace(sample=best.sample)
+        again = play(source, copies, best.snapshot, match, deadline)
+        if again is None or again.mean_return <= played.mean_return:
+            return None
+        return replace(best, mean_return=again.mean_return)
+
+    def _expected(self) -> Expected | None:
+        is_known = self._progress.episodes >= FEWEST_EPISODES
+        return Expected.of(self._progress.returns) if is_known else None
 
     def _is_busy(self) -> bool:
         if self._job and self._job.done():

@@ -16,7 +16,7 @@ import numpy as np
 from outpace.collect import Episode, Source
 from outpace.policies.contract import Snapshot
 from outpace.rollout import NO_ROW, Rollout
-from outpace.words import counted
+from outpace.words import actions, counted
 from outpace_worker.errors import OutpaceError, printable
 
 MAX_STEPS = 30_000  # Just above the longest common time limit, Atari's 27,000.
@@ -38,6 +38,7 @@ class Evaluation:
     std_return: float
     episodes: int
     rows: list[dict[str, Any]]
+    sample: bool = False  # Whether its actions were sampled, and not the likeliest.
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -47,7 +48,7 @@ class Evaluation:
         lines = [
             f"Return {self.mean_return:,.5g} (standard deviation {self.std_return:,.3g}) "
             f"over {counted(self.episodes, 'episode')} "
-            f"of {means.pop('mean_length'):,.0f} steps on average."
+            f"of {means.pop('mean_length'):,.0f} steps on average, with {actions(self.sample)}."
         ]
         lines += [
             f"  {printable(k.removeprefix('info/'))}: {mean:.4g}" for k, mean in means.items()
@@ -60,6 +61,23 @@ class Match(NamedTuple):
     seed: int
     max_steps: int = MAX_STEPS  # An episode is cut here.
     stride: int = 1  # Steps to ask for at a time.
+    sample: bool = False
+
+
+class Expected(NamedTuple):
+    """Of an episode's return."""
+
+    mean: float
+    std: float
+
+    @classmethod
+    def of(cls, returns: list[float]) -> Expected:
+        return cls(float(np.mean(returns)), float(np.std(returns)))
+
+    def is_missed_by(self, evaluation: Evaluation) -> bool:
+        """By more than a standard error, and more than rounding."""
+        error = self.std / math.sqrt(len(evaluation.rows)) + 1e-9 * abs(self.mean)
+        return evaluation.mean_return < self.mean - error
 
 
 class Witness(Protocol):
@@ -88,12 +106,12 @@ def play(
     deadline: float = math.inf,
     witness: Witness | None = None,
 ) -> Evaluation | None:
-    """With the likeliest actions. None if the source is halted, or time runs out."""
+    """None if the source is halted, or time runs out."""
     spec, fruitless = snapshot.normalizer.spec, 0
     tally = (_LifeTally if spec.is_endless else _Tally)(copies, spec.agents, match)
     for attempt in count():
         source.reset(match.seed + attempt)
-        source.load(snapshot.greedy())
+        source.load(snapshot.for_playing(match.sample))
         tally.start_afresh()
         if witness:
             witness.start_afresh()
@@ -116,7 +134,26 @@ def play(
             )
     returns = [row["return"] for row in tally.rows]
     mean, std = statistics.fmean(returns), statistics.pstdev(returns)
-    return Evaluation(mean, std, match.episodes, tally.rows)
+    return Evaluation(mean, std, match.episodes, tally.rows, match.sample)
+
+
+def play_the_better_way(
+    source: Source,
+    copies: int,
+    snapshot: Snapshot,
+    match: Match,
+    training: Expected | None,
+    deadline: float = math.inf,
+) -> Evaluation | None:
+    """With the likeliest actions, unless those fall short of training and sampled ones do better.
+
+    A policy may need its randomness, as when states that look alike need different actions.
+    """
+    likeliest = play(source, copies, snapshot, match, deadline)
+    if not (likeliest and training and training.is_missed_by(likeliest)):
+        return likeliest
+    sampled = play(source, copies, snapshot, match._replace(sample=True), deadline)
+    return sampled and max(likeliest, sampled, key=lambda each: each.mean_return)
 
 
 class _Tally:

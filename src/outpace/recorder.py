@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from outpace import supervised
+from outpace.best import FEWEST_EPISODES, Peak
 from outpace.budget import Every
 from outpace.config import stored
+from outpace.config.algorithms import ON_POLICY
 from outpace.config.schema import Config
 from outpace.jit import Array
 from outpace.play import Evaluation, means_of
@@ -30,7 +33,9 @@ _METRICS_SECONDS, _EVENTS_SECONDS = 0.5, 5.0  # Between flushes. A live page rea
 # Temporary checkpoints, which bound what a crash loses: the first, then the least time between two.
 _FIRST_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS = 1.0, 3.0
 _CHECKPOINT_SHARE = 0.02  # The most of the time that they may take.
-_FEWEST_EPISODES_FOR_BEST = 10  # Or one lucky early episode would never be beaten.
+
+# From the latest policy and the best so far, to the same two as they are to be saved.
+FinalCheck = Callable[[Checkpoint, Checkpoint | None], tuple[Checkpoint, Checkpoint] | None]
 
 
 class Recorder:
@@ -54,6 +59,9 @@ class Recorder:
         self._temporary_due_at = perf_counter() + _FIRST_CHECKPOINT_SECONDS
         self._metrics_flushed_at, self._events_flushed_at = 0.0, perf_counter()
         self._best = folder.checkpoints.best()
+        self._peak = Peak(has_risen=self._best is not None)
+        self._latest: Checkpoint | None = None
+        self._sample: bool | None = None  # As this sitting's last evaluation found.
         with self._writing():
             folder.begin_sitting(progress.steps, stored.text(config), details)
             folder.checkpoints.clear_after(progress.steps)
@@ -68,9 +76,8 @@ class Recorder:
 
     def log(self, row: Mapping[str, float | None], acted: Snapshot) -> None:
         """Log an update. `acted` is the policy that earned its return."""
-        steps, earned = self._progress.steps, self._progress.mean_return
-        if self._progress.episodes >= _FEWEST_EPISODES_FOR_BEST and not self._evaluations:
-            self._consider(Checkpoint(steps, acted, self._shaping, mean_return=earned))
+        if not self._evaluations and self._peak.is_better(self._progress, self._best):
+            self._best = self._policy_only(acted)
         with self._writing():
             self._metrics.write(row)
             self._events.write(row)
@@ -81,12 +88,9 @@ class Recorder:
                 self._events.flush()
                 self._events_flushed_at = perf_counter()
 
-    def log_evaluation(self, steps: int, snapshot: Snapshot, evaluation: Evaluation) -> None:
+    def log_evaluation(self, steps: int, evaluation: Evaluation, best: Checkpoint) -> None:
         assert self._evaluations is not None
-        earned = evaluation.mean_return
-        self._consider(
-            Checkpoint(steps, snapshot, self._shaping, mean_return=earned, is_evaluated=True)
-        )
+        earned, self._sample, self._best = evaluation.mean_return, evaluation.sample, best
         row = {"mean_return": earned, "std_return": evaluation.std_return, **means_of(evaluation)}
         with self._writing():
             self._evaluations.write({"steps": steps, "episodes": evaluation.episodes, **row})
@@ -113,13 +117,8 @@ class Recorder:
         progress = self._progress
         began = perf_counter()
         is_kept = progress.stopped_by is not None or self._saving.is_due(progress.steps)
-        latest = Checkpoint(
-            progress.steps,
-            snapshot,
-            self._shaping,
-            optimizer,
-            progress,
-            progress.mean_return,
+        latest = self._latest = replace(
+            self._policy_only(snapshot), optimizer=optimizer, progress=progress
         )
         with self._writing():
             try:
@@ -141,11 +140,26 @@ class Recorder:
             self._folder.checkpoints.save(self._best, "best", keep=1)
         self._folder.checkpoints.save(latest, "step", self._config.keep_checkpoints, not is_kept)
 
+    def check_by_playing(self, check: FinalCheck) -> None:
+        """After the last checkpoint."""
+        assert self._latest is not None
+        if checked := check(self._policy_only(self._latest.snapshot), self._best):
+            latest, best = checked
+            if self._best and self._best.steps == best.steps and best is latest:
+                with self._writing():  # It has the weights from before the last update.
+                    self._folder.checkpoints.delete_best()
+            self._sample, self._best = latest.sample, best
+
     def finish(self) -> Run:
-        run = Run._of(self._folder.path, self._progress, self._best)
-        with self._writing():
-            if self._best is not None:  # The last evaluation comes after the last checkpoint.
+        assert self._latest is not None
+        latest = self._policy_only(self._latest.snapshot)
+        run = Run._of(self._folder.path, self._progress, self._best, latest.sample)
+        with self._writing():  # The last evaluation comes after the last checkpoint.
+            if self._sample is not None:
+                self._folder.checkpoints.amend(latest, "step")
+            if self._best is not None:
                 self._folder.checkpoints.save(self._best, "best", keep=1)
+                self._folder.checkpoints.amend(self._best, "best")
             self._events.flush()
             replace_file(self._folder.trace, self.spans.trace().to_json())
             replace_file(self._folder.summary, run.to_json() + "\n")
@@ -156,12 +170,18 @@ class Recorder:
             with contextlib.suppress(OSError):  # Rows that matter were flushed with a checkpoint.
                 file.close()
 
-    def _consider(self, candidate: Checkpoint) -> None:
-        """An evaluation's return is not compared with one from training."""
-        best, earned = self._best, candidate.mean_return
-        to_beat = best.mean_return if best and best.is_evaluated == candidate.is_evaluated else None
-        if earned is not None and (to_beat is None or earned >= to_beat):
-            self._best = candidate
+    def _policy_only(self, snapshot: Snapshot) -> Checkpoint:
+        progress, sample = self._progress, self._sample
+        if sample is None:
+            # A learnt distribution over choices is often needed, and sampling it plays as training
+            # did. Noise on continuous actions is seldom needed, and costs return.
+            has_choices = self._config.algo in ON_POLICY and bool(snapshot.normalizer.spec.branches)
+            sample = has_choices and progress.episodes >= FEWEST_EPISODES
+            sample |= bool(self._best and self._best.sample)
+        earned = progress.mean_return
+        return Checkpoint(
+            progress.steps, snapshot, self._shaping, mean_return=earned, sample=sample
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

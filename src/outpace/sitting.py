@@ -123,7 +123,8 @@ def sit(
         lines += [f"  {reason}" for reason in arranged.reasons]
         evaluator = None
         if config.eval_every:
-            evaluator = Evaluator(config, network, plan, collector, progress.steps)
+            best = folder.checkpoints.best()
+            evaluator = Evaluator(config, network, plan, collector, progress, best)
             stack.callback(evaluator.close)
             evaluator.make_a_copy(learner.snapshot(), arranged.allows_another_copy, host.settled)
             where = "on a copy of its own" if evaluator.has_a_copy else "between rollouts"

@@ -43,3 +43,7 @@ def _rounded(value: float) -> str:
 
 
 _SIZES = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes"))
+
+
+def actions(sample: bool) -> str:
+    return "sampled actions" if sample else "the likeliest actions"

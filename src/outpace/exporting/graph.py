@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 
 from outpace.normalize import compressed, field_width
 from outpace.policies import heads
-from outpace.policies.contract import Network, Snapshot
+from outpace.policies.contract import EPSILON, Network, Snapshot
 from outpace.policies.distribution import MASKED_LOGIT, action_parts
 from outpace.policies.pytorch import TorchNetwork
 from outpace_worker import images
@@ -30,8 +30,9 @@ class PolicyGraph(nn.Module):
     """Its state is zeros as an episode begins. It holds a flag that the episode has begun, each
     field's earlier frames, the pending action and the memory, as far as the policy has them."""
 
-    def __init__(self, network: Network, snapshot: Snapshot) -> None:
+    def __init__(self, network: Network, snapshot: Snapshot, sample: bool) -> None:
         super().__init__()
+        self._sample = sample
         self.spec = spec = network.spec
         self._algo, self._normalizer = network.algo, snapshot.normalizer
         self._centres_pixels = network.encoder is None
@@ -49,8 +50,11 @@ class PolicyGraph(nn.Module):
 
     def forward(
         self, observed: Sequence[Tensor], allowed: Tensor | None, state: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Takes a tensor for each of the spec's observations, and gives a row of action."""
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Takes a tensor for each of the spec's observations.
+
+        Gives a row of action, a row of the likeliest action, and the next state.
+        """
         spec, edges = self.spec, np.cumsum([0, *self._state_sizes]).tolist()
         begun, *earlier, pending, memory = (
             state[:, start:stop] if state is not None and stop > start else None
@@ -74,7 +78,9 @@ class PolicyGraph(nn.Module):
         if memory is not None:
             memory = self._remembered(features, memory)
             features = torch.cat([features, memory], dim=1)
-        action = self._action(self.net.outputs(features), allowed)
+        outputs = self.net.outputs(features)
+        likeliest = self._action(outputs, allowed, sample=False)
+        action = self._action(outputs, allowed, sample=True) if self._sample else likeliest
         kept = [None if begun is None else begun * 0 + 1]
         kept += [
             None if stack is None or before is None else stack[:, -size:]
@@ -82,7 +88,9 @@ class PolicyGraph(nn.Module):
         ]
         kept += [None if pending is None else action, memory]
         parts = [part for part in kept if part is not None]
-        return action if pending is None else pending, torch.cat(parts, dim=1) if parts else None
+        if pending is not None:
+            action = likeliest = pending
+        return action, likeliest, torch.cat(parts, dim=1) if parts else None
 
     def input_dtype(self, field: Field) -> str:
         """The declared one, unless that is too coarse for the values that training was given."""
@@ -150,15 +158,21 @@ class PolicyGraph(nn.Module):
             keep * state + (1 - keep) * (new[:, 2 * width :] + reset * old[:, 2 * width :]).tanh()
         )
 
-    def _action(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+    def _action(self, outputs: Tensor, allowed: Tensor | None, sample: bool) -> Tensor:
         continuous, chosen = self.spec.continuous_size, []
+        free, scores = outputs[:, :continuous], outputs[:, continuous:]
         if continuous:
-            means = outputs[:, :continuous]
-            chosen.append(means.tanh() if self._algo == "sac" else means)
+            if sample:
+                is_sac = self._algo == "sac"
+                log_std = heads.squashed_log_std(scores, torch.tanh) if is_sac else self.net.log_std
+                free = free + log_std.exp() * torch.randn_like(free)
+            chosen.append(free.tanh() if self._algo == "sac" else free)
         if self._algo == "rainbow":
-            chosen.append(self._best_picks(outputs, allowed))
-        else:
-            scores = outputs[:, continuous:]
+            others = heads.epsilon_logits(EPSILON, self.spec.branches)
+            scores = (1 - self._best_choices(outputs, allowed)) * _constant(others)
+        if self.spec.branches:
+            if sample:  # The largest of logits with Gumbel noise is a draw from their softmax.
+                scores = scores - (-torch.rand_like(scores).clamp(1e-20, 1 - 1e-7).log()).log()
             if allowed is not None:
                 scores = scores + (1 - allowed.float()) * MASKED_LOGIT
             for start, stop in pairwise(np.cumsum([0, *self.spec.branches]).tolist()):
@@ -167,12 +181,12 @@ class PolicyGraph(nn.Module):
         scaled = torch.cat(chosen, dim=1) * _constant(parts["reach"]) + _constant(parts["centre"])
         return torch.min(torch.max(scaled, _constant(parts["low"])), _constant(parts["high"]))
 
-    def _best_picks(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+    def _best_choices(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
         values = (heads.duelling_logits(outputs).softmax(2) * _constant(heads.SUPPORT)).sum(2)
+        made = heads.choices_made(*self.spec.branches)
         if allowed is not None:
-            made = _constant(heads.choices_made(*self.spec.branches).T)
-            values = values + (1 - allowed.float()) @ made * MASKED_LOGIT
-        return _constant(heads.combinations(*self.spec.branches)).index_select(0, values.argmax(1))
+            values = values + (1 - allowed.float()) @ _constant(made.T) * MASKED_LOGIT
+        return _constant(made).index_select(0, values.argmax(1))
 
 
 def as_declared(field: Field, columns: Tensor) -> Tensor:

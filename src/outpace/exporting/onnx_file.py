@@ -14,6 +14,7 @@ import numpy as np
 
 from outpace.agent import Agent, load
 from outpace.run.disk import refuse_to_overwrite, replace_file
+from outpace.words import actions
 from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
 
@@ -34,7 +35,7 @@ class Exported:
         return json.dumps({"path": str(self.path)} | self.note, indent=2)
 
     def __str__(self) -> str:
-        lines = [f"Wrote {self.path}"]
+        lines = [f"Wrote {self.path}, which takes {actions(self.note['sample'])}"]
         for side in ("inputs", "outputs"):
             for port in self.note[side]:
                 shape = ", ".join(map(str, port["shape"]))
@@ -50,6 +51,7 @@ def export(
     *,
     format: str = "onnx",
     checkpoint: str | int = "latest",
+    sample: bool | None = None,
 ) -> Exported:
     """Write a loaded policy, or a run's, as an ONNX file. Print the result to see how to call it.
 
@@ -68,12 +70,14 @@ def export(
     if isinstance(policy, Agent) and checkpoint != "latest":
         raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
     agent = policy if isinstance(policy, Agent) else load(policy, checkpoint=checkpoint)
-    ports = _ports(agent, format)
+    sample = agent._samples(sample)
+    ports = _ports(agent, format, sample)
     note = {
         "format": NOTE_FORMAT,
         "inputs": [_described(port) for port in ports.inputs],
         "outputs": [_described(port) for port in ports.outputs],
         "action_repeat": agent._network.spec.action_repeat,
+        "sample": sample,
         "usage": ports.usage,
     }
     model = onnx.load_from_string(_traced(ports))
@@ -87,11 +91,11 @@ def export(
     return Exported(path, note)
 
 
-def _ports(agent: Agent, format: str) -> Ports:
+def _ports(agent: Agent, format: str, sample: bool) -> Ports:
     from outpace.exporting.graph import PolicyGraph
     from outpace.exporting.ports import PlainPorts, UnityPorts
 
-    graph = PolicyGraph(agent._network, agent._snapshot)
+    graph = PolicyGraph(agent._network, agent._snapshot, sample)
     if format == "unity":
         return UnityPorts(graph)
     return PlainPorts(graph, agent._has_met_masks, agent._reads_masks)

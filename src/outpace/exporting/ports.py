@@ -68,7 +68,7 @@ class PlainPorts:
                 [inputs[name].float().reshape(-1, f.size) for name, f in masks.items()], 1
             )
         observed = [inputs[name] for name in self._observed]
-        row, state = self.graph(observed, allowed, inputs.get("state"))
+        row, _, state = self.graph(observed, allowed, inputs.get("state"))
         actions = [
             as_declared(f, row[:, s])
             for f, s in zip(spec.actions, spans(spec.actions), strict=True)
@@ -77,7 +77,7 @@ class PlainPorts:
 
 
 class UnityPorts:
-    """As `SentisModelParamLoader.cs` checks them. Both kinds of action output are the likeliest."""
+    """As `SentisModelParamLoader.cs` checks them."""
 
     opset = 9
 
@@ -118,13 +118,13 @@ class UnityPorts:
             _as_observed(inputs[n], f) for n, f in zip(self._names, spec.observations, strict=True)
         ]
         state = inputs["recurrent_in"].flatten(1) if graph.state_size else None
-        row, state = graph(observed, inputs.get("action_masks"), state)
+        row, likeliest, state = graph(observed, inputs.get("action_masks"), state)
         size, outputs = spec.continuous_size, []
         if size:
-            outputs += [row[:, :size], row[:, :size] * 1]
+            outputs += [row[:, :size], likeliest[:, :size] * 1]
         if spec.branches:
-            indices = row[:, size:] - torch.tensor(spec.first_choices)
-            outputs += [indices.long(), (indices * 1).long()]
+            first = torch.tensor(spec.first_choices)
+            outputs += [(row[:, size:] - first).long(), (likeliest[:, size:] * 1 - first).long()]
         if state is not None:
             state = _cleared_at_an_ending(
                 state, [inputs[n] for n in (*self._names, "recurrent_in")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -148,9 +149,10 @@ class OffPolicy:
 
     def _gradient_step(self, rng: np.random.Generator) -> Array:
         config, normalizer = self._config, self._normalizer
-        sample = self._replay.sample(
-            config.minibatch, rng, config.n_step, config.gamma, self._outliers.reward_limit
-        )
+        # No reward in the unit is over twice the largest return, so this only limits outliers.
+        largest_return = normalizer.return_scale[1] * self._backend.largest_value
+        limit = min(self._outliers.reward_limit, 2 * largest_return)
+        sample = self._replay.sample(config.minibatch, rng, config.n_step, config.gamma, limit)
         importance = sample.chances**-_IMPORTANCE_EXPONENT
         batch = Minibatch(
             weight=(importance / importance.sum()).astype(np.float32),
@@ -168,10 +170,15 @@ class OffPolicy:
         return metrics
 
     def _largest_return(self, rollout: Rollout, rows: Array) -> float:
-        """Of discounted sums that run forward, which need no episode to have ended."""
-        largest, gamma, limit = 0.0, self._config.gamma, self._outliers.reward_limit
+        """Of discounted sums that run forward, which need no episode to have ended.
+
+        Outliers are left out.
+        """
+        largest, gamma, clip = 0.0, self._config.gamma, self._config.reward_clip or math.inf
         for stream, start, reward in rollout.table[["stream", "start", "reward"]][rows].tolist():
             earned = 0.0 if start else gamma * self._earned.get(stream, 0.0)
-            self._earned[stream] = earned = earned + min(max(reward, -limit), limit)
+            reward = min(max(reward, -clip), clip)
+            earned += reward if abs(reward) <= self._outliers.reward_limit else 0.0
+            self._earned[stream] = earned
             largest = max(largest, abs(earned))
         return largest

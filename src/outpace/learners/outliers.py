@@ -19,7 +19,7 @@ from outpace_worker.spec import NUMBERS, Spec, spans
 
 _PREFIX = "outliers."  # Of our arrays in a learner's state.
 
-# Sizes are counted in buckets, each four times as wide as the last. Less than the first is rounding.
+# Sizes are counted in buckets, each four times as wide as the last. Anything less is rounding.
 _SIZES = 4.0 ** np.arange(-15, 34)
 _BUCKETS = len(_SIZES) - 1
 _ROWS_COUNTED = 256  # Of each rollout.
@@ -126,8 +126,8 @@ class Outliers:
         if peak > limit:
             self._report(
                 "reward",
-                f"A reward was {rewards[np.abs(rewards).argmax()]:g}, far beyond all others. The "
-                f"critic takes such rewards as at most {limit:g} in size until they keep recurring.",
+                f"A reward was {rewards[np.abs(rewards).argmax()]:g}, far beyond all others. "
+                "The critic takes such rewards at a limited size, unless they keep recurring.",
             )
         was_misled = self._largest_reward > _REWARD_FACTOR * limit
         self._largest_reward = max(0.0 if was_misled else self._largest_reward, min(peak, limit))

@@ -14,6 +14,7 @@ from outpace.rollout import Rollout
 from outpace_worker.spec import Spec
 
 ATOMS = 51  # In each of Rainbow's distributions of returns.
+EPSILON = 0.2  # When a trained Rainbow policy samples.
 LEARNERS_OWN = "learner"  # Begins the names of the weights that a policy has no use for.
 
 
@@ -66,9 +67,13 @@ class Snapshot:
     normalizer: Normalizer
     exploring: dict[str, Array] = field(default_factory=dict)  # Noisy ones, to act with instead.
     is_greedy: bool = False  # Whether to take the likeliest action.
+    epsilon: float = 0.0  # How often Rainbow, which has no distribution, acts at random.
 
     def greedy(self) -> Snapshot:
-        return replace(self, exploring={}, is_greedy=True)
+        return self.for_playing(sample=False)
+
+    def for_playing(self, sample: bool) -> Snapshot:
+        return replace(self, exploring={}, is_greedy=not sample, epsilon=EPSILON * sample)
 
     def for_acting(self) -> Snapshot:
         own = {k: v for k, v in self.weights.items() if not k.startswith(LEARNERS_OWN)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from outpace.jit import Array
 from outpace.policies.contract import ATOMS, Network
-from outpace.policies.distribution import LOG_STD_RANGE
+from outpace.policies.distribution import LOG_STD_RANGE, MASKED_LOGIT
 
 SUPPORT = np.linspace(-1, 1, ATOMS, dtype=np.float32)  # In the critic's units.
 _LOG_STD_BIAS = math.atanh(0.4)  # At an output of zero, squashed actions are close to uniform.
@@ -61,6 +61,14 @@ def best_choices(outputs: Array, forbidden: Array, made: Array) -> Array:
     is_best = values == values.max(axis=1, keepdims=True)
     is_indifferent = (is_best == np.isfinite(values)).all(axis=1, keepdims=True)
     return np.where(is_indifferent, ~forbidden, made[values.argmax(axis=1)] > 0)
+
+
+def epsilon_logits(epsilon: float, branches: list[int]) -> Array | float:
+    """For each choice, its logit if it is not the best one, whose logit is zero."""
+    if not epsilon:
+        return MASKED_LOGIT
+    chances = epsilon / np.repeat(branches, branches)
+    return np.asarray(np.log(chances / (1 - epsilon + chances)))
 
 
 def state_values(

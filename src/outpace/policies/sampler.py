@@ -7,7 +7,7 @@ import numpy as np
 from outpace.jit import Array
 from outpace.policies import heads
 from outpace.policies.contract import Network, Snapshot
-from outpace.policies.distribution import MASKED_LOGIT, action_parts, sample
+from outpace.policies.distribution import action_parts, sample
 from outpace.rollout import Rollout
 
 _NO_GENERATORS = np.zeros(0, np.uint64)
@@ -20,7 +20,7 @@ class Sampler:
         self.env_actions = np.zeros((streams, spec.action_size))
         self._algo, self._branches = network.algo, spec.branches
         self._log_std = np.zeros(spec.continuous_size, np.float32)
-        self._version, self._is_greedy = 0, False
+        self._version, self._is_greedy, self._epsilon = 0, False, 0.0
         self.seed(seed)
 
     @property
@@ -35,6 +35,7 @@ class Sampler:
     def load(self, snapshot: Snapshot) -> None:
         self._log_std[:] = snapshot.weights.get("log_std", 0)
         self._version, self._is_greedy = snapshot.version, snapshot.is_greedy
+        self._epsilon = snapshot.epsilon
 
     def __call__(self, outputs: Array, rollout: Rollout, start: int) -> Array:
         rows, env_actions = slice(start, start + len(outputs)), self.env_actions[: len(outputs)]
@@ -46,7 +47,8 @@ class Sampler:
         elif self._algo == "rainbow":
             made = heads.choices_made(*self._branches)
             is_best = heads.best_choices(outputs, rollout.forbidden[rows], made)
-            self._sample(np.where(is_best, 0, MASKED_LOGIT).astype(np.float32), rollout, start)
+            others = heads.epsilon_logits(self._epsilon, self._branches)
+            self._sample(np.where(is_best, 0, others).astype(np.float32), rollout, start)
         else:
             self._sample(outputs, rollout, start)
         return env_actions

@@ -19,7 +19,7 @@ from outpace.config.schema import parse
 from outpace.jit import Array
 from outpace.normalize import Normalizer
 from outpace.policies.contract import Snapshot
-from outpace.run.disk import PARTIAL, sync_folder, write_durably
+from outpace.run.disk import PARTIAL, replace_file, sync_folder, write_durably
 from outpace.run.progress import Progress
 from outpace.run.typed import require_numbers
 from outpace_worker.errors import UsageError
@@ -41,6 +41,7 @@ class Checkpoint:
     progress: Progress = field(default_factory=Progress)  # The best is a policy only, and has none.
     mean_return: float | None = None
     is_evaluated: bool = False  # Whether that return is an evaluation's, and not training's.
+    sample: bool = False  # Whether to sample actions, and not take the likeliest.
 
 
 class Checkpoints:
@@ -111,6 +112,18 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
         sync_folder(self._folder)
 
+    def delete_best(self) -> None:
+        for path in self._saved("best").values():
+            shutil.rmtree(path.rename(path.with_name(path.name + PARTIAL)), ignore_errors=True)
+
+    def amend(self, checkpoint: Checkpoint, kind: str) -> None:
+        """Add to a saved one what was found out by playing it."""
+        file = self._folder / f"{kind}-{checkpoint.steps:012d}" / _DETAILS
+        details = json.loads(file.read_bytes())
+        changed = {"sample": checkpoint.sample, "mean_return": checkpoint.mean_return}
+        if {"sample": False} | details != details | changed:
+            replace_file(file, json.dumps(details | changed))
+
     def clear_after(self, steps: int) -> None:
         """Before resuming: delete unfinished writes, and set aside damaged later checkpoints."""
         for partial in self._folder.glob(f"*{PARTIAL}"):
@@ -153,6 +166,7 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
         "version": snapshot.version,
         "mean_return": checkpoint.mean_return,
         "is_evaluated": checkpoint.is_evaluated,
+        "sample": checkpoint.sample,
         "crc32": zlib.crc32(tensors),
         "shaping": checkpoint.shaping,
         "spec": snapshot.normalizer.spec.to_json(),
@@ -215,6 +229,7 @@ def _read(folder: Path) -> Checkpoint:
         progress=progress,
         mean_return=details["mean_return"],
         is_evaluated=details["is_evaluated"],
+        sample=bool(details.get("sample")),
     )
 
 

@@ -43,10 +43,11 @@ class Run:
     plan: dict[str, Any]
     shares: dict[str, float]
     best: dict[str, Any] | None
+    sample: bool
     cluster: dict[str, Any] | None
 
     @classmethod
-    def _of(cls, path: Path, progress: Progress, best: Checkpoint | None) -> Run:
+    def _of(cls, path: Path, progress: Progress, best: Checkpoint | None, sample: bool) -> Run:
         seconds = progress.seconds or float("inf")
         shares = {phase: spent / seconds for phase, spent in progress.phase_seconds.items()}
         return cls(
@@ -63,6 +64,7 @@ class Run:
             plan=progress.plan,
             shares=shares | {"other": max(0.0, 1 - sum(shares.values()))},
             best={key: getattr(best, key) for key in _OF_THE_BEST} if best else None,
+            sample=sample,
             cluster=progress.cluster,
         )
 
@@ -93,6 +95,8 @@ class Run:
                 f"Best evaluation: return {self.best['mean_return']:,.5g}, at step "
                 f"{self.best['steps']:,}. That policy is --checkpoint best."
             )
+        if self.sample:
+            lines.append("The saved policy samples its actions, as in training.")
         if self.restarts:
             lines.append(f"The env was restarted {counted(self.restarts, 'time')}.")
         if self.steps:
