@@ -114,14 +114,15 @@ class Outliers:
 
     def _limit_rewards(self, rewards: Array, streams: Array, recurring: int) -> bool:
         """Set `reward_limit`. True if an earlier reward now proves to have been an outlier."""
-        # Each stream's largest counts once, so that a burst of glitches is not a recurrence.
-        largest = np.zeros(streams.max() + 1)
-        np.maximum.at(largest, streams, np.minimum(np.abs(rewards), self._reward_clip))
-        np.add.at(self._reward_counts[0], _bucket(largest[largest >= _SIZES[0]]), 1)
+        sizes = np.minimum(np.abs(rewards), self._reward_clip)
+        # A size counts once for each stream, so that a burst of glitches is not a recurrence.
+        is_seen, is_paid = np.zeros((streams.max() + 1, _BUCKETS), bool), sizes >= _SIZES[0]
+        is_seen[streams[is_paid], _bucket(sizes[is_paid])] = True
+        self._reward_counts += is_seen.sum(axis=0)
         self._steps += len(rewards)
         needed = float(max(recurring, _REWARD_SHARE * self._steps))
         usual = _usual_sizes(self._reward_counts, needed, 0.0)
-        limit, peak = _REWARD_FACTOR * float(usual[0, 0]), float(largest.max())
+        limit, peak = _REWARD_FACTOR * float(usual[0, 0]), float(sizes.max())
         self.reward_limit = min(limit, self._reward_clip)
         if peak > limit:
             self._report(
@@ -129,7 +130,7 @@ class Outliers:
                 f"A reward was {rewards[np.abs(rewards).argmax()]:g}, far beyond all others. "
                 "The critic takes such rewards at a limited size, unless they keep recurring.",
             )
-        was_misled = self._largest_reward > _REWARD_FACTOR * limit
+        was_misled = self._largest_reward > 4 * limit  # One bucket less is no surprise.
         self._largest_reward = max(0.0 if was_misled else self._largest_reward, min(peak, limit))
         return was_misled
 
