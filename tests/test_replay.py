@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import outpace
 from envs import Counter, Endless, Quiz, picture_quiz
-from helpers import collector_for, gatherer_for, metrics, open_crew, open_pool
+from helpers import collector_for, gatherer_for, latest, metrics, open_crew, open_pool
 from outpace import sitting
 from outpace.replay import ring
 from outpace.replay.buffer import Replay
@@ -207,3 +207,13 @@ def test_fractions_in_a_space_of_bytes_are_refused_and_not_rounded(train):
     env = Quiz(Dict(a=Discrete(2), b=Box(0, 9, (2,), np.uint8)), lambda _: {"a": 1, "b": [3, 0.7]})
     with pytest.raises(outpace.OutpaceError, match=r"\['b'\]\[1\] is 0.7.*Declare a float32"):
         train(env, algo="rainbow", steps=2000)
+
+
+def test_a_resume_with_less_free_memory_keeps_every_saved_row(train, monkeypatch):
+    run = train("CartPole-v1", algo="rainbow", steps=3000, learning_starts=3000)
+    saved = Replay(latest(run).snapshot.normalizer.spec, 10_000)
+    saved.load(run.path / "replay")
+    monkeypatch.setattr("outpace.capacity._REPLAY_SHARE", 0.0)
+    monkeypatch.setattr("outpace.capacity._LEAST_REPLAY", 100)
+    outpace.resume(run, steps=3008, quiet=True)
+    assert int(metrics(run)[-1]["replay_size"]) >= len(saved) > 3000

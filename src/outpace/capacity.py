@@ -72,11 +72,13 @@ def rollout_capacity(
     return min(affordable, need.most_rows)
 
 
-def replay_capacity(config: Config, network: Network, free_bytes: int, disk_bytes: int) -> int:
-    """Observations to make room for. The disk must hold them too."""
+def replay_capacity(
+    config: Config, network: Network, free_bytes: int, disk_bytes: int, stored: int = 0
+) -> int:
+    """Observations to make room for, on disk too. By default, no fewer than are `stored`."""
     row_bytes = Replay.row_bytes(network.spec)
     fitting = int(_REPLAY_SHARE * min(free_bytes, disk_bytes) / row_bytes)
-    wanted = config.replay_size or max(_LEAST_REPLAY, min(_USUAL_REPLAY, fitting))
+    wanted = config.replay_size or max(_LEAST_REPLAY, stored, min(_USUAL_REPLAY, fitting))
     for place, room in (("memory", free_bytes), ("disk", disk_bytes)):
         if wanted * row_bytes > _MEMORY_SHARE * room:
             raise UsageError(

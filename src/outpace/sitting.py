@@ -215,7 +215,8 @@ def _restarter(host: Host | Roster, collector: Source) -> Restarter:
 
 
 def _replay(folder: RunFolder, config: Config, network: Network, steps_left: float) -> Replay:
-    capacity = replay_capacity(config, network, free_memory(), folder.room_for_replay())
+    room = free_memory(), folder.room_for_replay()
+    capacity = replay_capacity(config, network, *room, Replay.stored_rows(folder.replay))
     replay = Replay(network.spec, capacity)
     replay.load(folder.replay)
     if replay.steps + steps_left < config.learning_starts:

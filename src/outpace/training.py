@@ -110,7 +110,7 @@ def go_on(run: PathLike, given: dict[str, Any], launch: Launch) -> Run:
         if asks_for_more and Budget.of(saved, progress).has_return(progress):
             settings["until_return"] = None
         if reason := Budget.of(settings, progress).spent(progress):
-            return _already_done(folder, progress, reason)
+            return _already_done(folder, checkpoint, reason)
         return sit(folder, settings, checkpoint, launch, new=False)
 
 
@@ -124,7 +124,7 @@ def after_a_crash(run: PathLike, planned: dict[str, Any], launch: Launch) -> Run
         progress = checkpoint.progress if checkpoint else Progress()
         budget = replace(Budget.of(settings, progress), seconds=launch.restart.seconds)
         if reason := launch.restart.stopped_by or budget.spent(progress):
-            return _finished(folder, progress, reason)
+            return _finished(folder, checkpoint, reason)
         return sit(folder, settings, checkpoint, launch, new=False)
 
 
@@ -145,7 +145,7 @@ def _start_again(folder: RunFolder, given: dict[str, Any], launch: Launch) -> Ru
         reason = Budget.of(settings, progress).spent(progress)
         same_limits = all(settings.get(limit) == saved.get(limit) for limit in LIMITS)
         if reason or (progress.stopped_by == "callback" and same_limits):
-            return _already_done(folder, progress, reason or "callback")
+            return _already_done(folder, checkpoint, reason or "callback")
         return sit(folder, settings, checkpoint, launch, new=False)
 
 
@@ -183,15 +183,18 @@ def _unplanned(saved: dict[str, Any], progress: Progress) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if (key, value) not in planned.items()}
 
 
-def _already_done(folder: RunFolder, progress: Progress, reason: str) -> Run:
+def _already_done(folder: RunFolder, checkpoint: Checkpoint | None, reason: str) -> Run:
     more = "more --time" if reason == "time" else "a larger --steps"
     log.info("This run is already done. To train it further, give %s.", more)
-    return _finished(folder, progress, reason)
+    return _finished(folder, checkpoint, reason)
 
 
-def _finished(folder: RunFolder, progress: Progress, reason: str) -> Run:
+def _finished(folder: RunFolder, checkpoint: Checkpoint | None, reason: str) -> Run:
+    progress, sample = (
+        (checkpoint.progress, checkpoint.sample) if checkpoint else (Progress(), False)
+    )
     progress.stopped_by = reason
-    run = Run._of(folder.path, progress, folder.checkpoints.best())
+    run = Run._of(folder.path, progress, folder.checkpoints.best(), sample)
     if not folder.summary.exists():  # It was killed between its last checkpoint and this.
         replace_file(folder.summary, run.to_json() + "\n")
     return run

@@ -72,6 +72,11 @@ class Replay:
         own, relabelled = (Ring("", 1, each).row_bytes for each in (_layout(spec), _RELABELLED))
         return own + _INDEX_BYTES + GOALS_A_STEP * relabelled * spec.has_goals
 
+    @staticmethod
+    def stored_rows(folder: Path) -> int:
+        saved = _saved_priorities(folder)
+        return len(saved["priorities"]) if saved else 0
+
     def add(self, rollout: Rollout) -> None:
         """Rollouts must come in order: each begins with rows that the one before ended with."""
         steps, streams = rollout.steps(), rollout["stream"]
@@ -153,13 +158,12 @@ class Replay:
         found = self._rows.load(folder)
         self._relabelled.load(folder)
         self._link(np.arange(self._rows.oldest, self._rows.count + 1))
-        saved = read_arrays(folder / _PRIORITIES) if (folder / _PRIORITIES).exists() else None
+        saved = _saved_priorities(folder)
         if saved and len(saved["first"]):
             numbers = saved["first"] + np.arange(len(saved["priorities"]))
             if np.count_nonzero(~self._rows.holds(numbers) & (numbers < self._rows.oldest)):
                 log.warning(
-                    "The replay now has room for %s of its %s observations, so the oldest go. "
-                    "To keep them, stop before the next checkpoint and raise replay_size.",
+                    "replay_size leaves room for %s of the %s observations, so the oldest go.",
                     *(f"{count:,}" for count in (self.capacity, min(found, len(numbers)))),
                 )
             kept = self._can_be_drawn(numbers) & (saved["priorities"] > 0)
@@ -240,6 +244,10 @@ class Replay:
         images = (self._columns[f"image{i}"] for i in range(len(self.spec.images)))
         vectors = self._columns["vector"][np.stack(ages, axis=1)].astype(np.float64)
         return Seen(vectors, [frames[age] for frames in images for age in ages])
+
+
+def _saved_priorities(folder: Path) -> dict[str, Array] | None:
+    return read_arrays(folder / _PRIORITIES) if (folder / _PRIORITIES).exists() else None
 
 
 def _layout(spec: Spec) -> Layout:
