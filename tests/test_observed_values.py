@@ -101,6 +101,12 @@ LOST = {
         lambda t: picture(t % 2, bright=0.4, dtype=float),
         "from 0.0 to 0.4.*float32 Box",
     ),
+    "faint": (BYTES, lambda t: picture(t % 2, bright=0.001, dtype=float), "to 0.001.*float32 Box"),
+    "flat": (
+        Box(0, 1, BYTES.shape, np.uint8),
+        lambda t: np.full(BYTES.shape, t % 2 / 4),
+        "float32",
+    ),
     "a vast grid": (
         Box(0, 2**41, BYTES.shape, np.int64),
         lambda t: 2**40 + picture(t % 2, bright=1, dtype=int),
@@ -147,6 +153,23 @@ def test_one_choice_out_of_range_is_told_from_the_rest(train):
 def test_a_float_picture_that_begins_dark_is_rounded_to_bytes():
     rollout = collected(Script(BYTES, lambda t: picture(0, bright=1.1 + t * 0.9, dtype=float)))
     assert rollout.observations.images[0][200].max() == 181
+
+
+@pytest.mark.parametrize("space", [BYTES, Box(0, 255, BYTES.shape)], ids=["bytes", "floats"])
+def test_noise_in_a_constant_channel_is_not_taken_for_lost_values(space):
+    def show(t):
+        image = picture(t % 2, dtype=float)
+        image[..., 2] = 254.9 + t % 2 * 1e-5
+        return image
+
+    assert len(collected(Script(space, show)).steps()) == 200
+
+
+def test_bytes_in_a_space_of_floats_are_resized_as_floats():
+    stripes = np.resize(np.uint8([0, 1]), (40, 40, 1))
+    pool = open_pool(Script(Box(0, 255, stripes.shape), lambda _: stripes), image_size=(20, 20))
+    pool.reset(0)
+    assert (pool.slots.current.images[0] == 0.5).all()
 
 
 @pytest.mark.parametrize(("offset", "stored"), [(1.7e9, np.float64), (0.1, np.float32)])

@@ -172,7 +172,7 @@ class ObservationWriter:
                     image = self._checked(image, field, low, high)
             if image.shape != field.shape:
                 image = from_screen(image, field)
-            copy_image(target, to_stored(image, field))
+            copy_image(target, to_stored(image.astype(target.dtype, copy=False), field))
 
         return write
 
@@ -203,9 +203,8 @@ class ObservationWriter:
                 f"{field.name()} is declared as bytes but holds fractions from 0 to 1, which are "
                 "read as 0 to 255. Declare a float32 Box from 0 to 1.",
             )
-        if most or least:
-            given, rounded = _by_channel(image, field), _by_channel(kept, field)
-            self._rounding[field.path].see(given, rounded, is_rescaled=bool(is_fractions))
+        scale = 255 if is_fractions or not (least or most) else 1  # Black is black at any scale.
+        self._rounding[field.path].see(_by_channel(image, field), _by_channel(kept, field), scale)
         return kept
 
     def _warn(self, field: Field, message: str) -> None:

@@ -22,11 +22,8 @@ class RoundingCheck:
         self._was_rounded: Any = False
         self._is_settled = False
 
-    def see(self, given: Any, kept: Any, is_rescaled: bool = False) -> None:
-        """Both have a row for each channel. `kept` is `given` in the narrower type.
-
-        A rescaled observation loses nothing itself, but shows that others, which are not, do.
-        """
+    def see(self, given: Any, kept: Any, scale: float = 1) -> None:
+        """Both have a row for each channel. `kept` is `given` times `scale`, rounded."""
         if self._is_settled:
             return
         least, most = given.min(axis=1), given.max(axis=1)
@@ -34,14 +31,14 @@ class RoundingCheck:
             least, most = np.minimum(least, self._least), np.maximum(most, self._most)
         self._least, self._most = least, most
         self._was_rounded = self._was_rounded | (kept.astype(given.dtype) != given).any(axis=1)
-        step: Any = 1
-        if kept.dtype.kind == "f":
-            step = np.spacing(np.maximum(abs(least), abs(most)).astype(kept.dtype))
-        # Subtracted in their own type, where integers are exact. Only a vast range overflows.
-        is_narrow = abs((most - least).astype(np.float64)) < _FEWEST_LEVELS * step
-        self._is_settled = not is_narrow.any()
-        is_lost = is_narrow & self._was_rounded & (least < most)
-        for channel in () if is_rescaled else np.flatnonzero(is_lost)[:1]:
+        size = np.maximum(abs(least), abs(most)).astype(np.float64)
+        step = np.spacing(size.astype(kept.dtype)) if kept.dtype.kind == "f" else 1
+        # Subtracted in their own type, where integers are exact.
+        spread = abs((most - least).astype(np.float64))
+        self._is_settled = bool((spread >= _FEWEST_LEVELS * step).all())
+        has_varied = spread > np.minimum(1e-5 * size, 1e-2)  # By more than arithmetic's noise.
+        is_lost = has_varied & self._was_rounded & (spread * scale < _FEWEST_LEVELS * step)
+        for channel in np.flatnonzero(is_lost)[:1]:
             self._patience -= 1
             if self._patience < 0:
                 raise EnvError(
