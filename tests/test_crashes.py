@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals 
 slow = pytest.mark.integration
 
 SMALL = ("--envs=2", "--set=rollout_steps=100", "--out=run", "--json")
-INLINE = (*SMALL, "--plan=inline")
+INLINE = (*SMALL, "--plan=inline", "--set=check_copies=false")  # So that faults come in training.
 # The command, with a time limit for a step that a test can wait for.
 IMPATIENT = (
     *(sys.executable, "-c"),
@@ -213,6 +213,13 @@ def test_a_trainer_that_keeps_crashing_is_given_up_with_its_stack(at, crashes):
 def test_a_crash_as_the_env_closes_leaves_a_finished_run():
     done = cli(*train_words("FailsAlways", *INLINE, "--steps=200", how="segfault", at="close"))
     assert (done.returncode, json.loads(done.stdout)["steps"]) == (0, 200)
+
+
+@slow
+def test_a_crash_while_inline_copies_are_tested_moves_them_to_workers():
+    options = *SMALL, "--plan=inline", "--steps=200"
+    done = cli(*train_words("FailsAlways", *options, how="segfault", at="close"))
+    assert (done.returncode, json.loads(done.stdout)["plan"]["workers"]) == (0, 2)
 
 
 @pytest.mark.parametrize("how", ["segfault", pytest.param("hang", marks=slow)])

@@ -104,7 +104,7 @@ def arrange(
     cache = Cache(given) if given.get("plan", "auto") == "auto" else None
     # Under `deterministic` every run must put its copies through the same trial.
     known = cache.read() if cache and not given.get("deterministic") else Measured()
-    copies = Copies(given, expects_inline=known.was_inline)
+    copies = Copies(given, expects_inline=known.was_inline, has_crashed=not inline_weight)
     stack.callback(copies.close)
     job = replace(job_for(given, encoder, copies), inline_weight=inline_weight)
     if cache is None:

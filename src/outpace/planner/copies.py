@@ -32,7 +32,9 @@ class Copies:
         given: Mapping[str, Any],
         expects_inline: bool = False,
         usual_timeout: float | None = None,
+        has_crashed: bool = False,
     ) -> None:
+        """After a crash of the trainer, even an `inline` plan's copies are tested in a worker."""
         self.kinds = allowed_kinds(given)
         self.why_stuck = ""  # In this process, though workers were allowed.
         self.launch_seconds = 0.0
@@ -41,8 +43,10 @@ class Copies:
         self._given, self._usual_timeout = given, usual_timeout
         prefix = simulators.prefix_of(given["env"])
         expects_inline |= prefix == "habitat" and given.get("envs") == 1
+        kind = "inline" if expects_inline and "inline" in self.kinds else self.kinds[-1]
+        will_be_tested = given.get("check_copies", True) and given.get("envs") != 1
         try:
-            self._open("inline" if expects_inline and "inline" in self.kinds else self.kinds[-1])
+            self._open("central" if has_crashed and will_be_tested and kind == "inline" else kind)
         except OutpaceError as error:
             # An object may rely on what its script had set up, or hold what cannot be sent.
             may_need_us = error.kind == Fault.RAISED and not isinstance(given["env"], str)
