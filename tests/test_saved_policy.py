@@ -208,3 +208,8 @@ def test_a_policy_that_trained_with_masks_does_not_act_without_one(train, checkp
     assert "action_mask" in [
         port["name"] for port in outpace.export(policy, "p.onnx").note["inputs"]
     ]
+
+
+def test_the_shortest_episodes_of_many_copies_do_not_reach_a_return(train):
+    run = train(Aliased, envs=512, steps=15_000, until_return=-7, rollout_steps=512)
+    assert run.stopped_by == "steps"

@@ -31,7 +31,9 @@ class Budget:
         return cls(steps or math.inf, seconds, math.inf if until_return is None else until_return)
 
     def has_return(self, progress: Progress) -> bool:
-        return progress.episodes >= WINDOW and (progress.mean_return or 0) >= self.until_return
+        # Of many copies, the first episodes to end are only the shortest ones.
+        enough = max(WINDOW, 3 * progress.plan.get("envs", 0))
+        return progress.episodes >= enough and (progress.mean_return or 0) >= self.until_return
 
     def spent(self, progress: Progress) -> str | None:
         if self.has_return(progress):

@@ -200,7 +200,7 @@ def _median_of_distinct(samples: Array) -> Array:
         np.take_along_axis(ordered, (rank >= middle).argmax(axis=0)[None], axis=0)[0]
         for middle in ((rank[-1] + 1) // 2, rank[-1] // 2 + 1)
     )
-    return np.where(np.abs(low) <= np.abs(high), low, high)
+    return np.asarray(np.where(np.abs(low) <= np.abs(high), low, high))
 
 
 @kernel
