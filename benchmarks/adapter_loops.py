@@ -15,10 +15,10 @@ from time import perf_counter
 
 import numpy as np
 
-from outpace_worker.actions import idle_action
-from outpace_worker.launch import Launcher, Preprocessing
-from outpace_worker.slots import READY
-from outpace_worker.source import EnvSource
+from outpace_worker.envs.actions import idle_action
+from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.resolve import EnvSource
+from outpace_worker.envs.slots import READY
 
 ROUNDS, STEPS = 10, 300
 TURN_LEFT = 2  # In Habitat, where the idle action would be STOP.
@@ -87,8 +87,8 @@ def microseconds(work) -> float:
 
 def measure(env: str, args: dict, spare_port: int) -> list[dict]:
     prefix = env.partition(":")[0]
-    with closing(Launcher(EnvSource(env, args), Preprocessing(), seed=0)) as launcher:
-        envs, bare = launcher.start(1, False), BARE[prefix](launcher.adapter, spare_port)
+    with closing(EnvFactory(EnvSource(env, args), Preprocessing(), seed=0)) as env_factory:
+        envs, bare = env_factory.start(1, False), BARE[prefix](env_factory.adapter, spare_port)
         action = [TURN_LEFT] if prefix == "habitat" else idle_action(envs.spec)
         rows = np.tile(action, (len(envs.slots.status), 1)).astype(float)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import outpace_worker
 from benchmarks.harness import alternating, main, rate, rate_ratio, spread
-from outpace.config.simulators import args_for_a_copy
+from outpace.config.simulators import args_for_an_instance
 from outpace_worker.simulators.carla_server import free_ports
 from tests import standins
 
@@ -74,7 +74,7 @@ def overhead(client: str, *flags: str) -> dict:
         paths = [folder, *[standins.HABITAT_PATH] * (client == "habitat")]
         printed = subprocess.check_output(
             [python, LOOPS],
-            input=pickle.dumps((env, args_for_a_copy(env, args), spare_port)),
+            input=pickle.dumps((env, args_for_an_instance(env, args), spare_port)),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         )
     rounds = json.loads(printed.splitlines()[-1])

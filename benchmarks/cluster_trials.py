@@ -5,7 +5,7 @@ from benchmarks.nodes import Nodes
 from benchmarks.trials import figures, train
 from benchmarks.workloads import WORKLOADS, Straggler
 
-COPIES = WORKLOADS["straggler"].copies  # On each node.
+COPIES = WORKLOADS["straggler"].instances  # On each node.
 
 
 def straggler(seed: int, nodes: int, algo: str, seconds: float) -> dict:
@@ -22,20 +22,20 @@ def ceiling(seed: int, nodes: int, seconds: float) -> dict:
 
 def costs(seed: int, workload: str, algo: str, seconds: float) -> dict:
     """What one more step, and one more piece, cost the trainer. An actor has the other core."""
-    from outpace.actors.pieces import Joiner
-    from outpace.cluster.fleet import Fleet
+    from outpace.collect.fragments import FragmentMerger
+    from outpace.collect.ray.actor_pool import RayActorPool
 
-    pieces, fleets, add, collect = [], set(), Joiner.add, Fleet.collect
+    fragments, fleets, add, collect = [], set(), FragmentMerger.add, RayActorPool.collect
 
-    def adding(joiner, piece, first_copy):
-        pieces.append(sum(column.nbytes for column in piece.columns))
-        return add(joiner, piece, first_copy)
+    def adding(joiner, fragment, first_instance):
+        fragments.append(sum(column.nbytes for column in fragment.columns))
+        return add(joiner, fragment, first_instance)
 
     def collecting(fleet, *args):
         fleets.add(fleet)
         return collect(fleet, *args)
 
-    Joiner.add, Fleet.collect = adding, collecting
+    FragmentMerger.add, RayActorPool.collect = adding, collecting
     make = WORKLOADS[workload].make
     # As long as a large cluster's rollouts, and with pieces of a usual size.
     sizes = {"rollout_steps": 2048 if workload == "target" else 1024, "envs": 16}
@@ -43,7 +43,7 @@ def costs(seed: int, workload: str, algo: str, seconds: float) -> dict:
     (fleet,) = fleets
     return {
         "the learner's steps/s": run.cluster["learner_steps_per_second"],
-        "taking in a piece, us": 1e6 * fleet.tally.own_seconds / len(pieces),
-        "steps in a piece": run.steps / len(pieces),
-        "bytes a step": sum(pieces) / run.steps,
+        "taking in a piece, us": 1e6 * fleet.tally.own_seconds / len(fragments),
+        "steps in a piece": run.steps / len(fragments),
+        "bytes a step": sum(fragments) / run.steps,
     }

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.harness import alternating, main, spread, trial
 from benchmarks.planner_trials import DOOM
 from benchmarks.trials import sb3, to_a_return, train
-from outpace.machine import usable_cores
+from outpace.utils.machine import usable_cores
 
 GOAL = 70  # To walk over and shoot once gives about 80; random play about -170.
 FRAME_SKIP = 4  # As in ViZDoom's own examples.

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from outpace.machine import usable_cores
+from outpace.utils.machine import usable_cores
 
 _PACKAGES = ("stable-baselines3", "torch", "gymnasium", "numba", "numpy")
 _TRIAL = (

@@ -50,7 +50,7 @@ def matrix_multiply(seed: int, threads: int, seconds: float) -> dict:
 def _own_product():
     import numba
 
-    from outpace.policies.matmul import affine, aligned_zeros
+    from outpace.nn.compiled.matmul import affine, aligned_zeros
 
     @numba.njit(nogil=True)
     def multiply(y, x, weights, bias):
@@ -93,26 +93,27 @@ def _operations_a_row(outputs: int) -> tuple[int, int]:
 
 
 def _learner_with_a_rollout(seed: int, threads: int):
-    from outpace import backends
-    from outpace.collect import Collector, rows_needed
+    from outpace.algorithms import factory
+    from outpace.collect.collector import Collector
+    from outpace.collect.pool import InlinePool
     from outpace.config import defaults
-    from outpace.machine import Cores
-    from outpace.plan import Plan
-    from outpace.policies.contract import Network
-    from outpace.pool import InlinePool
-    from outpace_worker.launch import Launcher, Preprocessing
-    from outpace_worker.source import EnvSource
+    from outpace.config.plan import Plan
+    from outpace.data.rollout import rows_needed
+    from outpace.nn.policy import NetworkSpec
+    from outpace.utils.machine import Cores
+    from outpace_worker.envs.factory import EnvFactory, Preprocessing
+    from outpace_worker.envs.resolve import EnvSource
 
     envs, steps, cores = 16, TARGET_SETTINGS["rollout_steps"], Cores(threads, threads)
-    launcher = Launcher(EnvSource(Target, {}), Preprocessing(), seed)
+    env_factory = EnvFactory(EnvSource(Target, {}), Preprocessing(), seed)
     given = defaults.before_launch(TARGET_SETTINGS | {"env": Target, "seed": seed, "envs": envs})
-    config = defaults.resolve(given, launcher.spec, None, False)
-    network = Network.of(launcher.spec, vars(config), None)
+    config = defaults.resolve(given, env_factory.spec, None, False)
+    network = NetworkSpec.of(env_factory.spec, vars(config), None)
     plan = Plan("inline", envs, 0, "cpu", "compiled", False, "cpu", "compiled", 1, threads)
-    backend = backends.make_backend(config, network, plan, cores)
-    learner = backends.make_learner(config, network, backend, cores, None)
-    policy = backends.make_policy(network, "compiled", "cpu", envs, seed)
-    pool = InlinePool(launcher.start(envs, try_native=False))
+    backend = factory.make_backend(config, network, plan, cores)
+    learner = factory.make_learner(config, network, backend, cores, None)
+    policy = factory.make_policy(network, "compiled", "cpu", envs, seed)
+    pool = InlinePool(env_factory.start(envs, try_native=False))
     collector = Collector(pool, policy, rows_needed(steps, envs, 1, endings=steps))
     collector.load(learner.snapshot())
     collector.reset(seed)
@@ -123,17 +124,17 @@ def _learner_with_a_rollout(seed: int, threads: int):
 def training(seed: int, workload: str) -> dict:
     """With the defaults, under the planner's plan."""
     task = WORKLOADS[workload]
-    copies = {"envs": task.copies} if task.copies > 1 else {}
+    instances = {"envs": task.instances} if task.instances > 1 else {}
     # Its frames are noise, which the planner would keep whole.
     size = {"image_size": [60, 80]} if workload == "rgbd" else {}
-    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **copies, **size)
+    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **instances, **size)
     return figures(run) | {"shares": run.shares, "plan": run.plan["kind"]}
 
 
 def ceiling(seed: int, workload: str) -> dict:
     if workload in ("camera", "straggler"):
         return worker_trials.ceiling(seed, workload, _SECONDS[workload])
-    return worker_trials.two_bare_loops(seed, workload, copies=16, seconds=1)
+    return worker_trials.two_bare_loops(seed, workload, instances=16, seconds=1)
 
 
 class Noise(gymnasium.Env):

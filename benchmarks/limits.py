@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks import limit_trials as trials
 from benchmarks.harness import alternating, main, rate, rate_ratio, spread, trial
 from benchmarks.workloads import WORKLOADS
-from outpace.machine import usable_cores
+from outpace.utils.machine import usable_cores
 
 _TENFOLD = {
     "envs": ({"envs": 16}, {"envs": 160}),

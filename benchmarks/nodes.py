@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from outpace.cluster.addresses import confinement
+from outpace.collect.ray.addresses import confinement
 
 
 class Nodes:

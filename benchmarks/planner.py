@@ -5,7 +5,7 @@ from importlib import import_module
 
 from benchmarks import planner_trials as trials
 from benchmarks.harness import alternating, main, rate, rate_ratio, spread, trial
-from outpace.machine import usable_cores
+from outpace.utils.machine import usable_cores
 
 ROUNDS = 5
 _CORES = usable_cores()

@@ -17,7 +17,7 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks.harness import alternating, main, rate, rate_ratio, spread
-from outpace.profiling import causes
+from outpace.tools.profile import causes
 
 ROOT = Path(__file__).parents[1]
 VARIABLES = os.environ | {"PYTHONPATH": str(ROOT)}

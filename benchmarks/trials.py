@@ -63,10 +63,10 @@ def sb3_cartpole(seed: int, threads: int, steps: int = 100_000) -> dict:
     """With the settings of RL Baselines3 Zoo."""
     settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-    return sb3(_copies(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, settings)
+    return sb3(_instances(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, settings)
 
 
-def _copies(make, count: int, seed: int):
+def _instances(make, count: int, seed: int):
     from stable_baselines3.common.env_util import make_vec_env
 
     return make_vec_env(make, count, seed)

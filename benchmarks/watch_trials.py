@@ -13,7 +13,7 @@ from unittest import mock
 
 import outpace
 from benchmarks.workloads import WORKLOADS
-from outpace_worker.filming.eye import Eye
+from outpace_worker.capture.hook import CaptureHook
 
 # The planner's usual choices. They are fixed, so that trials differ in nothing else.
 PLANS = {
@@ -51,7 +51,7 @@ def _meter(folder: str) -> None:
             time.sleep(0.25)
 
     for name in ("before", "after", "glimpse", "last_look"):
-        setattr(Eye, name, timed(getattr(Eye, name)))
+        setattr(CaptureHook, name, timed(getattr(CaptureHook, name)))
     threading.Thread(target=keep_writing, daemon=True).start()
 
 
@@ -69,17 +69,18 @@ def metered(workload: str, seed: int, folder: str) -> None:
 
 def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
     """With the server up and no viewer, or with nothing that could serve one."""
-    from outpace import hosting, sitting
+    from outpace.collect import factory
+    from outpace.training import session
 
-    collector_for = hosting.collector_for
+    collector_for = factory.collector_for
 
     def with_no_spool(*args, **options):
-        return collector_for(*args, **options | {"spool": None})
+        return collector_for(*args, **options | {"frame_queue": None})
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if not is_watchable:
-            stack.enter_context(mock.patch.object(hosting, "collector_for", with_no_spool))
-            stack.enter_context(mock.patch.object(sitting, "directing"))
+            stack.enter_context(mock.patch.object(factory, "collector_for", with_no_spool))
+            stack.enter_context(mock.patch.object(session, "directing"))
         settings = PLANS[workload] | {"time": "7s", "seed": seed, "watch": is_watchable}
         if workload == "camera":  # Or so short a trial would hold too few updates to time.
             settings["rollout_steps"] = 48

@@ -34,7 +34,7 @@ def _random_actions(space, seed: int):
         yield from actions
 
 
-def ceiling(seed: int, workload: str, seconds: float, copies: int | None = None) -> dict:
+def ceiling(seed: int, workload: str, seconds: float, instances: int | None = None) -> dict:
     """Every copy on a thread of its own, with no agent. For envs that only wait."""
 
     def run(index: int) -> float:
@@ -47,17 +47,17 @@ def ceiling(seed: int, workload: str, seconds: float, copies: int | None = None)
                 steps += 1
         return steps / elapsed
 
-    copies = copies or WORKLOADS[workload].copies
-    with ThreadPoolExecutor(copies) as threads:
-        return {"steps": sum(threads.map(run, range(copies))) * seconds, "seconds": seconds}
+    instances = instances or WORKLOADS[workload].instances
+    with ThreadPoolExecutor(instances) as threads:
+        return {"steps": sum(threads.map(run, range(instances))) * seconds, "seconds": seconds}
 
 
-def bare_loop(seed: int, workload: str, copies: int, seconds: float) -> dict:
-    envs = [WORKLOADS[workload].make() for _ in range(copies)]
+def bare_loop(seed: int, workload: str, instances: int, seconds: float) -> dict:
+    envs = [WORKLOADS[workload].make() for _ in range(instances)]
     for index, env in enumerate(envs):
         env.reset(seed=seed + index)
     batches = _random_actions(
-        gymnasium.vector.utils.batch_space(envs[0].action_space, copies), seed
+        gymnasium.vector.utils.batch_space(envs[0].action_space, instances), seed
     )
 
     def step() -> None:
@@ -66,7 +66,7 @@ def bare_loop(seed: int, workload: str, copies: int, seconds: float) -> dict:
             if terminated or truncated:
                 env.reset()
 
-    return timed(step, seconds, copies)
+    return timed(step, seconds, instances)
 
 
 def array_copy(seed: int, seconds: float) -> dict:
@@ -76,16 +76,16 @@ def array_copy(seed: int, seconds: float) -> dict:
     return timed(lambda: list(map(np.copyto, targets, images)), seconds)
 
 
-def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **options) -> dict:
+def vector(seed: int, side: str, workload: str, instances: int, seconds: float, **options) -> dict:
     """Stepping only, with no agent. A next-step reset is not counted as a step."""
     import outpace
 
-    makers = [WORKLOADS[workload].make] * copies
+    makers = [WORKLOADS[workload].make] * instances
     if side == "sb3":
         from stable_baselines3.common.vec_env import SubprocVecEnv
 
         envs = SubprocVecEnv(makers, start_method="fork")
-        space = gymnasium.vector.utils.batch_space(envs.action_space, copies)
+        space = gymnasium.vector.utils.batch_space(envs.action_space, instances)
     else:
         make = outpace.vector if side == "outpace" else gymnasium.vector.AsyncVectorEnv
         envs = make(makers, **options)
@@ -93,7 +93,7 @@ def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **o
     envs.reset()
     actions, outcomes = _random_actions(space, seed), []
     try:
-        result = timed(lambda: outcomes.append(envs.step(next(actions))[2:4]), seconds, copies)
+        result = timed(lambda: outcomes.append(envs.step(next(actions))[2:4]), seconds, instances)
     finally:
         envs.close()
     if side != "sb3" and "autoreset_mode" not in options:
@@ -101,16 +101,18 @@ def vector(seed: int, side: str, workload: str, copies: int, seconds: float, **o
     return result
 
 
-def two_bare_loops(seed: int, workload: str, copies: int, seconds: float) -> dict:
+def two_bare_loops(seed: int, workload: str, instances: int, seconds: float) -> dict:
     """What two cores can give: half of the copies on each, and nothing between them."""
     with ProcessPoolExecutor(2) as pool:
-        jobs = [pool.submit(bare_loop, seed, workload, copies // 2, seconds) for _ in range(2)]
+        jobs = [pool.submit(bare_loop, seed, workload, instances // 2, seconds) for _ in range(2)]
         return {"steps": sum(job.result()["steps"] for job in jobs), "seconds": seconds}
 
 
 def outpace_straggler(seed: int, seconds: float, workers: int | None) -> dict:
-    copies = WORKLOADS["straggler"].copies
-    run, _ = train(Straggler, seed=seed, plan="central", envs=copies, workers=workers, time=seconds)
+    instances = WORKLOADS["straggler"].instances
+    run, _ = train(
+        Straggler, seed=seed, plan="central", envs=instances, workers=workers, time=seconds
+    )
     return figures(run)
 
 

@@ -17,7 +17,7 @@ def compared(runs: dict, *pairs: tuple[str, str]) -> dict:
 
 
 def straggler() -> dict:
-    stepping = partial(trial, trials.vector, workload="straggler", copies=16, seconds=10)
+    stepping = partial(trial, trials.vector, workload="straggler", instances=16, seconds=10)
     runs = alternating(
         3,
         central=partial(trial, trials.outpace_straggler, seconds=20, workers=None),
@@ -42,7 +42,7 @@ def camera() -> dict:
 
 
 def rgbd() -> dict:
-    stepping = partial(trial, trials.vector, workload="rgbd", copies=1, seconds=1)
+    stepping = partial(trial, trials.vector, workload="rgbd", instances=1, seconds=1)
     runs = alternating(
         10,
         view=partial(stepping, side="outpace", copy=False),
@@ -57,7 +57,7 @@ def rgbd() -> dict:
 
 
 def cartpoles() -> dict:
-    shared = {"workload": "cartpole", "copies": 64, "seconds": 1}
+    shared = {"workload": "cartpole", "instances": 64, "seconds": 1}
     runs = alternating(
         10,
         outpace=partial(trial, trials.vector, side="outpace", workers=2, **shared),

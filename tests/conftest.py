@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import outpace
-from outpace.plan import NEED_WORKERS
+from outpace.config.plan import NEED_WORKERS
 
 # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -6,18 +6,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from outpace.agent import Agent, load
-    from outpace.callback import Update
     from outpace.config.schema import settings
-    from outpace.diagnosis.examination import doctor
-    from outpace.diagnosis.report import Report
-    from outpace.evaluation import evaluate
-    from outpace.exporting.onnx_file import export
-    from outpace.play import Evaluation
+    from outpace.evaluation.agent import Agent, load
+    from outpace.evaluation.api import evaluate
+    from outpace.evaluation.episodes import Evaluation
     from outpace.run.summary import Run
-    from outpace.training import resume, train
-    from outpace.vectors.for_gymnasium import vector
-    from outpace.vectors.for_sb3 import sb3_vector
+    from outpace.tools.doctor.report import Report
+    from outpace.tools.doctor.run import doctor
+    from outpace.tools.export.onnx_file import export
+    from outpace.tools.vector.for_gymnasium import vector
+    from outpace.tools.vector.for_sb3 import sb3_vector
+    from outpace.training.api import resume, train
+    from outpace.training.callback import Update
     from outpace_worker.errors import OutpaceError, UsageError
 
 __all__ = [
@@ -41,18 +41,18 @@ __all__ = [
 
 # Imported on first use, so that `outpace --help` does not wait for Numba.
 _HOMES = {
-    "outpace.agent": ("Agent", "load"),
-    "outpace.callback": ("Update",),
+    "outpace.evaluation.agent": ("Agent", "load"),
+    "outpace.training.callback": ("Update",),
     "outpace.config.schema": ("settings",),
-    "outpace.diagnosis.examination": ("doctor",),
-    "outpace.diagnosis.report": ("Report",),
-    "outpace.evaluation": ("evaluate",),
-    "outpace.exporting.onnx_file": ("export",),
-    "outpace.play": ("Evaluation",),
+    "outpace.tools.doctor.run": ("doctor",),
+    "outpace.tools.doctor.report": ("Report",),
+    "outpace.evaluation.api": ("evaluate",),
+    "outpace.tools.export.onnx_file": ("export",),
+    "outpace.evaluation.episodes": ("Evaluation",),
     "outpace.run.summary": ("Run",),
-    "outpace.training": ("resume", "train"),
-    "outpace.vectors.for_gymnasium": ("vector",),
-    "outpace.vectors.for_sb3": ("sb3_vector",),
+    "outpace.training.api": ("resume", "train"),
+    "outpace.tools.vector.for_gymnasium": ("vector",),
+    "outpace.tools.vector.for_sb3": ("sb3_vector",),
     "outpace_worker.errors": ("OutpaceError", "UsageError"),
 }
 

@@ -14,9 +14,9 @@ from typing import Annotated, Any
 
 import typer
 
-from outpace import display
-from outpace.console import DONE, FAILED, conclude, status_of_training
-from outpace_worker.streams import guard_streams
+from outpace.utils import logs
+from outpace.utils.console import DONE, FAILED, conclude, status_of_training
+from outpace_worker.std_streams import guard_streams
 
 app = typer.Typer(
     help="Train reinforcement-learning agents as fast as your simulator and machine allow.",
@@ -97,20 +97,20 @@ def _settings(context: typer.Context) -> tuple[Any, Any, Any, dict[str, Any]]:
 
 
 def _given(context: typer.Context) -> dict[str, Any]:
-    from outpace.gathering import gather
+    from outpace.training.settings import merge_settings
 
     # The --time of `tune` is not a limit of a run.
-    return gather(*_settings(context), merges_limits=context.command.name == "tune")
+    return merge_settings(*_settings(context), merges_limits=context.command.name == "tune")
 
 
 def _train(context: typer.Context, **command: Any) -> None:
     command |= {"began": _LAUNCHED, **{key: context.params[key] for key in ("watch", "json")}}
     if context.params["ray"] in (None, "none"):
-        from outpace.supervisor import supervise
+        from outpace.training.supervisor import supervise
 
         supervise(command)
     else:  # The envs are in Ray's actors, which Ray restarts.
-        from outpace.trainer_process import run
+        from outpace.training.trainer_process import run
 
         run(command, {})
 
@@ -195,9 +195,9 @@ def doctor(
     """Say how fast training on ENV would be, what limits it, and what to change."""
 
     def work() -> Any:
-        from outpace.diagnosis.examination import examine
+        from outpace.tools.doctor.run import examine
 
-        with display.showing():
+        with logs.showing():
             return examine(_given(context), html)
 
     conclude(work, json, lambda report: FAILED if report.plan is None else DONE)
@@ -243,11 +243,11 @@ def tune(
     """Search for the settings that train best on ENV for the wall-clock time."""
 
     def work() -> Any:
-        from outpace.tuning import command
+        from outpace.tools.tune import command
 
         if watch:
             print("To watch trials, run `outpace watch` on the study's folder.", file=sys.stderr)
-        with display.showing():
+        with logs.showing():
             options = command.Options(space, only, trial_time, jobs)
             return command.tune(_given(context), out, options, _LAUNCHED)
 
@@ -272,7 +272,7 @@ def profile(
     """Run a training script unchanged, and say where its time goes and what to change."""
 
     def work() -> Any:
-        from outpace.profiling.command import profile
+        from outpace.tools.profile.command import profile
 
         return profile(command, duration, html=html, json=json, trace=trace)
 
@@ -285,7 +285,7 @@ def resume(
     context: typer.Context,
     run: RunPath,
     steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
-    time: Annotated[Text, _option("--time", "T", "How long to train in this sitting.")] = None,
+    time: Annotated[Text, _option("--time", "T", "How long to train in this session.")] = None,
     ray: Annotated[Text, _option("--ray", "ADDRESS", "Another cluster, or none.")] = None,
     watch: Watch = False,
     json: Json = False,
@@ -317,10 +317,10 @@ def evaluate(
     options |= {"video": video, "record": record}
 
     def work() -> Any:
-        from outpace import evaluation
+        from outpace.evaluation import api
 
         given = {key: value for key, value in options.items() if value is not None}
-        return evaluation.evaluate(
+        return api.evaluate(
             run, env, env_arg=env_arg, checkpoint=checkpoint, sample=sample, **given
         )
 
@@ -338,9 +338,9 @@ def watch(
     """Serve a page that shows runs live, or after they have ended."""
 
     def work() -> Any:
-        from outpace.view import serving
+        from outpace.viewer import server
 
-        serving.watch(runs, host, port)
+        server.watch(runs, host, port)
 
     conclude(work, as_json=False)
 
@@ -357,7 +357,7 @@ def export(
     """Write a run's policy as an ONNX file, with all its preprocessing inside."""
 
     def work() -> Any:
-        from outpace.exporting import onnx_file
+        from outpace.tools.export import onnx_file
 
         return onnx_file.export(run, out, format=format, checkpoint=checkpoint, sample=sample)
 
@@ -376,12 +376,12 @@ def check(
     """Put ENV through the conformance suite. It exits with 1 if a check fails."""
 
     def work() -> Any:
-        from outpace.diagnosis import conformance
-        from outpace.gathering import gather
+        from outpace.tools import check as conformance
+        from outpace.training.settings import merge_settings
 
         options = {"env": env, "python": python, "step_timeout": step_timeout}
-        with display.showing():
-            return conformance.check(gather(None, pairs, env_arg, options))
+        with logs.showing():
+            return conformance.check(merge_settings(None, pairs, env_arg, options))
 
     conclude(work, json, lambda checked: FAILED if checked.has_failed else DONE)
 

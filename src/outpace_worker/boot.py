@@ -42,6 +42,6 @@ if __name__ == "__main__":
     del sys.argv[1:]  # Some envs parse it.
     _connection = _connect(_channel)
     _import_own_package(os.path.dirname(os.path.realpath(__file__)))
-    from outpace_worker.main import run
+    from outpace_worker.ipc.main import run
 
     run(_connection, int(_notes) if _notes.isdigit() else _notes)

@@ -28,14 +28,14 @@ class UsageError(OutpaceError, ValueError):
 class EnvError(OutpaceError):
     """An env raised (see `__cause__`), or returned something that cannot be trained on."""
 
-    def __init__(self, problem: str, copy: int | None = None) -> None:
+    def __init__(self, problem: str, instance: int | None = None) -> None:
         super().__init__(problem)
         self.problem = problem
-        self.copy = copy
+        self.instance = instance
         self.when = ""  # Filled in by whoever counts the steps.
 
     def __str__(self) -> str:
-        who = "The env" if self.copy is None else f"Env copy {self.copy}"
+        who = "The env" if self.instance is None else f"Env copy {self.instance}"
         return f"{who}{self.when}: {self.problem}"
 
 
@@ -52,7 +52,7 @@ class Fault:
 
     kind: str
     problem: str
-    copy: int | None = None
+    instance: int | None = None
     stack: str = ""
     when: str = ""  # Or which copies it may have been, when `copy` is not known.
 
@@ -62,15 +62,15 @@ class Fault:
             return cls(cls.RAISED, f"{type(error).__name__}: {error}", None, users_traceback(error))
         cause = error.__cause__
         kind = cls.USAGE if isinstance(error, UsageError) else cls.RAISED if cause else cls.INVALID
-        problem, copy = getattr(error, "problem", str(error)), getattr(error, "copy", None)
+        problem, instance = getattr(error, "problem", str(error)), getattr(error, "instance", None)
         stack = users_traceback(cause) if cause else ""
-        return cls(kind, problem, copy, stack, getattr(error, "when", ""))
+        return cls(kind, problem, instance, stack, getattr(error, "when", ""))
 
     def error(self, advice: str = "") -> OutpaceError:
         problem = f"{self.problem.rstrip('.')}. {advice}" if advice else self.problem
         if self.kind == self.USAGE:
             return UsageError(problem)
-        error = EnvError(problem, self.copy)
+        error = EnvError(problem, self.instance)
         error.when, error.kind = self.when, self.kind
         error.__cause__ = WorkerTraceback(self.stack) if self.stack else None
         return error
@@ -86,25 +86,25 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format())
 
 
-def blame(error: Exception, doing: str, copy: int | None) -> EnvError:
+def blame(error: Exception, doing: str, instance: int | None) -> EnvError:
     """Turn whatever an env caused into an error that names the copy."""
     if isinstance(error, EnvError):
-        if error.copy is None:
-            error.copy = copy
+        if error.instance is None:
+            error.instance = instance
         return error
-    blamed = EnvError(f"{doing} raised {type(error).__name__}: {error}", copy)
+    blamed = EnvError(f"{doing} raised {type(error).__name__}: {error}", instance)
     blamed.__cause__ = error
     return blamed
 
 
-def unreadable(error: Exception, doing: str, copy: int | None) -> OutpaceError:
+def unreadable(error: Exception, doing: str, instance: int | None) -> OutpaceError:
     """As `blame`, for an error that Outpace met while it read what the env returned."""
     if isinstance(error, OutpaceError):
-        return blame(error, doing, copy) if isinstance(error, EnvError) else error
+        return blame(error, doing, instance) if isinstance(error, EnvError) else error
     return EnvError(
         f"Outpace cannot read what {doing} returned ({type(error).__name__}: {error}). "
         "Return NumPy arrays or plain numbers, as the spaces declare them.",
-        copy,
+        instance,
     )
 
 

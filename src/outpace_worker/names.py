@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from .errors import OutpaceError, UsageError, suggest, suggest_file
+from outpace_worker.errors import OutpaceError, UsageError, suggest, suggest_file
 
 # What to install for a missing module, where its import name does not tell.
 _PACKAGES = {"ale_py": "ale-py", "cv2": "opencv-python-headless", "Box2D": "gymnasium[box2d]"}

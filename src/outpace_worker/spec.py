@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import UsageError
+from outpace_worker.errors import UsageError
 
 # Kinds of field. A category is one or more integers, each of which picks from `low` to `high`.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
@@ -79,7 +79,7 @@ class Spec:
     action_repeat: int = 1
     frame_stack: int = 1
     action_delay: int = 0
-    is_scene: bool = False  # Whether a copy holds agents that come and go.
+    is_multi_agent: bool = False  # Whether a copy holds agents that come and go.
     agents: int = 1  # Streams in each copy: the most agents that its scene holds at once.
     spare_seats: int = 0  # Of those, how many are usually empty.
     is_endless: bool = False  # Whether a scene goes on for ever, and only its agents' lives end.
@@ -142,11 +142,11 @@ class Spec:
                 return f"the policy has {key}={getattr(self, key)}, not {getattr(env, key)}"
         return None
 
-    def require_alike(self, other: Spec, copy: int) -> None:
+    def require_alike(self, other: Spec, instance: int) -> None:
         if self.mismatch(other) or (other.actions, other.agents) != (self.actions, self.agents):
             observed = ", ".join(_outline(field, "observation") for field in other.observations)
             raise UsageError(
-                f"Env copy {copy} has other spaces than copy 0: it has {observed}, and actions "
+                f"Env copy {instance} has other spaces than copy 0: it has {observed}, and actions "
                 f"of shape {', '.join(str(field.shape) for field in other.actions)}. "
                 "Give every copy the same, bounds included."
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from outpace_worker.actions import UNBOUNDED
+from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 

@@ -44,8 +44,8 @@ def read(path: Path) -> ArenaFile:
     try:
         if arenas := _arenas((data or {}).get("arenas") or {}):
             _refuse_unknown_keys(data, _FILE_KEYS)
-            pieces = _pieces(text, len(arenas))
-            return ArenaFile(path.name, pieces, arenas, _flag(data, "randomizeArenas"))
+            fragments = _fragments(text, len(arenas))
+            return ArenaFile(path.name, fragments, arenas, _flag(data, "randomizeArenas"))
         problem = "has no arenas"
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"has no {error}" if isinstance(error, KeyError) else "has a value out of place"
@@ -151,7 +151,7 @@ def _refuse_unknown_keys(given: dict[str, Any], known: tuple[str, ...]) -> None:
             raise _Slip(f"has a key that the player does not know, {key!r}.{fix}")
 
 
-def _pieces(text: str, count: int) -> tuple[str, ...]:
+def _fragments(text: str, count: int) -> tuple[str, ...]:
     """The text around the arenas' numbers, with today's key names and `randomizeArenas` off."""
     root: Any = yaml.compose(text, _Loader)
     sections = {key.value: value for key, value in root.value}

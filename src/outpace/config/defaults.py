@@ -11,9 +11,9 @@ from typing import Any
 from outpace.config import simulators
 from outpace.config.algorithms import OFF_POLICY, require_served
 from outpace.config.schema import Config, refuse_what_would_be_ignored
-from outpace_worker import atari
+from outpace_worker.envs import atari
+from outpace_worker.envs.factory import Preprocessing
 from outpace_worker.errors import UsageError
-from outpace_worker.launch import Preprocessing
 from outpace_worker.spec import Spec
 
 ENVS = 8
@@ -36,8 +36,8 @@ def before_launch(given: dict[str, Any]) -> dict[str, Any]:
     """The settings, with all that is needed to start the first env."""
     settings = {"seed": secrets.randbelow(2**31), "env_args": {}, "algo": "ppo"} | given
     refuse_what_would_be_ignored(settings)
-    settings |= simulators.copies_for(settings)
-    if most := simulators.most_copies(settings.get("env")):
+    settings |= simulators.instances_for(settings)
+    if most := simulators.most_instances(settings.get("env")):
         settings.setdefault("envs", for_training(settings) or most)
     if settings["algo"] == "sac":
         settings.setdefault("hindsight", True)

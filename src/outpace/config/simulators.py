@@ -26,7 +26,7 @@ def absolute(env: str) -> str | None:
     prefix, place = split(env)
     path = names.full_path(place)
     is_habitats_own = prefix == "habitat" and not os.path.exists(path)
-    if most_copies(env) or is_habitats_own or not place:
+    if most_instances(env) or is_habitats_own or not place:
         return env if prefix else None
     return f"{prefix}:{path}"
 
@@ -46,7 +46,7 @@ def with_absolute_args(given: dict[str, Any]) -> dict[str, Any]:
     return given | {"env_args": args}
 
 
-def most_copies(env: Any) -> int | None:
+def most_instances(env: Any) -> int | None:
     """Where the name is of simulators that run already, their number."""
     prefix, place = split(env)
     if prefix == "carla":
@@ -57,10 +57,10 @@ def most_copies(env: Any) -> int | None:
     return 1 if (prefix, place) == ("unity", EDITOR) else None
 
 
-def copies_for(given: Mapping[str, Any]) -> dict[str, Any]:
+def instances_for(given: Mapping[str, Any]) -> dict[str, Any]:
     """Limits on the number of copies, and defaults for it where the usual ones would do harm."""
     prefix, plan = prefix_of(given.get("env")), given.get("plan", "auto")
-    if most := most_copies(given.get("env")):
+    if most := most_instances(given.get("env")):
         if max(given.get("envs", 0), given.get("workers") or 0) > most:
             more = "List more servers" if prefix == "carla" else "Build a player"
             raise UsageError(f"{given['env']} can serve {most} at most. {more}, or lower --envs.")
@@ -75,7 +75,7 @@ def copies_for(given: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def args_for_a_copy(env: Any, args: dict[str, Any]) -> dict[str, Any]:
+def args_for_an_instance(env: Any, args: dict[str, Any]) -> dict[str, Any]:
     """An arena is read here, since Animal-AI's interpreter has no YAML library."""
     if prefix_of(env) == "animalai" and isinstance(args.get("arena"), str | os.PathLike):
         return args | {"arena": arenas.read(Path(args["arena"]).expanduser())}

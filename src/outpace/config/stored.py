@@ -47,7 +47,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str
     }
 
 
-def shaping(config: Config) -> dict[str, Any]:
+def model_config(config: Config) -> dict[str, Any]:
     """The settings that a policy's weights only make sense with."""
     kept = {key: value for key, value in _used(config).items() if key in _SHAPING}
     return kept | {"encoder": name_of(config.encoder)}

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from outpace.config import stored
-from outpace.machine import usable_cores
-from outpace.planner.facts import Acting, Device, Learning
-from outpace.workers import shipping
+from outpace.planner.measurements import Acting, Device, Learning
+from outpace.processes import serialization
+from outpace.utils.machine import usable_cores
 from outpace_worker.errors import UsageError
 
 FORMAT = 2
@@ -86,11 +86,11 @@ def _folder() -> Path:
 
 def _identity(given: Mapping[str, Any]) -> list[Any]:
     code = [
-        shipping.pack(given[key], key, code=given[key]) if name == stored.UNNAMED else name
+        serialization.pack(given[key], key, code=given[key]) if name == stored.UNNAMED else name
         for key in ("env", "encoder")
         for name in [stored.name_of(given.get(key))]
     ]
-    settings = shipping.pack([given.get(key) for key in _MEASURED_WITH], "the settings")
+    settings = serialization.pack([given.get(key) for key in _MEASURED_WITH], "the settings")
     machine = platform.node(), platform.machine(), usable_cores(), sys.executable
     return [
         code,

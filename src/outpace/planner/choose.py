@@ -7,22 +7,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from outpace import capacity
 from outpace.config import defaults
+from outpace.config.plan import Plan, check_workers, workers_for
 from outpace.config.schema import Config
-from outpace.plan import Plan, check_workers, workers_for
-from outpace.planner import thrift
-from outpace.planner.facts import SIMULATOR_STEP, UNTESTED, Device, EnvFacts, Job, Machine
+from outpace.planner import memory, slow_env_settings
+from outpace.planner.measurements import (
+    SIMULATOR_STEP,
+    UNTESTED,
+    Device,
+    EnvMeasurements,
+    Job,
+    Machine,
+)
 from outpace.planner.predict import Prediction, predict
 from outpace.planner.verdicts import refusal_to_share
-from outpace.words import counted, size
+from outpace.utils.format import counted, size
+from outpace_worker.checks.shared_state import APART
 from outpace_worker.errors import UsageError
-from outpace_worker.sharing import APART
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
-MOST_WAITING_COPIES = 16  # Or the cores, if more. Each may be a whole simulator.
-_MOST_COPIES = 256
-_COPIES_A_WORKER = (1, 2, 4, 8)
+MOST_WAITING_INSTANCES = 16  # Or the cores, if more. Each may be a whole simulator.
+_MOST_INSTANCES = 256
+_INSTANCES_A_WORKER = (1, 2, 4, 8)
 _MEMORY_SHARE = 0.8
 _ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # Its libraries,
 _ACTOR_LAUNCH = {"compiled": 1.0, "torch": 3.0}  # and the time to import them.
@@ -50,20 +56,22 @@ class Decision:
     is_short_of_memory: bool
 
 
-def choose(job: Job, env: EnvFacts, machine: Machine) -> Decision:
+def choose(job: Job, env: EnvMeasurements, machine: Machine) -> Decision:
     every = sorted(_candidates(job, env, machine), key=lambda candidate: -candidate.worth)
     ranked = [c for c in every if c.bytes <= _MEMORY_SHARE * machine.free_bytes]
     if not ranked:
         least = min(every, key=lambda candidate: candidate.bytes)
-        can_learn_more = least.plan.copies_a_process > 1 and env.sharing == UNTESTED
-        if least.plan.envs > 1 and not (can_learn_more and env.copy_bytes < machine.free_bytes / 2):
+        can_learn_more = least.plan.instances_per_process > 1 and env.sharing == UNTESTED
+        if least.plan.envs > 1 and not (
+            can_learn_more and env.instance_bytes < machine.free_bytes / 2
+        ):
             raise UsageError(
                 f"{counted(least.plan.envs, 'env')} would need about {size(least.bytes)} of "
                 f"memory, and {size(machine.free_bytes)} is free. Lower --envs, or leave it unset."
             )
         ranked = [least]
     best = ranked[0]
-    changes = thrift.changes(job, best.plan, best.config, env, machine)
+    changes = slow_env_settings.changes(job, best.plan, best.config, env, machine)
     config = job.config(envs=best.plan.envs, **changes)
     chosen = replace(
         best, config=config, prediction=predict(best.plan, config, job.network.spec, env, machine)
@@ -71,7 +79,7 @@ def choose(job: Job, env: EnvFacts, machine: Machine) -> Decision:
     return Decision(chosen, ranked, changes, every[0].plan.envs > best.plan.envs)
 
 
-def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate]:
+def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Candidate]:
     base = job.config()
     configs: dict[int, Config] = {}
     for kind, envs, workers in sorted(set(_shapes(job, base, env, machine.cores))):
@@ -97,7 +105,9 @@ def _candidates(job: Job, env: EnvFacts, machine: Machine) -> Iterator[Candidate
             yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), worth)
 
 
-def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple[str, int, int]]:
+def _shapes(
+    job: Job, base: Config, env: EnvMeasurements, cores: int
+) -> Iterator[tuple[str, int, int]]:
     """Kinds, with their numbers of envs and of workers."""
     if base.plan != "auto":  # As `plan_by_rule` has it.
         most = 1 if job.fixed_count else base.envs
@@ -119,7 +129,9 @@ def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple
         raise refusal_to_share(env.sharing, env.refusal)
     for kind, envs in product(kinds, counts):
         # A simulator's crash should cost only its own copy, and none be made just for a test.
-        is_kept_apart = (env.waits or env.has_children) and envs <= max(MOST_WAITING_COPIES, cores)
+        is_kept_apart = (env.waits or env.has_children) and envs <= max(
+            MOST_WAITING_INSTANCES, cores
+        )
         if kind == "inline":
             could_win = len(kinds) == 1 or not is_kept_apart or env.step < _TOO_SLOW_IN_TURN
             options = {0} if (may_pack and (could_win or job.fixed_count)) or envs == 1 else set()
@@ -128,18 +140,20 @@ def _shapes(job: Job, base: Config, env: EnvFacts, cores: int) -> Iterator[tuple
         elif not may_pack or (is_kept_apart and not base.env_threads):
             options = {envs}
         elif "envs" in job.given:
-            options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_COPIES)}
-            options |= {envs} if envs <= _MOST_COPIES else set()
+            options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_INSTANCES)}
+            options |= {envs} if envs <= _MOST_INSTANCES else set()
         else:
-            options = {envs // each for each in _COPIES_A_WORKER if envs % each == 0} | {1}
+            options = {envs // each for each in _INSTANCES_A_WORKER if envs % each == 0} | {1}
         yield from ((kind, envs, workers) for workers in options)
 
 
-def _env_counts(job: Job, base: Config, env: EnvFacts, cores: int) -> list[int]:
+def _env_counts(job: Job, base: Config, env: EnvMeasurements, cores: int) -> list[int]:
     if job.fixed_count or "envs" in job.given:
         return [base.envs]
     least = base.workers or 1
-    most = min(defaults.for_training(job.given) or _MOST_COPIES, env.most_copies or _MOST_COPIES)
+    most = min(
+        defaults.for_training(job.given) or _MOST_INSTANCES, env.most_instances or _MOST_INSTANCES
+    )
     if env.may_be_one_server:
         return [least]
     if base.deterministic:
@@ -147,9 +161,9 @@ def _env_counts(job: Job, base: Config, env: EnvFacts, cores: int) -> list[int]:
     steps_each = defaults.LEAST_STEPS_EACH[base.algo] * job.network.spec.usual_agents
     most = min(most, max(base.envs, base.rollout_steps // steps_each, cores * (base.algo != "ppo")))
     if env.waits or env.has_children:
-        most = min(most, max(MOST_WAITING_COPIES, cores))
+        most = min(most, max(MOST_WAITING_INSTANCES, cores))
     workers = [base.workers] if base.workers else _worker_counts(cores)
-    counts = {w * each for w in workers for each in (*_COPIES_A_WORKER, 16)}
+    counts = {w * each for w in workers for each in (*_INSTANCES_A_WORKER, 16)}
     return sorted({count for count in counts if count <= most} | {max(least, most)})
 
 
@@ -179,7 +193,9 @@ def _placings(base: Config, kind: str, machine: Machine) -> Iterator[tuple[Devic
             yield from ((learning, acting) for acting in named(base.act_device))
 
 
-def _with_threads(job: Job, plan: Plan, config: Config, env: EnvFacts, machine: Machine) -> Plan:
+def _with_threads(
+    job: Job, plan: Plan, config: Config, env: EnvMeasurements, machine: Machine
+) -> Plan:
     """Threads spin while they wait for each other, so they get only cores that are really free."""
     if config.deterministic:  # The number of threads changes how sums round.
         return plan
@@ -198,15 +214,17 @@ def _with_threads(job: Job, plan: Plan, config: Config, env: EnvFacts, machine: 
     return replace(plan, learn_threads=max(1, left))
 
 
-def _bytes(job: Job, plan: Plan, config: Config, env: EnvFacts) -> float:
+def _bytes(job: Job, plan: Plan, config: Config, env: EnvMeasurements) -> float:
     processes = max(1, plan.workers)
-    copies = 0 if job.fixed_count else (plan.envs - processes) * env.copy_bytes
+    instances = 0 if job.fixed_count else (plan.envs - processes) * env.instance_bytes
     libraries = plan.workers * _ACTOR_BYTES[plan.act_backend] * (plan.kind == "actors")
-    trainer = capacity.needs(config, job.network, plan.kind, plan.overlap).least_bytes
-    return (processes - 1) * env.process_bytes + copies + libraries + trainer
+    trainer = memory.needs(config, job.network, plan.kind, plan.overlap).least_bytes
+    return (processes - 1) * env.process_bytes + instances + libraries + trainer
 
 
-def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cores: int) -> float:
+def _worth(
+    job: Job, plan: Plan, config: Config, rate: float, env: EnvMeasurements, cores: int
+) -> float:
     """Steps that teach as much as those of the plainest plan, for each second from now on."""
     # Few copies give correlated steps. Many give short pieces of episode, and larger rollouts.
     many = plan.envs * job.network.spec.usual_agents / defaults.ENVS
@@ -231,7 +249,7 @@ def _worth(job: Job, plan: Plan, config: Config, rate: float, env: EnvFacts, cor
         worth *= 1.0 if is_a_simulator and env.runs_as != LIBRARY else 0.95
         launch = env.launch * (plan.workers > 1)
         launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
-        starting = launch * max(1, plan.workers / cores) + (plan.copies_a_process - 1) * making
+        starting = launch * max(1, plan.workers / cores) + (plan.instances_per_process - 1) * making
     lasts = config.steps / rate if config.steps else max(config.time or 0, _LEAST_HORIZON)
     if config.until_return is not None:
         lasts = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate

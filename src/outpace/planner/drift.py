@@ -8,7 +8,7 @@ from typing import Any
 
 from outpace.planner.explain import LIMITS
 from outpace.planner.predict import Prediction
-from outpace.words import duration, rate
+from outpace.utils.format import duration, rate
 
 _FAR_BELOW = 0.5
 _WINDOW_SECONDS, _WINDOW_UPDATES = 5.0, 2

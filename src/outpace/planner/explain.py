@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from outpace.planner.choose import MOST_WAITING_COPIES, Candidate, Decision, choose
-from outpace.planner.facts import UNTESTED, EnvFacts, Job, Machine
+from outpace.planner.choose import MOST_WAITING_INSTANCES, Candidate, Decision, choose
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job, Machine
 from outpace.planner.verdicts import NO_THREADS, ONE_SERVER, why_not_shared
-from outpace.words import counted, duration, rate, size
+from outpace.utils.format import counted, duration, rate, size
+from outpace_worker.checks.shared_state import APART
 from outpace_worker.errors import UsageError, printable
-from outpace_worker.sharing import APART
 
 LIMITS = {
     "env": "stepping the env",
@@ -21,10 +21,10 @@ LIMITS = {
 
 
 def reasons(
-    job: Job, env: EnvFacts, machine: Machine, decision: Decision, why_stuck: str = ""
+    job: Job, env: EnvMeasurements, machine: Machine, decision: Decision, why_stuck: str = ""
 ) -> list[str]:
     chosen = decision.chosen
-    lines = [f"Measured: {measured(env)}.", *_about_copies(job, env, machine, decision)]
+    lines = [f"Measured: {measured(env)}.", *_about_instances(job, env, machine, decision)]
     if why_stuck:
         lines.append(
             f"The env stays in this process, since a worker could not take it. {why_stuck}"
@@ -58,7 +58,7 @@ def about_shrinking(job: Job, gain: float) -> str:
     )
 
 
-def measured(env: EnvFacts) -> str:
+def measured(env: EnvMeasurements) -> str:
     doing = "computing"
     if env.waits:
         doing = "waiting for its own simulator" if env.has_children else "mostly waiting"
@@ -78,19 +78,21 @@ def best_of_each_kind(decision: Decision) -> list[Candidate]:
     return list(best.values())
 
 
-def with_more_copies(job: Job, env: EnvFacts, machine: Machine) -> Candidate | None:
+def with_more_instances(job: Job, env: EnvMeasurements, machine: Machine) -> Candidate | None:
     """The plan if copies were independent, and their number were ours to choose."""
     given = {k: v for k, v in job.given.items() if k not in ("envs", "max_copies", "workers")}
     given["steps"] = None  # A short trial would not repay their start; the real run would.
     try:
-        freed = replace(env, takes_index=True, most_copies=None)
+        freed = replace(env, takes_index=True, most_instances=None)
         more = choose(replace(job, given=given), freed, machine).chosen
     except UsageError:
         return None
-    return more if more.plan.envs <= max(MOST_WAITING_COPIES, 8 * machine.cores) else None
+    return more if more.plan.envs <= max(MOST_WAITING_INSTANCES, 8 * machine.cores) else None
 
 
-def _about_copies(job: Job, env: EnvFacts, machine: Machine, decision: Decision) -> list[str]:
+def _about_instances(
+    job: Job, env: EnvMeasurements, machine: Machine, decision: Decision
+) -> list[str]:
     plan = decision.chosen.plan
     lines: list[str] = []
     if job.fixed_count:
@@ -104,15 +106,15 @@ def _about_copies(job: Job, env: EnvFacts, machine: Machine, decision: Decision)
             "It talks to something outside its process and takes no index, so that may be one "
             "shared server: one copy."
         )
-        if (more := with_more_copies(job, env, machine)) and more.plan.envs > 1:
+        if (more := with_more_instances(job, env, machine)) and more.plan.envs > 1:
             lines[-1] += (
                 f" If copies are independent, --envs {more.plan.envs} would give about "
                 f"{rate(more.prediction.rate)} steps/s."
             )
-    if env.most_copies and env.refusal == ONE_SERVER:
+    if env.most_instances and env.refusal == ONE_SERVER:
         lines.append(f"{ONE_SERVER}: one copy.")
-    elif env.most_copies:
-        lines.append(f"Only {counted(env.most_copies, 'copy', 'copies')} would start.")
+    elif env.most_instances:
+        lines.append(f"Only {counted(env.most_instances, 'copy', 'copies')} would start.")
     elif env.sharing not in (UNTESTED, APART):
         lines.append(f"{why_not_shared(env.sharing, env.refusal)} So no two share one.")
     elif env.needs_main_thread and plan.envs > 1:

@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outpace import backends
+from outpace.algorithms import factory
+from outpace.config.plan import Plan
 from outpace.config.schema import Config
-from outpace.jit import Array
-from outpace.machine import Cores
-from outpace.plan import Plan
-from outpace.planner.rehearsal import collector_of_noise, stirred
-from outpace.policies.contract import Network, Snapshot
-from outpace.rollout import Rollout
+from outpace.data.rollout import Rollout
+from outpace.data.snapshot import Snapshot
+from outpace.nn.policy import NetworkSpec
+from outpace.planner.synthetic import collector_of_noise, stirred
+from outpace.utils.jit import Array
+from outpace.utils.machine import Cores
 
-_STREAMS = 7  # Not a size that has a graph, so that padding is tried.
+_TRAJECTORIES = 7  # Not a size that has a graph, so that padding is tried.
 # Relative errors. Convolutions round to ten bits even on the plain path, and bfloat16 to seven.
 _EXACT, _CONVOLVED, _MIXED = 1e-3, 0.03, 0.1
 _WORTHWHILE = 0.9
@@ -34,7 +35,7 @@ class _Update(NamedTuple):
     seconds: float
 
 
-def with_fast_paths(plan: Plan, config: Config, network: Network) -> Plan:
+def with_fast_paths(plan: Plan, config: Config, network: NetworkSpec) -> Plan:
     """A user's encoder gets none: a graph would freeze whatever it decides in Python.
 
     Nor does a memory, whose sequences change their shape from one minibatch to the next.
@@ -47,13 +48,13 @@ def with_fast_paths(plan: Plan, config: Config, network: Network) -> Plan:
                 "mixed_precision serves the built-in CNN on CUDA, with no memory, so it is off."
             )
         return plain
-    with backends.tuned_libraries(plan, config.deterministic):  # They choose the kernels.
+    with factory.tuned_libraries(plan, config.deterministic):  # They choose the kernels.
         return _checked(plan, replace(plain, device=on_cuda[0], backend="torch"), config, network)
 
 
-def _checked(plan: Plan, trial: Plan, config: Config, network: Network) -> Plan:
+def _checked(plan: Plan, trial: Plan, config: Config, network: NetworkSpec) -> Plan:
     tolerance = _CONVOLVED if network.spec.images else _EXACT
-    with closing(backends.make_backend(config, network, trial, Cores(1, 1))) as backend:
+    with closing(factory.make_backend(config, network, trial, Cores(1, 1))) as backend:
         snapshot = stirred(backend.weights(), network, config.normalize)
     # Two uneven minibatches, so that padding is tried there too.
     rollout = _acted(trial, network, snapshot, config.minibatch * 3 // 2 + 1)
@@ -62,7 +63,7 @@ def _checked(plan: Plan, trial: Plan, config: Config, network: Network) -> Plan:
     def seconds_if_alike(name: str, fast: Plan, tolerance: float) -> float | None:
         try:
             found = _updated(fast, config, network, snapshot, rollout)
-            acted = _acted(fast, network, snapshot, _STREAMS)
+            acted = _acted(fast, network, snapshot, _TRAJECTORIES)
         except RuntimeError as error:  # A driver or a library that cannot do it.
             log.warning("%s failed here, so it is off: %s", name, str(error).splitlines()[0])
             return None
@@ -87,24 +88,28 @@ def _checked(plan: Plan, trial: Plan, config: Config, network: Network) -> Plan:
     return replace(plan, cuda_graphs=trial.cuda_graphs, mixed_precision=is_mixed)
 
 
-def _acted(plan: Plan, network: Network, snapshot: Snapshot, steps: int) -> Rollout:
-    policy = backends.make_policy(network, "torch", plan.device, 2 * _STREAMS, 0, plan.cuda_graphs)
+def _acted(plan: Plan, network: NetworkSpec, snapshot: Snapshot, steps: int) -> Rollout:
+    policy = factory.make_policy(
+        network, "torch", plan.device, 2 * _TRAJECTORIES, 0, plan.cuda_graphs
+    )
     policy.load(snapshot)
-    return collector_of_noise(network.spec, policy, _STREAMS, steps).collect(steps)
+    return collector_of_noise(network.spec, policy, _TRAJECTORIES, steps).collect(steps)
 
 
 def _acts_alike(found: Rollout, expected: Rollout, tolerance: float) -> bool:
     pairs = (found["log_prob"], expected["log_prob"]), (found.actions, expected.actions)
-    return all(_error(ours[:_STREAMS], theirs[:_STREAMS]) < tolerance for ours, theirs in pairs)
+    return all(
+        _error(ours[:_TRAJECTORIES], theirs[:_TRAJECTORIES]) < tolerance for ours, theirs in pairs
+    )
 
 
 def _updated(
-    plan: Plan, config: Config, network: Network, snapshot: Snapshot, rollout: Rollout
+    plan: Plan, config: Config, network: NetworkSpec, snapshot: Snapshot, rollout: Rollout
 ) -> _Update:
     # The rate is so low that the second gradient does not inherit the first one's rounding.
     config = replace(config, learning_rate=1e-6)
-    with closing(backends.make_backend(config, network, plan, Cores(1, 1))) as backend:
-        learner = backends.rehearsing_learner(
+    with closing(factory.make_backend(config, network, plan, Cores(1, 1))) as backend:
+        learner = factory.learner_for_timing(
             config, network, backend, rollout, 1 + network.is_off_policy
         )
         learner.restore(snapshot, None)
@@ -112,7 +117,7 @@ def _updated(
         gradients = {k: v for k, v in learner.state().items() if k.startswith("mean.")}
         weights = learner.snapshot().weights
         moves = [np.abs(weights[name] - was).mean() for name, was in snapshot.weights.items()]
-        longer = backends.rehearsing_learner(config, network, backend, rollout, 8)
+        longer = factory.learner_for_timing(config, network, backend, rollout, 8)
         longer.restore(snapshot, None)
         began = perf_counter()
         longer.step(1.0)

@@ -7,44 +7,50 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from outpace.machine import free_memory
 from outpace.planner import interference
-from outpace.planner.copies import Copies
-from outpace.planner.facts import EnvFacts, Job
+from outpace.planner.env_probe import EnvProbe
+from outpace.planner.measurements import EnvMeasurements, Job
 from outpace.planner.verdicts import ONE_SERVER
-from outpace_worker import sharing
+from outpace.utils.machine import free_memory
+from outpace_worker.checks import shared_state
+from outpace_worker.checks.shared_state import (
+    APART,
+    NEEDS_MAIN_THREAD,
+    SHARED,
+    TOO_SLOW_TO_TEST,
+    UNREPEATABLE,
+)
 from outpace_worker.errors import EnvError, Fault, UsageError
-from outpace_worker.sharing import APART, NEEDS_MAIN_THREAD, SHARED, TOO_SLOW_TO_TEST, UNREPEATABLE
 
 
-def with_sharing(copies: Copies, job: Job, env: EnvFacts) -> EnvFacts:
+def with_sharing(instances: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
     """Test two copies in one process, unless it is quicker to give each a process."""
     seconds, threads = _time_allowed(job, env), env.wants_threads(job.given.get("env_threads"))
-    least = (sharing.LEAST_STEPS * env.step + env.reset) * sharing.PLAYS
+    least = (shared_state.LEAST_STEPS * env.step + env.reset) * shared_state.PLAYS
     if least > seconds:
         return replace(env, sharing=TOO_SLOW_TO_TEST)
-    before = copies.footprint().bytes()
+    before = instances.footprint().bytes()
     try:
-        with copies.hurried(env.reset_tail + env.step_tail):
-            _, making, problem = _checked(copies, copies.ask("grow", 2))
+        with instances.hurried(env.reset_tail + env.step_tail):
+            _, making, problem = _checked(instances, instances.ask("grow", 2))
             if problem:
                 raise EnvError(problem)
-            grown = max(0, copies.footprint().bytes() - before)
-            seconds -= (sharing.PLAYS + 1) * making
+            grown = max(0, instances.footprint().bytes() - before)
+            seconds -= (shared_state.PLAYS + 1) * making
             verdict = TOO_SLOW_TO_TEST
             if seconds > 0:
-                verdict = _checked(copies, copies.ask("sharing", seconds, threads))
+                verdict = _checked(instances, instances.ask("sharing", seconds, threads))
     except EnvError as error:
-        copies.keep_apart()
+        instances.keep_apart()
         return replace(env, sharing=SHARED, refusal=error.problem)
     if verdict not in (APART, NEEDS_MAIN_THREAD):
-        copies.keep_apart()
+        instances.keep_apart()
         return replace(env, sharing=verdict)
     env = replace(env, needs_main_thread=verdict == NEEDS_MAIN_THREAD)
-    return replace(env, sharing=APART, copy_bytes=grown, making=making)
+    return replace(env, sharing=APART, instance_bytes=grown, making=making)
 
 
-def may_interfere(env: EnvFacts) -> bool:
+def may_interfere(env: EnvMeasurements) -> bool:
     """Whether copies might reach the same state, though each has a process."""
     has_failed = env.sharing in (SHARED, UNREPEATABLE) and not env.runs_as
     return env.sharing != APART and (env.may_be_one_server or has_failed)
@@ -55,17 +61,17 @@ def is_asked_for(given: Mapping[str, Any]) -> bool:
     return max(given.get("envs") or 0, given.get("workers") or 0) > 1
 
 
-def need_one_copy(copies: Copies, given: Mapping[str, Any], env: EnvFacts) -> bool:
+def need_one_instance(instances: EnvProbe, given: Mapping[str, Any], env: EnvMeasurements) -> bool:
     """Test the first two workers' copies. It refuses, if the user asked for several."""
     is_in_doubt = env.may_be_one_server and not is_asked_for(given)
 
     def ask(worker: int, *question: Any) -> Any:
-        if isinstance(answer := copies.ask_one(worker, *question), Fault):
+        if isinstance(answer := instances.ask_one(worker, *question), Fault):
             raise EnvError(answer.problem)
         return answer
 
     try:
-        with copies.hurried(env.reset_tail + env.step_tail):
+        with instances.hurried(env.reset_tail + env.step_tail):
             found = interference.verdict(ask, is_thorough=not is_in_doubt)
     except EnvError:  # Training will restart it, or say why it cannot.
         return is_in_doubt
@@ -77,18 +83,18 @@ def need_one_copy(copies: Copies, given: Mapping[str, Any], env: EnvFacts) -> bo
     return found == SHARED or (is_in_doubt and found != APART)
 
 
-def _checked(copies: Copies, answer: Any) -> Any:
+def _checked(instances: EnvProbe, answer: Any) -> Any:
     """A fault in a worker is the test's result, and is not counted as a restart."""
     if isinstance(answer, Fault):
-        raise EnvError(copies.faults.pop().problem)
+        raise EnvError(instances.faults.pop().problem)
     return answer
 
 
-def _time_allowed(job: Job, env: EnvFacts) -> float:
+def _time_allowed(job: Job, env: EnvMeasurements) -> float:
     given = job.given
     if given.get("deterministic"):  # No clock may choose the plan.
         return math.inf
     envs = given.get("envs") or 0
     is_stuck = job.kinds == ("inline",) or envs * env.process_bytes > free_memory() / 2
     is_needed = given.get("workers") or (envs and is_stuck)
-    return sharing.LONG_TEST if is_needed else sharing.QUICK_TEST
+    return shared_state.LONG_TEST if is_needed else shared_state.QUICK_TEST

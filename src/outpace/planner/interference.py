@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from outpace.jit import Array
-from outpace_worker.sharing import APART, SHARED, UNREPEATABLE
+from outpace.utils.jit import Array
+from outpace_worker.checks.shared_state import APART, SHARED, UNREPEATABLE
 
 _REPLAYED_STEPS = 12
 _LEAST_STEPS, _MOST_STEPS, _SECONDS = 48, 288, 8.0

@@ -6,30 +6,31 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from outpace.machine import usable_cores
-from outpace.plan import Plan, allowed_kinds, plan_by_rule
-from outpace.planner import independence, survey, verdicts
-from outpace.planner.copies import Copies
-from outpace.planner.facts import UNTESTED, EnvFacts, Job
-from outpace_worker.sharing import APART
+from outpace.config.plan import Plan, allowed_kinds
+from outpace.planner import independence, measure_env, verdicts
+from outpace.planner.env_probe import EnvProbe
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
+from outpace.planner.rules import plan_by_rule
+from outpace.utils.machine import usable_cores
+from outpace_worker.checks.shared_state import APART
 
 log = logging.getLogger("outpace")
 
 
-def named_plan(copies: Copies, job: Job) -> tuple[Plan, list[str]]:
+def named_plan(instances: EnvProbe, job: Job) -> tuple[Plan, list[str]]:
     """With the reasons for any change."""
     plan, given = _by_rule(job), job.given
     if plan.envs == 1 or job.fixed_count:
         return plan, []
-    is_packed, setting = plan.copies_a_process > 1, given.get("env_threads")
+    is_packed, setting = plan.instances_per_process > 1, given.get("env_threads")
     may_thread = is_packed and plan.kind == "central" and not given.get("deterministic")
-    env = survey.least_facts(copies, job, is_timed=False)
+    env = measure_env.least_facts(instances, job, is_timed=False)
     may_be_a_client = not (env.takes_index or env.runs_as or env.sharing == APART)
     if (may_thread and setting is None) or (plan.workers > 1 and may_be_a_client):
-        env = survey.least_facts(copies, job, is_timed=True)
+        env = measure_env.least_facts(instances, job, is_timed=True)
     threads = may_thread and env.wants_threads(setting)
     if is_packed and env.sharing == UNTESTED:
-        env = independence.with_sharing(copies, _with(job, env_threads=threads), env)
+        env = independence.with_sharing(instances, _with(job, env_threads=threads), env)
 
     reasons = []
     if is_packed and env.sharing != APART:
@@ -44,15 +45,15 @@ def named_plan(copies: Copies, job: Job) -> tuple[Plan, list[str]]:
         plan = replace(plan, env_threads=True)
 
     if plan.workers > 1 and independence.may_interfere(env):
-        copies.place(plan)
-        if independence.need_one_copy(copies, given, env):
+        instances.place(plan)
+        if independence.need_one_instance(instances, given, env):
             plan, reasons = _by_rule(_with(job, envs=1, workers=1)), [verdicts.MAY_BE_ONE_SERVER]
     if given.get("deterministic") and env.steps_seen:  # Or the number of workers could matter.
-        copies.start_afresh()
+        instances.start_afresh()
     return plan, reasons
 
 
-def _with_a_process_each(job: Job, plan: Plan, env: EnvFacts) -> Plan:
+def _with_a_process_each(job: Job, plan: Plan, env: EnvMeasurements) -> Plan:
     if "envs" not in job.given:
         return _by_rule(_with(job, envs=max(1, plan.workers)))
     if plan.kind != "inline":

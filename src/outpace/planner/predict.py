@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outpace.config import defaults
+from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
-from outpace.plan import Plan, tries_native
-from outpace.planner.facts import Acting, Device, EnvFacts, Machine
+from outpace.planner.measurements import Acting, Device, EnvMeasurements, Machine
 from outpace_worker.spec import Spec
 
 # What a step under `central` costs beyond the env and the policy, in round trips to a worker.
 _TRAINERS_ROUND, _TRAINERS_MESSAGE, _WORKERS_MESSAGE = 0.7, 0.5, 1.0
 _QUICK_STEP = 200e-6  # A worker reports quicker steps together.
-_PIECES_AN_UPDATE = 4  # From each actor,
-_PIECE = 6.0  # at this many round trips to ship one and as many to join it.
+_FRAGMENTS_AN_UPDATE = 4  # From each actor,
+_FRAGMENT = 6.0  # at this many round trips to ship one and as many to join it.
 _COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
 _LOGGING = 4e-4  # For each update.
 _COMPILED_THREADS = 2
@@ -45,7 +45,9 @@ class _Collection(NamedTuple):
     causes: dict[str, float]  # What the seconds are made of, in any unit.
 
 
-def predict(plan: Plan, config: Config, spec: Spec, env: EnvFacts, machine: Machine) -> Prediction:
+def predict(
+    plan: Plan, config: Config, spec: Spec, env: EnvMeasurements, machine: Machine
+) -> Prediction:
     device = machine.device(plan.act_device)
     alone = plan.act_threads == 1 or plan.kind == "actors"
     acting = device.acting_alone if alone else device.acting
@@ -102,11 +104,11 @@ def _overlapped(
     return max(collecting, work, beside)
 
 
-def ceiling(copies: int, config: Config, env: EnvFacts, cores: int) -> float:
+def ceiling(instances: int, config: Config, env: EnvMeasurements, cores: int) -> float:
     singly = min(
-        (1 if env.is_one_env else copies) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
+        (1 if env.is_one_env else instances) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
     )
-    native = env.native_seconds(copies) if tries_native(config) else None
+    native = env.native_seconds(instances) if tries_native(config) else None
     return min(max(singly, 1 / native if native else 0.0), env.most_rate or math.inf)
 
 
@@ -134,7 +136,7 @@ def _most_threads(device: Device, cores: int) -> int:
 
 
 def _collection(
-    plan: Plan, config: Config, agents: int, env: EnvFacts, acting: Acting, machine: Machine
+    plan: Plan, config: Config, agents: int, env: EnvMeasurements, acting: Acting, machine: Machine
 ) -> _Collection:
     """A scene's agents step together, so it is worked out for a tick and then shared among them."""
     if agents > 1:
@@ -148,7 +150,7 @@ def _collection(
     return _Collection(tick.seconds / agents, tick.cpu / agents, tick.causes)
 
 
-def _inline(plan: Plan, config: Config, env: EnvFacts, acting: Acting) -> _Collection:
+def _inline(plan: Plan, config: Config, env: EnvMeasurements, acting: Acting) -> _Collection:
     causes = {"env": env.step, "reset": env.reset_a_step}
     cpu = env.cpu_seconds
     if (native := env.native_seconds(plan.envs)) and plan.envs > 1 and tries_native(config):
@@ -158,12 +160,12 @@ def _inline(plan: Plan, config: Config, env: EnvFacts, acting: Acting) -> _Colle
 
 
 def _actors(
-    plan: Plan, config: Config, env: EnvFacts, acting: Acting, machine: Machine
+    plan: Plan, config: Config, env: EnvMeasurements, acting: Acting, machine: Machine
 ) -> _Collection:
-    copies = plan.envs / plan.workers
-    piece = max(copies, config.rollout_steps / (plan.workers * _PIECES_AN_UPDATE))
-    shipping = _PIECE * machine.round_trip / piece + env.step_bytes / _COPY_RATE
-    inference = acting.seconds(copies) / copies
+    instances = plan.envs / plan.workers
+    fragment = max(instances, config.rollout_steps / (plan.workers * _FRAGMENTS_AN_UPDATE))
+    shipping = _FRAGMENT * machine.round_trip / fragment + env.step_bytes / _COPY_RATE
+    inference = acting.seconds(instances) / instances
     causes = {"env": env.step, "reset": env.reset_a_step, "inference": inference}
     causes["messages"] = shipping
     cpu = env.cpu_seconds + inference + 2 * shipping
@@ -174,7 +176,7 @@ def _actors(
 
 
 def _central(
-    plan: Plan, config: Config, env: EnvFacts, acting: Acting, machine: Machine
+    plan: Plan, config: Config, env: EnvMeasurements, acting: Acting, machine: Machine
 ) -> _Collection:
     """The policy serves whichever copies are ready, so its batch grows with the load."""
     trip, in_turn = machine.round_trip, 1 if plan.env_threads else plan.envs / plan.workers

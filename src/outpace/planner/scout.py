@@ -7,47 +7,52 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from outpace.machine import free_memory, usable_cores
-from outpace.plan import acting_only
-from outpace.planner import independence, shrink, survey
-from outpace.planner.copies import Copies
-from outpace.planner.facts import UNTESTED, EnvFacts, Job
+from outpace.collect.env_workers import EnvWorkers
+from outpace.config.plan import acting_only
+from outpace.nn.policy import NetworkSpec
+from outpace.planner import image_size as shrink
+from outpace.planner import independence, measure_env
+from outpace.planner.env_probe import EnvProbe
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
 from outpace.planner.verdicts import ONE_SERVER
-from outpace.policies.contract import Network
-from outpace.workers.crew import Crew
+from outpace.utils.machine import free_memory, usable_cores
 from outpace_worker.spec import Spec
 
 
 @dataclass(frozen=True)
-class Scouted:
+class InspectedEnv:
     spec: Spec
     fixed_count: int | None
     is_atari: bool
-    settled: dict[str, Any]  # Env arguments that the first copy found out.
-    env: EnvFacts
+    resolved_env_args: dict[str, Any]  # Env arguments that the first copy found out.
+    env: EnvMeasurements
     cores: int  # Of the machine that looked, as is `free_bytes`.
     free_bytes: int
     image_size: tuple[int, int] | None = None  # A smaller one, at which its frames lose little.
 
 
-def scout(given: Mapping[str, Any]) -> Scouted:
+def inspect_env(given: Mapping[str, Any]) -> InspectedEnv:
     """No copy is left when it returns."""
     anywhere = {k: v for k, v in given.items() if k not in ("plan", "workers", "envs", "ray")}
     anywhere["native_vector"] = False
-    with closing(Copies(anywhere)) as copies:
-        host = copies.host
-        job = Job(anywhere, Network(host.spec, ()), copies.kinds, host.fixed_count, host.is_atari)
+    with closing(EnvProbe(anywhere)) as instances:
+        host = instances.host
+        job = Job(
+            anywhere, NetworkSpec(host.spec, ()), instances.kinds, host.fixed_count, host.is_atari
+        )
         asked = replace(job, given=given)
-        small = shrink.harmless_size(copies, asked)
-        env = survey.env_facts(copies, job, thorough=False)
+        small = shrink.harmless_size(instances, asked)
+        env = measure_env.env_facts(instances, job, thorough=False)
         is_alone = job.fixed_count or given.get("max_copies") == 1
         if env.sharing == UNTESTED and not (is_alone or env.has_children or env.is_connected):
-            env = independence.with_sharing(copies, job, env)
+            env = independence.with_sharing(instances, job, env)
         has_many = independence.is_asked_for(given) or not env.may_be_one_server
-        can_test = isinstance(copies.host, Crew) and not is_alone
+        can_test = isinstance(instances.host, EnvWorkers) and not is_alone
         if can_test and has_many and independence.may_interfere(env):
-            copies.place(acting_only("central", 2, 2, "compiled"))
-            if independence.need_one_copy(copies, given, env):
-                env = replace(env, most_copies=1, refusal=ONE_SERVER)
+            instances.place(acting_only("central", 2, 2, "compiled"))
+            if independence.need_one_instance(instances, given, env):
+                env = replace(env, most_instances=1, refusal=ONE_SERVER)
     here = usable_cores(), free_memory()
-    return Scouted(host.spec, host.fixed_count, host.is_atari, host.settled, env, *here, small)
+    return InspectedEnv(
+        host.spec, host.fixed_count, host.is_atari, host.resolved_env_args, env, *here, small
+    )

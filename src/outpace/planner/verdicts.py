@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from outpace_worker.checks.shared_state import SHARED, TOO_SLOW_TO_TEST, UNREPEATABLE
 from outpace_worker.errors import UsageError, printable
-from outpace_worker.sharing import SHARED, TOO_SLOW_TO_TEST, UNREPEATABLE
 
 ONE_SERVER = (
     "Copies of this env disturb each other even from separate processes, as clients of one "
@@ -27,10 +27,12 @@ def why_not_shared(verdict: str, refusal: str = "") -> str:
 
 
 def process_each(
-    verdict: str, refusal: str, copies: int, skip: str = "--set check_copies=false"
+    verdict: str, refusal: str, instances: int, skip: str = "--set check_copies=false"
 ) -> str:
     """For a user who had asked for fewer processes."""
-    outcome = "there is one copy" if copies == 1 else f"each of the {copies} has its own process"
+    outcome = (
+        "there is one copy" if instances == 1 else f"each of the {instances} has its own process"
+    )
     return f"{why_not_shared(verdict, refusal)} So {outcome}.{_how_to_share(verdict, skip)}"
 
 

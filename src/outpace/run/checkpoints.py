@@ -16,12 +16,12 @@ import safetensors.numpy
 
 from outpace.config import values
 from outpace.config.schema import parse
-from outpace.jit import Array
-from outpace.normalize import Normalizer
-from outpace.policies.contract import Snapshot
-from outpace.run.disk import PARTIAL, replace_file, sync_folder, write_durably
+from outpace.data.normalize import Normalizer
+from outpace.data.snapshot import Snapshot
 from outpace.run.progress import Progress
 from outpace.run.typed import require_numbers
+from outpace.utils.files import PARTIAL, replace_file, sync_folder, write_durably
+from outpace.utils.jit import Array
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
@@ -36,7 +36,7 @@ log = logging.getLogger("outpace")
 class Checkpoint:
     steps: int
     snapshot: Snapshot
-    shaping: dict[str, Any]  # The settings that the weights only make sense with.
+    model_config: dict[str, Any]  # The settings that the weights only make sense with.
     optimizer: dict[str, Array] | None = None
     progress: Progress = field(default_factory=Progress)  # The best is a policy only, and has none.
     mean_return: float | None = None
@@ -168,7 +168,7 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
         "is_evaluated": checkpoint.is_evaluated,
         "sample": checkpoint.sample,
         "crc32": zlib.crc32(tensors),
-        "shaping": checkpoint.shaping,
+        "shaping": checkpoint.model_config,
         "spec": snapshot.normalizer.spec.to_json(),
         "progress": asdict(checkpoint.progress),
     }
@@ -217,14 +217,14 @@ def _read(folder: Path) -> Checkpoint:
         groups[group][name] = array.copy()
     if details["format"] == 1:
         _upgrade(groups["normalizer"])
-    spec, shaping = Spec.from_json(details["spec"]), details["shaping"]
+    spec, model_config = Spec.from_json(details["spec"]), details["shaping"]
     progress = Progress(**details["progress"])
     _require_types(details, spec, progress)
-    normalizer = Normalizer.from_tensors(spec, shaping["normalize"], groups["normalizer"])
+    normalizer = Normalizer.from_tensors(spec, model_config["normalize"], groups["normalizer"])
     return Checkpoint(
         steps=details["steps"],
         snapshot=Snapshot(details["version"], groups["weights"], normalizer),
-        shaping=shaping,
+        model_config=model_config,
         optimizer=groups["optimizer"] or None,
         progress=progress,
         mean_return=details["mean_return"],

@@ -42,7 +42,7 @@ class EventsFile:
         if not path.exists():
             began, restart = pending[0][0], SessionLog(status=SessionLog.START)
             events.append(Event(wall_time=began, file_version="brain.Event:2"))
-            # Tells TensorBoard to forget what a crashed sitting logged past its checkpoint.
+            # Tells TensorBoard to forget what a crashed session logged past its checkpoint.
             events.append(Event(wall_time=began, step=self._from_steps + 1, session_log=restart))
         for moment, row in pending:
             events.append(event := Event(wall_time=moment, step=row["steps"]))

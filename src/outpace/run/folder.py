@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from outpace.config import files, stored
 from outpace.run import journal
-from outpace.run.disk import PARTIAL, is_same_file, replace_file
+from outpace.utils.files import PARTIAL, is_same_file, replace_file
 from outpace_worker import names
 from outpace_worker.errors import EnvError, OutpaceError, UsageError, printable, suggest
 
@@ -96,7 +96,7 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         """A config.yaml alone may be the user's own, even if it is a copy of a run's."""
-        has_begun = journal.sittings(self.journal) or any(self.path.glob(_CHECKPOINTS))
+        has_begun = journal.sessions(self.journal) or any(self.path.glob(_CHECKPOINTS))
         return self.config.is_file() and bool(has_begun)
 
     def holds_a_study(self) -> bool:
@@ -121,15 +121,15 @@ class RunFolder:
                 f"checkpoint. To train with that file: outpace train --config {self.config}"
             )
         if missing := [key for key in ("env", "algo") if settings.get(key) is None]:
-            has_a_copy = any("config" in entry for entry in journal.sittings(self.journal))
-            where = f"the last `config` in {self.journal.name}" if has_a_copy else "a copy"
+            has_own_env = any("config" in entry for entry in journal.sessions(self.journal))
+            where = f"the last `config` in {self.journal.name}" if has_own_env else "a copy"
             problem = f"has no {' and no '.join(missing)}" if settings else "is empty"
             raise UsageError(f"{self.config} {problem}. Restore it from {where}.")
         return settings
 
-    def begin_sitting(self, steps: int, config: str, details: dict[str, Any]) -> None:
-        """Note in the journal how the `config` differs from the last sitting's, then write it."""
-        last = (journal.sittings(self.journal) or [{}])[-1]
+    def begin_session(self, steps: int, config: str, details: dict[str, Any]) -> None:
+        """Note in the journal how the `config` differs from the last session's, then write it."""
+        last = (journal.sessions(self.journal) or [{}])[-1]
         if "config" in last:  # Not the file, which the user may have edited.
             before = files.loaded(last["config"])
         else:
@@ -137,15 +137,15 @@ class RunFolder:
         changes = stored.changes(before, files.loaded(config)) if before else {}
         # First, since the journal is what shows that a config.yaml is a run's.
         journal.append(
-            self.journal, journal.SITTING, steps, **details, changes=changes, config=config
+            self.journal, journal.SESSION, steps, **details, changes=changes, config=config
         )
         replace_file(self.config, config)
 
     @contextmanager
     def naming_its_directory(self) -> Iterator[None]:
         """An env that fails here may depend on the working directory that it was trained in."""
-        here, sittings = os.getcwd(), journal.sittings(self.journal)
-        there = sittings[-1].get("directory") if sittings else None
+        here, sessions = os.getcwd(), journal.sessions(self.journal)
+        there = sessions[-1].get("directory") if sessions else None
         try:
             yield
         except OutpaceError as error:
@@ -174,7 +174,7 @@ class RunFolder:
                 "or choose another --out."
             )
         leftovers = [LOCK, self.config.name + PARTIAL]  # Of a run killed as it began.
-        leftovers += [self.journal.name] if journal.sittings(self.journal) else []
+        leftovers += [self.journal.name] if journal.sessions(self.journal) else []
         if self.path.exists() and (
             not self.path.is_dir() or any(name not in leftovers for name in os.listdir(self.path))
         ):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-SITTING, FAULT = "sitting", "fault"
+SESSION, FAULT = "sitting", "fault"
 
 
 def append(path: Path, event: str, steps: int, **details: Any) -> None:
@@ -19,8 +19,8 @@ def append(path: Path, event: str, steps: int, **details: Any) -> None:
         file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
 
 
-def sittings(path: Path) -> list[dict[str, Any]]:
-    return [entry for entry in read(path) if entry.get("event") == SITTING]
+def sessions(path: Path) -> list[dict[str, Any]]:
+    return [entry for entry in read(path) if entry.get("event") == SESSION]
 
 
 def read(path: Path) -> list[dict[str, Any]]:

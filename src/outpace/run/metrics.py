@@ -12,8 +12,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO
 
-from outpace.run.disk import flush_to_disk, is_same_file, replacing
 from outpace.run.saved_rows import SavedRows
+from outpace.utils.files import flush_to_disk, is_same_file, replacing
 from outpace_worker.errors import printable
 
 MOST_INFO_KEYS = 256  # An env may invent new keys for ever.

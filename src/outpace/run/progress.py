@@ -1,4 +1,4 @@
-"""A run's counters, which a checkpoint carries from one sitting to the next."""
+"""A run's counters, which a checkpoint carries from one session to the next."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from outpace import collect
-from outpace.collect import Episode
+from outpace.data.episode import Episode
 from outpace.run.metrics import MOST_INFO_KEYS, success_first, warn_of_unlogged
+from outpace.run.phases import COLLECTION_PHASES
 
 WINDOW = 100  # Episodes in every mean.
-PHASES = (*collect.PHASES, "learning")
+PHASES = (*COLLECTION_PHASES, "learning")
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Progress:
     startup_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     stopped_by: str | None = None
-    cluster: dict[str, Any] | None = None  # What limits the run, if its last sitting is on one.
+    cluster: dict[str, Any] | None = None  # What limits the run, if its last session is on one.
     has_met_masks: bool = False  # Then an exported policy takes one.
     # Of the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from outpace.run.disk import flush_to_disk
+from outpace.utils.files import flush_to_disk
 
 _LONGEST_ROW = 100_000  # Characters. Python's csv module refuses a cell that is much longer.
 _HEADER = re.compile(r'(^|[,;\t])[ "]*steps[ "]*([,;\t]|$)', re.IGNORECASE)

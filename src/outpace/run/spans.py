@@ -1,4 +1,4 @@
-"""When a sitting's latest rollouts, updates and checkpoints began and ended, for its trace."""
+"""When a session's latest rollouts, updates and checkpoints began and ended, for its trace."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from itertools import count
 
 import numpy as np
 
-from outpace.collect import PHASES
-from outpace.trace import Trace
+from outpace.run.phases import COLLECTION_PHASES
+from outpace.utils.trace import Trace
 
 _KEPT = 4000
 _ROWS = {
@@ -16,7 +16,7 @@ _ROWS = {
     "update": "learning",
     "checkpoint": "learning",
 }
-_NAMES, _DETAILS = tuple(_ROWS), ("steps", *PHASES)
+_NAMES, _DETAILS = tuple(_ROWS), ("steps", *COLLECTION_PHASES)
 
 
 class Spans:
@@ -39,6 +39,8 @@ class Spans:
             details = {k: x for k, x in zip(_DETAILS, values, strict=True) if not np.isnan(x)}
             trace.slice(1, _ROWS[name], name, start, end, **details)
             if name == "rollout":  # Its phases take turns at every step, too finely for slices.
-                shares = {phase: details.get(phase, 0.0) / (end - start) for phase in PHASES}
+                shares = {
+                    phase: details.get(phase, 0.0) / (end - start) for phase in COLLECTION_PHASES
+                }
                 trace.count(1, "share of collecting", start, shares)
         return trace

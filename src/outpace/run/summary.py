@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from outpace.phases import PHASES
 from outpace.run.checkpoints import Checkpoint
+from outpace.run.phases import PHASES
 from outpace.run.progress import WINDOW, Progress
-from outpace.words import counted, duration, rate
+from outpace.utils.format import counted, duration, rate
 from outpace_worker.errors import printable
 
 FORMAT = 1
@@ -28,7 +28,7 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Run:
-    """Counts and times cover all sittings. It can stand wherever the run's path is wanted."""
+    """Counts and times cover all sessions. It can stand wherever the run's path is wanted."""
 
     path: Path
     steps: int

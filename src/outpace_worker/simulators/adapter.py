@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError
+from outpace_worker.errors import UsageError
 
 # Where a simulator runs: in a program of its own, or as a library that a process can hold once.
 PROGRAM, LIBRARY = "program", "library"
@@ -22,11 +22,11 @@ class Adapter:
     tick_limit: int | None = None
 
     @property
-    def settled(self) -> dict[str, Any]:
+    def resolved_env_args(self) -> dict[str, Any]:
         """Arguments that it had to find out, and which later copies are given."""
         return {}
 
-    def take_share(self, copies: int) -> None:
+    def take_share(self, instances: int) -> None:
         """Training is about to begin, with so many copies in all."""
 
     def sample_widely(self) -> None:

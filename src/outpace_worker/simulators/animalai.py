@@ -10,14 +10,14 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from ..crowds import Reports
-from ..errors import UsageError
-from .adapter import client, drawn_seed, folder, number, whole, words
-from .animalai_logs import FOLDER, discard_logs
-from .arena_file import Arena, ArenaFile
-from .top_down import draw
-from .unity_agents import UnityAgents, without_team
-from .unity_link import connect, player_at
+from outpace_worker.envs.async_agents import Reports
+from outpace_worker.errors import UsageError
+from outpace_worker.simulators.adapter import client, drawn_seed, folder, number, whole, words
+from outpace_worker.simulators.animalai_logs import FOLDER, discard_logs
+from outpace_worker.simulators.arena_file import Arena, ArenaFile
+from outpace_worker.simulators.top_down import draw
+from outpace_worker.simulators.unity_agents import UnityAgents, without_team
+from outpace_worker.simulators.unity_connection import connect, player_at
 
 _INSTALL = (
     "Animal-AI needs Python 3.14. In an environment with that and without mlagents-envs, run "

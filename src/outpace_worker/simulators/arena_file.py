@@ -40,7 +40,7 @@ class ArenaFile(NamedTuple):
     in turn, and a random order is drawn here."""
 
     name: str
-    pieces: tuple[str, ...]  # The text before each arena's number, and after the last.
+    fragments: tuple[str, ...]  # The text before each arena's number, and after the last.
     arenas: tuple[Arena, ...]  # In the order of play.
     is_random: bool
 
@@ -48,7 +48,9 @@ class ArenaFile(NamedTuple):
     def text(self) -> str:
         """As the player is given it."""
         numbers = {arena.entry: number for number, arena in enumerate(self.arenas)}
-        return "".join(f"{piece}{numbers.get(at, '')}" for at, piece in enumerate(self.pieces))
+        return "".join(
+            f"{fragment}{numbers.get(at, '')}" for at, fragment in enumerate(self.fragments)
+        )
 
     @property
     def firsts(self) -> list[int]:

@@ -9,14 +9,24 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from .. import names
-from ..errors import UsageError
-from . import carla_sensors, lane_following
-from .adapter import Adapter, Box, Dict, client, drawn_seed, number, numbers, text, words
-from .carla_sensors import Events, Sensor
-from .carla_server import Server
-from .carla_world import World
-from .lane_following import STATE_SIZE, Drive
+from outpace_worker import names
+from outpace_worker.errors import UsageError
+from outpace_worker.simulators import carla_sensors, lane_following
+from outpace_worker.simulators.adapter import (
+    Adapter,
+    Box,
+    Dict,
+    client,
+    drawn_seed,
+    number,
+    numbers,
+    text,
+    words,
+)
+from outpace_worker.simulators.carla_sensors import Events, Sensor
+from outpace_worker.simulators.carla_server import Server
+from outpace_worker.simulators.carla_world import World
+from outpace_worker.simulators.lane_following import STATE_SIZE, Drive
 
 _INSTALL = (
     "CARLA 0.9.16's client needs Python 3.10 to 3.12. In an environment with one, run "

@@ -8,11 +8,11 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
-from .. import names
-from ..errors import UsageError
-from ..images import copy_image
-from .adapter import numbers, picture
-from .carla_world import World
+from outpace_worker import names
+from outpace_worker.envs.images import copy_image
+from outpace_worker.errors import UsageError
+from outpace_worker.simulators.adapter import numbers, picture
+from outpace_worker.simulators.carla_world import World
 
 _ON_THE_BONNET = (1.6, 0.0, 1.7)
 _DEPTH_METRES = np.array([65536, 256, 1, 0], np.float32) * (1000 / (256**3 - 1))

@@ -12,7 +12,7 @@ import subprocess
 import time
 from typing import Any, Sequence
 
-from ..errors import UsageError, suggest_file
+from outpace_worker.errors import UsageError, suggest_file
 
 _PORTS_EACH = 3
 _PORT_RANGE = range(10_000, 30_000, _PORTS_EACH)  # Below those that the system hands out.

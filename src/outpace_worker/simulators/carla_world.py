@@ -9,8 +9,8 @@ import os
 import socket
 from typing import Any
 
-from ..errors import UsageError, suggest
-from .carla_server import Server
+from outpace_worker.errors import UsageError, suggest
+from outpace_worker.simulators.carla_server import Server
 
 _MARK = "outpace "
 _SETTINGS = ("synchronous_mode", "fixed_delta_seconds", "no_rendering_mode", "max_substeps")

@@ -8,8 +8,8 @@ import os
 import subprocess
 from typing import Any, Callable, Sequence
 
-from ..errors import UsageError, suggest
-from .adapter import LIBRARY, Adapter, Dict, client, words
+from outpace_worker.errors import UsageError, suggest
+from outpace_worker.simulators.adapter import LIBRARY, Adapter, Dict, client, words
 
 _INSTALL = (
     "In an environment with habitat-sim, which comes from conda, run "
@@ -126,11 +126,11 @@ class Habitat(Adapter):
             self._flatten_actions(gym.get("action_keys"))
         _open.append(self)
 
-    def take_share(self, copies: int) -> None:
+    def take_share(self, instances: int) -> None:
         """A change of scene reloads the simulator, so each copy keeps to a few."""
         if self._scenes:
-            first = self._index % min(copies, len(self._scenes))
-            self._episodes = self._load(self._scenes[first::copies])
+            first = self._index % min(instances, len(self._scenes))
+            self._episodes = self._load(self._scenes[first::instances])
             self._core.episodes = list(self._episodes)
 
     def sample_widely(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from .arena_file import SIDE, Arena, Item
+from outpace_worker.simulators.arena_file import SIDE, Arena, Item
 
 PIXELS = 240
 _FLOOR, _AGENT, _GREY = (222, 205, 170), (30, 90, 230), (150, 150, 150)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from typing import Any, Mapping, Sequence
 
-from ..crowds import Reports
-from ..errors import UsageError, suggest
-from .adapter import client, drawn_seed, folder, number, text, whole, words
-from .unity_agents import UnityAgents, set_actions, teams_of, without_team
-from .unity_link import connect, player_at
-from .unity_statistics import Statistics
+from outpace_worker.envs.async_agents import Reports
+from outpace_worker.errors import UsageError, suggest
+from outpace_worker.simulators.adapter import client, drawn_seed, folder, number, text, whole, words
+from outpace_worker.simulators.unity_agents import UnityAgents, set_actions, teams_of, without_team
+from outpace_worker.simulators.unity_connection import connect, player_at
+from outpace_worker.simulators.unity_statistics import Statistics
 
 EDITOR = "editor"
 _INSTALL = (
@@ -79,7 +79,7 @@ class Unity(UnityAgents):
         self.seats = self.usual_agents + max(self.usual_agents, _LEAST_SPARE_SEATS)
 
     @property
-    def settled(self) -> dict[str, Any]:
+    def resolved_env_args(self) -> dict[str, Any]:
         return {"behavior": self.behavior, "graphics": self._graphics, "agents": self.usual_agents}
 
     def set_parameter(self, name: str, value: Any) -> None:
@@ -101,7 +101,7 @@ class Unity(UnityAgents):
                 "as {sampler_type: uniform, sampler_parameters: {min_value: 0, max_value: 1}}."
             ) from None
 
-    def take_share(self, copies: int) -> None:
+    def take_share(self, instances: int) -> None:
         if self._cameras and not self._graphics and self._index == 0:
             log.warning(
                 "The player runs with no graphics, as asked, so the policy sees nothing through "

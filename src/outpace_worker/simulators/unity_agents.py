@@ -6,11 +6,11 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from ..crowds import Reports
-from ..masks import KEY
-from ..scenes import Turn
-from ..slots import TERMINATED, TRUNCATED
-from .adapter import Adapter, Box, Dict, MultiDiscrete, numbers, picture
+from outpace_worker.envs.async_agents import Reports
+from outpace_worker.envs.masks import KEY
+from outpace_worker.envs.pettingzoo import AgentStep
+from outpace_worker.envs.slots import TERMINATED, TRUNCATED
+from outpace_worker.simulators.adapter import Adapter, Box, Dict, MultiDiscrete, numbers, picture
 
 
 def without_team(behavior: str) -> str:
@@ -65,12 +65,14 @@ class UnityAgents(Adapter):
             asking, ended = self.unity.get_steps(team)
             if len(ended):
                 how = [TRUNCATED if is_cut else TERMINATED for is_cut in ended.interrupted.tolist()]
-                turns = map(Turn, self._observed(ended), _paid(ended), how, [None] * len(how))
+                turns = map(AgentStep, self._observed(ended), _paid(ended), how, [None] * len(how))
                 endings += zip(ended.agent_id.tolist(), turns)
             if len(asking):
                 agents = asking.agent_id.tolist()
                 seen, masks = self._observed(asking), _masks(asking)
-                requests += zip(agents, map(Turn, seen, _paid(asking), [0] * len(agents), masks))
+                requests += zip(
+                    agents, map(AgentStep, seen, _paid(asking), [0] * len(agents), masks)
+                )
                 self._asking[team] = agents
         return endings + requests
 
@@ -84,8 +86,8 @@ def set_actions(unity: Any, team: str, actions: Sequence[Any] = ()) -> None:
     asking, kinds = unity.get_steps(team)[0], unity.behavior_specs[team].action_spec
     batch = kinds.empty_action(len(asking))
     if len(actions) < len(asking) or any(action is None for action in actions):
-        for branch, forbidden in enumerate(asking.action_mask or ()):
-            batch.discrete[:, branch] = forbidden.argmin(axis=1)
+        for branch, invalid_actions in enumerate(asking.action_mask or ()):
+            batch.discrete[:, branch] = invalid_actions.argmin(axis=1)
     continuous, discrete = batch.continuous, batch.discrete
     for row, action in enumerate(actions):
         if isinstance(action, dict):
@@ -105,10 +107,10 @@ def _paid(steps: Any) -> list[float]:
 
 def _masks(steps: Any) -> list[Any]:
     """Unity's say what is forbidden, and come even from agents that never forbid anything."""
-    forbidden = np.concatenate(steps.action_mask, axis=1) if steps.action_mask else None
-    if forbidden is None or not forbidden.any():
+    invalid_actions = np.concatenate(steps.action_mask, axis=1) if steps.action_mask else None
+    if invalid_actions is None or not invalid_actions.any():
         return [None] * len(steps)
-    return [{KEY: allowed} for allowed in ~forbidden]
+    return [{KEY: allowed} for allowed in ~invalid_actions]
 
 
 def _as_bytes(fractions: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

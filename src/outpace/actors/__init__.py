@@ -1,1 +1,0 @@
-"""The `actors` plan: each worker runs a whole collector, and ships pieces of rollout."""

@@ -1,1 +1,0 @@
-"""The `actors` plan on a Ray cluster. Only `connection` imports Ray."""

@@ -1,0 +1,1 @@
+"""Collect rollouts: in this process, from workers, or from actors."""

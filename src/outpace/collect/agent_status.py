@@ -1,0 +1,36 @@
+"""What each agent of a scene has reported, from its worker's message until the collector asks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outpace.utils.jit import Array
+from outpace_worker.envs.slots import ENDED, FRESH, NOT_LAST
+
+
+class AgentStatus:
+    def __init__(self, instances: int, agents: int) -> None:
+        self._statuses = np.zeros((instances, agents), np.uint8)
+        self._trajectories = np.arange(instances * agents).reshape(instances, agents)
+
+    def hear(self, payload: bytes) -> bool:
+        """A copy's number, and then a byte for each of its seats. True if an episode has ended."""
+        instance, statuses = int.from_bytes(payload[:8], "little"), payload[8:]
+        self._statuses[instance] |= np.frombuffer(statuses, np.uint8)
+        return any(status & ENDED and not status & NOT_LAST for status in set(statuses))
+
+    def lose(self, instance: int) -> None:
+        """The copy that replaces it will overwrite observations, but not an ending."""
+        self._statuses[instance] &= ENDED | NOT_LAST
+
+    def clear(self) -> None:
+        self._statuses[:] = 0
+
+    def take(self, instance: int, is_fresh: bool, status: Array) -> Array:
+        """Write the status of this copy's streams, and return those that have one."""
+        statuses, trajectories = self._statuses[instance], self._trajectories[instance]
+        if is_fresh:  # For empty seats too, whose agents may have had an action in flight.
+            statuses[statuses & ENDED == 0] |= FRESH
+        status[trajectories], reported = statuses, trajectories[statuses != 0]
+        statuses[:] = 0
+        return np.asarray(reported)

@@ -1,0 +1,74 @@
+"""Where envs step, seen from the collector."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Protocol
+
+import numpy as np
+
+from outpace.utils.jit import Array
+from outpace_worker.envs.factory import Envs
+from outpace_worker.envs.slots import Slots
+from outpace_worker.spec import Spec
+
+
+class Pool(Protocol):
+    """Streams take actions and report into `slots`, in any order and at any pace.
+
+    A slot is the collector's from the `recv` that names it until the next `send`.
+    """
+
+    spec: Spec
+    slots: Slots
+
+    @property
+    def reset_seconds(self) -> float:
+        """How long a stream has spent resetting, or waiting for another's reset, on average."""
+
+    @property
+    def restarts(self) -> int: ...
+
+    def reset(self, seed: int) -> Array:
+        """Start every stream afresh, and return the ids of those that have reported."""
+
+    def send(self, ids: Array, actions: Array) -> None:
+        """Give these READY streams an action each. The arrays are the pool's until `recv`."""
+
+    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+        """The ids that have reported, after waiting for `at_least` or until `deadline`.
+
+        There may be fewer, even none: it returns often enough for a signal to be acted on. There
+        may be more than `at_most`, if the streams move together.
+        """
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method on every env copy."""
+
+
+class InlinePool:
+    """Steps the envs in this process, inside `recv`."""
+
+    restarts = 0
+
+    def __init__(self, envs: Envs) -> None:
+        self.spec = envs.spec
+        self.slots = envs.slots
+        self._envs = envs
+        self._sent = np.zeros(0, np.int64), np.zeros((0, envs.spec.action_size))
+
+    @property
+    def reset_seconds(self) -> float:
+        return self._envs.reset_seconds
+
+    def reset(self, seed: int) -> Array:
+        return self._envs.reset(seed)
+
+    def send(self, ids: Array, actions: Array) -> None:
+        self._sent = ids, actions
+
+    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+        return self._envs.step(*self._sent)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Rollouts, the replay buffer, returns and normalisers."""

@@ -1,0 +1,13 @@
+"""The result of one finished episode."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Episode(NamedTuple):
+    trajectory: int
+    reward: float
+    length: int
+    info: dict[str, float]
+    is_last: bool  # False for an agent whose scene's episode goes on.

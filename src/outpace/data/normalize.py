@@ -1,0 +1,300 @@
+"""Running statistics of observations and returns, and how they turn raw values into inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outpace.data.rollout import ROW, Rollout
+from outpace.utils.jit import Array, helper, kernel
+from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, Spec
+
+# In standard deviations. Beyond it an input grows only as a logarithm: one wild reading must not
+# swamp a network, and yet different readings must stay different.
+INPUT_LIMIT = 10.0
+_IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
+_LEAST_CONTRAST = 0.04  # Of a byte image's range. One where little moves is magnified no further.
+# A vector element's recipe: subtract, multiply and compress, or with `choices` make it one-hot.
+_ENV_CONFIG = np.dtype(
+    [(name, np.float64) for name in ("shift", "scale", "limit", "tail", "choices")]
+)
+_NO_LINKS = np.zeros(0, ROW)
+
+
+class Range(NamedTuple):
+    """Which values of each element, or of each channel, the statistics take in."""
+
+    center: Array  # It takes the place of those that are
+    reach: Array  # farther than this from it.
+    forget: Array  # True where the statistics so far are to be dropped.
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: float
+    mean: Array
+    variance: Array
+    deviation: Array  # The mean distance from the mean.
+
+    @classmethod
+    def unknown(cls, size: int) -> Moments:
+        return cls(0.0, np.zeros(size), np.ones(size), np.ones(size))
+
+    @property
+    def std(self) -> Array:
+        return np.asarray(np.sqrt(self.variance) + 1e-8)
+
+    @property
+    def scale(self) -> Array:
+        """One over the standard deviation, but for two cases.
+
+        What has never varied gets zero: any change at all in it would be a huge input. What varies
+        only seldom is scaled by the size of its changes, which is many standard deviations.
+        """
+        has_varied = np.sqrt(self.variance) > 1e-14 * np.abs(self.mean) + 1e-12
+        seldom = self.variance / (3 * self.deviation + 1e-300)
+        return np.asarray(has_varied / np.maximum(self.std, seldom))
+
+    def including(self, samples: Array, rows: Array, usual: Range | None = None) -> Moments:
+        width, total = samples.shape[1], self.count + len(rows)
+        if usual is None:
+            usual = Range(np.zeros(width), np.full(width, np.inf), np.zeros(width, bool))
+        elif len(usual.center) != width:
+            usual = Range(*(np.resize(each, width) for each in usual))
+        old = self.mean, self.variance, self.deviation
+        return Moments(total, *_updated(*old, len(rows) / total, samples, rows, *usual))
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """Frozen statistics. With `enabled` off they never change, and values pass as they are."""
+
+    spec: Spec
+    enabled: bool
+    moments: dict[str, Moments]  # "vector", "returns", and "image0" and so on by pixel.
+    tail: float = 1.0  # Multiplies the logarithm beyond `INPUT_LIMIT`. Zero clips there.
+
+    @classmethod
+    def unknown(cls, spec: Spec, enabled: bool) -> Normalizer:
+        sizes = {"vector": spec.vector_size, "returns": 1}
+        sizes |= {f"image{i}": math.prod(f.stored_shape) for i, f in enumerate(spec.images)}
+        return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
+
+    def for_a_new_task(self, has_a_unit: bool) -> Normalizer:
+        """The same values, but soon outweighed by new returns, whose scale may be another.
+
+        A unit only ever grows, so it is forgotten.
+        """
+        returns = Moments.unknown(1) if has_a_unit else self.moments["returns"]
+        lighter = replace(returns, count=min(returns.count, 1.0))
+        return replace(self, moments=self.moments | {"returns": lighter})
+
+    def seeing(
+        self, rollout: Rollout, rows: Array, ranges: Mapping[str, Range] | None = None
+    ) -> Normalizer:
+        """The statistics after these rows' observations too."""
+        if not self.enabled:
+            return self
+        samples = {"vector": (rollout.observations.vector, rows)}
+        for i, images in enumerate(rollout.observations.images):
+            samples[f"image{i}"] = images.reshape(len(images), -1), sampled_images(rows)
+        seen = {
+            name: self.moments[name].including(*each, (ranges or {}).get(name))
+            for name, each in samples.items()
+        }
+        return replace(self, moments=self.moments | seen)
+
+    def seeing_vectors(self, vectors: Array) -> Normalizer:
+        if not self.enabled:
+            return self
+        seen = self.moments["vector"].including(vectors, np.arange(len(vectors)))
+        return replace(self, moments=self.moments | {"vector": seen})
+
+    def with_unit_of_at_least(self, unit: float) -> Normalizer:
+        """For critics that only divide returns. It holds with `enabled` off, too."""
+        if unit <= (self.return_scale[1] if self.moments["returns"].count else 0.0):
+            return self
+        returns = Moments(1.0, np.zeros(1), np.full(1, unit**2), np.full(1, unit))
+        return replace(self, moments=self.moments | {"returns": returns})
+
+    def seeing_returns(self, returns: Array, rows: Array) -> Normalizer:
+        if not self.enabled:
+            return self
+        seen = self.moments["returns"].including(returns.reshape(-1, 1), rows)
+        return replace(self, moments=self.moments | {"returns": seen})
+
+    @cached_property
+    def return_scale(self) -> tuple[float, float]:
+        """A critic's output times the second, plus the first, is in the env's reward units."""
+        returns = self.moments["returns"]
+        return float(returns.mean[0]), float(returns.std[0]) if returns.count else 1.0
+
+    @cached_property
+    def env_config(self) -> Array:
+        """What `write_inputs` does with each element of the observation vector."""
+        env_config = np.zeros(self.spec.vector_size, _ENV_CONFIG)
+        env_config["scale"], env_config["limit"] = 1.0, np.inf
+        moments, start = self.moments["vector"], 0
+        for field in self.spec.vectors:
+            span = slice(start, start := start + field.size)
+            part = env_config[span]
+            if field.kind == CATEGORY:
+                part["shift"], part["choices"] = field.low, field.choices
+            elif field.kind == NUMBERS and self.enabled:
+                part["shift"], part["scale"] = moments.mean[span], moments.scale[span]
+                part["limit"], part["tail"] = INPUT_LIMIT, self.tail
+        return env_config
+
+    def image_scale(self, index: int, by_pixel: bool) -> tuple[Array, Array]:
+        """What to subtract from an image, and then multiply it by.
+
+        `by_pixel` takes away the mean picture. What never changes would else drown out a small
+        thing that moves, and a CNN would need several times the steps to find it.
+        """
+        field, moments = self.spec.images[index], self.moments[f"image{index}"]
+        is_bytes, brightest = field.stored_dtype == "uint8", _brightest(field)
+        if not (self.enabled and moments.count) or (is_bytes and not by_pixel):
+            return np.zeros(1), np.full(1, 1 / brightest)
+        means = moments.mean.reshape(field.stored_shape)
+        variance = moments.variance.reshape(field.stored_shape).mean(axis=(0, 1))
+        if is_bytes:
+            return means, 1 / np.maximum(np.sqrt(variance), _LEAST_CONTRAST * brightest)
+        deviation = moments.deviation.reshape(field.stored_shape).mean(axis=(0, 1))
+        if not by_pixel:
+            variance += means.var(axis=(0, 1))
+            deviation += means.std(axis=(0, 1))
+        channels = Moments(moments.count, means.mean(axis=(0, 1)), variance, deviation)
+        return means if by_pixel else channels.mean, channels.scale
+
+    def inputs(self, rollout: Rollout, start: int, stop: int) -> Array:
+        """The network's inputs for the observation vectors of these rows."""
+        inputs = np.empty((stop - start, input_size(self.spec)), np.float32)
+        vectors = rollout.observations.vector
+        write_inputs(rollout.table, vectors, start, self.env_config, self.spec.frame_stack, inputs)
+        return inputs
+
+    def stacked_inputs(self, vectors: Array) -> Array:
+        """The same for raw vectors that come by sample, and then by frame."""
+        samples, stack, width = vectors.shape
+        inputs = np.empty((samples * stack, input_size(self.spec) // stack), np.float32)
+        write_inputs(_NO_LINKS, vectors.reshape(len(inputs), width), 0, self.env_config, 1, inputs)
+        return inputs.reshape(samples, stack * inputs.shape[1])
+
+    def to_tensors(self) -> dict[str, Array]:
+        return {"tail": np.array([self.tail])} | {
+            f"{name}.{part}": np.atleast_1d(getattr(moments, part))
+            for name, moments in self.moments.items()
+            for part in ("count", "mean", "variance", "deviation")
+        }
+
+    @classmethod
+    def from_tensors(cls, spec: Spec, enabled: bool, tensors: dict[str, Array]) -> Normalizer:
+        moments = {
+            name: Moments(
+                float(tensors[f"{name}.count"][0]),
+                tensors[f"{name}.mean"],
+                tensors[f"{name}.variance"],
+                tensors[f"{name}.deviation"],
+            )
+            for name in cls.unknown(spec, enabled).moments
+        }
+        return cls(spec, enabled, moments, float(tensors["tail"][0]))
+
+
+def sampled_images(rows: Array) -> Array:
+    return rows[:: 1 + len(rows) // _IMAGES_SAMPLED]
+
+
+def compressed(inputs: Any, tail: float) -> Any:
+    """What `write_inputs` does beyond the limit, for a tensor."""
+    within = inputs.clamp(-INPUT_LIMIT, INPUT_LIMIT)
+    if not tail:
+        return within
+    beyond = (inputs - within).abs().clamp(max=LARGEST)  # Scaling may have overflowed.
+    return within + tail * (1 + beyond).log() * within / INPUT_LIMIT
+
+
+def field_width(field: Field) -> int:
+    return sum(field.choices) if field.kind == CATEGORY else field.size
+
+
+def input_size(spec: Spec) -> int:
+    return spec.frame_stack * sum(field_width(field) for field in spec.vectors)
+
+
+def _brightest(field: Field) -> float:
+    return field.high[0] if 0 < field.high[0] < 1e30 else 1.0
+
+
+@kernel
+def write_inputs(
+    table: Array, vectors: Array, start: int, env_config: Array, stack: int, inputs: Array
+) -> None:
+    """Fill `inputs` for the rows from `start` on, each with its frames, oldest first."""
+    width = inputs.shape[1] // stack
+    for i in range(len(inputs)):
+        row = start + i
+        for frame in range(stack - 1, -1, -1):
+            column = frame * width
+            for j in range(len(env_config)):
+                how = env_config[j]
+                value = (vectors[row, j] - how["shift"]) * how["scale"]
+                if how["choices"] == 0:
+                    if abs(value) > how["limit"]:
+                        beyond = how["tail"] * math.log1p(abs(value) - how["limit"])
+                        value = math.copysign(how["limit"] + beyond, value)
+                    inputs[i, column] = value
+                    column += 1
+                else:
+                    for choice in range(int(how["choices"])):
+                        inputs[i, column] = value == choice
+                        column += 1
+            row = table[row]["previous"] if frame else row
+
+
+@kernel
+def _updated(
+    old_mean: Array,
+    old_variance: Array,
+    old_deviation: Array,
+    share: float,
+    samples: Array,
+    rows: Array,
+    center: Array,
+    reach: Array,
+    forget: Array,
+) -> tuple[Array, Array, Array]:
+    """The moments after these rows, which are this share of all."""
+    width = samples.shape[1]
+    mean, shift = np.zeros(width, np.float64), np.zeros(width, np.float64)
+    variance, deviation = np.zeros(width, np.float64), np.zeros(width, np.float64)
+    # Sums are of distances from the first row, which keeps the detail of values far from zero.
+    for j in range(width):
+        mean[j] = _usual(samples[rows[0], j], center[j], reach[j])
+    for row in rows:
+        for j in range(width):
+            shift[j] += _usual(samples[row, j], center[j], reach[j]) - mean[j]
+    for j in range(width):
+        mean[j] += shift[j] / len(rows)
+        if share < 1 and not forget[j]:
+            mean[j] = old_mean[j] + share * (mean[j] - old_mean[j])
+    for row in rows:
+        for j in range(width):
+            distance = abs(_usual(samples[row, j], center[j], reach[j]) - mean[j])
+            variance[j] += distance * distance
+            deviation[j] += distance
+    for j in range(width):
+        old, moved = 0.0 if forget[j] else 1 - share, abs(mean[j] - old_mean[j])
+        variance[j] = old * (old_variance[j] + moved * moved) + (1 - old) * variance[j] / len(rows)
+        deviation[j] = old * max(old_deviation[j], moved) + (1 - old) * deviation[j] / len(rows)
+    return mean, variance, deviation
+
+
+@helper
+def _usual(value: float, center: float, reach: float) -> float:
+    return float(value) if abs(value - center) <= reach else center

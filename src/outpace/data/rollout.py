@@ -1,0 +1,127 @@
+"""Experience as flat columns: one row for each observation, linked along its stream.
+
+A row that has a successor is a step: an action was taken and its reward is known. A row without
+one only holds an observation: the last of an episode, one to bootstrap from, or an old frame.
+That rule covers time limits, ragged collection and streams that come and go. A successor always
+comes after its row.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from outpace.utils.jit import Array
+from outpace_worker.envs.slots import Observations
+from outpace_worker.spec import Spec
+
+NO_ROW = -1
+
+ROW = np.dtype(
+    [
+        ("reward", np.float64),  # For this row's action, in the env's units.
+        ("log_prob", np.float64),  # Of the unclipped action, under the policy that chose it.
+        ("version", np.int64),  # Of that policy.
+        ("trajectory", np.int32),
+        ("successor", np.int32),
+        ("previous", np.int32),  # The frame before; the row itself where there is none.
+        ("weight", np.float32),  # Of this step in the loss.
+        ("terminated", np.bool_),  # The successor is worth nothing.
+        ("truncated", np.bool_),  # The episode was cut short; the successor keeps its value.
+        ("start", np.bool_),  # The first observation of an episode.
+    ],
+    align=True,
+)
+
+
+class Rollout:
+    """Rows from `size` on are unused, and may hold anything."""
+
+    def __init__(self, spec: Spec, capacity: int, memory: int = 0) -> None:
+        self.spec = spec
+        self.size = 0
+        self.table = np.zeros(capacity, ROW)
+        self.observations = Observations(spec, capacity)  # Raw, and each frame once.
+        self.actions = np.zeros((capacity, spec.action_size), np.float32)  # In the policy's units.
+        self.invalid_actions = self.observations.invalid_actions
+        self.memory = np.zeros((capacity, memory), np.float32)  # After seeing this row.
+        self.hindsight: dict[int, dict[str, Any]] = {}  # Other goals, by an episode's last row.
+        self.newcomers: list[int] = []  # Copies whose actor has just joined a cluster, or is back.
+
+    def __getitem__(self, column: str) -> Array:
+        return self.table[column][: self.size]
+
+    @property
+    def columns(self) -> list[Array]:
+        return [self.table, self.actions, self.memory, *self.observations.arrays]
+
+    def steps(self) -> Array:
+        """The rows that can be learnt from."""
+        return np.flatnonzero(self["successor"] != NO_ROW)
+
+    def frames(self, rows: Array, depth: int | None = None) -> Array:
+        """For each row, the rows of its stacked frames, oldest first."""
+        stack = [rows]
+        for _ in range((depth or self.spec.frame_stack) - 1):
+            stack.append(self.table["previous"][stack[-1]])
+        return np.stack(stack[::-1], axis=1)
+
+    def memory_before(self, rows: Array) -> Array:
+        """A recurrent policy's state as it came to these rows. An episode begins with zeros."""
+        previous = self.table["previous"][rows]
+        return np.where((previous != rows)[:, None], self.memory[previous], np.float32(0))
+
+    def begin_with(self, source: Rollout, rows: Array) -> None:
+        """Hold only these rows of the source, last and in this order, and the ones they need."""
+        depth = max(self.spec.frame_stack, 2 if self.memory.shape[1] else 1)
+        if depth > 1:
+            rows = np.concatenate([np.setdiff1d(source.frames(rows, depth), rows), rows])
+        self.hindsight = {}
+        self.size = len(rows)
+        places = np.arange(self.size, dtype=np.int32)
+        new_place = np.full(len(source.table), NO_ROW, np.int32)
+        new_place[rows] = places
+        for column, theirs in zip(self.columns, source.columns, strict=True):
+            column[: self.size] = theirs[rows]
+        previous = new_place[self["previous"]]
+        self["previous"][:] = np.where(previous == NO_ROW, places, previous)
+        self["successor"][:] = NO_ROW
+
+    def used(self) -> list[Array]:
+        return [column[: self.size] for column in self.columns]
+
+    def extend(
+        self, fragment: list[Array], first_trajectory: int, carried: Array, tails: Array
+    ) -> Array:
+        """Append the `used` columns of another rollout, and return where each of its rows went.
+
+        For each of its streams, `carried` is the row that it began with, and `tails` that same row
+        here. Where there are both they become one, so that returns run on across the seam.
+        """
+        table = fragment[0]
+        is_joined = (carried != NO_ROW) & (tails != NO_ROW)
+        is_new = ~is_joined[table["trajectory"]]
+        is_new[carried.max() + 1 :] = True
+        places = np.where(is_new, self.size + np.cumsum(is_new) - 1, NO_ROW)
+        seams = places[carried[is_joined]] = tails[is_joined]
+        rows, older = np.flatnonzero(places != NO_ROW), self.table["previous"][seams]
+        at = places[rows]
+        for column, theirs in zip(self.columns, fragment, strict=True):
+            column[at] = theirs[rows]
+        successor = table["successor"][rows]
+        self.table["successor"][at] = np.where(successor == NO_ROW, NO_ROW, places[successor])
+        self.table["previous"][at] = places[table["previous"][rows]]
+        self.table["previous"][seams] = older
+        self.table["trajectory"][at] += first_trajectory
+        self.size += int(is_new.sum())
+        return places
+
+    @staticmethod
+    def row_bytes(spec: Spec, memory: int = 0) -> int:
+        return sum(column.nbytes for column in Rollout(spec, 1, memory).columns)
+
+
+def rows_needed(steps: int, trajectories: int, frame_stack: int, endings: int) -> int:
+    """Room for the steps, their endings, rows kept from before, and one last full report."""
+    return steps + endings + trajectories * (frame_stack + 5)

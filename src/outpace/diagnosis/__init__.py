@@ -1,1 +1,0 @@
-"""Say why training is slow or will not learn, and what to do: `outpace doctor`."""

@@ -1,0 +1,1 @@
+"""Load a trained policy, and play episodes with it."""

@@ -1,0 +1,176 @@
+"""A trained policy, loaded from a run, that takes raw observations and gives the env's actions."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outpace.algorithms.factory import greedy_policy
+from outpace.collect.validation import Bounds
+from outpace.config import stored, values
+from outpace.config.schema import parse
+from outpace.data.rollout import Rollout
+from outpace.data.snapshot import Snapshot
+from outpace.nn.policy import NetworkSpec
+from outpace.run.folder import RunFolder
+from outpace.utils.format import actions
+from outpace_worker import names
+from outpace_worker.envs.actions import each_decoder, idle_action
+from outpace_worker.envs.masks import KEY, MaskReader, is_observed
+from outpace_worker.envs.observations import ObservationWriter
+from outpace_worker.errors import EnvError, UsageError
+
+
+class Agent:
+    """What `outpace.load` returns. It follows one episode at a time, on the CPU."""
+
+    def __init__(
+        self,
+        network: NetworkSpec,
+        snapshot: Snapshot,
+        settings: dict[str, Any],
+        has_met_masks: bool,
+        sample: bool = False,
+    ) -> None:
+        self.sample = sample  # Whether `act` samples, unless it is told.
+        self._is_sampling = False
+        spec, self._has_met_masks = network.spec, has_met_masks
+        self._network, self._snapshot, self._settings = network, snapshot, settings
+        self._policy = greedy_policy(network, snapshot, trajectories=1)
+        self._bounds = Bounds(spec)
+        self._decode = each_decoder(spec)
+        # A ring of frames. One row is spare, so that `value` can look without disturbing them.
+        self._frames = Rollout(spec, spec.frame_stack + 1, network.memory)
+        self._masks = MaskReader(replace(spec, action_delay=0, action_repeat=1))
+        self._reads_masks = settings.get("action_masks", True) and is_observed(spec)
+        writer = ObservationWriter(spec)
+        rows = range(spec.frame_stack + 1)
+        self._write = [writer.to_row(self._frames.observations, row) for row in rows]
+        self.reset()
+
+    def __repr__(self) -> str:
+        return f"<{self._network.algo} policy that takes {actions(self.sample)}>"
+
+    def reset(self) -> None:
+        """Begin a new episode: forget the memory, the stacked frames and any pending action."""
+        self._last: int | None = None
+        self._pending = idle_action(self._network.spec)[None]
+
+    def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
+        """An action. `mask` is true for each allowed choice, branch after branch.
+
+        With `action_delay=1` it is the action that is due now, which the call before chose.
+        """
+        self._require_mask(mask)
+        if (sample := self._samples(sample)) != self._is_sampling:
+            self._policy.load(self._snapshot.for_playing(sample))
+            self._is_sampling = sample
+        self._last = row = self._stage(observation, mask)
+        action = self._policy.act(self._frames, row, row + 1)
+        if self._network.spec.action_delay:
+            action, self._pending = self._pending, action.copy()
+        return self._decode(action)[0]
+
+    def value(self, observation: Any, *, mask: Any = None) -> float:
+        """The discounted return that the critic expects from here, in the env's reward units."""
+        if self._network.algo == "rainbow":  # Its value is that of the best allowed action.
+            self._require_mask(mask)
+        row, last = self._stage(observation, mask), self._last
+        spec, observations = self._network.spec, self._frames.observations
+        sensed = spec.vector_size - spec.action_delay * spec.action_size
+        arrays = [observations.vector[:, :sensed], *observations.images]
+        if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
+            observations.invalid_actions[last] = observations.invalid_actions[row]
+            row = last  # Asked after `act`, about the same observation: it is stacked already.
+        mean, std = self._snapshot.normalizer.return_scale
+        return mean + std * float(self._policy.values(self._frames, row, row + 1)[0])
+
+    def _samples(self, sample: bool | None) -> bool:
+        return bool(
+            self.sample if sample is None else values.checked("sample", values.flag, sample)
+        )
+
+    def _require_mask(self, mask: Any) -> None:
+        if mask is None and self._has_met_masks and not self._reads_masks:
+            raise UsageError(
+                "This policy was trained with action masks, and without one it would choose "
+                "forbidden actions. Pass mask=, which is true for each choice that is allowed."
+            )
+
+    def _stage(self, observation: Any, mask: Any) -> int:
+        row = 0 if self._last is None else (self._last + 1) % len(self._write)
+        if self._network.spec.action_delay:
+            self._frames.observations.vector[row, -self._pending.size :] = self._pending[0]
+        try:
+            self._write[row](observation)
+            self._bounds.check(self._frames.observations.vector[row])
+            mask = observation[KEY] if mask is None and self._reads_masks else mask
+            self._masks.write(self._frames.observations, row, mask)
+        except EnvError as error:
+            raise UsageError(error.problem) from None
+        self._frames.table["previous"][row] = row if self._last is None else self._last
+        return row
+
+
+def load(
+    run: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "latest",
+    encoder: Any = None,
+    sample: bool | None = None,
+) -> Agent:
+    """The policy of a run, at its "latest" or "best" checkpoint or at a step.
+
+    It unpickles nothing and runs no code from the folder. A run with its own encoder class gets
+    it from where the config says, or from `encoder`. Unless `sample` says otherwise, it acts in
+    the way that the run found to play as well as it trained.
+    """
+    folder = RunFolder(run)
+    settings = folder.settings()
+    saved = folder.checkpoints.pick(checkpoint)
+    model_config = parse(saved.model_config)
+    if model_config["encoder"] is None and encoder is not None:
+        raise UsageError("This run was trained with no encoder of its own. Leave encoder out.")
+    if isinstance(encoder, str):
+        encoder = names.load(encoder, "encoder")
+    elif model_config["encoder"] is not None and encoder is None:
+        encoder = _named_encoder(settings.get("encoder") or model_config["encoder"], folder.path)
+    network = NetworkSpec.of(saved.snapshot.normalizer.spec, model_config, encoder)
+    # The best checkpoint has no counters of its own.
+    progress = (saved if saved.progress.steps else folder.checkpoints.latest() or saved).progress
+    agent = Agent(
+        network, saved.snapshot, settings | model_config, progress.has_met_masks, saved.sample
+    )
+    agent.sample = agent._samples(sample)
+    return agent
+
+
+def _named_encoder(name: str, folder: Path) -> Any:
+    """A run folder may come from a stranger, so what it names must be a class from outside it."""
+    import torch
+
+    stored.require_code({"encoder": name}, ("encoder",))
+    by_hand = f"If you trust it, pass it yourself: outpace.load(run, encoder={name!r})."
+    place = names.split(name)[0]
+    files = [os.path.expanduser(place)]
+    if not names.is_file(place):
+        top = importlib.machinery.PathFinder.find_spec(
+            place.split(".")[0], [*sys.path, os.getcwd()]
+        )
+        inner = place.split(".")[1:]
+        roots = top.submodule_search_locations or [] if top else []
+        files = (
+            [top.origin or ""] if top and not roots else [os.path.join(r, *inner) for r in roots]
+        )
+    if any(Path(file).resolve().is_relative_to(folder.resolve()) for file in files):
+        raise UsageError(f"The run's encoder is code inside its own folder. {by_hand}")
+    found = names.load(name, "encoder")
+    if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
+        raise UsageError(f"The run's encoder is not a torch.nn.Module class. {by_hand}")
+    return found

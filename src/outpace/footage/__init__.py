@@ -1,1 +1,0 @@
-"""What becomes of captured frames: values, pictures, videos and records."""

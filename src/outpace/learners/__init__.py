@@ -1,1 +1,0 @@
-"""Learners turn rollouts into better weights."""

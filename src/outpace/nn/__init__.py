@@ -1,0 +1,1 @@
+"""Networks, encoders and the policies that run them."""

@@ -1,0 +1,1 @@
+"""An MLP in Numba kernels, for the CPU."""

@@ -1,0 +1,192 @@
+"""Matrix products at the sizes of a small MLP.
+
+BLAS first repacks its operands, which at these sizes takes a quarter of its time. Here a tile of
+the result stays in vector registers and the operands are read where they lie. A narrow result,
+such as a last layer's, is worked out transposed. BLAS serves the other widths that no tile divides.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+from outpace.utils.jit import Array, helper
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# A tile takes half of the vector registers. The rest hold its operands.
+_ROWS, _COLUMNS = 4, 64 if "+avx512f" in _FEATURES else 16
+# Rows of `right` at a time. More of a narrow strip would evict each other from the first cache.
+_DEPTH = 32 if _COLUMNS == 16 else 1024
+_NARROW = 8
+LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
+
+
+def aligned_zeros(rows: int, width: int) -> Array:
+    """Float32 rows that each begin at a cache line, and are padded to end at one."""
+    width = -(-width // LINE) * LINE
+    memory = np.zeros(rows * width + LINE, np.float32)
+    skip = -memory.ctypes.data // memory.itemsize % LINE
+    return memory[skip : skip + rows * width].reshape(rows, width)
+
+
+@helper
+def affine(y: Array, x: Array, weights: Array, bias: Array) -> None:
+    """y = x @ weights + bias"""
+    rows, (n, m) = len(x), weights.shape
+    if _is_tiled(m):
+        for i in range(rows):
+            for j in range(m):
+                y[i, j] = bias[j]
+        _add_product(y, x, n, 1, weights)
+    elif m <= _NARROW:
+        column = np.empty(n, np.float32)
+        for j in range(m):
+            for k in range(n):
+                column[k] = weights[k, j]
+            for i in range(rows):
+                total = bias[j]
+                for k in range(n):
+                    total += x[i, k] * column[k]
+                y[i, j] = total
+    else:
+        np.dot(x, weights, y)
+        for i in range(rows):
+            for j in range(m):
+                y[i, j] += bias[j]
+
+
+@helper
+def add_affine_gradient(
+    d_weights: Array, d_bias: Array, x: Array, d_y: Array, spare: Array
+) -> None:
+    """d_weights += x.T @ d_y, and d_bias += its rows. `spare` has room for the weights."""
+    n, m = d_weights.shape
+    if m <= _NARROW and _is_tiled(n):
+        transposed = spare[: n * m].reshape(m, n)
+        _clear(transposed)
+        _add_product(transposed, d_y, 1, m, x)
+        for j in range(m):
+            for k in range(n):
+                d_weights[k, j] += transposed[j, k]
+    elif _is_tiled(m):
+        _add_product(d_weights, x, 1, n, d_y)
+    else:
+        product = spare[: n * m].reshape(n, m)
+        np.dot(x.T, d_y, product)
+        for k in range(n):
+            for j in range(m):
+                d_weights[k, j] += product[k, j]
+    for i in range(len(d_y)):
+        for j in range(m):
+            d_bias[j] += d_y[i, j]
+
+
+@helper
+def times_transposed(d_x: Array, d_y: Array, weights: Array, spare: Array) -> None:
+    """d_x = d_y @ weights.T. `spare` has room for the weights."""
+    n, m = weights.shape
+    if _is_tiled(n):
+        transposed = spare[: n * m].reshape(m, n)
+        _transpose(weights, transposed)
+        _clear(d_x)
+        _add_product(d_x, d_y, m, 1, transposed)
+    else:
+        np.dot(d_y, weights.T, d_x)
+
+
+@helper
+def _clear(matrix: Array) -> None:
+    flat = matrix.reshape(matrix.size)
+    for k in range(len(flat)):
+        flat[k] = 0
+
+
+@helper
+def _transpose(matrix: Array, result: Array) -> None:
+    # A line at a time, or the long stride would evict each line before its next use.
+    for first in range(0, len(matrix), LINE):
+        strip = matrix[first : first + LINE]
+        for j in range(matrix.shape[1]):
+            line = result[j][first : first + LINE]
+            for i in range(len(strip)):
+                line[i] = strip[i, j]
+
+
+@helper
+def _is_tiled(columns: int) -> bool:
+    return columns % _COLUMNS == 0
+
+
+@helper
+def _add_product(
+    result: Array, left: Array, row_stride: int, inner_stride: int, right: Array
+) -> None:
+    """result += A @ right, where A[i, k] is `left`'s element i * row_stride + k * inner_stride.
+
+    All three are C-contiguous float32, and `right`'s width is tiled.
+    """
+    rows, columns = result.shape
+    whole = rows - rows % _ROWS
+    for first in range(0, len(right), _DEPTH):
+        a, b = left.reshape(left.size)[first * inner_stride :], right[first : first + _DEPTH]
+        for j in range(0, columns, _COLUMNS):
+            for i in range(0, whole, _ROWS):
+                _add_tile(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
+            for i in range(whole, rows):
+                _add_row(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
+
+
+def _tile_of(height: int) -> Any:
+    """A function that adds to `height` rows by `_COLUMNS` of the result, from (i, j) on.
+
+    It is written as LLVM instructions because no loop in Python makes the compiler keep the sums
+    in registers. LLVM splits the wide vector into the machine's own.
+    """
+    vector = ir.VectorType(ir.FloatType(), _COLUMNS)
+    first_lane = ir.Constant(ir.VectorType(ir.IntType(32), _COLUMNS), None)
+
+    def generate(context: Any, code: Any, signature: Any, args: Any) -> Any:
+        result, left, right = (
+            context.make_array(kind)(context, code, array).data
+            for kind, array in zip(signature.args[:3], args[:3], strict=True)
+        )
+        i, j, inner, columns, row_stride, inner_stride = args[3:]
+        rows = [code.add(i, i.type(offset)) for offset in range(height)]
+
+        def vector_at(matrix: Any, row: Any) -> Any:
+            element = code.gep(matrix, [code.add(code.mul(row, columns), j)])
+            return code.bitcast(element, vector.as_pointer())
+
+        sums = [
+            cgutils.alloca_once_value(code, code.load(vector_at(result, row), align=4))
+            for row in rows
+        ]
+        with cgutils.for_range(code, inner) as k:
+            right_row = code.load(vector_at(right, k.index), align=4)
+            for row, total in zip(rows, sums, strict=True):
+                at = code.add(code.mul(row, row_stride), code.mul(k.index, inner_stride))
+                factor = code.load(code.gep(left, [at]))
+                lanes = code.insert_element(vector(ir.Undefined), factor, ir.IntType(32)(0))
+                lanes = code.shuffle_vector(lanes, lanes, first_lane)
+                product = code.fmul(lanes, right_row, flags=["contract"])
+                code.store(code.fadd(code.load(total), product, flags=["contract"]), total)
+        for row, total in zip(rows, sums, strict=True):
+            code.store(code.load(total), vector_at(result, row), align=4)
+        return context.get_dummy_value()
+
+    def add_tile(
+        typing: Any, result: Any, left: Any, right: Any, i: Any, j: Any,
+        inner: Any, columns: Any, row_stride: Any, inner_stride: Any,
+    ) -> Any:  # fmt: skip
+        return types.void(result, left, right, *[types.intp] * 6), generate
+
+    return intrinsic(add_tile)
+
+
+_add_tile, _add_row = _tile_of(_ROWS), _tile_of(1)

@@ -1,0 +1,206 @@
+"""The action distribution: a Gaussian for each continuous part, a categorical for each branch.
+
+An action in the policy's units has its continuous parts first, where -1 and 1 are the env's
+bounds, and then the index that was picked in each branch.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from outpace.utils.jit import Array, helper, kernel
+from outpace_worker.envs.actions import UNBOUNDED
+from outpace_worker.spec import NUMBERS, Spec
+
+LOG_STD_RANGE = (-5.0, 2.0)
+MASKED_LOGIT = -1e9
+HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+# An action's element. The env gets clip(centre + reach * action); `choices` is 0 if continuous.
+_PART = np.dtype(
+    [*((name, np.float64) for name in ("centre", "reach", "low", "high")), ("choices", np.int64)]
+)
+
+
+def action_parts(spec: Spec) -> Array:
+    parts = []
+    for field in spec.actions:
+        if field.kind == NUMBERS:
+            # So that the end values of an integer Box are as likely as the others after rounding.
+            margin = 0.0 if field.dtype.startswith("float") else 0.5
+            for low, high in zip(field.low, field.high, strict=True):
+                if max(abs(low), abs(high)) < UNBOUNDED:
+                    parts.append(((low + high) / 2, (high - low) / 2 + margin, low, high, 0))
+                else:  # Near zero, but clear of the one bound that there may be.
+                    parts.append((min(max(0.0, low + 1), high - 1), 1.0, low, high, 0))
+        else:
+            ends = zip(field.low, field.high, field.choices, strict=True)
+            parts += [(low, 1.0, low, high, choices) for low, high, choices in ends]
+    return np.array(parts, _PART)
+
+
+@kernel
+def sample(
+    outputs: Array,
+    log_std: Array,
+    parts: Array,
+    generators: Array,
+    version: int,
+    table: Array,
+    actions: Array,
+    invalid_actions: Array,
+    start: int,
+    env_actions: Array,
+) -> None:
+    """Choose an action for each row from `start` on. With no generators, the likeliest.
+
+    It overwrites `outputs`.
+    """
+    continuous, explore = len(log_std), len(generators) > 0
+    for i in range(len(outputs)):
+        row, log_prob, spare = start + i, 0.0, 0.0
+        trajectory = table[row]["trajectory"]
+        for j in range(continuous):
+            noise = spare
+            if explore and j % 2 == 0:
+                noise, spare = _two_normals(generators, trajectory)
+            std = math.exp(log_std[j])
+            actions[row, j] = outputs[i, j] + std * noise
+            noise = (actions[row, j] - outputs[i, j]) / std  # As rounded, which the learner sees.
+            log_prob -= 0.5 * noise * noise + log_std[j] + HALF_LOG_TAU
+        first = continuous
+        for j in range(continuous, len(parts)):
+            stop = first + parts[j]["choices"]
+            _log_softmax(outputs, i, first, stop, invalid_actions, row, continuous)
+            picked = first
+            for k in range(first, stop):
+                picked = k if outputs[i, k] > outputs[i, picked] else picked
+            if explore:
+                left = _uniform(generators, trajectory)
+                for k in range(first, stop):
+                    left -= math.exp(outputs[i, k])
+                    if left < 0:
+                        picked = k
+                        break
+            actions[row, j] = picked - first
+            log_prob += outputs[i, picked]
+            first = stop
+        table[row]["log_prob"], table[row]["version"] = log_prob, version
+        for j in range(len(parts)):
+            part = parts[j]
+            scaled = part["centre"] + part["reach"] * actions[row, j]
+            env_actions[i, j] = min(max(scaled, part["low"]), part["high"])
+
+
+@helper
+def score(
+    outputs: Array,
+    log_std: Array,
+    branches: Array,
+    actions: Array,
+    invalid_actions: Array,
+    rows: Array,
+) -> tuple[Array, Array]:
+    """Each row's log-probability and entropy. It leaves in `outputs` what `unscore` needs."""
+    continuous = len(log_std)
+    log_prob, entropy = np.zeros(len(rows), np.float64), np.zeros(len(rows), np.float64)
+    precision, constant = _inverse(log_std), 0.0
+    for j in range(continuous):
+        constant += log_std[j] + HALF_LOG_TAU
+    for i in range(len(rows)):
+        row, squares = rows[i], 0.0
+        for j in range(continuous):
+            outputs[i, j] = noise = (actions[row, j] - outputs[i, j]) * precision[j]
+            squares += noise * noise
+        log_prob[i], entropy[i] = -0.5 * squares - constant, 0.5 * continuous + constant
+        first = continuous
+        for branch in range(len(branches)):
+            stop = first + branches[branch]
+            entropy[i] += _log_softmax(outputs, i, first, stop, invalid_actions, row, continuous)
+            log_prob[i] += outputs[i, first + int(actions[row, continuous + branch])]
+            first = stop
+    return log_prob, entropy
+
+
+@helper
+def log_prob_backward(
+    outputs: Array,
+    log_std: Array,
+    branches: Array,
+    actions: Array,
+    rows: Array,
+    d_log_prob: Array,
+    d_entropy: Array,
+    d_log_std: Array,
+) -> None:
+    """The backward pass of `score`: turn `outputs` into its derivative, and add to `d_log_std`."""
+    continuous, precision = len(log_std), _inverse(log_std)
+    for i in range(len(rows)):
+        by_log_prob, by_entropy = np.float32(d_log_prob[i]), np.float32(d_entropy[i])
+        for j in range(continuous):
+            noise = outputs[i, j]
+            outputs[i, j] = by_log_prob * noise * precision[j]
+            d_log_std[j] += by_log_prob * (noise * noise - np.float32(1)) + by_entropy
+        first = continuous
+        for branch in range(len(branches)):
+            stop, entropy = first + branches[branch], np.float32(0)
+            for k in range(first, stop if by_entropy else first):
+                entropy -= np.exp(outputs[i, k]) * outputs[i, k]
+            for k in range(first, stop):
+                log_p = outputs[i, k]
+                outputs[i, k] = -np.exp(log_p) * (by_log_prob + by_entropy * (log_p + entropy))
+            outputs[i, first + int(actions[rows[i], continuous + branch])] += by_log_prob
+            first = stop
+
+
+@helper
+def _inverse(log_std: Array) -> Array:
+    inverse = np.empty(len(log_std), np.float32)
+    for j in range(len(log_std)):
+        inverse[j] = np.exp(-log_std[j])
+    return inverse
+
+
+@helper
+def _log_softmax(
+    outputs: Array, i: int, first: int, stop: int, invalid_actions: Array, row: int, continuous: int
+) -> float:
+    """Turn one branch's logits into log-probabilities, and return its entropy."""
+    largest = np.float32(-np.inf)
+    for k in range(first, stop):
+        if invalid_actions[row, k - continuous]:
+            outputs[i, k] = MASKED_LOGIT
+        largest = max(largest, outputs[i, k])
+    total = weighted = np.float32(0)
+    for k in range(first, stop):
+        outputs[i, k] -= largest
+        odds = np.exp(outputs[i, k])
+        total += odds
+        weighted += odds * outputs[i, k]
+    log_total = np.log(total)
+    for k in range(first, stop):
+        outputs[i, k] -= log_total
+    return float(log_total - weighted / total)
+
+
+@helper
+def _uniform(generators: Array, trajectory: int) -> float:
+    """SplitMix64. A NumPy generator costs more to pass into a kernel than the whole step does."""
+    generators[trajectory] += np.uint64(0x9E3779B97F4A7C15)
+    bits = generators[trajectory]
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+
+
+@helper
+def _two_normals(generators: Array, trajectory: int) -> tuple[float, float]:
+    """Marsaglia's polar method."""
+    while True:
+        x, y = 2 * _uniform(generators, trajectory) - 1, 2 * _uniform(generators, trajectory) - 1
+        square = x * x + y * y
+        if 0 < square < 1:
+            stretch = math.sqrt(-2 * math.log(square) / square)
+            return x * stretch, y * stretch

@@ -1,0 +1,147 @@
+"""PyTorch modules that turn observations into one vector of features."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from outpace.data.normalize import field_width
+from outpace_worker.envs.compat import parameters_of
+from outpace_worker.errors import OutpaceError, UsageError
+from outpace_worker.spec import Field, Spec
+
+_NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
+_NATURE_SMALLEST = 36
+_SMALL_LAYERS = ((32, 4, 2), (64, 3, 1))
+_MOST_CELLS = 144  # In the last feature map; each costs 32,768 weights in the layer after it.
+_FEATURES, _FEW_FEATURES = 512, 50
+
+
+class DefaultEncoder(nn.Module):
+    """The Nature CNN for each image, beside the observation vector as it is."""
+
+    def __init__(self, spec: Spec, is_compact: bool, is_new: bool) -> None:
+        """A compact one gives a few bounded features, which do not drown an action's. Only a new
+        one gets orthogonal weights, which are slow to make."""
+        super().__init__()
+        shapes = (_stacked_shape(field, spec) for field in spec.images)
+        self.cnns = nn.ModuleList(_cnn(*shape, is_compact, is_new) for shape in shapes)
+
+    def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
+        seen = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
+        return torch.cat([vector, *seen] if vector.shape[1] else seen, dim=1)
+
+
+class UsersEncoder(nn.Module):
+    """Gives the user's module one tensor, or a dict of them when the observation has parts."""
+
+    def __init__(self, spec: Spec, encoder: Any) -> None:
+        super().__init__()
+        self._spec = spec
+        self._widths = [field_width(field) for field in spec.vectors]
+        self._keys = [field.key for field in spec.vectors + spec.images]
+        if len(self._keys) > 1:  # A pending action makes a part of even a plain observation.
+            self._keys = [key or "observation" for key in self._keys]
+        self._shapes = [_vector_shape(field, spec) for field in spec.vectors]
+        self._channels_last = True
+        self.module = self._build(encoder)
+
+    def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
+        # By `shape`, since an export would fix a `len`.
+        frames = vector.reshape(vector.shape[0], self._spec.frame_stack, sum(self._widths))
+        parts = frames.split(self._widths, dim=2) if self._widths else ()
+        shaped = [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        if not self._channels_last:
+            images = [image.clone(memory_format=torch.contiguous_format) for image in images]
+        tensors = [*shaped, *images]
+        given = tensors[0] if self._keys == [""] else dict(zip(self._keys, tensors, strict=True))
+        try:
+            features = self.module(given)
+        except Exception as error:
+            if images and self._channels_last:  # It is faster, but `view` refuses it.
+                self._channels_last = False
+                return self.forward(vector, images)
+            shapes = {key: tuple(t.shape) for key, t in zip(self._keys, tensors, strict=True)}
+            raise OutpaceError(
+                f"The encoder raised {type(error).__name__}: {error}\n"
+                f"It was given float32 input of shape {shapes.get('', shapes)}."
+            ) from error
+        if not isinstance(features, Tensor):
+            raise UsageError(
+                f"The encoder returned a {type(features).__name__}. "
+                "Return one tensor, with a row of features for each observation."
+            )
+        return features.reshape(tensors[0].shape[0], -1).float()
+
+    def _build(self, encoder: Any) -> nn.Module:
+        if isinstance(encoder, nn.Module):
+            return copy.deepcopy(encoder)
+        module = None
+        if callable(encoder):
+            wants_space = any(
+                p.default is inspect.Parameter.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+                for p in parameters_of(encoder).values()
+            )
+            try:
+                module = encoder(self._space()) if wants_space else encoder()
+            except Exception as error:
+                message = f"Making the encoder raised {type(error).__name__}: {error}"
+                raise OutpaceError(message) from error
+        if not isinstance(module, nn.Module):
+            raise UsageError(
+                "The encoder must be a torch.nn.Module, or a class or function that makes one."
+            )
+        return copy.deepcopy(module)
+
+    def _space(self) -> gymnasium.Space[Any]:
+        shapes = [*self._shapes, *(_stacked_shape(f, self._spec) for f in self._spec.images)]
+        boxes: list[gymnasium.Space[Any]] = [
+            gymnasium.spaces.Box(-np.inf, np.inf, shape) for shape in shapes
+        ]
+        if self._keys == [""]:
+            return boxes[0]
+        return gymnasium.spaces.Dict(dict(zip(self._keys, boxes, strict=True)))
+
+
+class _FlattenChannelsLast(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).flatten(1)  # The order in memory, so it copies nothing.
+
+
+def _stacked_shape(field: Field, spec: Spec) -> tuple[int, int, int]:
+    height, width, channels = field.stored_shape
+    return channels * spec.frame_stack, height, width
+
+
+def _vector_shape(field: Field, spec: Spec) -> tuple[int, ...]:
+    if len(field.shape) > 1 and field_width(field) == field.size:
+        return (spec.frame_stack * field.shape[0], *field.shape[1:])
+    return (spec.frame_stack * field_width(field),)
+
+
+def _cnn(channels: int, height: int, width: int, is_compact: bool, is_new: bool) -> nn.Sequential:
+    plan = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
+    layers: list[nn.Module] = []
+    while plan or height * width > _MOST_CELLS:
+        outputs, size, stride = plan.pop(0) if plan else (channels, 3, 2)
+        size_h, size_w = min(size, height), min(size, width)
+        layers += [nn.Conv2d(channels, outputs, (size_h, size_w), stride), nn.ReLU(inplace=True)]
+        channels = outputs
+        height, width = (height - size_h) // stride + 1, (width - size_w) // stride + 1
+    features = _FEW_FEATURES if is_compact else _FEATURES
+    layers += [_FlattenChannelsLast(), nn.Linear(channels * height * width, features)]
+    layers += [nn.LayerNorm(features), nn.Tanh()] if is_compact else [nn.ReLU(inplace=True)]
+    for layer in layers if is_new else ():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.orthogonal_(layer.weight, math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+    cnn = nn.Sequential(*layers)
+    cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return cnn

@@ -1,0 +1,172 @@
+"""What the planner knows: plain numbers, measured or merely described. Times are in seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from outpace.config import defaults
+from outpace.config.schema import Config
+from outpace.nn.policy import NetworkSpec
+from outpace_worker.spec import Spec
+
+UNTESTED = "untested"  # Or else `sharing` is a verdict of `outpace_worker.checks.shared_state`.
+SIMULATOR_STEP = 1e-3
+_UNSEEN_EPISODE = 200  # Steps, when none has ended yet.
+_UNSEEN_RESET_SHARE = 0.25  # A first reset may load a world, and say little of the later ones.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvMeasurements:
+    step: float
+    step_cpu: float  # With that of the processes which it started.
+    step_median: float = 0.0
+    step_tail: float = 0.0
+    step_samples: list[float] = field(default_factory=list, repr=False)
+    steps_seen: int = 0
+    waits: bool = False  # For much of a step, this process has nothing to do.
+    reset: float = 0.0
+    reset_tail: float = 0.0
+    reset_waiting: float = 0.0  # Of the first.
+    resets_seen: int = 2
+    episode_steps: float | None = None
+    episode_limit: float | None = None
+    step_bytes: int = 0  # Of an observation, as it is stored.
+    native_step: float | None = None  # What a copy adds to a tick of the id's own vector env,
+    native_tick: float = 0.0  # and what the tick takes whatever their number.
+
+    launch: float = 0.5  # A worker and its first copy.
+    making: float = 0.0  # One copy more.
+    process_bytes: int = 50_000_000  # A worker with one copy, and what that started.
+    instance_bytes: int = 1_000_000
+
+    is_one_env: bool = False  # Its copies come together, and cannot be shared out.
+    takes_index: bool = False
+    runs_as: str = ""  # What an adapter says of its simulator.
+    has_children: bool = False
+    is_connected: bool = False  # It, or a process that it started, has a network socket.
+    has_masks: bool = False
+    has_crashed: bool = False
+    sharing: str = UNTESTED
+    needs_main_thread: bool = False
+    most_instances: int | None = None  # As many as would start,
+    refusal: str = ""  # and what the next one said.
+    scaling: tuple[int, float] | None = None  # So many at once went so many times as fast as one.
+    most_rate: float | None = None  # Set if that was far fewer times than the cores allow.
+
+    def for_ticks_of(self, agents: int) -> EnvMeasurements:
+        """As if one step were that of so many agents."""
+        keys = ("step", "step_cpu", "step_tail", "reset", "step_bytes")
+        return replace(self, **{key: agents * getattr(self, key) for key in keys})
+
+    def native_seconds(self, instances: int) -> float | None:
+        """For one copy's step, if there is such an env."""
+        return None if self.native_step is None else self.native_step + self.native_tick / instances
+
+    def wants_threads(self, setting: bool | None = None) -> bool:
+        """Whether copies that took turns would mostly hold each other up for nothing."""
+        would_wait = (self.waits and self.step > SIMULATOR_STEP) or self.reset_waiting > 0.1
+        return would_wait if setting is None else setting
+
+    def gets_threads(self, setting: bool | None) -> bool:
+        return self.wants_threads(setting) and not self.needs_main_thread
+
+    @property
+    def may_be_one_server(self) -> bool:
+        """A simulator that a copy started, and talks to through no port, is that copy's own."""
+        is_outside = self.is_connected or (self.waits and not self.has_children)
+        return is_outside and not (self.takes_index or self.runs_as)
+
+    @property
+    def reset_a_step(self) -> float:
+        guess = min(self.episode_limit or float("inf"), max(_UNSEEN_EPISODE, 2 * self.steps_seen))
+        share = self.reset / (self.episode_steps or guess)
+        return share if self.resets_seen > 1 else min(share, _UNSEEN_RESET_SHARE * self.step)
+
+    @property
+    def seconds(self) -> float:
+        """What one copy takes for a step, resets included."""
+        return self.step + self.reset_a_step
+
+    @property
+    def cpu_seconds(self) -> float:
+        reset_waits = self.reset_waiting > self.reset_tail / 2 and not self.has_children
+        return self.step_cpu + (0.0 if reset_waits else self.reset_a_step)
+
+
+@dataclass(frozen=True)
+class Acting:
+    """One round of choosing actions and recording the steps."""
+
+    fixed: float
+    each: float
+
+    def seconds(self, batch: float) -> float:
+        return self.fixed + self.each * batch
+
+
+@dataclass(frozen=True)
+class Learning:
+    gradient_step: float  # On a whole minibatch.
+    each: float  # For every step of the rollout, before the first of those.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """This run's network on one device. On the CPU, `_alone` is with one thread, not all."""
+
+    name: str
+    backend: str  # For learning.
+    act_backend: str
+    model: str = ""
+    acting: Acting
+    acting_alone: Acting
+    learning: Learning
+    learning_alone: Learning
+    minibatch: int
+    handing_over: float = 0.0  # New weights, from the learner to the policy.
+    cuda_graphs: bool = False
+    mixed_precision: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    cores: int
+    free_bytes: int
+    round_trip: float  # To a worker and back.
+    devices: tuple[Device, ...]
+
+    def device(self, name: str) -> Device:
+        return next(device for device in self.devices if device.name == name)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the user asked for."""
+
+    given: Mapping[str, Any]
+    network: NetworkSpec
+    kinds: tuple[str, ...]
+    fixed_count: int | None = None
+    is_atari: bool = False
+    inline_weight: float = 1.0  # Less where its crash would end the run, and 0 after one.
+
+    @classmethod
+    def of(
+        cls,
+        given: Mapping[str, Any],
+        encoder: Any,
+        spec: Spec,
+        kinds: tuple[str, ...],
+        fixed_count: int | None,
+        is_atari: bool,
+    ) -> Job:
+        """With the network that the settings and the env's spaces call for."""
+        config = defaults.resolve(dict(given), spec, fixed_count, is_atari)
+        return cls(given, NetworkSpec.of(spec, vars(config), encoder), kinds, fixed_count, is_atari)
+
+    def config(self, **chosen: Any) -> Config:
+        """With these of the planner's choices, wherever the user made none."""
+        given = {**self.given, **{k: v for k, v in chosen.items() if self.given.get(k) is None}}
+        return defaults.resolve(given, self.network.spec, self.fixed_count, self.is_atari)

@@ -1,0 +1,87 @@
+"""How much memory a run's rollouts, network and replay take, and a refusal if that is too much."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from outpace.config.schema import Config
+from outpace.data.normalize import input_size
+from outpace.data.replay import Replay
+from outpace.data.rollout import Rollout, rows_needed
+from outpace.nn.policy import NetworkSpec
+from outpace.utils.format import size
+from outpace_worker.errors import UsageError
+
+_MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
+_REPLAY_SHARE, _USUAL_REPLAY, _LEAST_REPLAY = 0.5, 1_000_000, 1000
+_LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
+_WEIGHT_COPIES = 8  # Gradient, Adam's two, scratch, the policy's, the latest and best snapshots.
+_ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, against its input as floats.
+
+
+class Needs(NamedTuple):
+    network_bytes: int
+    row_bytes: int
+    least_rows: int
+    most_rows: int  # Enough for an ending after every step.
+    replay_bytes: int  # If the user has chosen its size.
+
+    @property
+    def least_bytes(self) -> int:
+        return self.network_bytes + self.least_rows * self.row_bytes + self.replay_bytes
+
+
+def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> Needs:
+    spec, steps = network.spec, config.rollout_steps
+    trajectories = config.envs * spec.agents
+    steps += steps // 2 if kind == "actors" else 0  # A last piece may run over.
+    inputs = input_size(spec)
+    learners = 4 * inputs + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
+    pixels = sum(h * w * c for h, w, c in (field.stored_shape for field in spec.images))
+    minibatch = 4 * pixels * spec.frame_stack * config.minibatch * _ACTIVATION_COPIES
+    weights = sum(n * m for n, m in pairwise((inputs, *network.hidden, network.outputs)))
+    return Needs(
+        network_bytes=minibatch + weights * 2 * 4 * _WEIGHT_COPIES,
+        row_bytes=(1 + overlap) * Rollout.row_bytes(spec, network.memory) + learners,
+        least_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps // 16),
+        most_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps),
+        replay_bytes=config.replay_size * Replay.row_bytes(spec) if config.replay_size else 0,
+    )
+
+
+def rollout_capacity(
+    config: Config, network: NetworkSpec, kind: str, overlap: bool, free_bytes: int
+) -> int:
+    """Rows to allocate: as many as could be needed, or else as many as fit."""
+    need = needs(config, network, kind, overlap)
+    affordable = int(_MEMORY_SHARE * free_bytes - need.network_bytes) // need.row_bytes
+    if need.replay_bytes > _MEMORY_SHARE * free_bytes:
+        raise UsageError(
+            f"A replay of {config.replay_size:,} observations needs {size(need.replay_bytes)} of "
+            f"memory, and {size(free_bytes)} is free. Lower replay_size, or leave it unset."
+        )
+    if affordable < need.least_rows:
+        raise UsageError(
+            f"This run needs more than the {size(free_bytes)} of memory that is free: "
+            f"{size(need.least_rows * need.row_bytes)} for a rollout of {config.rollout_steps:,} "
+            f"steps and {size(need.network_bytes)} for the network. Lower rollout_steps"
+            + (" and minibatch, or set image_size=84." if network.spec.images else " or hidden.")
+        )
+    return min(affordable, need.most_rows)
+
+
+def replay_capacity(
+    config: Config, network: NetworkSpec, free_bytes: int, disk_bytes: int, stored: int = 0
+) -> int:
+    """Observations to make room for, on disk too. By default, no fewer than are `stored`."""
+    row_bytes = Replay.row_bytes(network.spec)
+    fitting = int(_REPLAY_SHARE * min(free_bytes, disk_bytes) / row_bytes)
+    wanted = config.replay_size or max(_LEAST_REPLAY, stored, min(_USUAL_REPLAY, fitting))
+    for place, room in (("memory", free_bytes), ("disk", disk_bytes)):
+        if wanted * row_bytes > _MEMORY_SHARE * room:
+            raise UsageError(
+                f"A replay of {wanted:,} observations needs {size(wanted * row_bytes)} of {place}, "
+                f"and {size(room)} is free. Make room, or lower replay_size or image_size."
+            )
+    return wanted

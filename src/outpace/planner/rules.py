@@ -1,0 +1,68 @@
+"""The plan for a kind that the user named, worked out with nothing measured."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from outpace.config.plan import Plan, check_workers, workers_for
+from outpace.config.schema import Config
+from outpace.nn.policy import NetworkSpec
+from outpace_worker.errors import UsageError
+
+
+def plan_by_rule(
+    config: Config, network: NetworkSpec, kind: str, is_one_env: bool, cores: int
+) -> Plan:
+    """With nothing measured."""
+    workers = workers_for(kind, 1 if is_one_env else config.envs, config.workers, cores)
+    check_workers(workers, config.envs, is_one_env)
+    overlap = config.overlap
+    if overlap is None:
+        overlap = (kind != "inline" or network.is_off_policy) and not config.deterministic
+    device = usual_device(config, network)
+    act_device = device if config.act_device == "auto" else found_device(config.act_device)
+    act_device = "cpu" if kind == "actors" else act_device
+    plan = Plan(
+        kind, config.envs, workers, device, learning_backend_on(device, config, network), overlap,
+        act_device, backend_on(act_device, config, network), cores, cores,
+    )  # fmt: skip
+    if config.deterministic or not overlap:  # The number of threads changes how sums round.
+        return plan
+    left = max(0, cores - workers)
+    return replace(plan, act_threads=1 + left // 4, learn_threads=max(1, left - 1 - left // 4))
+
+
+def usual_device(config: Config, network: NetworkSpec) -> str:
+    can_compile = network.is_plain and config.device in ("auto", "cpu")
+    if config.backend == "compiled" and not can_compile:
+        raise UsageError(
+            "backend=compiled serves plain MLPs on the CPU, with no images, memory or encoder. "
+            "Leave backend unset."
+        )
+    return "cpu" if can_compile and config.backend != "torch" else found_device(config.device)
+
+
+def backend_on(device: str, config: Config, network: NetworkSpec) -> str:
+    can_compile = network.is_plain and device == "cpu" and config.backend != "torch"
+    return "compiled" if can_compile else "torch"
+
+
+def learning_backend_on(device: str, config: Config, network: NetworkSpec) -> str:
+    return "torch" if network.is_off_policy else backend_on(device, config, network)
+
+
+def found_device(wanted: str) -> str:
+    """For "auto", the first GPU if there is one."""
+    if wanted == "cpu":
+        return wanted
+    import torch
+
+    found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    found += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    device = {"auto": found[0], "cuda": "cuda:0"}.get(wanted, wanted)
+    if device not in found:
+        raise UsageError(
+            f"PyTorch {torch.__version__} sees no device {wanted!r}, only {', '.join(found)}. "
+            "Use one of those, or install a PyTorch build for your GPU."
+        )
+    return device

@@ -1,0 +1,1 @@
+"""Start, supervise and end processes. Nothing here knows about RL."""

@@ -1,1 +1,0 @@
-"""`outpace profile`: run someone's script beside the probe, and explain what the probe saw."""

@@ -1,1 +1,0 @@
-"""Experience that is kept for reuse, in memory and in the run's folder."""

@@ -1,0 +1,25 @@
+"""Where a run's time goes, in words."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Phase(NamedTuple):
+    doing: str
+    remedy: str  # For when it takes the most.
+
+
+PHASES = {
+    "env": Phase("stepping the env", "a cheaper step or more cores would help most"),
+    "reset": Phase("resetting the env", "a cheaper reset would help most"),
+    "inference": Phase("choosing actions", "more envs would share that cost"),
+    "learning": Phase("learning", "fewer gradient steps or a smaller network would cut it"),
+    "other": Phase(
+        "logging, saving, evaluating and the callback",
+        "a longer run, or less of those, would cut it",
+    ),
+}
+
+
+COLLECTION_PHASES = ("env", "reset", "inference")

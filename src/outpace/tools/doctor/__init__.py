@@ -1,0 +1,1 @@
+"""`outpace doctor`: what limits an env's training, and its bugs."""

@@ -1,0 +1,137 @@
+"""The doctor's answer: as data, as JSON and on one screen."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from outpace.planner.choose import Candidate, Decision
+from outpace.planner.explain import LIMITS, best_of_each_kind, measured
+from outpace.planner.measurements import EnvMeasurements, Machine
+from outpace.tools.doctor.observations import Symptoms
+from outpace.tools.report.findings import Finding
+from outpace.tools.report.terminal import place_of, screen
+from outpace.training.banner import engine, place
+from outpace.utils.format import counted, duration, rate, size
+
+FORMAT = 1
+_MOST_CANDIDATES = 6
+_SHOWN_FUNCTIONS = 3
+
+
+@dataclass(frozen=True)
+class Report:
+    """All but `env` and `findings` is empty if the env could not be stepped. Times are seconds."""
+
+    env: str
+    findings: list[Finding]
+    plan: dict[str, Any] | None = None
+    predicted_steps_per_second: float | None = None
+    ceiling_steps_per_second: float | None = None
+    bottleneck: str = "The env could not be measured."
+    shares: dict[str, float] = field(default_factory=dict)
+    candidates: list[dict[str, Any]] = field(default_factory=list)
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    hot_spots: list[dict[str, Any]] = field(default_factory=list)
+    measured: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+
+    def __str__(self) -> str:
+        return screen(self._overview(), self.findings, "Nothing to fix was found.")
+
+    def _overview(self) -> list[str]:
+        if self.plan is None:
+            return [f"{self.env}: {self.bottleneck}"]
+        lines = [f"{self.env}: {self.measured['summary']}.", self.bottleneck, ""]
+        lines.append(
+            f"{rate(self.ceiling_steps_per_second or 0):>9} steps/s  the ceiling, with no agent"
+        )
+        for rank, candidate in enumerate(self.candidates):
+            predicted, chosen = rate(candidate["predicted_steps_per_second"]), " (chosen)"
+            lines.append(f"{predicted:>9} steps/s  {candidate['label']}{'' if rank else chosen}")
+        times = [
+            f"{device['name']} acts in {duration(device['acting_seconds'])} and takes a gradient "
+            f"step in {duration(device['gradient_step_seconds'])}"
+            for device in self.devices
+        ]
+        lines += ["", "; ".join(times) + ("." if len(times) > 1 else "; no GPU was measured.")]
+        for spot in self.hot_spots[:_SHOWN_FUNCTIONS]:
+            lines.append(f"{spot['share']:>5.0%} of the env's time  {place_of(spot)}")
+        return lines
+
+
+def report_of(
+    name: str,
+    findings: list[Finding],
+    decision: Decision,
+    env: EnvMeasurements,
+    machine: Machine,
+    symptoms: Symptoms,
+) -> Report:
+    chosen = decision.chosen
+    prediction = chosen.prediction
+    render = f"; a render {duration(symptoms.render)}" if symptoms.render else ""
+    return Report(
+        env=name,
+        findings=findings,
+        plan=asdict(chosen.plan) | {"settings": decision.changes},
+        predicted_steps_per_second=prediction.rate,
+        ceiling_steps_per_second=prediction.ceiling,
+        bottleneck=(
+            f"The limit is {LIMITS[prediction.limit]}: training would run at about "
+            f"{rate(prediction.rate)} steps/s, {prediction.rate / prediction.ceiling:.0%} of what "
+            f"{counted(chosen.plan.envs, 'copy', 'copies')} could give on "
+            f"{counted(machine.cores, 'core')}."
+        ),
+        shares={phase: seconds * prediction.rate for phase, seconds in prediction.phases.items()},
+        candidates=[_candidate(candidate) for candidate in _worth_showing(decision)],
+        devices=[
+            {
+                "name": device.name,
+                "model": device.model,
+                "backend": device.backend,
+                "acting_seconds": device.acting_alone.seconds(1),
+                "gradient_step_seconds": device.learning.gradient_step,
+            }
+            for device in machine.devices
+        ],
+        hot_spots=[] if env.waits else symptoms.profile.get("functions", []),
+        measured={
+            "summary": f"{measured(env)}; {size(env.process_bytes)} a process{render}",
+            "step_seconds": env.step,
+            "step_cpu_seconds": env.step_cpu,
+            "step_tail_seconds": env.step_tail,
+            "step_samples": env.step_samples,
+            "reset_seconds": env.reset,
+            "reset_tail_seconds": env.reset_tail,
+            "render_seconds": symptoms.render,
+            "episode_steps": env.episode_steps,
+            "step_bytes": env.step_bytes,
+            "process_bytes": env.process_bytes,
+            "cores": machine.cores,
+            "free_bytes": machine.free_bytes,
+            "round_trip_seconds": machine.round_trip,
+        },
+    )
+
+
+def _worth_showing(decision: Decision) -> list[Candidate]:
+    """The chosen one, the best of each other kind, and the best on each other pair of devices."""
+    by_devices: dict[tuple[str, str], Candidate] = {}
+    for candidate in decision.ranked:
+        by_devices.setdefault((candidate.plan.device, candidate.plan.act_device), candidate)
+    others = {c.plan: c for c in (*best_of_each_kind(decision), *by_devices.values())}
+    del others[decision.chosen.plan]
+    ranked = sorted(others.values(), key=lambda candidate: -candidate.prediction.rate)
+    return [decision.chosen, *ranked][:_MOST_CANDIDATES]
+
+
+def _candidate(candidate: Candidate) -> dict[str, Any]:
+    plan = candidate.plan
+    return asdict(plan) | {
+        "label": f"{plan.kind}: {place(plan)}, {engine(plan)}",
+        "predicted_steps_per_second": candidate.prediction.rate,
+    }

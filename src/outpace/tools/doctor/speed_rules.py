@@ -1,0 +1,268 @@
+"""Findings about speed. Each gain comes from planning again, as if the change had been made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from outpace.config import defaults
+from outpace.config.algorithms import NAMES, OFF_POLICY, off_policy_for
+from outpace.config.plan import allowed_kinds
+from outpace.nn.policy import NetworkSpec
+from outpace.planner import image_size
+from outpace.planner.choose import MOST_WAITING_INSTANCES, Candidate, choose
+from outpace.planner.explain import with_more_instances
+from outpace.planner.measurements import Device, EnvMeasurements, Job, Learning, Machine
+from outpace.tools.doctor.observations import Symptoms
+from outpace.tools.report import overheads
+from outpace.tools.report.findings import GPU_GAIN, Finding
+from outpace.training.banner import engine, place
+from outpace.utils.format import counted, duration, rate, size
+from outpace_worker.errors import UsageError
+
+_WORTH_SAYING = 1.1
+_EXECUTION = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
+_LEAST_UNDRAWN = 0.02  # Of a step: samples cannot tell a smaller share from none.
+_HEAVY_INFO = 20_000
+_LONG_EPISODE = 100
+_SIDES = (84, 64)
+_DEAR_RATE = 1000
+_MOST_FROM_REPLAY = 2.0
+
+
+@dataclass(frozen=True)
+class Case:
+    job: Job
+    env: EnvMeasurements
+    machine: Machine
+    symptoms: Symptoms
+    time_network: Callable[[NetworkSpec], tuple[Device, ...]]
+    shrinking_gain: float | None  # If the planner has shrunk the images itself.
+
+    @cached_property
+    def best(self) -> Candidate:
+        return choose(self.job, self.env, self.machine).ranked[0]
+
+    def given(self, **settings: Any) -> Case:
+        return replace(self, job=replace(self.job, given={**self.job.given, **settings}))
+
+    def with_env(self, **facts: Any) -> Case:
+        return replace(self, env=replace(self.env, **facts))
+
+    def with_step(self, times: float, cpu_times: float | None = None) -> Case:
+        """As if a step took so many times as long, and so many times the CPU."""
+        env, step = self.env, self.env.step * times
+        cpu = env.step_cpu * (times if cpu_times is None else cpu_times)
+        return self.with_env(
+            step=step,
+            step_cpu=cpu,
+            step_tail=env.step_tail * times,
+            waits=env.waits and cpu < 0.75 * step,
+            native_step=env.native_step and env.native_step * times,
+            native_tick=env.native_tick * times,
+            most_rate=env.most_rate and env.most_rate / times,
+            # What it waited for may be gone, but not what the planner knew of its copies.
+            takes_index=env.takes_index or not env.may_be_one_server,
+        )
+
+
+Gain = Callable[[Case], float]
+
+
+def remedies(case: Case) -> Iterator[Finding]:
+    best = case.best
+
+    def gain(changed: Case) -> float:
+        try:
+            return changed.best.prediction.rate / best.prediction.rate
+        except UsageError:  # It would not fit.
+            return 1.0
+
+    for rule in (_instances, _settings, _waste, _delay, _resets, _repeat, _images, _learning):
+        found = rule(case, best, gain)
+        yield from (finding for finding in found if finding.predicted_speedup >= _WORTH_SAYING)
+    yield from _info(case, gain)
+
+
+def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    job, env, envs = case.job, case.env, best.plan.envs
+    singly = replace(job, fixed_count=None), replace(env, is_one_env=False)
+    more = with_more_instances(*singly, case.machine)
+    if more and more.plan.envs > envs and not env.most_rate:
+        wanted, speedup = more.plan.envs, more.prediction.rate / best.prediction.rate
+        if job.fixed_count:
+            fix = "Give a function that makes one single env, and Outpace makes the copies."
+        elif env.most_instances:
+            fix = f"Give the env an `index` parameter, and take its port from that: {env.refusal}"
+        elif env.may_be_one_server:
+            fix = (
+                f"If copies are independent, use --envs {wanted}. If they share one server, start "
+                "a server for each, and pick it by an `index` parameter."
+            )
+        else:
+            fix = f"Use --envs {wanted}, or leave it and max_copies unset."
+    elif env.waits and envs >= MOST_WAITING_INSTANCES and not (job.fixed_count or env.most_rate):
+        wanted = 2 * envs
+        speedup = gain(case.given(envs=wanted, max_copies=None))
+        fix = f"Use --envs {wanted}, if what they wait for can serve so many."
+    else:
+        return
+    yield Finding(
+        "More copies of the env would run side by side",
+        f"With {counted(envs, 'copy', 'copies')}, collection keeps "
+        f"{best.prediction.busy_cores:.1f} of {counted(case.machine.cores, 'core')} busy. "
+        f"{wanted} would give about {rate(speedup * best.prediction.rate)} steps/s.",
+        fix,
+        speedup,
+    )
+
+
+def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    given = case.job.given
+    named = [key for key in _EXECUTION if given.get(key) not in (None, "auto")]
+    if named:
+        freed = {key: value for key, value in given.items() if key not in named}
+        changed = replace(case, job=replace(case.job, given=freed, kinds=allowed_kinds(freed)))
+        if (speedup := gain(changed)) >= _WORTH_SAYING:
+            plan = changed.best.plan
+            yield Finding(
+                "The settings rule out a faster plan",
+                f"Without them it would be {plan.kind}: {place(plan)}, {engine(plan)}.",
+                f"Leave {', '.join(named)} unset.",
+                speedup,
+            )
+
+
+def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env, profile = case.env, case.symptoms.profile
+    rendering, sleeping = (profile.get(name, (0.0, "")) for name in ("rendering", "sleeping"))
+    has_images = bool(case.job.network.spec.images)
+    step = overheads.Step(
+        env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping
+    )
+    for found in overheads.in_a_step(step):
+        left = found.left if found.is_waiting else max(found.left, _LEAST_UNDRAWN)
+        cpu = 1.0 if found.is_waiting else min(1.0, left * env.step / max(env.step_cpu, 1e-9))
+        yield found.finding(gain(case.with_step(left, cpu)))
+
+
+def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    may_delay = "central" in case.job.kinds and not case.env.has_masks
+    if case.env.waits and not best.config.action_delay and may_delay:
+        delayed = case.given(action_delay=1, envs=best.plan.envs)
+        yield Finding(
+            "The simulator stands idle while an action is chosen",
+            f"It could give {rate(best.prediction.ceiling)} steps/s, and gives "
+            f"{rate(best.prediction.rate)}.",
+            "Use --set action_delay=1, if the task can bear actions that land a step late.",
+            gain(replace(delayed, job=replace(delayed.job, kinds=("central",)))),
+        )
+
+
+def _resets(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env = case.env
+    share = env.reset_a_step / env.seconds
+    for found in overheads.in_resets(env.reset, env.step, share, env.episode_steps):
+        yield found.finding(gain(case.with_env(reset=found.left * env.reset)))
+
+
+def _info(case: Case, gain: Gain) -> Iterator[Finding]:
+    info, step = case.symptoms.seen.get("info"), case.env.step
+    if info and info["bytes"] > _HEAVY_INFO:
+        yield Finding(
+            "info is heavy",
+            f"It holds {size(info['bytes'])} a step, most of it in {info['largest']!r}. "
+            f"A vector env pickles that, in {duration(info['seconds'])}. Outpace's training does "
+            "not, so the gain assumes that to build it takes as long.",
+            "Return it only at an episode's end, or from a method that is called when needed.",
+            max(1.0, gain(case.with_step(max(0.1, 1 - info["seconds"] / step)))),
+        )
+
+
+def _repeat(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env, spec = case.env, case.job.network.spec
+    is_long = (env.episode_steps or env.episode_limit or math.inf) >= _LONG_EPISODE
+    if best.config.action_repeat == 1 and is_long and not env.has_masks:
+        repeat = 4 if spec.images else 2
+        slower = case.with_step(repeat)
+        slower = slower.with_env(reset=env.reset * repeat)  # Episodes take fewer decisions.
+        yield Finding(
+            "The agent decides at every tick",
+            f"Acting and learning take {1 - best.prediction.rate / best.prediction.ceiling:.0%} "
+            "of the time. The gain is in ticks played a second.",
+            f"Use --set action_repeat={repeat}, if the task needs no quicker reactions.",
+            repeat * gain(slower),
+        )
+
+
+def _images(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    network, env = case.job.network, case.env
+    height, width = max((f.stored_shape[:2] for f in network.spec.images), default=(0, 0))
+    if case.shrinking_gain:
+        yield Finding(
+            "The images are large",
+            f"They are {'x'.join(map(str, image_size.full_size(case.job) or ()))}. The plan above "
+            f"shrinks them to {height}x{width}, and the gain is over keeping them whole.",
+            "`outpace train` does that itself; --set image_size picks another size. To have the "
+            "simulator draw them small would save its time too.",
+            case.shrinking_gain,
+        )
+        return
+    side = next((side for side in _SIDES if height * width > 1.5 * side**2), None)
+    if side is None or case.job.is_atari or network.encoder is not None:
+        return
+    small = image_size.resized(case.job, (side, side))
+    changed = replace(
+        case,
+        job=small,
+        env=replace(env, step_bytes=int(env.step_bytes * side**2 / (height * width))),
+        machine=replace(case.machine, devices=case.time_network(small.network)),
+    )
+    before, after = (c.machine.device(best.plan.device).learning for c in (case, changed))
+    yield Finding(
+        "The images are large",
+        f"At {height}x{width} a gradient step takes {duration(before.gradient_step)}, and at "
+        f"{side}x{side} {duration(after.gradient_step)}.",
+        f"Use --set image_size={side}, or better, have the simulator draw them that small.",
+        gain(changed),
+    )
+
+
+def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    prediction, config, machine = best.prediction, best.config, case.machine
+    times = f"Learning takes {duration(prediction.updating)} for each step, and collecting it "
+    times += f"{duration(prediction.collecting)}."
+    ratio = defaults.update_ratios(config, case.job.network.spec)[0]
+    if prediction.limit == "learning" and (config.epochs > 2 or config.algo in OFF_POLICY):
+        key, half = (
+            ("epochs", config.epochs // 2) if config.epochs > 2 else ("update_ratio", ratio / 2)
+        )
+        yield Finding(
+            "Learning is the limit",
+            f"{times} The gain is in steps/s: each would teach less.",
+            f"Try --set {key}={half:g}, and compare the return after the same time.",
+            gain(case.given(**{key: half})),
+        )
+    if prediction.limit == "learning" and best.plan.backend == "torch" and len(machine.devices) < 2:
+        cpu = machine.devices[0]
+        quick = Learning(cpu.learning.gradient_step / GPU_GAIN, cpu.learning.each / GPU_GAIN)
+        gpu = replace(cpu, name="cuda:0", learning=quick, learning_alone=quick)
+        yield Finding(
+            "The network learns on the CPU",
+            f"{times} The gain assumes a GPU that learns {GPU_GAIN} times as fast.",
+            "Train where PyTorch sees a GPU.",
+            gain(replace(case.given(device="auto"), machine=replace(machine, devices=(cpu, gpu)))),
+        )
+    spare = prediction.collecting / prediction.updating
+    algo = None if config.algo in OFF_POLICY else off_policy_for(case.job.network.spec)
+    if algo and prediction.rate < _DEAR_RATE and spare > 2 and not config.recurrent:
+        yield Finding(
+            "Samples are dear, and an off-policy algorithm would reuse them",
+            f"{times} {NAMES[config.algo]} then drops it. "
+            "The gain is a rule of thumb, not a measurement.",
+            f"Use --algo {algo}, which learns for as long as the env leaves it time.",
+            min(_MOST_FROM_REPLAY, math.sqrt(spare)),
+        )

@@ -1,0 +1,1 @@
+"""`outpace export`: a policy as an ONNX file."""

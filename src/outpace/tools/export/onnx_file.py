@@ -1,0 +1,156 @@
+"""Trace a policy, and write it with a note of how to use it."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from outpace.evaluation.agent import Agent, load
+from outpace.utils.files import refuse_to_overwrite, replace_file
+from outpace.utils.format import actions
+from outpace_worker import names
+from outpace_worker.errors import OutpaceError, UsageError, printable
+
+if TYPE_CHECKING:
+    from outpace.tools.export.signatures import Port, Ports
+
+FORMATS = ("onnx", "unity")
+NOTE_FORMAT = 1
+_SIGNATURE = b"\n\x07outpace\x12"  # The note's key, as protobuf writes it.
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    note: dict[str, Any]  # The file holds it too, as its metadata `outpace`.
+
+    def to_json(self) -> str:
+        return json.dumps({"path": str(self.path)} | self.note, indent=2)
+
+    def __str__(self) -> str:
+        lines = [f"Wrote {self.path}, which takes {actions(self.note['sample'])}"]
+        for side in ("inputs", "outputs"):
+            for port in self.note[side]:
+                shape = ", ".join(map(str, port["shape"]))
+                meaning = port["meaning"] and f": {port['meaning']}"
+                lines.append(f"  {side[:-1]:<7}{port['name']}, {port['dtype']} [{shape}]{meaning}")
+        lines.append(f"Action repeat {self.note['action_repeat']}. {self.note['usage']}")
+        return "\n".join(map(printable, lines))
+
+
+def export(
+    policy: Agent | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str = "onnx",
+    checkpoint: str | int = "latest",
+    sample: bool | None = None,
+) -> Exported:
+    """Write a loaded policy, or a run's, as an ONNX file. Print the result to see how to call it.
+
+    With `format="unity"` it has the names and constants that ML-Agents loads.
+    """
+    path = Path(names.full_path(out))
+    if format not in FORMATS:
+        raise UsageError(f"The format must be {' or '.join(FORMATS)}, not {format!r}.")
+    if path.suffix.lower() != ".onnx":  # Unity needs it, and a slip cannot overwrite a run's files.
+        raise UsageError(f"Give --out a file that ends in .onnx, not {path.name!r}.")
+    refuse_to_overwrite(path, _SIGNATURE, "--out")
+    try:
+        import onnx
+    except ImportError:
+        raise UsageError("Exporting needs ONNX. Run: pip install onnx") from None
+    if isinstance(policy, Agent) and checkpoint != "latest":
+        raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
+    agent = policy if isinstance(policy, Agent) else load(policy, checkpoint=checkpoint)
+    sample = agent._samples(sample)
+    ports = _ports(agent, format, sample)
+    note = {
+        "format": NOTE_FORMAT,
+        "inputs": [_described(port) for port in ports.inputs],
+        "outputs": [_described(port) for port in ports.outputs],
+        "action_repeat": agent._network.spec.action_repeat,
+        "sample": sample,
+        "usage": ports.usage,
+    }
+    model = onnx.load_from_string(_traced(ports))
+    _declare(onnx, model, ports)
+    onnx.helper.set_model_props(model, {"outpace": json.dumps(note)})
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, model.SerializeToString())
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return Exported(path, note)
+
+
+def _ports(agent: Agent, format: str, sample: bool) -> Ports:
+    from outpace.tools.export.graph import PolicyGraph
+    from outpace.tools.export.signatures import PlainPorts, UnityPorts
+
+    graph = PolicyGraph(agent._network, agent._snapshot, sample)
+    if format == "unity":
+        return UnityPorts(graph)
+    return PlainPorts(graph, agent._has_met_masks, agent._reads_masks)
+
+
+def _described(port: Port) -> dict[str, Any]:
+    return port._asdict() | {"shape": ["batch", *port.shape]}
+
+
+def _traced(ports: Ports) -> bytes:
+    import torch
+
+    from outpace.nn.pytorch import torch_defaults
+
+    inputs, outputs = ([port.name for port in side] for side in (ports.inputs, ports.outputs))
+
+    class Traced(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.graph = ports.graph
+
+        def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(ports(dict(zip(inputs, tensors, strict=True))))
+
+    # A batch of one, so that an encoder whose code fixes the batch still serves one env.
+    examples = tuple(
+        torch.ones(1, *p.shape, dtype=getattr(torch, p.dtype), device="cpu") for p in ports.inputs
+    )
+    written: Any = io.BytesIO()
+    try:
+        with torch_defaults(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The newer exporter cannot write Unity's opset.
+            torch.onnx.export(
+                Traced().eval(), examples, written, input_names=inputs, output_names=outputs,
+                dynamic_axes={name: {0: "batch"} for name in inputs + outputs},
+                opset_version=ports.opset, dynamo=False,
+            )  # fmt: skip
+    except RuntimeError as error:
+        raise OutpaceError(
+            f"PyTorch cannot write this policy in ONNX's opset {ports.opset}: "
+            f"{str(error).splitlines()[0]} Replace that operation in your encoder."
+        ) from None
+    return bytes(written.getvalue())
+
+
+def _declare(onnx: Any, model: Any, ports: Ports) -> None:
+    """Declare what tracing cannot: unused inputs, shapes, and Unity's constants."""
+    graph, helper = model.graph, onnx.helper
+    for declared, side in ((graph.input, ports.inputs), (graph.output, ports.outputs)):
+        del declared[:]
+        for name, dtype, shape, _ in side:
+            kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            declared.append(helper.make_tensor_value_info(name, kind, ["batch", *shape]))
+    for name, values in ports.constants.items():
+        tensor = onnx.numpy_helper.from_array(np.array(values, np.float32), name)
+        graph.initializer.append(tensor)
+        graph.output.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+    onnx.checker.check_model(model)

@@ -1,0 +1,1 @@
+"""`outpace profile`: where the time goes in someone else's script."""

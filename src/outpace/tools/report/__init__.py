@@ -1,0 +1,1 @@
+"""Findings and their display, which the doctor and the profiler share."""

@@ -1,0 +1,52 @@
+"""A file that a report is to be written to."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from outpace.utils.files import refuse_to_overwrite, replace_file
+from outpace_worker.errors import UsageError
+
+# Text that every report of the kind has, by its option.
+_SIGNATURES = {
+    "--html": b"<title>Outpace ",
+    "--json": b'\n  "exit_status": ',
+    "--trace": b'"otherData": {"format": ',
+}
+
+
+class Output:
+    def __init__(self, path: str | os.PathLike[str], option: str, example: str) -> None:
+        """It is checked before measuring, so that nothing is lost."""
+        # Absolute, since an env may change directory.
+        self.path, self._option = Path(path).expanduser().absolute(), option
+        if self.path.is_dir():
+            raise UsageError(
+                f"{self.path} is a folder. Give {option} a file's name, such as {example}."
+            )
+        if not self.path.is_relative_to("/dev"):  # Those are appended to.
+            refuse_to_overwrite(self.path, _SIGNATURES[option], option)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self.path.exists():
+                trial = Path(os.path.realpath(self.path))  # A link must outlive the trial.
+                trial.touch()
+                trial.unlink()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def write(self, text: str) -> None:
+        try:
+            if self.path.is_symlink() or (self.path.exists() and not self.path.is_file()):
+                with self.path.open("ab" if self.path.is_relative_to("/dev") else "wb") as file:
+                    file.write(text.encode(errors="backslashreplace"))
+            else:
+                replace_file(self.path, text)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> UsageError:
+        return UsageError(
+            f"{self.path} cannot be written: {error.strerror}. Give {self._option} another path."
+        )

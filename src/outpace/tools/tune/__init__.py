@@ -1,0 +1,1 @@
+"""`outpace tune`: search for settings."""

@@ -1,0 +1,1 @@
+"""`outpace.vector` and `outpace.sb3_vector`."""

@@ -1,0 +1,1 @@
+"""`train` and `resume`: the session and its loop."""

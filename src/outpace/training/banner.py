@@ -1,0 +1,119 @@
+"""Say, before training starts, how each field is treated and how the run will go."""
+
+from __future__ import annotations
+
+from outpace.config import defaults
+from outpace.config.algorithms import NAMES
+from outpace.config.plan import Plan
+from outpace.config.schema import Config
+from outpace.data.replay import Replay
+from outpace.nn.policy import NetworkSpec
+from outpace.utils.format import counted, size
+from outpace_worker.envs.actions import UNBOUNDED
+from outpace_worker.errors import printable
+from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, name_of
+
+_MOST_FIELDS = 24
+
+
+def banner_lines(
+    config: Config, network: NetworkSpec, plan: Plan, is_native: bool, replay: Replay | None
+) -> list[str]:
+    spec = network.spec
+    lines = [f"{field.name()}: {_observed(field, config)}" for field in spec.observations]
+    lines += [f"{field.name('action')}: {_acted(field)}" for field in spec.actions]
+    if len(lines) > _MOST_FIELDS:
+        lines[_MOST_FIELDS:] = [f"and {len(lines) - _MOST_FIELDS} more fields"]
+    lines += [
+        f"{name_of(path)}: text, left out: the policy does not see it" for path in spec.text_paths
+    ]
+    if spec.frame_stack > 1 or spec.action_repeat > 1:
+        lines.append(f"frame_stack {spec.frame_stack}, action_repeat {spec.action_repeat}")
+    if spec.action_delay:
+        lines.append(
+            "action_delay 1: an action takes effect a step late, and is observed meanwhile"
+        )
+    if spec.is_multi_agent and spec.agents > 1:
+        usual = f"about {spec.usual_agents} and " if spec.spare_seats else ""
+        lines.append(f"{usual}up to {spec.agents} agents in each env, which share the policy")
+    if spec.has_goals:
+        lines.append("goals are relabelled in hindsight")
+    parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []
+    parts += [f"GRU of {network.memory}"] if network.memory else []
+    parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
+    network_words = " + ".join(parts) or "linear"
+    lines.append(
+        f"{NAMES[config.algo]}, {place(plan, is_native)}, {network_words}, {engine(plan)}, "
+        f"seed {config.seed}"
+    )
+    if replay is not None:
+        lines.append(f"  {_about_replay(config, plan, replay)}")
+    return [printable(line) for line in lines]
+
+
+def place(plan: Plan, is_native: bool = False) -> str:
+    envs = f"{counted(plan.envs, 'env')}{' (native vector)' * is_native}"
+    if not plan.workers:
+        return f"{envs} in this process{', learning meanwhile' * plan.overlap}"
+    workers = counted(plan.workers, "actor" if plan.kind == "actors" else "worker")
+    return f"{envs} in {workers}{' (a thread each)' * plan.env_threads}"
+
+
+def engine(plan: Plan) -> str:
+    def on(backend: str, device: str) -> str:
+        return f"{'compiled for' if backend == 'compiled' else 'PyTorch on'} {device}"
+
+    paths = ["CUDA graphs"] * plan.cuda_graphs + ["bfloat16"] * plan.mixed_precision
+    learning = on(plan.backend, plan.device) + (f" ({', '.join(paths)})" if paths else "")
+    is_split = (plan.act_device, plan.act_backend) != (plan.device, plan.backend)
+    return f"{learning}, acting {on(plan.act_backend, plan.act_device)}" if is_split else learning
+
+
+def _about_replay(config: Config, plan: Plan, replay: Replay) -> str:
+    least, most = defaults.update_ratios(config, replay.spec)
+    ratio = f"{least:g} to {most:g}" if plan.overlap and most > least else f"{least:g}"
+    held = f", and holds {len(replay):,}" if len(replay) else ""
+    return (
+        f"The replay has room for {replay.capacity:,} observations "
+        f"({size(replay.capacity * Replay.row_bytes(replay.spec))}){held}. "
+        f"Gradient steps for each step: {ratio}."
+    )
+
+
+def _observed(field: Field, config: Config) -> str:
+    standardised = "standardised by running statistics"
+    if field.kind == CATEGORY:
+        return f"{_choices(field)}, one-hot"
+    if field.kind == FLAGS:
+        return f"{field.size} flags, as they are"
+    if field.kind != IMAGE:
+        return f"{_numbers(field)}, {standardised if config.normalize else 'as they are'}"
+    height, width, channels = field.stored_shape
+    order = {"HW": "", "HWC": ", channels last"}.get(field.axes, ", channels first")
+    scaling = "its mean picture subtracted" if config.encoder is None else standardised
+    if not config.normalize or (config.encoder is not None and field.stored_dtype == "uint8"):
+        scaling = "scaled to 0-1"
+    return (
+        f"{field.dtype} image {field.shape}{order}, "
+        f"kept as {height}x{width}x{channels} {field.stored_dtype}, {scaling}"
+    )
+
+
+def _acted(field: Field) -> str:
+    if field.kind != NUMBERS:
+        return _choices(field) if field.kind == CATEGORY else f"{field.size} flags"
+    if max(map(abs, field.low + field.high), default=0) >= UNBOUNDED:
+        return f"{_numbers(field)}, scaled to their bounds where they have both"
+    if len(set(zip(field.low, field.high, strict=True))) != 1:
+        return f"{_numbers(field)}, each scaled to its bounds"
+    return f"{_numbers(field)}, scaled to [{field.low[0]:g}, {field.high[0]:g}]"
+
+
+def _numbers(field: Field) -> str:
+    return f"{field.size:,} {field.dtype} number{'s' * (field.size != 1)}"
+
+
+def _choices(field: Field) -> str:
+    if field.size == 1:
+        return f"one of {field.choices[0]} choices"
+    return f"{field.size} choices among {sum(field.choices)} values"

@@ -1,0 +1,311 @@
+"""The training loop: collect, learn, log, and save however it ends.
+
+Envs are driven from the calling thread. With overlap, updates and checkpoints run on a second one,
+in order, and only that thread changes the run's progress until the loop has waited for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from outpace.algorithms.base import Learner
+from outpace.collect.collector import RolloutSource
+from outpace.config.schema import Config
+from outpace.data.env_weights import EnvWeights
+from outpace.data.episode import Episode
+from outpace.data.rollout import Rollout
+from outpace.data.snapshot import Snapshot
+from outpace.evaluation.best import final_check
+from outpace.evaluation.periodic import Evaluator
+from outpace.run.budget import Budget, rollout_steps
+from outpace.run.progress import Progress
+from outpace.run.summary import Run
+from outpace.training.callback import Callback
+from outpace.training.run_writer import RunWriter
+from outpace.utils.machine import Cores
+from outpace.utils.signals import stopping_on_signals
+from outpace_worker.envs.seeds import instance_seed
+from outpace_worker.errors import EnvError, OutpaceError
+
+Result = TypeVar("Result")
+Row = dict[str, Any]
+
+_OVERTIME = 0.1  # The share of a session's time limit by which its last evaluation may pass it.
+
+
+class _Collected(NamedTuple):
+    rollout: Rollout
+    steps: int
+    planned: int
+    episodes: list[Episode]
+    seconds: dict[str, float]
+    was_halted: bool
+
+
+class _LearnerState(NamedTuple):
+    snapshot: Snapshot
+    optimizer: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Loop:
+    config: Config
+    budget: Budget
+    collector: RolloutSource
+    learner: Learner
+    recorder: RunWriter
+    progress: Progress
+    callback: Callback | None
+    evaluator: Evaluator | None
+    balance: EnvWeights | None  # Where copies give unequal numbers of steps.
+    overlap: bool
+    cores: Cores
+    on_row: Callable[[Row, Progress], None] | None  # Of metrics.
+    is_hopeless: Callable[[Row], bool] | None = None
+
+    def __post_init__(self) -> None:
+        self._remember()
+        self._steps_before, self._restarts_before = self.progress.steps, self.progress.restarts
+        self._clock_zero = perf_counter() - self.progress.seconds
+        self._deadline = self._clock_zero + self.budget.seconds
+        self._allowed_seconds = self.budget.seconds - self.progress.seconds
+        self._beside = ThreadPoolExecutor(1, "outpace-learner") if self.overlap else None
+        self._update: Future[Row] | None = None
+        self._saving: Future[None] | None = None
+        self._idle_since: float | None = None  # When collection began to wait for the update.
+        self._stopped_by: str | None = None
+        self._was_signalled = False
+        self._is_evaluating = False  # On training's envs, whose steps then do not count.
+
+    def position(self) -> tuple[int, float]:
+        """The run's steps and seconds at this instant, for a display on another thread."""
+        steps = self._steps_before + self.collector.steps
+        return (
+            self.progress.steps if self._is_evaluating else steps,
+            perf_counter() - self._clock_zero,
+        )
+
+    def snapshot(self) -> Snapshot:
+        """The newest policy. Any thread may ask."""
+        return self._last_good.snapshot
+
+    def run(self, announce: Callable[[], None]) -> Run:
+        """From the moment of `announce`, a signal saves the run."""
+        with stopping_on_signals(self._halt):
+            try:
+                announce()
+                stopped_by = self._train()
+            except BaseException as error:
+                # A signal to the whole job also reaches the simulator, and then the env raises.
+                was_signalled = self.collector.halt and isinstance(error, EnvError)
+                if not (was_signalled or isinstance(error, KeyboardInterrupt)):
+                    with contextlib.suppress(OutpaceError):  # The first error is the one to tell.
+                        self._finish("error")
+                    raise
+                stopped_by = "signal"
+            return self._finish(stopped_by)
+
+    def _train(self) -> str:
+        self.collector.load(self.snapshot())
+        while True:
+            collected = self._collect()
+            self._await_update()
+            if self._stopped_by:
+                return self._stopped_by
+            steps, seconds = self.position()
+            is_last = steps >= self.budget.steps or seconds >= self.budget.seconds
+            # Only as an episode ends, or lending the envs might keep any from ever doing so.
+            lends = bool(
+                collected.episodes and self.evaluator and self.evaluator.needs_training_envs(steps)
+            )
+            waits = is_last or lends or collected.was_halted or not self.overlap
+            self._set_idle(waits)
+            self._update = self._submit(self._learn, collected)
+            if waits:
+                self._await_update()
+                if self._stopped_by or self.collector.halt:
+                    return self._stopped_by or "signal"
+                if reason := self.budget.spent(self.progress):
+                    return reason
+            if lends and self.evaluator:
+                self._lend_the_envs(self.evaluator)
+
+    def _lend_the_envs(self, evaluator: Evaluator) -> None:
+        snapshot, steps = self.snapshot(), self.progress.steps
+        self._is_evaluating, began = True, perf_counter()
+        evaluator.borrow(snapshot, steps, self._deadline)
+        self._trace("evaluation", began)
+        self._is_evaluating = False
+        if not self.collector.halt:
+            self.collector.reset(instance_seed(self.config.seed, steps))
+            self.collector.load(snapshot)
+        self.collector.take_seconds()  # They were not training's.
+
+    def _collect(self) -> _Collected:
+        collector, done = self.collector, self.position()[0]
+        planned, began = rollout_steps(self.config, done), perf_counter()
+        rollout = collector.collect(
+            int(min(planned, self.budget.steps - done)),
+            self._deadline,
+            # New weights are used at once, unless the moment of their coming must not matter.
+            self._take_any_update if self._update and not self.config.deterministic else None,
+        )
+        steps, episodes = self.position()[0] - done, collector.take_episodes()
+        seconds = collector.take_seconds()
+        self._trace("rollout", began, steps=steps, **seconds)
+        return _Collected(rollout, steps, planned, episodes, seconds, collector.halt)
+
+    def _take_any_update(self) -> None:
+        if self._update and self._update.done():
+            self._await_update()
+
+    def _await_update(self) -> None:
+        """Act on the update that is under way: new weights, the callback, perhaps a checkpoint."""
+        if self._update is None:
+            return
+        if self._idle_since is None:
+            self._set_idle(True)
+        row, self._update = self._update.result(), None
+        self.collector.load(self.snapshot())
+        if self.collector.halt:
+            return
+        has_learnt = "learning_rate" in row
+        if has_learnt and self.callback and self.callback.wants_to_stop(row, self._call):
+            self._stopped_by = "callback"
+        elif self.budget.has_return(self.progress):
+            self._stopped_by = "return"
+        elif self.is_hopeless and self.is_hopeless(row) and not self.budget.spent(self.progress):
+            self._stopped_by = "pruned"
+        self.collector.halt |= self._stopped_by is not None
+        if self._saving and self._saving.done():
+            self._saving.result()  # A full disk ends the run.
+        is_over = self._stopped_by or self.budget.spent(self.progress)
+        if not is_over and self.recorder.checkpoint_is_due():
+            self._saving = self._submit(self._save, self._last_good)
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        results = self.collector.call(method, *args, **kwargs)
+        if self.evaluator:
+            self.evaluator.repeat_call(method, args, kwargs)
+        return results
+
+    def _learn(self, collected: _Collected) -> Row:
+        """One update, and its row of metrics."""
+        acted, learnt, began = self.snapshot(), {}, perf_counter()
+        if collected.steps:
+            self.learner.observe(collected.rollout)
+        # After a signal there may be only seconds left to save.
+        if collected.steps and not (collected.was_halted or self.collector.halt):
+            # A rollout cut down to a few steps moves the weights only as far as it has earned.
+            share = min(1.0, collected.steps / min(collected.planned, self.config.minibatch))
+            if self.balance:
+                self.balance.weigh(collected.rollout)
+            learnt = self.learner.step(self.budget.rate_scale(self.config, self.progress) * share)
+            self._remember()
+        row = self._advance(collected, learnt, began)
+        self._trace("update", began, steps=row["steps"])
+        if collected.steps:
+            self.recorder.log(row, acted)
+            if self.on_row:
+                self.on_row(row, self.progress)
+        if self.evaluator and learnt:
+            self.evaluator.offer(self.snapshot(), self.progress.steps)
+            self._log_evaluations(self.evaluator)
+        return row
+
+    def _log_evaluations(self, evaluator: Evaluator) -> None:
+        while evaluator.results:
+            self.recorder.log_evaluation(*evaluator.results.popleft())
+
+    def _advance(self, collected: _Collected, learnt: dict[str, float], began: float) -> Row:
+        """Bring the counters up to date, and return the row of metrics."""
+        progress, idle_since, now = self.progress, self._idle_since, perf_counter()
+        seconds = now - self._clock_zero - progress.seconds
+        spent = collected.seconds | {"learning": now - idle_since if idle_since else 0.0}
+        progress.steps += collected.steps
+        progress.seconds += seconds
+        progress.updates += bool(learnt)
+        progress.restarts = self._restarts_before + self.collector.restarts
+        progress.add_episodes(collected.episodes)
+        progress.has_met_masks |= bool(
+            collected.rollout.invalid_actions[: collected.rollout.size].any()
+        )
+        for phase, phase_seconds in spent.items():
+            progress.phase_seconds[phase] += phase_seconds
+        return {
+            "steps": progress.steps,
+            "seconds": progress.seconds,
+            "updates": progress.updates,
+            "episodes": progress.episodes,
+            "restarts": progress.restarts,
+            "mean_return": progress.mean_return,
+            "mean_length": progress.mean_length,
+            "steps_per_second": collected.steps / seconds,
+            **learnt,
+            **{f"{phase}_seconds": phase_seconds for phase, phase_seconds in spent.items()},
+            "update_seconds": now - began,
+            **{f"info/{key}": value for key, value in progress.mean_info.items()},
+        }
+
+    def _finish(self, stopped_by: str) -> Run:
+        if self._beside:
+            self.cores.are_all_free = True  # So that an update stops filling the time.
+            self._beside.shutdown()
+        self.progress.stopped_by = stopped_by
+        self.progress.restarts = self._restarts_before + self.collector.restarts
+        self._save(self._last_good)
+        if stopped_by not in ("signal", "error"):
+            self._evaluate_the_last_policy()
+        if self.evaluator:
+            self._log_evaluations(self.evaluator)
+        return self.recorder.finish()
+
+    def _evaluate_the_last_policy(self) -> None:
+        self.collector.halt = False  # From here on, it means a signal,
+        if self._was_signalled:  # which may have come while the run was being saved.
+            self._halt()
+        self._is_evaluating, progress = True, self.progress
+        deadline = self._deadline + _OVERTIME * self._allowed_seconds
+        if self.evaluator:
+            self.evaluator.finish(self.snapshot(), progress.steps, deadline)
+        elif not self.config.ray and progress.stopped_by != "pruned":  # Ray's copies come and go.
+            seed, instances = instance_seed(self.config.seed, progress.steps), progress.plan["envs"]
+            self.recorder.check_by_playing(
+                partial(final_check, self.collector, instances, progress, seed, deadline)
+            )
+
+    def _save(self, state: _LearnerState) -> None:
+        began = perf_counter()
+        self.recorder.checkpoint(state.snapshot, state.optimizer)
+        self._trace("checkpoint", began)
+
+    def _trace(self, name: str, began: float, **details: float) -> None:
+        zero = self._clock_zero
+        self.recorder.spans.add(name, began - zero, perf_counter() - zero, **details)
+
+    def _submit(self, work: Callable[..., Result], *args: Any) -> Future[Result]:
+        if self._beside:
+            return self._beside.submit(work, *args)
+        done: Future[Result] = Future()
+        with np.errstate(all="warn", under="ignore"):  # An env on this thread may have changed it.
+            done.set_result(work(*args))
+        return done
+
+    def _set_idle(self, is_idle: bool) -> None:
+        self._idle_since = perf_counter() if is_idle else None
+        self.cores.are_all_free = is_idle
+
+    def _halt(self) -> None:
+        self._was_signalled = self.collector.halt = True
+
+    def _remember(self) -> None:
+        """What a checkpoint saves: the learner itself is no use after an update that broke off."""
+        self._last_good = _LearnerState(self.learner.snapshot(), self.learner.state())

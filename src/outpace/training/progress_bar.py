@@ -1,0 +1,94 @@
+"""Live progress, on standard error: a bar on a terminal, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from outpace.training.loop import Loop
+from outpace.utils.format import duration
+from outpace.utils.logs import say
+
+_FIRST_GAP = 1.0  # Seconds between plain lines. It grows, so that the log of a week stays short.
+_LONGEST_GAP = 300.0
+_RATE_SECONDS = 10.0
+
+log = logging.getLogger("outpace")
+
+
+def showing_progress(loop: Loop) -> contextlib.AbstractContextManager[Any]:
+    if not log.isEnabledFor(logging.INFO):
+        return contextlib.nullcontext()
+    return _bar(_Status(loop)) if sys.stderr.isatty() else _lines(_Status(loop))
+
+
+class _Status:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._recent = deque([loop.position()])
+
+    def read(self) -> tuple[float | None, str]:
+        """The share that is done, where that can be known, and a line about it."""
+        loop, recent = self._loop, self._recent
+        steps, seconds = loop.position()
+        while len(recent) > 1 and seconds - recent[1][1] > _RATE_SECONDS:
+            recent.popleft()
+        rate = (steps - recent[0][0]) / max(seconds - recent[0][1], 1e-9)
+        recent.append((steps, seconds))
+        mean_return, budget = loop.progress.mean_return, loop.budget
+        parts = [f"{steps:,} steps", f"{rate:,.{0 if rate >= 10 else 1}f} steps/s"]
+        parts.append("no episode yet" if mean_return is None else f"return {mean_return:,.5g}")
+        left = min(
+            (budget.steps - steps) / rate if rate else float("inf"), budget.seconds - seconds
+        )
+        if loop.collector.halt:
+            parts.append("saving; interrupt again if the env hangs")
+        elif left < float("inf"):
+            parts.append(f"{duration(max(left, 1))} left")
+        return max(steps / budget.steps, seconds / budget.seconds) or None, ", ".join(parts)
+
+
+@contextlib.contextmanager
+def _lines(status: _Status) -> Iterator[None]:
+    done = threading.Event()
+
+    def report() -> None:
+        gap = _FIRST_GAP
+        while not done.wait(gap):
+            say(status.read()[1])
+            gap = min(gap + 1, _LONGEST_GAP)
+
+    thread = threading.Thread(target=report, name="outpace-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _bar(status: _Status) -> contextlib.AbstractContextManager[Any]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def render() -> Table:
+        share, line = status.read()
+        grid = Table.grid(padding=(0, 1))
+        grid.add_row(ProgressBar(1.0 if share else None, share or 0, width=16), Text(line))
+        return grid
+
+    return Live(
+        get_renderable=render,
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # An env's prints must stay in the file they went to.
+    )

@@ -1,0 +1,186 @@
+"""Run `train` and `resume` in a child process, and start that again if it crashes.
+
+Under `inline` the env is in the trainer's process, and takes the trainer with it when it crashes.
+This parent imports little, since the trainer waits for it to start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from time import perf_counter
+from typing import IO, Any, NoReturn
+
+from outpace.processes import faults
+from outpace.processes.trainer_state import SharedState
+from outpace.run import journal
+from outpace.utils import logs
+from outpace.utils.console import fail
+from outpace.utils.signals import stop_signals
+from outpace_worker.errors import Fault, OutpaceError, WorkerTraceback
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from outpace.training.trainer_process import main; main(*map(int, sys.argv[1:3]))"
+)
+_REPORT_BYTES = 8192  # Room for what the trainer adds to its command, which includes a path.
+_TICK_SECONDS = 1.0  # Ticks are counted, so that time while the job is suspended is not.
+_STACK_SECONDS = 0.2
+_SHOW_CURSOR = "\x1b[?25h"  # The progress bar hides it.
+
+
+def supervise(command: dict[str, Any]) -> NoReturn:
+    """`command` is for `trainer_process.run`. It exits with the trainer's status."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        try:
+            with logs.showing():
+                status = _Supervisor(command, file).run()
+        except (OutpaceError, KeyboardInterrupt) as error:
+            fail(error, sys.stdout if command["json"] else None)
+    if status < 0:  # Whoever started us should see the same signal.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(status)
+
+
+def _what_follows(saved: dict[str, Any] | None) -> str:
+    if saved is None:
+        return "Starting it again."
+    if saved["stopped_by"]:
+        return "The run had ended, and is saved."
+    return f"Starting it again from step {saved['steps']:,}."
+
+
+class _Supervisor:
+    def __init__(self, command: dict[str, Any], file: IO[bytes]) -> None:
+        self._file, self._size = file, len(json.dumps(command)) + _REPORT_BYTES
+        file.write(bytes(self._size))
+        self._state = SharedState(file.fileno(), self._size)
+        self._mark = (1 << 61) + secrets.randbits(60)  # What the trainer starts inherits it.
+        self._state.update(
+            command=command, argv=sys.argv, supervisor=os.getpid(), mark=self._mark, crashes=0
+        )
+        self._trainer: subprocess.Popen[bytes] | None = None
+        self._signals: list[int] = []
+        self._streak, self._verdicts = faults.Streak(), faults.FaultLog()
+
+    def run(self) -> int:
+        for number in stop_signals():
+            signal.signal(number, self._pass_on)
+        while not self._signals:
+            status, is_hung = self._run_trainer()
+            state = self._state.read()
+            if "status" in state:  # It has said how it went, whatever came of it as it exited.
+                return int(state["status"])
+            if -status in (*stop_signals(), getattr(signal, "SIGQUIT", None)):
+                return status  # It was told to stop before it had anything to save.
+            self._recover(state, status, is_hung)
+        raise KeyboardInterrupt
+
+    def _pass_on(self, number: int, _: object) -> None:
+        self._signals.append(number)
+        if self._trainer and os.name == "posix":  # On Windows, Ctrl-C has reached it already.
+            self._trainer.send_signal(number)
+
+    def _run_trainer(self) -> tuple[int, bool]:
+        """Its exit status, and whether it was killed because a step hung."""
+        handle = self._file.fileno()
+        os.set_inheritable(handle, True)
+        if sys.platform == "win32":
+            import msvcrt
+
+            handle = msvcrt.get_osfhandle(handle)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        words = [sys.executable, *flags, "-c", _START, str(handle), str(self._size), *sys.path]
+        # It keeps our terminal and descriptors, for a debugger and for `--config <(...)`.
+        trainer = self._trainer = subprocess.Popen(words, close_fds=False)
+        for number in self._signals[:1]:  # It came while the process was being started.
+            self._pass_on(number, None)
+        has_ended, is_hung = threading.Event(), threading.Event()
+        watch = threading.Thread(target=self._kill_if_hung, args=(trainer, has_ended, is_hung))
+        watch.start()
+        status = trainer.wait()
+        has_ended.set()
+        watch.join()
+        return status, is_hung.is_set()
+
+    def _kill_if_hung(
+        self, trainer: subprocess.Popen[bytes], has_ended: threading.Event, is_hung: threading.Event
+    ) -> None:
+        ticks = 0
+        while ticks * _TICK_SECONDS < faults.STEP_TIMEOUT:
+            if has_ended.wait(_TICK_SECONDS):
+                return
+            ticks = ticks + 1 if self._is_stuck() else 0
+        is_hung.set()
+        if hasattr(signal, "SIGUSR2"):  # It writes its stack.
+            trainer.send_signal(signal.SIGUSR2)
+            has_ended.wait(_STACK_SECONDS)
+        trainer.kill()
+
+    def _is_stuck(self) -> bool:
+        """A user who asks for `inline` may be in a debugger, so then only `render()` is timed."""
+        if not self._state.is_in_the_same_step():
+            return False
+        try:
+            state = self._state.read()
+            marker = Path(state["saved"]["rendering"])
+            return state["session"]["may_use_workers"] or marker.read_bytes() == b"\1"
+        except (OSError, ValueError, KeyError):  # It has never rendered, or is writing its state.
+            return False
+
+    def _recover(self, state: dict[str, Any], status: int, is_hung: bool) -> None:
+        """Tell of the crash and prepare the next start, or raise if that is of no use."""
+        from outpace.processes import process_tree
+
+        if sys.stderr.isatty():
+            logs.say(_SHOW_CURSOR)
+        process_tree.end([], {self._mark}, 0)  # A simulator may hold a port that a new copy needs.
+        hang = Fault(Fault.HUNG, f"a step took over {faults.STEP_TIMEOUT:g} s") if is_hung else None
+        fault = faults.completed(hang, status, whole_stack := self._take_stack())
+        stack = fault.stack or whole_stack  # With no frame of the env's, the fault may be ours.
+        saved = state.get("saved")
+        if self._signals:
+            why_not = "The run was ending."
+        elif saved and saved["stopped_by"] == "error":
+            why_not = "The run had failed already, and is saved."
+        elif saved:
+            why_not = self._judge(state["session"], saved, fault)
+        else:
+            why_not = "It did so twice before training began." if state["crashes"] else ""
+        cause = f"The trainer: {fault.problem}. {why_not or _what_follows(saved)}"
+        if saved:
+            with contextlib.suppress(OSError):
+                path = Path(saved["journal"])
+                journal.append(path, journal.FAULT, saved["steps"], cause=cause, stack=stack)
+            self._state.update(saved=saved | {"restarts": saved["restarts"] + 1})
+        if why_not and not self._signals:
+            raise OutpaceError(cause) from WorkerTraceback(stack) if stack else None
+        self._verdicts.warn(cause, stack)
+        self._state.memory[0] = 0
+        self._state.update(crashes=state["crashes"] + 1, began=perf_counter())
+
+    def _judge(self, session: dict[str, Any], saved: dict[str, Any], fault: Fault) -> str:
+        """By what the trainer saved since it started, as only that outlasts it."""
+        if saved["episodes"] > session["episodes"]:
+            self._streak.note_ending(0)
+        self._streak.add_fault(saved["steps"] - session["steps"], session["envs"])
+        self._state.update(session=session | {key: saved[key] for key in ("steps", "episodes")})
+        return self._streak.why_give_up(fault)
+
+    def _take_stack(self) -> str:
+        self._file.seek(self._size)
+        stack = self._file.read().decode(errors="replace")
+        self._file.truncate(self._file.seek(self._size))
+        return stack.partition('  File "<string>", line 1 in <module>')[
+            0
+        ].strip()  # That is _START.

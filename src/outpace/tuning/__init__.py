@@ -1,1 +1,0 @@
-"""`outpace tune`: search settings by wall-clock time. Only `study` imports Optuna."""

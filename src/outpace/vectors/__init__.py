@@ -1,1 +1,0 @@
-"""Workers behind the vector env interfaces of Gymnasium and of Stable-Baselines3."""

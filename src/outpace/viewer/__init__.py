@@ -1,0 +1,1 @@
+"""The live page and videos. It reads a run, and never changes one."""

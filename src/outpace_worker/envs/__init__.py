@@ -1,0 +1,1 @@
+"""Make envs of any API, preprocess their observations, and step them."""

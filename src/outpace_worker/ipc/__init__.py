@@ -1,0 +1,1 @@
+"""A worker process's side of its socket and shared memory."""

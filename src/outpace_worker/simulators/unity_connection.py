@@ -1,0 +1,164 @@
+"""Start a Unity player with ML-Agents' client, on a channel that only this machine can reach."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import queue
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable
+
+from outpace_worker.errors import UsageError, suggest_file
+
+_OK, _LEAVE = 200, 400
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 3
+_PNG_SIZE_OFFSET = 16
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Or two runs could share a port, and each other's players.
+    ("grpc.max_receive_message_length", -1),  # Many agents' images pass the usual 4 MB.
+    ("grpc.max_send_message_length", -1),
+)
+
+
+class Channel:
+    """In place of the client's own, which listens on every interface and pickles each message."""
+
+    def __init__(self, port: int, timeout: float) -> None:
+        """With port 0 the system picks a free one."""
+        import grpc
+        from mlagents_envs.communicator_objects import unity_message_pb2, unity_to_external_pb2_grpc
+
+        self._message, self._timeout = unity_message_pb2.UnityMessageProto, timeout
+        self._heard: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._said: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._server = grpc.server(ThreadPoolExecutor(1), options=_OPTIONS)
+        unity_to_external_pb2_grpc.add_UnityToExternalProtoServicer_to_server(self, self._server)
+        self.port = 0
+        with contextlib.suppress(RuntimeError):  # Older versions return 0.
+            self.port = self._server.add_insecure_port(f"127.0.0.1:{port}")
+        if not self.port:
+            raise UsageError(
+                f"Port {port} is in use, perhaps by another trainer. End that, or set another "
+                "Editor Port in Unity's ML-Agents settings and give it as --env-arg port=N."
+            )
+        self._server.start()
+
+    def Exchange(self, request: Any, _context: Any) -> Any:  # The name is gRPC's.
+        self._heard.put(request)
+        reply = self._said.get()
+        if reply.header.status == _LEAVE:
+            self._said.put(reply)  # For any call that is still to come.
+        return reply
+
+    def initialize(self, inputs: Any, check_player: Callable[[], None]) -> Any:
+        greeting = self._hear(check_player).unity_output
+        self._say(inputs)
+        self._hear(check_player)  # It is empty, and the first reset answers it.
+        return greeting
+
+    def exchange(self, inputs: Any, check_player: Callable[[], None]) -> Any:
+        self._say(inputs)
+        message = self._hear(check_player)
+        return message.unity_output if message.header.status == _OK else None
+
+    def close(self) -> None:
+        self._said.put(self._message(header={"status": _LEAVE}))
+        self._server.stop(grace=1)
+
+    def _say(self, inputs: Any) -> None:
+        self._said.put(self._message(header={"status": _OK}, unity_input=inputs))
+
+    def _hear(self, check_player: Callable[[], None]) -> Any:
+        # Counted in polls, so that a job which was suspended does not find its time gone.
+        for _ in range(round(self._timeout / _POLL_SECONDS) + 1):
+            with contextlib.suppress(queue.Empty):
+                return self._heard.get(timeout=_POLL_SECONDS)
+            check_player()
+        raise TimeoutError(f"Unity said nothing for {self._timeout:g} s")
+
+
+def connect(kind: type, port: int, timeout: float, **options: Any) -> Any:
+    """A client of this kind. Its `packed` says which observations come as PNG, by behaviour."""
+    from mlagents_envs.exception import UnityException
+
+    class Client(kind):  # type: ignore[misc]
+        def _get_communicator(self, *_: Any) -> Channel:
+            channel = Channel(port, timeout)
+            self._port = channel.port
+            return channel
+
+        def _update_behavior_specs(self, output: Any) -> None:
+            for brain in output.rl_initialization_output.brain_parameters:
+                for agent in output.rl_output.agentInfos[brain.brain_name].value[:1]:
+                    _refuse_channels_last(agent.observations)
+                    kinds = [bool(seen.compression_type) for seen in agent.observations]
+                    self.packed[brain.brain_name] = kinds
+            super()._update_behavior_specs(output)
+
+        def _close(self, timeout: int | None = None) -> None:
+            if hasattr(self, "_communicator"):
+                super()._close(_EXIT_SECONDS if timeout is None else timeout)
+
+        def close(self) -> None:
+            self._close()
+
+    unity: Any = Client.__new__(Client)
+    unity.packed = {}
+    try:
+        unity.__init__(**options)
+    except BaseException as error:
+        unity._close(0)
+        if isinstance(error, (UnityException, TimeoutError)):
+            raise _explained(error, options) from None
+        raise
+    return unity
+
+
+def _refuse_channels_last(observations: Any) -> None:
+    """The client can decode a PNG only for a sensor that declares its channels first."""
+    for seen in observations:
+        if seen.compression_type:
+            width, height = struct.unpack_from(">II", seen.compressed_data, _PNG_SIZE_OFFSET)
+            shape = tuple(seen.shape)
+            if shape[:2] == (height, width) != shape[1:]:
+                raise UsageError(
+                    f"The player declares an image of shape {shape}, with its channels last, and "
+                    "this client needs them first. Build the project with com.unity.ml-agents 3.0 "
+                    "or later. For Animal-AI, download player 4.3.0 or later."
+                )
+
+
+def player_at(place: str) -> str:
+    """A build, with or without its extension, or the folder around it."""
+    from mlagents_envs.env_utils import validate_environment_path
+
+    inside = glob.glob(os.path.join(glob.escape(place), "*.x86_64"))
+    path = inside[0] if len(inside) == 1 else place
+    found = validate_environment_path(path) if place else None
+    if found is None:
+        raise UsageError(
+            f"There is no Unity player for this system at {place!r}.{suggest_file(place)} "
+            "Give the path of the program that Unity built, such as builds/Game.x86_64."
+        )
+    if not os.access(found, os.X_OK):
+        raise UsageError(f"The Unity player may not be run. Allow it with: chmod +x {found!r}")
+    return path
+
+
+def _explained(error: Exception, options: dict[str, Any]) -> Exception:
+    problem = str(error).splitlines()[0].rstrip(".")
+    if "API version" in problem:
+        return UsageError(
+            f"{problem}. Install the client of the release that the scene was built with, or "
+            "upgrade its com.unity.ml-agents package."
+        )
+    if options["file_name"] is None:
+        return ConnectionError(f"{problem}. Press Play sooner, or give --env-arg timeout=SECONDS.")
+    display = "" if options["no_graphics"] else "Cameras need a display: try xvfb-run. "
+    return ConnectionError(
+        f"The Unity player did not start: {problem}. {display}Check that an agent's Behavior Type "
+        "is Default, and read the player's log with --env-arg log_folder=DIR."
+    )

@@ -1,0 +1,219 @@
+"""The replay gives back what happened, stores it once, and survives a restart."""
+
+import math
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from hypothesis import given
+from hypothesis import strategies as st
+
+import outpace
+from envs import Counter, Endless, Quiz, picture_quiz
+from helpers import collector_for, gatherer_for, latest, metrics, open_crew, open_pool
+from outpace.data import ring_buffer
+from outpace.data.priorities import Priorities
+from outpace.data.replay import Replay
+from outpace.training import session
+from outpace_worker.envs.hindsight import goal_spans
+from outpace_worker.envs.spaces import read_spec
+from ragged import COPY, EPISODE, LAST_ACTION, STEP, RaggedPool
+from tasks import Reach
+
+GAMMA = 0.5
+
+
+def filled(source, spec, capacity, rollouts=40, steps=5):
+    replay = Replay(spec, capacity)
+    for _ in range(rollouts):
+        replay.add(source.collect(steps))
+    return replay
+
+
+def counting(capacity, stack=1, steps=5):
+    pool = RaggedPool(open_pool(Counter, 3, frame_stack=stack)._envs)
+    collector = collector_for(pool)
+    return filled(collector, pool.spec, capacity, steps=steps), collector
+
+
+def drawn(replay, n_step=3):
+    return replay.sample(4000, np.random.default_rng(0), n_step, GAMMA, math.inf)
+
+
+def distinct_steps(sample):
+    return {tuple(row) for row in sample.before.vectors[:, -1, :LAST_ACTION].tolist()}
+
+
+def assert_true_to_the_counter(sample, n_step=3):
+    for seen in (sample.before, sample.after):
+        newest, ages = seen.vectors[:, -1:], np.arange(seen.vectors.shape[1])[::-1]
+        assert (seen.vectors[..., :STEP] == newest[..., :STEP]).all()
+        assert (seen.vectors[..., STEP] == np.maximum(0, newest[..., STEP] - ages)).all()
+    before, after = sample.before.vectors[:, -1], sample.after.vectors[:, -1]
+    assert (before[:, :STEP] == after[:, :STEP]).all()
+    taken = after[:, STEP] - before[:, STEP]
+    assert 1 <= taken.min() <= taken.max() <= n_step
+    paid = sum((k < taken) * GAMMA**k * (before[:, STEP] + k + 1) for k in range(n_step))
+    assert sample.reward == pytest.approx(paid)
+    terminated = (after[:, STEP] == 3 + after[:, COPY]) & (after[:, EPISODE] % 2 == 0)
+    assert sample.discount == pytest.approx(GAMMA**taken * ~terminated)
+    assert (sample.action[taken == 1, 0] - 1 == after[taken == 1, LAST_ACTION]).all()
+
+
+@given(st.integers(40, 400), st.integers(1, 4), st.integers(1, 4), st.integers(1, 9))
+def test_samples_are_true_across_rollouts_episodes_and_the_rings_end(room, stack, n_step, steps):
+    replay, _ = counting(room, stack, steps)
+    assert_true_to_the_counter(drawn(replay, n_step), n_step)
+
+
+@pytest.mark.parametrize("plan", ["inline", "actors"])
+def test_every_step_is_kept_and_every_observation_once(plan):
+    if plan == "inline":
+        replay, source = counting(1000, stack=4)
+    else:
+        with open_crew(Counter, 3, 2, frame_stack=4) as crew:
+            replay = filled(source := gatherer_for(crew), crew.spec, 1000)
+    sample = drawn(replay)
+    assert_true_to_the_counter(sample)
+    steps = distinct_steps(sample)
+    assert len(steps) == source.steps
+    assert len(replay) == source.steps + len({step[:STEP] for step in steps})
+    whole = (sample.after.vectors - sample.before.vectors)[:, -1, STEP] == 3
+    assert whole.mean() > 0.4  # Though a rollout has about two steps of each copy.
+
+
+def test_100_000_stacked_atari_steps_take_under_a_gigabyte():
+    pytest.importorskip("ale_py")
+    from outpace_worker.ipc.serve import EnvConfig
+
+    spec = EnvConfig("ale_py:ALE/Pong-v5", {}, {}, 0).launch().spec
+    replay = Replay(spec, 101_000)  # With each episode's last frame.
+    arrays = [replay._successors, replay._priorities._sums, *replay._columns.values()]
+    assert spec.frame_stack == 4
+    assert sum(a.nbytes for a in arrays) <= 101_000 * Replay.row_bytes(spec) < 0.75e9
+
+
+@pytest.mark.parametrize(
+    ("space", "size"),
+    [(Box(0, 1, (8,), bool), 1), (Discrete(300), 4), (Dict(a=Box(0, 1, (1,), np.float64)), 8)],
+)
+def test_vectors_are_kept_in_the_smallest_type_that_holds_them(space, size):
+    assert Replay(read_spec(space, Discrete(2)), 1)._columns["vector"].itemsize == size
+
+
+@given(st.lists(st.sampled_from([0.0, 0.0, 1e-3, 1.0, 7.0]), min_size=1, max_size=40).filter(any))
+def test_places_are_drawn_in_proportion_to_their_priorities(wanted):
+    priorities, places = Priorities(len(wanted)), np.arange(len(wanted))
+    priorities[places] = 1e9
+    priorities[places] = np.array(wanted)
+    counts = np.bincount(priorities.draw(10_000, np.random.default_rng(0)), minlength=len(wanted))
+    assert counts == pytest.approx(10_000 * np.array(wanted) / sum(wanted), abs=2)
+    assert not counts[np.array(wanted) == 0].any()
+
+
+def test_a_saved_replay_gives_the_same_samples_and_old_parts_are_deleted(monkeypatch):
+    monkeypatch.setattr(ring_buffer, "_PART_BYTES", 2000)
+    (replay, collector), folder = counting(150, stack=3), Path("replay")
+    for _ in range(30):
+        replay.add(collector.collect(20))
+        places = drawn(replay).places[::500]
+        replay.prioritize(places, 1 + places / 4)
+        replay.save(folder)
+    again = Replay(replay.spec, 150)
+    again.load(folder)
+    assert (drawn(again).places == drawn(replay).places).all()
+    assert (drawn(again).after.vectors == drawn(replay).after.vectors).all()
+    assert len(list(folder.iterdir())) < 12
+
+
+def test_a_part_that_a_kill_left_half_written_does_not_stay_on_disk():
+    (replay, _), folder = counting(150, stack=1), Path("replay")
+    folder.mkdir()
+    (torn := folder / "rows-000000000001-000000000007.safetensors.partial").write_bytes(b"torn")
+    replay.save(folder)
+    assert not torn.exists()
+
+
+@pytest.mark.parametrize("harm", ["cut", "flipped", "deleted", "less room"])
+def test_a_harmed_replay_loses_only_what_was_harmed(harm, monkeypatch, caplog):
+    monkeypatch.setattr(ring_buffer, "_PART_BYTES", 2000)
+    (replay, _), folder = counting(1000, stack=3), Path("replay")
+    replay.save(folder)
+    part = sorted(folder.glob("rows-*"))[2]
+    data = part.read_bytes()
+    if harm == "deleted":
+        part.unlink()
+    elif harm != "less room":
+        part.write_bytes(data[:-9] if harm == "cut" else data[:-9] + b"x" + data[-8:])
+    again = Replay(replay.spec, len(replay) - 30 if harm == "less room" else 1000)
+    again.load(folder)
+    assert_true_to_the_counter(drawn(again))
+    assert 10 < len(distinct_steps(drawn(replay)) - distinct_steps(drawn(again))) < 45
+    assert {"deleted": "", "less room": "the oldest go"}.get(harm, "damaged") in caplog.text
+
+
+@pytest.mark.parametrize("plan", ["inline", "central"])
+def test_resume_loses_no_samples_even_after_a_signal(train, plan):
+    class Interrupted(Endless):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 500 and interrupt:
+                psutil.Process(trainer).send_signal(signal.SIGINT)
+            return super().step(action)
+
+    interrupt, trainer = True, os.getpid()
+    settings = {"algo": "rainbow", "hidden": [8], "envs": 1, "out": "run", "plan": plan}
+    with pytest.raises(KeyboardInterrupt):
+        train(Interrupted, steps=50_000, **settings)
+    interrupt = False
+    run = outpace.resume("run", steps=1200, env=Interrupted, quiet=True)
+    assert int(metrics(run)[-1]["replay_size"]) == run.steps + 2  # Each session's first row.
+
+
+def test_it_is_sized_against_free_memory_before_it_starts(train, monkeypatch, capsys):
+    with pytest.raises(outpace.UsageError, match=r"needs .*GB of memory.*Lower replay_size"):
+        train(picture_quiz, algo="rainbow", replay_size="10B", out="run")
+    assert not Path("run").exists()
+    monkeypatch.setattr(session, "free_memory", lambda: 150_000_000)
+    train(picture_quiz, algo="rainbow", steps=10, quiet=False)
+    assert "observations (75 MB)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("plan", "repeat", "batches"), [("inline", 2, False), ("actors", 1, True)])
+def test_a_relabelled_step_has_a_goal_from_later_on_and_the_envs_reward(plan, repeat, batches):
+    options = {"args": {"axes": 2, "batches": batches}, "hindsight": True, "action_repeat": repeat}
+    if plan == "inline":
+        pool = open_pool(Reach, 3, **options)
+        replay = filled(collector_for(pool), pool.spec, 150)
+    else:
+        with open_crew(Reach, 3, 2, **options) as crew:
+            replay = filled(gatherer_for(crew), crew.spec, 150)
+    sample, (achieved, desired) = drawn(replay, n_step=1), goal_spans(replay.spec)
+    before, after = sample.before.vectors[:, 0], sample.after.vectors[:, 0]
+    assert (before[:, desired] == after[:, desired]).all()
+    ticks = np.linspace(before[:, achieved], after[:, achieved], repeat + 1)[1:]
+    paid = Reach().compute_reward(ticks, after[:, desired], {}).sum(axis=0)
+    assert np.mean(sample.reward == paid) > 0.99  # But for rounding, and the walls.
+    assert 0.1 < (after[:, desired] == after[:, achieved]).all(axis=1).mean() < 0.5
+
+
+def test_fractions_in_a_space_of_bytes_are_refused_and_not_rounded(train):
+    env = Quiz(Dict(a=Discrete(2), b=Box(0, 9, (2,), np.uint8)), lambda _: {"a": 1, "b": [3, 0.7]})
+    with pytest.raises(outpace.OutpaceError, match=r"\['b'\]\[1\] is 0.7.*Declare a float32"):
+        train(env, algo="rainbow", steps=2000)
+
+
+def test_a_resume_with_less_free_memory_keeps_every_saved_row(train, monkeypatch):
+    run = train("CartPole-v1", algo="rainbow", steps=3000, learning_starts=3000)
+    saved = Replay(latest(run).snapshot.normalizer.spec, 10_000)
+    saved.load(run.path / "replay")
+    monkeypatch.setattr("outpace.planner.memory._REPLAY_SHARE", 0.0)
+    monkeypatch.setattr("outpace.planner.memory._LEAST_REPLAY", 100)
+    outpace.resume(run, steps=3008, quiet=True)
+    assert int(metrics(run)[-1]["replay_size"]) >= len(saved) > 3000

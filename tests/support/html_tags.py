@@ -1,0 +1,16 @@
+"""Read the tags of a page."""
+
+import html.parser
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.names, self.text = set(), ""
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.names |= {tag, *dict(attributes)}
+
+    def handle_data(self, data):
+        self.text += data

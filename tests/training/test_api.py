@@ -1,0 +1,247 @@
+"""Callbacks, transfer, encoders, loaded policies and evaluation."""
+
+import gc
+import shutil
+import signal
+import sys
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import gymnasium.utils.env_checker
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+
+import outpace
+from envs import Anything, Counter, Endless, Quiz, bit_quiz, picture, picture_quiz
+from helpers import latest, metrics, same_arrays
+from outpace import OutpaceError, UsageError
+
+
+def wrapped():
+    return gymnasium.wrappers.TimeLimit(Endless(), 2)
+
+
+@pytest.mark.parametrize("env", [wrapped, lambda: VectorWrapper(SyncVectorEnv([wrapped] * 4))])
+def test_a_callback_sees_metrics_reaches_every_instance_and_stops_the_run(train, env):
+    returns = []
+
+    def curriculum(update):
+        returns.append(update.metrics["mean_return"])
+        assert update.call("set_reward", reward=10.0) == [10.0] * 4
+        if len(returns) == 2:
+            update.stop()
+
+    run = train(env, envs=4, rollout_steps=400, callback=curriculum)
+    assert (returns, run.stopped_by, latest(run).steps) == ([2, 20], "callback", 800)
+
+
+def test_a_callback_reaches_the_instances_of_an_id_that_has_a_native_vector_env(train):
+    seen = []
+    train("CartPole-v1", steps=100, envs=2, callback=lambda update: seen.extend(update.call("tau")))
+    assert seen == [0.02, 0.02]
+
+
+def test_a_failing_callback_loses_no_training(train):
+    with pytest.raises(OutpaceError, match="callback raised ZeroDivisionError"):
+        train(Endless, rollout_steps=64, callback=lambda update: 1 / 0, out="run")
+    assert latest("run").steps == 64
+    with pytest.raises(UsageError, match="Did you mean 'set_reward'"):
+        train(wrapped, callback=lambda update: update.call("set_rewards", 1))
+
+
+def test_an_interrupt_saves_raises_and_puts_the_handlers_back(train):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt):
+        train(Endless, out="run", callback=lambda update: signal.raise_signal(signal.SIGTERM))
+    assert latest("run").progress.stopped_by == "signal"
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_init_from_carries_weights_normalisers_and_shape_but_not_counters(train):
+    far = partial(Quiz, Box(0, 2000, (1,)), lambda bit: np.float32([1000 + bit]))
+    parent = train(far, steps=12_000, hidden=[16], frame_stack=2)
+    child = train(far, steps=256, init_from=parent, learning_rate=0, seed=1)
+    assert child.mean_return > 0.9 > train(far, steps=256).mean_return
+    assert same_arrays(latest(child).snapshot.weights, latest(parent).snapshot.weights)
+    assert (child.steps, metrics(child)[0]["updates"]) == (256, "1")
+    with pytest.raises(UsageError, match=r"hidden=\[16\]"):
+        train(far, init_from=parent, hidden=[8])
+    with pytest.raises(UsageError, match=r"as 1 numbers, but the env has observation as 3 numbers"):
+        train(bit_quiz, init_from=parent)
+
+
+def test_info_numbers_are_logged_as_they_appear_and_their_names_stay_text(train):
+    class Chatty(Counter):
+        def step(self, action):
+            *result, info = super().step(action)
+            late = {'=A1,"x"\ny': {"depth": np.array([2])}} if self.now[1] > 30 else {}
+            return *result, info | late
+
+    run = train(Chatty, envs=1, steps=600, rollout_steps=60)
+    first, *_, last = metrics(run)
+    assert run.info == {"success": 0.5, '=A1,"x"\ny.depth': 2}
+    assert (first['info/=A1,"x"\ny.depth'], last['info/=A1,"x"\ny.depth']) == ("", "2")
+    assert last["info/success"] == "0.5"
+    assert '"x"\\ny' in str(run)
+
+
+class RowMeans(torch.nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        channels, height, _ = space.shape
+        self.layers = torch.nn.Sequential(torch.nn.Linear(channels * height, 8), torch.nn.Dropout())
+
+    def forward(self, images):
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        assert 0 <= images.min() <= images.max() <= 1
+        return self.layers(images.mean(3).flatten(1))
+
+
+def test_an_encoder_class_is_trained_saved_and_found_again(train):
+    run = train(picture_quiz, encoder=RowMeans, steps=4000, rollout_steps=256, learning_rate=3e-3)
+    assert [outpace.load(run).act(picture(bit)) for bit in (0, 1)] == [0, 1]
+    assert np.abs(latest(run).optimizer["mean.encoder.module.layers.0.weight"]).max() > 0
+    assert outpace.evaluate(run).mean_return == 1
+
+
+def test_an_encoder_instance_gets_a_dict_is_left_unchanged_and_keeps_frozen_weights(train):
+    class Joined(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frozen, self.free = (
+                torch.nn.Linear(3, 4).requires_grad_(False),
+                torch.nn.LazyLinear(4),
+            )
+
+        def forward(self, parts):
+            return self.frozen(parts["a.bit"]) + self.free(parts["grid"].flatten(1))
+
+    space = Dict(a=Dict(bit=Discrete(3)), grid=Box(0, 1, (2, 2)))
+    env, encoder = (
+        partial(Quiz, space, lambda b: {"a": {"bit": b}, "grid": np.eye(2)}),
+        Joined(),
+    )
+    run = train(env, encoder=encoder, steps=4000)
+    assert np.array_equal(
+        latest(run).snapshot.weights["encoder.module.frozen.bias"], encoder.frozen.bias
+    )
+    assert encoder.free.has_uninitialized_params()
+    with pytest.raises(UsageError, match="encoder="):
+        outpace.load(run)
+    with pytest.raises(OutpaceError, match=r"encoder raised.*\n.*'grid': \(2, 2, 2\)"):
+        outpace.load(run, encoder=torch.nn.Linear(9, 9))
+    assert outpace.evaluate(outpace.load(run, encoder=Joined), env).mean_return == 1
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_encoder_may_flatten_with_view(train, channels):
+    class Classic(torch.nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).view(len(images), -1)
+
+    shape = (20, 24, channels)
+    env = partial(Quiz, Box(0, 255, shape, np.uint8), partial(picture, shape=shape))
+    run = train(env, encoder=Classic(channels, 2, 8, 4), steps=1500)
+    assert (
+        outpace.evaluate(outpace.load(run, encoder=Classic(channels, 2, 8, 4)), env).mean_return
+        == 1
+    )
+
+
+def test_a_value_that_never_varied_in_training_cannot_upset_the_policy(train):
+    env = partial(Quiz, Box(-20, 20, (3,)), lambda bit: np.float32([bit, 9.81, 0]))
+    policy = outpace.load(train(env, steps=1000))
+    assert policy.value([1, 9.81, 1e-6]) == policy.value(np.float32([1, 9.81, 0]))
+
+
+def test_loading_runs_no_code_from_the_folder(train, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    run = train(picture_quiz, encoder=RowMeans, steps=16)
+    (run.path / "trap.py").write_text("open('sprung', 'w')")
+    config, names = (run.path / "config.yaml").read_text(), f"{run.path.name}/trap.py:A"
+    for name in (names, f"{run.path.name}.trap:A", "os:abort"):
+        (run.path / "config.yaml").write_text(f"env: {names}\ncallback: {names}\nencoder: {name}")
+        with pytest.raises(UsageError, match="If you trust it"):
+            outpace.load(run)
+    assert outpace.load(run, encoder=RowMeans).act(picture(0)) in (0, 1)
+    assert not Path("sprung").exists()
+    assert "test_api.py:RowMeans" in config
+
+
+def test_a_policy_works_after_its_folder_has_moved_and_checks_what_it_is_given(train):
+    shutil.move(train(bit_quiz, steps=3000), "moved")
+    policy, zero = outpace.load("moved"), np.float32([0, 1, 1])
+    assert (policy.act(zero), policy.act(zero, mask=[False, True]), policy.act(zero)) == (0, 1, 0)
+    for observation, mask, message in (
+        (np.zeros((5, 3)), None, r"shape \(5, 3\)"),
+        ([0, np.nan, 0], None, r"observation\[1\] is nan"),
+        (zero, [True], "needs 2 values"),
+        (zero, [0, 0], "forbids every choice"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            policy.act(observation, mask=mask)
+
+
+def test_evaluation_takes_other_arguments_and_other_envs_and_reports_each_episode(train):
+    run = train(Counter, env_arg={"length": 2}, steps=100)
+    result = outpace.evaluate(run, episodes=2, env_arg={"length": 4})
+    assert result.rows == [
+        {"return": 10, "length": 4, "capped": False, "info": {"success": s}} for s in (1, 0)
+    ]
+    assert outpace.evaluate(run).mean_return == 3
+    uneven = SyncVectorEnv([partial(Counter, length=1), partial(Counter, length=9)])
+    result = outpace.evaluate(run, VectorWrapper(uneven), episodes=6)
+    assert (result.episodes, result.mean_return, result.std_return) == (6, 23, 22)
+    with pytest.raises(UsageError, match="does not fit this env"):
+        outpace.evaluate(run, Anything)
+
+
+def test_evaluation_repeats_with_its_seed_and_agrees_with_acting_by_hand(train):
+    policy, seen = outpace.load(train(Anything, steps=1000, frame_stack=3)), []
+
+    class Spy(gymnasium.Wrapper):
+        def reset(self, **options):
+            policy.reset()
+            self.observation, info = self.env.reset(**options)
+            return self.observation, info
+
+        def step(self, action):
+            seen.append(
+                gymnasium.utils.env_checker.data_equivalence(action, policy.act(self.observation))
+            )
+            self.observation, *rest = self.env.step(action)
+            return self.observation, *rest
+
+    first, again, other = (outpace.evaluate(policy, Spy(Anything()), seed=s) for s in (1, 1, 2))
+    assert first == again != other
+    assert len(seen) > 50
+    assert all(seen)
+
+
+def test_evaluation_of_an_endless_env_is_capped_and_says_so(train, capsys):
+    result = outpace.evaluate(train(Endless, steps=10), episodes=3, max_steps=50)
+    assert [(row["return"], row["capped"]) for row in result.rows] == [(50, True)] * 3
+    assert "3 of the episodes were cut at 50 steps" in capsys.readouterr().err
+
+
+def test_memory_is_flat_over_a_long_run(train):
+    held = {}
+
+    def weigh(update):
+        if update.metrics["updates"] in (100, 600):
+            gc.collect()
+            snapshot = tracemalloc.take_snapshot()
+            ours = snapshot.filter_traces([tracemalloc.Filter(True, "*/outpace*/*")])
+            held[update.metrics["updates"]] = sum(trace.size for trace in ours.traces)
+
+    tracemalloc.start()
+    try:
+        train(bit_quiz, envs=4, rollout_steps=32, steps=32 * 600, callback=weigh)
+    finally:
+        tracemalloc.stop()
+    assert held[600] - held[100] < 60_000  # One float kept for each step would be 400,000.

@@ -1,0 +1,122 @@
+"""The live page, in headless Chromium."""
+
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from numbered_envs import MARKUP, Numbered
+from viewing import NUMBERED_ENVS, serving
+
+pytestmark = pytest.mark.integration
+expect.set_options(timeout=60_000)
+
+# What the eye would see at each frame: a pixel of each view, and the written numbers.
+READ = """() => {
+    const find = (query) => document.querySelector(query);
+    const pixel = (query) => [...find(query).getContext("2d").getImageData(1, 1, 1, 1).data];
+    const text = (query) => find(query).textContent;
+    const step = (query) => Number(text(query).match(/[0-9]+/)[0]);
+    return {
+        view: pixel("#pictures canvas"), scene: pixel("#scene canvas"),
+        steps: ["#step", "#observation .step", "#scene .step"].map(step),
+        action: text("#action"), reward: text("#reward"),
+    };
+}"""
+COLLECT = f"""(count) => new Promise((done, fail) => {{
+    setTimeout(() => fail("too few frames"), 90000);
+    const frames = [];
+    const note = () => frames.push(({READ})()) === count && done([...frames]);
+    document.getElementById("live").addEventListener("frame", note);
+}})"""
+CURVES = """() => Bokeh.documents.map((each) => each.roots()[0].renderers
+    .filter((line) => line.data_source.data.x.length).length)"""
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        page, faults = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        page.on("pageerror", faults.append)
+        page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
+        yield page
+        assert not faults
+
+
+def training(*args):
+    options = "--time=200s", "--out=run", "--watch", "--set=rollout_steps=64", "--env-arg=camera=1"
+    return serving("train", f"{NUMBERED_ENVS}:Numbered", *options, *args)
+
+
+def test_both_views_carry_the_same_step_and_the_controls_move_them_together(page):
+    with training("--plan=central", "--envs=2", "--env-arg=length=200") as (address, trainer):
+        page.goto(address)
+        frames = page.evaluate(COLLECT, 90)
+        assert len({frame["view"][0] for frame in frames}) > 20
+        for frame in frames:
+            assert frame["view"] == frame["scene"]
+            assert frame["steps"] == [frame["view"][0]] * 3
+            if frame["action"] in ("0", "1") and frame["view"][0] < 99:
+                assert float(frame["reward"]) == frame["view"][0] + int(frame["action"]) / 2
+
+        page.get_by_label("The copy to follow").select_option("1")
+        assert {frame["scene"][1] for frame in page.evaluate(COLLECT, 30)[1:]} == {1}
+
+        page.get_by_label("Pause").click()
+        expect(page.locator("#age")).to_contain_text("Paused")
+        page.get_by_label("Step forward").click()  # So that there is surely a frame behind.
+        page.wait_for_timeout(500)
+        held = page.evaluate(READ)
+        page.wait_for_timeout(500)
+        assert page.evaluate(READ) == held
+        page.get_by_label("Step back").click()
+        expect(page.locator("#step")).not_to_have_text(str(held["view"][0]))
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#step")).to_have_text(str(held["view"][0]))
+        assert page.evaluate(READ) == held
+
+        page.get_by_label("Speed").select_option("0.25")
+        page.keyboard.press(" ")  # A button that was clicked has the focus.
+        expect(page.locator("#age")).to_contain_text("frames/s")
+        assert float(page.inner_text("#age").split(" · ")[1].split()[0]) <= 40 / 4
+
+        trainer.terminate()
+        expect(page.locator("#state")).to_have_text("Interrupted")
+
+
+def test_a_slow_browser_drops_frames_and_keeps_moving(page):
+    page.add_init_script("window.requestAnimationFrame = (draw) => setTimeout(draw, 400)")
+    with training("--plan=inline", "--env-arg=length=200") as (address, _):
+        page.goto(address)
+        steps = [frame["view"][0] for frame in page.evaluate(COLLECT, 12)]
+        assert any(later - earlier > 1 for earlier, later in pairwise(steps))
+
+
+def test_a_runs_text_stays_text(page):
+    faults = "--env-arg=scene=raises", "--env-arg=fails_at=300", "--env-arg=delay=0.01"
+    with training("--plan=central", "--envs=1", *faults) as (address, _):
+        page.goto(address)
+        expect(page.locator("#why-no-scene")).to_contain_text(f"RuntimeError: {MARKUP}")
+        expect(page.locator("#faults")).to_contain_text(MARKUP)
+        expect(page.locator("#plan")).to_contain_text("<img src=x")
+        assert page.locator("main img").count() == 0
+
+
+def test_finished_runs_overlay_and_fit_a_phone(page, train):
+    train(Numbered, time="3s", out="<b>one", video_every="1s")
+    train("CartPole-v1", steps=5000, out="two")
+    with serving("watch", "<b>one", "two", "--port=0") as (address, _):
+        page.goto(address)
+        page.wait_for_selector("#charts[aria-busy=false]")
+        assert page.evaluate(CURVES) == [2, 2, 4, 2, 2, 2]  # Each run has a ceiling too.
+        expect(page.locator("h1")).to_have_text("<b>one")
+        expect(page.locator("video")).to_have_js_property("videoHeight", 424)
+        assert page.locator("#videos option").count() == len(list(Path("<b>one/videos").iterdir()))
+        page.get_by_role("button", name="two").click()
+        expect(page.locator("#steps-note")).to_have_text("of 5,000")
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.wait_for_timeout(500)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

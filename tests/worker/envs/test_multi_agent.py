@@ -1,0 +1,159 @@
+"""Many agents in one env, which share a policy, and join and leave."""
+
+import contextlib
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+from pettingzoo.classic.rps import rps
+
+import outpace
+from helpers import collector_for, gatherer_for, latest, open_crew, open_pool, same_arrays
+from outpace.collect.worker_pool import WorkerPool
+from outpace_worker.envs.pettingzoo import ParallelEnvAdapter
+from tasks import Lobby
+
+COPY, AGENT, AGE, BIT = range(4)
+BEST = 3.5  # The mean of the four lives' lengths.
+slow = partial(pytest.param, marks=pytest.mark.integration)
+
+
+@contextlib.contextmanager
+def source_for(plan, args=None, **preprocessing):
+    if plan == "inline":
+        yield collector_for(open_pool(Lobby, 3, args=args, **preprocessing))
+        return
+    with open_crew(Lobby, 3, 2, args, **preprocessing) as crew:
+        if plan == "actors":
+            yield gatherer_for(crew)
+        else:
+            options = {"lock_step": plan == "lock-step", "threaded": plan == "threads"}
+            recycle = 2 if plan == "recycled" else None
+            yield collector_for(WorkerPool(crew, recycle_episodes=recycle, **options))
+
+
+def check_steps(source, until):
+    ages, episodes = defaultdict(int), []
+    while not until(episodes):
+        rollout = source.collect(9)
+        seen = rollout.observations.vector
+        for row in rollout.steps():
+            step, now, then = rollout.table[row], seen[row], seen[rollout["successor"][row]]
+            assert now[AGE] == (0 if step["start"] else ages[step["trajectory"]])
+            assert (*then[:AGE], then[AGE] - 1) == tuple(now[:BIT])
+            assert step["trajectory"] // rollout.spec.agents == now[COPY]
+            assert step["reward"] == (rollout.actions[row, 0] == now[BIT])
+            over, odd = then[AGE] == now[AGENT] + 2, now[AGENT] % 2
+            assert (step["terminated"], step["truncated"]) == (over and not odd, over and odd)
+            ages[step["trajectory"]] = then[AGE]
+        episodes += source.take_episodes()
+    assert {(e.info["agent"], e.length) for e in episodes} == {(i, i + 2) for i in range(4)}
+
+
+@pytest.mark.parametrize(
+    "plan", ["inline", "central", "lock-step", "threads", "recycled", "actors"]
+)
+def test_each_life_is_one_episode_with_its_own_actions_and_rewards(plan):
+    with source_for(plan) as source:
+        check_steps(source, lambda episodes: len(episodes) > 60)
+
+
+@pytest.mark.parametrize("plan", ["central", "lock-step", slow("actors")])
+def test_a_crash_cuts_the_lives_in_its_scene_and_mixes_none_up(plan):
+    with source_for(plan, {"fails_at": 12}) as source:
+        check_steps(source, lambda episodes: source.restarts > 1 and len(episodes) > 30)
+
+
+def test_agents_that_are_not_listed_take_the_seats_of_those_who_left():
+    with source_for("inline", {"listed": False}, max_agents=2 + 1) as source:
+        check_steps(source, lambda episodes: len(episodes) > 60)
+
+
+def test_an_action_is_repeated_until_the_cast_changes_and_a_limit_ends_every_life():
+    with source_for("inline", {"agents": 2}, action_repeat=2, max_episode_steps=2) as source:
+        rollout = source.collect(30)
+    seen, steps = rollout.observations.vector, rollout.steps()
+    moves = np.column_stack([seen[steps, AGENT : AGE + 1], seen[rollout["successor"][steps], AGE]])
+    assert set(map(tuple, moves)) == {(0, 0, 1), (0, 1, 2), (1, 0, 1), (1, 1, 3)}
+
+
+@pytest.mark.parametrize(
+    ("plan", "settings"),
+    [
+        ("auto", {}),
+        ("inline", {"algo": "rainbow", "hidden": [32, 32], "minibatch": 32, "steps": 4000}),
+        slow("central", {"algo": "impala", "envs": 2}),
+        slow("actors", {"recurrent": True, "eval_every": 2000}),
+    ],
+)
+def test_a_shared_policy_is_learnt_and_evaluated(train, plan, settings):
+    settings = {"steps": 6000, "env_arg": {"masked": True}, "gamma": 0.5} | settings
+    assert outpace.evaluate(train(Lobby, env_arg={"masked": True}, steps=1)).mean_return < 3
+    result = outpace.evaluate(train(Lobby, plan=plan, **settings), episodes=8)
+    assert (result.mean_return, result.episodes, len(result.rows)) == (BEST, 8, 8 * 4)
+
+
+def test_evaluation_scores_every_life_of_an_episode_and_cuts_one_that_is_too_long(train):
+    run = train(Lobby, steps=1)
+    whole, cut = (outpace.evaluate(run, episodes=1, max_steps=most).rows for most in (99, 4))
+    assert [row["length"] for row in whole] == [2, 3, 4, 5]
+    assert [row["capped"] for row in cut] == [False, False, True, True]
+
+
+class Asked(Lobby):
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def action_masks(self):
+        return {agent: [True, True, False] for agent in self.agents}
+
+
+def test_a_scene_may_give_its_masks_by_a_method(train):
+    assert train(Asked, steps=500).steps >= 500
+    with pytest.raises(outpace.OutpaceError, match="AssertionError"):
+        train(Asked, steps=500, action_masks=False)
+
+
+def test_the_weights_do_not_depend_on_the_number_of_workers(train):
+    runs = [train(Lobby, envs=2, workers=n, deterministic=True, steps=600) for n in (1, 2)]
+    assert same_arrays(*(latest(run).snapshot.weights for run in runs))
+
+
+def test_pettingzoos_own_env_trains_and_its_turn_taking_form_is_refused(train):
+    run = train(rps.parallel_env, steps=600)
+    assert (run.episodes, run.mean_return) == (40, 0)
+    assert outpace.doctor(rps.parallel_env).plan
+    with pytest.raises(outpace.UsageError, match=r"AEC.*parallel_env"):
+        train(rps.env)
+
+
+class PassesKeywordsOn(Lobby):
+    def reset(self, **keywords):
+        self.given = keywords
+        return super().reset(**keywords)
+
+
+def test_a_scene_that_takes_any_keyword_is_given_its_seed():
+    scene = ParallelEnvAdapter(PassesKeywordsOn(), repeat=1, tick_limit=None)
+    scene.reset(seed=7)
+    assert scene.env.given == {"seed": 7}
+
+
+class Unlike(Lobby):
+    def action_space(self, agent):
+        return Discrete(2 + agent)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (Unlike, {}, "agents 0 and 1 have different spaces"),
+        (partial(Lobby, listed=False), {}, "--set max_agents=N"),
+        (Lobby, {"max_agents": 1}, "more than 1 agents at once"),
+    ],
+)
+def test_a_scene_that_cannot_be_served_says_why(train, env, settings, message):
+    with pytest.raises(outpace.OutpaceError, match=message):
+        train(env, steps=100, **settings)
