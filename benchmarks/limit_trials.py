@@ -108,7 +108,7 @@ def _learner_with_a_rollout(seed: int, threads: int):
     env_factory = EnvFactory(EnvSource(Target, {}), Preprocessing(), seed)
     given = defaults.before_launch(TARGET_SETTINGS | {"env": Target, "seed": seed, "envs": envs})
     config = defaults.resolve(given, env_factory.spec, None, False)
-    network = NetworkSpec.of(env_factory.spec, vars(config), None)
+    network = NetworkSpec.of(env_factory.spec, config, None)
     plan = Plan("inline", envs, 0, "cpu", "compiled", False, "cpu", "compiled", 1, threads)
     backend = factory.make_backend(config, network, plan, cores)
     learner = factory.make_learner(config, network, backend, cores, None)

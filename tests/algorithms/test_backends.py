@@ -233,7 +233,7 @@ def test_a_fast_path_is_kept_only_if_it_matches_the_plain_one(fault, algo, monke
     spec = open_pool(lambda: Anything(None, Box(-1, 1, (2,)) if algo == "sac" else None)).spec
     config = defaults.resolve(defaults.before_launch({"seed": 0, "algo": algo}), spec, None, False)
     plan = Plan("inline", 8, 0, "cpu", "torch", False, "cpu", "torch", 1, 1)
-    checked = fast_paths._checked(plan, plan, config, NetworkSpec.of(spec, vars(config), None))
+    checked = fast_paths._checked(plan, plan, config, NetworkSpec.of(spec, config, None))
     assert checked.cuda_graphs == (fault is None) == ("so it is off" not in caplog.text)
 
 

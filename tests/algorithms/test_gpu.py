@@ -24,7 +24,7 @@ VECTORS = read_spec(Box(-1, 1, (9,)), MIXED_ACTIONS)
 def checked(spec, **settings):
     config = defaults.resolve(defaults.before_launch({"seed": 0, **settings}), spec, None, False)
     plan = Plan("inline", 8, 0, "cuda:0", "torch", False, "cuda:0", "torch", 1, 1)
-    return with_fast_paths(plan, config, NetworkSpec.of(spec, vars(config), None))
+    return with_fast_paths(plan, config, NetworkSpec.of(spec, config, None))
 
 
 @pytest.mark.parametrize("spec", [PIXELS, VECTORS])

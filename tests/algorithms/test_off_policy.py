@@ -45,7 +45,7 @@ def setting(algo, device="cpu", graphs=False, **given):
     pool = open_pool(lambda: Anything(action_space=ACTIONS[algo]), 3, frame_stack=2)
     given = defaults.before_launch({"algo": algo, "seed": 0, "hidden": (16, 64), **given})
     config = defaults.resolve(given, pool.spec, None, False)
-    network = NetworkSpec.of(pool.spec, vars(config), None)
+    network = NetworkSpec.of(pool.spec, config, None)
     algorithm = (SAC if algo == "sac" else Rainbow)(network, device, 0)
     backend = off_policy_torch.TorchBackend(algorithm, config.target_rate, Cores(1, 1), graphs)
     snapshot = stirred(backend.weights(), network, True)

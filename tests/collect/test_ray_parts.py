@@ -20,6 +20,7 @@ from outpace.collect.fragments import Fragment, FragmentMerger
 from outpace.collect.ray.actor_pool import ActorTotals
 from outpace.collect.ray.bottleneck import Bottleneck
 from outpace.collect.ray.runtime_env import pack
+from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.measurements import EnvMeasurements
@@ -34,7 +35,7 @@ WAITING = {"step": 0.02, "step_cpu": 1e-4, "waits": True, "sharing": APART, "tak
 def laid_out(facts, cpus=4, most=math.inf, whole=None, **settings):
     spec = SimpleNamespace(usual_agents=1)
     inspected = InspectedEnv(spec, whole, False, {}, EnvMeasurements(**facts), 2, 10**10)
-    return lay_out(settings, inspected, cpus, 2, most)
+    return lay_out(Settings.of(settings), inspected, cpus, 2, most)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_the_env_file_travels_with_what_it_imports_and_names_and_no_more():
         Path("from", name).parent.mkdir(parents=True, exist_ok=True)
         Path("from", name).write_text(text)
     home = Path("from").absolute()
-    settings = {"env": f"{home}/task/env.py:Env", "env_args": {"level": f"{home}/level.json"}}
+    settings = Settings(env=f"{home}/task/env.py:Env", env_args={"level": f"{home}/level.json"})
     user_files = pack(settings)
     assert {str(Path(path).relative_to(home)) for path in user_files.files} == set(
         list(sources)[:-2]
@@ -160,7 +161,7 @@ def test_the_env_file_travels_with_what_it_imports_and_names_and_no_more():
     Path("from/beside.py").write_text("changed")
     assert not user_files.is_in_place()
     moved = user_files.with_new_paths(settings, Path("/to"))
-    assert moved == {"env": f"/to{settings['env']}", "env_args": {"level": f"/to{home}/level.json"}}
+    assert (moved.env, moved.env_args) == (f"/to{settings.env}", {"level": f"/to{home}/level.json"})
 
 
 @pytest.mark.parametrize("listener", ["none", "silent", "another server"])

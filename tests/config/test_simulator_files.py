@@ -302,8 +302,8 @@ def test_paths_are_stored_so_that_a_run_resumes_from_any_folder():
 
 
 def test_each_listed_server_gets_one_instance_and_no_more():
-    assert defaults.before_launch({"env": "carla:a:2000, b:2000"})["envs"] == 2
-    assert defaults.before_launch({"env": "carla:a:2000,b:2000", "eval_every": 9})["envs"] == 1
+    assert defaults.before_launch({"env": "carla:a:2000, b:2000"}).envs == 2
+    assert defaults.before_launch({"env": "carla:a:2000,b:2000", "eval_every": 9}).envs == 1
     for env, message in (("unity:editor", "Build a player"), ("carla:a:1,a:1", "a server twice")):
         with pytest.raises(outpace.UsageError, match=message):
             outpace.train(env, envs=2)

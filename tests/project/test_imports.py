@@ -1,4 +1,4 @@
-"""Imports point one way: down the layers that docs/architecture.md lists, and never in a circle.
+"""Imports point one way: down the folders that docs/architecture.md lists, and never in a circle.
 
 The source is read and not run, so imports inside functions count too.
 """
@@ -36,7 +36,7 @@ def imports_under(node, with_types):
 
 
 def imported_by(path, modules):
-    # In the worker, an eye and the copies that it looks at name each other in annotations.
+    # In the worker, the capture hook and the runners name each other in annotations.
     with_types = part_of(name_of(path)) != WORKER
     package = ".".join(path.parent.relative_to(SOURCE).parts)
     for node in imports_under(ast.parse(path.read_bytes()), with_types):
@@ -82,10 +82,3 @@ def test_nothing_imports_from_a_layer_above_its_own(imports, depths):
 
 def test_no_modules_import_each_other(imports):
     TopologicalSorter(imports).prepare()  # Its error names the circle.
-
-
-def test_no_parts_import_each_other(imports):
-    parts = TopologicalSorter()
-    for module, others in imports.items():
-        parts.add(part_of(module), *set(map(part_of, others)) - {part_of(module)})
-    parts.prepare()

@@ -1,9 +1,8 @@
 """How the learning rate follows a run's limits."""
 
-from types import SimpleNamespace
-
 import pytest
 
+from outpace.config.schema import Settings
 from outpace.run.budget import Budget
 from outpace.run.progress import Progress
 
@@ -20,6 +19,5 @@ from outpace.run.progress import Progress
     ],
 )
 def test_the_rate_falls_even_in_a_run_with_no_known_end(given, steps, scale):
-    settings = {"steps": None, "time": None, "deterministic": False, "lr_schedule": "linear"}
-    config, progress = SimpleNamespace(**settings | given), Progress(steps=steps, seconds=10)
-    assert Budget.of(given, Progress()).rate_scale(config, progress) == pytest.approx(scale)
+    config, progress = Settings.of(given), Progress(steps=steps, seconds=10)
+    assert Budget.of(config, Progress()).rate_scale(config, progress) == pytest.approx(scale)

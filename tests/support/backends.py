@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 any_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 
 
@@ -12,6 +13,3 @@ def assert_close(ours, theirs, tolerance):
     for name, expected in theirs.items():
         atol = tolerance * np.abs(expected).max()
         np.testing.assert_allclose(ours[name], expected, rtol=0, atol=atol, err_msg=name)
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

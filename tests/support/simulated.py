@@ -13,6 +13,7 @@ import outpace
 import standins
 from helpers import cli, living
 from outpace.collect import factory
+from outpace.config.schema import Settings
 
 
 def real_client(name, monkeypatch):
@@ -59,7 +60,7 @@ def assert_conforms_and_is_examined(env, python, args):
 def open_crew(env, python, image_size=None, **args):
     """One copy, to step by hand."""
     given = {"env": env, "env_args": args, "python": python, "seed": 0, "image_size": image_size}
-    with contextlib.closing(factory.open_host(given, "central")) as crew:
+    with contextlib.closing(factory.open_host(Settings.of(given), "central")) as crew:
         crew.spawn([range(1)])
         yield crew
 

@@ -28,7 +28,7 @@ from outpace.utils.allocator import keeping_freed_memory
 from outpace.utils.machine import Cores, usable_cores
 
 Backend = on_policy.Backend | off_policy.Backend
-Settings = TypeVar("Settings", OnPolicyConfig, OffPolicyConfig)
+LearnerConfig = TypeVar("LearnerConfig", OnPolicyConfig, OffPolicyConfig)
 
 
 def make_policy(
@@ -150,8 +150,8 @@ def _tuned_torch(plan: Plan, deterministic: bool) -> Iterator[int]:
             torch.use_deterministic_algorithms(False)
 
 
-def _part_of(config: Config, kind: type[Settings], **more: Any) -> Settings:
-    known = vars(config) | more
+def _part_of(config: Config, kind: type[LearnerConfig], **more: Any) -> LearnerConfig:
+    known = config.all_values() | more
     return kind(**{entry.name: known[entry.name] for entry in fields(kind)})
 
 

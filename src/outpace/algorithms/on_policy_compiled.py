@@ -88,10 +88,10 @@ class CompiledBackend:
     def close(self) -> None:
         self._second_core.shutdown()
 
-    def _named(self, part: str, instance: bool) -> dict[str, Array]:
+    def _named(self, part: str, copy: bool) -> dict[str, Array]:
         named: dict[str, Array] = {}
         for mlp, net in zip(self._mlps, (self._actor, self._critic), strict=True):
-            named |= mlp.named(getattr(net, part).copy() if instance else getattr(net, part))
+            named |= mlp.named(getattr(net, part).copy() if copy else getattr(net, part))
         return named
 
 

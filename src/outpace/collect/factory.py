@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from outpace.algorithms import factory
 from outpace.collect.actor import ActorConfig
@@ -18,7 +16,7 @@ from outpace.collect.pool import InlinePool
 from outpace.collect.worker_pool import WorkerPool
 from outpace.config import defaults, simulators, stored
 from outpace.config.plan import Plan, tries_native, workers_for
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.processes.group import threads_each
@@ -31,20 +29,25 @@ Host = EnvFactory | EnvWorkers
 
 
 def open_host(
-    given: Mapping[str, Any],
+    settings: Settings,
     kind: str,
     usual_timeout: float | None = None,
     first_instance: int = 0,
     evaluates: bool = False,
 ) -> Host:
     """It has made one copy, and knows the Spec. With workers, no env code runs in this process."""
-    args = simulators.args_for_an_instance(given["env"], given["env_args"])
+    args = simulators.args_for_an_instance(settings.env, settings.env_args)
     env_config = EnvConfig(
-        given["env"], args, Preprocessing.among(given), given["seed"], first_instance, evaluates
+        settings.env,
+        args,
+        Preprocessing.among(settings.set_values()),
+        settings.seed,
+        first_instance,
+        evaluates,
     )
     if kind == "inline":
         return env_config.launch()
-    python = given.get("python")
+    python = settings.python
     if python and not shutil.which(python):
         raise UsageError(
             f"There is no interpreter at {python}. Give --python the path of a Python interpreter, "
@@ -59,16 +62,14 @@ def open_host(
             )
     # Libraries size their thread pools as they load, before there is a plan: allow for the most.
     cores = usable_cores()
-    usual = cores if given.get("plan", "auto") == "auto" else defaults.ENVS
-    envs = given.get("envs") or given.get("max_copies") or usual
-    workers = workers_for(kind, envs, given.get("workers"), cores)
-    threads = 1 if given.get("deterministic") else threads_each(workers, cores)
-    timeout, least_making = given.get("step_timeout"), LEAST_MAKING_SECONDS
+    usual = cores if settings.plan == "auto" else defaults.ENVS
+    envs = settings.envs or settings.max_copies or usual
+    workers = workers_for(kind, envs, settings.workers, cores)
+    threads = 1 if settings.deterministic else threads_each(workers, cores)
+    timeout, least_making = settings.step_timeout, LEAST_MAKING_SECONDS
     if usual_timeout and not simulators.prefix_of(env_config.env):  # Those take long to start.
         timeout, least_making = timeout or usual_timeout, 0.0
-    return EnvWorkers(
-        env_config, python, threads, timeout, given.get("recycle_memory"), least_making
-    )
+    return EnvWorkers(env_config, python, threads, timeout, settings.recycle_memory, least_making)
 
 
 def collector_for(

@@ -10,7 +10,7 @@ from typing import Any
 
 from outpace.config import simulators
 from outpace.config.algorithms import OFF_POLICY, require_served
-from outpace.config.schema import Config, refuse_what_would_be_ignored
+from outpace.config.schema import Config, Settings, refuse_what_would_be_ignored
 from outpace_worker.envs import atari
 from outpace_worker.envs.factory import Preprocessing
 from outpace_worker.errors import UsageError
@@ -32,22 +32,22 @@ _UPDATE_RATIOS = {
 }
 
 
-def before_launch(given: dict[str, Any]) -> dict[str, Any]:
+def before_launch(parsed: Mapping[str, Any]) -> Settings:
     """The settings, with all that is needed to start the first env."""
-    settings = {"seed": secrets.randbelow(2**31), "env_args": {}, "algo": "ppo"} | given
+    settings = Settings.of({"seed": secrets.randbelow(2**31), **parsed})
     refuse_what_would_be_ignored(settings)
-    settings |= simulators.instances_for(settings)
-    if most := simulators.most_instances(settings.get("env")):
-        settings.setdefault("envs", for_training(settings) or most)
-    if settings["algo"] == "sac":
-        settings.setdefault("hindsight", True)
-    if all(settings.get(limit) is None for limit in ("steps", "time", "until_return")):
-        settings["steps"] = _STEPS
+    settings = settings.updated(**simulators.instances_for(settings))
+    if (most := simulators.most_instances(settings.env)) and settings.envs is None:
+        settings = settings.updated(envs=for_training(settings) or most)
+    if settings.algo == "sac":
+        settings = settings.updated(hindsight=settings.hindsight)
+    if settings.steps is None and settings.time is None and settings.until_return is None:
+        settings = settings.updated(steps=_STEPS)
     return settings
 
 
-def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
-    algo = given.get("algo", "ppo")
+def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
+    algo, given = user.algo, user.set_values()
     require_served(algo, spec)
     settings = _for_spaces(algo, spec, given) | asdict(Preprocessing())
     settings |= (atari.DEFAULTS if is_atari else {}) | given
@@ -63,7 +63,7 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
         workers = given.get("workers") or 1
         envs = math.ceil(ENVS / spec.usual_agents / workers) * workers  # As many in each.
         settings["envs"] = min(
-            envs, max(settings["rollout_steps"], workers), for_training(given) or envs
+            envs, max(settings["rollout_steps"], workers), for_training(user) or envs
         )
     if most and settings["envs"] > most:
         raise UsageError(f"{settings['envs']} envs is more than max_copies={most}. Change one.")
@@ -71,7 +71,7 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
     if algo != "ppo":
         steps = given.get("rollout_steps") or max(settings["rollout_steps"], least)
         whole = {"minibatch": steps} if algo == "impala" else {}
-        return Config(**settings | whole | {"rollout_steps": steps, "first_rollout_steps": steps})
+        return Config.of(settings | whole | {"rollout_steps": steps, "first_rollout_steps": steps})
     if "rollout_steps" in given:
         settings.setdefault("first_rollout_steps", given["rollout_steps"])
     else:
@@ -85,13 +85,13 @@ def resolve(given: dict[str, Any], spec: Spec, fixed_envs: int | None, is_atari:
             f"minibatch={settings['minibatch']} is more than rollout_steps="
             f"{settings['rollout_steps']}, which counts the steps of all envs together. Change one."
         )
-    return Config(**settings)
+    return Config.of(settings)
 
 
-def for_training(given: Mapping[str, Any]) -> int | None:
+def for_training(settings: Settings) -> int | None:
     """Of `max_copies`, all but one for evaluation, if that leaves any."""
-    most: int | None = given.get("max_copies")
-    return most - 1 if most and most > 1 and given.get("eval_every") else most
+    most = settings.max_copies
+    return most - 1 if most and most > 1 and settings.eval_every else most
 
 
 def update_ratios(config: Config, spec: Spec) -> tuple[float, float]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace_worker.envs.resolve import is_instance
 from outpace_worker.errors import UsageError
 
@@ -45,28 +43,28 @@ def acting_only(
     )  # fmt: skip
 
 
-def allowed_kinds(given: Mapping[str, Any]) -> tuple[str, ...]:
+def allowed_kinds(settings: Settings) -> tuple[str, ...]:
     """Those that honour the settings, the simplest first."""
-    kind: str = given.get("plan", "auto")
-    needs = [key for key in NEED_WORKERS if given.get(key)]
+    kind = settings.plan
+    needs = [key for key in NEED_WORKERS if getattr(settings, key)]
     if kind == "inline" and needs:
         raise UsageError(f"{needs[0]} needs workers, and plan=inline has none. Use --plan central.")
     wants_workers = kind in KINDS[1:] or bool(needs)
-    if wants_workers and given.get("workers") == 0:
+    if wants_workers and settings.workers == 0:
         wanting = needs[0] if kind == "auto" else f"plan={kind}"
         raise UsageError(f"{wanting} needs at least one worker. Leave --workers unset.")
-    if wants_workers and is_instance(given["env"]):
+    if wants_workers and is_instance(settings.env):
         raise UsageError(ALREADY_MADE)
-    if kind == "actors" and given.get("python"):
+    if kind == "actors" and settings.python:
         raise UsageError(
             "Actors run the policy beside the env, so they need Outpace's own interpreter. "
             "Use --plan central with --python."
         )
     if kind != "auto":
         return (kind,)
-    if given.get("workers") == 0 or is_instance(given["env"]):
+    if settings.workers == 0 or is_instance(settings.env):
         return ("inline",)
-    if given.get("python") or given.get("action_delay"):
+    if settings.python or settings.action_delay:
         return ("central",)
     return KINDS[1:] if needs else KINDS
 

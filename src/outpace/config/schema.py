@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, NamedTuple
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outpace.config import values
 from outpace.config.algorithms import NAMES, OFF_POLICY, ON_POLICY
 from outpace.config.values import Parse, count, flag, number, one_of
 from outpace_worker.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 FORMAT = 1
 # What other libraries call our settings, since no spelling check would find these.
@@ -58,18 +61,26 @@ def _setting(
     algos: tuple[str, ...] = tuple(NAMES),
 ) -> Any:
     """`auto` describes a default that `defaults.py` works out."""
-    metadata = {"parse": parse, "meaning": meaning, "auto": auto, "algos": algos}
-    return field(default=default, metadata=metadata)
+    metadata: dict[str, Any] = {"parse": parse, "meaning": meaning, "auto": auto, "algos": algos}
+    metadata["can_be_off"] = default is None
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=None if default is MISSING else default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """A run's settings, all resolved. `env`, `encoder` and `callback` may be names or objects."""
+class Settings:
+    """What the user asked for. `env`, `encoder` and `callback` may be names or objects.
+
+    A default that depends on the env is filled in later, in the `Config`.
+    """
+
+    set_keys: frozenset[str] = frozenset()  # To tell a value that was chosen from a default.
 
     env: Any = _setting(
         values.code, "A Gymnasium id, file.py:Name, module:Name, unity:PATH and so on.", None
     )
-    env_args: dict[str, Any] = _setting(values.keywords, "Keywords for the env.", auto="none")
+    env_args: dict[str, Any] = _setting(values.keywords, "Keywords for the env.", {}, auto="none")
     algo: str = _setting(_algo, "ppo, impala, sac or rainbow.", "ppo")
     steps: int | None = _setting(
         count(), "Stop after this many decisions; 1M if nothing else would stop the run.", None
@@ -78,13 +89,13 @@ class Config:
     until_return: float | None = _setting(
         number(), "Stop when the last 100 episodes average this much.", None
     )
-    seed: int = _setting(count(0), "Seeds the envs, the weights and the actions.", auto="random")
+    seed: int = _setting(count(0), "Seeds the envs, the weights and the actions.", 0, auto="random")
     deterministic: bool = _setting(flag, "The same seed gives the same weights.", False)
     init_from: str | None = _setting(
         values.path, "Start from this run's weights and normalisers.", None
     )
 
-    envs: int = _setting(count(1, 100_000), "Copies of the env.", auto="planned; 8")
+    envs: int | None = _setting(count(1, 100_000), "Copies of the env.", auto="planned; 8")
     max_copies: int | None = _setting(count(), "The most copies that may exist at once.", None)
     check_copies: bool = _setting(flag, "Test that copies do not disturb each other.", True)
     native_vector: bool = _setting(
@@ -120,13 +131,15 @@ class Config:
         one_of("auto", "compiled", "torch"), "auto is compiled for a plain MLP on the CPU.", "auto"
     )
 
-    action_repeat: int = _setting(
+    action_repeat: int | None = _setting(
         count(1, 10_000), "Env steps for each decision.", auto="1; Atari 4"
     )
     action_delay: int = _setting(
         values.zero_or_one, "1: an action takes effect a step late, so the env never waits.", 0
     )
-    frame_stack: int = _setting(count(1, 1000), "Observations seen at once.", auto="1; Atari 4")
+    frame_stack: int | None = _setting(
+        count(1, 1000), "Observations seen at once.", auto="1; Atari 4"
+    )
     image_size: tuple[int, int] | None = _setting(
         values.image_size, "Resize images to this side, or [height, width].", None, auto="Atari 84"
     )
@@ -144,7 +157,7 @@ class Config:
         number(0, above=True), "Clip rewards to this size for learning only.", None, auto="Atari 1"
     )
     normalize: bool = _setting(flag, "Standardise observations and returns.", True)
-    hidden: tuple[int, ...] = _setting(
+    hidden: tuple[int, ...] | None = _setting(
         values.widths, "Widths of the actor's and of the critic's layers.", auto="by spaces"
     )
     encoder: Any = _setting(values.code, "Your own torch.nn.Module, as file.py:Name.", None)
@@ -156,7 +169,7 @@ class Config:
         count(), "How far back a gradient reaches through the memory.", 32, algos=("ppo",)
     )
 
-    learning_rate: float = _setting(number(0), "Adam's rate at the start.", auto="by spaces")
+    learning_rate: float | None = _setting(number(0), "Adam's rate at the start.", auto="by spaces")
     lr_schedule: str = _setting(
         one_of("linear", "constant"), "linear falls to zero over the steps, or the time.", "linear"
     )
@@ -179,14 +192,16 @@ class Config:
         0.5,
         algos=ON_POLICY,
     )
-    rollout_steps: int = _setting(count(), "Steps for one update, in total.", auto="by spaces")
-    first_rollout_steps: int = _setting(
+    rollout_steps: int | None = _setting(
+        count(), "Steps for one update, in total.", auto="by spaces"
+    )
+    first_rollout_steps: int | None = _setting(
         count(),
         "Rollouts grow from this to rollout_steps, unless you set only that.",
         auto="256",
         algos=("ppo",),
     )
-    minibatch: int = _setting(
+    minibatch: int | None = _setting(
         count(1, 10**6),
         "The most steps in one gradient step.",
         auto="by spaces",
@@ -251,8 +266,39 @@ class Config:
     )
     keep_checkpoints: int = _setting(count(), "How many to keep, beside the best.", 3)
 
+    @classmethod
+    def of(cls, parsed: Mapping[str, Any]) -> Self:
+        return cls(set_keys=frozenset(parsed), **parsed)
 
-_FIELDS = {entry.name: entry for entry in fields(Config)}
+    def updated(self, **changes: Any) -> Self:
+        return replace(self, set_keys=self.set_keys.union(changes), **changes)
+
+    def without(self, *keys: str) -> Settings:
+        """With these back at their defaults."""
+        return Settings.of({k: v for k, v in self.set_values().items() if k not in keys})
+
+    def set_values(self) -> dict[str, Any]:
+        return {key: value for key, value in self.all_values().items() if key in self.set_keys}
+
+    def all_values(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _FIELDS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    """A run's settings, with every default filled in."""
+
+    envs: int
+    action_repeat: int
+    frame_stack: int
+    hidden: tuple[int, ...]
+    learning_rate: float
+    rollout_steps: int
+    first_rollout_steps: int
+    minibatch: int
+
+
+_FIELDS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
 
 
 class Setting(NamedTuple):
@@ -277,9 +323,9 @@ def applies(key: str, algo: str) -> bool:
     return algo in _FIELDS[key].metadata["algos"]
 
 
-def refuse_what_would_be_ignored(given: Mapping[str, Any]) -> None:
-    algo = given["algo"]
-    for key, value in given.items():
+def refuse_what_would_be_ignored(settings: Settings) -> None:
+    algo = settings.algo
+    for key, value in settings.set_values().items():
         if not applies(key, algo) and value is not None and value is not False:
             raise UsageError(
                 f"{NAMES[algo]} has no use for {key}. Leave it out, or use --algo "
@@ -305,7 +351,7 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         elif key in parsed:
             raise UsageError(f"{key} is set twice{where}. Keep one.")
         elif value is None or (isinstance(value, str) and value.strip().lower() == "none"):
-            if _FIELDS[key].default is None:
+            if _FIELDS[key].metadata["can_be_off"]:
                 parsed[key] = None
         else:
             parsed[key] = values.checked(key + where, _FIELDS[key].metadata["parse"], value)

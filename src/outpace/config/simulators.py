@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from outpace.config import arenas
+from outpace.config.schema import Settings
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 from outpace_worker.simulators import split
@@ -57,21 +57,19 @@ def most_instances(env: Any) -> int | None:
     return 1 if (prefix, place) == ("unity", EDITOR) else None
 
 
-def instances_for(given: Mapping[str, Any]) -> dict[str, Any]:
+def instances_for(settings: Settings) -> dict[str, Any]:
     """Limits on the number of copies, and defaults for it where the usual ones would do harm."""
-    prefix, plan = prefix_of(given.get("env")), given.get("plan", "auto")
-    if most := most_instances(given.get("env")):
-        if max(given.get("envs", 0), given.get("workers") or 0) > most:
+    prefix, plan = prefix_of(settings.env), settings.plan
+    if most := most_instances(settings.env):
+        if max(settings.envs or 0, settings.workers or 0) > most:
             more = "List more servers" if prefix == "carla" else "Build a player"
-            raise UsageError(f"{given['env']} can serve {most} at most. {more}, or lower --envs.")
-        return {"max_copies": min(most, given.get("max_copies") or most)}
+            raise UsageError(f"{settings.env} can serve {most} at most. {more}, or lower --envs.")
+        return {"max_copies": min(most, settings.max_copies or most)}
     if prefix == "habitat" and plan in ("inline", "actors"):  # One simulator in each process.
-        envs = given.get("envs") or given.get("workers") or 1
-        return {"envs": envs} | (
-            {} if plan == "inline" else {"workers": given.get("workers") or envs}
-        )
+        envs = settings.envs or settings.workers or 1
+        return {"envs": envs} | ({} if plan == "inline" else {"workers": settings.workers or envs})
     if prefix == "carla":  # A server takes much of a GPU's memory, which nothing here measures.
-        return {"envs": given.get("envs") or given.get("workers") or 1}
+        return {"envs": settings.envs or settings.workers or 1}
     return {}
 
 

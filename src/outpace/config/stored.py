@@ -117,7 +117,7 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _used(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in vars(config).items() if applies(key, config.algo)}
+    return {key: value for key, value in config.all_values().items() if applies(key, config.algo)}
 
 
 def _storable(args: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from outpace.algorithms.factory import greedy_policy
 from outpace.collect.validation import Bounds
 from outpace.config import stored, values
-from outpace.config.schema import parse
+from outpace.config.schema import Settings, parse
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
@@ -34,7 +34,7 @@ class Agent:
         self,
         network: NetworkSpec,
         snapshot: Snapshot,
-        settings: dict[str, Any],
+        settings: Settings,
         has_met_masks: bool,
         sample: bool = False,
     ) -> None:
@@ -48,7 +48,7 @@ class Agent:
         # A ring of frames. One row is spare, so that `value` can look without disturbing them.
         self._frames = Rollout(spec, spec.frame_stack + 1, network.memory)
         self._masks = MaskReader(replace(spec, action_delay=0, action_repeat=1))
-        self._reads_masks = settings.get("action_masks", True) and is_observed(spec)
+        self._reads_masks = settings.action_masks and is_observed(spec)
         writer = ObservationWriter(spec)
         rows = range(spec.frame_stack + 1)
         self._write = [writer.to_row(self._frames.observations, row) for row in rows]
@@ -141,11 +141,15 @@ def load(
         encoder = names.load(encoder, "encoder")
     elif model_config["encoder"] is not None and encoder is None:
         encoder = _named_encoder(settings.get("encoder") or model_config["encoder"], folder.path)
-    network = NetworkSpec.of(saved.snapshot.normalizer.spec, model_config, encoder)
+    network = NetworkSpec.of(saved.snapshot.normalizer.spec, Settings.of(model_config), encoder)
     # The best checkpoint has no counters of its own.
     progress = (saved if saved.progress.steps else folder.checkpoints.latest() or saved).progress
     agent = Agent(
-        network, saved.snapshot, settings | model_config, progress.has_met_masks, saved.sample
+        network,
+        saved.snapshot,
+        Settings.of(settings | model_config),
+        progress.has_met_masks,
+        saved.sample,
     )
     agent.sample = agent._samples(sample)
     return agent

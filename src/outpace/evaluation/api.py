@@ -16,7 +16,7 @@ from outpace.collect.pool import InlinePool, Pool
 from outpace.collect.worker_pool import WorkerPool
 from outpace.config import files, stored, values
 from outpace.config.plan import allowed_kinds
-from outpace.config.schema import parse
+from outpace.config.schema import Settings, parse
 from outpace.data.rollout import rows_needed
 from outpace.evaluation.agent import Agent, load
 from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, play
@@ -75,25 +75,29 @@ def evaluate(
         elif checkpoint != "latest":
             raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
         match = match._replace(sample=policy._samples(sample))
-        settings: dict[str, Any] = {"max_episode_steps": None, **policy._settings}
+        trained = policy._settings
+        limit = trained.max_episode_steps
         args = files.pairs(env_arg, "--env-arg")
         python = parse({"python": python})["python"]
         if env is None:
-            python = python or settings.get("python")
-            env, args = settings.get("env"), settings.get("env_args", {}) | args
+            python = python or trained.python
+            env, args = trained.env, trained.env_args | args
             stored.require_code({"env": env, "env_args": args}, ("env",))
-        elif is_vector(env) and settings["max_episode_steps"]:  # It may not reset copies singly.
-            match = match._replace(max_steps=min(match.max_steps, settings["max_episode_steps"]))
-            settings["max_episode_steps"] = None
-        given = Preprocessing.among(settings) | {"env": env, "env_args": args, "seed": match.seed}
-        given |= {
-            "envs": 1,
-            "hindsight": False,
-            "python": python,
-            "step_timeout": python and settings.get("step_timeout"),
-        }
-        kind = allowed_kinds(given | {"action_delay": 0})[0]
-        with closing(factory.open_host(given, kind, evaluates=True)) as host:
+        elif is_vector(env) and limit:  # It may not reset copies singly.
+            match = match._replace(max_steps=min(match.max_steps, limit))
+            limit = None
+        settings = Settings.of(Preprocessing.among(trained.set_values())).updated(
+            env=env,
+            env_args=args,
+            seed=match.seed,
+            envs=1,
+            hindsight=False,
+            max_episode_steps=limit,
+            python=python,
+            step_timeout=trained.step_timeout if python else None,
+        )
+        kind = allowed_kinds(settings.without("action_delay"))[0]
+        with closing(factory.open_host(settings, kind, evaluates=True)) as host:
             evaluation = _played(policy, host, match, filming)
         if filming:
             filming.finish()

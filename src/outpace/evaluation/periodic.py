@@ -15,7 +15,7 @@ from outpace.collect.collector import RolloutSource
 from outpace.collect.env_workers import EnvWorkers
 from outpace.config import stored
 from outpace.config.plan import Plan, acting_only
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.evaluation.best import FEWEST_EPISODES
@@ -147,9 +147,14 @@ class Evaluator:
     def _opened(self, snapshot: Snapshot, resolved_env_args: dict[str, Any]) -> RolloutSource:
         """In an actor where it can be, which takes nothing from the trainer's interpreter."""
         config, kind = self._config, "central" if self._config.python else "actors"
-        given = vars(config) | {"envs": 1, "workers": 1, "deterministic": True, "hindsight": False}
-        given["env_args"] = config.env_args | resolved_env_args
-        crew = factory.open_host(given, kind, first_instance=self._plan.envs, evaluates=True)
+        settings = Settings.of(config.all_values()).updated(
+            env_args=config.env_args | resolved_env_args,
+            envs=1,
+            workers=1,
+            deterministic=True,
+            hindsight=False,
+        )
+        crew = factory.open_host(settings, kind, first_instance=self._plan.envs, evaluates=True)
         assert isinstance(crew, EnvWorkers)
         self._crew, instances = crew, crew.fixed_count or 1
         crew.spawn([range(instances)])
@@ -195,7 +200,8 @@ class Evaluator:
                 source, instances, snapshot, self._match, training, deadline
             ):
                 self._last_steps = steps
-                best = self._best = self._unbeaten(source, instances, played, deadline) or Checkpoint(
+                unbeaten = self._unbeaten(source, instances, played, deadline)
+                best = self._best = unbeaten or Checkpoint(
                     steps, snapshot, stored.model_config(self._config),
                     mean_return=played.mean_return, is_evaluated=True, sample=played.sample,
                 )  # fmt: skip

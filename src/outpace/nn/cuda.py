@@ -30,12 +30,10 @@ def uploaded(array: Array, device: torch.device) -> Tensor:
 def downloaded(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Array]:
     """Copies, with one wait for all of them."""
     is_cuda = device.type == "cuda"
-    instances = {
-        k: t.detach().to("cpu", copy=True, non_blocking=is_cuda) for k, t in tensors.items()
-    }
+    copies = {k: t.detach().to("cpu", copy=True, non_blocking=is_cuda) for k, t in tensors.items()}
     if is_cuda:
         torch.cuda.current_stream(device).synchronize()
-    return {name: instance.numpy() for name, instance in instances.items()}
+    return {name: tensor.numpy() for name, tensor in copies.items()}
 
 
 def _record(

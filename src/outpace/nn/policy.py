@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from outpace.config.algorithms import OFF_POLICY
+from outpace.config.schema import Settings
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.utils.jit import Array
@@ -30,9 +30,10 @@ class NetworkSpec:
     memory: int = 0  # The width of its GRU.
 
     @classmethod
-    def of(cls, spec: Spec, settings: Mapping[str, Any], encoder: Any) -> NetworkSpec:
-        memory = settings["memory_size"] if settings.get("recurrent") else 0
-        return cls(spec, settings["hidden"], encoder, settings["algo"], memory)
+    def of(cls, spec: Spec, settings: Settings, encoder: Any) -> NetworkSpec:
+        assert settings.hidden is not None
+        memory = settings.memory_size if settings.recurrent else 0
+        return cls(spec, settings.hidden, encoder, settings.algo, memory)
 
     @property
     def is_plain(self) -> bool:

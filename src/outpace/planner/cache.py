@@ -12,13 +12,13 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from outpace.config import stored
+from outpace.config.schema import Settings
 from outpace.planner.measurements import Acting, Device, Learning
 from outpace.processes import serialization
 from outpace.utils.machine import usable_cores
@@ -45,10 +45,10 @@ class Measured:
 class Cache:
     """Whatever goes wrong with it only means measuring again."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._path: Path | None = None
         with contextlib.suppress(UsageError, RuntimeError):  # No name, or no home.
-            self._path = _folder() / f"{digest(_identity(given))}.json"
+            self._path = _folder() / f"{digest(_identity(settings))}.json"
 
     def read(self) -> Measured:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -84,18 +84,17 @@ def _folder() -> Path:
     return Path(own or Path(usual or Path.home() / ".cache", "outpace"), "measured")
 
 
-def _identity(given: Mapping[str, Any]) -> list[Any]:
+def _identity(settings: Settings) -> list[Any]:
     code = [
-        serialization.pack(given[key], key, code=given[key]) if name == stored.UNNAMED else name
-        for key in ("env", "encoder")
-        for name in [stored.name_of(given.get(key))]
+        serialization.pack(thing, key, code=thing) if name == stored.UNNAMED else name
+        for key, thing in (("env", settings.env), ("encoder", settings.encoder))
+        for name in [stored.name_of(thing)]
     ]
-    settings = serialization.pack([given.get(key) for key in _MEASURED_WITH], "the settings")
+    values = {key: value for key, value in settings.set_values().items() if key in _MEASURED_WITH}
     machine = platform.node(), platform.machine(), usable_cores(), sys.executable
     return [
         code,
-        settings,
-        "image_size" in given,
+        serialization.pack(values, "the settings"),
         machine,
         _stamps(spec.origin for spec in map(find_spec, _LIBRARIES) if spec),
         [os.environ.get(name) for name in _VARIABLES],

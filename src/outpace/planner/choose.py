@@ -123,7 +123,7 @@ def _shapes(
         kinds = ("central",) if needs_workers and "central" in kinds else kinds[:1]
     elif may_crash and len(kinds) > 1:
         kinds = tuple(kind for kind in kinds if kind != "inline")
-    if not may_pack and (kinds == ("inline",) or base.workers) and "envs" not in job.given:
+    if not may_pack and (kinds == ("inline",) or base.workers) and job.settings.envs is None:
         counts = [base.workers or 1]
     if kinds == ("inline",) and not may_pack and min(counts) > 1:
         raise refusal_to_share(env.sharing, env.refusal)
@@ -139,7 +139,7 @@ def _shapes(
             options = {base.workers or 1} if (base.workers or 1) <= envs else set()
         elif not may_pack or (is_kept_apart and not base.env_threads):
             options = {envs}
-        elif "envs" in job.given:
+        elif job.settings.envs is not None:
             options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_INSTANCES)}
             options |= {envs} if envs <= _MOST_INSTANCES else set()
         else:
@@ -148,11 +148,12 @@ def _shapes(
 
 
 def _env_counts(job: Job, base: Config, env: EnvMeasurements, cores: int) -> list[int]:
-    if job.fixed_count or "envs" in job.given:
+    if job.fixed_count or job.settings.envs is not None:
         return [base.envs]
     least = base.workers or 1
     most = min(
-        defaults.for_training(job.given) or _MOST_INSTANCES, env.most_instances or _MOST_INSTANCES
+        defaults.for_training(job.settings) or _MOST_INSTANCES,
+        env.most_instances or _MOST_INSTANCES,
     )
     if env.may_be_one_server:
         return [least]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ from outpace.collect import factory
 from outpace.collect.env_workers import EnvWorkers
 from outpace.config import simulators
 from outpace.config.plan import Plan, allowed_kinds
+from outpace.config.schema import Settings
 from outpace.planner.process_usage import ProcessUsage
 from outpace.processes.group import share_out
 from outpace_worker.checks.probe import Probe
@@ -29,27 +30,27 @@ class EnvProbe:
 
     def __init__(
         self,
-        given: Mapping[str, Any],
+        settings: Settings,
         expects_inline: bool = False,
         usual_timeout: float | None = None,
         has_crashed: bool = False,
     ) -> None:
         """After a crash of the trainer, even an `inline` plan's copies are tested in a worker."""
-        self.kinds = allowed_kinds(given)
+        self.kinds = allowed_kinds(settings)
         self.why_stuck = ""  # In this process, though workers were allowed.
         self.launch_seconds = 0.0
         self.faults: list[Fault] = []  # Of the first copy, which was replaced after each.
         self._is_open = False
-        self._given, self._usual_timeout = given, usual_timeout
-        prefix = simulators.prefix_of(given["env"])
-        expects_inline |= prefix == "habitat" and given.get("envs") == 1
+        self._settings, self._usual_timeout = settings, usual_timeout
+        prefix = simulators.prefix_of(settings.env)
+        expects_inline |= prefix == "habitat" and settings.envs == 1
         kind = "inline" if expects_inline and "inline" in self.kinds else self.kinds[-1]
-        will_be_tested = given.get("check_copies", True) and given.get("envs") != 1
+        will_be_tested = settings.check_copies and settings.envs != 1
         try:
             self._open("central" if has_crashed and will_be_tested and kind == "inline" else kind)
         except OutpaceError as error:
             # An object may rely on what its script had set up, or hold what cannot be sent.
-            may_need_us = error.kind == Fault.RAISED and not isinstance(given["env"], str)
+            may_need_us = error.kind == Fault.RAISED and not isinstance(settings.env, str)
             is_refused = (isinstance(error, UsageError) and not prefix) or may_need_us
             if not (is_refused and len(self.kinds) > 1 and "inline" in self.kinds):
                 raise
@@ -85,13 +86,17 @@ class EnvProbe:
 
     def resize(self, image_size: tuple[int, int] | None) -> None:
         """While there is only the first copy, which stays."""
-        self._given = {**self._given, "image_size": image_size}
+        self._settings = self._settings.updated(image_size=image_size)
         spec = self.ask("resize", image_size)
         if isinstance(spec, Fault):
             raise spec.error()
         if isinstance(crew := self.host, EnvWorkers):
             crew.spec = Spec.from_json(spec)
-            crew.use(crew.env_config._replace(preprocessing=Preprocessing.among(self._given)))
+            crew.use(
+                crew.env_config._replace(
+                    preprocessing=Preprocessing.among(self._settings.set_values())
+                )
+            )
 
     def keep_apart(self) -> None:
         """Drop a first copy that another has been beside. Closing that one might break it."""
@@ -179,12 +184,11 @@ class EnvProbe:
         began = perf_counter()
         if kind == "inline":
             self._footprint = ProcessUsage()
-        self.host = factory.open_host(self._given, kind, self._usual_timeout)
+        self.host = factory.open_host(self._settings, kind, self._usual_timeout)
         self.launch_seconds, self._is_open = perf_counter() - began, True
-        self._given = {
-            **self._given,
-            "env_args": self._given["env_args"] | self.host.resolved_env_args,
-        }
+        self._settings = self._settings.updated(
+            env_args=self._settings.env_args | self.host.resolved_env_args
+        )
         if not isinstance(self.host, EnvWorkers):
             self._probe = Probe(self.host, lambda _: None)
 

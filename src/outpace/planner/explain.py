@@ -51,7 +51,8 @@ def reasons(
 
 
 def about_shrinking(job: Job, gain: float) -> str:
-    height, width = job.given["image_size"]
+    assert job.settings.image_size is not None
+    height, width = job.settings.image_size
     return (
         f"Images are shrunk to {height}x{width}, which trains about {gain:.0f} times as fast. "
         "To keep them whole, use --set image_size=none."
@@ -80,11 +81,11 @@ def best_of_each_kind(decision: Decision) -> list[Candidate]:
 
 def with_more_instances(job: Job, env: EnvMeasurements, machine: Machine) -> Candidate | None:
     """The plan if copies were independent, and their number were ours to choose."""
-    given = {k: v for k, v in job.given.items() if k not in ("envs", "max_copies", "workers")}
-    given["steps"] = None  # A short trial would not repay their start; the real run would.
+    # A short trial would not repay their start; the real run would.
+    settings = job.settings.without("envs", "max_copies", "workers", "steps")
     try:
         freed = replace(env, takes_index=True, most_instances=None)
-        more = choose(replace(job, given=given), freed, machine).chosen
+        more = choose(replace(job, settings=settings), freed, machine).chosen
     except UsageError:
         return None
     return more if more.plan.envs <= max(MOST_WAITING_INSTANCES, 8 * machine.cores) else None
@@ -100,7 +101,7 @@ def _about_instances(
     if (
         env.may_be_one_server
         and plan.envs == 1
-        and not {"envs", "max_copies"} & {key for key, value in job.given.items() if value}
+        and not (job.settings.envs or job.settings.max_copies)
     ):
         lines.append(
             "It talks to something outside its process and takes no index, so that may be one "

@@ -22,9 +22,9 @@ def full_size(job: Job) -> tuple[int, int] | None:
 
 def smaller_sizes(job: Job) -> list[tuple[int, int]]:
     """By whole factors, which are the quickest to compute, and the smallest first."""
-    given, size = job.given, full_size(job)
-    is_settled = "image_size" in given or given.get("deterministic") or job.is_atari
-    if is_settled or given.get("plan", "auto") != "auto" or job.network.encoder is not None:
+    settings, size = job.settings, full_size(job)
+    is_settled = "image_size" in settings.set_keys or settings.deterministic or job.is_atari
+    if is_settled or settings.plan != "auto" or job.network.encoder is not None:
         return []
     if size is None or size[0] * size[1] <= _LEAST_PIXELS:
         return []
@@ -45,7 +45,7 @@ def resized(job: Job, size: tuple[int, int]) -> Job:
     spec = job.network.spec
     fields = tuple(replace(f, resize=size) if f.axes else f for f in spec.observations)
     network = replace(job.network, spec=replace(spec, observations=fields))
-    return replace(job, given={**job.given, "image_size": size}, network=network)
+    return replace(job.with_settings(image_size=size), network=network)
 
 
 def gain(full: Job, small: Job, env: EnvMeasurements, machine: Machine) -> float:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from outpace.config.schema import Settings
 from outpace.planner import interference
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements, Job
@@ -25,7 +25,7 @@ from outpace_worker.errors import EnvError, Fault, UsageError
 
 def with_sharing(instances: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
     """Test two copies in one process, unless it is quicker to give each a process."""
-    seconds, threads = _time_allowed(job, env), env.wants_threads(job.given.get("env_threads"))
+    seconds, threads = _time_allowed(job, env), env.wants_threads(job.settings.env_threads)
     least = (shared_state.LEAST_STEPS * env.step + env.reset) * shared_state.PLAYS
     if least > seconds:
         return replace(env, sharing=TOO_SLOW_TO_TEST)
@@ -56,14 +56,14 @@ def may_interfere(env: EnvMeasurements) -> bool:
     return env.sharing != APART and (env.may_be_one_server or has_failed)
 
 
-def is_asked_for(given: Mapping[str, Any]) -> bool:
+def is_asked_for(settings: Settings) -> bool:
     """Whether the user asked for several copies."""
-    return max(given.get("envs") or 0, given.get("workers") or 0) > 1
+    return max(settings.envs or 0, settings.workers or 0) > 1
 
 
-def need_one_instance(instances: EnvProbe, given: Mapping[str, Any], env: EnvMeasurements) -> bool:
+def need_one_instance(instances: EnvProbe, settings: Settings, env: EnvMeasurements) -> bool:
     """Test the first two workers' copies. It refuses, if the user asked for several."""
-    is_in_doubt = env.may_be_one_server and not is_asked_for(given)
+    is_in_doubt = env.may_be_one_server and not is_asked_for(settings)
 
     def ask(worker: int, *question: Any) -> Any:
         if isinstance(answer := instances.ask_one(worker, *question), Fault):
@@ -75,7 +75,7 @@ def need_one_instance(instances: EnvProbe, given: Mapping[str, Any], env: EnvMea
             found = interference.verdict(ask, is_thorough=not is_in_doubt)
     except EnvError:  # Training will restart it, or say why it cannot.
         return is_in_doubt
-    if found == SHARED and is_asked_for(given):
+    if found == SHARED and is_asked_for(settings):
         raise UsageError(
             f"{ONE_SERVER}, so their episodes would be mixed up. Start a server for each copy and "
             "pick it by an `index` parameter of the env, or leave --envs and --workers unset."
@@ -91,10 +91,10 @@ def _checked(instances: EnvProbe, answer: Any) -> Any:
 
 
 def _time_allowed(job: Job, env: EnvMeasurements) -> float:
-    given = job.given
-    if given.get("deterministic"):  # No clock may choose the plan.
+    settings = job.settings
+    if settings.deterministic:  # No clock may choose the plan.
         return math.inf
-    envs = given.get("envs") or 0
+    envs = settings.envs or 0
     is_stuck = job.kinds == ("inline",) or envs * env.process_bytes > free_memory() / 2
-    is_needed = given.get("workers") or (envs and is_stuck)
+    is_needed = settings.workers or (envs and is_stuck)
     return shared_state.LONG_TEST if is_needed else shared_state.QUICK_TEST

@@ -36,7 +36,7 @@ def env_facts(instances: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
     seconds = min(max(least, _ENOUGH_STEPS * timings["step"]), most)
     seconds = max(seconds, most / 2) if has_children else seconds  # Their clocks are coarse.
     # How long a copy has played may change what it does later.
-    if not job.given.get("deterministic") and timings["step"] * _FIRST_STEPS < most:
+    if not job.settings.deterministic and timings["step"] * _FIRST_STEPS < most:
         before = footprint.childrens_cpu()
         longer = instances.ask("play", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
         if isinstance(longer, Fault):
@@ -79,7 +79,7 @@ def least_facts(instances: EnvProbe, job: Job, is_timed: bool) -> EnvMeasurement
 def _known_sharing(job: Job, runs_as: str) -> str:
     if runs_as == LIBRARY:
         return SHARED
-    is_known = runs_as == PROGRAM or job.is_atari or not job.given.get("check_copies", True)
+    is_known = runs_as == PROGRAM or job.is_atari or not job.settings.check_copies
     return APART if is_known else UNTESTED
 
 
@@ -92,9 +92,9 @@ def _with_native(instances: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeas
         )
         return None if isinstance(seconds, Fault) else seconds
 
-    few = job.given.get("envs", defaults.ENVS)
+    few = job.settings.envs or defaults.ENVS
     of_few = step(few)
-    is_settled = "envs" in job.given or job.given.get("deterministic")
+    is_settled = job.settings.envs is not None or job.settings.deterministic
     if not of_few or is_settled or not (of_many := step(many := _NATIVE_GROWTH * few)):
         return replace(env, native_step=of_few)
     tick = min(max(0.0, (of_few - of_many) / (1 / few - 1 / many)), few * of_few)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outpace.config import defaults
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.nn.policy import NetworkSpec
 from outpace_worker.spec import Spec
 
@@ -145,7 +144,7 @@ class Machine:
 class Job:
     """What the user asked for."""
 
-    given: Mapping[str, Any]
+    settings: Settings
     network: NetworkSpec
     kinds: tuple[str, ...]
     fixed_count: int | None = None
@@ -155,7 +154,7 @@ class Job:
     @classmethod
     def of(
         cls,
-        given: Mapping[str, Any],
+        settings: Settings,
         encoder: Any,
         spec: Spec,
         kinds: tuple[str, ...],
@@ -163,10 +162,19 @@ class Job:
         is_atari: bool,
     ) -> Job:
         """With the network that the settings and the env's spaces call for."""
-        config = defaults.resolve(dict(given), spec, fixed_count, is_atari)
-        return cls(given, NetworkSpec.of(spec, vars(config), encoder), kinds, fixed_count, is_atari)
+        config = defaults.resolve(settings, spec, fixed_count, is_atari)
+        return cls(settings, NetworkSpec.of(spec, config, encoder), kinds, fixed_count, is_atari)
+
+    def is_open(self, key: str) -> bool:
+        """Whether the user left this setting to the planner."""
+        return self.settings.set_values().get(key) is None
+
+    def with_settings(self, **changes: Any) -> Job:
+        return replace(self, settings=self.settings.updated(**changes))
 
     def config(self, **chosen: Any) -> Config:
         """With these of the planner's choices, wherever the user made none."""
-        given = {**self.given, **{k: v for k, v in chosen.items() if self.given.get(k) is None}}
-        return defaults.resolve(given, self.network.spec, self.fixed_count, self.is_atari)
+        unset = {key: value for key, value in chosen.items() if self.is_open(key)}
+        return defaults.resolve(
+            self.settings.updated(**unset), self.network.spec, self.fixed_count, self.is_atari
+        )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from outpace.config.plan import Plan, allowed_kinds
 from outpace.planner import independence, measure_env, verdicts
@@ -19,54 +18,53 @@ log = logging.getLogger("outpace")
 
 def named_plan(instances: EnvProbe, job: Job) -> tuple[Plan, list[str]]:
     """With the reasons for any change."""
-    plan, given = _by_rule(job), job.given
+    plan, settings = _by_rule(job), job.settings
     if plan.envs == 1 or job.fixed_count:
         return plan, []
-    is_packed, setting = plan.instances_per_process > 1, given.get("env_threads")
-    may_thread = is_packed and plan.kind == "central" and not given.get("deterministic")
+    is_packed, setting = plan.instances_per_process > 1, settings.env_threads
+    may_thread = is_packed and plan.kind == "central" and not settings.deterministic
     env = measure_env.least_facts(instances, job, is_timed=False)
     may_be_a_client = not (env.takes_index or env.runs_as or env.sharing == APART)
     if (may_thread and setting is None) or (plan.workers > 1 and may_be_a_client):
         env = measure_env.least_facts(instances, job, is_timed=True)
     threads = may_thread and env.wants_threads(setting)
     if is_packed and env.sharing == UNTESTED:
-        env = independence.with_sharing(instances, _with(job, env_threads=threads), env)
+        env = independence.with_sharing(instances, job.with_settings(env_threads=threads), env)
 
     reasons = []
     if is_packed and env.sharing != APART:
         plan = _with_a_process_each(job, plan, env)
         reasons = [verdicts.process_each(env.sharing, env.refusal, plan.envs)]
-        if "envs" in given and ("workers" in given or job.kinds == ("inline",)):
+        if settings.envs is not None and (settings.workers is not None or job.kinds == ("inline",)):
             log.warning("%s", reasons[0])  # It has more workers than the user asked for.
     elif threads and env.needs_main_thread:
-        plan = _by_rule(_with(job, workers=given.get("workers") or plan.envs))
+        plan = _by_rule(job.with_settings(workers=settings.workers or plan.envs))
         reasons = [verdicts.NO_THREADS]
     elif threads:
         plan = replace(plan, env_threads=True)
 
     if plan.workers > 1 and independence.may_interfere(env):
         instances.place(plan)
-        if independence.need_one_instance(instances, given, env):
-            plan, reasons = _by_rule(_with(job, envs=1, workers=1)), [verdicts.MAY_BE_ONE_SERVER]
-    if given.get("deterministic") and env.steps_seen:  # Or the number of workers could matter.
+        if independence.need_one_instance(instances, settings, env):
+            plan, reasons = (
+                _by_rule(job.with_settings(envs=1, workers=1)),
+                [verdicts.MAY_BE_ONE_SERVER],
+            )
+    if settings.deterministic and env.steps_seen:  # Or the number of workers could matter.
         instances.start_afresh()
     return plan, reasons
 
 
 def _with_a_process_each(job: Job, plan: Plan, env: EnvMeasurements) -> Plan:
-    if "envs" not in job.given:
-        return _by_rule(_with(job, envs=max(1, plan.workers)))
+    if job.settings.envs is None:
+        return _by_rule(job.with_settings(envs=max(1, plan.workers)))
     if plan.kind != "inline":
-        return _by_rule(_with(job, workers=plan.envs))
-    if "central" not in allowed_kinds({**job.given, "plan": "auto"}):
+        return _by_rule(job.with_settings(workers=plan.envs))
+    if "central" not in allowed_kinds(job.settings.without("plan")):
         raise verdicts.refusal_to_share(env.sharing, env.refusal)
-    return _by_rule(replace(_with(job, workers=plan.envs), kinds=("central",)))
+    return _by_rule(replace(job.with_settings(workers=plan.envs), kinds=("central",)))
 
 
 def _by_rule(job: Job) -> Plan:
     is_one_env = job.fixed_count is not None
     return plan_by_rule(job.config(), job.network, job.kinds[0], is_one_env, usable_cores())
-
-
-def _with(job: Job, **settings: Any) -> Job:
-    return replace(job, given={**job.given, **settings})

@@ -14,7 +14,7 @@ from outpace.collect import factory
 from outpace.collect.collector import RolloutSource
 from outpace.collect.env_workers import EnvWorkers
 from outpace.config.plan import Plan, tries_native
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.planner import image_size, independence, measure_env
@@ -69,7 +69,7 @@ class PlannedRun:
         ):
             return False
         if env is None:
-            return envs > 1 or bool(self.job.given.get("max_copies"))
+            return envs > 1 or bool(self.job.settings.max_copies)
         is_vouched_for = envs > 1 or self.config.max_copies or not env.may_be_one_server
         return bool(is_vouched_for) and env.process_bytes < free_memory() / 2
 
@@ -87,7 +87,7 @@ class PlannedRun:
 
     def record(self) -> dict[str, Any]:
         """For the summary, and for the next session."""
-        unset = [key for key in _PLANNED_SETTINGS if self.job.given.get(key) is None]
+        unset = [key for key in _PLANNED_SETTINGS if self.job.is_open(key)]
         return asdict(self.plan) | {
             **{key: getattr(self.config, key) for key in ROLLOUT_SIZES},
             "predicted_steps_per_second": self.prediction and self.prediction.rate,
@@ -99,23 +99,23 @@ class PlannedRun:
 
 
 def plan_run(
-    given: Mapping[str, Any], encoder: Any, stack: ExitStack, inline_weight: float = 1.0
+    settings: Settings, encoder: Any, stack: ExitStack, inline_weight: float = 1.0
 ) -> PlannedRun:
     """The `stack` closes the copies."""
-    cache = Cache(given) if given.get("plan", "auto") == "auto" else None
+    cache = Cache(settings) if settings.plan == "auto" else None
     # Under `deterministic` every run must put its copies through the same trial.
-    known = cache.read() if cache and not given.get("deterministic") else Measured()
-    instances = EnvProbe(given, expects_inline=known.was_inline, has_crashed=not inline_weight)
+    known = cache.read() if cache and not settings.deterministic else Measured()
+    instances = EnvProbe(settings, expects_inline=known.was_inline, has_crashed=not inline_weight)
     stack.callback(instances.close)
-    job = replace(job_for(given, encoder, instances), inline_weight=inline_weight)
+    job = replace(job_for(settings, encoder, instances), inline_weight=inline_weight)
     if cache is None:
         return _by_rule(instances, job)
     planning = Planning(instances, job, known.cpu)
     chosen, job = planning.settle().chosen, planning.job
     measured = Measured(planning.cpu, was_inline=chosen.plan.kind == "inline")
-    if measured != known and not (given.get("deterministic") or isinstance(planning.files, Fault)):
+    if measured != known and not (settings.deterministic or isinstance(planning.files, Fault)):
         cache.write(measured, planning.files)
-    if chosen.plan.workers > (given.get("workers") or math.inf):
+    if chosen.plan.workers > (settings.workers or math.inf):
         env = planning.env
         log.warning("%s", process_each(env.sharing, env.refusal, chosen.plan.envs))
     lines = reasons(job, planning.env, planning.machine, planning.decision, instances.why_stuck)
@@ -133,10 +133,10 @@ def plan_run(
     )
 
 
-def job_for(given: Mapping[str, Any], encoder: Any, instances: EnvProbe) -> Job:
+def job_for(settings: Settings, encoder: Any, instances: EnvProbe) -> Job:
     """It refuses what no plan could run, before anything large is built."""
     host = instances.host
-    job = Job.of(given, encoder, host.spec, instances.kinds, host.fixed_count, host.is_atari)
+    job = Job.of(settings, encoder, host.spec, instances.kinds, host.fixed_count, host.is_atari)
     config, sizes = job.config(), image_size.smaller_sizes(job)
     least = image_size.resized(job, sizes[0]) if sizes else job
     capacity.rollout_capacity(config, least.network, job.kinds[0], False, free_memory())
@@ -195,7 +195,7 @@ class Planning:
             return independence.with_sharing(instances, job, env)
         if self._thorough and plan.kind == "inline":
             return None
-        is_optional = plan.workers > 1 and not {"envs", "workers"} & job.given.keys()
+        is_optional = plan.workers > 1 and not {"envs", "workers"} & job.settings.set_keys
         if is_optional and not (env.scaling or self._has_tried_a_second):
             self._has_tried_a_second = True
             with instances.hurried(env.reset_tail + env.step_tail):
@@ -211,7 +211,7 @@ class Planning:
         is_untested = plan.workers > 1 and not self._has_tested_interference
         if is_untested and independence.may_interfere(env):
             self._has_tested_interference = True
-            if independence.need_one_instance(instances, job.given, env):
+            if independence.need_one_instance(instances, job.settings, env):
                 return replace(env, most_instances=1, refusal=ONE_SERVER)
             if config.deterministic:
                 instances.start_afresh()
@@ -226,8 +226,8 @@ class Planning:
         return self.env.native_step is not None or self.job.is_atari
 
     def _with_fewer(self, started: int, fault: Fault) -> EnvMeasurements:
-        given = self.job.given
-        is_asked_for = "envs" in given or started < (given.get("workers") or 0)
+        settings = self.job.settings
+        is_asked_for = settings.envs is not None or started < (settings.workers or 0)
         if not started or fault.kind == Fault.USAGE:
             raise fault.error()
         if is_asked_for:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
@@ -18,6 +17,7 @@ from outpace.collect.ray.runtime_env import pack
 from outpace.collect.ray.supervisor import RaySupervisor
 from outpace.config import defaults
 from outpace.config.plan import acting_only
+from outpace.config.schema import Settings
 from outpace.data.snapshot import Snapshot
 from outpace.planner import image_size
 from outpace.planner import memory as capacity
@@ -43,20 +43,21 @@ _ROWS_A_STEP = 3  # A rollout has room for an ending after every step, and for a
 class RayPlannedRun:
     """It stands where the planner's `Arrangement` does. The `stack` ends the actors."""
 
-    def __init__(self, given: Mapping[str, Any], encoder: Any, stack: ExitStack) -> None:
-        _refuse_what_a_cluster_cannot_do(given)
-        self._given, is_local = given, given["ray"] == addresses.LOCAL
-        own = {key: value for key, value in given.items() if key != "callback"}
+    def __init__(self, settings: Settings, encoder: Any, stack: ExitStack) -> None:
+        _refuse_what_a_cluster_cannot_do(settings)
+        assert settings.ray is not None
+        self._settings, is_local = settings, settings.ray == addresses.LOCAL
+        own = settings.without("callback")
         payload = JobPayload(
             pack(own),
-            serialization.pack(own, "the env", code=given["env"]),
+            serialization.pack(own, "the env", code=settings.env),
             serialization.surroundings()["ids"],
             addresses.own_home() if is_local else {},
             sys.argv,
         )
-        wanted, cores = given.get("workers"), usable_cores()
+        wanted, cores = settings.workers, usable_cores()
         local_cpus = wanted or max(1, cores - 1)  # One is the learner's.
-        cluster = self._cluster = stack.enter_context(connected(given["ray"], local_cpus))
+        cluster = self._cluster = stack.enter_context(connected(settings.ray, local_cpus))
         nodes = [cpus for cpus in cluster.cpus_of_each_node() if cpus]
         cpus = cluster.free_cpus or sum(nodes)
         crowding = math.ceil(wanted / cpus) if wanted and cpus else 1
@@ -65,13 +66,13 @@ class RayPlannedRun:
 
         inspected: InspectedEnv = self.host.scout()
         self.host.resolved_env_args = inspected.resolved_env_args
-        self.job, self.reasons = _job_for(given, encoder, inspected)
+        self.job, self.reasons = _job_for(settings, encoder, inspected)
         most = min(self._most_instances(), inspected.env.most_instances or math.inf)
         node_cpus = max(nodes, default=1)
-        layout = self._layout = lay_out(given, inspected, max(cpus, 1), node_cpus, most)
+        layout = self._layout = lay_out(settings, inspected, max(cpus, 1), node_cpus, most)
         envs, actors = layout.shares[-1].stop, len(layout.shares)
         config = self.job.config(envs=envs)
-        if "rollout_steps" not in given:
+        if settings.rollout_steps is None:
             least = STEPS_EACH * envs * inspected.spec.usual_agents
             sizes = {"rollout_steps": max(least, config.rollout_steps)}
             sizes["first_rollout_steps"] = max(least, config.first_rollout_steps)
@@ -108,13 +109,14 @@ class RayPlannedRun:
             env_threads = layout.is_threaded and len(instances) > 1
             plan = acting_only(kind, len(instances), workers, backend, env_threads)
             return RayActorConfig(
-                instances.start, plan, config, replace(network, encoder=None), self.host.resolved_env_args,
-                config.rollout_steps, max(self.plan.envs, instances.stop), seed, frame_queue,
+                instances.start, plan, config, replace(network, encoder=None),
+                self.host.resolved_env_args, config.rollout_steps,
+                max(self.plan.envs, instances.stop), seed, frame_queue,
             )  # fmt: skip
 
         fleet = RayActorPool(
             self._cluster, self.host, network, duty, capacity=capacity, overlap=self.plan.overlap,
-            most_steps=most_steps, grows="rollout_steps" not in self._given,
+            most_steps=most_steps, grows=self._settings.rollout_steps is None,
         )  # fmt: skip
         fleet.load(snapshot)
         least_ratio = defaults.update_ratios(config, network.spec)[0]
@@ -127,7 +129,7 @@ class RayPlannedRun:
 
     def record(self) -> dict[str, Any]:
         """For the summary, and for the next session."""
-        unset = [key for key in _PLANNED_SETTINGS if key not in self._given]
+        unset = [key for key in _PLANNED_SETTINGS if key not in self._settings.set_keys]
         return asdict(self.plan) | {
             **{key: getattr(self.config, key) for key in _PLANNED_SETTINGS},
             "predicted_steps_per_second": None,
@@ -139,18 +141,18 @@ class RayPlannedRun:
 
     def _most_instances(self) -> float:
         """That the settings allow, and that the trainer has memory for."""
-        given, network = self._given, self.job.network
+        settings, network = self._settings, self.job.network
         row_bytes = capacity.needs(self.job.config(), network, "actors", True).row_bytes
         steps = _ROLLOUT_MEMORY_SHARE * free_memory() / (row_bytes * _ROWS_A_STEP)
         trajectories = steps // STEPS_EACH
-        if given.get("rollout_steps"):
-            trajectories = given["rollout_steps"] // defaults.LEAST_STEPS_EACH[given["algo"]]
+        if settings.rollout_steps:
+            trajectories = settings.rollout_steps // defaults.LEAST_STEPS_EACH[settings.algo]
         return min(
-            trajectories // network.spec.usual_agents, defaults.for_training(given) or math.inf
+            trajectories // network.spec.usual_agents, defaults.for_training(settings) or math.inf
         )
 
     def _about(self, nodes: list[int]) -> list[str]:
-        layout, address = self._layout, self._given["ray"]
+        layout, address = self._layout, self._settings.ray
         how = "itself" if layout.is_inline else "in workers of its own"
         how = "in a worker, with a thread each" if layout.is_threaded else how
         lines = [
@@ -159,7 +161,7 @@ class RayPlannedRun:
         ]
         if layout.growth in (ADDS, SPLITS):
             lines.append("A CPU that comes free gets an actor too. --workers fixes their number.")
-        elif self._may_be_one_server and "envs" not in self._given:
+        elif self._may_be_one_server and self._settings.envs is None:
             lines.append(
                 "One copy, since the env waits on something outside it and takes no index. "
                 "If copies do not disturb each other, give --envs."
@@ -167,10 +169,8 @@ class RayPlannedRun:
         return lines
 
 
-def _job_for(
-    given: Mapping[str, Any], encoder: Any, inspected: InspectedEnv
-) -> tuple[Job, list[str]]:
-    job = Job.of(given, encoder, inspected.spec, ("actors",), None, inspected.is_atari)
+def _job_for(settings: Settings, encoder: Any, inspected: InspectedEnv) -> tuple[Job, list[str]]:
+    job = Job.of(settings, encoder, inspected.spec, ("actors",), None, inspected.is_atari)
     if not (small := image_size.smaller_sizes(job) and inspected.image_size):
         return job, []
     return image_size.resized(job, small), [
@@ -179,15 +179,15 @@ def _job_for(
     ]
 
 
-def _refuse_what_a_cluster_cannot_do(given: Mapping[str, Any]) -> None:
-    if given.get("deterministic"):
+def _refuse_what_a_cluster_cannot_do(settings: Settings) -> None:
+    if settings.deterministic:
         raise UsageError(
             "On a cluster, rollouts come in whatever order they are ready, so a run cannot be "
             "deterministic. Leave out --deterministic or --ray."
         )
-    if given.get("plan", "auto") not in ("auto", "actors") or given.get("workers") == 0:
+    if settings.plan not in ("auto", "actors") or settings.workers == 0:
         raise UsageError("--ray runs the actors plan. Leave --plan and --workers unset.")
-    if is_instance(given["env"]):
+    if is_instance(settings.env):
         raise UsageError(
             "An env that is already made cannot move to a cluster. Give a function that makes it."
         )

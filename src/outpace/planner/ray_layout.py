@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from outpace.config import defaults
 from outpace.config.plan import NEED_WORKERS, check_workers
+from outpace.config.schema import Settings
 from outpace.planner.choose import MOST_WAITING_INSTANCES
 from outpace.planner.scout import InspectedEnv
 from outpace.processes.group import share_out
@@ -35,7 +34,7 @@ class RayLayout:
 
 
 def lay_out(
-    given: Mapping[str, Any],
+    settings: Settings,
     inspected: InspectedEnv,
     cpus: int,
     node_cpus: int,
@@ -43,14 +42,14 @@ def lay_out(
 ) -> RayLayout:
     """For so many free CPUs, on nodes like the one that was scouted, which has `node_cpus`."""
     env, whole = inspected.env, inspected.fixed_count
-    envs, actors = given.get("envs"), given.get("workers")
+    envs, actors = settings.envs, settings.workers
     may_share = env.sharing == APART or bool(whole)
     is_a_simulator = bool(env.has_children or env.runs_as or env.has_crashed)
-    needs_workers = any(given.get(key) for key in NEED_WORKERS if key != "workers")
-    needs_workers |= bool(given.get("env_threads") or given.get("action_delay"))
+    needs_workers = any(getattr(settings, key) for key in NEED_WORKERS if key != "workers")
+    needs_workers |= bool(settings.env_threads or settings.action_delay)
     is_cheap = env.seconds < _CHEAP_STEP and not (is_a_simulator or env.wants_threads())
-    is_threaded = may_share and not whole and env.gets_threads(given.get("env_threads"))
-    is_threaded &= bool(given.get("env_threads")) or not is_a_simulator
+    is_threaded = may_share and not whole and env.gets_threads(settings.env_threads)
+    is_threaded &= bool(settings.env_threads) or not is_a_simulator
 
     each = 1
     if whole:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from outpace.collect.env_workers import EnvWorkers
 from outpace.config.plan import acting_only
+from outpace.config.schema import Settings
 from outpace.nn.policy import NetworkSpec
 from outpace.planner import image_size as shrink
 from outpace.planner import independence, measure_env
@@ -31,26 +31,25 @@ class InspectedEnv:
     image_size: tuple[int, int] | None = None  # A smaller one, at which its frames lose little.
 
 
-def inspect_env(given: Mapping[str, Any]) -> InspectedEnv:
+def inspect_env(settings: Settings) -> InspectedEnv:
     """No copy is left when it returns."""
-    anywhere = {k: v for k, v in given.items() if k not in ("plan", "workers", "envs", "ray")}
-    anywhere["native_vector"] = False
+    anywhere = settings.without("plan", "workers", "envs", "ray").updated(native_vector=False)
     with closing(EnvProbe(anywhere)) as instances:
         host = instances.host
         job = Job(
             anywhere, NetworkSpec(host.spec, ()), instances.kinds, host.fixed_count, host.is_atari
         )
-        asked = replace(job, given=given)
+        asked = replace(job, settings=settings)
         small = shrink.harmless_size(instances, asked)
         env = measure_env.env_facts(instances, job, thorough=False)
-        is_alone = job.fixed_count or given.get("max_copies") == 1
+        is_alone = job.fixed_count or settings.max_copies == 1
         if env.sharing == UNTESTED and not (is_alone or env.has_children or env.is_connected):
             env = independence.with_sharing(instances, job, env)
-        has_many = independence.is_asked_for(given) or not env.may_be_one_server
+        has_many = independence.is_asked_for(settings) or not env.may_be_one_server
         can_test = isinstance(instances.host, EnvWorkers) and not is_alone
         if can_test and has_many and independence.may_interfere(env):
             instances.place(acting_only("central", 2, 2, "compiled"))
-            if independence.need_one_instance(instances, given, env):
+            if independence.need_one_instance(instances, settings, env):
                 env = replace(env, most_instances=1, refusal=ONE_SERVER)
     here = usable_cores(), free_memory()
     return InspectedEnv(

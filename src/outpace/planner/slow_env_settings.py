@@ -27,15 +27,19 @@ def changes(
         _SMALLEST_ROLLOUT,
         defaults.LEAST_STEPS_EACH["ppo"] * plan.envs * job.network.spec.usual_agents,
     )
-    least = max(least, job.given.get("minibatch", 0), job.given.get("first_rollout_steps", 0))
+    least = max(least, job.settings.minibatch or 0, job.settings.first_rollout_steps or 0)
     sooner = {}
-    if "rollout_steps" not in job.given:
+    if job.settings.rollout_steps is None:
         most = max(least, base.rollout_steps // _ROLLOUT_SHRINKS)
         sooner = {"first_rollout_steps": least, "rollout_steps": most}
     smaller = {"minibatch": min(base.minibatch, _SMALLEST_MINIBATCH)}
     longer = {"epochs": base.epochs * _EPOCHS_GROW}
     for wanted in (sooner | smaller | longer, sooner | smaller, sooner):
-        found = {k: v for k, v in wanted.items() if k not in job.given and v != getattr(base, k)}
+        found = {
+            k: v
+            for k, v in wanted.items()
+            if k not in job.settings.set_keys and v != getattr(base, k)
+        }
         config = job.config(envs=plan.envs, **found)
         updating = update_seconds(plan, config, job.network.spec, machine, plan.learn_threads)
         is_free = (

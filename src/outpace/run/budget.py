@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
 
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.run.progress import WINDOW, Progress
 
 _UPDATES_BEFORE_DOUBLING = 32
@@ -24,9 +22,9 @@ class Budget:
     until_return: float
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], progress: Progress) -> Budget:
+    def of(cls, settings: Settings, progress: Progress) -> Budget:
         """Time is the run's whole budget when there are no steps, and else one session's."""
-        steps, time, until_return = map(settings.get, ("steps", "time", "until_return"))
+        steps, time, until_return = settings.steps, settings.time, settings.until_return
         seconds = (time or math.inf) + (progress.seconds if steps else 0)
         return cls(steps or math.inf, seconds, math.inf if until_return is None else until_return)
 

@@ -10,6 +10,7 @@ from typing import Any
 from outpace.config import stored
 from outpace.config.files import PathLike
 from outpace.config.plan import allowed_kinds
+from outpace.config.schema import Settings
 from outpace.run.budget import Budget
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
@@ -109,9 +110,9 @@ def resume_run(run: PathLike, given: dict[str, Any], launch: SessionOptions) -> 
         elif given.get("time"):
             settings["time"] += progress.seconds
         asks_for_more = "steps" in given or "time" in given
-        if asks_for_more and Budget.of(saved, progress).has_return(progress):
+        if asks_for_more and Budget.of(Settings.of(saved), progress).has_return(progress):
             settings["until_return"] = None
-        if reason := Budget.of(settings, progress).spent(progress):
+        if reason := Budget.of(Settings.of(settings), progress).spent(progress):
             return _already_done(folder, checkpoint, reason)
         return run_session(folder, settings, checkpoint, launch, new=False)
 
@@ -124,7 +125,7 @@ def after_a_crash(run: PathLike, planned: dict[str, Any], launch: SessionOptions
     with folder.locked():
         checkpoint = folder.checkpoints.latest()
         progress = checkpoint.progress if checkpoint else Progress()
-        budget = replace(Budget.of(settings, progress), seconds=launch.restart.seconds)
+        budget = replace(Budget.of(Settings.of(settings), progress), seconds=launch.restart.seconds)
         if reason := launch.restart.stopped_by or budget.spent(progress):
             return _finished(folder, checkpoint, reason)
         return run_session(folder, settings, checkpoint, launch, new=False)
@@ -144,7 +145,7 @@ def _start_again(folder: RunFolder, given: dict[str, Any], launch: SessionOption
     with folder.locked(), folder.naming_its_directory():
         checkpoint, progress = _last_saved(folder)
         settings = _compatible(_unplanned(saved, progress), given) | given
-        reason = Budget.of(settings, progress).spent(progress)
+        reason = Budget.of(Settings.of(settings), progress).spent(progress)
         same_limits = all(settings.get(limit) == saved.get(limit) for limit in LIMITS)
         if reason or (progress.stopped_by == "callback" and same_limits):
             return _already_done(folder, checkpoint, reason or "callback")
@@ -171,7 +172,7 @@ def _compatible(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _is_contradictory(settings: dict[str, Any]) -> bool:
     try:
-        allowed_kinds(settings | {"env": None})
+        allowed_kinds(Settings.of(settings).without("env"))
     except UsageError:
         return True
     counts = [settings[key] for key in ("workers", "envs", "max_copies") if settings.get(key)]

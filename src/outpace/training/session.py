@@ -19,7 +19,7 @@ from outpace.collect.inline_pool import RestartingPool
 from outpace.collect.ray.supervisor import RaySupervisor
 from outpace.config import defaults, stored
 from outpace.config.algorithms import ON_POLICY
-from outpace.config.schema import Config, applies, parse
+from outpace.config.schema import Config, Settings, applies, parse
 from outpace.data.env_weights import EnvWeights
 from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
@@ -85,21 +85,21 @@ def run_session(
     start, directory = resumed, os.getcwd()  # Before an env can change it.
     if start is None and given.get("init_from"):
         start, given = inherit(given)
-    given, encoder = prepared(given)
-    callback = None if given.get("callback") is None else Callback(given["callback"])
+    settings, encoder = prepared(given)
+    callback = None if settings.callback is None else Callback(settings.callback)
 
     with ExitStack() as stack:
         arranged = (
-            RayPlannedRun(given, encoder, stack)
-            if given.get("ray")
-            else plan_run(given, encoder, stack, _inline_weight(given, launch))
+            RayPlannedRun(settings, encoder, stack)
+            if settings.ray
+            else plan_run(settings, encoder, stack, _inline_weight(settings, launch))
         )
         host, network = arranged.host, arranged.job.network
         config, plan = arranged.config, arranged.plan
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
         progress = replace(resumed.progress if resumed else Progress(), cluster=None)
         progress.stopped_by = None
-        budget = Budget.of(vars(config), progress)
+        budget = Budget.of(config, progress)
         if launch.restart:
             budget = replace(budget, seconds=launch.restart.seconds)
             progress.restarts = launch.restart.restarts
@@ -185,7 +185,7 @@ def run_session(
         return run
 
 
-def prepared(given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+def prepared(given: dict[str, Any]) -> tuple[Settings, Any]:
     """The settings with all that the first env needs, and the user's encoder if there is one."""
     stored.require_code(given)
     # Before any env runs, since one may change the working directory.
@@ -210,12 +210,12 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     return start, model_config | {"encoder": encoder} | given
 
 
-def _inline_weight(given: dict[str, Any], launch: SessionOptions) -> float:
+def _inline_weight(settings: Settings, launch: SessionOptions) -> float:
     if launch.has_crashed:
         return 0.0
     if not launch.is_in_a_script:
         return 1.0
-    renders = launch.watch or given.get("video_every")  # The planner has not tried `render()`.
+    renders = launch.watch or settings.video_every  # The planner has not tried `render()`.
     return _UNSUPERVISED_AND_RENDERING if renders else _UNSUPERVISED
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from outpace.collect import factory
 from outpace.config import files, mlagents, simulators, stored
 from outpace.config.files import PathLike
-from outpace.config.schema import parse
+from outpace.config.schema import Settings, parse
 from outpace_worker.errors import UsageError, printable
 
 Pairs = Mapping[str, Any] | Iterable[str]
@@ -98,5 +98,5 @@ def _scenes_behavior(given: dict[str, Any], names: list[str]) -> str:
         raise UsageError(f"The trainer file has settings for {', '.join(names)}. {fix}.")
     args = given["env_args"] | {"graphics": False}
     looking = {"env": given["env"], "env_args": args, "python": given.get("python"), "seed": 0}
-    with closing(factory.open_host(looking, "central")) as host:
+    with closing(factory.open_host(Settings.of(looking), "central")) as host:
         return str(host.resolved_env_args["behavior"])

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import outpace
 from helpers import ENVS, SIMS, cli, command, living, open_pool, wait_for
 from outpace.config import defaults
+from outpace.config.schema import Settings
 from outpace.planner.measurements import EnvMeasurements
 from outpace.planner.scout import InspectedEnv
 from outpace.tools.tune import pool as lanes
@@ -34,10 +35,12 @@ SOONEST = Aim(target=1.0, trial_seconds=100.0)
 
 
 def space_for(env, own=(), only=False, **settings):
-    spec, launching = open_pool(env).spec, {"env": env, "seed": 0, "env_args": {}} | settings
+    spec, launching = open_pool(env).spec, Settings.of({"env": env, "seed": 0} | settings)
     first = defaults.resolve(launching, spec, None, False)
     usual = defaults.resolve(without_the_searched(launching, first), spec, None, False)
-    return Space(launching, first, usual, read_dimensions(dict(own), first.algo), only), spec
+    return Space(
+        launching.set_values(), first, usual, read_dimensions(dict(own), first.algo), only
+    ), spec
 
 
 @pytest.mark.parametrize(
@@ -177,7 +180,7 @@ def test_trials_share_a_machine_only_where_they_leave_each_other_alone(
         None, None, False, {}, EnvMeasurements(step=1e-5, step_cpu=1e-5, **facts), 8, 10**10
     )
     outcome = Outcome("time", **{"cores": 1.0, "bytes": 10**8} | first)
-    assert lanes.room_for(outcome, inspected, {})[0] == count
+    assert lanes.room_for(outcome, inspected, Settings())[0] == count
 
 
 def test_a_study_opens_whole_from_any_path_with_what_was_running_cut():

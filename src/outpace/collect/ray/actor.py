@@ -23,7 +23,7 @@ from outpace.collect.ray.connection import this_node
 from outpace.collect.ray.runtime_env import UserFiles
 from outpace.config import stored
 from outpace.config.plan import Plan
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
@@ -40,7 +40,7 @@ class JobPayload:
     """What every actor of a run is given first."""
 
     user_files: UserFiles
-    given: bytes  # Packed, since it may hold code that only the luggage makes importable.
+    settings: bytes  # Packed, since it may hold code that only the luggage makes importable.
     ids: dict[str, bytes]
     variables: dict[str, str]
     argv: list[str]  # The user's script's, since some envs parse it.
@@ -74,7 +74,7 @@ _RESTARTED = Reply(None, LOST, 0.0, 0, [], [])  # Ray did so while nothing was a
 
 class RayActor:
     def __init__(self) -> None:
-        self._given: dict[str, Any] | None = None
+        self._settings: Settings | None = None
         self._host: factory.Host | None = None
         self._collector: Collector | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -137,8 +137,8 @@ class RayActor:
         if self._scratch:
             self._scratch.cleanup()
 
-    def _unpacked(self, payload: JobPayload) -> dict[str, Any]:
-        if self._given is None:
+    def _unpacked(self, payload: JobPayload) -> Settings:
+        if self._settings is None:
             os.environ.update(payload.variables)
             sys.argv[:] = payload.argv
             folder = None
@@ -147,22 +147,28 @@ class RayActor:
                 folder = Path(self._scratch.name)
             payload.user_files.settle(folder)
             register_ids(payload.ids)
-            given = unpack(payload.given, "the env and its arguments")
-            self._given = payload.user_files.with_new_paths(given, folder)
-        return self._given
+            settings = unpack(payload.settings, "the env and its arguments")
+            self._settings = payload.user_files.with_new_paths(settings, folder)
+        return self._settings
 
     def _open(
         self, payload: JobPayload, duty: RayActorConfig, snapshot: Snapshot, calls: list[bytes]
     ) -> None:
-        given, plan = self._unpacked(payload), duty.plan
-        given = given | {"env_args": given["env_args"] | duty.resolved_env_args}
-        given |= {"plan": plan.kind, "envs": plan.envs, "workers": plan.workers}
-        given["image_size"] = duty.config.image_size
-        host = self._host = factory.open_host(given, plan.kind, first_instance=duty.first_instance)
+        settings, plan = self._unpacked(payload), duty.plan
+        settings = settings.updated(
+            env_args=settings.env_args | duty.resolved_env_args,
+            plan=plan.kind,
+            envs=plan.envs,
+            workers=plan.workers,
+            image_size=duty.config.image_size,
+        )
+        host = self._host = factory.open_host(
+            settings, plan.kind, first_instance=duty.first_instance
+        )
         duty.network.spec.require_alike(host.spec, duty.first_instance)
         if isinstance(host, EnvWorkers):
             host.spawn(share_out(plan.envs, plan.workers), plan.env_threads)
-        encoder = stored.loaded(given.get("encoder"), "encoder")
+        encoder = stored.loaded(settings.encoder, "encoder")
         most, spec = duty.largest_fragment, host.spec
         self._collector = collector = factory.local_collector(
             host, duty.config, plan, replace(duty.network, encoder=encoder), snapshot,

@@ -8,11 +8,12 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from outpace.config.schema import Settings
 from outpace_worker import names
 from outpace_worker.errors import OWN_FILES
 
@@ -45,18 +46,20 @@ class UserFiles:
         # Ray adds the trainer's own folders, where this machine may have older files.
         sys.path[:] = [entry for entry in sys.path if entry not in (*roots, *self.roots)] + roots
 
-    def with_new_paths(self, given: Mapping[str, Any], under: Path | None) -> dict[str, Any]:
+    def with_new_paths(self, settings: Settings, under: Path | None) -> Settings:
         def renamed(value: Any) -> Any:
             if not isinstance(value, str):
                 return value
             place = value if value in self.files else names.split(value)[0]
             return f"{_moved(place, under)}{value[len(place) :]}" if place in self.files else value
 
-        args = {key: renamed(value) for key, value in given["env_args"].items()}
-        return {key: renamed(value) for key, value in given.items()} | {"env_args": args}
+        args = {key: renamed(value) for key, value in settings.env_args.items()}
+        return settings.updated(
+            env=renamed(settings.env), encoder=renamed(settings.encoder), env_args=args
+        )
 
 
-def pack(given: Mapping[str, Any]) -> UserFiles:
+def pack(settings: Settings) -> UserFiles:
     """The env's and the encoder's files, all of the user's that they import, and data they name.
 
     Nothing is imported for it, since this machine need not have the simulator.
@@ -64,10 +67,10 @@ def pack(given: Mapping[str, Any]) -> UserFiles:
     folders = [os.path.abspath(entry) for entry in (*sys.path, os.getcwd())]
     roots = [Path(folder) for folder in dict.fromkeys(folders) if _is_users(Path(folder))]
     wanted: list[Path] = []
-    for code in (given["env"], given.get("encoder")):
+    for code in (settings.env, settings.encoder):
         if code is not None and not (isinstance(code, str) and names.split(code)[0]):
             wanted += _imported_so_far()  # An object or an id, which may come from any of them.
-    for value in (given["env"], given.get("encoder"), *given["env_args"].values()):
+    for value in (settings.env, settings.encoder, *settings.env_args.values()):
         if isinstance(value, str):
             place = names.split(value)[0]
             if names.is_file(place):

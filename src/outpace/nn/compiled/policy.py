@@ -56,7 +56,8 @@ class CompiledPolicy:
             return sampler(outputs, rollout, start)
         if rollout is not self._bound_to:
             arrays = (
-                rollout.table, rollout.observations.vector, rollout.actions, rollout.invalid_actions,
+                rollout.table, rollout.observations.vector, rollout.actions,
+                rollout.invalid_actions,
                 snapshot.normalizer.env_config, rollout.spec.frame_stack, snapshot.version,
                 self._parameters, self._actor.sizes, self._work, self._log_stds,
                 sampler.parts, sampler.generators, sampler.env_actions,

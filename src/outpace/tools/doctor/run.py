@@ -10,6 +10,7 @@ from typing import Any
 from outpace.config import stored
 from outpace.config.files import PathLike
 from outpace.config.plan import allowed_kinds
+from outpace.config.schema import Settings
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measure_devices import time_devices
@@ -57,13 +58,14 @@ def examine(given: dict[str, Any], html: PathLike | None) -> Report:
     name = given["env"] if isinstance(given["env"], str) else stored.name_of(given["env"])
     if name is None or name == stored.UNNAMED:
         name = getattr(given["env"], "__name__", type(given["env"]).__name__)
-    given, encoder = prepared(inherit(given)[1] if given.get("init_from") else given)
-    if given.pop("ray", None):
+    settings, encoder = prepared(inherit(given)[1] if given.get("init_from") else given)
+    if settings.ray:
         log.warning("This report is for this machine alone. A run's summary judges a cluster.")
-    allowed_kinds(given)  # It refuses settings that contradict each other.
+    settings = settings.without("ray")
+    allowed_kinds(settings)  # It refuses settings that contradict each other.
     log.info("Measuring. This takes a few seconds.")
     try:
-        report = _examined(name, given, encoder)
+        report = _examined(name, settings, encoder)
     except EnvError as error:
         fault = Fault.of(error)
         report = Report(name, [of_fault(replace(fault, kind=error.kind or fault.kind))])
@@ -73,12 +75,12 @@ def examine(given: dict[str, Any], html: PathLike | None) -> Report:
     return report
 
 
-def _examined(name: str, given: dict[str, Any], encoder: Any) -> Report:
+def _examined(name: str, settings: Settings, encoder: Any) -> Report:
     # Whatever the plan, the env is examined in a worker, where a hang or a crash can be told of.
-    anywhere = {key: value for key, value in given.items() if key not in ("plan", "workers")}
+    anywhere = settings.without("plan", "workers")
     with closing(EnvProbe(anywhere, usual_timeout=STEP_TIMEOUT)) as instances:
-        job = job_for(given, encoder, instances)
-        job = job if instances.why_stuck else replace(job, kinds=allowed_kinds(given))
+        job = job_for(settings, encoder, instances)
+        job = job if instances.why_stuck else replace(job, kinds=allowed_kinds(settings))
         planning = Planning(instances, job, thorough=True)
         symptoms = observe(instances, planning.env)
         decision = planning.settle(is_sound=not (symptoms.fault or symptoms.leak))

@@ -46,8 +46,8 @@ class Case:
     def best(self) -> Candidate:
         return choose(self.job, self.env, self.machine).ranked[0]
 
-    def given(self, **settings: Any) -> Case:
-        return replace(self, job=replace(self.job, given={**self.job.given, **settings}))
+    def with_settings(self, **changes: Any) -> Case:
+        return replace(self, job=self.job.with_settings(**changes))
 
     def with_env(self, **facts: Any) -> Case:
         return replace(self, env=replace(self.env, **facts))
@@ -106,7 +106,7 @@ def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             fix = f"Use --envs {wanted}, or leave it and max_copies unset."
     elif env.waits and envs >= MOST_WAITING_INSTANCES and not (job.fixed_count or env.most_rate):
         wanted = 2 * envs
-        speedup = gain(case.given(envs=wanted, max_copies=None))
+        speedup = gain(case.with_settings(envs=wanted, max_copies=None))
         fix = f"Use --envs {wanted}, if what they wait for can serve so many."
     else:
         return
@@ -121,11 +121,11 @@ def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 
 def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
-    given = case.job.given
-    named = [key for key in _EXECUTION if given.get(key) not in (None, "auto")]
+    settings = case.job.settings
+    named = [key for key in _EXECUTION if getattr(settings, key) not in (None, "auto")]
     if named:
-        freed = {key: value for key, value in given.items() if key not in named}
-        changed = replace(case, job=replace(case.job, given=freed, kinds=allowed_kinds(freed)))
+        freed = settings.without(*named)
+        changed = replace(case, job=replace(case.job, settings=freed, kinds=allowed_kinds(freed)))
         if (speedup := gain(changed)) >= _WORTH_SAYING:
             plan = changed.best.plan
             yield Finding(
@@ -152,7 +152,7 @@ def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     may_delay = "central" in case.job.kinds and not case.env.has_masks
     if case.env.waits and not best.config.action_delay and may_delay:
-        delayed = case.given(action_delay=1, envs=best.plan.envs)
+        delayed = case.with_settings(action_delay=1, envs=best.plan.envs)
         yield Finding(
             "The simulator stands idle while an action is chosen",
             f"It could give {rate(best.prediction.ceiling)} steps/s, and gives "
@@ -244,7 +244,7 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             "Learning is the limit",
             f"{times} The gain is in steps/s: each would teach less.",
             f"Try --set {key}={half:g}, and compare the return after the same time.",
-            gain(case.given(**{key: half})),
+            gain(case.with_settings(**{key: half})),
         )
     if prediction.limit == "learning" and best.plan.backend == "torch" and len(machine.devices) < 2:
         cpu = machine.devices[0]
@@ -254,7 +254,11 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             "The network learns on the CPU",
             f"{times} The gain assumes a GPU that learns {GPU_GAIN} times as fast.",
             "Train where PyTorch sees a GPU.",
-            gain(replace(case.given(device="auto"), machine=replace(machine, devices=(cpu, gpu)))),
+            gain(
+                replace(
+                    case.with_settings(device="auto"), machine=replace(machine, devices=(cpu, gpu))
+                )
+            ),
         )
     spare = prediction.collecting / prediction.updating
     algo = None if config.algo in OFF_POLICY else off_policy_for(case.job.network.spec)

@@ -13,7 +13,7 @@ from typing import Any
 
 from outpace.config import defaults, files, stored, values
 from outpace.config.files import PathLike
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace.planner.scout import InspectedEnv
 from outpace.run.folder import LOCK, RunFolder
 from outpace.tools.tune.pool import Lanes, room_for
@@ -63,7 +63,7 @@ def tune(
             f"Each trial needs a core of its own. Give --jobs {usable_cores()} or less."
         )
     launching = prepared(inherit(given)[1] if given.get("init_from") else given)[0]
-    own = read_dimensions(files.pairs(options.space, "--space"), launching["algo"])
+    own = read_dimensions(files.pairs(options.space, "--space"), launching.algo)
     if options.only and not own:
         raise UsageError("--only searches the settings that --space names. Name at least one.")
     import_optuna()
@@ -75,7 +75,7 @@ def tune(
     usual_count = _TRIALS if given.get("until_return") is None else _TRIALS_WITH_A_TARGET
     terms = {
         "asked": json.loads(json.dumps(asked, default=str)),
-        "seed": launching["seed"],
+        "seed": launching.seed,
         "trial_seconds": trial_seconds or float(f"{budget / usual_count:.2g}"),
     }
     with ExitStack() as stack:
@@ -94,7 +94,7 @@ def tune(
         schedule = Schedule(study.trials, aim, budget, wants_defaults)
 
         def count_lanes(outcome: Outcome) -> int:
-            count, why = (jobs, "of --jobs") if jobs else room_for(outcome, inspected, given)
+            count, why = (jobs, "of --jobs") if jobs else room_for(outcome, inspected, launching)
             how = f"{count} at a time, on cores of their own" if count > 1 else "one at a time"
             log.info("Trials run %s%s.", how, f", since {why}" * (count == 1 and not jobs))
             return count
@@ -141,9 +141,9 @@ def _parsed(option: str, parse: values.Parse, text: str | None) -> Any:
     return None if text is None else values.checked(option, parse, text)
 
 
-def _resolved(given: dict[str, Any], inspected: InspectedEnv) -> Config:
-    fixed_count = None if given.get("ray") else inspected.fixed_count
-    return defaults.resolve(given, inspected.spec, fixed_count, inspected.is_atari)
+def _resolved(settings: Settings, inspected: InspectedEnv) -> Config:
+    fixed_count = None if settings.ray else inspected.fixed_count
+    return defaults.resolve(settings, inspected.spec, fixed_count, inspected.is_atari)
 
 
 def _refuse_if_occupied(folder: RunFolder) -> None:

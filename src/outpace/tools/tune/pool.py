@@ -6,13 +6,14 @@ import logging
 import math
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from outpace.collect.env_workers import LEAST_MAKING_SECONDS
+from outpace.config.schema import Settings
 from outpace.planner.scout import InspectedEnv
 from outpace.processes import faults
 from outpace.processes.faults import STEP_TIMEOUT
@@ -58,8 +59,8 @@ class Lanes:
     def running(self) -> list[Trial]:
         return [lane.trial for lane in self._lanes if lane.trial]
 
-    def scout(self, given: Mapping[str, Any]) -> InspectedEnv:
-        self._send(self._lanes[0], protocol.PROBE, given)
+    def scout(self, settings: Settings) -> InspectedEnv:
+        self._send(self._lanes[0], protocol.PROBE, settings)
         while True:
             for _, answer in self._answers():
                 if isinstance(answer, Fault):
@@ -140,12 +141,12 @@ class Lanes:
         return faults.completed(fault, *self._site.reap(process, is_hung=fault is not None))
 
 
-def room_for(first: Outcome, inspected: InspectedEnv, given: Mapping[str, Any]) -> tuple[int, str]:
+def room_for(first: Outcome, inspected: InspectedEnv, settings: Settings) -> tuple[int, str]:
     """How many trials like the first fit side by side, and if only one does, why."""
     env, physical = inspected.env, _physical_cores()
-    if given.get("ray") or first.device != "cpu":
-        return 1, f"they would share the {'cluster' if given.get('ray') else 'GPU'}"
-    is_limited = env.takes_index or env.runs_as or given.get("max_copies")
+    if settings.ray or first.device != "cpu":
+        return 1, f"they would share the {'cluster' if settings.ray else 'GPU'}"
+    is_limited = env.takes_index or env.runs_as or settings.max_copies
     if is_limited or env.is_connected or env.may_be_one_server:
         return 1, "their copies of the env might meet at a port or a server"
     if not physical or first.cores is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from outpace.config import schema
 from outpace.config.algorithms import OFF_POLICY
-from outpace.config.schema import Config
+from outpace.config.schema import Config, Settings
 from outpace_worker.errors import UsageError
 
 # They say what the task is, or how it is judged.
@@ -81,7 +81,7 @@ class Space:
     ) -> None:
         """`first` is what the given settings come to, and `usual` what our defaults do."""
         self._given, self._first, self._usual, self._own = given, first, usual, own
-        self.dimensions = ({} if is_only_own else _around(usual, first, given)) | own
+        self.dimensions = ({} if is_only_own else _around(usual, first)) | own
 
     def first(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The place and the settings of the first trial."""
@@ -128,7 +128,7 @@ def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]
         (key,) = parsed[0]
         if key in _NOT_SEARCHED:
             raise UsageError(f"{key} is the same for every trial. Take it out of --space.")
-        schema.refuse_what_would_be_ignored({"algo": algo, key: True})
+        schema.refuse_what_would_be_ignored(Settings.of({"algo": algo, key: True}))
         rungs = [each[key] for each in parsed]
         are_numbers = all(type(rung) in (int, float) for rung in rungs)
         if is_span and not (are_numbers and len(rungs) == 2 and rungs[0] < rungs[1]):
@@ -141,10 +141,9 @@ def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]
     return dimensions
 
 
-def without_the_searched(given: Mapping[str, Any], first: Config) -> dict[str, Any]:
+def without_the_searched(settings: Settings, first: Config) -> Settings:
     """What is left to our defaults."""
-    searched = {*_around(first, first, given), "first_rollout_steps"}
-    return {key: value for key, value in given.items() if key not in searched}
+    return settings.without(*_around(first, first), "first_rollout_steps")
 
 
 def shown(value: Any) -> str:
@@ -153,7 +152,7 @@ def shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
-def _around(usual: Config, first: Config, given: Mapping[str, Any]) -> dict[str, Dimension]:
+def _around(usual: Config, first: Config) -> dict[str, Dimension]:
     """It holds both our defaults and what the user gave."""
 
     def times(key: str, *factors: float) -> list[Any]:
@@ -175,9 +174,9 @@ def _around(usual: Config, first: Config, given: Mapping[str, Any]) -> dict[str,
     elif usual.algo == "impala":
         rungs["rollout_steps"] = times("rollout_steps", 1 / 2, 2, 4, 8)
         rungs["epochs"] = [1, 2, 4]
-    if given.get("ray"):  # There it follows the cluster's size.
+    if first.ray:  # There it follows the cluster's size.
         rungs.pop("rollout_steps", None)
-    if usual.hidden and not given.get("init_from"):
+    if usual.hidden and not first.init_from:
         rungs["hidden"] = [tuple(int(n * by) for n in usual.hidden) for by in (1 / 2, 2)]
     ends = usual.learning_rate / _RATE_FACTOR, usual.learning_rate * _RATE_FACTOR
     rates = [float(f"{rate:.3g}") for rate in (*ends, first.learning_rate or ends[0])]
