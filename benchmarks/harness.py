@@ -20,12 +20,13 @@ _TRIAL = (
 )
 
 
-def trial(function, **arguments) -> dict:
-    """One measurement by one side, in a process of its own."""
+def trial(function, source: Path | None = None, **arguments) -> dict:
+    """One measurement by one side, in a process of its own. `source` is another `src` folder."""
     names = function.__module__, function.__name__
     command = [sys.executable, "-c", _TRIAL, *names, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as cache:  # The planner remembers nothing between trials.
         variables = os.environ | {"OUTPACE_CACHE": cache}
+        variables |= {"PYTHONPATH": str(source)} if source else {}
         done = subprocess.run(command, capture_output=True, text=True, env=variables)
     if done.returncode:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr}")

@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import tempfile
 
 import pytest
@@ -10,6 +11,11 @@ from outpace.config.plan import NEED_WORKERS
 
 # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Under `&` or `nohup` these are ignored, and a command that a test stops would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

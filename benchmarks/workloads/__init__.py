@@ -21,7 +21,7 @@ def cartpole() -> gymnasium.Env:
 @dataclass(frozen=True)
 class Workload:
     make: Callable[[], gymnasium.Env]
-    copies: int = 1
+    instances: int = 1
     # A mean return that takes real learning, so that a fast run that learns nothing fails.
     goal: float | None = None
 
@@ -33,5 +33,5 @@ WORKLOADS = {
     "target": Workload(Target, goal=0.9),
     "rgbd": Workload(Rgbd),
     "cartpole": Workload(cartpole, goal=475.0),
-    "straggler": Workload(Straggler, copies=16),
+    "straggler": Workload(Straggler, instances=16),
 }

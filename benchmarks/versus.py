@@ -1,0 +1,62 @@
+"""This checkout beside an earlier commit: `python -m benchmarks.versus COMMIT [ROW...]`.
+
+It prints this checkout's speed as a share of the commit's, and stores nothing.
+"""
+
+import argparse
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks import planner_trials, trials
+from benchmarks.harness import alternating, rate_ratio, time_ratio, trial
+
+ROOT = Path(__file__).parents[1]
+_EQUAL_WORK = {"workload": "target", "seconds": 2, **trials.TARGET_SETTINGS}
+_IN_WORKERS = {"workload": "cartpole", "seconds": 2, "envs": 64, "workers": 2}
+
+# For each row: its trial, and that trial's arguments.
+ROWS = {
+    "equal-work-1": (planner_trials.timed, _EQUAL_WORK | {"envs": 1}),
+    "equal-work-16": (planner_trials.timed, _EQUAL_WORK | {"envs": 16}),
+    "cartpole": (trials.outpace_cartpole, {"native": False}),
+    "central": (planner_trials.timed, _IN_WORKERS | {"plan": "central"}),
+    "actors": (planner_trials.timed, _IN_WORKERS | {"plan": "actors"}),
+    "planned-straggler": (planner_trials.timed, {"workload": "straggler", "seconds": 5}),
+    "planned-arena": (planner_trials.timed, {"workload": "arena", "seconds": 5}),
+}
+
+
+def compare(row: str, earlier: Path, pairs: int) -> dict[str, float]:
+    function, arguments = ROWS[row]
+    sides = {
+        name: partial(trial, function, source, **arguments)
+        for name, source in (("now", ROOT / "src"), ("earlier", earlier))
+    }
+    for side in sides.values():
+        side(seed=0)  # It compiles the kernels.
+    runs = alternating(pairs, **sides)
+    if "seconds" in arguments:
+        return rate_ratio(runs["now"], runs["earlier"])
+    return time_ratio(runs["earlier"], runs["now"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit", help="HEAD is a control, if nothing is uncommitted")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--pairs", type=int, default=10)
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"no row {', '.join(sorted(unknown))}; choose from {', '.join(ROWS)}")
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", options.commit, "src"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for row in options.rows or ROWS:
+            middle, least, most = compare(row, Path(folder, "src"), options.pairs).values()
+            print(f"{row:<20}{middle:.2f}  ({least:.2f} to {most:.2f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
