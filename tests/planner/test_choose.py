@@ -14,7 +14,15 @@ from outpace.config.plan import allowed_kinds
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.choose import choose
 from outpace.planner.explain import reasons
-from outpace.planner.measurements import Acting, Device, EnvMeasurements, Job, Learning, Machine
+from outpace.planner.measurements import (
+    Acting,
+    CrashRisk,
+    Device,
+    EnvMeasurements,
+    Job,
+    Learning,
+    Machine,
+)
 from outpace_worker.checks.shared_state import APART, SHARED
 from outpace_worker.envs.spaces import read_spec
 
@@ -59,12 +67,15 @@ def told(env, on, **settings):
 
 
 def test_where_a_crash_would_end_the_run_inline_must_be_clearly_faster():
-    def kind(env, weight):
-        return choose(replace(job(), inline_weight=weight), env, machine(1)).chosen.plan.kind
+    def kind(env, risk, **limit):
+        return choose(replace(job(**limit), risk=risk), env, machine(1)).chosen.plan.kind
 
-    assert (kind(CHEAP, 1.0), kind(CHEAP, 0.7)) == ("inline", "actors")
+    in_a_script, crashed = CrashRisk(ends_the_run=True), CrashRisk(has_happened=True)
+    assert kind(CHEAP, CrashRisk(), time=60) == "inline"
+    assert kind(CHEAP, in_a_script, time=60) == "actors"
+    assert kind(CHEAP, in_a_script, until_return=1) == "inline"  # It should last seconds.
     native = replace(CHEAP, native_step=3e-7)
-    assert (kind(native, 0.7), kind(native, 0.0)) == ("inline", "actors")
+    assert (kind(native, in_a_script, time=60), kind(native, crashed)) == ("inline", "actors")
 
 
 def test_steps_cheaper_than_a_message_are_never_sent_one_by_one():

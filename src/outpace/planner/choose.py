@@ -14,6 +14,7 @@ from outpace.planner import memory, slow_env_settings
 from outpace.planner.measurements import (
     SIMULATOR_STEP,
     UNTESTED,
+    CrashRisk,
     Device,
     EnvMeasurements,
     Job,
@@ -37,6 +38,7 @@ _STEPS_TO_A_RETURN = 200_000  # A guess, on the low side: a slow start is lost f
 _TOO_SLOW_IN_TURN = 3e-3
 _COSTLY_MAKING = 0.2
 _MANY_ACTIONS = 400
+_UNSUPERVISED_DISCOUNT, _SHORT_RUN_SECONDS = 0.3, 15.0
 
 
 @dataclass(frozen=True)
@@ -239,9 +241,11 @@ def _worth(
     is_a_simulator = env.waits or env.has_children or env.step > SIMULATOR_STEP
     # Until a second copy has been made, most of the first one's time is taken for imports.
     making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
+    lasts = config.steps / rate if config.steps else max(config.time or 0, _LEAST_HORIZON)
+    if config.until_return is not None:
+        lasts = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate
     if plan.kind == "inline":
-        if env.native_step is None or not job.inline_weight:  # A library's own env is trusted.
-            worth *= job.inline_weight
+        worth *= _crash_discount(job.risk, env, lasts)
         # Its crash restarts every copy, and the copies that were measured would be made again.
         if env.runs_as != LIBRARY:  # That is best stepped where its images are wanted.
             worth *= 0.6 if making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
@@ -251,7 +255,15 @@ def _worth(
         launch = env.launch * (plan.workers > 1)
         launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
         starting = launch * max(1, plan.workers / cores) + (plan.instances_per_process - 1) * making
-    lasts = config.steps / rate if config.steps else max(config.time or 0, _LEAST_HORIZON)
-    if config.until_return is not None:
-        lasts = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate
     return float(rate * worth * lasts / (lasts + starting))
+
+
+def _crash_discount(risk: CrashRisk, env: EnvMeasurements, run_seconds: float) -> float:
+    """For `inline`. A run of a few seconds has little to lose, and workers would slow it most."""
+    if risk.has_happened:
+        return 0.0
+    if not risk.ends_the_run or env.native_step is not None:  # A library's own env is trusted.
+        return 1.0
+    if risk.will_render:
+        return 0.01
+    return 1 - _UNSUPERVISED_DISCOUNT * min(1.0, run_seconds / _SHORT_RUN_SECONDS)

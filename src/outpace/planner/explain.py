@@ -31,7 +31,7 @@ def reasons(
         )
     if env.has_crashed and chosen.plan.workers:
         lines.append("It failed once while it was measured, so it runs where it can be restarted.")
-    elif not job.inline_weight and chosen.plan.workers:
+    elif job.risk.has_happened and chosen.plan.workers:
         lines.append("The trainer has crashed once, so the env runs in workers.")
     if len(machine.devices) > 1:
         lines.append(_about_devices(machine, chosen))

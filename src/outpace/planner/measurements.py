@@ -141,6 +141,15 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class CrashRisk:
+    """What an env's crash would do under `inline`, where it takes the trainer with it."""
+
+    ends_the_run: bool = False  # In a script, nothing starts the trainer again.
+    will_render: bool = False  # The planner has not tried `render()`.
+    has_happened: bool = False
+
+
+@dataclass(frozen=True)
 class Job:
     """What the user asked for."""
 
@@ -149,7 +158,7 @@ class Job:
     kinds: tuple[str, ...]
     fixed_count: int | None = None
     is_atari: bool = False
-    inline_weight: float = 1.0  # Less where its crash would end the run, and 0 after one.
+    risk: CrashRisk = field(default_factory=CrashRisk)
 
     @classmethod
     def of(

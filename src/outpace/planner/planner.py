@@ -26,7 +26,7 @@ from outpace.planner.env_probe import EnvProbe
 from outpace.planner.explain import about_shrinking, reasons
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.measure_devices import time_devices
-from outpace.planner.measurements import UNTESTED, Device, EnvMeasurements, Job, Machine
+from outpace.planner.measurements import UNTESTED, CrashRisk, Device, EnvMeasurements, Job, Machine
 from outpace.planner.named import named_plan
 from outpace.planner.predict import Prediction
 from outpace.planner.verdicts import ONE_SERVER, process_each
@@ -98,16 +98,14 @@ class PlannedRun:
         }
 
 
-def plan_run(
-    settings: Settings, encoder: Any, stack: ExitStack, inline_weight: float = 1.0
-) -> PlannedRun:
+def plan_run(settings: Settings, encoder: Any, stack: ExitStack, risk: CrashRisk) -> PlannedRun:
     """The `stack` closes the copies."""
     cache = Cache(settings) if settings.plan == "auto" else None
     # Under `deterministic` every run must put its copies through the same trial.
     known = cache.read() if cache and not settings.deterministic else Measured()
-    instances = EnvProbe(settings, expects_inline=known.was_inline, has_crashed=not inline_weight)
+    instances = EnvProbe(settings, expects_inline=known.was_inline, has_crashed=risk.has_happened)
     stack.callback(instances.close)
-    job = replace(job_for(settings, encoder, instances), inline_weight=inline_weight)
+    job = replace(job_for(settings, encoder, instances), risk=risk)
     if cache is None:
         return _by_rule(instances, job)
     planning = Planning(instances, job, known.cpu)

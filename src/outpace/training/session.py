@@ -25,6 +25,7 @@ from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
 from outpace.evaluation.periodic import Evaluator
 from outpace.nn.policy import NetworkSpec
+from outpace.planner.measurements import CrashRisk
 from outpace.planner.memory import replay_capacity, rollout_capacity
 from outpace.planner.planner import plan_run
 from outpace.planner.ray import RayPlannedRun
@@ -46,9 +47,6 @@ from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
-
-# What `inline` is worth beside workers, for each step a second, where its crash would end the run.
-_UNSUPERVISED, _UNSUPERVISED_AND_RENDERING = 0.7, 0.01
 
 log = logging.getLogger("outpace")
 
@@ -87,12 +85,14 @@ def run_session(
         start, given = inherit(given)
     settings, encoder = prepared(given)
     callback = None if settings.callback is None else Callback(settings.callback)
+    will_render = bool(launch.watch or settings.video_every)
+    risk = CrashRisk(launch.is_in_a_script, will_render, launch.has_crashed)
 
     with ExitStack() as stack:
         arranged = (
             RayPlannedRun(settings, encoder, stack)
             if settings.ray
-            else plan_run(settings, encoder, stack, _inline_weight(settings, launch))
+            else plan_run(settings, encoder, stack, risk)
         )
         host, network = arranged.host, arranged.job.network
         config, plan = arranged.config, arranged.plan
@@ -208,15 +208,6 @@ def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
         k: v for k, v in model_config.items() if applies(k, given.get("algo", model_config["algo"]))
     }
     return start, model_config | {"encoder": encoder} | given
-
-
-def _inline_weight(settings: Settings, launch: SessionOptions) -> float:
-    if launch.has_crashed:
-        return 0.0
-    if not launch.is_in_a_script:
-        return 1.0
-    renders = launch.watch or settings.video_every  # The planner has not tried `render()`.
-    return _UNSUPERVISED_AND_RENDERING if renders else _UNSUPERVISED
 
 
 def _restarter(host: Host | RaySupervisor, collector: RolloutSource) -> Restarter:
