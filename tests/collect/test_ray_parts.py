@@ -19,12 +19,13 @@ from helpers import collector_for, open_pool
 from outpace.collect.fragments import Fragment, FragmentMerger
 from outpace.collect.ray.actor_pool import ActorTotals
 from outpace.collect.ray.bottleneck import Bottleneck
+from outpace.collect.ray.layout import ADDS, FIXED, SPLITS
 from outpace.collect.ray.runtime_env import pack
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.measurements import EnvMeasurements
-from outpace.planner.ray_layout import ADDS, FIXED, SPLITS, lay_out
+from outpace.planner.ray_layout import lay_out
 from outpace.planner.scout import InspectedEnv
 from outpace_worker.checks.shared_state import APART, SHARED
 

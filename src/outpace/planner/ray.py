@@ -13,6 +13,7 @@ from outpace.collect.ray.actor import JobPayload, RayActorConfig
 from outpace.collect.ray.actor_pool import STEPS_EACH, RayActorPool
 from outpace.collect.ray.bottleneck import Bottleneck
 from outpace.collect.ray.connection import connected
+from outpace.collect.ray.layout import ADDS, SPLITS
 from outpace.collect.ray.runtime_env import pack
 from outpace.collect.ray.supervisor import RaySupervisor
 from outpace.config import defaults
@@ -24,9 +25,9 @@ from outpace.planner import memory as capacity
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.measurements import Job
 from outpace.planner.planner import ROLLOUT_SIZES
-from outpace.planner.ray_layout import ADDS, SPLITS, lay_out
+from outpace.planner.ray_layout import lay_out
 from outpace.planner.rules import plan_by_rule
-from outpace.planner.scout import InspectedEnv
+from outpace.planner.scout import InspectedEnv, inspect_env
 from outpace.processes import serialization
 from outpace.run.progress import Progress
 from outpace.utils.format import counted
@@ -64,7 +65,7 @@ class RayPlannedRun:
         self.host = RaySupervisor(cluster, 1 / crowding, cluster.share(payload))
         stack.callback(self.host.close)
 
-        inspected: InspectedEnv = self.host.scout()
+        inspected: InspectedEnv = self.host.inspect(inspect_env)
         self.host.resolved_env_args = inspected.resolved_env_args
         self.job, self.reasons = _job_for(settings, encoder, inspected)
         most = min(self._most_instances(), inspected.env.most_instances or math.inf)

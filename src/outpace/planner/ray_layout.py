@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from outpace.collect.ray.layout import ADDS, FIXED, SPLITS, RayLayout
 from outpace.config import defaults
 from outpace.config.plan import NEED_WORKERS, check_workers
 from outpace.config.schema import Settings
@@ -16,21 +16,6 @@ from outpace_worker.errors import UsageError
 
 _CHEAP_STEP = 1e-3  # Seconds. Below it, a message to a worker would cost a tenth of the step.
 _MEMORY_SHARE = 0.8
-FIXED, ADDS, SPLITS = "fixed", "adds", "splits"  # What a CPU that comes free is used for.
-
-
-@dataclass(frozen=True)
-class RayLayout:
-    shares: list[range]  # Of the copies, for each actor at the start.
-    growth: str
-    most_instances: float
-    is_inline: bool  # Whether an actor steps its copies itself.
-    is_threaded: bool  # If not, whether they share a worker, with a thread each.
-    is_one_env: bool
-
-    def workers_for(self, instances: int) -> int:
-        """Of one actor."""
-        return 0 if self.is_inline else 1 if self.is_threaded or self.is_one_env else instances
 
 
 def lay_out(

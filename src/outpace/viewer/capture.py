@@ -10,17 +10,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
+from outpace.collect.collector import RolloutSource
 from outpace.collect.env_workers import EnvWorkers
 from outpace.collect.inline_pool import RestartingPool
 from outpace.collect.ray.supervisor import RaySupervisor
+from outpace.config.schema import Config
+from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.run import journal
 from outpace.run.budget import Every
 from outpace.run.folder import RunFolder
-from outpace.training.loop import Loop
+from outpace.run.progress import Progress
 from outpace.viewer.live import Live
 from outpace.viewer.mailbox import Mailbox
 from outpace.viewer.periodic_video import PeriodicVideo
@@ -33,6 +37,18 @@ Restarter = EnvWorkers | RaySupervisor | RestartingPool
 _IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.25, 0.9
 
 log = logging.getLogger("outpace")
+
+
+class Loop(Protocol):
+    """What capture reads of the training loop."""
+
+    config: Config
+    progress: Progress
+    collector: RolloutSource
+
+    def position(self) -> tuple[int, float]: ...
+
+    def snapshot(self) -> Snapshot: ...
 
 
 @contextlib.contextmanager

@@ -27,7 +27,6 @@ from outpace.config.schema import Config, Settings
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
-from outpace.planner.scout import inspect_env
 from outpace.processes import serialization
 from outpace.processes.group import share_out
 from outpace_worker.errors import Fault, OutpaceError
@@ -89,8 +88,8 @@ class RayActor:
         """Once Ray has placed it, it says on which node."""
         return this_node()
 
-    def scout(self, payload: JobPayload) -> Reply:
-        return self._replying(lambda: inspect_env(self._unpacked(payload)))
+    def inspect(self, payload: JobPayload, look: Callable[[Settings], Any]) -> Reply:
+        return self._replying(lambda: look(self._unpacked(payload)))
 
     def open(
         self, payload: JobPayload, duty: RayActorConfig, weights: bytes, calls: list[bytes]

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from outpace.collect.env_workers import LEAST_MAKING_SECONDS
 from outpace.collect.ray.actor import LOST, RayActor, RayActorConfig, Reply
 from outpace.collect.ray.connection import Cluster, Handle, Lost, Ticket
-from outpace.planner.ray_layout import ADDS, FIXED, SPLITS, RayLayout
+from outpace.collect.ray.layout import ADDS, FIXED, SPLITS, RayLayout
+from outpace.config.schema import Settings
 from outpace.processes import faults, serialization
 from outpace.processes.faults import STEP_TIMEOUT
 from outpace.utils.format import counted
@@ -91,7 +92,7 @@ class RaySupervisor:
     def up(self) -> list[ActorHandle]:
         return [post for post in self.posts if post.stage == UP]
 
-    def scout(self) -> Any:
+    def inspect(self, look: Callable[[Settings], Any]) -> Any:
         """What the first actor finds out about the env."""
         post, found = self.posts[0], []
 
@@ -102,7 +103,7 @@ class RaySupervisor:
 
         while not found:
             if post.stage == PLACED and not post.asked:
-                self.ask(post, hear, "scout", self._payload)
+                self.ask(post, hear, "inspect", self._payload, look)
             self.poll(math.inf)
         return found[0]
 
