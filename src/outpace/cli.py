@@ -392,8 +392,9 @@ def settings(algo: Algo = None, json: Json = False) -> None:
 
     def work() -> Any:
         from outpace.config.listing import Listing
+        from outpace.config.schema import Settings
 
-        return Listing(algo or "ppo")
+        return Listing(algo or Settings().algo)
 
     conclude(work, json)
 

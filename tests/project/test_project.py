@@ -42,7 +42,7 @@ def test_it_installs_outside_the_checkout_and_trains(source, tmp_path):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-c", "import outpace; print(outpace.__file__)").startswith(str(packages))
     assert (packages / "outpace/py.typed").exists()
-    assert (packages / "outpace/view/static/index.html").exists()
+    assert (packages / "outpace/viewer/static/index.html").exists()
     for plan in ("inline", "central", "actors"):
         options = "--steps=20k", "--seed=0", "--json", f"--plan={plan}"
         result = run("venv/bin/outpace", "train", "CartPole-v1", *options)

@@ -9,8 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from outpace.config import stored
-from outpace.config.algorithms import ON_POLICY
-from outpace.config.schema import Config
+from outpace.config.schema import Config, applies
 from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
 from outpace.evaluation.best import FEWEST_EPISODES, Peak
@@ -175,7 +174,8 @@ class RunWriter:
         if sample is None:
             # A learnt distribution over choices is often needed, and sampling it plays as training
             # did. Noise on continuous actions is seldom needed, and costs return.
-            has_choices = self._config.algo in ON_POLICY and bool(snapshot.normalizer.spec.branches)
+            learns_a_distribution = applies("entropy", self._config.algo)
+            has_choices = learns_a_distribution and bool(snapshot.normalizer.spec.branches)
             sample = has_choices and progress.episodes >= FEWEST_EPISODES
             sample |= bool(self._best and self._best.sample)
         earned = progress.mean_return

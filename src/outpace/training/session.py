@@ -12,21 +12,16 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace.algorithms import factory
 from outpace.collect.collector import Collector, RolloutSource
 from outpace.collect.factory import Host
 from outpace.collect.inline_pool import RestartingPool
 from outpace.collect.ray.supervisor import RaySupervisor
 from outpace.config import defaults, stored
-from outpace.config.algorithms import ON_POLICY
-from outpace.config.schema import Config, Settings, applies, parse
+from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
-from outpace.data.replay import Replay
-from outpace.data.snapshot import Snapshot
 from outpace.evaluation.periodic import Evaluator
-from outpace.nn.policy import NetworkSpec
 from outpace.planner.measurements import CrashRisk
-from outpace.planner.memory import replay_capacity, rollout_capacity
+from outpace.planner.memory import rollout_capacity
 from outpace.planner.planner import plan_run
 from outpace.planner.ray import RayPlannedRun
 from outpace.processes import trainer_state
@@ -37,6 +32,7 @@ from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.training.banner import banner_lines
 from outpace.training.callback import Callback
+from outpace.training.learner_setup import build_learner, inherit
 from outpace.training.loop import Loop
 from outpace.training.progress_bar import showing_progress
 from outpace.training.run_writer import RunWriter
@@ -45,8 +41,6 @@ from outpace.viewer.capture import Restarter, capturing
 from outpace.viewer.server_process import server_process
 from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.seeds import instance_seed
-from outpace_worker.errors import UsageError
-from outpace_worker.spec import Spec
 
 log = logging.getLogger("outpace")
 
@@ -108,15 +102,10 @@ def run_session(
         seed = instance_seed(config.seed, progress.steps)
         seed = instance_seed(seed, progress.restarts) if launch.restart else seed
 
-        cores = stack.enter_context(factory.tuned_libraries(plan, config.deterministic))
-        backend = stack.enter_context(closing(factory.make_backend(config, network, plan, cores)))
         is_ragged = plan.workers > 0 and not config.deterministic
-        factory.warm_up_backend(config, network, backend, will_lag=plan.overlap or is_ragged)
-        replay = _replay(folder, config, network, steps_left) if network.is_off_policy else None
-        learner = factory.make_learner(config, network, backend, cores, replay)
-        if start is not None:
-            learner.restore(_fitted(start, config, network.spec), start.optimizer)
-
+        learner, replay, cores = build_learner(
+            config, network, plan, folder, start, steps_left, plan.overlap or is_ragged, stack
+        )
         collector = arranged.collector(
             learner.snapshot(),
             capacity=capacity,
@@ -155,7 +144,7 @@ def run_session(
             "episodes": progress.episodes,
         }
         trainer_state.report(session=session, saved=recorder.position())
-        balance = EnvWeights(plan.envs) if is_ragged and not network.is_off_policy else None
+        balance = EnvWeights(plan.envs) if is_ragged and replay is None else None
         borrows = evaluator is not None and not evaluator.has_own_env
         loop = Loop(
             config=config,
@@ -194,22 +183,6 @@ def prepared(given: dict[str, Any]) -> tuple[Settings, Any]:
     return defaults.before_launch(given), encoder
 
 
-def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
-    """The checkpoint to start from, and the settings with the network's shape filled in."""
-    parent = RunFolder(given["init_from"])
-    encoder = parent.settings().get("encoder")
-    start = parent.checkpoints.pick("latest")
-    normalizer = start.snapshot.normalizer.for_a_new_task(
-        start.model_config["algo"] not in ON_POLICY
-    )
-    start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
-    model_config = parse(start.model_config)
-    model_config = {
-        k: v for k, v in model_config.items() if applies(k, given.get("algo", model_config["algo"]))
-    }
-    return start, model_config | {"encoder": encoder} | given
-
-
 def _restarter(host: Host | RaySupervisor, collector: RolloutSource) -> Restarter:
     """What replaces a copy that fails."""
     if not isinstance(host, EnvFactory):
@@ -217,35 +190,3 @@ def _restarter(host: Host | RaySupervisor, collector: RolloutSource) -> Restarte
     assert isinstance(collector, Collector)
     assert isinstance(collector.pool, RestartingPool)
     return collector.pool
-
-
-def _replay(folder: RunFolder, config: Config, network: NetworkSpec, steps_left: float) -> Replay:
-    room = free_memory(), folder.room_for_replay()
-    capacity = replay_capacity(config, network, *room, Replay.stored_rows(folder.replay))
-    replay = Replay(network.spec, capacity)
-    replay.load(folder.replay)
-    if replay.steps + steps_left < config.learning_starts:
-        log.warning(
-            "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
-            config.learning_starts,
-        )
-    return replay
-
-
-def _fitted(start: Checkpoint, config: Config, spec: Spec) -> Snapshot:
-    """The checkpoint's snapshot for this env, if it fits."""
-    saved, snapshot = parse(start.model_config), start.snapshot
-    problem = snapshot.normalizer.spec.mismatch(spec)
-    for key in ("hidden", "normalize", "recurrent", "memory_size"):
-        if key in saved and saved[key] != getattr(config, key):
-            problem = f"the policy has {key}={start.model_config[key]}, not {getattr(config, key)}"
-    if saved["algo"] != config.algo and not {saved["algo"], config.algo} <= set(ON_POLICY):
-        problem = f"the policy has algo={saved['algo']}, not {config.algo}"
-    if (saved["encoder"] is None) != (config.encoder is None):
-        problem = "only one of the two has an encoder of its own"
-    if problem:
-        raise UsageError(
-            f"The saved policy does not fit this run: {problem}. "
-            "Make them agree, or train a new policy."
-        )
-    return replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))

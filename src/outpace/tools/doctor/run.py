@@ -23,7 +23,8 @@ from outpace.tools.doctor.report import Report, report_of
 from outpace.tools.doctor.speed_rules import Case, remedies
 from outpace.tools.report.findings import ranked
 from outpace.tools.report.outputs import Output
-from outpace.training.session import inherit, prepared
+from outpace.training.learner_setup import inherit
+from outpace.training.session import prepared
 from outpace.training.settings import Pairs, merge_settings
 from outpace.utils import logs
 from outpace_worker.errors import EnvError, Fault, UsageError

@@ -23,7 +23,8 @@ from outpace.tools.tune.search import Search
 from outpace.tools.tune.space import Space, read_dimensions, without_the_searched
 from outpace.tools.tune.study import Study, import_optuna, is_ours
 from outpace.tools.tune.trials import Aim, Outcome
-from outpace.training.session import inherit, prepared
+from outpace.training.learner_setup import inherit
+from outpace.training.session import prepared
 from outpace.training.settings import Pairs
 from outpace.utils.files import PARTIAL, replace_file
 from outpace.utils.format import counted, duration
