@@ -7,6 +7,7 @@ import math
 import re
 import signal
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
@@ -106,6 +107,12 @@ class FaultLog:
         self._offset = offset
         self.told: deque[str] = deque(maxlen=1000)  # For another thread to take.
         self._shown: set[int] = set()
+        self._listener: Callable[[str], None] = self.told.append
+
+    def listen(self, listener: Callable[[str], None]) -> None:
+        self._listener = listener
+        while self.told:
+            listener(self.told.popleft())
 
     def judge(
         self,
@@ -127,7 +134,7 @@ class FaultLog:
 
     def tell(self, fault: Fault, outcome: str) -> None:
         message = printable(str(fault.error(outcome)))
-        self.told.append(message)
+        self._listener(message)
         self.warn(message, fault.stack)
 
     def warn(self, message: str, stack: str) -> None:

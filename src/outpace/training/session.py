@@ -7,12 +7,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from outpace.collect.collector import Collector, RolloutSource
+from outpace.collect.env_workers import EnvWorkers
 from outpace.collect.factory import Host
 from outpace.collect.inline_pool import RestartingPool
 from outpace.collect.ray.supervisor import RaySupervisor
@@ -25,6 +26,7 @@ from outpace.planner.memory import rollout_capacity
 from outpace.planner.planner import plan_run
 from outpace.planner.ray import RayPlannedRun
 from outpace.processes import trainer_state
+from outpace.run import journal
 from outpace.run.budget import Budget
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
@@ -37,7 +39,7 @@ from outpace.training.loop import Loop
 from outpace.training.progress_bar import showing_progress
 from outpace.training.run_writer import RunWriter
 from outpace.utils.machine import free_memory
-from outpace.viewer.capture import Restarter, capturing
+from outpace.viewer.capture import capturing
 from outpace.viewer.server_process import server_process
 from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.seeds import instance_seed
@@ -162,7 +164,17 @@ def run_session(
             is_hopeless=launch.is_hopeless,
         )
         restarter = _restarter(host, collector)
-        stack.enter_context(capturing(folder, loop, network, restarter, launch.restart is not None))
+
+        def journal_fault(cause: str) -> None:
+            with suppress(OSError):
+                journal.append(folder.journal, journal.FAULT, loop.position()[0], cause=cause)
+
+        def pids() -> list[int]:
+            workers = host.workers if isinstance(host, EnvWorkers) else []
+            return [worker.process.pid for worker in workers if worker.process]
+
+        restarter.verdicts.listen(journal_fault)
+        stack.enter_context(capturing(folder, loop, network, pids, launch.restart is not None))
         if launch.watch:
             lines.append(stack.enter_context(server_process(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
@@ -183,7 +195,9 @@ def prepared(given: dict[str, Any]) -> tuple[Settings, Any]:
     return defaults.before_launch(given), encoder
 
 
-def _restarter(host: Host | RaySupervisor, collector: RolloutSource) -> Restarter:
+def _restarter(
+    host: Host | RaySupervisor, collector: RolloutSource
+) -> EnvWorkers | RaySupervisor | RestartingPool:
     """What replaces a copy that fails."""
     if not isinstance(host, EnvFactory):
         return host

@@ -1,4 +1,4 @@
-"""Look after a run's viewers, videos and journal, on threads that never hold training up."""
+"""Look after a run's viewers and videos, on threads that never hold training up."""
 
 from __future__ import annotations
 
@@ -15,13 +15,9 @@ from typing import Protocol
 from threadpoolctl import threadpool_limits
 
 from outpace.collect.collector import RolloutSource
-from outpace.collect.env_workers import EnvWorkers
-from outpace.collect.inline_pool import RestartingPool
-from outpace.collect.ray.supervisor import RaySupervisor
 from outpace.config.schema import Config
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
-from outpace.run import journal
 from outpace.run.budget import Every
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
@@ -31,8 +27,6 @@ from outpace.viewer.periodic_video import PeriodicVideo
 from outpace.viewer.values import ValueEstimator
 from outpace_worker.capture.queue import CaptureRequests
 from outpace_worker.errors import printable
-
-Restarter = EnvWorkers | RaySupervisor | RestartingPool
 
 _IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.25, 0.9
 
@@ -56,10 +50,10 @@ def capturing(
     folder: RunFolder,
     loop: Loop,
     network: NetworkSpec,
-    host: Restarter,
+    worker_pids: Callable[[], list[int]],
     is_a_restart: bool,
 ) -> Iterator[None]:
-    director = _Director(folder, loop, network, host)
+    director = _Director(folder, loop, network, worker_pids)
     try:
         director.begin(is_a_restart)
         yield
@@ -69,14 +63,16 @@ def capturing(
 
 class _Director:
     def __init__(
-        self, folder: RunFolder, loop: Loop, network: NetworkSpec, host: Restarter
+        self,
+        folder: RunFolder,
+        loop: Loop,
+        network: NetworkSpec,
+        worker_pids: Callable[[], list[int]],
     ) -> None:
         self._folder, self._loop, self._network = folder, loop, network
-        self._crew = host if isinstance(host, EnvWorkers) else None
-        self._verdicts = host.verdicts
         self._mailbox = Mailbox(folder.live)
         self._live = Live(
-            self._mailbox, loop.config.watch_share, _Critics(network, loop), self._worker_ids
+            self._mailbox, loop.config.watch_share, _Critics(network, loop), worker_pids
         )
         self._episodes: PeriodicVideo | None = None
         if interval := loop.config.video_every:
@@ -110,8 +106,6 @@ class _Director:
         try:
             for thread in self._threads:
                 thread.join()
-            with contextlib.suppress(OSError):
-                self._note_faults()
         finally:
             for _ in range(2):  # A last reel may arrive as the folder is emptied.
                 shutil.rmtree(self._folder.live, ignore_errors=True)
@@ -124,7 +118,6 @@ class _Director:
         with _excused("The run can no longer be watched"):
             while not self._is_over.is_set():
                 with contextlib.suppress(OSError):  # A full disk is the recorder's to tell of.
-                    self._note_faults()
                     if self._is_in_place():
                         self._beat()
                         self._order(self._live.tend())
@@ -158,15 +151,6 @@ class _Director:
         if time.monotonic() - self._beat_at > _PULSE_SECONDS:
             self._beat_at = time.monotonic()
             self._mailbox.beat(*self._loop.position())
-
-    def _note_faults(self) -> None:
-        while self._verdicts.told:
-            cause, steps = self._verdicts.told.popleft(), self._loop.position()[0]
-            journal.append(self._folder.journal, journal.FAULT, steps, cause=cause)
-
-    def _worker_ids(self) -> list[int]:
-        processes = [worker.process for worker in self._crew.workers] if self._crew else []
-        return [process.pid for process in processes if process]
 
 
 class _Critics:
