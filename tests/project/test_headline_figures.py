@@ -1,0 +1,258 @@
+"""The figures in the README and in docs/benchmarks.md are those in benchmarks/results/."""
+
+import functools
+import json
+import re
+from statistics import median
+
+import pytest
+
+import manual
+
+LIBRARIES = ("outpace", "sb3", "sbx", "sample_factory", "pufferlib", "rllib")
+PLANNED = {"cheetah": "HalfCheetah-v5", "doom": "ViZDoom"}
+
+
+@functools.cache
+def stored(benchmark):
+    return json.loads(manual.text(f"benchmarks/results/{benchmark}.json"))
+
+
+def figure(benchmark, row, name, statistic="median"):
+    return stored(benchmark)[row]["figures"][name][statistic]
+
+
+def with_range(benchmark, row, name, style=",.0f", unit=""):
+    """Formats a figure as the tables do: `1.21x (1.13-1.43)`. A single run has no range."""
+    scale = 100 if unit == "%" else 1
+    middle, least, most = (
+        format(scale * figure(benchmark, row, name, statistic), style)
+        for statistic in ("median", "least", "most")
+    )
+    runs = stored(benchmark)[row]["runs"]
+    if isinstance(runs, dict) and all(len(side) == 1 for side in runs.values()):
+        return middle + unit
+    return f"{middle}{unit} ({least}\N{EN DASH}{most})"
+
+
+def ratio(benchmark, row, name):
+    return with_range(benchmark, row, name, ".2f", "x")
+
+
+def section(page, heading):
+    return manual.text(page).partition(f"# {heading}\n")[2].partition("\n#")[0]
+
+
+def assert_tables_hold(page, heading, expected):
+    """`expected` has a tuple for each row: words from its first cell, then its last cells."""
+    tables = re.findall(r"^\|[-| ]+\|\n((?:\|.*\n)+)", section(page, heading), re.M)
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in "".join(tables).splitlines()
+    ]
+    for row, (label, *cells) in zip(rows, expected, strict=True):
+        assert label in row[0]
+        assert row[-len(cells) :] == cells, label
+
+
+def headline_race(benchmark, row, peer, peer_name):
+    runs = stored(benchmark)[row]["runs"]
+    ours, theirs = (median(run["seconds"] for run in runs[side]) for side in ("outpace", peer))
+    worst = max(runs["outpace"], key=lambda run: run["seconds"])
+    worst_cell = f"{worst['seconds']:.1f} s"
+    if not worst.get("reached", True):
+        worst_cell = f"Not there in {worst['seconds']:.0f} s"
+    return f"{ours:.1f} s", worst_cell, f"{peer_name}: {theirs:.1f} s"
+
+
+def headline_share(workload):
+    """`benchmarks.limits` trains with the defaults, which `benchmarks.workers` does not."""
+    statistics = ("median", "least")
+    return [f"{figure('limits', workload, 'share of the ceiling', s):.0%}" for s in statistics]
+
+
+def test_the_readme_has_six_headline_figures_and_they_match_the_results():
+    expected = [
+        ("CartPole", *headline_race("peers", "cartpole", "sb3", "SB3, the best tuned peer")),
+        ("Pendulum", *headline_race("returns", "sac-pendulum", "sb3", "SB3, tuned")),
+        ("ViZDoom", *headline_race("doom", "basic", "sb3", "SB3's defaults")),
+        ("Outpace loses", *headline_race("peers", "arena", "sample_factory", "Sample Factory")),
+        ("uneven", *headline_share("straggler"), "Their speed with no agent"),
+        ("camera", *headline_share("camera"), "Its speed with no agent"),
+    ]
+    assert_tables_hold("README.md", "Speed", expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "fastest"),
+    [("cartpole", ["outpace", "sb3"]), ("arena", ["sample_factory", "outpace"])],
+)
+def test_the_readme_compares_with_the_best_peer_and_names_the_right_winner(row, fastest):
+    ranking = sorted(LIBRARIES, key=lambda library: figure("peers", row, f"{library} seconds"))
+    assert ranking[:2] == fastest
+
+
+def peers_rows():
+    for row in ("target-1", "target-16", "straggler", "camera", "rgbd"):
+        figures = stored("peers")[row]["figures"]
+        rates = [figures.get(f"{library} steps/s") for library in LIBRARIES]
+        (best,) = (name for name in figures if name.startswith("times the best"))
+        cells = [f"{rate['median']:,.0f}" if rate else "" for rate in rates]
+        yield row.partition("-")[0], *cells, ratio("peers", row, best)
+    for row in ("cartpole", "bandit", "arena"):
+        sides = stored("peers")[row]["runs"]
+        ranked = {name: sorted(sides[name], key=lambda run: run["seconds"]) for name in LIBRARIES}
+        shown = [*(ranked[library][1] for library in LIBRARIES), ranked["outpace"][-1]]
+        yield row, *(f"{r['seconds']:.1f}" if r["reached"] else f">{r['seconds']:g}" for r in shown)
+
+
+def limits_rows():
+    for row in ("straggler", "camera", "cartpole", "target", "arena", "bandit", "rgbd"):
+        env, reset, acting, learning = (
+            figure("limits", row, f"time in {phase}")
+            for phase in ("env", "reset", "inference", "learning")
+        )
+        yield (
+            row,
+            f"{figure('limits', row, 'training steps/s'):,.0f}",
+            with_range("limits", row, "share of the ceiling", ".2g", "%"),
+            *(f"{share:.0%}" for share in (env + reset, acting, learning)),
+        )
+
+
+def workers_rows():
+    baselines = {
+        "ceiling": "The ceiling",
+        "array_copy": "One array copy",
+        "gymnasium": "Gymnasium's async env",
+        "bare": "A bare loop",
+        "sb3": "SB3",
+        "inline": "`inline`, one core",
+    }
+    for label, row, side, baseline in (
+        ("`straggler`, `central`", "straggler", "central", "ceiling"),
+        ("`straggler`, SB3", "straggler", "sb3", "ceiling"),
+        ("`camera`", "camera", "central", "ceiling"),
+        ("action_delay=1", "camera", "delayed", "ceiling"),
+        ("`camera`, SB3", "camera", "sb3", "ceiling"),
+        ("copy=False", "rgbd", "view", "array_copy"),
+        ("`rgbd`", "rgbd", "copied", "gymnasium"),
+        ("CartPoles, `outpace.vector`", "cartpoles", "outpace", "bare"),
+        ("CartPoles, Gymnasium", "cartpoles", "gymnasium", "bare"),
+        ("Pong", "pong", "outpace", "sb3"),
+        ("HalfCheetah", "cheetah", "actors", "inline"),
+    ):
+        rate = f"{figure('workers', row, f'{side} steps/s'):,.0f}"
+        yield label, rate, baselines[baseline], ratio("workers", row, f"{side} / {baseline}")
+
+
+def planner_rows():
+    for row, result in stored("planner").items():
+        (kind,) = {run["plan"]["kind"] for run in result["runs"]["chosen"]}
+        yield (
+            PLANNED.get(row, row),
+            f"`{kind}`",
+            ratio("planner", row, "chosen / winner"),
+            f"{figure('planner', row, 'predicted / measured'):.2f}",
+            f"{figure('planner', row, 'measuring seconds'):.1f}",
+        )
+
+
+def doom_rows():
+    for side, label in {"outpace": "Outpace", "sb3": "SB3", "as_registered": "240x320"}.items():
+        yield label, *(with_range("doom", "basic", f"{side} {key}") for key in ("seconds", "steps"))
+
+
+def learning_rows():
+    for row in stored("learning"):
+        returns = (with_range("learning", row, f"return at {n:,}") for n in (100_000, 300_000))
+        yield row.partition("-")[2], *returns, f"{figure('learning', row, 'policy lag'):.1f}"
+
+
+def returns_rows():
+    for row, label in {
+        "ppo-acrobot": "PPO, Acrobot",
+        "ppo-lander": "PPO, LunarLander",
+        "ppo-hopper": "PPO, Hopper",
+        "ppo-walker": "PPO, Walker2d",
+        "ppo-cheetah": "PPO, HalfCheetah",
+        "ppo-breakout": "PPO, MinAtar",
+        "impala-cartpole": "IMPALA, CartPole",
+        "impala-bandit": "IMPALA, `bandit`",
+        "sac-cheetah": "SAC, HalfCheetah",
+        "sb3-cheetah": "SB3's SAC",
+        "rainbow-cartpole": "Rainbow, CartPole",
+        "rainbow-acrobot": "Rainbow, Acrobot",
+        "rainbow-breakout": "Rainbow, MinAtar",
+    }.items():
+        columns = ("return", "median"), ("return", "least"), ("evaluated", "median")
+        yield label, *(f"{figure('returns', row, *column):,.0f}" for column in columns)
+
+
+def adapters_rows():
+    labels = "1 agent", "12 agents", "Animal-AI", "Habitat", "CARLA"
+    rows = "unity", "unity-12", "animalai", "habitat", "carla"
+    for label, row in zip(labels, rows, strict=True):
+        bare = figure("adapters", row, "bare step, microseconds")
+        yield label, f"{bare:.0f}", with_range("adapters", row, "added")
+
+
+def watching_rows():
+    def each(name, statistic="median"):
+        return [figure("watching", w, name, statistic) for w in ("arena", "cartpole", "camera")]
+
+    rates, new_shares = each("frames/s"), each("frames that are not replays")
+    for label, values, style in (
+        ("New frames/s", [a * b for a, b in zip(rates, new_shares, strict=True)], ".0f"),
+        ("with replays", rates, ".0f"),
+        ("Replays", [1 - share for share in new_shares], ".0%"),
+        ("age", each("age, s"), ".1f"),
+        ("freeze", each("longest freeze, ms", "most"), ".0f"),
+        ("Capture", each("capture's share of CPU, one viewer"), ".1%"),
+        ("no viewer", each("the same, no viewer"), ".1%"),
+        ("browser", each("steps/s with the browser, to without"), ".0%"),
+    ):
+        yield label, *(format(value, style) for value in values)
+
+
+def profiler_rows():
+    for row in stored("profiler"):
+        if not row.endswith("-cost"):
+            gains = (figure("profiler", row, f"{k} speed-up") for k in ("predicted", "measured"))
+            yield row, *(f"{gain:.1f}x" for gain in gains)
+
+
+def cluster_rows():
+    for row in ("ppo-mlp", "impala-mlp", "ppo-cnn", "impala-cnn"):
+        rate = figure("cluster", row, "the learner's steps/s")
+        rounded = float(f"{rate:.3g}"), float(f"{rate / 30:.2g}")
+        yield row.upper().replace("-", ", "), *(f"{value:,.0f}" for value in rounded)
+
+
+def tuning_rows():
+    rates = "1e-4", "1e-2", "5e-5", "5e-3"
+    rows = "cartpole-low", "cartpole-high", "pendulum-low", "pendulum-high"
+    for rate, row in zip(rates, rows, strict=True):
+        never = figure("tuning", row, "start, seeds that fell short") == 10
+        before = "Never" if never else ratio("tuning", row, "start over defaults")
+        yield rate, before, ratio("tuning", row, "tuned over defaults")
+
+
+TABLES = {
+    "Beside the peers": peers_rows,
+    "Near the limits": limits_rows,
+    "Workers": workers_rows,
+    "The planner": planner_rows,
+    "ViZDoom Basic, from pixels": doom_rows,
+    "Learning under each plan": learning_rows,
+    "Published returns": returns_rows,
+    "Adapters": adapters_rows,
+    "Watching": watching_rows,
+    "The profiler": profiler_rows,
+    "On Ray": cluster_rows,
+    "Searching": tuning_rows,
+}
+
+
+@pytest.mark.parametrize("heading", TABLES)
+def test_the_tables_of_the_benchmarks_page_match_the_results(heading):
+    assert_tables_hold("docs/benchmarks.md", heading, TABLES[heading]())
