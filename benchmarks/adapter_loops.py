@@ -1,4 +1,4 @@
-"""An adapter beside a bare loop over its client. It runs under the client's own interpreter.
+"""Time an adapter against a bare loop over its client, in the client's own interpreter.
 
 The adapter's side is all that a worker does in a step: it decodes the actions, steps, checks what
 came back, and writes that where the trainer reads it.
@@ -26,13 +26,13 @@ TURN_LEFT = 2  # In Habitat, where the idle action would be STOP.
 
 def bare_unity(adapter, _):
     unity = adapter.unity
-    ((team, spec),) = unity.behavior_specs.items()
+    ((behavior, spec),) = unity.behavior_specs.items()
 
     def step():
-        asking, _ = unity.get_steps(team)
-        unity.set_actions(team, spec.action_spec.empty_action(len(asking)))
+        decisions, _ = unity.get_steps(behavior)
+        unity.set_actions(behavior, spec.action_spec.empty_action(len(decisions)))
         unity.step()
-        return asking.obs
+        return decisions.obs
 
     return step
 
@@ -46,7 +46,7 @@ def bare_habitat(adapter, _):
 
 
 def bare_carla(_, spare_port):
-    """On a server of its own, since only one client may tick."""
+    """Use a second server, because only one client may tick a server."""
     import carla
 
     client = carla.Client("127.0.0.1", spare_port)
@@ -56,21 +56,21 @@ def bare_carla(_, spare_port):
     world.apply_settings(settings)
     start = world.get_map().get_spawn_points()[0]
     car = world.spawn_actor(blueprints.find("vehicle.tesla.model3"), start)
-    lens = blueprints.find("sensor.camera.rgb")
+    camera_blueprint = blueprints.find("sensor.camera.rgb")
     for side in "xy":
-        lens.set_attribute(f"image_size_{side}", "84")
-    camera = world.spawn_actor(lens, carla.Transform(), attach_to=car)
+        camera_blueprint.set_attribute(f"image_size_{side}", "84")
+    camera = world.spawn_actor(camera_blueprint, carla.Transform(), attach_to=car)
     camera.listen(frames.put)
-    atexit.register(camera.stop)  # Or its thread may abort the interpreter as that ends.
+    atexit.register(camera.stop)  # A running camera thread can abort the interpreter at exit.
     while frames.empty():
         world.tick()
 
-    def step(_kept=client):
+    def step(_client=client):  # The default argument keeps the client alive.
         car.apply_control(carla.VehicleControl())
         frame, image = world.tick(), frames.get()
         while image.frame < frame:
             image = frames.get()
-        step.image = image  # The array is a view of it.
+        step.image = image  # Keep the image alive, because the array is a view of it.
         return [np.frombuffer(image.raw_data, np.uint8)]
 
     return step
@@ -80,9 +80,12 @@ BARE = {"unity": bare_unity, "animalai": bare_unity, "habitat": bare_habitat, "c
 
 
 def microseconds(work) -> float:
-    """The median, which leaves out the steps that begin an episode."""
-    moments = [perf_counter() for _ in range(STEPS) if work() or True]
-    return 1e6 * median(np.diff(moments).tolist())
+    """Return the median time of a call. The median ignores the slow steps that reset."""
+    times = []
+    for _ in range(STEPS):
+        work()
+        times.append(perf_counter())
+    return 1e6 * median(np.diff(times).tolist())
 
 
 def measure(env: str, args: dict, spare_port: int) -> list[dict]:
@@ -92,9 +95,9 @@ def measure(env: str, args: dict, spare_port: int) -> list[dict]:
         action = [TURN_LEFT] if prefix == "habitat" else idle_action(envs.spec)
         rows = np.tile(action, (len(envs.slots.status), 1)).astype(float)
 
-        def adapted():
-            asking = np.flatnonzero(envs.slots.status & READY)
-            envs.step(asking, rows[: len(asking)])
+        def adapter_step():
+            ready = np.flatnonzero(envs.slots.status & READY)
+            envs.step(ready, rows[: len(ready)])
 
         envs.reset(0)
         pairs = [(np.array(part), np.array(part)) for part in bare()]
@@ -103,7 +106,7 @@ def measure(env: str, args: dict, spare_port: int) -> list[dict]:
             for target, source in pairs:
                 target[...] = source
 
-        sides, rounds = {"bare": bare, "adapter": adapted, "control": bare, "copy": copy}, []
+        sides, rounds = {"bare": bare, "adapter": adapter_step, "control": bare, "copy": copy}, []
         for number in range(ROUNDS):
             rounds.append({})
             for name in list(sides)[:: -1 if number % 2 else 1]:

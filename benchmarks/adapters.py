@@ -21,7 +21,7 @@ from outpace_worker.simulators.carla_server import free_ports
 from tests import standins
 
 LOOPS = Path(__file__).with_name("adapter_loops.py")
-STEPS_AN_AGENT = 10_000
+STEPS_PER_AGENT = 10_000
 # The values of ML-Agents' 3DBall example.
 TRAINER = """\
 env_settings: {{num_envs: 1, seed: {seed}}}
@@ -37,7 +37,7 @@ behaviors:
     time_horizon: 1000
     summary_freq: 12000
 """
-# As it is, but that it listens on loopback and not on every interface.
+# mlagents-learn, patched to listen on loopback instead of on every interface.
 MLAGENTS_LEARN = """\
 from grpc._server import _Server
 listen = _Server.add_insecure_port
@@ -59,25 +59,25 @@ def overhead(client: str, *flags: str) -> dict:
     python, args, spare_port = python_of(client), {}, 0
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if client == "carla":
-            port, spare_port = (stack.enter_context(standins.carla_server()).port for _ in "ab")
-            place = f"127.0.0.1:{port}"
+            port, spare_port = (stack.enter_context(standins.carla_server()).port for _ in range(2))
+            address = f"127.0.0.1:{port}"
         elif client == "habitat":
-            place = standins.POINTNAV
+            address = standins.POINTNAV
             args["overrides"] = standins.habitat_overrides(folder, side=256)
         else:
-            place = player(folder, client, *flags)
+            address = player(folder, client, *flags)
         if client == "animalai":
             args["arena"] = Path(folder, "arena.yml")
             args["arena"].write_text(standins.ARENA)
-        env = f"{client}:{place}"
+        env = f"{client}:{address}"
         Path(folder, "outpace_worker").symlink_to(outpace_worker.__path__[0])
-        paths = [folder, *[standins.HABITAT_PATH] * (client == "habitat")]
-        printed = subprocess.check_output(
+        paths = [folder, standins.HABITAT_PATH] if client == "habitat" else [folder]
+        output = subprocess.check_output(
             [python, LOOPS],
             input=pickle.dumps((env, args_for_an_instance(env, args), spare_port)),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         )
-    rounds = json.loads(printed.splitlines()[-1])
+    rounds = json.loads(output.splitlines()[-1])
     figures = {
         "bare step, microseconds": spread(r["bare"] for r in rounds),
         "added": spread(r["adapter"] - r["bare"] for r in rounds),
@@ -87,9 +87,9 @@ def overhead(client: str, *flags: str) -> dict:
     return {"figures": figures, "runs": rounds}
 
 
-def trained(side: str, agents: int, seed: int) -> dict:
-    """The stand-in times both sides, from its first step to its last."""
-    steps = max(60_000, STEPS_AN_AGENT * agents)
+def train_one_side(side: str, agents: int, seed: int) -> dict:
+    """Train one side. The stand-in player times it, from the first step to the last."""
+    steps = max(60_000, STEPS_PER_AGENT * agents)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trainer.yaml").write_text(TRAINER.format(seed=seed, steps=steps))
         game, log = player(folder, "unity", f"--agents={agents}"), Path(folder, "log")
@@ -103,16 +103,18 @@ def trained(side: str, agents: int, seed: int) -> dict:
         done = subprocess.run(
             [*command, "trainer.yaml"], cwd=folder, env=variables, capture_output=True, text=True
         )
-        notes = map(json.loads, log.read_text().splitlines() if log.exists() else ())
-        lives = [note for note in notes if "until" in note]
-    if sum(life["decisions"] for life in lives) < steps:
+        entries = map(json.loads, log.read_text().splitlines() if log.exists() else ())
+        player_runs = [entry for entry in entries if "until" in entry]
+    if sum(run["decisions"] for run in player_runs) < steps:
         raise RuntimeError(f"{side} stopped early:\n{done.stderr}")
-    seconds = max(life["until"] for life in lives) - min(life["since"] for life in lives)
-    return {"steps": steps, "seconds": seconds, "return": lives[-1]["mean_return"]}
+    seconds = max(run["until"] for run in player_runs) - min(run["since"] for run in player_runs)
+    return {"steps": steps, "seconds": seconds, "return": player_runs[-1]["mean_return"]}
 
 
 def beside_mlagents(agents: int) -> dict:
-    runs = alternating(3, **{x: partial(trained, x, agents) for x in ("outpace", "mlagents")})
+    runs = alternating(
+        3, **{x: partial(train_one_side, x, agents) for x in ("outpace", "mlagents")}
+    )
     figures = {"times its steps/s": rate_ratio(runs["outpace"], runs["mlagents"])}
     for side, results in runs.items():
         figures[f"{side} steps/s"] = spread(map(rate, results))

@@ -18,14 +18,14 @@ RUNNERS = (4, 16, 32)  # RLlib gets whichever number a short trial finds fastest
 
 def rllib(seed: int, runners: int, seconds: float) -> dict:
     python = Path(os.environ["OUTPACE_CLIENTS"], "rllib/bin/python")
-    arguments = map(str, (seed, runners, NODES * trials.COPIES, seconds))
+    arguments = map(str, (seed, runners, NODES * trials.ENVS_PER_NODE, seconds))
     command = [python, "-m", "benchmarks.scripts.rllib_impala", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
 
 
 def straggler() -> dict:
-    tried = {runners: rate(rllib(0, runners, SECONDS / 2)) for runners in RUNNERS}
+    rates_by_runners = {runners: rate(rllib(0, runners, SECONDS / 2)) for runners in RUNNERS}
     ours = partial(trial, trials.straggler, seconds=SECONDS)
     runs = alternating(
         3,
@@ -33,14 +33,16 @@ def straggler() -> dict:
         four=partial(ours, nodes=NODES, algo="impala"),
         ppo=partial(ours, nodes=NODES, algo="ppo"),
         ceiling=partial(trial, trials.ceiling, nodes=NODES, seconds=SECONDS),
-        rllib=partial(rllib, runners=max(tried, key=tried.__getitem__), seconds=SECONDS),
+        rllib=partial(
+            rllib, runners=max(rates_by_runners, key=rates_by_runners.__getitem__), seconds=SECONDS
+        ),
     )
     figures = {f"{side}, steps/s": spread(map(rate, each)) for side, each in runs.items()}
     for side in ("one", "ceiling", "rllib"):
         figures[f"four over {side}"] = rate_ratio(runs["four"], runs[side])
     figures["ppo over ceiling"] = rate_ratio(runs["ppo"], runs["ceiling"])
     figures["four, return"] = spread(run["return"] for run in runs["four"])
-    return {"figures": figures, "runs": runs, "rllib_by_runners": tried}
+    return {"figures": figures, "runs": runs, "rllib_by_runners": rates_by_runners}
 
 
 def costs(workload: str, algo: str) -> dict:

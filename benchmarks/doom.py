@@ -11,17 +11,17 @@ from benchmarks.planner_trials import DOOM
 from benchmarks.trials import sb3, to_a_return, train
 from outpace.utils.machine import usable_cores
 
-GOAL = 70  # To walk over and shoot once gives about 80; random play about -170.
+GOAL = 70  # Walking over and shooting once gives about 80, and random play about -170.
 FRAME_SKIP = 4  # As in ViZDoom's own examples.
 SMALL = (60, 80)
-MOST_SECONDS = 240
+MAX_SECONDS = 240
 
 
 def small_doom() -> gymnasium.Env:
-    """Only the screen, at the size that ViZDoom's example for SB3 gives it."""
+    """Observe only the screen, at the size that ViZDoom's example for SB3 uses."""
     return gymnasium.wrappers.TransformObservation(
         gymnasium.make(DOOM, frame_skip=FRAME_SKIP),
-        lambda seen: cv2.resize(seen["screen"], SMALL[::-1], interpolation=cv2.INTER_AREA),
+        lambda obs: cv2.resize(obs["screen"], SMALL[::-1], interpolation=cv2.INTER_AREA),
         gymnasium.spaces.Box(0, 255, (*SMALL, 3), np.uint8),
     )
 
@@ -34,11 +34,11 @@ def outpace_doom(seed: int, is_small: bool) -> dict:
 def sb3_doom(seed: int) -> dict:
     with small_doom() as env:
         settings = {"policy": "CnnPolicy"}
-        return sb3(env, seed, usable_cores(), 10**6, GOAL, settings, MOST_SECONDS)
+        return sb3(env, seed, usable_cores(), 10**6, GOAL, settings, MAX_SECONDS)
 
 
 def basic() -> dict:
-    """SB3 is stopped at its time limit, so a ratio is a lower bound if it fell short."""
+    """SB3 is stopped at its time limit, so the ratio is a lower bound if SB3 missed the goal."""
     runs = alternating(
         3,
         outpace=partial(trial, outpace_doom, is_small=True),

@@ -1,4 +1,8 @@
-"""What the benchmarks share: trials in fresh processes, alternating sides, and saving by row."""
+"""Shared benchmark code: run trials in fresh processes, summarise them and save the results.
+
+A row is one comparison. A side is one library or configuration in it, and a trial is one
+measurement of one side.
+"""
 
 import argparse
 import json
@@ -21,7 +25,7 @@ _TRIAL = (
 
 
 def trial(function, source: Path | None = None, **arguments) -> dict:
-    """One measurement by one side, in a process of its own. `source` is another `src` folder."""
+    """Call `function` in a new process. With `source`, import Outpace from that folder."""
     names = function.__module__, function.__name__
     command = [sys.executable, "-c", _TRIAL, *names, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as cache:  # The planner remembers nothing between trials.
@@ -34,7 +38,7 @@ def trial(function, source: Path | None = None, **arguments) -> dict:
 
 
 def alternating(rounds: int, **sides) -> dict[str, list[dict]]:
-    """A round for each seed. The order flips, since a shared machine's speed drifts."""
+    """Run every side once for each seed. The order alternates, since a machine's speed drifts."""
     results = {name: [] for name in sides}
     for seed in range(rounds):
         for name in list(sides)[:: -1 if seed % 2 else 1]:
@@ -43,7 +47,7 @@ def alternating(rounds: int, **sides) -> dict[str, list[dict]]:
 
 
 def sb3_at_its_best(function, trial_steps: int, **arguments):
-    """SB3's trial, with the number of PyTorch threads that a short one finds faster."""
+    """Return SB3's trial function, with the PyTorch thread count that is faster in a short run."""
 
     def seconds(threads: int) -> float:
         return trial(function, seed=0, threads=threads, steps=trial_steps, **arguments)["seconds"]
@@ -63,16 +67,18 @@ def rate(run: dict) -> float:
     return run["steps"] / run["seconds"]
 
 
-def rate_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
-    return spread(rate(a) / rate(b) for a, b in zip(tops, bottoms, strict=True))
+def rate_ratio(numerators: list[dict], denominators: list[dict]) -> dict[str, float]:
+    return spread(rate(a) / rate(b) for a, b in zip(numerators, denominators, strict=True))
 
 
-def time_ratio(tops: list[dict], bottoms: list[dict]) -> dict[str, float]:
-    return spread(a["seconds"] / b["seconds"] for a, b in zip(tops, bottoms, strict=True))
+def time_ratio(numerators: list[dict], denominators: list[dict]) -> dict[str, float]:
+    return spread(
+        a["seconds"] / b["seconds"] for a, b in zip(numerators, denominators, strict=True)
+    )
 
 
 def _gpu() -> dict:
-    """Asked in another process: the peak memory of a later trial would start at this one's."""
+    """Name the GPU. Run this as a trial, or importing PyTorch raises later trials' peak memory."""
     import torch
 
     return {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
@@ -93,11 +99,11 @@ def machine() -> dict:
 
 
 def main(rows: dict, name: str, description: str) -> Path:
-    """Each row is saved as it finishes. With no ROW, those that the results lack are measured."""
+    """Measure the named rows, or else the missing ones, and save each as it finishes."""
     stored = Path(__file__).parent / "results" / f"{name}.json"
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"measure again: {', '.join(rows)}")
-    parser.add_argument("--results", type=Path, default=stored, help="a new file starts afresh")
+    parser.add_argument("--results", type=Path, default=stored, help="where to save the rows")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):
         parser.error(f"no row {', '.join(sorted(unknown))}; choose from {', '.join(rows)}")

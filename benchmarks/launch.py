@@ -1,4 +1,4 @@
-"""Time from starting a process to its env's first step, and the most memory that it ever holds."""
+"""Measure the time from a process's start to its first env step, and its peak memory."""
 
 import os
 import subprocess
@@ -11,24 +11,26 @@ from benchmarks.workloads import Target
 _STEPS = 4096
 _SB3_SCRIPT = f"""
 from stable_baselines3 import PPO
-from benchmarks.launch import Announcer
-PPO("MlpPolicy", Announcer(), device="cpu").learn({_STEPS})
+from benchmarks.launch import PrintsFirstStep
+PPO("MlpPolicy", PrintsFirstStep(), device="cpu").learn({_STEPS})
 """
 
 
-class Announcer(Target):
+class PrintsFirstStep(Target):
+    """Prints a line at the first step of any instance."""
+
     has_stepped = False
 
     def step(self, action):
-        if not Announcer.has_stepped:
-            Announcer.has_stepped = True
+        if not PrintsFirstStep.has_stepped:
+            PrintsFirstStep.has_stepped = True
             print("first step", flush=True)
         return super().step(action)
 
 
 def launch(side: str, cold: bool = False) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        ours = ["-m", "outpace", "train", "benchmarks.launch:Announcer", f"--steps={_STEPS}"]
+        ours = ["-m", "outpace", "train", "benchmarks.launch:PrintsFirstStep", f"--steps={_STEPS}"]
         args = [*ours, f"--out={folder}/run"] if side == "outpace" else ["-c", _SB3_SCRIPT]
         variables = os.environ | ({"NUMBA_CACHE_DIR": f"{folder}/cache"} if cold else {})
         began = time.perf_counter()

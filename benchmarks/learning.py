@@ -10,7 +10,7 @@ import numpy as np
 import outpace
 from benchmarks.harness import main, spread
 
-SEEDS = {"CartPole-v1": 3, "Hopper-v5": 6}  # On Hopper, one plan's seeds differ threefold.
+SEEDS = {"CartPole-v1": 3, "Hopper-v5": 6}  # Hopper's seeds vary much more.
 STEPS = 300_000
 STORED_STEPS = range(10_000, STEPS + 1, 10_000)
 SHOWN_STEPS = (20_000, 50_000, 100_000, 200_000, 300_000)

@@ -1,6 +1,6 @@
-"""The measurements of `benchmarks.limits`, each by one side.
+"""The trials of `benchmarks.limits`. Each function measures one side, once.
 
-In those of the update and of matrix products, floating-point operations stand in for steps.
+In `update` and `matrix_multiply`, "steps" counts floating-point operations.
 """
 
 import re
@@ -26,9 +26,9 @@ _SECONDS = {"camera": 12, "straggler": 8, "arena": 5, "rgbd": 5}
 
 
 def matrix_multiply(seed: int, threads: int, seconds: float) -> dict:
-    """The best float32 rate of NumPy, of PyTorch, and of our own product on data in the cache.
+    """Return the best float32 rate among NumPy, PyTorch and Outpace's kernel on cached data.
 
-    Ours is among them since a BLAS may not know the CPU's widest vectors, which would flatter us.
+    A BLAS may not use the CPU's widest vectors, so on its own it would set the ceiling too low.
     """
     import torch
 
@@ -40,7 +40,7 @@ def matrix_multiply(seed: int, threads: int, seconds: float) -> dict:
             ("torch", torch.mm, torch.tensor(matrices)),
         ):
             runs[name] = timed(partial(multiply, a, b, out=c), seconds / 3, 2 * size**3)
-    time.sleep(0.3)  # Their threads spin for a while.
+    time.sleep(0.3)  # BLAS threads keep spinning for a while after a product.
     with ThreadPoolExecutor(threads) as pool:
         own = list(pool.map(_own_product(), [seconds / 3] * threads))
     runs["own"] = {"steps": sum(map(rate, own)), "seconds": 1.0}
@@ -66,27 +66,27 @@ def _own_product():
 
 
 def update(seed: int, threads: int, seconds: float) -> dict:
-    """All of PPO's update on `target`: statistics, values, advantages, shuffling, loss and Adam.
+    """Time PPO's update on `target`: statistics, values, advantages, shuffling, loss and Adam.
 
     Only the operations of its matrix products count as work done.
     """
     learner, backend, rollout = _learner_with_a_rollout(seed, threads)
     forward, backward = np.transpose(
-        [_operations_a_row(outputs) for outputs in (rollout.spec.action_size, 1)]
+        [_operations_per_row(outputs) for outputs in (rollout.spec.action_size, 1)]
     )
     steps, epochs = len(rollout.steps()), TARGET_SETTINGS["epochs"]
     operations = epochs * steps * (forward + backward).sum() + rollout.size * forward[1]
 
     def learn() -> None:
         rollout["version"][:] = learner.snapshot().version  # No lag, as in a run with no overlap.
-        learner.step(1e-3)  # Gently: the same rollout, over and over, would soon be all clipped.
+        learner.step(1e-3)  # A tiny rate, or the repeated rollout would soon be all clipped.
 
     with closing(backend), threadpool_limits(1, "blas"):
         return timed(learn, seconds, float(operations))
 
 
-def _operations_a_row(outputs: int) -> tuple[int, int]:
-    """Of one network's forward pass, and its backward one, which stops short of the inputs."""
+def _operations_per_row(outputs: int) -> tuple[int, int]:
+    """Count a network's forward and backward operations. The inputs need no gradient."""
     sizes = *Target().observation_space.shape, *TARGET_SETTINGS["hidden"], outputs
     layers = [2 * n * m for n, m in pairwise(sizes)]
     return sum(layers), 2 * sum(layers) - layers[0]
@@ -106,8 +106,8 @@ def _learner_with_a_rollout(seed: int, threads: int):
 
     envs, steps, cores = 16, TARGET_SETTINGS["rollout_steps"], Cores(threads, threads)
     env_factory = EnvFactory(EnvSource(Target, {}), Preprocessing(), seed)
-    given = defaults.before_launch(TARGET_SETTINGS | {"env": Target, "seed": seed, "envs": envs})
-    config = defaults.resolve(given, env_factory.spec, None, False)
+    settings = defaults.before_launch(TARGET_SETTINGS | {"env": Target, "seed": seed, "envs": envs})
+    config = defaults.resolve(settings, env_factory.spec, None, False)
     network = NetworkSpec.of(env_factory.spec, config, None)
     plan = Plan("inline", envs, 0, "cpu", "compiled", False, "cpu", "compiled", 1, threads)
     backend = factory.make_backend(config, network, plan, cores)
@@ -122,10 +122,10 @@ def _learner_with_a_rollout(seed: int, threads: int):
 
 
 def training(seed: int, workload: str) -> dict:
-    """With the defaults, under the planner's plan."""
+    """Train with the defaults, under the plan that the planner picks."""
     task = WORKLOADS[workload]
     instances = {"envs": task.instances} if task.instances > 1 else {}
-    # Its frames are noise, which the planner would keep whole.
+    # rgbd's frames are noise, so the planner would not shrink them.
     size = {"image_size": [60, 80]} if workload == "rgbd" else {}
     run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **instances, **size)
     return figures(run) | {"shares": run.shares, "plan": run.plan["kind"]}
@@ -138,22 +138,22 @@ def ceiling(seed: int, workload: str) -> dict:
 
 
 class Noise(gymnasium.Env):
-    """A picture of any size, which costs nothing to make."""
+    """Returns one fixed image of the settings size, so a step costs nothing."""
 
     def __init__(self, side: int) -> None:
         self.observation_space = Box(0, 255, (side, side, 3), np.uint8, seed=0)
         self.action_space = Discrete(4)
-        self.picture = self.observation_space.sample()
+        self.image = self.observation_space.sample()
 
     def reset(self, *, seed=None, options=None):
-        return self.picture, {}
+        return self.image, {}
 
     def step(self, action):
-        return self.picture, float(action == 1), action == 0, False, {}
+        return self.image, float(action == 1), action == 0, False, {}
 
 
 def sized(seed: int, envs: int = 16, steps: int = 102_400, side: int | None = None) -> dict:
-    """In one process, so that its peak is all the memory. Each copy has the same work."""
+    """Train in one process, to get the whole peak memory. The work for each env is constant."""
     if side:
         settings = {"envs": 8, "steps": 256, "rollout_steps": 256, "image_size": side}
         run, _ = train(partial(Noise, side), seed=seed, plan="inline", **settings)
@@ -161,6 +161,6 @@ def sized(seed: int, envs: int = 16, steps: int = 102_400, side: int | None = No
         more = {"rollout_steps": TARGET_SETTINGS["rollout_steps"] * envs // 16}
         settings = TARGET_SETTINGS | more | {"envs": envs, "steps": steps * envs // 16}
         run, _ = train(Target, seed=seed, plan="inline", **settings)
-    # Not from getrusage, whose peak starts at the parent's.
+    # getrusage would not do, because its peak starts at the parent's.
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     return figures(run) | {"megabytes": int(peak) / 1024}

@@ -1,4 +1,4 @@
-"""How near each limit we come, and what size costs: `python -m benchmarks.limits [ROW...]`."""
+"""Speed against each ceiling, and at ten times the size: `python -m benchmarks.limits [ROW...]`."""
 
 from functools import partial
 

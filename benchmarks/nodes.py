@@ -1,6 +1,6 @@
 """A real Ray cluster of several nodes on this machine, which opens no socket beyond loopback.
 
-A process of its own holds the nodes, so that whoever uses them has not imported Ray.
+A child process owns the nodes, so that the caller does not have to import Ray.
 """
 
 import json
@@ -16,51 +16,51 @@ from outpace.collect.ray.addresses import confinement
 
 class Nodes:
     def __init__(self, *cpus: int, **variables: str) -> None:
-        """A node for each number of CPUs. The first is the head.
+        """Start one node for each CPU count. The first node is the head.
 
-        While it is open, this process and those that it starts have the cluster's token.
+        Until the cluster is closed, this process and its children have the cluster's token.
         """
         self._home = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")
-        confining, options = confinement(Path(self._home.name))
-        Path(self._home.name, "ray").mkdir()  # Ray notes its address there.
+        loopback_variables, options = confinement(Path(self._home.name))
+        Path(self._home.name, "ray").mkdir()  # Ray writes its address there.
         token = Path(self._home.name, ".ray/auth_token").read_text()
         self._with_token = mock.patch.dict(os.environ, RAY_AUTH_TOKEN=token)
         self._with_token.start()
-        self._keeper = subprocess.Popen(
+        self._process = subprocess.Popen(
             [sys.executable, __file__, json.dumps(options)],
-            env=os.environ | variables | confining | {"RAY_TMPDIR": self._home.name},
+            env=os.environ | variables | loopback_variables | {"RAY_TMPDIR": self._home.name},
             cwd=self._home.name,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.pid = self._keeper.pid
+        self.pid = self._process.pid
         for count in cpus:
             self.address = self.add(count)
 
     def add(self, cpus: int) -> str:
-        return self._ask("add", cpus)
+        return self._request("add", cpus)
 
     def kill(self, number: int) -> None:
-        """With SIGKILL. Nodes are numbered as they were added."""
-        self._ask("kill", number)
+        """Kill a node with SIGKILL. Nodes are numbered in the order they were added."""
+        self._request("kill", number)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_) -> None:
-        self._keeper.communicate()
+        self._process.communicate()
         self._home.cleanup()
         self._with_token.stop()
 
-    def _ask(self, *request) -> str:
-        print(*request, file=self._keeper.stdin, flush=True)
-        if not (answer := self._keeper.stdout.readline().strip()):
-            raise RuntimeError("The cluster has gone.")
+    def _request(self, *request) -> str:
+        print(*request, file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline().strip()):
+            raise RuntimeError("The cluster's process has exited.")
         return answer
 
 
-def _keep(options: dict) -> None:
+def _serve(options: dict) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     from ray.cluster_utils import Cluster
@@ -80,5 +80,5 @@ def _keep(options: dict) -> None:
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # This folder has modules with common names.
-    _keep(json.loads(sys.argv[1]))
+    del sys.path[0]  # This folder's modules could hide others with the same names.
+    _serve(json.loads(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""The planner beside a grid of plans, and beside SB3: `python -m benchmarks.planner [ROW...]`."""
+"""The planner's choice against a grid of plans: `python -m benchmarks.planner [ROW...]`."""
 
 from functools import partial
 from importlib import import_module
@@ -31,7 +31,7 @@ _FOR_PIXELS = [
     plan("central", max(8, _CORES), max(8, _CORES), overlap=_CORES > 2),
     plan("actors", max(8, _CORES), _CORES),
 ]
-# For each workload: the seconds of a run, what the user would have to say, and the grid.
+# For each workload: the seconds of a run, the settings that a user must give, and the grid.
 GRIDS = {
     "cartpole": (4, {}, _FOR_A_COMPUTING_ENV),
     "cheetah": (5, {}, _FOR_A_COMPUTING_ENV),
@@ -62,15 +62,15 @@ GRIDS = {
 
 
 def against_a_grid(workload: str) -> dict:
-    """One pass finds the grid's winner. It is then measured again, so that luck does not count."""
+    """Find the grid's fastest plan, then measure it again so that a lucky run does not count."""
     seconds, given, grid = GRIDS[workload]
     timed = partial(trial, trials.timed, workload=workload, seconds=seconds)
     learning = timed(seed=0, **given)["learning"]  # So that every plan does the same work.
     if import_module("torch").cuda.is_available():
         other = "cpu" if "image_size" in learning else "cuda"
         grid = [*grid, grid[1] | {"device": other}, grid[4] | {"device": other}]
-    passed = [timed(seed=0, **learning, **settings) | {"given": settings} for settings in grid]
-    winner = max(passed, key=rate)["given"]
+    grid_runs = [timed(seed=0, **learning, **settings) | {"given": settings} for settings in grid]
+    winner = max(grid_runs, key=rate)["given"]
     runs = alternating(
         ROUNDS, chosen=partial(timed, **given), winner=partial(timed, **learning, **winner)
     )
@@ -79,10 +79,10 @@ def against_a_grid(workload: str) -> dict:
         "chosen / winner": rate_ratio(chosen, runs["winner"]),
         "predicted / measured": spread(run["predicted"] / rate(run) for run in chosen),
         "chosen steps/s": spread(map(rate, chosen)),
-        "grid steps/s": spread(map(rate, passed)),
+        "grid steps/s": spread(map(rate, grid_runs)),
         "measuring seconds": spread(run["measuring"] for run in chosen),
     }
-    return {"figures": figures, "runs": runs | {"grid": passed}}
+    return {"figures": figures, "runs": runs | {"grid": grid_runs}}
 
 
 ROWS = {workload: partial(against_a_grid, workload) for workload in GRIDS}

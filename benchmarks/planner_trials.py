@@ -1,4 +1,4 @@
-"""The measurements of `benchmarks.planner`, each by one side."""
+"""The trials of `benchmarks.planner`. Each function measures one side, once."""
 
 import tempfile
 from pathlib import Path

@@ -1,6 +1,6 @@
 """`outpace profile` on scripts with one planted cause each, and what it costs a script.
 
-Each script keeps its own stopwatch, which is the truth. `bandit` and `keras_predict` run under
+Each script times itself, as the reference. `bandit` and `keras_predict` run under
 interpreters of their own: `.ci/clients DIR rllib keras`, and OUTPACE_CLIENTS=DIR.
 """
 
@@ -21,7 +21,7 @@ from outpace.tools.profile import causes
 
 ROOT = Path(__file__).parents[1]
 VARIABLES = os.environ | {"PYTHONPATH": str(ROOT)}
-ROUNDS, COST_ROUNDS, TURN = 3, 10, 0.1
+ROUNDS, COST_ROUNDS, TURN_SECONDS = 3, 10, 0.1
 PLANTED = {
     "camera": causes.IDLE_SIMULATOR.name,
     "arena": "Rendering is in the training loop",
@@ -44,12 +44,14 @@ def command_for(script: str, *options: str, is_profiled: bool = True) -> list:
     python = sys.executable
     if script in CLIENTS:
         python = Path(os.environ["OUTPACE_CLIENTS"], CLIENTS[script], "bin/python")
-    profiler = [sys.executable, "-m", "outpace", "profile", "--json=profile.json", "--"]
-    return [*profiler * is_profiled, python, ROOT / f"benchmarks/scripts/{script}.py", *options]
+    command = [python, ROOT / f"benchmarks/scripts/{script}.py", *options]
+    if is_profiled:
+        return [sys.executable, "-m", "outpace", "profile", "--json=profile.json", "--", *command]
+    return command
 
 
 def run(script: str, *options: str, seed: int = 0) -> dict:
-    """The script's own figures, with the profile of that same run."""
+    """Return the script's own timings, with the profile of the same run."""
     command = command_for(script, *options, "--truth=truth.json")
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, env=VARIABLES, capture_output=True, text=True)
@@ -85,8 +87,10 @@ def planted(script: str) -> dict:
 
 
 def by_turns(script: list[str], is_profiled: bool, seed: int) -> dict[str, dict]:
-    """One side beside a plain one. Each in turn has the machine for a moment, while the other and
-    its profiler are stopped, since whole runs differ by far more than the cost that is sought."""
+    """Time a script against an unprofiled one. They take short turns, each paused for the other.
+
+    Whole runs would differ by far more than the profiler's cost.
+    """
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         sides, results, seconds = {}, {}, {"side": 0.0, "plain": 0.0}
         for name in list(seconds)[:: -1 if seed % 2 else 1]:
@@ -102,7 +106,7 @@ def by_turns(script: list[str], is_profiled: bool, seed: int) -> dict[str, dict]
             sides[name] = stack.enter_context(side)
             stack.callback(os.killpg, side.pid, signal.SIGCONT)
         for side in sides.values():
-            side.stdout.readline()  # It is ready.
+            side.stdout.readline()  # Wait until the script is ready.
             os.killpg(side.pid, signal.SIGSTOP)
             os.write(side.stdin.fileno(), b"go\n")
         while len(results) < len(sides):
@@ -110,7 +114,7 @@ def by_turns(script: list[str], is_profiled: bool, seed: int) -> dict[str, dict]
                 if name not in results:
                     began = perf_counter()
                     os.killpg(side.pid, signal.SIGCONT)
-                    if select.select([side.stdout], [], [], TURN)[0]:
+                    if select.select([side.stdout], [], [], TURN_SECONDS)[0]:
                         results[name] = json.loads(side.stdout.readline())
                     os.killpg(side.pid, signal.SIGSTOP)
                     seconds[name] += perf_counter() - began

@@ -22,13 +22,13 @@ RUNS = {
 }
 
 
-def summed_up(runs: list[dict]) -> dict:
+def summarise(runs: list[dict]) -> dict:
     return {"figures": {key: spread(run[key] for run in runs) for key in runs[0]}, "runs": runs}
 
 
-def learnt(env: str, algo: str, steps: int, seeds: int) -> dict:
+def final_returns(env: str, algo: str, steps: int, seeds: int) -> dict:
     run = partial(trial, trials.outpace_return, env=env, algo=algo, steps=steps)
-    return summed_up([run(seed=seed) for seed in range(seeds)])
+    return summarise([run(seed=seed) for seed in range(seeds)])
 
 
 def pendulum() -> dict:
@@ -40,13 +40,13 @@ def pendulum() -> dict:
     pairs = zip(runs["sb3"], runs["outpace"], strict=True)
     figures = {"times sooner": spread(a["seconds"] / b["seconds"] for a, b in pairs)}
     for side, results in runs.items():
-        figures |= {f"{side} {key}": value for key, value in summed_up(results)["figures"].items()}
+        figures |= {f"{side} {key}": value for key, value in summarise(results)["figures"].items()}
     return {"figures": figures, "runs": runs}
 
 
-ROWS = {row: partial(learnt, *run) for row, run in RUNS.items()} | {
+ROWS = {row: partial(final_returns, *run) for row, run in RUNS.items()} | {
     "sac-pendulum": pendulum,
-    "sb3-cheetah": lambda: summed_up([trial(trials.sb3_cheetah, seed=0)]),
+    "sb3-cheetah": lambda: summarise([trial(trials.sb3_cheetah, seed=0)]),
 }
 
 if __name__ == "__main__":

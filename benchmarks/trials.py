@@ -1,4 +1,4 @@
-"""The measurements of `benchmarks.speed`, each by one side."""
+"""The trials of `benchmarks.speed`. Each function measures one side, once."""
 
 import math
 import statistics
@@ -32,7 +32,7 @@ def figures(run) -> dict:
 
 
 def to_a_return(run) -> dict:
-    """From the first env step, which is the planner's."""
+    """Count the time from the first env step, which includes planning."""
     return figures(run) | {"seconds": run.seconds + run.plan["measuring_seconds"]}
 
 
@@ -54,19 +54,19 @@ def outpace_goal(seed: int, workload: str, steps: int) -> dict:
 
 
 def outpace_settings(seed: int, env: str, goal: float, steps: int, settings: dict) -> dict:
-    """At a constant rate, as a target alone gives at first. The steps only end a lost run."""
+    """Use a constant learning rate, as `until_return` alone does at first. `steps` is a cutoff."""
     limits = {"until_return": goal, "steps": steps, "lr_schedule": "constant"}
     return to_a_return(train(env, seed=seed, **limits, **settings)[0])
 
 
 def sb3_cartpole(seed: int, threads: int, steps: int = 100_000) -> dict:
-    """With the settings of RL Baselines3 Zoo."""
+    """Use the settings of RL Baselines3 Zoo."""
     settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-    return sb3(_instances(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, settings)
+    return sb3(_sb3_envs(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, settings)
 
 
-def _instances(make, count: int, seed: int):
+def _sb3_envs(make, count: int, seed: int):
     from stable_baselines3.common.env_util import make_vec_env
 
     return make_vec_env(make, count, seed)
@@ -79,7 +79,7 @@ def sb3(
     steps: int,
     goal: float | None,
     settings: dict,
-    most_seconds: float = math.inf,
+    max_seconds: float = math.inf,
 ) -> dict:
     import torch
     from stable_baselines3 import PPO
@@ -94,7 +94,7 @@ def sb3(
             self.began = time.perf_counter()
 
         def _on_step(self) -> bool:
-            if time.perf_counter() - self.began > most_seconds:
+            if time.perf_counter() - self.began > max_seconds:
                 return False
             if goal is None or len(model.ep_info_buffer) < 100 or self.n_calls % 32:
                 return True

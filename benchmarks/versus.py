@@ -35,7 +35,7 @@ def compare(row: str, earlier: Path, pairs: int) -> dict[str, float]:
         for name, source in (("now", ROOT / "src"), ("earlier", earlier))
     }
     for side in sides.values():
-        side(seed=0)  # It compiles the kernels.
+        side(seed=0)  # An untimed run compiles the kernels.
     runs = alternating(pairs, **sides)
     if "seconds" in arguments:
         return rate_ratio(runs["now"], runs["earlier"])

@@ -1,4 +1,4 @@
-"""Runs for `watching`, with a meter that does not rely on what capture says of its own cost."""
+"""The trials of `benchmarks.watching`. They measure capture's CPU time from outside it."""
 
 import contextlib
 import csv
@@ -15,14 +15,14 @@ import outpace
 from benchmarks.workloads import WORKLOADS
 from outpace_worker.capture.hook import CaptureHook
 
-# The planner's usual choices. They are fixed, so that trials differ in nothing else.
+# The plans are fixed, so that the planner cannot make two trials differ.
 PLANS = {
     "arena": {"plan": "inline", "envs": 8, "overlap": True},
     "cartpole": {"plan": "actors", "envs": 8, "workers": 1},
     "camera": {"plan": "central", "envs": 1, "overlap": True},
 }
-_THREADS = ("outpace-filming", "outpace-director")
-_SETTLING_SECONDS = 2.5  # The server is still loading its modules.
+CAPTURE_THREADS = ("outpace-filming", "outpace-director")
+_WARM_UP_SECONDS = 2.5  # The server is still loading its modules.
 
 
 @functools.cache
@@ -43,15 +43,20 @@ def _meter(folder: str) -> None:
     def keep_writing():
         path = Path(folder, f"{os.getpid()}.partial")
         while True:
-            ours = [thread for thread in threading.enumerate() if thread.name in _THREADS]
-            clocks = [time.pthread_getcpuclockid(thread.ident) for thread in ours]
+            threads = [thread for thread in threading.enumerate() if thread.name in CAPTURE_THREADS]
+            clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
             capture = in_steps[0] + sum(map(time.clock_gettime, clocks))
             path.write_text(json.dumps({"capture": capture, "all": time.process_time()}))
             path.replace(path.with_suffix(".meter"))
             time.sleep(0.25)
 
-    for name in ("before", "after", "glimpse", "last_look"):
-        setattr(CaptureHook, name, timed(getattr(CaptureHook, name)))
+    for method in (
+        CaptureHook.before,
+        CaptureHook.after,
+        CaptureHook.capture,
+        CaptureHook.last_look,
+    ):
+        setattr(CaptureHook, method.__name__, timed(method))
     threading.Thread(target=keep_writing, daemon=True).start()
 
 
@@ -68,26 +73,26 @@ def metered(workload: str, seed: int, folder: str) -> None:
 
 
 def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
-    """With the server up and no viewer, or with nothing that could serve one."""
+    """Train with the server up and no viewer, or with capture removed altogether."""
     from outpace.collect import factory
     from outpace.training import session
 
     collector_for = factory.collector_for
 
-    def with_no_spool(*args, **options):
+    def without_frame_queue(*args, **options):
         return collector_for(*args, **options | {"frame_queue": None})
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if not is_watchable:
-            stack.enter_context(mock.patch.object(factory, "collector_for", with_no_spool))
-            stack.enter_context(mock.patch.object(session, "directing"))
+            stack.enter_context(mock.patch.object(factory, "collector_for", without_frame_queue))
+            stack.enter_context(mock.patch.object(session, "capturing"))
         settings = PLANS[workload] | {"time": "7s", "seed": seed, "watch": is_watchable}
-        if workload == "camera":  # Or so short a trial would hold too few updates to time.
+        if workload == "camera":  # The default rollout would give too few updates to time.
             settings["rollout_steps"] = 48
         outpace.train(WORKLOADS[workload].make, out=folder, quiet=True, **settings)
         with Path(folder, "metrics.csv").open(newline="") as file:
             rows = list(csv.DictReader(file))[:-1]  # The last rollout is cut short.
-    first = next(row for row in rows if float(row["seconds"]) > _SETTLING_SECONDS)
+    first = next(row for row in rows if float(row["seconds"]) > _WARM_UP_SECONDS)
     return {key: float(rows[-1][key]) - float(first[key]) for key in ("steps", "seconds")}
 
 

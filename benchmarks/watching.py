@@ -24,7 +24,7 @@ _LISTEN = """document.getElementById("live").addEventListener("frame", ({ detail
 
 @contextmanager
 def _started(*command):
-    """Until the block ends. Gives the address that it prints."""
+    """Run a command until the block ends, and yield the page's address."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([sys.executable, *map(str, command)], **pipes) as process:
         try:
@@ -43,7 +43,7 @@ def _page():
 
 
 def _window(folder: Path, seconds: float) -> dict[str, float]:
-    """The run's steps/s, and capture's share of its CPU time."""
+    """Measure the run's steps, and capture's share of its CPU time, over `seconds`."""
 
     def reading():
         pulse = json.loads((folder / "run/.live/pulse.json").read_text())
@@ -56,7 +56,7 @@ def _window(folder: Path, seconds: float) -> dict[str, float]:
     return change | {"share": change["capture"] / change["all"]}
 
 
-def _one_viewing(workload: str, seed: int) -> dict:
+def _view_once(workload: str, seed: int) -> dict:
     code = f"from benchmarks.watch_trials import metered; metered({workload!r}, {seed}, r'%s')"
     with tempfile.TemporaryDirectory() as folder, _started("-c", code % folder) as address:
         time.sleep(4)
@@ -81,7 +81,7 @@ def _one_viewing(workload: str, seed: int) -> dict:
 
 
 def viewed(workload: str) -> dict:
-    runs = [_one_viewing(workload, seed) for seed in range(3)]
+    runs = [_view_once(workload, seed) for seed in range(3)]
     watched, unwatched = ([run[side] for run in runs] for side in ("watched", "unwatched"))
     figures = {
         "frames/s": spread(run["fps"] for run in runs),

@@ -1,4 +1,4 @@
-"""The measurements of `benchmarks.workers`, each by one side."""
+"""The trials of `benchmarks.workers`. Each function measures one side, once."""
 
 import os
 import tempfile
@@ -16,18 +16,18 @@ PONG, PONG_STEPS = "ALE/Pong-v5", 3 * 1024
 _LONG_WAIT = 0.1
 
 
-def timed(step, seconds: float, steps_each: float = 1) -> dict:
-    """How often `step` can be called, after a tenth as long to warm up."""
+def timed(step, seconds: float, steps_per_call: float = 1) -> dict:
+    """Count the calls of `step` in `seconds`, after a warm-up a tenth as long."""
     for length in (seconds / 10, seconds):
         calls, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < length:
             step()
             calls += 1
-    return {"steps": calls * steps_each, "seconds": elapsed}
+    return {"steps": calls * steps_per_call, "seconds": elapsed}
 
 
 def _random_actions(space, seed: int):
-    """Drawn beforehand, since drawing can cost as much as a step."""
+    """Yield actions that were sampled in advance, since sampling can cost as much as a step."""
     space.seed(seed)
     actions = [space.sample() for _ in range(256)]
     while True:
@@ -35,7 +35,7 @@ def _random_actions(space, seed: int):
 
 
 def ceiling(seed: int, workload: str, seconds: float, instances: int | None = None) -> dict:
-    """Every copy on a thread of its own, with no agent. For envs that only wait."""
+    """Step each env instance on its own thread, with no agent. This suits envs that only wait."""
 
     def run(index: int) -> float:
         with WORKLOADS[workload].make() as env:
@@ -70,25 +70,25 @@ def bare_loop(seed: int, workload: str, instances: int, seconds: float) -> dict:
 
 
 def array_copy(seed: int, seconds: float) -> dict:
-    """One copy of `rgbd`'s two images into arrays that exist already."""
+    """Time copying `rgbd`'s two images into existing arrays."""
     images = list(Rgbd().images.values())
     targets = [image.copy() for image in images]
     return timed(lambda: list(map(np.copyto, targets, images)), seconds)
 
 
 def vector(seed: int, side: str, workload: str, instances: int, seconds: float, **options) -> dict:
-    """Stepping only, with no agent. A next-step reset is not counted as a step."""
+    """Step a vector env with no agent. A next-step reset is not counted as a step."""
     import outpace
 
-    makers = [WORKLOADS[workload].make] * instances
+    env_fns = [WORKLOADS[workload].make] * instances
     if side == "sb3":
         from stable_baselines3.common.vec_env import SubprocVecEnv
 
-        envs = SubprocVecEnv(makers, start_method="fork")
+        envs = SubprocVecEnv(env_fns, start_method="fork")
         space = gymnasium.vector.utils.batch_space(envs.action_space, instances)
     else:
         make = outpace.vector if side == "outpace" else gymnasium.vector.AsyncVectorEnv
-        envs = make(makers, **options)
+        envs = make(env_fns, **options)
         space = envs.action_space
     envs.reset()
     actions, outcomes = _random_actions(space, seed), []
@@ -102,7 +102,7 @@ def vector(seed: int, side: str, workload: str, instances: int, seconds: float, 
 
 
 def two_bare_loops(seed: int, workload: str, instances: int, seconds: float) -> dict:
-    """What two cores can give: half of the copies on each, and nothing between them."""
+    """Measure the ceiling of two cores: each steps half of the envs, with no communication."""
     with ProcessPoolExecutor(2) as pool:
         jobs = [pool.submit(bare_loop, seed, workload, instances // 2, seconds) for _ in range(2)]
         return {"steps": sum(job.result()["steps"] for job in jobs), "seconds": seconds}
@@ -116,17 +116,17 @@ def outpace_straggler(seed: int, seconds: float, workers: int | None) -> dict:
     return figures(run)
 
 
-class WatchedCamera(Camera):
-    """Notes how long its simulator waits between an answer and the next request."""
+class TimedCamera(Camera):
+    """Records how long the simulator waits between an answer and the next request."""
 
     def __init__(self, log: str) -> None:
         super().__init__()
         self.log, self.waits, self.answered_at = log, [], None
 
-    def _ask(self, *request):
+    def _request(self, *request):
         if self.answered_at:
             self.waits.append(time.perf_counter() - self.answered_at)
-        answer = super()._ask(*request)
+        answer = super()._request(*request)
         self.answered_at = time.perf_counter()
         return answer
 
@@ -139,7 +139,7 @@ def outpace_camera(seed: int, action_delay: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "waits.npy")
         run, _ = train(
-            WatchedCamera, env_arg={"log": str(log)}, seed=seed, plan="central", envs=1, epochs=4,
+            TimedCamera, env_arg={"log": str(log)}, seed=seed, plan="central", envs=1, epochs=4,
             action_delay=action_delay, steps=50_000, until_return=WORKLOADS["camera"].goal,
         )  # fmt: skip
         waits = np.load(log)
@@ -171,6 +171,6 @@ def sb3_pong(seed: int, threads: int, steps: int = PONG_STEPS) -> dict:
     from stable_baselines3.common.vec_env import VecFrameStack
 
     gymnasium.register_envs(ale_py)
-    envs = make_atari_env(PONG, 8, seed, env_kwargs={"frameskip": 1})  # Its wrapper skips 4.
+    envs = make_atari_env(PONG, 8, seed, env_kwargs={"frameskip": 1})  # SB3's wrapper skips 4.
     settings = {"policy": "CnnPolicy", "n_steps": 128, "batch_size": 256, "n_epochs": 4}
     return sb3(VecFrameStack(envs, 4), seed, threads, steps, None, settings)

@@ -7,7 +7,7 @@ from benchmarks.harness import alternating, main, rate, rate_ratio, sb3_at_its_b
 
 
 def compared(runs: dict, *pairs: tuple[str, str]) -> dict:
-    figures = {f"{top} / {bottom}": rate_ratio(runs[top], runs[bottom]) for top, bottom in pairs}
+    figures = {f"{side} / {base}": rate_ratio(runs[side], runs[base]) for side, base in pairs}
     for side, results in runs.items():
         figures[f"{side} steps/s"] = spread(map(rate, results))
         for key in ("return", "short waits", "longest wait"):

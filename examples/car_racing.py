@@ -4,23 +4,26 @@ outpace train examples/car_racing.py:make --set action_repeat=4 --set frame_stac
 """
 
 import gymnasium
+import numpy as np
 
-ZOOM_STEPS = 50  # The camera flies in first, and those frames look like no others.
-PATIENCE = 100  # Steps with no new tile of road, after which a car is taken to be lost.
+ZOOM_STEPS = 50  # The camera zooms in at the start, so these frames are skipped.
+MAX_IDLE_STEPS = 100  # An episode is truncated after this many steps with no new road tile.
 
 
 class Race(gymnasium.Wrapper):
-    def reset(self, **keywords):
-        observation, info = self.env.reset(**keywords)
+    """Skips the opening zoom, and truncates an episode when the car makes no progress."""
+
+    def reset(self, **kwargs):
+        obs, info = self.env.reset(**kwargs)
         for _ in range(ZOOM_STEPS):
-            observation, *_, info = self.env.step(self.action_space.high * 0)
+            obs, *_, info = self.env.step(np.zeros_like(self.action_space.high))
         self._idle_steps = 0
-        return observation, info
+        return obs, info
 
     def step(self, action):
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         self._idle_steps = 0 if reward > 0 else self._idle_steps + 1
-        return observation, reward, terminated, truncated or self._idle_steps >= PATIENCE, info
+        return obs, reward, terminated, truncated or self._idle_steps >= MAX_IDLE_STEPS, info
 
 
 def make() -> gymnasium.Env:

@@ -4,9 +4,9 @@ outpace train examples/doom.py:make --until-return 70 --time 10m
 """
 
 import gymnasium
-import vizdoom.gymnasium_wrapper  # noqa: F401  It registers the ids.
+import vizdoom.gymnasium_wrapper  # noqa: F401  The import registers the env ids.
 
 
 def make(scenario: str = "VizdoomBasic-v1") -> gymnasium.Env:
-    # The game's own frame skip is quicker than action_repeat, since it draws only the last frame.
+    # The game's own frame skip is faster than action_repeat, since it draws only the last frame.
     return gymnasium.make(scenario, frame_skip=4, render_mode="rgb_array")

@@ -21,13 +21,13 @@ _SEEDS = {"cheetah": 1}
 def compared(row: str) -> dict:
     absent: dict[str, str] = {}
     sides = _SIDES.get(row, ("outpace", *PEERS))
-    for peer in sides[1:]:  # Before anything is timed.
+    for peer in sides[1:]:  # Install the peers before anything is timed.
         try:
             python_of(peer)
         except NotInstalled as reason:
-            absent[peer] = f"It would not install: {reason}"
+            absent[peer] = f"The install failed: {reason}"
 
-    trial("outpace", row, 0, seconds=1, goal=1e9)  # So that its kernels are compiled.
+    trial("outpace", row, 0, seconds=1, goal=1e9)  # Compile the kernels, untimed.
 
     def attempt(side: str, seed: int) -> dict | None:
         try:
@@ -42,7 +42,7 @@ def compared(row: str) -> dict:
     runs = {side: results for side, results in runs.items() if side not in absent}
     for side, reason in absent.items():
         print(f"{row} is without {side}. {reason}")
-    figures = _equal_work(runs) if TASKS[row].goal is None else _race(runs)
+    figures = _equal_work(runs) if TASKS[row].goal is None else _time_to_goal(runs)
     for side, results in runs.items():
         figures[f"{side} start-up seconds"] = spread(run["start-up"] for run in results)
     installed = {peer: versions(peer) for peer in runs if peer != "outpace"}
@@ -57,8 +57,8 @@ def _equal_work(runs: dict[str, list[dict]]) -> dict:
     return figures
 
 
-def _race(runs: dict[str, list[dict]]) -> dict:
-    """A side that fell short counts with the time at which it was stopped."""
+def _time_to_goal(runs: dict[str, list[dict]]) -> dict:
+    """Compare times to the goal. A run that missed the goal counts with its time limit."""
     figures = {}
     for side, results in runs.items():
         figures[f"{side} seconds"] = spread(run["seconds"] for run in results)
@@ -67,11 +67,11 @@ def _race(runs: dict[str, list[dict]]) -> dict:
             [sum(r["reached"] for r in results)]
         )
 
-    def standing(peer: str) -> tuple[float, float]:
+    def rank(peer: str) -> tuple[float, float]:
         return figures[f"{peer} seconds"]["median"], -figures[f"{peer} return"]["median"]
 
     if peers := list(runs)[1:]:
-        best = min(peers, key=standing)
+        best = min(peers, key=rank)
         figures[f"times sooner than the best, {best}"] = time_ratio(runs[best], runs["outpace"])
     return figures
 

@@ -21,11 +21,12 @@ PEERS = tuple(_REQUIREMENTS)
 
 
 class NotInstalled(Exception):
-    """Its text is the reason."""
+    """A peer could not be installed. The message gives the reason."""
 
 
 @cache
-def _failure(peer: str) -> str | None:
+def _install(peer: str) -> str | None:
+    """Install the peer if it is missing. Return the error message if that fails."""
     if (FOLDER / peer / "installed").exists():
         return None
     try:
@@ -41,7 +42,7 @@ def _failure(peer: str) -> str | None:
 
 
 def python_of(peer: str) -> Path:
-    if reason := _failure(peer):
+    if reason := _install(peer):
         raise NotInstalled(reason)
     return FOLDER / peer / "bin" / "python"
 
@@ -55,11 +56,12 @@ def versions(peer: str) -> dict[str, str]:
 
 
 def _build_pufferlib() -> None:
-    """Without its own games, whose build downloads from GitHub. That mode lacks one name."""
+    """Build PufferLib without its games, which download from GitHub."""
     with tempfile.TemporaryDirectory() as folder:
-        mend = "import builtins; builtins.c_extension_paths = []"
-        Path(folder, "sitecustomize.py").write_text(mend)
-        # On finding CUDA's compiler it would build for a GPU, whichever PyTorch there is.
+        # Its setup.py leaves this name undefined when the games are left out.
+        patch = "import builtins; builtins.c_extension_paths = []"
+        Path(folder, "sitecustomize.py").write_text(patch)
+        # Hide CUDA's compiler, or PufferLib builds for a GPU even with a CPU-only PyTorch.
         path = os.pathsep.join(p for p in os.get_exec_path() if not Path(p, "nvcc").exists())
         wanted = "--no-build-isolation", _TORCH, "pufferlib==3.0.0"
         _pip("pufferlib", "install", *wanted, NO_OCEAN="1", PYTHONPATH=folder, PATH=path)

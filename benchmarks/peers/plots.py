@@ -20,7 +20,7 @@ _COLUMNS = 4
 
 
 def plot(results_file: Path) -> None:
-    """Saves a PNG beside the results."""
+    """Save a PNG beside the results."""
     results = json.loads(results_file.read_text())
     rows = [row for row in TASKS if row in results and TASKS[row].epochs]
     if not rows:
@@ -28,8 +28,8 @@ def plot(results_file: Path) -> None:
     lines = -(-len(rows) // _COLUMNS)
     figure = Figure(figsize=(3.4 * _COLUMNS, 3 * lines + 0.4), layout="constrained")
     legend = {}
-    for place, row in enumerate(rows, 1):
-        panel, goal = figure.add_subplot(lines, _COLUMNS, place), TASKS[row].goal
+    for index, row in enumerate(rows, 1):
+        panel, goal = figure.add_subplot(lines, _COLUMNS, index), TASKS[row].goal
         panel.set(title=f"{row}: {'equal work' if goal is None else 'a race'}", xscale="log")
         if goal is not None:
             panel.axhline(goal, color="grey", linestyle=":")

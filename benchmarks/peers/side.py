@@ -1,4 +1,4 @@
-"""What one side's process is told, and the envs that it trains on."""
+"""The setup that one side's process receives, and the envs that it trains on."""
 
 import json
 import sys
@@ -16,22 +16,22 @@ from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
-class Orders:
+class TrialSetup:
     side: str
     row: str
     seed: int
-    changes: dict  # To the task, for trying other settings.
+    changes: dict  # Overrides for the task's settings.
     folder: str
-    cartpole_file: str  # The newest Gymnasium's. An older one's CartPole is twice as quick.
+    cartpole_file: str  # From the newest Gymnasium, since an older CartPole is twice as fast.
 
     @classmethod
-    def received(cls) -> "Orders":
+    def from_argv(cls) -> "TrialSetup":
         return cls(**json.loads(sys.argv[1]))
 
     @property
     def task(self) -> Task:
         task = TASKS[self.row]
-        return replace(task, **task.own.get(self.side, {}) | self.changes)
+        return replace(task, **task.overrides.get(self.side, {}) | self.changes)
 
     def plain_env(self) -> gymnasium.Env:
         name = self.task.workload
@@ -43,17 +43,17 @@ class Orders:
         return Stopwatch(env, self.folder, counts_resets=self.side == "pufferlib")
 
     def prepared_env(self) -> gymnasium.Env:
-        """With the scaling that a peer's user would add by hand."""
+        """Return the env with the scaling that a peer's user would add by hand."""
         env, scale = self.plain_env(), self.task.reward_scale
         if scale != 1:
             env = gymnasium.wrappers.TransformReward(env, lambda reward: scale * reward)
         if isinstance(env.action_space, Box) and (env.action_space.low != -1).any():
             env = gymnasium.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
-        return PictureOnly(env) if self.task.workload == "camera" else env
+        return ImageOnly(env) if self.task.workload == "camera" else env
 
 
-class PictureOnly(gymnasium.ObservationWrapper):
-    """Not every peer takes a picture and a vector together."""
+class ImageOnly(gymnasium.ObservationWrapper):
+    """Drops the state vector, since not every peer takes an image and a vector together."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -65,7 +65,7 @@ class PictureOnly(gymnasium.ObservationWrapper):
 
 @cache
 def _cartpole_class(file: str) -> type:
-    """Less that file's vector env, which an older Gymnasium cannot define."""
+    """Load CartPole from `file`, without the vector env that an older Gymnasium cannot define."""
     source = Path(file).read_text().split("class CartPoleVectorEnv")[0]
     lines = [line for line in source.splitlines() if "import AutoresetMode" not in line]
     exec("\n".join(lines), names := {"__name__": "cartpole"})

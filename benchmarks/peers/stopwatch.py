@@ -10,17 +10,17 @@ from time import monotonic
 import gymnasium
 import numpy as np
 
-_LAP = struct.Struct("ddd")  # The time, the steps since the last lap, and a return or NaN.
-_LONGEST_LAP = 0.01
+_ENTRY = struct.Struct("ddd")  # The time, the steps since the last entry, and a return or NaN.
+_MAX_SECONDS_BETWEEN_ENTRIES = 0.01
 WINDOW = 100
 
 
 class Stopwatch(gymnasium.Wrapper):
-    """Each copy writes a file of its own, whichever process it is in."""
+    """Logs steps and returns. Each env instance writes its own file, in whichever process."""
 
     def __init__(self, env: gymnasium.Env, folder: str, counts_resets: bool = False) -> None:
         super().__init__(env)
-        self._file = tempfile.mkstemp(".laps", dir=folder)[0]
+        self._file = tempfile.mkstemp(".steps", dir=folder)[0]
         self._counts_resets = counts_resets
         self._steps, self._return, self._due = 0, 0.0, 0.0
 
@@ -36,25 +36,25 @@ class Stopwatch(gymnasium.Wrapper):
         now, has_ended = monotonic(), terminated or truncated
         if has_ended or now > self._due:
             os.write(
-                self._file, _LAP.pack(now, self._steps, self._return if has_ended else math.nan)
+                self._file, _ENTRY.pack(now, self._steps, self._return if has_ended else math.nan)
             )
-            self._steps, self._due = 0, now + _LONGEST_LAP
+            self._steps, self._due = 0, now + _MAX_SECONDS_BETWEEN_ENTRIES
         return result
 
 
-class Laps:
-    """Every copy's laps so far, in order, with seconds counted from the first step."""
+class StepLog:
+    """The entries of all env instances, in order, with seconds counted from the first step."""
 
     def __init__(self, folder: str) -> None:
-        written = [path.read_bytes() for path in Path(folder).glob("*.laps")]
-        whole = b"".join(data[: len(data) - len(data) % _LAP.size] for data in written)
-        laps = np.frombuffer(whole).reshape(-1, 3)
-        times, steps, self._returns = laps[np.argsort(laps[:, 0], kind="stable")].T
+        written = [path.read_bytes() for path in Path(folder).glob("*.steps")]
+        whole = b"".join(data[: len(data) - len(data) % _ENTRY.size] for data in written)
+        entries = np.frombuffer(whole).reshape(-1, 3)
+        times, steps, self._returns = entries[np.argsort(entries[:, 0], kind="stable")].T
         self.began = times[0] if len(times) else math.inf
         self.seconds, self.steps = times - self.began, np.cumsum(steps)
 
     def mean_returns(self) -> tuple[np.ndarray, np.ndarray]:
-        """The laps that ended an episode, and at each the mean of the last `WINDOW` returns."""
+        """Return the entries that end an episode, and the mean of `WINDOW` returns at each."""
         ends = np.flatnonzero(~np.isnan(self._returns))
         totals = np.concatenate([[0.0], np.cumsum(self._returns[ends])])
         last = np.arange(1, len(ends) + 1)
@@ -62,15 +62,15 @@ class Laps:
         return ends, (totals[last] - totals[last - counts]) / counts
 
     def first_at(self, goal: float) -> int | None:
-        """The lap at which a full window of episodes first had this mean."""
+        """Return the first entry at which a full window of episodes had this mean."""
         ends, means = (column[WINDOW - 1 :] for column in self.mean_returns())
         return int(ends[np.argmax(means >= goal)]) if (means >= goal).any() else None
 
     def whole_cycles(self, rollout_steps: int) -> tuple[int, float] | None:
-        """The steps and seconds of the later half's cycles of collecting and learning.
+        """Return the steps and seconds of the later half of the collect-and-learn cycles.
 
-        They never include the first update, in which a side may compile. They begin and end
-        inside a rollout, where there is no doubt about which side of an update a step is on.
+        The first update is left out, because a side may compile in it. The timing starts and ends
+        inside a rollout, where a step is clearly before or after each update.
         """
         last = math.floor(self.steps[-1] / rollout_steps - 0.25) if len(self.steps) else 0
         if last < 2:

@@ -1,4 +1,4 @@
-"""What every side is asked to do. The peers' own Pythons import this, so it knows no Outpace."""
+"""The tasks that every side runs. The peers import this module, so it must not need Outpace."""
 
 import os
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ from benchmarks.workloads import WORKLOADS
 
 @dataclass(frozen=True)
 class Task:
-    """With a goal it is a race, in which Outpace has its defaults and the peers these settings.
+    """With a goal, times are compared: Outpace uses its defaults and the peers these settings.
 
-    Without one it is equal work: every side has these settings, and steps/s are compared.
+    Without a goal, steps/s are compared at equal work: every side uses these settings.
     """
 
     workload: str
-    seconds: float  # The most for a race, and the least for equal work.
+    seconds: float  # The time limit with a goal, and the minimum time without one.
     envs: int
     rollout_steps: int
     minibatch: int
@@ -26,16 +26,16 @@ class Task:
     gae_lambda: float = 0.95
     entropy: float = 0.0
     goal: float | None = None
-    has_images: bool = False  # Then the network is the Nature CNN.
-    waits: bool = False  # Then each copy deserves a process.
+    has_images: bool = False  # If so, the network is the Nature CNN.
+    is_slow_env: bool = False  # If so, each env instance gets a process.
     reward_scale: float = 1.0
     threads: int = 1  # For a peer's PyTorch.
-    own: dict[str, dict] = field(default_factory=dict)  # By peer, where others serve it better.
+    overrides: dict[str, dict] = field(default_factory=dict)  # Better settings for single peers.
 
 
 _TARGET = {key: value for key, value in TARGET_SETTINGS.items() if key != "lr_schedule"}
 _SMALL_BATCHES = {"envs": 16, "rollout_steps": 512, "minibatch": 256, "epochs": 4}
-_GENTLER = {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95}
+_LOWER_RATE = {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95}
 _PIXELS = {"rollout_steps": 256, "minibatch": 64, "epochs": 4, "learning_rate": 2.5e-4}
 _PIXELS |= {"has_images": True, "threads": os.cpu_count()}
 
@@ -45,7 +45,10 @@ TASKS = {
     "cartpole": Task(
         "cartpole", 30, envs=32, rollout_steps=1024, minibatch=512, epochs=4, learning_rate=4e-3,
         gamma=0.98, gae_lambda=0.8, goal=WORKLOADS["cartpole"].goal,
-        own={"sample_factory": _GENTLER | {"reward_scale": 0.1}, "rllib": {"reward_scale": 0.1}},
+        overrides={
+            "sample_factory": _LOWER_RATE | {"reward_scale": 0.1},
+            "rllib": {"reward_scale": 0.1},
+        },
     ),
     "bandit": Task(
         "bandit", 15, **_SMALL_BATCHES, learning_rate=4e-3, reward_scale=1e-3,
@@ -54,9 +57,9 @@ TASKS = {
     "arena": Task(
         "arena", 30, envs=8, **_PIXELS, entropy=0.01, goal=WORKLOADS["arena"].goal,
     ),
-    "camera": Task("camera", 8, envs=1, **_PIXELS, waits=True),
-    "straggler": Task("straggler", 8, **_SMALL_BATCHES, learning_rate=1e-3, waits=True),
-    # Nothing learns here: one copy steps in another process, through each side's vector env.
+    "camera": Task("camera", 8, envs=1, **_PIXELS, is_slow_env=True),
+    "straggler": Task("straggler", 8, **_SMALL_BATCHES, learning_rate=1e-3, is_slow_env=True),
+    # Nothing learns here: one env steps in another process, through each side's vector env.
     "rgbd": Task("rgbd", 2, envs=1, rollout_steps=64, minibatch=0, epochs=0, learning_rate=0),
     # The settings of RL Baselines3 Zoo, which has more of them in `with_sb3.py`.
     "cheetah": Task(

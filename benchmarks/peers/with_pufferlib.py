@@ -1,4 +1,4 @@
-"""PufferLib's side. Its user writes the network, which here is the one that the others have."""
+"""PufferLib's side. The user supplies the network, and this one matches the other sides'."""
 
 import sys
 from itertools import pairwise
@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, MultiDiscrete
 from torch import nn
 
-from benchmarks.peers.side import Orders
+from benchmarks.peers.side import TrialSetup
 from benchmarks.peers.tasks import Task
 
 
@@ -39,9 +39,9 @@ class Policy(nn.Module):
 
 
 def _mlp(sizes: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
-    started = pufferlib.pytorch.layer_init
-    hidden = [part for n, m in pairwise(sizes) for part in (started(nn.Linear(n, m)), nn.Tanh())]
-    return nn.Sequential(*hidden, started(nn.Linear(sizes[-1], outputs), last_gain))
+    init = pufferlib.pytorch.layer_init
+    hidden = [part for n, m in pairwise(sizes) for part in (init(nn.Linear(n, m)), nn.Tanh())]
+    return nn.Sequential(*hidden, init(nn.Linear(sizes[-1], outputs), last_gain))
 
 
 def _nature_cnn(side: int) -> nn.Module:
@@ -56,24 +56,24 @@ def _nature_cnn(side: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), last, nn.ReLU())
 
 
-def train(orders: Orders) -> None:
-    task = orders.task
+def train(setup: TrialSetup) -> None:
+    task = setup.task
     torch.set_num_threads(task.threads)
-    torch.manual_seed(orders.seed)
+    torch.manual_seed(setup.seed)
 
     def make(buf=None, seed=0):
-        return pufferlib.emulation.GymnasiumPufferEnv(orders.prepared_env(), buf=buf)
+        return pufferlib.emulation.GymnasiumPufferEnv(setup.prepared_env(), buf=buf)
 
     pool = {"backend": "Serial"}
-    if task.waits and task.envs > 1:  # Its pool serves whichever copies are ready.
+    if task.is_slow_env and task.envs > 1:  # The pool steps whichever envs are ready.
         pool = {"backend": "Multiprocessing", "num_workers": task.envs, "batch_size": 1}
         pool["overwork"] = True
     envs = pufferlib.vector.make(make, num_envs=task.envs, **pool)
-    del sys.argv[1:]  # It reads them as its own.
+    del sys.argv[1:]  # PufferLib would parse them as its own options.
     config = pufferlib.pufferl.load_config("default")["train"] | {
         "env": "task",
-        "data_dir": orders.folder,
-        "seed": 1000 * orders.seed,
+        "data_dir": setup.folder,
+        "seed": 1000 * setup.seed,
         "device": "cpu",
         "use_rnn": False,
         "optimizer": "adam",
@@ -96,4 +96,4 @@ def train(orders: Orders) -> None:
 
 
 if __name__ == "__main__":
-    train(Orders.received())
+    train(TrialSetup.from_argv())

@@ -1,25 +1,25 @@
-"""RLlib's side: PPO with its sampler in the driver, which on few cores is its quickest way."""
+"""RLlib's side: PPO with its sampler in the driver, which is fastest on few cores."""
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
-from benchmarks.peers.side import Orders
+from benchmarks.peers.side import TrialSetup
 from benchmarks.scripts.loopback import confine_ray
 
 _NATURE_CNN = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
 
 
-def make_env(orders: Orders) -> gymnasium.Env:
-    env = orders.prepared_env()
-    if not orders.task.has_images:
+def make_env(setup: TrialSetup) -> gymnasium.Env:
+    env = setup.prepared_env()
+    if not setup.task.has_images:
         return env
     floats = Box(0.0, 1.0, env.observation_space.shape)
     return gymnasium.wrappers.TransformObservation(env, lambda x: x / np.float32(255), floats)
 
 
-def train(orders: Orders) -> None:
-    task, confined = orders.task, confine_ray()
+def train(setup: TrialSetup) -> None:
+    task, confined = setup.task, confine_ray()
 
     import ray
     import torch
@@ -28,7 +28,7 @@ def train(orders: Orders) -> None:
 
     torch.set_num_threads(task.threads)
     ray.init(**confined)
-    register_env("task", lambda _: make_env(orders))
+    register_env("task", lambda _: make_env(setup))
     network = {"fcnet_hiddens": list(task.hidden), "vf_share_layers": False}
     if task.has_images:
         network = {
@@ -43,7 +43,9 @@ def train(orders: Orders) -> None:
         .env_runners(
             num_env_runners=0,
             num_envs_per_env_runner=task.envs,
-            gym_env_vectorize_mode=modes.ASYNC if task.waits and task.envs > 1 else modes.SYNC,
+            gym_env_vectorize_mode=modes.ASYNC
+            if task.is_slow_env and task.envs > 1
+            else modes.SYNC,
         )
         .rl_module(model_config=network | {"free_log_std": task.workload in ("target", "bandit")})
         .training(
@@ -58,7 +60,7 @@ def train(orders: Orders) -> None:
             use_kl_loss=False,
             vf_clip_param=1e6,
         )
-        .debugging(seed=orders.seed)
+        .debugging(seed=setup.seed)
     )
     algorithm = config.build_algo()
     while True:
@@ -66,4 +68,4 @@ def train(orders: Orders) -> None:
 
 
 if __name__ == "__main__":
-    train(Orders.received())
+    train(TrialSetup.from_argv())

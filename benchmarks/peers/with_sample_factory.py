@@ -1,4 +1,4 @@
-"""Sample Factory's side: serial and batched for quick envs, asynchronous for those that wait."""
+"""Sample Factory's side: serial and batched for fast envs, asynchronous for slow ones."""
 
 from functools import partial
 
@@ -10,32 +10,32 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.envs.env_wrappers import PixelFormatChwWrapper
 from sample_factory.train import run_rl
 
-from benchmarks.peers.side import Orders
+from benchmarks.peers.side import TrialSetup
 
 
-def make_env(orders: Orders, *_, **__):
-    env = orders.prepared_env()
-    if isinstance(env.action_space, Box):  # It leaves clipping to the env.
+def make_env(setup: TrialSetup, *_, **__):
+    env = setup.prepared_env()
+    if isinstance(env.action_space, Box):  # Sample Factory leaves clipping to the env.
         env = ClipAction(env)
     elif isinstance(env.action_space, MultiDiscrete):
         env.action_space = Tuple([Discrete(count) for count in env.action_space.nvec])
-    return PixelFormatChwWrapper(env) if orders.task.has_images else env
+    return PixelFormatChwWrapper(env) if setup.task.has_images else env
 
 
-def train(orders: Orders) -> None:
-    task = orders.task
+def train(setup: TrialSetup) -> None:
+    task = setup.task
     torch.set_num_threads(task.threads)
-    register_env("task", partial(make_env, orders))
+    register_env("task", partial(make_env, setup))
     settings = {
         "env": "task",
-        "train_dir": orders.folder,
-        "seed": orders.seed,
+        "train_dir": setup.folder,
+        "seed": setup.seed,
         "device": "cpu",
-        "serial_mode": not task.waits,
-        "async_rl": task.waits,
-        "batched_sampling": not (task.waits or task.has_images),
-        "num_workers": task.envs if task.waits else 1,
-        "num_envs_per_worker": 1 if task.waits else task.envs,
+        "serial_mode": not task.is_slow_env,
+        "async_rl": task.is_slow_env,
+        "batched_sampling": not (task.is_slow_env or task.has_images),
+        "num_workers": task.envs if task.is_slow_env else 1,
+        "num_envs_per_worker": 1 if task.is_slow_env else task.envs,
         "worker_num_splits": 1,
         "set_workers_cpu_affinity": False,
         "decorrelate_envs_on_one_worker": False,
@@ -63,4 +63,4 @@ def train(orders: Orders) -> None:
 
 
 if __name__ == "__main__":
-    train(Orders.received())
+    train(TrialSetup.from_argv())

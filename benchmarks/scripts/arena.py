@@ -1,6 +1,6 @@
 """Cause: every step is shown in a pygame window, at 30 frames a second.
 
-Cure: no window.
+Fix: no window.
 """
 
 import os

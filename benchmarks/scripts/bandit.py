@@ -1,6 +1,6 @@
 """Cause: RLlib's PPO goes over each batch 30 times, which is its default.
 
-Cure: `num_epochs=4`.
+Fix: `num_epochs=4`.
 """
 
 from benchmarks.scripts import loopback, stopwatch
@@ -14,7 +14,7 @@ def main():
     settings = loopback.confine_ray()
 
     import ray
-    import ray.dag  # Or the first call to a worker imports it, on the clock.
+    import ray.dag  # Otherwise the first call to a worker imports it, while it is timed.
     import torch
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.learner.learner_group import LearnerGroup

@@ -15,4 +15,4 @@ def play(steps):
 if __name__ == "__main__":
     env = gymnasium.make("CartPole-v1")
     env.reset(seed=0)
-    stopwatch.on_cue(play, 100_000)
+    stopwatch.run_when_signalled(play, 100_000)

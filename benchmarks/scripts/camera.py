@@ -1,6 +1,6 @@
 """Cause: the one simulator stands idle during updates, which take as long as collecting.
 
-Cure: update on a second thread while collecting.
+Fix: update on a second thread while collecting.
 """
 
 import copy

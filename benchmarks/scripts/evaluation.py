@@ -1,6 +1,6 @@
 """Cause: SB3's EvalCallback runs more often than the policy is updated.
 
-Cure: evaluate ten times less often.
+Fix: evaluate ten times less often.
 """
 
 import torch

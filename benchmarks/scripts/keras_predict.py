@@ -1,6 +1,6 @@
 """Cause: a Keras DQN calls `model.predict`, which sets up a whole input pipeline, at each step.
 
-Cure: `predict_on_batch`.
+Fix: `predict_on_batch`.
 """
 
 import functools
@@ -17,11 +17,11 @@ from benchmarks.scripts import stopwatch
 BATCH, GAMMA, EPSILON, LEARN_EVERY = 32, 0.99, 0.1, 8
 
 
-def replay(model, memory):
-    batch = random.choices(memory, k=BATCH)
-    observations, actions, rewards, following, ended = map(np.array, zip(*batch, strict=True))
+def replay(model, buffer):
+    batch = random.choices(buffer, k=BATCH)
+    observations, actions, rewards, next_obs, ended = map(np.array, zip(*batch, strict=True))
     targets = np.array(model.predict_on_batch(observations))
-    best = model.predict_on_batch(following).max(1)
+    best = model.predict_on_batch(next_obs).max(1)
     targets[np.arange(BATCH), actions] = rewards + GAMMA * best * ~ended
     model.train_on_batch(observations, targets)
 
@@ -37,7 +37,7 @@ def main():
     q_values = (
         model.predict_on_batch if options.cured else functools.partial(model.predict, verbose=0)
     )
-    env, memory = gymnasium.make("CartPole-v1"), deque(maxlen=10_000)
+    env, buffer = gymnasium.make("CartPole-v1"), deque(maxlen=10_000)
     observation, _ = env.reset(seed=0)
     # The first calls trace graphs, which is start-up and not training.
     replay(model, [(observation, 0, 0.0, observation, True)])
@@ -47,15 +47,15 @@ def main():
             greedy = int(q_values(observation[None]).argmax())
             action = random.randrange(2) if random.random() < EPSILON else greedy
         with stopwatch.env:
-            following, reward, terminated, truncated, _ = env.step(action)
-        memory.append((observation, action, reward, following, terminated))
-        observation = following
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+        buffer.append((observation, action, reward, next_obs, terminated))
+        observation = next_obs
         if terminated or truncated:
             with stopwatch.reset:
                 observation, _ = env.reset()
         if step % LEARN_EVERY == 0:
             with stopwatch.learning:
-                replay(model, memory)
+                replay(model, buffer)
     stopwatch.finish(options.steps, options.truth)
     env.close()
 

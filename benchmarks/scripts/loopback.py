@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def confine_ray():
-    """Call it before importing Ray, and give what it returns to `ray.init` as keywords."""
+    """Return keywords for `ray.init`. Call this before importing Ray."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray reads these settings as it is imported, so confine it first.")
     home = Path(tempfile.mkdtemp(prefix="ray"))
@@ -20,7 +20,7 @@ def confine_ray():
         HOME=str(home),
         USERPROFILE=str(home),
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Or 127.0.0.1 is swapped for the routable address.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Stops Ray from replacing 127.0.0.1.
     )
     return {
         "address": "local",  # Never a cluster that is already running.

@@ -1,6 +1,6 @@
 """Cause: CartPole in an AsyncVectorEnv, where a round trip costs far more than the step.
 
-Cure: SyncVectorEnv.
+Fix: SyncVectorEnv.
 """
 
 import torch

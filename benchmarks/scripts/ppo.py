@@ -67,12 +67,12 @@ class Learner:
             np.array, zip(*rollout, strict=True)
         )
         with torch.no_grad():
-            following = self.agent(torch.tensor(last_observations))[1].numpy()
-        advantages, running = np.zeros_like(values), 0.0
+            next_values = self.agent(torch.tensor(last_observations))[1].numpy()
+        advantages, gae = np.zeros_like(values), 0.0
         for t in reversed(range(len(rollout))):
-            carried = GAMMA * ~dones[t] * (following + LAMBDA * running)
-            advantages[t] = running = rewards[t] + carried - values[t]
-            following = values[t]
+            future = GAMMA * ~dones[t] * (next_values + LAMBDA * gae)
+            advantages[t] = gae = rewards[t] + future - values[t]
+            next_values = values[t]
         columns = (observations, actions, log_probs, advantages, advantages + values)
         columns = [torch.from_numpy(column).flatten(0, 1) for column in columns]
         for _ in range(self.epochs):
@@ -83,22 +83,22 @@ class Learner:
         distribution, values = self.agent(observations)
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         ratio = (distribution.log_prob(actions) - log_probs).exp()
-        gain = torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
-        loss = 0.5 * (values - returns).square() - gain - 0.01 * distribution.entropy()
+        surrogate = torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+        loss = 0.5 * (values - returns).square() - surrogate - 0.01 * distribution.entropy()
         self.optimizer.zero_grad()
         loss.mean().backward()
         nn.utils.clip_grad_norm_(self.agent.parameters(), 0.5)
         self.optimizer.step()
 
 
-def cartpoles(copies, kind=SyncVectorEnv):
+def cartpoles(num_envs, kind=SyncVectorEnv):
     stopwatch.reset.wrap(TimeLimit, "reset")
-    makers = [lambda: gymnasium.make("CartPole-v1")] * copies
-    return kind(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    env_fns = [lambda: gymnasium.make("CartPole-v1")] * num_envs
+    return kind(env_fns, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def train(envs, learner, steps, horizon, after_step=None):
-    """Returns the number of steps taken. `after_step` is given the count of vector steps."""
+    """Return the number of steps taken. `after_step` is given the count of vector steps."""
     stepping = stopwatch.env if isinstance(envs, SyncVectorEnv) else stopwatch.ipc
     observations, _ = envs.reset(seed=0)
     count = 0
@@ -108,10 +108,10 @@ def train(envs, learner, steps, horizon, after_step=None):
             with stopwatch.inference:
                 actions, log_probs, values = learner.agent.act(observations)
             with stepping:
-                following, rewards, terminated, truncated, _ = envs.step(actions)
+                next_obs, rewards, terminated, truncated, _ = envs.step(actions)
             dones = terminated | truncated
             rollout.append((observations, actions, log_probs, values, rewards, dones))
-            observations = following
+            observations = next_obs
             count += 1
             if after_step is not None:
                 after_step(count)

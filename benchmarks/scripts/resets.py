@@ -1,6 +1,6 @@
 """Cause: a plain class with `step` and `reset` builds the same world again for each episode.
 
-Cure: build the world once.
+Fix: build the world once.
 """
 
 import random
@@ -13,7 +13,7 @@ from torch.distributions import Categorical
 
 from benchmarks.scripts import stopwatch
 
-SIDE, COPIES, EPISODE = 48, 16, 40
+SIDE, NUM_ENVS, EPISODE = 48, 16, 40
 MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
 
@@ -87,7 +87,7 @@ def main():
     options = stopwatch.options(steps=32_000, cured_steps=96_000)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    mazes = [Maze(seed, rebuild=not options.cured) for seed in range(COPIES)]
+    mazes = [Maze(seed, rebuild=not options.cured) for seed in range(NUM_ENVS)]
     policy = nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, len(MOVES)))
     optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
     steps = 0
@@ -95,7 +95,7 @@ def main():
         history = play(mazes, policy)
         with stopwatch.learning:
             reinforce(policy, optimizer, history)
-        steps += len(history) * COPIES
+        steps += len(history) * NUM_ENVS
     stopwatch.finish(steps, options.truth)
 
 

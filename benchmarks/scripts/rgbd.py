@@ -1,6 +1,6 @@
 """Cause: SB3's SubprocVecEnv sends large images through pipes, for a step that is nearly free.
 
-Cure: DummyVecEnv.
+Fix: DummyVecEnv.
 """
 
 import numpy as np
@@ -10,18 +10,18 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from benchmarks.scripts import sb3, stopwatch
 from benchmarks.workloads import Rgbd
 
-COPIES = 2
+NUM_ENVS = 2
 
 
 def main():
     options = stopwatch.options(steps=1500, cured_steps=4000)
-    envs = make_vec_env(Rgbd, COPIES, vec_env_cls=DummyVecEnv if options.cured else SubprocVecEnv)
+    envs = make_vec_env(Rgbd, NUM_ENVS, vec_env_cls=DummyVecEnv if options.cured else SubprocVecEnv)
     sb3.time_envs()
-    rng, rounds = np.random.default_rng(0), options.steps // COPIES
+    rng, rounds = np.random.default_rng(0), options.steps // NUM_ENVS
     envs.reset()
     for _ in range(rounds):
-        envs.step(rng.integers(envs.action_space.n, size=COPIES))
-    stopwatch.finish(rounds * COPIES, options.truth)
+        envs.step(rng.integers(envs.action_space.n, size=NUM_ENVS))
+    stopwatch.finish(rounds * NUM_ENVS, options.truth)
     envs.close()
 
 

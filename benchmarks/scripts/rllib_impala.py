@@ -1,4 +1,4 @@
-"""RLlib's IMPALA on `straggler`, for `benchmarks.cluster`: SEED RUNNERS COPIES SECONDS."""
+"""RLlib's IMPALA on `straggler`, for `benchmarks.cluster`: SEED RUNNERS NUM_ENVS SECONDS."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ WARM_UP_SECONDS = 10
 
 
 def main():
-    seed, runners, copies = map(int, sys.argv[1:4])
+    seed, runners, num_envs = map(int, sys.argv[1:4])
     settings = loopback.confine_ray()
 
     import gymnasium
@@ -28,8 +28,8 @@ def main():
         .environment("straggler")
         .env_runners(
             num_env_runners=runners,
-            num_envs_per_env_runner=copies // runners,
-            gym_env_vectorize_mode=gymnasium.VectorizeMode.ASYNC,  # Or they would take turns.
+            num_envs_per_env_runner=num_envs // runners,
+            gym_env_vectorize_mode=gymnasium.VectorizeMode.ASYNC,  # Step the envs in parallel.
             sample_timeout_s=600,
         )
         .learners(num_learners=0)
@@ -40,7 +40,7 @@ def main():
     algorithm = config.build_algo()
 
     def train_for(seconds: float) -> tuple[int, float]:
-        """Up to a report with new steps in it, since they arrive in batches."""
+        """Train for `seconds`, then until a report has new steps, since steps arrive in batches."""
         began, steps = time.perf_counter(), [0]
         while time.perf_counter() - began < seconds or steps[-1] in steps[-2:-1]:
             steps.append(int(algorithm.train().get("num_env_steps_sampled_lifetime", 0)))

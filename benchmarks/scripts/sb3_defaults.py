@@ -7,4 +7,6 @@ from stable_baselines3 import PPO
 from benchmarks.scripts import stopwatch
 
 if __name__ == "__main__":
-    stopwatch.on_cue(PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu").learn, int(sys.argv[1]))
+    stopwatch.run_when_signalled(
+        PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu").learn, int(sys.argv[1])
+    )

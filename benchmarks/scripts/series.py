@@ -1,6 +1,6 @@
 """Cause: eight envs that each wait 5 ms a step take turns in SB3's DummyVecEnv.
 
-Cure: SubprocVecEnv.
+Fix: SubprocVecEnv.
 """
 
 import time

@@ -1,4 +1,4 @@
-"""The scripts' own account of where the main thread's wall time goes, and their options.
+"""The scripts' own timing of the main thread's wall time, and their command-line options.
 
 - env: the whole step of an env or an in-process vector env, less resets and rendering inside it.
 - render: drawing and showing, a frame cap included.
@@ -18,20 +18,20 @@ from time import perf_counter, process_time
 PARTS = ("env", "reset", "render", "inference", "learning", "ipc", "other")
 
 _seconds = dict.fromkeys(PARTS, 0.0)
-_open = ["other"]
+_stack = ["other"]
 _since = None  # Until the first step, which starts the clock.
 
 
-def _settle():
+def _add_elapsed_time():
     global _since
     if _since is not None:
         now = perf_counter()
-        _seconds[_open[-1]] += now - _since
+        _seconds[_stack[-1]] += now - _since
         _since = now
 
 
 class Part:
-    """Time inside `with part:` goes to that part, less any part inside it. Main thread only."""
+    """Time inside `with part:` counts for that part, except in nested parts. Main thread only."""
 
     def __init__(self, name):
         self.name = name
@@ -40,12 +40,12 @@ class Part:
         global _since
         if _since is None and self.name in ("env", "ipc"):
             _since = perf_counter()
-        _settle()
-        _open.append(self.name)
+        _add_elapsed_time()
+        _stack.append(self.name)
 
     def __exit__(self, *error):
-        _settle()
-        _open.pop()
+        _add_elapsed_time()
+        _stack.pop()
 
     def wrap(self, owner, attribute, then=None):
         """Time a library's function. What follows each call goes to `then`, if that is given."""
@@ -56,7 +56,7 @@ class Part:
             with self:
                 result = original(*args, **kwargs)
             if then is not None:
-                _open[-1] = then.name
+                _stack[-1] = then.name
             return result
 
         setattr(owner, attribute, timed)
@@ -67,7 +67,7 @@ env, reset, render, inference, learning, ipc, other = map(Part, PARTS)
 
 def options(steps, cured_steps):
     parser = argparse.ArgumentParser()
-    parser.add_argument("--cured", action="store_true", help="run the twin")
+    parser.add_argument("--cured", action="store_true", help="run with the fix")
     parser.add_argument("--steps", type=int, help="train for about this many steps")
     parser.add_argument("--truth", type=Path, help="write steps, seconds and shares to this file")
     chosen = parser.parse_args()
@@ -77,8 +77,8 @@ def options(steps, cured_steps):
 
 
 def finish(steps, truth):
-    """Call it as training ends, before anything is closed."""
-    _settle()
+    """Report the timings. Call this as training ends, before anything is closed."""
+    _add_elapsed_time()
     seconds = sum(_seconds.values())
     print(f"{steps} steps in {seconds:.2f} s")
     if truth is not None:
@@ -86,10 +86,10 @@ def finish(steps, truth):
         truth.write_text(json.dumps({"steps": steps, "seconds": seconds, "shares": shares}))
 
 
-def on_cue(work, steps):
-    """For the profiler's cost: say when ready, work when told to, and say what that took."""
+def run_when_signalled(work, steps):
+    """Print `ready`, wait for a line of input, then run `work` and print its CPU time."""
     print("ready", flush=True)
     input()
-    began = process_time()  # Of all threads, so the profiler's own too.
+    began = process_time()  # This counts all threads, including the profiler's.
     work(steps)
     print(json.dumps({"steps": steps, "cpu": process_time() - began}), flush=True)

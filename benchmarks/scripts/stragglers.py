@@ -1,6 +1,6 @@
 """Cause: 16 workers with uneven steps move in lock-step, so each round waits for the slowest.
 
-Cure: serve whichever workers are ready.
+Fix: serve whichever workers are ready.
 """
 
 import multiprocessing
@@ -12,7 +12,7 @@ import torch
 from benchmarks.scripts import ppo, stopwatch
 from benchmarks.workloads import Straggler
 
-COPIES, BATCH = 16, 256
+NUM_ENVS, BATCH = 16, 256
 
 
 def work(pipe, seed):
@@ -57,7 +57,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     pipes, workers = [], []
-    for seed in range(COPIES):
+    for seed in range(NUM_ENVS):
         ours, theirs = multiprocessing.Pipe()
         pipes.append(ours)
         workers.append(multiprocessing.Process(target=work, args=(theirs, seed), daemon=True))

@@ -1,6 +1,6 @@
 """Cause: a histogram of each layer goes to TensorBoard, and is flushed, at each step.
 
-Cure: write them at one step in 200.
+Fix: write them at one step in 200.
 """
 
 import tempfile

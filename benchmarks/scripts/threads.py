@@ -1,6 +1,6 @@
 """Cause: PyTorch has 16 threads for each core, as when a container counts its host's cores.
 
-Cure: one thread.
+Fix: one thread.
 """
 
 import os

@@ -14,7 +14,7 @@ _FOOD, _AGENT = (40, 220, 40), (30, 60, 220)
 
 
 class Arena(gymnasium.Env):
-    """Acts by (still, forward, back) and (straight, left, right). `render` looks from above.
+    """Actions are (still, forward, back) and (straight, left, right). `render` looks from above.
 
     The food gives 1, and every step costs 1/100.
     """
@@ -28,43 +28,49 @@ class Arena(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        # Places are complex numbers, so that turning is multiplying.
+        # Positions are complex numbers, so that a turn is a multiplication.
         heading, bearing = np.exp(1j * self.np_random.uniform(0, math.tau, 2))
-        self.place, self.heading = 0j, heading
+        self.position, self.heading = 0j, heading
         self.food = bearing * self.np_random.uniform(3, 4)
         self.steps = 0
         return self._view(), {}
 
     def step(self, action):
         self.heading *= np.exp(1j * _TURN * (0, 1, -1)[action[1]])
-        moved = self.place + self.heading * _STRIDE * (0, 1, -1)[action[0]]
+        moved = self.position + self.heading * _STRIDE * (0, 1, -1)[action[0]]
         limit = _HALF_ROOM - 0.3
-        self.place = complex(*np.clip((moved.real, moved.imag), -limit, limit))
+        self.position = complex(*np.clip((moved.real, moved.imag), -limit, limit))
         self.steps += 1
-        fed = bool(abs(self.food - self.place) < _FOOD_RADIUS + 0.4)
-        return self._view(), fed - 1 / _STEPS, fed, self.steps >= _STEPS, {"success": fed}
+        found_food = bool(abs(self.food - self.position) < _FOOD_RADIUS + 0.4)
+        return (
+            self._view(),
+            found_food - 1 / _STEPS,
+            found_food,
+            self.steps >= _STEPS,
+            {"success": found_food},
+        )
 
     def render(self) -> np.ndarray:
         axis = np.linspace(-_HALF_ROOM, _HALF_ROOM, _MAP)
-        places = axis[None, :] - 1j * axis[:, None]
-        picture = np.full((_MAP, _MAP, 3), _FLOOR, np.uint8)
-        picture[abs(places - self.food) < _FOOD_RADIUS] = _FOOD
-        picture[abs(places - self.place) < 0.3] = _AGENT
-        picture[abs(places - self.place - 0.35 * self.heading) < 0.12] = _AGENT
-        return picture
+        positions = axis[None, :] - 1j * axis[:, None]
+        image = np.full((_MAP, _MAP, 3), _FLOOR, np.uint8)
+        image[abs(positions - self.food) < _FOOD_RADIUS] = _FOOD
+        image[abs(positions - self.position) < 0.3] = _AGENT
+        image[abs(positions - self.position - 0.35 * self.heading) < 0.12] = _AGENT
+        return image
 
     def _view(self) -> np.ndarray:
         angles = np.linspace(_FIELD_OF_VIEW / 2, -_FIELD_OF_VIEW / 2, _VIEW)
         rays = self.heading * np.exp(1j * angles)
         to_wall = np.minimum(
-            (_HALF_ROOM - np.sign(rays.real) * self.place.real) / (abs(rays.real) + 1e-9),
-            (_HALF_ROOM - np.sign(rays.imag) * self.place.imag) / (abs(rays.imag) + 1e-9),
+            (_HALF_ROOM - np.sign(rays.real) * self.position.real) / (abs(rays.real) + 1e-9),
+            (_HALF_ROOM - np.sign(rays.imag) * self.position.imag) / (abs(rays.imag) + 1e-9),
         )
-        food = (self.food - self.place) / rays  # Along each ray, and across it.
+        food = (self.food - self.position) / rays  # Along each ray, and across it.
         sees_food = (food.real > 0) & (abs(food.imag) < _FOOD_RADIUS)
         heights = abs(np.linspace(-1, 1, _VIEW))[:, None]
-        picture = np.empty((_VIEW, _VIEW, 3), np.uint8)
-        picture[: _VIEW // 2], picture[_VIEW // 2 :] = _SKY, _FLOOR
-        picture[heights * to_wall * np.cos(angles) < 1] = _WALL
-        picture[sees_food & (heights * food.real < 1)] = _FOOD
-        return picture
+        image = np.empty((_VIEW, _VIEW, 3), np.uint8)
+        image[: _VIEW // 2], image[_VIEW // 2 :] = _SKY, _FLOOR
+        image[heights * to_wall * np.cos(angles) < 1] = _WALL
+        image[sees_food & (heights * food.real < 1)] = _FOOD
+        return image

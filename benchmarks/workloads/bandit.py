@@ -19,7 +19,7 @@ class Bandit(gymnasium.Env):
         return float(action.sum())
 
     def share_of_best(self, action: np.ndarray) -> float:
-        """0 for the worst action and 1 for the best."""
+        """Return 0 for the worst action and 1 for the best."""
         worst, best = self.reward(self.action_space.low), self.reward(self.action_space.high)
         return (self.reward(action) - worst) / (best - worst)
 
@@ -42,5 +42,5 @@ class InteriorBandit(Bandit):
         return -float(np.square(action - self.best).sum())
 
     def share_of_best(self, action: np.ndarray) -> float:
-        """0 for the midpoint of the bounds and 1 for the best action."""
+        """Return 0 for the midpoint of the bounds and 1 for the best action."""
         return 1 - self.reward(action) / self.reward(np.full(ACTIONS, 0.5))

@@ -19,24 +19,24 @@ class Camera(gymnasium.Env):
         self.action_space = Box(-1.0, 1.0, (2,))
         command = [sys.executable, camera_server.__file__, str(tick_seconds)]
         self.server = subprocess.Popen(command, stdout=subprocess.PIPE)
-        with self.server.stdout as announcement:
-            self.socket = socket.create_connection(("127.0.0.1", int(announcement.readline())))
+        with self.server.stdout as output:
+            self.socket = socket.create_connection(("127.0.0.1", int(output.readline())))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.replies = self.socket.makefile("rb")
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return self._ask(True, -1 if seed is None else seed, 0.0, 0.0)[0], {}
+        return self._request(True, -1 if seed is None else seed, 0.0, 0.0)[0], {}
 
     def step(self, action):
-        return *self._ask(False, -1, *action), {}
+        return *self._request(False, -1, *action), {}
 
     def close(self) -> None:
         self.replies.close()
         self.socket.close()
         self.server.wait(10)
 
-    def _ask(self, *request):
+    def _request(self, *request):
         self.socket.sendall(REQUEST.pack(*request))
         reply = self.replies.read(REPLY_BYTES)
         state = np.frombuffer(reply, np.float32, STATE, OUTCOME.size)

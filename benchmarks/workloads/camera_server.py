@@ -1,6 +1,6 @@
 """The simulator behind `camera`: a car on a winding road, in a process of its own.
 
-It prints its port, serves one client on loopback, and exits when that client goes.
+It prints its port, serves one client on loopback, and exits when that client disconnects.
 """
 
 import math

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 class Straggler(gymnasium.Env):
     """A step takes 20 ms, or one time in ten 100 ms; a reset 500 ms; an episode about 100 steps.
 
-    The reward is for naming the sign of the observation's first number.
+    The reward is for choosing the sign of the observation's first number.
     """
 
     def __init__(self) -> None:

@@ -10,9 +10,9 @@ _EDGE, _REACH, _TICK, _FORCE, _DRAG, _STEPS = 5.0, 1.0, 0.1, 10.0, 0.95, 100
 
 
 class Target(gymnasium.Env):
-    """Sees the target's and the ball's position in three axes, and the ball's velocity in two.
+    """Observes the target's and the ball's 3D positions, and the ball's 2D velocity.
 
-    Reaching the target gives 1 and ends the episode. Falling off ends it with nothing.
+    Reaching the target gives 1 and ends the episode. Falling off ends it with no reward.
     """
 
     def __init__(self) -> None:

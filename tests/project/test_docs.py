@@ -42,7 +42,7 @@ def options_in(text):
 
 
 def can_run(words):
-    """Whether it needs no simulator, no Ray and no browser."""
+    """Return whether the command needs no simulator, no Ray and no browser."""
     given = parsed(words)
     needs_more = given.get("ray") or given.get("python") or words[0] == "watch"
     return not (needs_more or simulators.prefix_of(given.get("env")))
@@ -63,7 +63,7 @@ def test_links_and_anchors_resolve(page):
         assert not anchor or anchor in manual.anchors(target), link
 
 
-def test_the_readme_leads_to_every_page():
+def test_the_readme_links_to_every_page():
     assert set(PAGES) - set(manual.links("README.md")) == {"README.md"}
 
 
@@ -82,7 +82,7 @@ def test_every_block_is_valid(page):
             given = parsed(words)
             options = {key: given[key] for key in given.keys() & SETTINGS if given[key]}
             settings = merge_settings(None, given.get("pairs"), given.get("env_arg"), options)
-            defaults.before_launch(settings)  # It refuses another algorithm's keys.
+            defaults.before_launch(settings)  # This raises on another algorithm's keys.
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -132,7 +132,7 @@ def test_the_python_page_has_every_public_name_and_its_parameters(name):
 
 
 @pytest.fixture(scope="module")
-def workplace(tmp_path_factory):
+def manual_folder(tmp_path_factory):
     """One folder for the manual's files and one cache, so that each env is measured only once."""
     folder = tmp_path_factory.mktemp("manual")
     manual.write_the_files(folder)
@@ -140,7 +140,7 @@ def workplace(tmp_path_factory):
 
 
 def search_for_one_trial(words, study):
-    """A search uses all its time, and a busy machine may end no trial in a short one."""
+    """Stop the search after one trial. With a short time limit, a busy machine may finish none."""
     with subprocess.Popen(command(*words, *SHORT["train"], f"--out={study}")) as tuner:
         try:
             wait_for(lambda: len(list(study.glob("trials/*"))) > 1 or tuner.poll() is not None)
@@ -168,11 +168,11 @@ def run_command(words, train):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("page", [page for page in PAGES if has_examples(page)])
-def test_a_page_runs_from_top_to_bottom(page, workplace, train, monkeypatch):
-    """In this process, since a new one for each line would spend minutes on imports."""
-    monkeypatch.chdir(workplace)
-    monkeypatch.syspath_prepend(workplace)
-    monkeypatch.setenv("OUTPACE_CACHE", str(workplace / "cache"))
+def test_a_page_runs_from_top_to_bottom(page, manual_folder, train, monkeypatch):
+    """Commands run in this process, since a process for each would spend minutes on imports."""
+    monkeypatch.chdir(manual_folder)
+    monkeypatch.syspath_prepend(manual_folder)
+    monkeypatch.setenv("OUTPACE_CACHE", str(manual_folder / "cache"))
     shutil.rmtree("runs", ignore_errors=True)
     script = {"__name__": "__main__"}
     for block in manual.blocks(page):

@@ -1,14 +1,14 @@
-"""The stopwatch that every side of `benchmarks.peers` is judged by."""
+"""The stopwatch that times every library in `benchmarks.peers`."""
 
 import gymnasium
 import pytest
 from gymnasium.spaces import Discrete
 
 from benchmarks.peers import stopwatch
-from benchmarks.peers.stopwatch import Laps, Stopwatch
+from benchmarks.peers.stopwatch import StepLog, Stopwatch
 
 
-class PaysItsAction(gymnasium.Env):
+class RewardIsAction(gymnasium.Env):
     observation_space, action_space = Discrete(1), Discrete(2)
 
     def reset(self, *, seed=None, options=None):
@@ -22,19 +22,19 @@ class PaysItsAction(gymnasium.Env):
 
 @pytest.fixture
 def play(tmp_path, monkeypatch):
-    """Two copies take turns at a step of one second, with a pause after each rollout."""
+    """Two env instances take turns at steps of one second, with a pause after each rollout."""
     now = [500.0]
     monkeypatch.setattr(stopwatch, "monotonic", lambda: now[0])
 
     def play(actions, rollout_steps=10, pauses=()):
-        envs, pauses = [Stopwatch(PaysItsAction(), tmp_path) for _ in range(2)], list(pauses)
+        envs, pauses = [Stopwatch(RewardIsAction(), tmp_path) for _ in range(2)], list(pauses)
         for env in envs:
             env.reset()
         for done, action in enumerate(actions, 1):
             if envs[done % 2].step(action)[2]:
                 envs[done % 2].reset()
             now[0] += 1 + (pauses.pop(0) if pauses and done % rollout_steps == 0 else 0)
-        return Laps(tmp_path)
+        return StepLog(tmp_path)
 
     return play
 
@@ -48,6 +48,6 @@ def test_there_is_no_rate_before_the_second_update_is_over(play):
 
 
 def test_a_goal_is_the_mean_of_the_last_hundred_episodes_of_all_instances(play):
-    laps = play([1] * 100 + [0] * 200 + [1] * 300)  # Fifty good episodes are not enough.
-    assert laps.steps[laps.first_at(1.5)] == 300 + 2 * 75 + 1
-    assert laps.first_at(2.1) is None
+    log = play([1] * 100 + [0] * 200 + [1] * 300)  # Fifty good episodes are not enough.
+    assert log.steps[log.first_at(1.5)] == 300 + 2 * 75 + 1
+    assert log.first_at(2.1) is None

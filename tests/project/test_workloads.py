@@ -14,7 +14,7 @@ from benchmarks.workloads.bandit import InteriorBandit
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_each_workload_keeps_to_its_spaces_and_repeats_with_its_seed(name):
+def test_each_workload_matches_its_spaces_and_is_deterministic_for_a_seed(name):
     with closing(WORKLOADS[name].make()) as env:
         env.action_space.seed(0)
         action, rewards = env.action_space.sample(), []
@@ -26,17 +26,17 @@ def test_each_workload_keeps_to_its_spaces_and_repeats_with_its_seed(name):
     assert rewards[0] == rewards[1]
 
 
-def roll_to_the_target(env, seen):
-    return np.clip(seen[[0, 2]] - seen[[3, 5]] - 0.5 * seen[6:], -1, 1)
+def roll_to_the_target(env, obs):
+    return np.clip(obs[[0, 2]] - obs[[3, 5]] - 0.5 * obs[6:], -1, 1)
 
 
-def walk_to_the_food(env, seen):
-    bearing = cmath.phase((env.food - env.place) / env.heading)
+def walk_to_the_food(env, obs):
+    bearing = cmath.phase((env.food - env.position) / env.heading)
     return [int(abs(bearing) < math.pi / 4), 0 if abs(bearing) < 0.15 else 1 if bearing > 0 else 2]
 
 
-def follow_the_line(env, seen):
-    road = np.flatnonzero(seen["camera"][-1, :, 1] != 150)
+def follow_the_line(env, obs):
+    road = np.flatnonzero(obs["camera"][-1, :, 1] != 150)
     return np.clip([(road.mean() - 47.5) / 6, 1], -1, 1)
 
 
@@ -52,10 +52,10 @@ def test_a_script_reaches_the_stated_return_and_random_actions_get_nowhere_near(
     def mean_return(choose):
         total = 0.0
         for seed in range(20):
-            seen, over = env.reset(seed=seed)[0], False
-            while not over:
-                seen, reward, terminated, truncated, _ = env.step(choose(env, seen))
-                total, over = total + reward, terminated or truncated
+            obs, done = env.reset(seed=seed)[0], False
+            while not done:
+                obs, reward, terminated, truncated, _ = env.step(choose(env, obs))
+                total, done = total + reward, terminated or truncated
         return total / 20
 
     with closing(make()) as env:
