@@ -22,10 +22,10 @@ def ceiling(seed: int, nodes: int, seconds: float) -> dict:
 
 def costs(seed: int, workload: str, algo: str, seconds: float) -> dict:
     """Measure the trainer's cost for a step and for a fragment. An actor uses the other core."""
+    from outpace.collect.actor_pool import ActorPool
     from outpace.collect.fragments import FragmentMerger
-    from outpace.collect.ray.actor_pool import RayActorPool
 
-    fragment_bytes, pools, add, collect = [], set(), FragmentMerger.add, RayActorPool.collect
+    fragment_bytes, pools, add, collect = [], set(), FragmentMerger.add, ActorPool.collect
 
     def add_and_record(merger, fragment, *args):
         fragment_bytes.append(sum(column.nbytes for column in fragment.columns))
@@ -35,7 +35,7 @@ def costs(seed: int, workload: str, algo: str, seconds: float) -> dict:
         pools.add(pool)
         return collect(pool, *args)
 
-    FragmentMerger.add, RayActorPool.collect = add_and_record, collect_and_record
+    FragmentMerger.add, ActorPool.collect = add_and_record, collect_and_record
     make = WORKLOADS[workload].make
     # Rollouts are as long as on a large cluster, and fragments have a typical size.
     sizes = {"rollout_steps": 2048 if workload == "target" else 1024, "envs": 16}
@@ -43,7 +43,7 @@ def costs(seed: int, workload: str, algo: str, seconds: float) -> dict:
     (pool,) = pools
     return {
         "the learner's steps/s": run.cluster["learner_steps_per_second"],
-        "taking in a piece, us": 1e6 * pool.tally.own_seconds / len(fragment_bytes),
+        "taking in a piece, us": 1e6 * pool.totals.trainer_seconds / len(fragment_bytes),
         "steps in a piece": run.steps / len(fragment_bytes),
         "bytes a step": sum(fragment_bytes) / run.steps,
     }

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from outpace.collect.ray.addresses import confinement
+from outpace.collect.ray.addresses import loopback_only
 
 
 class Nodes:
@@ -21,7 +21,7 @@ class Nodes:
         Until the cluster is closed, this process and its children have the cluster's token.
         """
         self._home = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")
-        loopback_variables, options = confinement(Path(self._home.name))
+        loopback_variables, options = loopback_only(Path(self._home.name))
         Path(self._home.name, "ray").mkdir()  # Ray writes its address there.
         token = Path(self._home.name, ".ray/auth_token").read_text()
         self._with_token = mock.patch.dict(os.environ, RAY_AUTH_TOKEN=token)

@@ -74,17 +74,15 @@ def metered(workload: str, seed: int, folder: str) -> None:
 
 def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
     """Train with the server up and no viewer, or with capture removed altogether."""
-    from outpace.collect import factory
+    from outpace.collect.host import CollectorConfig
     from outpace.training import session
 
-    collector_for = factory.collector_for
-
-    def without_frame_queue(*args, **options):
-        return collector_for(*args, **options | {"frame_queue": None})
+    def without_frame_queue(**options):
+        return CollectorConfig(**options | {"frame_queue": None})
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if not is_watchable:
-            stack.enter_context(mock.patch.object(factory, "collector_for", without_frame_queue))
+            stack.enter_context(mock.patch.object(session, "CollectorConfig", without_frame_queue))
             stack.enter_context(mock.patch.object(session, "capturing"))
         settings = PLANS[workload] | {"time": "7s", "seed": seed, "watch": is_watchable}
         if workload == "camera":  # The default rollout would give too few updates to time.

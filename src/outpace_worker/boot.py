@@ -1,4 +1,4 @@
-"""Run as a script, by any interpreter, to start a worker: `python boot.py CHANNEL NOTES`.
+"""Run as a script, by any interpreter, to start a worker: `python boot.py CHANNEL STACK_FILE`.
 
 Workers are always new programs. A fork would inherit CUDA and GL state, and `multiprocessing`
 would run the user's script again.
@@ -10,7 +10,7 @@ import socket
 import sys
 from typing import Any
 
-UNFIT = 78  # The exit status of an interpreter that is too old, or has no NumPy.
+UNSUPPORTED_PYTHON = 78  # The exit status of an interpreter that is too old, or has no NumPy.
 
 
 def _connect(channel: str) -> socket.socket:
@@ -26,7 +26,7 @@ def _connect(channel: str) -> socket.socket:
 
 
 def _import_own_package(folder: str) -> None:
-    """By its path alone: the folder around it holds packages built for the trainer's Python."""
+    """Import by path, since the folder around it holds packages built for the trainer's Python."""
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
     spec: Any = importlib.util.spec_from_file_location(
         "outpace_worker", os.path.join(folder, "__init__.py")
@@ -37,11 +37,11 @@ def _import_own_package(folder: str) -> None:
 
 if __name__ == "__main__":
     if sys.hexversion < 0x03070000 or not importlib.util.find_spec("numpy"):
-        sys.exit(UNFIT)
-    _channel, _notes = sys.argv[1:]
+        sys.exit(UNSUPPORTED_PYTHON)
+    _channel, _stack_file = sys.argv[1:]
     del sys.argv[1:]  # Some envs parse it.
     _connection = _connect(_channel)
     _import_own_package(os.path.dirname(os.path.realpath(__file__)))
     from outpace_worker.ipc.main import run
 
-    run(_connection, int(_notes) if _notes.isdigit() else _notes)
+    run(_connection, int(_stack_file) if _stack_file.isdigit() else _stack_file)

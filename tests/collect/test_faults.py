@@ -147,7 +147,7 @@ def test_a_call_that_fails_on_replay_is_a_fault_and_is_never_skipped(train):
 
 
 def test_a_fault_too_late_for_a_restart_is_still_told(train, capsys, monkeypatch):
-    monkeypatch.setattr("outpace.processes.faults.pause_after", lambda _: 600)
+    monkeypatch.setattr("outpace.processes.restart_policy.backoff", lambda _: 600)
     args = {"fault": "raise", "at": 1, "delay": 0.01}
     assert train(Sim, env_arg=args, workers=2, envs=2, steps=100).restarts == 0
     assert "the gearbox fell out. The run was ending." in capsys.readouterr().err

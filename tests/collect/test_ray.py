@@ -163,7 +163,7 @@ def test_the_summary_names_the_limit(two_nodes):
     ("fault", "options", "told"),
     [
         ("raise", (), "Env copy 3"),
-        ("kill", (), "its actor was lost"),
+        ("kill", (), "was killed (SIGKILL)"),
         ("hang", ("--step-timeout=2s",), "Env copy 3: it did not answer"),
     ],
 )
@@ -187,7 +187,7 @@ def test_an_env_that_cannot_start_is_a_clear_error(two_nodes):
     assert (done.returncode, "nowhere.py" in done.stderr.splitlines()[-1]) == (2, True)
 
 
-def test_an_actor_that_was_only_ours_to_want_may_fail_to_start(two_nodes):
+def test_an_actor_that_the_user_did_not_ask_for_may_fail_to_start(two_nodes):
     faulty = "--env-arg=fault=make", "--env-arg=victim=9", "--env-arg=once=false"
     run, errors = trained("train", SIM, f"--ray={two_nodes}", "--steps=3000", *faulty)
     assert "no licence. No more actors will be added." in errors
@@ -231,23 +231,6 @@ def test_training_outlives_a_node_uses_new_ones_and_resumes_on_another_cluster()
     assert (after["plan"]["envs"], after["cluster"]["actors"], after["restarts"]) == (8, 1, 1)
     alone, _ = trained("resume", "run", f"--steps={steps + 3000}", "--ray=none")
     assert (alone["cluster"], alone["stopped_by"]) == (None, "steps")
-
-
-def test_a_fixed_number_of_instances_spreads_onto_a_node_that_joins():
-    with Nodes(1) as nodes, training(SIM, f"--ray={nodes.address}", "--envs=5") as trainer:
-        await_more_steps()
-        nodes.add(1)
-        now = time.time()
-
-        def holders():
-            return {e["index"]: e["pid"] for e in events("log", "episode") if e["time"] > now}
-
-        wait_for(lambda: sorted(Tally(holders().values()).values()) == [2, 3])
-        await_more_steps()
-        run = interrupted(trainer)
-    assert (run["cluster"]["nodes"], run["cluster"]["envs"], run["restarts"]) == (2, 5, 0)
-    order = [e["what"] for e in events("log") if e["index"] == 4 and e["what"] != "episode"]
-    assert order == ["made", "closed", "made", "closed"]
 
 
 def test_a_new_node_that_cannot_make_the_env_does_not_end_the_run():

@@ -16,10 +16,9 @@ from hypothesis import strategies as st
 import outpace
 from envs import Counter
 from helpers import collector_for, open_pool
+from outpace.collect.actor_pool import ActorTotals
 from outpace.collect.fragments import Fragment, FragmentMerger
-from outpace.collect.ray.actor_pool import ActorTotals
 from outpace.collect.ray.bottleneck import Bottleneck
-from outpace.collect.ray.layout import ADDS, FIXED, SPLITS
 from outpace.collect.ray.runtime_env import pack
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
@@ -33,39 +32,39 @@ CHEAP = {"step": 1e-5, "step_cpu": 1e-5, "sharing": APART}
 WAITING = {"step": 0.02, "step_cpu": 1e-4, "waits": True, "sharing": APART, "takes_index": True}
 
 
-def laid_out(facts, cpus=4, most=math.inf, whole=None, **settings):
+def laid_out(measured, cpus=4, most=math.inf, vector_size=None, **settings):
     spec = SimpleNamespace(usual_agents=1)
-    inspected = InspectedEnv(spec, whole, False, {}, EnvMeasurements(**facts), 2, 10**10)
+    inspected = InspectedEnv(spec, vector_size, False, {}, EnvMeasurements(**measured), 2, 10**10)
     return lay_out(Settings.of(settings), inspected, cpus, 2, most)
 
 
 @pytest.mark.parametrize(
-    ("facts", "each", "workers"),
+    ("measured", "each", "workers"),
     [
         (CHEAP, 8, 0),
         (CHEAP | {"sharing": SHARED}, 1, 1),
         (WAITING, 8, 1),
         (WAITING | {"sharing": SHARED}, 8, 8),
         (WAITING | {"has_children": True}, 1, 1),
-        (WAITING | {"copy_bytes": 10**9}, 4, 1),
+        (WAITING | {"instance_bytes": 10**9}, 4, 1),
     ],
 )
-def test_an_actor_has_workers_where_the_env_needs_them(facts, each, workers):
-    layout = laid_out(facts)
-    assert ([len(share) for share in layout.shares], layout.growth) == ([each] * 4, ADDS)
-    assert layout.workers_for(each) == workers
+def test_an_actor_has_workers_where_the_env_needs_them(measured, each, workers):
+    layout = laid_out(measured)
+    assert ([len(share) for share in layout.shares], layout.can_grow) == ([each] * 4, True)
+    assert layout.actor.workers_for(each) == workers
 
 
 def test_what_may_be_one_server_gets_one_client_unless_more_are_asked_for():
     server = WAITING | {"takes_index": False}
-    assert (laid_out(server).shares, laid_out(server).growth) == ([range(1)], FIXED)
-    assert (len(laid_out(server, envs=6).shares), laid_out(server, envs=6).growth) == (4, SPLITS)
+    assert (laid_out(server).shares, laid_out(server).can_grow) == ([range(1)], False)
+    assert (len(laid_out(server, envs=6).shares), laid_out(server, envs=6).can_grow) == (4, False)
 
 
 @given(st.integers(1, 40), st.integers(1, 300), st.none() | st.integers(1, 99), st.booleans())
 def test_shares_cover_the_instances_once_and_keep_to_the_limits(cpus, most, envs, is_cheap):
     shares = laid_out(CHEAP if is_cheap else WAITING, cpus, most, envs=envs).shares
-    instances = [copy for share in shares for copy in share]
+    instances = [instance for share in shares for instance in share]
     assert instances == list(range(envs or len(instances)))
     assert all(shares)
     assert len(shares) <= cpus
@@ -73,36 +72,36 @@ def test_shares_cover_the_instances_once_and_keep_to_the_limits(cpus, most, envs
 
 
 def test_a_vector_env_stays_whole_in_each_actor():
-    assert laid_out(CHEAP, 2, whole=3).shares == [range(3), range(3, 6)]
-    with pytest.raises(outpace.UsageError, match="ready-made as 3"):
-        laid_out(CHEAP, whole=3, envs=4)
+    assert laid_out(CHEAP, 2, vector_size=3).shares == [range(3), range(3, 6)]
+    with pytest.raises(outpace.UsageError, match="vector env of 3"):
+        laid_out(CHEAP, vector_size=3, envs=4)
 
 
 def test_fragments_of_two_actors_join_into_unbroken_trajectories():
     collectors = [collector_for(open_pool(Counter, 2)) for _ in range(2)]
-    joiner = FragmentMerger(NetworkSpec(collectors[0].rollout.spec, (8,)), overlap=False)
-    rollout = joiner.begin(500)
+    merger = FragmentMerger(NetworkSpec(collectors[0].rollout.spec, (8,)), overlap=False)
+    rollout = merger.begin(500)
     for turn in range(10):
         collector = collectors[turn % 2]
         collector.collect(6)
-        assert joiner.add(
+        assert merger.add(
             Fragment.of(collector, 6, is_fresh=turn < 2), first_instance=5 * (turn % 2)
         )
     steps, table = rollout.steps(), rollout.table
     assert (len(steps), set(table["trajectory"][steps])) == (60, {0, 1, 5, 6})
     later, step_in_episode = table["successor"][steps], rollout.observations.vector[:, 2]
     assert np.array_equal(step_in_episode[later], step_in_episode[steps] + 1)
-    assert rollout.size == 60 + len(joiner.take_episodes()) + 4  # No seam has left a spare row.
+    assert rollout.size == 60 + len(merger.take_episodes()) + 4  # No seam has left a spare row.
 
 
 @pytest.mark.parametrize("known", [2, 4])
 def test_an_instance_that_joins_or_is_back_is_not_weighted_as_a_slow_one(known):
-    balance, rollout = EnvWeights(known), collector_for(open_pool(Counter, 2)).collect(40)
+    weights, rollout = EnvWeights(known), collector_for(open_pool(Counter, 2)).collect(40)
     for _ in range(30):
-        balance.weigh(rollout)
+        weights.weigh(rollout)
     rollout = collector_for(open_pool(Counter, 4)).collect(80)
     rollout.newcomers = [2, 3]
-    balance.weigh(rollout)
+    weights.weigh(rollout)
     assert np.allclose(rollout["weight"], 1)
 
 
@@ -122,11 +121,12 @@ def test_a_new_instance_may_have_a_row_and_no_step_yet():
     ],
 )
 def test_the_bottleneck_counts_the_actors_that_the_learner_could_keep_up_with(row, learner, more):
-    supervisor = SimpleNamespace(up=[SimpleNamespace(node=n, instances=range(4)) for n in "ab"])
-    outlook = Bottleneck(supervisor, ActorTotals(1000, 10.0, 0.01), overlap=True, least_ratio=0.25)
+    actors = [("a", range(4)), ("b", range(4))]
+    host = SimpleNamespace(running_actors=lambda: actors, totals=ActorTotals(1000, 10.0, 0.01))
+    bottleneck = Bottleneck(host, overlap=True, min_update_ratio=0.25)
     for steps in (100, 200, 300):
-        outlook.see({"steps": steps, "learning_rate": 1e-3} | row)
-    assert outlook.figures == {
+        figures = bottleneck.update({"steps": steps, "learning_rate": 1e-3} | row)
+    assert figures == {
         "nodes": 2,
         "actors": 2,
         "envs": 8,
@@ -154,19 +154,22 @@ def test_the_env_file_travels_with_what_it_imports_and_names_and_no_more():
         Path("from", name).write_text(text)
     home = Path("from").absolute()
     settings = Settings(env=f"{home}/task/env.py:Env", env_args={"level": f"{home}/level.json"})
-    user_files = pack(settings)
+    user_files = pack(settings, {})
     assert {str(Path(path).relative_to(home)) for path in user_files.files} == set(
         list(sources)[:-2]
     )
     assert user_files.is_in_place()
     Path("from/beside.py").write_text("changed")
     assert not user_files.is_in_place()
-    moved = user_files.with_new_paths(settings, Path("/to"))
-    assert (moved.env, moved.env_args) == (f"/to{settings.env}", {"level": f"/to{home}/level.json"})
+    for value in (settings.env, f"{home}/level.json"):
+        assert user_files.local_path(Path("/to"), value) == f"/to{value}"
+    assert user_files.local_path(Path("/to"), f"{home}/secrets.txt") == f"{home}/secrets.txt"
 
 
 @pytest.mark.parametrize("listener", ["none", "silent", "another server"])
-def test_an_address_with_no_ray_behind_it_is_a_clear_error(listener):
+def test_an_address_with_no_ray_behind_it_is_a_clear_error(listener, monkeypatch):
+    monkeypatch.setattr("outpace.collect.ray.addresses._ANSWER_SECONDS", 0.2)
+
     def answer():
         with server.accept()[0] as connection:
             connection.recv(100)
@@ -208,7 +211,7 @@ def test_without_ray_the_error_says_how_to_get_it():
 
 
 @pytest.mark.parametrize(
-    ("library", "home"), [("ray", "cluster/connection.py"), ("optuna", "tuning/study.py")]
+    ("library", "home"), [("ray", "collect/ray/connection.py"), ("optuna", "tools/tune/study.py")]
 )
 def test_one_module_imports_each_extra(library, home):
     package = Path(outpace.__file__).parent

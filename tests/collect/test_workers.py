@@ -181,7 +181,7 @@ def test_an_ending_with_no_info_does_not_get_the_one_before():
 def test_waiting_workers_use_no_cpu(transport):
     with open_crew(Endless, 1, 1, {"delay": 1.0}) as crew:
         collector = collector_for(WorkerPool(crew, lock_step=False, may_spin=True))
-        worker = crew.workers[0].process.family.worker
+        worker = crew.workers[0].process.tree.worker
         before = time.thread_time(), sum(worker.cpu_times()[:2])
         collector.collect(1)
         time.sleep(1)

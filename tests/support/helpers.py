@@ -14,8 +14,8 @@ from outpace.algorithms.on_policy_compiled import CompiledBackend
 from outpace.collect.actor import ActorConfig
 from outpace.collect.actor_pool import ActorPool
 from outpace.collect.collector import Collector
-from outpace.collect.env_workers import EnvWorkers
 from outpace.collect.pool import InlinePool
+from outpace.collect.worker_host import WorkerHost
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
@@ -55,7 +55,7 @@ def open_pool(env, instances=1, *, native=False, args=None, **preprocessing):
 @contextlib.contextmanager
 def open_crew(env, instances, workers, args=None, **preprocessing):
     env_config = EnvConfig(env, args or {}, preprocessing, seed=0)
-    with contextlib.closing(EnvWorkers(env_config, None, threads=1, step_timeout=None)) as crew:
+    with contextlib.closing(WorkerHost(env_config)) as crew:
         crew.spawn(share_out(instances, workers))
         yield crew
 
@@ -86,8 +86,8 @@ def collector_for(pool, most_steps=2000, hidden=(8,), overlap=False):
 
 def gatherer_for(crew):
     network = NetworkSpec(crew.spec, (8,))
-    order = ActorConfig(range(0), network, "compiled", random_snapshot(network), 100, False, None)
-    gatherer = ActorPool(crew, order, capacity=2000, overlap=True, most_steps=math.inf)
+    order = ActorConfig(network, "compiled", random_snapshot(network), max_fragment=100)
+    gatherer = ActorPool(crew, order, capacity=2000, overlap=True, max_steps=math.inf)
     gatherer.reset(seed=0)
     gatherer.load(order.snapshot)
     return gatherer

@@ -68,7 +68,7 @@ def result():
 
 @pytest.fixture
 def no_pause(monkeypatch):
-    monkeypatch.setattr("outpace.processes.faults.pause_after", lambda _: 0.0)
+    monkeypatch.setattr("outpace.processes.restart_policy.backoff", lambda _: 0.0)
 
 
 @pytest.mark.parametrize("plan", ["inline", "central"])

@@ -1,4 +1,4 @@
-"""A worker's job under the `actors` plan: act and step, and ship each piece that is ordered."""
+"""An actor: a worker that runs the policy beside its envs, and sends back rollout fragments."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ import numpy as np
 from outpace.algorithms import factory
 from outpace.collect.collector import Collector
 from outpace.collect.fragments import Fragment
-from outpace.collect.pool import InlinePool
+from outpace.collect.host import CollectorConfig
+from outpace.collect.pool import InlinePool, Pool
 from outpace.config import stored
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
@@ -29,130 +30,151 @@ from outpace_worker.ipc import protocol
 from outpace_worker.ipc.connection import Connection
 from outpace_worker.ipc.serve import EnvConfig, answer_calls, numbered_from
 
-_FRAGMENT_SECONDS = 0.1  # The most that a crash loses, and that a call or new weights wait.
-_SLOW_ROUND = 0.01
+_HEARTBEAT_SECONDS = 0.1
+_SLOW_ROUND_SECONDS = 0.01
 
 
 class ActorConfig(NamedTuple):
-    instances: range
     network: NetworkSpec  # Its encoder may be a name.
     backend: str
     snapshot: Snapshot
-    largest_fragment: int
-    lock_step: bool
-    recycle_episodes: int | None
-    total_instances: int | None = None
+    max_fragment: int  # In steps.
+    fragment_seconds: float = 0.1  # The most that a crash loses, and that new weights wait.
+    lock_step: bool = False
+    recycle_episodes: int | None = None
     frame_queue: str | None = None
+    instances: range = range(0)  # The pool fills in this and the next.
+    total_instances: int = 0
+
+    @classmethod
+    def of(cls, wanted: CollectorConfig, max_fragment: int) -> ActorConfig:
+        config = wanted.config
+        return cls(
+            replace(wanted.network, encoder=config.encoder),
+            wanted.plan.act_backend,
+            wanted.snapshot,
+            max_fragment,
+            lock_step=config.deterministic,
+            recycle_episodes=config.recycle_episodes,
+            frame_queue=wanted.frame_queue,
+        )
 
 
 def serve(
-    link: Connection, env_config: EnvConfig, env_factory: EnvFactory, order: ActorConfig
+    connection: Connection, _: EnvConfig, env_factory: EnvFactory, config: ActorConfig
 ) -> None:
-    actor = _Actor(link, env_factory, order)
-    link.send(protocol.ALIVE, protocol.FIRST_RESET)
-    wanted: deque[int] = deque()
-    while True:
-        # All that has arrived comes first, so that each piece has the newest weights.
-        kind, payload = link.receive(0 if wanted else None) or (None, b"")
-        if kind is None:
-            actor.ship(wanted.popleft())
-        elif kind == protocol.STEP:
-            wanted.append(int(payload))
-        else:
-            actor.handle(kind, payload)
+    """The job of an actor that steps its envs itself."""
+    envs = env_factory.start(
+        len(config.instances),
+        False,
+        None,
+        lambda: connection.send(protocol.ALIVE),
+        config.total_instances,
+        config.frame_queue,
+    )
+    runner = undelayed(envs)
+    recyclable = runner if isinstance(runner, SerialRunner) else None
+    Actor(connection, _HeartbeatPool(envs, connection), config, recyclable).run()
 
 
-class _Actor:
-    def __init__(self, link: Connection, env_factory: EnvFactory, order: ActorConfig) -> None:
-        count, network = len(order.instances), order.network
-        trajectories = count * network.spec.agents
-        self._link, self._order = link, order
-        self._is_fresh = True  # Its next piece continues nothing that the trainer has.
-        self._envs = env_factory.start(
-            count,
-            False,
-            None,
-            lambda: link.send(protocol.ALIVE),
-            order.total_instances,
-            order.frame_queue,
-        )
-        inner = undelayed(self._envs)
-        self._instances = inner if isinstance(inner, SerialRunner) else None
-        self._may_retire = bool(order.recycle_episodes)
-        if self._instances:
-            self._instances.retire_after(order.recycle_episodes)
-        network = replace(network, encoder=stored.loaded(network.encoder, "encoder"))
-        self._policy = factory.make_policy(network, order.backend, "cpu", trajectories, seed=0)
-        factory.warm_up_policy(self._policy, order.snapshot)
-        most = order.largest_fragment
-        capacity = rows_needed(most, trajectories, network.spec.frame_stack, endings=most)
-        self._collector = Collector(_ReportingPool(self._envs, link), self._policy, capacity)
+class Actor:
+    def __init__(
+        self,
+        connection: Connection,
+        pool: Pool,
+        config: ActorConfig,
+        recyclable: SerialRunner | None = None,
+    ) -> None:
+        """`recyclable` has the envs that are recycled by replacing this whole process."""
+        self._connection, self._config, self._recyclable = connection, config, recyclable
+        self._first = config.instances.start
+        self._is_fresh = True  # Its next fragment continues nothing that the trainer has.
+        self._may_retire = bool(recyclable and config.recycle_episodes)
+        if recyclable:
+            recyclable.retire_after(config.recycle_episodes)
+        network = replace(config.network, encoder=stored.loaded(config.network.encoder, "encoder"))
+        trajectories, steps = len(config.instances) * network.spec.agents, config.max_fragment
+        self._policy = factory.make_policy(network, config.backend, "cpu", trajectories, seed=0)
+        factory.warm_up_policy(self._policy, config.snapshot)
+        capacity = rows_needed(steps, trajectories, network.spec.frame_stack, endings=steps)
+        self._collector = Collector(pool, self._policy, capacity)
 
-    def handle(self, kind: int, payload: bytes) -> None:
-        first = self._order.instances.start
+    def run(self) -> None:
+        self._connection.send(protocol.ALIVE, protocol.FIRST_RESET)
+        requests: deque[int] = deque()
+        while True:
+            # Every message is handled first, so that each fragment has the newest weights.
+            message = self._connection.receive(0 if requests else None)
+            if message is None:
+                self._collect(requests.popleft())
+            elif message[0] == protocol.STEP:
+                requests.append(int(message[1]))
+            else:
+                self._handle(*message)
+
+    def _handle(self, kind: int, payload: bytes) -> None:
         if kind == protocol.WEIGHTS:
             self._policy.load(pickle.loads(payload))
         elif kind == protocol.RESET:
             seed, _ = pickle.loads(payload)
-            self._policy.seed(instance_seed(seed, first))
-            with numbered_from(first):
+            self._policy.seed(instance_seed(seed, self._first))
+            with numbered_from(self._first):
                 self._collector.reset(seed)
             self._is_fresh = True
         elif kind == protocol.CALL:
-            answer_calls(self._link, self._envs, first, payload)
-        elif kind == protocol.RETIRE and self._instances:
-            self._instances.retire_after(1)
+            answer_calls(self._connection, self._collector, self._first, payload)
+        elif kind == protocol.RETIRE and self._recyclable:
+            self._recyclable.retire_after(1)
             self._may_retire = True
         elif kind == protocol.ALIVE:
-            self._link.send(kind, payload)
+            self._connection.send(kind, payload)
 
-    def ship(self, steps: int) -> None:
-        collector = self._collector
-        before = collector.steps
-        deadline = math.inf if self._order.lock_step else perf_counter() + _FRAGMENT_SECONDS
-        # Only where it can matter: beside a cheap step, even this check shows.
-        meanwhile = self._stop_if_spent if self._may_retire else None
+    def _collect(self, steps: int) -> None:
+        collector, config = self._collector, self._config
+        steps_before = collector.steps
+        deadline = math.inf if config.lock_step else perf_counter() + config.fragment_seconds
+        # Only where it can matter, since even this check slows a cheap step.
+        between_steps = self._halt_if_retired if self._may_retire else None
         try:
-            with numbered_from(self._order.instances.start):
-                collector.collect(steps, deadline, meanwhile)
+            with numbered_from(self._first):
+                collector.collect(steps, deadline, between_steps)
         except EnvError:
-            self._send(collector.steps - before)  # The steps before the fault are good.
+            self._send_fragment(collector.steps - steps_before)  # Those steps are good.
             raise
-        self._stop_if_spent()
-        self._send(collector.steps - before)
+        self._halt_if_retired()
+        self._send_fragment(collector.steps - steps_before)
 
-    def _stop_if_spent(self) -> None:
-        if self._instances and self._instances.are_all_parked:
+    def _halt_if_retired(self) -> None:
+        if self._recyclable and self._recyclable.are_all_parked:
             self._collector.halt = True
 
-    def _send(self, steps: int) -> None:
-        self._link.tell(protocol.REPORT, Fragment.of(self._collector, steps, self._is_fresh))
+    def _send_fragment(self, steps: int) -> None:
+        self._connection.tell(protocol.REPORT, Fragment.of(self._collector, steps, self._is_fresh))
         self._is_fresh = False
 
 
-class _ReportingPool(InlinePool):
-    """While steps are slow it shows life after each, so that the timeout is for one step."""
+class _HeartbeatPool(InlinePool):
+    """While steps are slow it sends ALIVE after each, so that the timeout applies to one step."""
 
-    def __init__(self, envs: Envs, link: Connection) -> None:
+    def __init__(self, envs: Envs, connection: Connection) -> None:
         super().__init__(envs)
-        self._link = link
-        self._is_divisible = (
-            isinstance(undelayed(envs), SerialRunner) and not envs.spec.is_multi_agent
-        )
+        self._connection = connection
+        is_serial = isinstance(undelayed(envs), SerialRunner)
+        self._can_step_singly = is_serial and not envs.spec.is_multi_agent
         self._is_slow = True
-        self._shown_at = 0.0
+        self._heartbeat_at = 0.0
 
     def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
         began, (ids, actions) = perf_counter(), self._sent
-        if self._is_slow and self._is_divisible:
+        if self._is_slow and self._can_step_singly:
             for i in range(len(ids)):
                 self._envs.step(ids[i : i + 1], actions[i : i + 1])
-                self._link.send(protocol.ALIVE)
+                self._connection.send(protocol.ALIVE)
         else:
             ids = self._envs.step(ids, actions)
         now = perf_counter()
-        self._is_slow = now - began > _SLOW_ROUND
-        if now - self._shown_at > _FRAGMENT_SECONDS:
-            self._shown_at = now
-            self._link.send(protocol.ALIVE)
+        self._is_slow = now - began > _SLOW_ROUND_SECONDS
+        if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
+            self._heartbeat_at = now
+            self._connection.send(protocol.ALIVE)
         return np.asarray(ids)

@@ -1,95 +1,124 @@
-"""The trainer's side of the `actors` plan: order pieces, and join them into rollouts."""
+"""Request fragments from actors, on this machine or on Ray, and join them into rollouts."""
 
 from __future__ import annotations
 
 import math
 import pickle
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import perf_counter
-from typing import Any
+from time import perf_counter, thread_time
+from typing import Any, NamedTuple
 
 from outpace.collect.actor import ActorConfig
-from outpace.collect.env_workers import GONE, EnvWorkers, Worker
+from outpace.collect.env_workers import STOPPED, EnvWorker, EnvWorkers
 from outpace.collect.fragments import Fragment, FragmentMerger
 from outpace.data.episode import Episode
-from outpace.data.rollout import Rollout
+from outpace.data.rollout import Rollout, rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.processes import serialization
 from outpace_worker.ipc import protocol
 
-_FRAGMENTS_EACH = 4  # In one rollout. Smaller pieces lag less, and cost more to ship.
-_ORDERS_AHEAD = 2  # So that an actor never waits for its next order.
+_REQUESTS_AHEAD = 2  # So that an actor never waits for its next request.
+
+
+class Scheduling(NamedTuple):
+    fragments_each: int = 4  # In one rollout. Smaller fragments lag less, and cost more to send.
+    is_elastic: bool = False  # Whether actors may join, or be away for long.
+    min_steps_each: int = 0  # For each trajectory. It makes rollouts grow as actors join.
 
 
 @dataclass
-class _Account:
-    ordered: deque[int] = field(default_factory=deque)
-    weights: bytes | None = None  # Those that it has.
+class ActorTotals:
+    """Since the session began."""
+
+    steps: int = 0
+    actor_seconds: float = 0.0
+    trainer_seconds: float = 0.0  # CPU time, to request and join the fragments.
+
+
+@dataclass
+class _ActorState:
+    requested: deque[int] = field(default_factory=deque)  # Steps, for each open request.
+    weights: bytes | None = None  # The last that it was sent.
+
+
+class _Arrival(NamedTuple):
+    worker: EnvWorker
+    fragment: Fragment
+    is_first: bool  # Since the actor's process started.
 
 
 class ActorPool:
-    """It stands where a `Collector` does. Fast actors are simply given more orders."""
+    """A `RolloutSource`. Fast actors simply get more requests."""
 
     def __init__(
-        self, crew: EnvWorkers, order: ActorConfig, capacity: int, overlap: bool, most_steps: float
+        self,
+        actors: EnvWorkers[Any],
+        config: ActorConfig,
+        capacity: int,
+        overlap: bool,
+        max_steps: float,
+        scheduling: Scheduling = Scheduling(),  # noqa: B008  It is immutable.
     ) -> None:
         self.halt = False
         self.steps = 0
-        self._crew = crew
-        self._lock_step = order.lock_step
-        self._overlap = overlap
-        self._most_steps = most_steps
-        self._capacity = capacity
-        self._merger = FragmentMerger(order.network, overlap)
-        self._agents = crew.spec.agents
-        self._trajectories = crew.workers[-1].instances.stop * self._agents
-        self._accounts = {worker: _Account() for worker in crew.workers}
-        self._arrived: deque[tuple[Worker, Fragment]] = deque()
+        self.totals = ActorTotals()
+        self._actors, self._config, self._scheduling = actors, config, scheduling
+        self._capacity, self._overlap, self._max_steps = capacity, overlap, max_steps
+        self._spec = actors.spec
+        self._merger = FragmentMerger(config.network, overlap)
+        self._planned_instances = _count_instances(actors.workers)
+        self._states: dict[EnvWorker, _ActorState] = defaultdict(_ActorState)
+        self._arrived: deque[_Arrival] = deque()
+        self._snapshot: Snapshot | None = None
         self._weights = b""
-
-        def job(worker: Worker) -> bytes:
-            start = "outpace.collect.actor", order._replace(instances=worker.instances)
-            return serialization.pack(start, "the encoder", code=order.network.encoder)
-
-        crew.employ(job, self._hear)
+        self._turn = 0
+        actors.start_jobs(self._job, self._on_message)
 
     @property
     def restarts(self) -> int:
-        return self._crew.restarts
+        return self._actors.restarts
 
     def reset(self, seed: int) -> None:
-        while self._is_owed():
-            self._crew.poll(math.inf)
+        while self._has_open_requests():
+            self._actors.poll()
         self._arrived.clear()
-        self._crew.reset(seed)
-        while not any(worker.is_up for worker in self._crew.workers):
-            self._crew.poll(math.inf)
+        self._actors.reset(seed)
+        while not self._running():
+            self._actors.poll()
 
     def load(self, snapshot: Snapshot) -> None:
-        self._weights = pickle.dumps(snapshot.for_acting())
-        for worker in self._crew.workers:
-            if worker.is_up:
-                self._update(worker)
+        if snapshot is not self._snapshot:
+            self._snapshot, self._weights = snapshot, pickle.dumps(snapshot.for_acting())
+        for worker in self._running():
+            self._send_weights(worker)
 
     def collect(
         self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
     ) -> Rollout:
+        cpu_before = thread_time()
+        steps = self._grow(steps)
         rollout, goal = self._merger.begin(self._capacity), self.steps + steps
+        # At most the next rollout is requested ahead, which bounds both the lag and the memory.
+        horizon = max(goal, min(goal + steps, self._max_steps)) if self._overlap else goal
         while self.steps < goal and not self.halt and (began := perf_counter()) < deadline:
-            self._give_orders(steps, goal)
-            if not self._arrived or (self._lock_step and self._is_owed()):
-                self._crew.poll(deadline)
-            elif not self._take():
+            if self._config.lock_step:
+                self._request_one_round(goal)
+            else:
+                self._request_up_to(horizon, steps)
+            if not self._arrived or (self._config.lock_step and self._has_open_requests()):
+                self._actors.poll(deadline)
+            elif not self._merge_arrived(rollout, goal):
                 break
             self._merger.waited += perf_counter() - began
             if meanwhile:
                 meanwhile()
+        self.totals.trainer_seconds += thread_time() - cpu_before
         return rollout
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._crew.call(name, *args, **kwargs)
+        return self._actors.call(name, *args, **kwargs)
 
     def take_episodes(self) -> list[Episode]:
         return self._merger.take_episodes()
@@ -97,64 +126,100 @@ class ActorPool:
     def take_seconds(self) -> dict[str, float]:
         return self._merger.take_seconds()
 
-    @property
-    def _promised(self) -> int:
-        """Steps taken, arrived or ordered."""
-        ordered = sum(sum(account.ordered) for account in self._accounts.values())
-        return self.steps + sum(fragment.steps for _, fragment in self._arrived) + ordered
+    def _job(self, worker: EnvWorker) -> bytes:
+        total = max(self._planned_instances, worker.instances.stop)
+        config = self._config._replace(instances=worker.instances, total_instances=total)
+        job = "outpace.collect.actor", config
+        return serialization.pack(job, "the encoder", code=config.network.encoder)
 
-    def _give_orders(self, steps: int, goal: int) -> None:
-        workers = self._crew.workers
-        if self._lock_step:  # One piece from each, and only when all of the last round are in.
-            if not (self._arrived or self._is_owed()) and all(w.is_up for w in workers):
-                rounds = math.ceil((goal - self.steps) / self._trajectories)
-                for worker in workers:
-                    self._order(worker, rounds * len(worker.instances) * self._agents)
+    def _grow(self, steps: int) -> int:
+        """Make room for actors that have joined. Returns the steps for this rollout."""
+        instances, spec = _count_instances(self._running()), self._spec
+        min_steps = self._scheduling.min_steps_each * instances * spec.usual_agents
+        steps = int(max(steps, min(min_steps, self._max_steps - self.steps)))
+        if instances > self._planned_instances:
+            most = steps + steps // self._scheduling.fragments_each  # The last may overshoot.
+            rows = rows_needed(most, instances * spec.agents, spec.frame_stack, endings=most)
+            self._capacity = max(self._capacity, rows)
+        return steps
+
+    def _request_one_round(self, goal: int) -> None:
+        """One fragment from each actor, and only when the last round has been used."""
+        workers, agents = self._actors.workers, self._spec.agents
+        if self._arrived or self._has_open_requests() or len(self._running()) < len(workers):
             return
-        horizon = max(goal, self._most_steps) if self._overlap else goal
-        rounds = math.ceil(steps / (self._trajectories * _FRAGMENTS_EACH))
-        for place in range(_ORDERS_AHEAD):
-            for worker in workers:
-                if worker.owed == place and worker.is_up and self._promised < horizon:
-                    trajectories = len(worker.instances) * self._agents
-                    # Small at first, so that an env which soon crashes still gets steps through.
-                    size = trajectories * min(rounds, max(1, worker.steps // trajectories))
-                    self._order(worker, int(min(size, horizon - self._promised)))
+        steps_each = math.ceil((goal - self.steps) / (self._planned_instances * agents))
+        for worker in workers:
+            self._request(worker, steps_each * len(worker.instances) * agents)
 
-    def _order(self, worker: Worker, steps: int) -> None:
-        self._update(worker)
-        self._crew.send(worker, protocol.STEP, b"%d" % steps)
-        self._accounts[worker].ordered.append(steps)
-        worker.owed += 1
+    def _request_up_to(self, horizon: float, rollout_steps: int) -> None:
+        workers, agents = self._running(), self._spec.usual_agents
+        if not workers:
+            return
+        room = horizon - self.steps - sum(arrival.fragment.steps for arrival in self._arrived)
+        room -= sum(sum(state.requested) for state in self._states.values())
+        trajectories = _count_instances(workers) * agents
+        steps_each = math.ceil(rollout_steps / (trajectories * self._scheduling.fragments_each))
+        # In turn. Otherwise a slow learner would only ever get steps from the first actors.
+        turn = self._turn % len(workers)
+        for pending in range(_REQUESTS_AHEAD):
+            for worker in workers[turn:] + workers[:turn]:
+                if worker.pending == pending and room > 0:
+                    own = len(worker.instances) * agents
+                    # Small at first, so that an env which soon crashes still gives some steps.
+                    size = own * min(steps_each, max(1, worker.steps // own))
+                    size = int(min(size, room, self._config.max_fragment))
+                    self._request(worker, size)
+                    room -= size
+                    self._turn += 1
 
-    def _update(self, worker: Worker) -> None:
-        if self._accounts[worker].weights is not self._weights:
-            self._accounts[worker].weights = self._weights
-            self._crew.send(worker, protocol.WEIGHTS, self._weights)
+    def _request(self, worker: EnvWorker, steps: int) -> None:
+        self._send_weights(worker)
+        self._actors.send(worker, protocol.STEP, b"%d" % steps)
+        self._states[worker].requested.append(steps)
+        worker.pending += 1
 
-    def _is_owed(self) -> bool:
-        return any(worker.owed for worker in self._crew.workers)
+    def _send_weights(self, worker: EnvWorker) -> None:
+        state = self._states[worker]
+        if self._weights and state.weights is not self._weights:
+            state.weights = self._weights
+            self._actors.send(worker, protocol.WEIGHTS, self._weights)
 
-    def _hear(self, worker: Worker, kind: int, payload: bytes) -> None:
-        account = self._accounts[worker]
-        if kind == GONE:
-            self._accounts[worker] = _Account()
+    def _on_message(self, worker: EnvWorker, kind: int, payload: bytes) -> None:
+        if kind == STOPPED:
+            self._states.pop(worker, None)
         elif kind == protocol.REPORT:
-            fragment = pickle.loads(payload)
-            account.ordered.popleft()
-            worker.owed -= 1
+            fragment: Fragment = pickle.loads(payload)
+            self._arrived.append(_Arrival(worker, fragment, is_first=not worker.steps))
+            if self._config.lock_step:
+                self._arrived = deque(sorted(self._arrived, key=lambda a: a.worker.instances.start))
+            self._states[worker].requested.popleft()
+            worker.pending -= 1
             worker.steps += fragment.steps
-            fragment.note_ending(worker.streak, len(worker.instances))
-            self._arrived.append((worker, fragment))
-            if self._lock_step:
-                self._arrived = deque(sorted(self._arrived, key=lambda a: a[0].instances.start))
-            if fragment.is_spent:
-                self._crew.recycle(worker)
+            fragment.note_episode_ends(worker.restart_policy, len(worker.instances))
+            self.totals.steps += fragment.steps
+            self.totals.actor_seconds += sum(fragment.seconds.values())
+            if fragment.is_retired:
+                self._actors.recycle(worker)
 
-    def _take(self) -> bool:
-        """Add the piece that came first, if there is room for it."""
-        worker, fragment = self._arrived[0]
-        if has_room := self._merger.add(fragment, worker.instances.start):
+    def _merge_arrived(self, rollout: Rollout, goal: int) -> bool:
+        """Add fragments in order of arrival, up to the goal. False if the rollout is full."""
+        while self._arrived and self.steps < goal:
+            worker, fragment, is_first = self._arrived[0]
+            if not self._merger.add(fragment, worker.instances.start):
+                return False
+            if is_first and self._scheduling.is_elastic:
+                rollout.newcomers += worker.instances
             self._arrived.popleft()
             self.steps += fragment.steps
-        return has_room
+        return True
+
+    def _running(self) -> list[EnvWorker]:
+        return [worker for worker in self._actors.workers if worker.is_running]
+
+    def _has_open_requests(self) -> bool:
+        return any(worker.pending for worker in self._actors.workers)
+
+
+def _count_instances(workers: list[EnvWorker]) -> int:
+    return sum(len(worker.instances) for worker in workers)

@@ -1,4 +1,4 @@
-"""What each agent of a scene has reported, from its worker's message until the collector asks."""
+"""Each agent's status in a multi-agent env, from its worker's message until it is collected."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ class AgentStatus:
         self._statuses = np.zeros((instances, agents), np.uint8)
         self._trajectories = np.arange(instances * agents).reshape(instances, agents)
 
-    def hear(self, payload: bytes) -> bool:
-        """A copy's number, and then a byte for each of its seats. True if an episode has ended."""
+    def add(self, payload: bytes) -> bool:
+        """Take an instance's index and a byte for each agent slot. True if an episode has ended."""
         instance, statuses = int.from_bytes(payload[:8], "little"), payload[8:]
         self._statuses[instance] |= np.frombuffer(statuses, np.uint8)
         return any(status & ENDED and not status & NOT_LAST for status in set(statuses))
 
-    def lose(self, instance: int) -> None:
-        """The copy that replaces it will overwrite observations, but not an ending."""
+    def drop_instance(self, instance: int) -> None:
+        """Its replacement will overwrite the observations, but an episode's end stays valid."""
         self._statuses[instance] &= ENDED | NOT_LAST
 
     def clear(self) -> None:
         self._statuses[:] = 0
 
     def take(self, instance: int, is_fresh: bool, status: Array) -> Array:
-        """Write the status of this copy's streams, and return those that have one."""
+        """Write the status of this instance's trajectories, and return those that have one."""
         statuses, trajectories = self._statuses[instance], self._trajectories[instance]
-        if is_fresh:  # For empty seats too, whose agents may have had an action in flight.
+        if is_fresh:  # For empty slots too, whose agents may have had an action in flight.
             statuses[statuses & ENDED == 0] |= FRESH
         status[trajectories], reported = statuses, trajectories[statuses != 0]
         statuses[:] = 0

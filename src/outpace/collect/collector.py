@@ -1,4 +1,4 @@
-"""Let a policy drive a pool, and write down what happens. It knows no algorithm or simulator."""
+"""Run a policy on a pool of envs, and record a rollout. It knows no algorithm or simulator."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _TRAJECTORY = np.dtype(
     [
         ("head", np.int64),  # The row whose action is awaited or in flight.
         ("steps", np.int64),
-        ("length", np.int64),  # These two are of the episode under way,
+        ("length", np.int64),  # This and the next are for the current episode.
         ("reward", np.float64),
-        ("last_length", np.int64),  # and these of the one before.
+        ("last_length", np.int64),  # This and the next are for the previous episode.
         ("last_reward", np.float64),
     ]
 )
@@ -45,16 +45,17 @@ class RolloutSource(Protocol):
     def restarts(self) -> int: ...
 
     def reset(self, seed: int) -> None:
-        """Start every stream afresh. Episodes under way are dropped."""
+        """Reset every env instance. Episodes under way are dropped."""
 
     def load(self, snapshot: Snapshot) -> None: ...
 
     def collect(
         self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
     ) -> Rollout:
-        """At least `steps` steps, unless halted, late or out of room.
+        """Collect at least `steps` steps, unless halted, past the deadline or out of room.
 
-        It is valid until the next call, or with overlap the one after. `meanwhile` is called
+        The rollout is valid until the next call, or with overlap the one after.
+        `meanwhile` is called
         between steps, where it may `load` and `call`.
         """
 
@@ -65,7 +66,7 @@ class RolloutSource(Protocol):
         """How the time in `collect` since the last call divides among the `COLLECTION_PHASES`."""
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method on every env copy."""
+        """Call a method on every env instance."""
 
 
 class Collector:
@@ -82,7 +83,7 @@ class Collector:
         self.carried = self.heads.copy()  # The heads as this rollout began.
         self._episodes: list[Episode] = []
         self._pool_seconds = self._own_seconds = self._reset_seconds = 0.0
-        # The last `_waiting` rows need an action, and belong to the first of these streams.
+        # The last `_waiting` rows need an action, and belong to the first of these trajectories.
         self._waiting = 0
         self._waiting_ids = np.zeros(len(self._trajectories), np.int64)
         self._append, self._append_to_spare = map(self._appender, (self.rollout, self._spare))
@@ -90,10 +91,6 @@ class Collector:
     @property
     def restarts(self) -> int:
         return self._pool.restarts
-
-    @property
-    def pool(self) -> Pool:
-        return self._pool
 
     def reset(self, seed: int) -> None:
         self.heads[:] = NO_ROW
@@ -116,7 +113,7 @@ class Collector:
         goal = self.steps + steps
         full = len(rollout.table) - 2 * len(self._trajectories)
         now = began = perf_counter()
-        in_pool = aside = 0.0
+        in_pool = in_callback = 0.0
         try:
             while self.steps < goal and now < deadline and rollout.size <= full and not self.halt:
                 actions = act(rollout, rollout.size - self._waiting, rollout.size)
@@ -127,14 +124,14 @@ class Collector:
                 in_pool += now - sent
                 self._record(ids)
                 if meanwhile:
-                    aside -= perf_counter()
+                    in_callback -= perf_counter()
                     meanwhile()
-                    aside += perf_counter()
+                    in_callback += perf_counter()
         except EnvError as error:
             error.when = error.when or self._position(error.instance)
             raise
         self._pool_seconds += in_pool
-        self._own_seconds += perf_counter() - began - in_pool - aside
+        self._own_seconds += perf_counter() - began - in_pool - in_callback
         return rollout
 
     def take_episodes(self) -> list[Episode]:
@@ -170,7 +167,7 @@ class Collector:
         slots, rollout, first = self._pool.slots, self.rollout, self.rollout.size
         steps, endings, self._waiting = self._append(ids, first)
         if steps < 0:
-            self._examine(ids)
+            self._check_values(ids)
             return self._record(ids)
         self.steps += steps
         rollout.size = first + endings + self._waiting
@@ -191,7 +188,7 @@ class Collector:
                 images[first + endings : rollout.size] = new[ready]
         return None
 
-    def _examine(self, ids: Array) -> None:
+    def _check_values(self, ids: Array) -> None:
         """Raise, or warn and widen the bounds, for the values that the kernel refused."""
         slots = self._pool.slots
         for trajectory in ids.tolist():
@@ -201,16 +198,15 @@ class Collector:
                 raise EnvError(not_finite("the reward", slots.reward[trajectory]), instance)
             final = slots.final.vector[trajectory]
             if slots.status[trajectory] & TERMINATED and not self._bounds.can_encode(final):
-                final[:] = self.rollout.observations.vector[
-                    self.heads[trajectory]
-                ]  # None is needed.
+                # A terminal state needs no observation, so the previous one stands in.
+                final[:] = self.rollout.observations.vector[self.heads[trajectory]]
             if slots.status[trajectory] & ENDED:
                 self._bounds.check(final, instance)
             if slots.status[trajectory] & READY:
                 self._bounds.check(slots.current.vector[trajectory], instance)
 
     def _carry_over(self) -> None:
-        """Begin the next rollout with each stream's last row, whose action may be in flight."""
+        """Begin the next rollout with each trajectory's last row, whose action may be in flight."""
         heads = self.heads
         live = np.flatnonzero(heads != NO_ROW)
         live = live[np.argsort(heads[live])]  # So the rows that wait for an action stay last.
@@ -222,7 +218,7 @@ class Collector:
 
     def _position(self, instance: int | None) -> str:
         if instance is None:
-            return f", at about step {self._trajectories['steps'].max() + 1} of its copies"
+            return f", at about step {self._trajectories['steps'].max() + 1} of its instances"
         own = self._trajectories.reshape(-1, self._pool.spec.agents)[instance]
         steps, length = (own[name].max() + 1 for name in ("steps", "length"))
         return f", at its step {steps} (step {length} of the episode)"
@@ -230,14 +226,14 @@ class Collector:
 
 @kernel
 def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, int]:
-    """Append the final observations, then those that need an action, and link each to its stream.
+    """Append the final observations, then those that need an action, and link them to earlier rows.
 
     Returns the number of steps, endings and waiting rows. If any value is out of bounds, nothing
     is written and the steps are -1.
     """
     (
         status, rewards, current, final,
-        current_forbidden, final_forbidden, limits,
+        current_invalid, final_invalid, limits,
         trajectories, waiting_ids,
         table, vectors, invalid_actions,
     ) = arrays.items  # fmt: skip
@@ -255,7 +251,7 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
     final_row = size
     for i in ids:
         trajectory = trajectories[i]
-        # A lost copy's last row keeps no successor, so its episode is cut there and bootstrapped.
+        # After a crash the last row gets no successor, so the episode is cut and bootstrapped.
         head = NO_ROW if status[i] & FRESH else trajectory["head"]
         if head != NO_ROW:
             table[head]["reward"] = rewards[i]
@@ -267,7 +263,7 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
                 table[head]["truncated"] = (status[i] & TRUNCATED) != 0
                 _write_row(table, final_row, i, head)
                 _copy_row(vectors, final_row, final, i)
-                _copy_row(invalid_actions, final_row, final_forbidden, i)
+                _copy_row(invalid_actions, final_row, final_invalid, i)
                 final_row += 1
                 trajectory["last_length"], trajectory["last_reward"] = (
                     trajectory["length"],
@@ -282,7 +278,7 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
             row = size + endings + waiting
             _write_row(table, row, i, head)
             _copy_row(vectors, row, current, i)
-            _copy_row(invalid_actions, row, current_forbidden, i)
+            _copy_row(invalid_actions, row, current_invalid, i)
             head = row
             waiting_ids[waiting] = i
             waiting += 1
@@ -295,21 +291,21 @@ def _within(source: Array, trajectory: int, limits: Array) -> bool:
     inside = True
     for j in range(source.shape[1]):
         value = source[trajectory, j]
-        is_whole_enough = (limits[2, j] == 0) | (value == np.floor(value))
+        is_integer_if_needed = (limits[2, j] == 0) | (value == np.floor(value))
         is_between = (limits[0, j] <= value) & (value <= limits[1, j])
-        inside &= (is_between & is_whole_enough) | (value == limits[3, j])
+        inside &= (is_between & is_integer_if_needed) | (value == limits[3, j])
     return inside
 
 
 @helper
-def _write_row(table: Array, row: int, trajectory: int, before: int) -> None:
+def _write_row(table: Array, row: int, trajectory: int, previous_row: int) -> None:
     new = table[row]
     new["trajectory"], new["successor"] = trajectory, NO_ROW
     new["reward"], new["weight"] = 0.0, 1.0
-    new["terminated"], new["truncated"], new["start"] = False, False, before == NO_ROW
-    new["previous"] = row if before == NO_ROW else before
-    if before != NO_ROW:
-        table[before]["successor"] = row
+    new["terminated"], new["truncated"], new["start"] = False, False, previous_row == NO_ROW
+    new["previous"] = row if previous_row == NO_ROW else previous_row
+    if previous_row != NO_ROW:
+        table[previous_row]["successor"] = row
 
 
 @helper

@@ -1,4 +1,4 @@
-"""Pieces of rollouts, as actors ship them, and how the trainer joins them up again."""
+"""Rollout fragments, as actors send them, and how the trainer joins them into a rollout."""
 
 from __future__ import annotations
 
@@ -13,47 +13,47 @@ from outpace.collect.collector import Collector
 from outpace.data.episode import Episode
 from outpace.data.rollout import NO_ROW, Rollout
 from outpace.nn.policy import NetworkSpec
-from outpace.processes.faults import Streak
+from outpace.processes.restart_policy import RestartPolicy
 from outpace.run.phases import COLLECTION_PHASES
 from outpace.utils.jit import Array
 
 
 class Fragment(NamedTuple):
     columns: list[Array]
-    carried: Array  # For each stream, the row that was the last of the piece before,
-    heads: Array  # and the row that will begin the next.
+    carried: Array  # For each trajectory, the row that repeats the previous fragment's last row.
+    heads: Array  # For each trajectory, the row that will begin the next fragment.
     hindsight: dict[int, dict[str, Any]]
     steps: int
     episodes: list[Episode]
     seconds: dict[str, float]
-    is_spent: bool  # Every copy waits to be recycled.
+    is_retired: bool  # Every env instance is waiting to be recycled.
 
     @classmethod
     def of(cls, collector: Collector, steps: int, is_fresh: bool) -> Fragment:
-        """A fresh one continues nothing that the trainer has."""
+        """A fresh fragment continues nothing that the trainer has."""
         carried = np.full_like(collector.carried, NO_ROW) if is_fresh else collector.carried
         return cls(
             collector.rollout.used(), carried, collector.heads, collector.rollout.hindsight, steps,
-            collector.take_episodes(), collector.take_seconds(), is_spent=collector.halt,
+            collector.take_episodes(), collector.take_seconds(), is_retired=collector.halt,
         )  # fmt: skip
 
-    def note_ending(self, streak: Streak, instances: int) -> None:
-        """Copies step in turn, so an episode's length says when a first one would have ended."""
+    def note_episode_ends(self, restart_policy: RestartPolicy, instances: int) -> None:
+        """Instances step in turn, so an episode's length says when a first one would have ended."""
         for episode in self.episodes[: 2 * len(self.heads)]:
             if episode.is_last:
-                streak.note_ending(episode.length * instances)
+                restart_policy.note_episode_end(episode.length * instances)
 
 
 class FragmentMerger:
-    """Each actor's pieces must come in the order that it made them."""
+    """Each actor's fragments must come in the order that it made them."""
 
     def __init__(self, network: NetworkSpec, overlap: bool) -> None:
-        self.waited = 0.0  # Its owner adds the time that it spends on getting pieces.
+        self.waited = 0.0  # Its owner adds the time that it spends waiting for fragments.
         self._network = network
         self._rollouts = deque(Rollout(network.spec, 0) for _ in range(1 + overlap))
-        self._tails: dict[Hashable, Array] = {}  # Each stream's last row, by its actor's place.
+        self._tails: dict[Hashable, Array] = {}  # By actor: each trajectory's last row.
         self._episodes: list[Episode] = []
-        self._actors_seconds = dict.fromkeys(COLLECTION_PHASES, 0.0)
+        self._actor_seconds = dict.fromkeys(COLLECTION_PHASES, 0.0)
 
     def begin(self, capacity: int) -> Rollout:
         self._rollouts.rotate()
@@ -64,18 +64,18 @@ class FragmentMerger:
         return rollout
 
     def add(self, fragment: Fragment, first_instance: int) -> bool:
-        """False if there is no room for it."""
+        """Returns False if the rollout has no room for it."""
         rollout, first = self._rollouts[0], first_instance * self._network.spec.agents
         if rollout.size + len(fragment.columns[0]) > len(rollout.table):
             return False
-        place = first, len(fragment.heads)
-        tails = self._tails.get(place, np.full_like(fragment.heads, NO_ROW))
-        places = rollout.extend(fragment.columns, first, fragment.carried, tails)
-        self._tails[place] = np.append(places, NO_ROW)[fragment.heads]  # NO_ROW picks the last.
-        rollout.hindsight |= {int(places[row]): goals for row, goals in fragment.hindsight.items()}
+        actor = first, len(fragment.heads)
+        tails = self._tails.get(actor, np.full_like(fragment.heads, NO_ROW))
+        rows = rollout.extend(fragment.columns, first, fragment.carried, tails)
+        self._tails[actor] = np.append(rows, NO_ROW)[fragment.heads]  # NO_ROW picks the last.
+        rollout.hindsight |= {int(rows[row]): goals for row, goals in fragment.hindsight.items()}
         self._episodes += [e._replace(trajectory=e.trajectory + first) for e in fragment.episodes]
         for phase, seconds in fragment.seconds.items():
-            self._actors_seconds[phase] += seconds
+            self._actor_seconds[phase] += seconds
         return True
 
     def take_episodes(self) -> list[Episode]:
@@ -83,7 +83,10 @@ class FragmentMerger:
         return episodes
 
     def take_seconds(self) -> dict[str, float]:
-        """The time spent waiting for actors, split as theirs was."""
-        theirs, self._actors_seconds = self._actors_seconds, dict.fromkeys(COLLECTION_PHASES, 0.0)
-        scale, self.waited = self.waited / (sum(theirs.values()) or math.inf), 0.0
-        return {phase: seconds * scale for phase, seconds in theirs.items()}
+        """The time spent waiting for actors, split among the phases as their own time was."""
+        actor_seconds, self._actor_seconds = (
+            self._actor_seconds,
+            dict.fromkeys(COLLECTION_PHASES, 0.0),
+        )
+        scale, self.waited = self.waited / (sum(actor_seconds.values()) or math.inf), 0.0
+        return {phase: seconds * scale for phase, seconds in actor_seconds.items()}

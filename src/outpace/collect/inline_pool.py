@@ -1,4 +1,4 @@
-"""The pool of the `inline` plan. After an exception it makes its copies again, as a worker is."""
+"""The pool of the `inline` plan. After an exception it makes its env instances again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from outpace.collect.pool import InlinePool
 from outpace.processes import trainer_state
-from outpace.processes.faults import FaultLog, Streak
+from outpace.processes.faults import FaultLog, located
+from outpace.processes.restart_policy import RestartPolicy
 from outpace.utils.jit import Array
 from outpace_worker.envs.factory import EnvFactory, Envs
 from outpace_worker.envs.seeds import instance_seed
@@ -21,23 +22,25 @@ from outpace_worker.envs.slots import ENDED, FRESH, NOT_LAST, Slots
 from outpace_worker.errors import EnvError, Fault, users_traceback
 
 _NONE = np.zeros(0, np.int64)
-_LONGEST_SLEEP = 0.1  # So that a signal is acted on.
+_MAX_SLEEP = 0.1  # So that a signal is acted on.
 
 
 class RestartingPool(InlinePool):
-    def __init__(self, env_factory: EnvFactory, start: Callable[[Slots | None], Envs]) -> None:
-        """`start` has the launcher make the plan's copies, which report into those slots."""
+    def __init__(
+        self, env_factory: EnvFactory, start: Callable[[Slots | None], Envs], faults: FaultLog
+    ) -> None:
+        """`start` makes the plan's env instances, which report into the slots that it is given."""
         super().__init__(start(None))
-        self.verdicts = FaultLog()
+        self._faults = faults
         self._env_factory, self._start = env_factory, start
         self._instances = range(len(self.slots.status) // self.spec.agents)
         self._calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
         self._seed = 0
-        self._streak, self._steps, self._is_counting = Streak(), 0, True
-        self._fault: Fault | None = None  # While there is one, there are no copies to step.
+        self._policy, self._steps, self._is_counting = RestartPolicy(), 0, True
+        self._fault: Fault | None = None  # While there is one, there are no envs to step.
         self._cause: BaseException | None = None
         self._due_at = self._earlier_reset_seconds = 0.0
-        self._unreported: Array | None = None  # The first report of copies that `call` made.
+        self._unreported: Array | None = None  # The first report of instances that `call` made.
         self._is_in_env = trainer_state.in_env_flag()
 
     @property
@@ -78,18 +81,18 @@ class RestartingPool(InlinePool):
         self._calls.append((name, args, kwargs))
         return results
 
-    def tell_last_faults(self) -> None:
-        """One that came too near the end for a restart."""
+    def report_last_fault(self) -> None:
+        """Report a fault that came too near the end of the run for a restart."""
         if self._fault:
-            self.verdicts.tell(self._fault, "The run was ending.")
+            self._faults.report(self._fault, "The run was ending.")
 
     def _count(self, ids: Array) -> None:
-        """Only until the copies have shown that they work, since it slows a cheap step."""
+        """Called only until the envs have shown that they work, since it slows a cheap step."""
         self._steps += len(ids)
         status = self.slots.status[ids]
         if status.max(initial=0) > 1 and (status[status & NOT_LAST == 0] & ENDED).any():
-            self._streak.note_ending(self._steps)
-        self._is_counting = not self._streak.has_worked(self._steps, len(self._instances))
+            self._policy.note_episode_end(self._steps)
+        self._is_counting = not self._policy.has_worked(self._steps, len(self._instances))
 
     def _fail(self, error: EnvError | SystemExit) -> None:
         if isinstance(error, SystemExit):
@@ -102,7 +105,7 @@ class RestartingPool(InlinePool):
             raise error  # Bad data would only come again, and a debugger's user wants to leave.
         else:
             self._fault, self._cause = Fault.of(error), error.__cause__
-        self._due_at = perf_counter() + self._streak.add_fault(self._steps, len(self._instances))
+        self._due_at = perf_counter() + self._policy.add_fault(self._steps, len(self._instances))
         self._steps, self._is_counting = 0, True
 
     def _await_instances(self) -> Array:
@@ -112,15 +115,16 @@ class RestartingPool(InlinePool):
         return ids
 
     def _restart_if_due(self) -> Array:
-        """Only now is the fault counted and told: a run that was signalled never gets this far."""
+        """The fault is counted only here, which a run that got a signal never reaches."""
         assert self._fault is not None
         if (left := self._due_at - perf_counter()) > 0:
-            time.sleep(min(left, _LONGEST_SLEEP))
+            time.sleep(min(left, _MAX_SLEEP))
             return _NONE
-        try:
-            self.verdicts.judge(self._fault, self._instances, self._streak, False, "the env")
-        except EnvError as error:
-            raise error from self._cause or error.__cause__
+        fault = located(self._fault, self._instances)
+        if reason := self._policy.reason_to_give_up(fault):
+            failure = fault.error(reason)
+            raise failure from self._cause or failure.__cause__
+        self._faults.report(fault, "Restarting the env.")
         self.restarts += 1
         self._fault = self._cause = None
         try:
@@ -128,7 +132,7 @@ class RestartingPool(InlinePool):
         except (EnvError, SystemExit) as error:
             self._fail(error)
             return _NONE
-        status = np.full_like(self.slots.status, FRESH)  # For the empty seats of a scene too.
+        status = np.full_like(self.slots.status, FRESH)  # For empty agent slots too.
         status[ready] |= self.slots.status[ready]
         self.slots.status[:] = status
         return np.arange(len(status), dtype=np.int64)
@@ -138,8 +142,8 @@ class RestartingPool(InlinePool):
         self._env_factory.make_again()
         self._envs = self._start(self.slots)
         self._earlier_reset_seconds = reset_seconds
-        seed = instance_seed(self._seed, self.restarts)  # Or it would walk into the same fault.
-        if self._calls:  # They may need an episode, and must shape the first that counts.
+        seed = instance_seed(self._seed, self.restarts)  # Or the fault could repeat.
+        if self._calls:  # They may need an episode, and must affect the first real one.
             self._envs.reset(seed)
             for name, args, kwargs in self._calls:
                 self._envs.call(name, *args, **kwargs)

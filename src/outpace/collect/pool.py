@@ -1,4 +1,4 @@
-"""Where envs step, seen from the collector."""
+"""The collector's interface to the envs, wherever they step."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from outpace_worker.spec import Spec
 
 
 class Pool(Protocol):
-    """Streams take actions and report into `slots`, in any order and at any pace.
+    """Trajectories take actions and report into `slots`, in any order and at any pace.
 
-    A slot is the collector's from the `recv` that names it until the next `send`.
+    A trajectory is one env instance, or one agent slot in a multi-agent env. The collector may
+    read a trajectory's slot from the `recv` that names it until the next `send`.
     """
 
     spec: Spec
@@ -24,26 +25,26 @@ class Pool(Protocol):
 
     @property
     def reset_seconds(self) -> float:
-        """How long a stream has spent resetting, or waiting for another's reset, on average."""
+        """How long a trajectory has spent resetting, or waiting for another's reset, on average."""
 
     @property
     def restarts(self) -> int: ...
 
     def reset(self, seed: int) -> Array:
-        """Start every stream afresh, and return the ids of those that have reported."""
+        """Reset every env instance, and return the ids of those that have reported."""
 
     def send(self, ids: Array, actions: Array) -> None:
-        """Give these READY streams an action each. The arrays are the pool's until `recv`."""
+        """Give these READY trajectories an action each. Leave the arrays alone until `recv`."""
 
     def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
         """The ids that have reported, after waiting for `at_least` or until `deadline`.
 
         There may be fewer, even none: it returns often enough for a signal to be acted on. There
-        may be more than `at_most`, if the streams move together.
+        may be more than `at_most`, if the trajectories move together.
         """
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method on every env copy."""
+        """Call a method on every env instance."""
 
 
 class InlinePool:

@@ -1,4 +1,4 @@
-"""Explain a value that is not where its space says: an error if it is lost, else one warning."""
+"""Check observations against their space: an error if a value would be lost, else one warning."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class Bounds:
         )
 
     def can_encode(self, vector: Array) -> bool:
-        is_lost = self._is_category & ~self._fits(vector)
-        return bool((np.abs(vector) <= LARGEST).all() and not is_lost.any())
+        is_unknown = self._is_category & ~self._fits(vector)
+        return bool((np.abs(vector) <= LARGEST).all() and not is_unknown.any())
 
     def check(self, vector: Array, instance: int | None = None) -> None:
         fits = self._fits(vector)
@@ -46,17 +46,17 @@ class Bounds:
             values, (low, high, _, extra) = vector[span], self.limits[:, span]
             for i in np.flatnonzero(~(np.abs(values) <= LARGEST))[:1]:
                 raise EnvError(not_finite(field.element_name(i), values[i]), instance)
-            strays = np.flatnonzero(~fits[span])
-            if not len(strays):
+            outside = np.flatnonzero(~fits[span])
+            if not len(outside):
                 continue
             if field.kind == CATEGORY:
-                for i in strays[~np.isnan(extra[strays])][:1]:
+                for i in outside[~np.isnan(extra[outside])][:1]:
                     raise EnvError(_indistinct(field, i, extra[i], values[i]), instance)
-                is_news = np.isnan(extra).all()
-                extra[strays] = values[strays]
+                is_first_time = np.isnan(extra).all()
+                extra[outside] = values[outside]
             else:
-                is_news, low[:], high[:] = True, -LARGEST, LARGEST
-            for i in strays[:1] if is_news else ():
+                is_first_time, low[:], high[:] = True, -LARGEST, LARGEST
+            for i in outside[:1] if is_first_time else ():
                 message = out_of_bounds(
                     field.element_name(i), values[i], field.low[i], field.high[i]
                 )

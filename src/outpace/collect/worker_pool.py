@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from outpace.collect.agent_status import AgentStatus
-from outpace.collect.env_workers import GONE, EnvWorkers, Worker
+from outpace.collect.env_workers import STOPPED, EnvWorker, EnvWorkers
+from outpace.processes.group import WorkerGroup
 from outpace.utils.jit import Array
 from outpace_worker.envs.slots import ENDED, FRESH, PARKED, READY, STATUS_BITS, shared_layout
 from outpace_worker.ipc import protocol
@@ -24,14 +25,14 @@ _NONE = np.zeros(0, np.int64)
 
 
 class WorkerPool:
-    """In lock-step, `recv` gives every stream or none, in order, however they are shared out.
+    """In lock-step, `recv` returns every trajectory or none, sorted, for any number of workers.
 
-    A scene's agents move together, so toward its worker a scene counts as one stream.
+    A multi-agent env's agents move together, so in messages the whole env is one trajectory.
     """
 
     def __init__(
         self,
-        crew: EnvWorkers,
+        workers: EnvWorkers[WorkerGroup],
         *,
         lock_step: bool,
         threaded: bool = False,
@@ -40,82 +41,84 @@ class WorkerPool:
         frame_queue: str | None = None,
         total_instances: int | None = None,
     ) -> None:
-        count = crew.workers[-1].instances.stop
-        self.spec = crew.spec
-        layout = shared_layout(crew.spec, count * crew.spec.agents)
-        self._seats = AgentStatus(count, crew.spec.agents) if crew.spec.is_multi_agent else None
-        self.slots, self._actions = crew.site.memory.lay_out(layout)
+        count = workers.workers[-1].instances.stop
+        self.spec = workers.spec
+        layout = shared_layout(workers.spec, count * workers.spec.agents)
+        self._agents = (
+            AgentStatus(count, workers.spec.agents) if workers.spec.is_multi_agent else None
+        )
+        self.slots, self._actions = workers.transport.memory.lay_out(layout)
         self.reset_seconds = 0.0
-        self._crew = crew
-        self._is_vector = crew.ticks_together
+        self._workers = workers
+        self._is_vector = workers.ticks_together
         self._lock_step = lock_step or self._is_vector
-        self._worker_of = [worker for worker in crew.workers for _ in worker.instances]
+        self._worker_of = [worker for worker in workers.workers for _ in worker.instances]
         self._reported: dict[int, int] = {}  # Statuses that the collector has yet to take.
-        self._is_new = [True] * count  # No action may be sent until its copy has reported.
-        self._ended_at: dict[int, float] = {}  # Of the streams that are resetting.
-        self._infos: dict[int, dict[str, float]] = {}  # Each comes just before its ending.
+        self._is_new = [True] * count  # No action may be sent until the instance has reported.
+        self._ended_at: dict[int, float] = {}  # For the trajectories that are resetting.
+        self._infos: dict[int, dict[str, float]] = {}  # Each comes just before its episode's end.
         self._parked: set[int] = set()
-        order = WorkerConfig(
-            range(0), count, crew.site.memory.handle, threaded, lock_step, may_spin,
-            crew.step_timeout, recycle_episodes, frame_queue, total_instances or count,
+        config = WorkerConfig(
+            range(0), count, workers.transport.memory.handle, threaded, lock_step, may_spin,
+            workers.step_timeout, recycle_episodes, frame_queue, total_instances or count,
         )  # fmt: skip
 
-        def job(worker: Worker) -> bytes:
-            own = order._replace(trajectories=worker.instances)
-            return protocol.pack_portably(("outpace_worker.ipc.step_job", own))
+        def job(worker: EnvWorker) -> bytes:
+            own_config = config._replace(instances=worker.instances)
+            return protocol.pack_portably(("outpace_worker.ipc.step_job", own_config))
 
-        crew.site.waiter.may_spin = may_spin
-        crew.employ(job, self._hear)
+        workers.transport.waiter.may_spin = may_spin
+        workers.start_jobs(job, self._on_message)
 
     @property
     def restarts(self) -> int:
-        return self._crew.restarts
+        return self._workers.restarts
 
     def reset(self, seed: int) -> Array:
-        while any(worker.owed for worker in self._crew.workers):
-            self._crew.poll(math.inf)
+        while any(worker.pending for worker in self._workers.workers):
+            self._workers.poll()
         self._reported.clear()
         self._parked.clear()
-        if self._seats:
-            self._seats.clear()
+        if self._agents:
+            self._agents.clear()
         self._is_new = [True] * len(self._is_new)
-        self._crew.reset(seed)
+        self._workers.reset(seed)
         while not len(ids := self.recv(1, math.inf)):
             pass
         return ids
 
     def send(self, ids: Array, actions: Array) -> None:
         self._actions[ids] = actions
-        shares: dict[Worker, array[int]] = defaultdict(lambda: array("q"))
-        for trajectory in (np.unique(ids // self.spec.agents) if self._seats else ids).tolist():
-            # A call or a long rollout may have seen its copy replaced since it reported.
+        shares: dict[EnvWorker, array[int]] = defaultdict(lambda: array("q"))
+        for trajectory in (np.unique(ids // self.spec.agents) if self._agents else ids).tolist():
+            # The instance may have been restarted since it reported.
             if not (self._is_new[trajectory] or trajectory in self._reported):
                 shares[self._worker_of[trajectory]].append(trajectory)
         if self._is_vector and not (self._is_new[0] or self._reported):
             worker = self._worker_of[0]
-            if not worker.owed:  # It ticks even when no stream has a new action.
-                self._crew.send(worker, protocol.STEP, shares[worker].tobytes())
-                worker.owed = 1
+            if not worker.pending:  # It ticks even when no trajectory has a new action.
+                self._workers.send(worker, protocol.STEP, shares[worker].tobytes())
+                worker.pending = 1
             return
         for worker, trajectories in shares.items():
-            self._crew.send(worker, protocol.STEP, trajectories.tobytes())
-            worker.owed += len(trajectories)
+            self._workers.send(worker, protocol.STEP, trajectories.tobytes())
+            worker.pending += len(trajectories)
 
     def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
-        crew, reported = self._crew, self._reported
-        crew.poll(0.0 if self._has_enough(at_least) else deadline)
+        workers, reported = self._workers, self._reported
+        workers.poll(0.0 if self._has_enough(at_least) else deadline)
         if not self._has_enough(at_least):
             return _NONE
         ids = sorted(reported) if self._lock_step else list(reported)
         if len(ids) > at_most and not self._lock_step:
             ids = ids[: int(at_most)]
-        if self._seats:
+        if self._agents:
             fresh, status = (
                 (bool(reported.pop(instance) & FRESH) for instance in ids),
                 self.slots.status,
             )
             trajectories = np.concatenate(
-                [_NONE, *map(self._seats.take, ids, fresh, repeat(status))]
+                [_NONE, *map(self._agents.take, ids, fresh, repeat(status))]
             )
             for trajectory in trajectories[status[trajectories] & ENDED != 0].tolist():
                 self.slots.final_info[trajectory] = self._infos.pop(trajectory, {})
@@ -126,41 +129,43 @@ class WorkerPool:
         return np.array(ids, np.int64)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._crew.call(name, *args, **kwargs)
+        return self._workers.call(name, *args, **kwargs)
 
     def _has_enough(self, at_least: int) -> bool:
         if self._lock_step:
-            return not (any(self._is_new) or any(worker.owed for worker in self._crew.workers))
+            return not (
+                any(self._is_new) or any(worker.pending for worker in self._workers.workers)
+            )
         return len(self._reported) >= at_least
 
-    def _hear(self, worker: Worker, kind: int, payload: bytes) -> None:
+    def _on_message(self, worker: EnvWorker, kind: int, payload: bytes) -> None:
         if kind == protocol.INFO:
             trajectory, info = json.loads(payload)
             self._infos[trajectory] = info
-        elif kind == protocol.SEATS and self._seats:
-            if self._seats.hear(payload):
-                worker.streak.note_ending(worker.steps)
-        elif kind == GONE:
+        elif kind == protocol.AGENT_STATUS and self._agents:
+            if self._agents.add(payload):
+                worker.restart_policy.note_episode_end(worker.steps)
+        elif kind == STOPPED:
             for trajectory in worker.instances:
                 self._is_new[trajectory] = True
                 self._ended_at.pop(trajectory, None)
-                if self._seats:
-                    self._seats.lose(trajectory)
+                if self._agents:
+                    self._agents.drop_instance(trajectory)
                 else:
                     self._infos.pop(trajectory, None)
                 self._parked.discard(trajectory)
-                # The new copy will overwrite an observation yet to be taken, but not an ending.
+                # The new instance overwrites an unread observation, but not an episode's end.
                 if ending := self._reported.pop(trajectory, 0) & ENDED:
                     self._reported[trajectory] = ending
         elif kind == protocol.REPORT:
             for code in memoryview(payload).cast("q"):
-                self._hear_of(worker, code >> STATUS_BITS, code & _STATUS_MASK)
+                self._on_report(worker, code >> STATUS_BITS, code & _STATUS_MASK)
             if self._is_vector:
-                worker.owed = 0
+                worker.pending = 0
             if self._parked and self._parked.issuperset(worker.instances):
-                self._crew.recycle(worker)
+                self._workers.recycle(worker)
 
-    def _hear_of(self, worker: Worker, trajectory: int, status: int) -> None:
+    def _on_report(self, worker: EnvWorker, trajectory: int, status: int) -> None:
         earlier = self._reported.get(trajectory, 0)
         if self._is_new[trajectory]:
             self._is_new[trajectory] = False
@@ -176,8 +181,8 @@ class WorkerPool:
         if status & PARKED:
             self._parked.add(trajectory)
         if status & READY and (status & ENDED or ended_at is not None):
-            worker.streak.note_ending(worker.steps)
+            worker.restart_policy.note_episode_end(worker.steps)
         if status & (READY | PARKED):
-            worker.owed -= 1
+            worker.pending -= 1
         elif not self._is_vector:
             self._ended_at[trajectory] = perf_counter()

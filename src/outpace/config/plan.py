@@ -1,4 +1,4 @@
-"""How a run executes: what every plan must honour, and the plan for a kind that the user named."""
+"""How a run executes, and which plans the settings allow."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Plan:
     act_backend: str
     act_threads: int
     learn_threads: int  # While collection goes on. When that waits, an update takes every core.
-    env_threads: bool = False  # Whether each of a worker's copies has a thread.
+    env_threads: bool = False  # Whether each of a worker's env instances has a thread.
     cuda_graphs: bool = False
     mixed_precision: bool = False
 
@@ -44,7 +44,7 @@ def acting_only(
 
 
 def allowed_kinds(settings: Settings) -> tuple[str, ...]:
-    """Those that honour the settings, the simplest first."""
+    """The kinds of plan that the settings allow, the simplest first."""
     kind = settings.plan
     needs = [key for key in NEED_WORKERS if getattr(settings, key)]
     if kind == "inline" and needs:
@@ -70,7 +70,7 @@ def allowed_kinds(settings: Settings) -> tuple[str, ...]:
 
 
 def tries_native(config: Config) -> bool:
-    """A native vector env hides its copies from a callback, and is tried out on a spare one."""
+    """A native vector env hides its instances from a callback, and testing it needs a spare one."""
     return config.native_vector and not config.callback and not config.max_copies
 
 
@@ -81,7 +81,7 @@ def workers_for(kind: str, envs: int, wanted: int | None, cores: int) -> int:
 
 
 def check_workers(workers: int, envs: int, is_one_env: bool) -> None:
-    """`is_one_env` when the copies come as one vector env, which cannot be shared out."""
+    """`is_one_env` when the instances come as one vector env, which cannot be shared out."""
     if workers > 1 and is_one_env:
         raise UsageError(
             "A vector env stays whole, in one worker. Leave --workers unset, or give a function "
@@ -98,5 +98,5 @@ _MOST_WAITING_WORKERS = 16  # On a machine with fewer cores, since each costs me
 
 
 def count_workers(envs: int, wanted: int | None, cores: int) -> int:
-    """A process for each copy, within reason, so that a crash or a stall touches no other."""
+    """One process for each instance, up to a limit, so that a crash or a stall affects no other."""
     return wanted or min(envs, max(cores, _MOST_WAITING_WORKERS))

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from outpace.algorithms.factory import greedy_policy
 from outpace.collect import factory
 from outpace.collect.collector import Collector
-from outpace.collect.pool import InlinePool, Pool
-from outpace.collect.worker_pool import WorkerPool
+from outpace.collect.host import LocalHost
 from outpace.config import files, stored, values
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings, parse
@@ -22,7 +21,7 @@ from outpace.evaluation.agent import Agent, load
 from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, play
 from outpace.run.folder import RunFolder
 from outpace.utils import logs
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.factory import Preprocessing
 from outpace_worker.envs.vector import is_vector
 from outpace_worker.errors import UsageError
 
@@ -111,7 +110,7 @@ def evaluate(
 
 
 def _played(
-    agent: Agent, host: factory.Host, match: EvalSpec, filming: EvalRecorder | None
+    agent: Agent, host: LocalHost, match: EvalSpec, filming: EvalRecorder | None
 ) -> Evaluation:
     spec, snapshot = host.spec, agent._snapshot
     if problem := agent._network.spec.mismatch(spec):
@@ -124,12 +123,7 @@ def _played(
     frame_queue = (
         filming.begin(network, snapshot, trajectories, match.episodes) if filming else None
     )
-    pool: Pool
-    if isinstance(host, EnvFactory):
-        pool = InlinePool(host.start(instances, try_native=False, frame_queue=frame_queue))
-    else:
-        host.spawn([range(instances)])
-        pool = WorkerPool(host, lock_step=True, frame_queue=frame_queue)
+    pool = host.evaluation_pool(instances, frame_queue)
     collector = Collector(pool, policy, rows_needed(1, trajectories, spec.frame_stack, endings=1))
     evaluation = play(collector, instances, snapshot, match, witness=filming)
     assert evaluation is not None  # Nothing halts it.

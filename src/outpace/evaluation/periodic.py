@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from outpace.collect import factory
 from outpace.collect.collector import RolloutSource
-from outpace.collect.env_workers import EnvWorkers
+from outpace.collect.host import CollectorConfig
+from outpace.collect.worker_host import WorkerHost
 from outpace.config import stored
 from outpace.config.plan import Plan, acting_only
 from outpace.config.schema import Config, Settings
@@ -67,7 +68,7 @@ class Evaluator:
         self._calls: deque[tuple[str, Any, Any]] = deque()  # Since the last evaluation began.
         seed, stride = instance_seed(config.seed, _SEED), min(_STRIDE, config.rollout_steps)
         self._match = EvalSpec(config.eval_episodes, seed, stride=stride)
-        self._crew: EnvWorkers | None = None
+        self._crew: WorkerHost | None = None
         self._own: RolloutSource | None = None
         self._thread = ThreadPoolExecutor(1, "outpace-evaluator")
         self._job: Future[None] | None = None
@@ -139,7 +140,7 @@ class Evaluator:
 
     def close(self) -> None:
         if self._crew:
-            self._crew.abandon()
+            self._crew.cancel()
         self._thread.shutdown()
         if self._crew:
             self._crew.close()
@@ -154,8 +155,7 @@ class Evaluator:
             deterministic=True,
             hindsight=False,
         )
-        crew = factory.open_host(settings, kind, first_instance=self._plan.envs, evaluates=True)
-        assert isinstance(crew, EnvWorkers)
+        crew = factory.open_workers(settings, kind, first_instance=self._plan.envs, evaluates=True)
         self._crew, instances = crew, crew.fixed_count or 1
         crew.spawn([range(instances)])
         plan = acting_only(
@@ -163,11 +163,17 @@ class Evaluator:
         )
         trajectories = instances * crew.spec.agents
         config = replace(config, rollout_steps=_STRIDE, deterministic=False)
-        return factory.collector_for(
-            crew, config, plan, self._network, snapshot,
-            capacity=rows_needed(2 * _STRIDE, 4 * trajectories, crew.spec.frame_stack, 2 * _STRIDE),
-            seed=0, most_steps=math.inf,
-        )  # fmt: skip
+        capacity = rows_needed(2 * _STRIDE, 4 * trajectories, crew.spec.frame_stack, 2 * _STRIDE)
+        return crew.collector(
+            CollectorConfig(
+                config=config,
+                plan=plan,
+                network=self._network,
+                snapshot=snapshot,
+                capacity=capacity,
+                seed=0,
+            )
+        )
 
     def _begin(self, snapshot: Snapshot, steps: int) -> None:
         self._every.mark(steps)
@@ -179,7 +185,7 @@ class Evaluator:
         try:
             self._play(self._own, self._crew.fixed_count or 1, snapshot, steps, training)
         except OutpaceError as error:
-            if not self._crew.is_abandoned:
+            if not self._crew.is_cancelled:
                 self._give_up(error)
 
     def _play(

@@ -26,7 +26,7 @@ from outpace_worker.errors import UsageError
 
 FORMAT = 2
 _KEPT_SECONDS = 7 * 24 * 3600
-_MEASURED_WITH = (
+_RELEVANT_SETTINGS = (
     *("env_args", "python", "action_repeat", "action_delay", "frame_stack", "image_size"),
     *("max_episode_steps", "hidden", "minibatch", "rollout_steps", "device", "act_device"),
     *("backend", "mixed_precision", "native_vector", "max_copies", "algo", "n_step"),
@@ -39,11 +39,11 @@ _LIBRARIES = ("torch", "numba", "numpy", "scipy")
 @dataclass
 class Measured:
     cpu: dict[str, Device] = field(default_factory=dict)  # By a digest of the Spec.
-    was_inline: bool = False  # Then the first copy is made in the trainer, which saves a launch.
+    was_inline: bool = False  # Then the first env is made in the trainer, which saves a launch.
 
 
 class Cache:
-    """Whatever goes wrong with it only means measuring again."""
+    """Any error here only means that the timings are measured again."""
 
     def __init__(self, settings: Settings) -> None:
         self._path: Path | None = None
@@ -54,12 +54,12 @@ class Cache:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             if self._path and time.time() - self._path.stat().st_mtime < _KEPT_SECONDS:
                 data = json.loads(self._path.read_text())
-                if data["format"] == FORMAT and data["sources"] == _stamps(data["sources"]):
+                if data["format"] == FORMAT and data["sources"] == _file_stamps(data["sources"]):
                     return _parsed(data["measured"])
         return Measured()
 
     def write(self, measured: Measured, sources: list[str]) -> None:
-        data = {"format": FORMAT, "sources": _stamps(sources), "measured": asdict(measured)}
+        data = {"format": FORMAT, "sources": _file_stamps(sources), "measured": asdict(measured)}
         with contextlib.suppress(OSError):
             if self._path:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -90,18 +90,20 @@ def _identity(settings: Settings) -> list[Any]:
         for key, thing in (("env", settings.env), ("encoder", settings.encoder))
         for name in [stored.name_of(thing)]
     ]
-    values = {key: value for key, value in settings.set_values().items() if key in _MEASURED_WITH}
+    values = {
+        key: value for key, value in settings.set_values().items() if key in _RELEVANT_SETTINGS
+    }
     machine = platform.node(), platform.machine(), usable_cores(), sys.executable
     return [
         code,
         serialization.pack(values, "the settings"),
         machine,
-        _stamps(spec.origin for spec in map(find_spec, _LIBRARIES) if spec),
+        _file_stamps(spec.origin for spec in map(find_spec, _LIBRARIES) if spec),
         [os.environ.get(name) for name in _VARIABLES],
     ]
 
 
-def _stamps(files: Any) -> dict[str, list[int] | None]:
+def _file_stamps(files: Any) -> dict[str, list[int] | None]:
     stamps: dict[str, list[int] | None] = dict.fromkeys(files)
     for file in stamps:
         with contextlib.suppress(OSError):

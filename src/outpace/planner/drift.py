@@ -18,14 +18,14 @@ log = logging.getLogger("outpace")
 
 
 class Drift:
-    """Give it each row of metrics. It speaks once for each part."""
+    """Give `check` each row of metrics. It warns once for each part of the loop."""
 
-    def __init__(self, prediction: Prediction, when_wrong: Callable[[], None]) -> None:
-        self._prediction, self._when_wrong = prediction, when_wrong
-        self._told: set[str] = set()
+    def __init__(self, prediction: Prediction, on_drift: Callable[[], None]) -> None:
+        self._prediction, self._on_drift = prediction, on_drift
+        self._reported: set[str] = set()
         self._rows: list[Mapping[str, Any]] = []
 
-    def __call__(self, row: Mapping[str, Any]) -> None:
+    def check(self, row: Mapping[str, Any]) -> None:
         self._rows.append(row)
         first = self._rows[0]  # It only marks where the window begins.
         seconds, steps = (row[key] - first[key] for key in ("seconds", "steps"))
@@ -41,9 +41,9 @@ class Drift:
         }
         found["other"] = seconds / steps - sum(found.values())
         part = max(found, key=lambda name: found[name] - expected[name])
-        if part not in self._told:
-            self._told.add(part)
-            self._when_wrong()
+        if part not in self._reported:
+            self._reported.add(part)
+            self._on_drift()
             cause = " Workers were restarted." if row["restarts"] > first["restarts"] else ""
             log.warning(
                 "Training runs at %s steps/s, far below the predicted %s. The part that changed "

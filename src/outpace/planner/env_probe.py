@@ -1,4 +1,4 @@
-"""The env's copies from before there is a plan until training takes them over."""
+"""The env instances that the planner measures, and that training then takes over."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from time import perf_counter
 from typing import Any
 
 from outpace.collect import factory
-from outpace.collect.env_workers import EnvWorkers
+from outpace.collect.host import LocalHost
+from outpace.collect.worker_host import WorkerHost
 from outpace.config import simulators
 from outpace.config.plan import Plan, allowed_kinds
 from outpace.config.schema import Settings
-from outpace.planner.process_usage import ProcessUsage
+from outpace.planner.measurements import EnvMeasurements
 from outpace.processes.group import share_out
-from outpace_worker.checks.probe import Probe
-from outpace_worker.envs.factory import Preprocessing
+from outpace.processes.process_usage import ProcessUsage
 from outpace_worker.errors import Fault, OutpaceError, UsageError
-from outpace_worker.spec import Spec
 
-_LEAST_PATIENCE, _PATIENCE = 6.0, 5  # Seconds, and times what the first copy took.
+_MIN_TIMEOUT = 6.0
+_TIMEOUT_FACTOR = 5  # Times what the first instance took.
 
 
 class EnvProbe:
-    """The first is made in a worker if it can be, where a crash or a hang can be told of."""
+    """The first instance is made in a worker if possible, where a crash or a hang is survived."""
 
-    host: factory.Host
+    host: LocalHost
 
     def __init__(
         self,
@@ -35,170 +35,158 @@ class EnvProbe:
         usual_timeout: float | None = None,
         has_crashed: bool = False,
     ) -> None:
-        """After a crash of the trainer, even an `inline` plan's copies are tested in a worker."""
+        """If the trainer `has_crashed`, even an `inline` plan's env is tested in a worker."""
         self.kinds = allowed_kinds(settings)
-        self.why_stuck = ""  # In this process, though workers were allowed.
+        self.why_stuck = ""  # Why the env must stay in this process, though workers are allowed.
         self.launch_seconds = 0.0
-        self.faults: list[Fault] = []  # Of the first copy, which was replaced after each.
+        self.faults: list[Fault] = []  # The instance was replaced after each.
+        self._workers: WorkerHost | None = None  # The host, unless the envs are in this process.
         self._is_open = False
-        self._settings, self._usual_timeout = settings, usual_timeout
-        prefix = simulators.prefix_of(settings.env)
-        expects_inline |= prefix == "habitat" and settings.envs == 1
+        self._settings, self._default_timeout = settings, usual_timeout
+        simulator = simulators.prefix_of(settings.env)
+        expects_inline |= simulator == "habitat" and settings.envs == 1
         kind = "inline" if expects_inline and "inline" in self.kinds else self.kinds[-1]
-        will_be_tested = settings.check_copies and settings.envs != 1
+        if kind == "inline" and has_crashed and settings.check_copies and settings.envs != 1:
+            kind = "central"
         try:
-            self._open("central" if has_crashed and will_be_tested and kind == "inline" else kind)
+            self._open(kind)
         except OutpaceError as error:
-            # An object may rely on what its script had set up, or hold what cannot be sent.
-            may_need_us = error.kind == Fault.RAISED and not isinstance(settings.env, str)
-            is_refused = (isinstance(error, UsageError) and not prefix) or may_need_us
-            if not (is_refused and len(self.kinds) > 1 and "inline" in self.kinds):
+            # An object may rely on what its script has set up, or hold what cannot be pickled.
+            may_need_script = error.kind == Fault.RAISED and not isinstance(settings.env, str)
+            may_work_inline = may_need_script or (isinstance(error, UsageError) and not simulator)
+            if not (may_work_inline and len(self.kinds) > 1 and "inline" in self.kinds):
                 raise
             self.kinds, self.why_stuck = ("inline",), str(error)
         if self.why_stuck:
             self._open("inline")
 
-    def ask(self, *question: Any) -> Any:
-        """The first copy's answer. In a worker it may be a Fault, and then the copy is replaced."""
-        if not isinstance(self.host, EnvWorkers):
-            return self._probe.answer(*question)
-        self._ensure_a_first(self.host)
-        return self.ask_one(0, *question)
+    @property
+    def has_workers(self) -> bool:
+        return self._workers is not None
 
-    def ask_one(self, worker: int, *question: Any) -> Any:
-        assert isinstance(self.host, EnvWorkers)
-        (answer,) = self.host.ask([self.host.workers[worker]], *question)
-        self.faults += [answer] if isinstance(answer, Fault) else []
-        return answer
+    def ask(self, *question: Any) -> Any:
+        """The first instance's answer. A worker that fails gives a Fault, and is replaced."""
+        return self._noting_fault(self.host.ask_first(*question))
+
+    def ask_worker(self, index: int, *question: Any) -> Any:
+        workers = self._open_workers("central")
+        return self._noting_fault(workers.ask([workers.workers[index]], *question)[0])
 
     def ask_all(self, *question: Any) -> list[Any]:
-        assert isinstance(self.host, EnvWorkers)
-        return self.host.ask(self.host.workers, *question)
+        workers = self._open_workers("central")
+        return workers.ask(workers.workers, *question)
 
     def footprint(self) -> ProcessUsage:
-        if not isinstance(self.host, EnvWorkers):
-            return self._footprint
-        self._ensure_a_first(self.host)
-        process = self.host.workers[0].process
-        assert process is not None
-        address = process.socket.getsockname()
-        return ProcessUsage(process.family.worker.pid, address[1] if address else None)
+        return self.host.process_usage()
 
     def resize(self, image_size: tuple[int, int] | None) -> None:
-        """While there is only the first copy, which stays."""
         self._settings = self._settings.updated(image_size=image_size)
-        spec = self.ask("resize", image_size)
-        if isinstance(spec, Fault):
-            raise spec.error()
-        if isinstance(crew := self.host, EnvWorkers):
-            crew.spec = Spec.from_json(spec)
-            crew.use(
-                crew.env_config._replace(
-                    preprocessing=Preprocessing.among(self._settings.set_values())
-                )
-            )
+        self.host.resize(image_size)
 
     def keep_apart(self) -> None:
-        """Drop a first copy that another has been beside. Closing that one might break it."""
-        if isinstance(self.host, EnvWorkers):
-            self.host.let_go(self.host.workers[0])
+        """Drop a first instance that has shared its process. Closing the other might break it."""
+        if self._workers:
+            self._workers.stop(self._workers.workers[0])
         else:
             self._reopen("inline")
 
-    def start_afresh(self) -> None:
-        """Drop every worker, since its copy has played. `place` starts new ones."""
-        if isinstance(self.host, EnvWorkers):
-            for worker in self.host.workers:
-                self.host.let_go(worker)
+    def stop_workers(self) -> None:
+        """`place` then starts new ones, whose envs have taken no steps."""
+        if self._workers:
+            for worker in self._workers.workers:
+                self._workers.stop(worker)
 
     def place(self, plan: Plan) -> None:
-        """Move to where the plan wants the copies, and start its workers."""
-        if (plan.kind == "inline") == isinstance(self.host, EnvWorkers):
+        """Move the env to where the plan wants it, and start the plan's workers."""
+        if (plan.kind == "inline") == self.has_workers:
             self._reopen(plan.kind)
-        if isinstance(self.host, EnvWorkers):
-            self.host.spawn(share_out(plan.envs, plan.workers), plan.env_threads)
+        self.host.place(plan.envs, plan.workers, plan.env_threads)
 
-    def try_a_second(self, plan: Plan) -> Fault | None:
-        """Step one in a worker of its own. A simulator may connect only at its first reset."""
-        crew, shares = self._crew_for(plan), share_out(plan.envs, plan.workers)
-        for hired in (1, 2):
-            crew.spawn(shares[:hired], plan.env_threads)
-            (answer,) = crew.ask(crew.workers[-1:], "play", 0.0, 1, 1)
+    def try_second_instance(self, plan: Plan) -> Fault | None:
+        """Take a step in a second worker. A simulator may connect only at its first reset."""
+        host, shares = self._open_workers(plan.kind), share_out(plan.envs, plan.workers)
+        for count in (1, 2):
+            host.spawn(shares[:count], plan.env_threads)
+            (answer,) = host.ask(host.workers[-1:], "play", 0.0, 1, 1)
             if isinstance(answer, Fault):
-                return answer if hired == 2 else None
+                return answer if count == 2 else None
         return None
 
     @contextmanager
-    def hurried(self, first_took: float) -> Iterator[None]:
-        """A second copy that takes far longer than the first is waiting for that one to go."""
-        if isinstance(crew := self.host, EnvWorkers):
-            crew.patience = round(_LEAST_PATIENCE + _PATIENCE * (self.launch_seconds + first_took))
+    def short_timeout(self, env: EnvMeasurements) -> Iterator[None]:
+        """A second instance that takes far longer than the first is waiting for it to close."""
+        workers, first_took = self._workers, self.launch_seconds + env.reset_tail + env.step_tail
+        if workers:
+            workers.max_wait = round(_MIN_TIMEOUT + _TIMEOUT_FACTOR * first_took)
         try:
             yield
         finally:
-            if isinstance(crew, EnvWorkers):
-                crew.patience = math.inf
+            if workers:
+                workers.max_wait = math.inf
 
     def make(self, plan: Plan, is_native: bool) -> tuple[int, Fault] | None:
-        """Make the plan's copies. If one fails, gives how many come before it, and its fault."""
-        shares = share_out(plan.envs, max(1, plan.workers))
-        if plan.kind == "inline":
-            try:
-                self.place(plan)
-            except OutpaceError as error:
-                return 0, Fault.of(error)
-            made, _, problem = self.ask("grow", 1 if is_native else plan.envs)
-            return (made, Fault(Fault.RAISED, problem, made)) if problem else None
-        crew = self._crew_for(plan)
-        counts = [1 if plan.env_threads else len(share) for share in shares]
-        first = crew.workers[0]
-        if len(shares) > 1 and not (first.process and first.instances_made <= counts[0]):
-            # Before any other, so that it is the one to get what only one copy can have.
-            crew.spawn(shares[:1], plan.env_threads)
-            if isinstance(fault := crew.ask(crew.workers, "ping")[0], Fault):
-                return 0, fault
-        is_unsure = len(crew.workers) == 1 and len(shares) > 2  # One failure says as much as ten.
-        for hired in [shares[:2], shares] if is_unsure else [shares]:
-            crew.spawn(hired, plan.env_threads)
-            answers = crew.ask_each("grow", counts[: len(hired)])
-            for share, answer in zip(hired, answers, strict=True):
-                if isinstance(answer, Fault):
-                    return answer.instance or share.start, answer
-                if answer[2]:
-                    failed = share.start + answer[0]
-                    return failed, Fault(Fault.RAISED, answer[2], failed)
-        return None
+        """Make the plan's instances. If one fails, return how many started, and its fault."""
+        if plan.kind != "inline":
+            return self._make_in_workers(plan)
+        try:
+            self.place(plan)
+        except OutpaceError as error:
+            return 0, Fault.of(error)
+        made, _, problem = self.ask("grow", 1 if is_native else plan.envs)
+        return (made, Fault(Fault.RAISED, problem, made)) if problem else None
+
+    def report_faults(self) -> None:
+        if self._workers:
+            self._workers.report_probe_faults(self.faults)
 
     def close(self) -> None:
         if self._is_open:
-            self._is_open = False
+            self._is_open, self._workers = False, None
             self.host.close()
 
-    def _crew_for(self, plan: Plan) -> EnvWorkers:
-        if not (self._is_open and isinstance(self.host, EnvWorkers)):
-            self._reopen(plan.kind)
-        assert isinstance(self.host, EnvWorkers)
-        return self.host
+    def _make_in_workers(self, plan: Plan) -> tuple[int, Fault] | None:
+        host, shares = self._open_workers(plan.kind), share_out(plan.envs, plan.workers)
+        counts = [1 if plan.env_threads else len(share) for share in shares]
+        first = host.workers[0]
+        if len(shares) > 1 and not (first.process and first.instances_made <= counts[0]):
+            # Before the others, so that it gets whatever only one instance can have.
+            host.spawn(shares[:1], plan.env_threads)
+            if isinstance(fault := host.ask_first("ping"), Fault):
+                return 0, fault
+        tries_two_first = len(host.workers) == 1 and len(shares) > 2  # One failure is enough.
+        for batch in [shares[:2], shares] if tries_two_first else [shares]:
+            host.spawn(batch, plan.env_threads)
+            questions = {w: ("grow", count) for w, count in zip(host.workers, counts, strict=False)}
+            for share, answer in zip(batch, host.ask_each(questions), strict=True):
+                if isinstance(answer, Fault):
+                    return answer.instance or share.start, answer
+                made, _, problem = answer
+                if problem:
+                    return share.start + made, Fault(Fault.RAISED, problem, share.start + made)
+        return None
+
+    def _noting_fault(self, answer: Any) -> Any:
+        if isinstance(answer, Fault):
+            self.faults.append(answer)
+        return answer
+
+    def _open_workers(self, kind: str) -> WorkerHost:
+        if self._workers is None:
+            self._reopen(kind)
+        assert self._workers is not None
+        return self._workers
 
     def _open(self, kind: str) -> None:
-        began = perf_counter()
+        began, settings = perf_counter(), self._settings
         if kind == "inline":
-            self._footprint = ProcessUsage()
-        self.host = factory.open_host(self._settings, kind, self._usual_timeout)
+            self.host = factory.open_host(settings, kind)
+        else:
+            self.host = self._workers = factory.open_workers(settings, kind, self._default_timeout)
         self.launch_seconds, self._is_open = perf_counter() - began, True
-        self._settings = self._settings.updated(
-            env_args=self._settings.env_args | self.host.resolved_env_args
-        )
-        if not isinstance(self.host, EnvWorkers):
-            self._probe = Probe(self.host, lambda _: None)
+        self._settings = settings.updated(env_args=settings.env_args | self.host.resolved_env_args)
 
     def _reopen(self, kind: str) -> None:
         spec = self.host.spec
-        self.close()  # First, so that there is never one copy too many.
+        self.close()  # First, so that there is never one instance too many.
         self._open(kind)
         spec.require_alike(self.host.spec, 0)
-
-    @staticmethod
-    def _ensure_a_first(crew: EnvWorkers) -> None:
-        if not crew.workers[0].process:
-            crew.spawn([range(1)])

@@ -37,7 +37,7 @@ def reasons(
         lines.append(_about_devices(machine, chosen))
     if decision.changes:
         changed = ", ".join(f"{key}={value}" for key, value in decision.changes.items())
-        lines.append(f"Samples are dear and the learner has time to spare, so {changed}.")
+        lines.append(f"Env steps are expensive and the learner has time to spare, so {changed}.")
     others = [c for c in best_of_each_kind(decision) if c.plan.kind != chosen.plan.kind]
     against = " and ".join(f"{rate(c.prediction.rate)} for {c.plan.kind}" for c in others)
     lines.append(
@@ -46,7 +46,7 @@ def reasons(
         f"The limit is {LIMITS[chosen.prediction.limit]}."
     )
     if any(other.prediction.rate > chosen.prediction.rate for other in others):
-        lines[-1] += " The faster would not repay what it costs in start-up, lag or safety."
+        lines[-1] += " The faster plan does not pay for its start-up, policy lag or crash risk."
     return [printable(line) for line in lines]
 
 
@@ -80,8 +80,8 @@ def best_of_each_kind(decision: Decision) -> list[Candidate]:
 
 
 def with_more_instances(job: Job, env: EnvMeasurements, machine: Machine) -> Candidate | None:
-    """The plan if copies were independent, and their number were ours to choose."""
-    # A short trial would not repay their start; the real run would.
+    """The plan if instances were independent, and the planner could choose their number."""
+    # A short trial would not pay for their start-up; the real run would.
     settings = job.settings.without("envs", "max_copies", "workers", "steps")
     try:
         freed = replace(env, takes_index=True, most_instances=None)
@@ -105,27 +105,27 @@ def _about_instances(
     ):
         lines.append(
             "It talks to something outside its process and takes no index, so that may be one "
-            "shared server: one copy."
+            "shared server: one instance."
         )
         if (more := with_more_instances(job, env, machine)) and more.plan.envs > 1:
             lines[-1] += (
-                f" If copies are independent, --envs {more.plan.envs} would give about "
+                f" If instances are independent, --envs {more.plan.envs} would give about "
                 f"{rate(more.prediction.rate)} steps/s."
             )
     if env.most_instances and env.refusal == ONE_SERVER:
-        lines.append(f"{ONE_SERVER}: one copy.")
+        lines.append(f"{ONE_SERVER}: one instance.")
     elif env.most_instances:
-        lines.append(f"Only {counted(env.most_instances, 'copy', 'copies')} would start.")
+        lines.append(f"Only {counted(env.most_instances, 'instance')} would start.")
     elif env.sharing not in (UNTESTED, APART):
         lines.append(f"{why_not_shared(env.sharing, env.refusal)} So no two share one.")
     elif env.needs_main_thread and plan.envs > 1:
         lines.append(NO_THREADS)
     if env.most_rate and env.scaling:
         at_once, gain = env.scaling
-        lines.append(f"{at_once} copies at once gave only {gain:.1f} times the steps of one.")
+        lines.append(f"{at_once} instances at once gave only {gain:.1f} times the steps of one.")
     if decision.is_short_of_memory:
         lines.append(
-            f"A copy takes {size(env.process_bytes)} and {size(machine.free_bytes)} is free, "
+            f"An instance takes {size(env.process_bytes)} and {size(machine.free_bytes)} is free, "
             "which limits their number."
         )
     return lines

@@ -23,8 +23,8 @@ def full_size(job: Job) -> tuple[int, int] | None:
 def smaller_sizes(job: Job) -> list[tuple[int, int]]:
     """By whole factors, which are the quickest to compute, and the smallest first."""
     settings, size = job.settings, full_size(job)
-    is_settled = "image_size" in settings.set_keys or settings.deterministic or job.is_atari
-    if is_settled or settings.plan != "auto" or job.network.encoder is not None:
+    is_fixed = "image_size" in settings.set_keys or settings.deterministic or job.is_atari
+    if is_fixed or settings.plan != "auto" or job.network.encoder is not None:
         return []
     if size is None or size[0] * size[1] <= _LEAST_PIXELS:
         return []
@@ -32,11 +32,11 @@ def smaller_sizes(job: Job) -> list[tuple[int, int]]:
     return [(size[0] // factor, size[1] // factor) for factor in factors]
 
 
-def harmless_size(instances: EnvProbe, job: Job) -> tuple[int, int] | None:
+def harmless_size(probe: EnvProbe, job: Job) -> tuple[int, int] | None:
     """The smallest of those at which sampled frames lose little."""
     sizes = smaller_sizes(job)
     for _ in range(2 if sizes else 0):  # Simulators often fail once as they start.
-        if not isinstance(size := instances.ask("first_harmless_size", sizes), Fault):
+        if not isinstance(size := probe.ask("first_harmless_size", sizes), Fault):
             return size and (size[0], size[1])
     return None
 
@@ -49,25 +49,25 @@ def resized(job: Job, size: tuple[int, int]) -> Job:
 
 
 def gain(full: Job, small: Job, env: EnvMeasurements, machine: Machine) -> float:
-    """From facts about the small images: a CNN's work is taken to grow with their pixels."""
-    (height, width), (less_high, less_wide) = (
+    """The speed-up from shrinking, assuming that a CNN's work grows with the pixels."""
+    (height, width), (small_height, small_width) = (
         job.network.spec.images[0].stored_shape[:2] for job in (full, small)
     )
-    times = height * width / (less_high * less_wide)
-    slower = replace(machine, devices=tuple(_slower(device, times) for device in machine.devices))
+    factor = height * width / (small_height * small_width)
+    slower = replace(machine, devices=tuple(_slower(device, factor) for device in machine.devices))
     try:
         full_rate = choose(full, env, slower).ranked[0].prediction.rate
         return choose(small, env, machine).ranked[0].prediction.rate / full_rate
-    except UsageError:  # They would not even fit.
-        return times
+    except UsageError:  # The full-size images would not fit in memory.
+        return factor
 
 
-def _slower(device: Device, times: float) -> Device:
-    def acting(quick: Acting) -> Acting:
-        return Acting(quick.fixed, quick.each * times)
+def _slower(device: Device, factor: float) -> Device:
+    def acting(small: Acting) -> Acting:
+        return Acting(small.fixed, small.each * factor)
 
-    def learning(quick: Learning) -> Learning:
-        return Learning(quick.gradient_step * times, quick.each * times)
+    def learning(small: Learning) -> Learning:
+        return Learning(small.gradient_step * factor, small.each * factor)
 
     return replace(
         device,

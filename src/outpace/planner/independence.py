@@ -1,4 +1,7 @@
-"""Find out, in every run, whether a plan's copies would disturb each other."""
+"""Test, in every run, whether a plan's env instances would disturb each other.
+
+Each check returns new measurements, or None if the plan does not need it.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from outpace.config.plan import Plan
 from outpace.config.schema import Settings
 from outpace.planner import interference
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.measurements import EnvMeasurements, Job
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
 from outpace.planner.verdicts import ONE_SERVER
 from outpace.utils.machine import free_memory
 from outpace_worker.checks import shared_state
@@ -23,78 +27,89 @@ from outpace_worker.checks.shared_state import (
 from outpace_worker.errors import EnvError, Fault, UsageError
 
 
-def with_sharing(instances: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
-    """Test two copies in one process, unless it is quicker to give each a process."""
+def check_sharing(
+    probe: EnvProbe, job: Job, env: EnvMeasurements, plan: Plan
+) -> EnvMeasurements | None:
+    """Test two instances in one process, unless it is quicker to give each its own process."""
+    if plan.instances_per_process == 1 or env.sharing != UNTESTED or job.fixed_count:
+        return None
     seconds, threads = _time_allowed(job, env), env.wants_threads(job.settings.env_threads)
-    least = (shared_state.LEAST_STEPS * env.step + env.reset) * shared_state.PLAYS
-    if least > seconds:
+    if (shared_state.LEAST_STEPS * env.step + env.reset) * shared_state.PLAYS > seconds:
         return replace(env, sharing=TOO_SLOW_TO_TEST)
-    before = instances.footprint().bytes()
+
+    def ask(*question: Any) -> Any:
+        """A fault in a worker is the test's result, so it is not counted as a restart."""
+        if isinstance(answer := probe.ask(*question), Fault):
+            raise EnvError(probe.faults.pop().problem)
+        return answer
+
+    bytes_before = probe.footprint().bytes()
     try:
-        with instances.hurried(env.reset_tail + env.step_tail):
-            _, making, problem = _checked(instances, instances.ask("grow", 2))
+        with probe.short_timeout(env):
+            _, making, problem = ask("grow", 2)
             if problem:
                 raise EnvError(problem)
-            grown = max(0, instances.footprint().bytes() - before)
+            instance_bytes = max(0, probe.footprint().bytes() - bytes_before)
             seconds -= (shared_state.PLAYS + 1) * making
-            verdict = TOO_SLOW_TO_TEST
-            if seconds > 0:
-                verdict = _checked(instances, instances.ask("sharing", seconds, threads))
+            verdict = ask("sharing", seconds, threads) if seconds > 0 else TOO_SLOW_TO_TEST
     except EnvError as error:
-        instances.keep_apart()
+        probe.keep_apart()
         return replace(env, sharing=SHARED, refusal=error.problem)
     if verdict not in (APART, NEEDS_MAIN_THREAD):
-        instances.keep_apart()
+        probe.keep_apart()
         return replace(env, sharing=verdict)
     env = replace(env, needs_main_thread=verdict == NEEDS_MAIN_THREAD)
-    return replace(env, sharing=APART, instance_bytes=grown, making=making)
+    return replace(env, sharing=APART, instance_bytes=instance_bytes, making=making)
 
 
-def may_interfere(env: EnvMeasurements) -> bool:
-    """Whether copies might reach the same state, though each has a process."""
-    has_failed = env.sharing in (SHARED, UNREPEATABLE) and not env.runs_as
-    return env.sharing != APART and (env.may_be_one_server or has_failed)
+def check_interference(
+    probe: EnvProbe, job: Job, env: EnvMeasurements, plan: Plan
+) -> EnvMeasurements | None:
+    """Test two instances in two workers. Raises if they interfere and the user asked for many."""
+    has_shared_state = env.sharing in (SHARED, UNREPEATABLE) and not env.runs_as
+    may_interfere = env.sharing != APART and (env.may_be_one_server or has_shared_state)
+    if plan.workers < 2 or env.is_interference_tested or not may_interfere:
+        return None
+    env = replace(env, is_interference_tested=True)
+    probe.place(plan)
+    if _needs_one_instance(probe, job.settings, env):
+        return replace(env, most_instances=1, refusal=ONE_SERVER)
+    if job.settings.deterministic:  # Only two of the instances have taken steps.
+        probe.stop_workers()
+    probe.place(plan)  # Replaces any worker that failed.
+    return env
 
 
-def is_asked_for(settings: Settings) -> bool:
-    """Whether the user asked for several copies."""
+def asks_for_many(settings: Settings) -> bool:
     return max(settings.envs or 0, settings.workers or 0) > 1
 
 
-def need_one_instance(instances: EnvProbe, settings: Settings, env: EnvMeasurements) -> bool:
-    """Test the first two workers' copies. It refuses, if the user asked for several."""
-    is_in_doubt = env.may_be_one_server and not is_asked_for(settings)
+def _needs_one_instance(probe: EnvProbe, settings: Settings, env: EnvMeasurements) -> bool:
+    needs_proof = env.may_be_one_server and not asks_for_many(settings)
 
     def ask(worker: int, *question: Any) -> Any:
-        if isinstance(answer := instances.ask_one(worker, *question), Fault):
+        if isinstance(answer := probe.ask_worker(worker, *question), Fault):
             raise EnvError(answer.problem)
         return answer
 
     try:
-        with instances.hurried(env.reset_tail + env.step_tail):
-            found = interference.verdict(ask, is_thorough=not is_in_doubt)
-    except EnvError:  # Training will restart it, or say why it cannot.
-        return is_in_doubt
-    if found == SHARED and is_asked_for(settings):
+        with probe.short_timeout(env):
+            verdict = interference.verdict(ask, is_thorough=not needs_proof)
+    except EnvError:  # Training will restart the env, or say why it cannot.
+        return needs_proof
+    if verdict == SHARED and asks_for_many(settings):
         raise UsageError(
-            f"{ONE_SERVER}, so their episodes would be mixed up. Start a server for each copy and "
-            "pick it by an `index` parameter of the env, or leave --envs and --workers unset."
+            f"{ONE_SERVER}, so their episodes would be mixed up. Start a server for each instance "
+            "and pick it by an `index` parameter of the env, or leave --envs and --workers unset."
         )
-    return found == SHARED or (is_in_doubt and found != APART)
-
-
-def _checked(instances: EnvProbe, answer: Any) -> Any:
-    """A fault in a worker is the test's result, and is not counted as a restart."""
-    if isinstance(answer, Fault):
-        raise EnvError(instances.faults.pop().problem)
-    return answer
+    return verdict == SHARED or (needs_proof and verdict != APART)
 
 
 def _time_allowed(job: Job, env: EnvMeasurements) -> float:
     settings = job.settings
-    if settings.deterministic:  # No clock may choose the plan.
+    if settings.deterministic:  # The plan must not depend on a clock.
         return math.inf
     envs = settings.envs or 0
-    is_stuck = job.kinds == ("inline",) or envs * env.process_bytes > free_memory() / 2
-    is_needed = settings.workers or (envs and is_stuck)
+    must_share = job.kinds == ("inline",) or envs * env.process_bytes > free_memory() / 2
+    is_needed = settings.workers or (envs and must_share)
     return shared_state.LONG_TEST if is_needed else shared_state.QUICK_TEST

@@ -1,4 +1,4 @@
-"""Test whether copies in separate processes disturb each other, as clients of one server do."""
+"""Test whether env instances in separate processes interfere, as clients of one server do."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SLOW_RESET = 0.05
 _LEAST_Z = 5.0  # By chance, about once in three million tries for each number that is observed.
 _MOST_COLUMNS = 64
 
-Ask = Callable[..., Any]  # Puts a question to the copy with this number.
+Ask = Callable[..., Any]  # Puts a question to the instance with this index.
 
 
 def verdict(ask: Ask, is_thorough: bool) -> str:
@@ -40,7 +40,7 @@ def verdict(ask: Ask, is_thorough: bool) -> str:
 
 
 def _is_disturbed(ask: Ask) -> bool:
-    """The second copy plays before a random half of the first one's steps. Do those differ?"""
+    """The second instance acts before a random half of the first one's steps. Do those differ?"""
     rng, began = np.random.default_rng(0), time.perf_counter()
     ask(1, "begin", 3)
     durations = [time.perf_counter() - began]
@@ -60,29 +60,29 @@ def _is_disturbed(ask: Ask) -> bool:
             time.sleep(max(0.0, until - time.perf_counter()))
             transitions.append(ask(0, "transition"))
             treated.append(is_treated)
-        causes, effects = map(np.array, zip(*transitions, strict=True))
-        if surprise(causes, effects, np.array(treated)) > _LEAST_Z:
+        inputs, outputs = map(np.array, zip(*transitions, strict=True))
+        if z_score(inputs, outputs, np.array(treated)) > _LEAST_Z:
             return True
         if time.perf_counter() - began > _SECONDS:
             break
     return False
 
 
-def surprise(causes: Array, effects: Array, treated: Array) -> float:
+def z_score(inputs: Array, outputs: Array, treated: Array) -> float:
     """How much harder the treated steps are to predict than the others, as a z-score.
 
-    A step's effects are predicted by those of the untreated step with the nearest causes. The
+    A step's outputs are predicted by those of the untreated step with the nearest inputs. The
     errors of each column are compared by rank (the Mann-Whitney test).
     """
     from scipy.spatial.distance import cdist
     from scipy.stats import rankdata
 
-    causes, effects = _varying(causes), _varying(effects)
-    distances = cdist(causes, causes) if causes.size else np.zeros((len(treated),) * 2)
+    inputs, outputs = _varying(inputs), _varying(outputs)
+    distances = cdist(inputs, inputs) if inputs.size else np.zeros((len(treated),) * 2)
     distances += np.random.default_rng(0).uniform(0, 1e-6, distances.shape)  # To break ties.
     np.fill_diagonal(distances, np.inf)
     distances[:, treated] = np.inf
-    errors = np.abs(effects - effects[distances.argmin(axis=1)]).round(4)
+    errors = np.abs(outputs - outputs[distances.argmin(axis=1)]).round(4)
     ranks = rankdata(errors, axis=0)
     ranks = ranks[:, ranks.std(axis=0) > 0]
     spread = ranks.std(axis=0) * np.sqrt(1 / treated.sum() + 1 / (~treated).sum())

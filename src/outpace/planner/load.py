@@ -7,23 +7,21 @@ import time
 
 import psutil
 
-_LEAST_CORES, _SHARE = 0.3, 0.1  # Others may keep the larger of these busy.
+_LEAST_CORES, _SHARE = 0.3, 0.1  # Other programs may use the larger of these.
 _LEAST_OWN_SHARE = 0.8
 
 
 class Load:
-    """From now on, over work that keeps this process busy."""
+    """Create it just before some work that keeps this process busy."""
 
     def __init__(self) -> None:
         self._began = _clocks()
 
     def was_busy(self, cores: int) -> bool:
-        wall, own, everyones = (
-            now - then for now, then in zip(_clocks(), self._began, strict=True)
-        )
+        wall, own, total = (now - then for now, then in zip(_clocks(), self._began, strict=True))
         # A container's quota shows only as time in which this process did not run.
-        was_held_up = own < _LEAST_OWN_SHARE * wall
-        return was_held_up or everyones - own > max(_LEAST_CORES, _SHARE * cores) * wall
+        was_throttled = own < _LEAST_OWN_SHARE * wall
+        return was_throttled or total - own > max(_LEAST_CORES, _SHARE * cores) * wall
 
 
 def _clocks() -> tuple[float, float, float]:

@@ -1,4 +1,4 @@
-"""Measure an env for as short a time as will do."""
+"""Measure an env, in as little time as possible."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from outpace.collect.env_workers import EnvWorkers
 from outpace.config import defaults
 from outpace.config.plan import tries_native
 from outpace.data.rollout import Rollout
@@ -17,8 +16,8 @@ from outpace_worker.checks.shared_state import APART, SHARED
 from outpace_worker.errors import Fault
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
-_FIRST_STEPS = 2  # Timed ones, after one that is not.
-_PLAY_SECONDS = (0.02, 0.6)  # Least and most: between them, the time of this many steps.
+_FIRST_STEPS = 2  # They follow one untimed step.
+_PLAY_SECONDS = (0.02, 0.6)  # The shortest and the longest time spent on _ENOUGH_STEPS.
 _ENOUGH_STEPS = 1000
 _SCALING_SECONDS = 0.6
 _POOR_SCALING = 0.65
@@ -27,27 +26,27 @@ _PINGS = 15
 _USUAL_ROUND_TRIP = 100e-6
 
 
-def env_facts(instances: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
-    timings, has_crashed = first_timings(instances)
-    footprint, making = instances.footprint(), instances.ask("making")
-    has_children, is_connected = bool(footprint.children()), footprint.is_connected()
-    process_bytes, childrens_cpu = footprint.bytes(), 0.0
+def measure(probe: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
+    timings, has_crashed = first_timings(probe)
+    usage, making = probe.footprint(), probe.ask("making")
+    has_children, is_connected = bool(usage.children()), usage.is_connected()
+    process_bytes, children_cpu = usage.bytes(), 0.0
     least, most = (3 * each if thorough else each for each in _PLAY_SECONDS)
     seconds = min(max(least, _ENOUGH_STEPS * timings["step"]), most)
     seconds = max(seconds, most / 2) if has_children else seconds  # Their clocks are coarse.
-    # How long a copy has played may change what it does later.
+    # Under `deterministic`, the number of steps taken here must not depend on a clock.
     if not job.settings.deterministic and timings["step"] * _FIRST_STEPS < most:
-        before = footprint.childrens_cpu()
-        longer = instances.ask("play", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
+        before = usage.children_cpu_seconds()
+        longer = probe.ask("play", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
         if isinstance(longer, Fault):
             has_crashed |= longer.kind in (Fault.DIED, Fault.HUNG)
         else:
             steps = longer["steps_seen"] - timings["steps_seen"]
-            childrens_cpu, timings = max(0.0, footprint.childrens_cpu() - before) / steps, longer
-    facts = EnvMeasurements(
-        **timings | making | {"step_cpu": timings["step_cpu"] + childrens_cpu},
+            children_cpu, timings = max(0.0, usage.children_cpu_seconds() - before) / steps, longer
+    env = EnvMeasurements(
+        **timings | making | {"step_cpu": timings["step_cpu"] + children_cpu},
         step_bytes=Rollout.row_bytes(job.network.spec),
-        launch=instances.launch_seconds,
+        launch=probe.launch_seconds,
         process_bytes=process_bytes,
         instance_bytes=process_bytes,
         is_one_env=job.fixed_count is not None,
@@ -57,21 +56,21 @@ def env_facts(instances: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
         sharing=_known_sharing(job, making["runs_as"]),
     )
     may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_count
-    is_native_tried = may_be_native and not facts.may_be_one_server
-    return _with_native(instances, job, facts) if is_native_tried else facts
+    is_native_tried = may_be_native and not env.may_be_one_server
+    return _with_native(probe, job, env) if is_native_tried else env
 
 
-def least_facts(instances: EnvProbe, job: Job, is_timed: bool) -> EnvMeasurements:
+def measure_briefly(probe: EnvProbe, job: Job, takes_steps: bool) -> EnvMeasurements:
     """What a named plan needs to know: from a reset and three steps, or with no step at all."""
     timings: dict[str, Any] = {"step": 0.0, "step_cpu": 0.0}
-    for _ in range(2 if is_timed else 0):  # Simulators often fail once as they start.
-        if not isinstance(answer := instances.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS), Fault):
-            footprint = instances.footprint()
-            timings = answer | {"is_connected": footprint.is_connected()}
-            timings |= {"has_children": bool(footprint.children())}
-            timings |= {"process_bytes": footprint.bytes()}
+    for _ in range(2 if takes_steps else 0):  # Simulators often fail once as they start.
+        if not isinstance(answer := probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS), Fault):
+            usage = probe.footprint()
+            timings = answer | {"is_connected": usage.is_connected()}
+            timings |= {"has_children": bool(usage.children())}
+            timings |= {"process_bytes": usage.bytes()}
             break
-    if isinstance(making := instances.ask("making"), Fault):
+    if isinstance(making := probe.ask("making"), Fault):
         raise making.error()
     return EnvMeasurements(**timings | making, sharing=_known_sharing(job, making["runs_as"]))
 
@@ -83,58 +82,59 @@ def _known_sharing(job: Job, runs_as: str) -> str:
     return APART if is_known else UNTESTED
 
 
-def _with_native(instances: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
+def _with_native(probe: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
     """Time the id's own vector env at two sizes, since a tick may cost hardly more for many."""
 
     def step(count: int) -> float | None:
-        seconds = (
-            instances.ask("native_step", count) if count * env.making < _NATIVE_MAKING else None
-        )
+        seconds = probe.ask("native_step", count) if count * env.making < _NATIVE_MAKING else None
         return None if isinstance(seconds, Fault) else seconds
 
     few = job.settings.envs or defaults.ENVS
-    of_few = step(few)
-    is_settled = job.settings.envs is not None or job.settings.deterministic
-    if not of_few or is_settled or not (of_many := step(many := _NATIVE_GROWTH * few)):
-        return replace(env, native_step=of_few)
-    tick = min(max(0.0, (of_few - of_many) / (1 / few - 1 / many)), few * of_few)
-    return replace(env, native_step=max(0.0, of_few - tick / few), native_tick=tick)
+    few_seconds = step(few)
+    is_count_fixed = job.settings.envs is not None or job.settings.deterministic
+    if (
+        not few_seconds
+        or is_count_fixed
+        or not (many_seconds := step(many := _NATIVE_GROWTH * few))
+    ):
+        return replace(env, native_step=few_seconds)
+    tick = min(max(0.0, (few_seconds - many_seconds) / (1 / few - 1 / many)), few * few_seconds)
+    return replace(env, native_step=max(0.0, few_seconds - tick / few), native_tick=tick)
 
 
-def first_timings(instances: EnvProbe) -> tuple[dict[str, Any], bool]:
-    """Of a reset and three steps, and whether that took a second try."""
-    timings = instances.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+def first_timings(probe: EnvProbe) -> tuple[dict[str, Any], bool]:
+    """Time a reset and three steps. Also returns whether that took a second try."""
+    timings = probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
     if not isinstance(timings, Fault):
         return timings, False
     if timings.kind in (Fault.RAISED, Fault.DIED):  # Simulators often fail once as they start.
-        timings = instances.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+        timings = probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
     if isinstance(timings, Fault):
         raise timings.error()
     return timings, True
 
 
-def round_trip(instances: EnvProbe) -> float:
+def round_trip(probe: EnvProbe) -> float:
     def ping() -> float:
         began = perf_counter()
-        instances.ask("ping")
+        probe.ask("ping")
         return perf_counter() - began
 
-    is_remote = isinstance(instances.host, EnvWorkers)
-    return median(ping() for _ in range(_PINGS)) if is_remote else _USUAL_ROUND_TRIP
+    return median(ping() for _ in range(_PINGS)) if probe.has_workers else _USUAL_ROUND_TRIP
 
 
 def with_scaling(
-    instances: EnvProbe, env: EnvMeasurements, workers: int, cores: int
+    probe: EnvProbe, env: EnvMeasurements, workers: int, cores: int
 ) -> EnvMeasurements:
-    """Step a copy in every worker at once. A lock, a server or a GPU may let only one work."""
+    """Step an instance in every worker at once. A lock, a server or a GPU may let only one work."""
     seconds = 0.2 if env.waits else 0.04
     if env.reset_tail + 4 * env.step > _SCALING_SECONDS:
         return env
     expected = min(workers, cores * env.step / max(env.step_cpu, 1e-9))
     gain = 0.0
     for _ in range(2):  # A machine's speed drifts, so a poor result is tried again.
-        paces = instances.ask_all("pace", seconds)
-        alone = env.step if env.waits else instances.ask("pace", seconds / 2)
+        paces = probe.ask_all("pace", seconds)
+        alone = env.step if env.waits else probe.ask("pace", seconds / 2)
         if any(isinstance(pace, Fault) for pace in (alone, *paces)):
             return env
         gain = max(gain, sum(alone / pace for pace in paces))

@@ -19,7 +19,7 @@ _UNSEEN_RESET_SHARE = 0.25  # A first reset may load a world, and say little of 
 @dataclass(frozen=True, kw_only=True)
 class EnvMeasurements:
     step: float
-    step_cpu: float  # With that of the processes which it started.
+    step_cpu: float  # Including the processes that the env started.
     step_median: float = 0.0
     step_tail: float = 0.0
     step_samples: list[float] = field(default_factory=list, repr=False)
@@ -27,20 +27,20 @@ class EnvMeasurements:
     waits: bool = False  # For much of a step, this process has nothing to do.
     reset: float = 0.0
     reset_tail: float = 0.0
-    reset_waiting: float = 0.0  # Of the first.
+    reset_waiting: float = 0.0  # The idle time in the first reset.
     resets_seen: int = 2
     episode_steps: float | None = None
     episode_limit: float | None = None
     step_bytes: int = 0  # Of an observation, as it is stored.
-    native_step: float | None = None  # What a copy adds to a tick of the id's own vector env,
-    native_tick: float = 0.0  # and what the tick takes whatever their number.
+    native_step: float | None = None  # What an instance adds to a step of the id's vector env.
+    native_tick: float = 0.0  # What that step takes for any number of instances.
 
-    launch: float = 0.5  # A worker and its first copy.
-    making: float = 0.0  # One copy more.
-    process_bytes: int = 50_000_000  # A worker with one copy, and what that started.
+    launch: float = 0.5  # To start a worker and make its first instance.
+    making: float = 0.0  # To make one more instance.
+    process_bytes: int = 50_000_000  # A worker with one instance, and its child processes.
     instance_bytes: int = 1_000_000
 
-    is_one_env: bool = False  # Its copies come together, and cannot be shared out.
+    is_one_env: bool = False  # A vector env, which cannot be divided among workers.
     takes_index: bool = False
     runs_as: str = ""  # What an adapter says of its simulator.
     has_children: bool = False
@@ -49,10 +49,11 @@ class EnvMeasurements:
     has_crashed: bool = False
     sharing: str = UNTESTED
     needs_main_thread: bool = False
-    most_instances: int | None = None  # As many as would start,
-    refusal: str = ""  # and what the next one said.
-    scaling: tuple[int, float] | None = None  # So many at once went so many times as fast as one.
-    most_rate: float | None = None  # Set if that was far fewer times than the cores allow.
+    is_interference_tested: bool = False
+    most_instances: int | None = None  # Set if only so many would start, or work together.
+    refusal: str = ""  # Why there can be no more, or why two cannot share a process.
+    scaling: tuple[int, float] | None = None  # The instances stepped at once, and their speed-up.
+    most_rate: float | None = None  # Steps/s. Set if the speed-up was poor.
 
     def for_ticks_of(self, agents: int) -> EnvMeasurements:
         """As if one step were that of so many agents."""
@@ -60,11 +61,11 @@ class EnvMeasurements:
         return replace(self, **{key: agents * getattr(self, key) for key in keys})
 
     def native_seconds(self, instances: int) -> float | None:
-        """For one copy's step, if there is such an env."""
+        """One instance's step in the id's own vector env, if it has one."""
         return None if self.native_step is None else self.native_step + self.native_tick / instances
 
     def wants_threads(self, setting: bool | None = None) -> bool:
-        """Whether copies that took turns would mostly hold each other up for nothing."""
+        """Whether instances that took turns would mostly wait for each other."""
         would_wait = (self.waits and self.step > SIMULATOR_STEP) or self.reset_waiting > 0.1
         return would_wait if setting is None else setting
 
@@ -73,7 +74,7 @@ class EnvMeasurements:
 
     @property
     def may_be_one_server(self) -> bool:
-        """A simulator that a copy started, and talks to through no port, is that copy's own."""
+        """A simulator that an instance started, and that has no port, is not shared."""
         is_outside = self.is_connected or (self.waits and not self.has_children)
         return is_outside and not (self.takes_index or self.runs_as)
 
@@ -85,7 +86,7 @@ class EnvMeasurements:
 
     @property
     def seconds(self) -> float:
-        """What one copy takes for a step, resets included."""
+        """What one instance takes for a step, resets included."""
         return self.step + self.reset_a_step
 
     @property

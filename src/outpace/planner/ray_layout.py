@@ -1,14 +1,15 @@
-"""How many actors a cluster gets, and how each runs its copies. It starts nothing."""
+"""Choose how many actors a cluster gets, and how each runs its envs. It starts nothing."""
 
 from __future__ import annotations
 
 import math
 
-from outpace.collect.ray.layout import ADDS, FIXED, SPLITS, RayLayout
+from outpace.collect.ray.layout import ActorLayout, ClusterLayout
 from outpace.config import defaults
 from outpace.config.plan import NEED_WORKERS, check_workers
 from outpace.config.schema import Settings
 from outpace.planner.choose import MOST_WAITING_INSTANCES
+from outpace.planner.measurements import EnvMeasurements
 from outpace.planner.scout import InspectedEnv
 from outpace.processes.group import share_out
 from outpace_worker.checks.shared_state import APART
@@ -19,54 +20,66 @@ _MEMORY_SHARE = 0.8
 
 
 def lay_out(
-    settings: Settings,
-    inspected: InspectedEnv,
-    cpus: int,
-    node_cpus: int,
-    most_instances: float,
-) -> RayLayout:
-    """For so many free CPUs, on nodes like the one that was scouted, which has `node_cpus`."""
-    env, whole = inspected.env, inspected.fixed_count
-    envs, actors = settings.envs, settings.workers
-    may_share = env.sharing == APART or bool(whole)
-    is_a_simulator = bool(env.has_children or env.runs_as or env.has_crashed)
-    needs_workers = any(getattr(settings, key) for key in NEED_WORKERS if key != "workers")
-    needs_workers |= bool(settings.env_threads or settings.action_delay)
-    is_cheap = env.seconds < _CHEAP_STEP and not (is_a_simulator or env.wants_threads())
-    is_threaded = may_share and not whole and env.gets_threads(settings.env_threads)
-    is_threaded &= bool(settings.env_threads) or not is_a_simulator
-
-    each = 1
-    if whole:
-        each = whole
-    elif is_cheap and may_share:
-        each = math.ceil(defaults.ENVS / inspected.spec.usual_agents)
-    elif env.waits and not is_a_simulator:  # As many as keep a CPU busy, within reason.
-        busy = env.seconds / max(env.cpu_seconds, 1e-9)
-        each = math.ceil(min(busy, MOST_WAITING_INSTANCES / node_cpus))
-    if not whole:
-        room = _MEMORY_SHARE * inspected.free_bytes / node_cpus
-        each = max(1, min(each, int(room / max(env.instance_bytes, 1))))
-
-    growth = FIXED
-    if envs and whole:
-        if envs % whole or (actors or envs // whole) != envs // whole:
+    settings: Settings, inspected: InspectedEnv, cpus: int, node_cpus: int, max_instances: float
+) -> ClusterLayout:
+    """For `cpus` free CPUs, on nodes with `node_cpus` each, like the one that was inspected."""
+    vector_size, envs, actors = inspected.fixed_count, settings.envs, settings.workers
+    max_actors = 0.0
+    if envs and vector_size:
+        if envs % vector_size or actors not in (None, envs // vector_size):
             raise UsageError(
-                f"This env comes ready-made as {whole} copies, and each actor has one such. "
-                "Leave --envs unset, and give the number of actors as --workers."
+                f"This is a vector env of {vector_size} instances, and each actor has one such "
+                "env. Leave --envs unset, and give the number of actors as --workers."
             )
-        actors = envs // whole
+        actors = envs // vector_size
     elif envs:
-        growth, actors = FIXED if actors else SPLITS, actors or min(envs, cpus)
-    elif env.may_be_one_server:
-        actors, each = actors or 1, whole or 1
+        actors = actors or min(envs, cpus)
+    elif inspected.env.may_be_one_server:
+        actors = actors or 1
+        envs = actors * (vector_size or 1)
     else:
-        each = whole or int(max(1, min(each, most_instances // (actors or cpus))))
-        growth = FIXED if actors else ADDS
-        actors = actors or int(max(1, min(cpus, most_instances // each)))
-    envs = envs or actors * each
+        allowed = max_instances / (actors or cpus)
+        each = vector_size or max(1, int(min(_instances_each(inspected, node_cpus), allowed)))
+        if not actors:
+            max_actors = max_instances if max_instances == math.inf else max_instances // each
+            actors = max(1, int(min(cpus, max_actors)))
+        envs = actors * each
     check_workers(actors, envs, is_one_env=False)
-    is_inline = is_cheap and may_share and not needs_workers
-    return RayLayout(
-        share_out(envs, actors), growth, most_instances, is_inline, is_threaded, bool(whole)
+    return ClusterLayout(share_out(envs, actors), max_actors, _actor_layout(settings, inspected))
+
+
+def _instances_each(inspected: InspectedEnv, node_cpus: int) -> int:
+    env, each = inspected.env, 1
+    if _is_cheap(env) and env.sharing == APART:
+        each = math.ceil(defaults.ENVS / inspected.spec.usual_agents)
+    elif env.waits and not _is_a_simulator(env):
+        to_fill_a_cpu = env.seconds / max(env.cpu_seconds, 1e-9)
+        each = math.ceil(min(to_fill_a_cpu, MOST_WAITING_INSTANCES / node_cpus))
+    memory = _MEMORY_SHARE * inspected.free_bytes / node_cpus
+    return min(each, int(memory / max(env.instance_bytes, 1)))
+
+
+def _actor_layout(settings: Settings, inspected: InspectedEnv) -> ActorLayout:
+    env, is_one_env = inspected.env, bool(inspected.fixed_count)
+    keys = {*NEED_WORKERS, "env_threads", "action_delay"} - {"workers"}
+    needs_workers = any(getattr(settings, key) for key in keys)
+    can_use_threads = env.sharing == APART and not is_one_env
+    wants_threads = env.gets_threads(settings.env_threads) and (
+        bool(settings.env_threads) or not _is_a_simulator(env)
     )
+    return ActorLayout(
+        is_inline=_is_cheap(env) and (env.sharing == APART or is_one_env) and not needs_workers,
+        is_threaded=can_use_threads and wants_threads,
+        is_one_env=is_one_env,
+        python=settings.python,
+        step_timeout=settings.step_timeout,
+        recycle_memory=settings.recycle_memory,
+    )
+
+
+def _is_a_simulator(env: EnvMeasurements) -> bool:
+    return bool(env.has_children or env.runs_as or env.has_crashed)
+
+
+def _is_cheap(env: EnvMeasurements) -> bool:
+    return env.seconds < _CHEAP_STEP and not (_is_a_simulator(env) or env.wants_threads())

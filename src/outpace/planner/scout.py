@@ -1,4 +1,4 @@
-"""Look at an env once, for those who will run it elsewhere: on a cluster, or in many trials."""
+"""Measure an env once, for those that will run it elsewhere: on a cluster, or in many trials."""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from outpace.collect.env_workers import EnvWorkers
 from outpace.config.plan import acting_only
 from outpace.config.schema import Settings
 from outpace.nn.policy import NetworkSpec
-from outpace.planner import image_size as shrink
-from outpace.planner import independence, measure_env
+from outpace.planner import image_size, independence, measure_env
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
-from outpace.planner.verdicts import ONE_SERVER
+from outpace.planner.measurements import EnvMeasurements, Job
 from outpace.utils.machine import free_memory, usable_cores
 from outpace_worker.spec import Spec
 
@@ -24,34 +21,32 @@ class InspectedEnv:
     spec: Spec
     fixed_count: int | None
     is_atari: bool
-    resolved_env_args: dict[str, Any]  # Env arguments that the first copy found out.
+    resolved_env_args: dict[str, Any]  # Env arguments that the first instance found out.
     env: EnvMeasurements
-    cores: int  # Of the machine that looked, as is `free_bytes`.
+    cores: int  # This and `free_bytes` are of the machine that measured.
     free_bytes: int
-    image_size: tuple[int, int] | None = None  # A smaller one, at which its frames lose little.
+    image_size: tuple[int, int] | None = None  # A smaller size at which its frames lose little.
 
 
 def inspect_env(settings: Settings) -> InspectedEnv:
-    """No copy is left when it returns."""
-    anywhere = settings.without("plan", "workers", "envs", "ray").updated(native_vector=False)
-    with closing(EnvProbe(anywhere)) as instances:
-        host = instances.host
-        job = Job(
-            anywhere, NetworkSpec(host.spec, ()), instances.kinds, host.fixed_count, host.is_atari
-        )
-        asked = replace(job, settings=settings)
-        small = shrink.harmless_size(instances, asked)
-        env = measure_env.env_facts(instances, job, thorough=False)
-        is_alone = job.fixed_count or settings.max_copies == 1
-        if env.sharing == UNTESTED and not (is_alone or env.has_children or env.is_connected):
-            env = independence.with_sharing(instances, job, env)
-        has_many = independence.is_asked_for(settings) or not env.may_be_one_server
-        can_test = isinstance(instances.host, EnvWorkers) and not is_alone
-        if can_test and has_many and independence.may_interfere(env):
-            instances.place(acting_only("central", 2, 2, "compiled"))
-            if independence.need_one_instance(instances, settings, env):
-                env = replace(env, most_instances=1, refusal=ONE_SERVER)
-    here = usable_cores(), free_memory()
+    """Every env instance is closed again before it returns."""
+    unplanned = settings.without("plan", "workers", "envs", "ray").updated(native_vector=False)
+    with closing(EnvProbe(unplanned)) as probe:
+        host = probe.host
+        network = NetworkSpec(host.spec, ())
+        job = Job(unplanned, network, probe.kinds, host.fixed_count, host.is_atari)
+        users_job = replace(job, settings=settings)
+        small_size = image_size.harmless_size(probe, users_job)
+        env = measure_env.measure(probe, job, thorough=False)
+        if not (job.fixed_count or settings.max_copies == 1):
+            if not (env.has_children or env.is_connected):
+                one_worker = acting_only("central", 2, 1, "compiled")
+                env = independence.check_sharing(probe, job, env, one_worker) or env
+            will_have_many = independence.asks_for_many(settings) or not env.may_be_one_server
+            if probe.has_workers and will_have_many:
+                two_workers = acting_only("central", 2, 2, "compiled")
+                env = independence.check_interference(probe, users_job, env, two_workers) or env
     return InspectedEnv(
-        host.spec, host.fixed_count, host.is_atari, host.resolved_env_args, env, *here, small
-    )
+        host.spec, host.fixed_count, host.is_atari, host.resolved_env_args, env,
+        usable_cores(), free_memory(), small_size,
+    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Say why two copies of an env are kept from each other."""
+"""The messages that explain why env instances do not share a process or a server."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ from outpace_worker.checks.shared_state import SHARED, TOO_SLOW_TO_TEST, UNREPEA
 from outpace_worker.errors import UsageError, printable
 
 ONE_SERVER = (
-    "Copies of this env disturb each other even from separate processes, as clients of one "
+    "Instances of this env disturb each other even from separate processes, as clients of one "
     "server do"
 )
 MAY_BE_ONE_SERVER = (
-    "This env's copies may all be clients of one server, so there is one copy. If they are "
+    "This env's instances may all be clients of one server, so there is one instance. If they are "
     "independent, set --envs."
 )
-NO_THREADS = "A copy did not play the same on a thread of its own, so each runs on a main thread."
+NO_THREADS = "The env behaved differently on another thread, so each instance has a main thread."
 _CAUSES = {
-    SHARED: "Copies of this env share state inside a process.",
-    UNREPEATABLE: "This env does not repeat, so its copies may share state inside a process.",
-    TOO_SLOW_TO_TEST: "It would take long to test that two copies can share a process.",
+    SHARED: "Instances of this env share state inside a process.",
+    UNREPEATABLE: "This env does not repeat, so its instances may share state inside a process.",
+    TOO_SLOW_TO_TEST: "It would take long to test that two instances can share a process.",
 }
 
 
 def why_not_shared(verdict: str, refusal: str = "") -> str:
-    failure = f"Two copies of this env failed in one process: {refusal.rstrip('.')}."
+    failure = f"Two instances of this env failed in one process: {refusal.rstrip('.')}."
     return printable(failure) if refusal else _CAUSES[verdict]
 
 
@@ -31,7 +31,9 @@ def process_each(
 ) -> str:
     """For a user who had asked for fewer processes."""
     outcome = (
-        "there is one copy" if instances == 1 else f"each of the {instances} has its own process"
+        "there is one instance"
+        if instances == 1
+        else f"each of the {instances} has its own process"
     )
     return f"{why_not_shared(verdict, refusal)} So {outcome}.{_how_to_share(verdict, skip)}"
 
@@ -45,4 +47,6 @@ def refusal_to_share(verdict: str, refusal: str) -> UsageError:
 
 
 def _how_to_share(verdict: str, skip: str) -> str:
-    return f" If you know that copies are independent, use {skip}." * (verdict != SHARED)
+    if verdict == SHARED:
+        return ""
+    return f" If you know that instances are independent, use {skip}."

@@ -1,4 +1,4 @@
-"""What a group of workers has in common: interpreter, shared memory, warden and one wait."""
+"""The local transport: worker processes on this machine, with the memory that they share."""
 
 from __future__ import annotations
 
@@ -29,84 +29,81 @@ _FLUSH_SECONDS = 0.001
 
 
 def share_out(envs: int, workers: int) -> list[range]:
+    """Divide the env instances among the workers as evenly as possible."""
     edges = [math.ceil(envs * i / workers) for i in range(workers + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
 def threads_each(workers: int, cores: int) -> int:
-    """For the libraries inside each worker. One core is the trainer's."""
+    """The threads for the libraries inside each worker. One core is left for the trainer."""
     return max(1, (cores - 1) // workers)
 
 
 class WorkerGroup:
-    def __init__(self, job: str, python: str | None, threads: int) -> None:
-        """`job` is the module:function that each worker runs, with `threads` for its libraries."""
-        open_closed_streams()  # Or a worker would take its socket for one.
+    def __init__(self, entry_point: str, python: str | None, threads: int) -> None:
+        """Each worker runs `entry_point` (module:function), and its libraries get `threads`."""
+        open_closed_streams()  # Or a worker's socket could get the number of a standard stream.
         self.python = python or sys.executable
-        self._variables = _variables(python, threads)
-        setup = {"path": None, "argv": sys.argv} if python else serialization.surroundings()
-        self._setup = protocol.pack_portably(setup | {"job": job})
+        self.running: dict[Any, WorkerProcess] = {}  # By key, until they are disconnected.
+        self._environment = _environment(python, threads)
+        setup = {"path": None, "argv": sys.argv} if python else serialization.import_context()
+        self._setup = protocol.pack_portably(setup | {"entry_point": entry_point})
         is_portable = os.name != "posix" or os.environ.get("OUTPACE_PORTABLE") == "1"
         self._scratch = tempfile.mkdtemp(prefix="outpace-") if is_portable else None
-        self._owner = os.getpid()
-        self._processes: set[WorkerProcess] = set()
-        self._heard: set[WorkerProcess] = set()  # Those that have not been dismissed.
+        self._owner_pid = os.getpid()
+        self._unreaped: set[WorkerProcess] = set()
         self._selector = selectors.DefaultSelector()
         self.waiter = Waiter(self._selector.select)
         self.memory = SharedFile(self._scratch)
         self._reaper = Reaper(self._scratch)
 
     def start(self, key: Any) -> WorkerProcess:
-        """A new worker, whose messages `wait` announces under `key`."""
         process = WorkerProcess(
-            self.python, self._variables, self._reaper, self._scratch, [self.memory.descriptor]
+            self.python, self._environment, self._reaper, self._scratch, [self.memory.descriptor]
         )
-        self._processes.add(process)
-        self._heard.add(process)
+        self._unreaped.add(process)
+        self.running[key] = process
         self._selector.register(process.socket, selectors.EVENT_READ, key)
         process.send(protocol.SETUP, self._setup)
         return process
 
     def wait(self, timeout: float) -> list[Any]:
-        """The keys of the workers that have sent something, or hung up."""
-        for process in self._heard:
+        for process in self.running.values():
             if process.flush():
                 timeout = min(timeout, _FLUSH_SECONDS)
-        if not self._heard:  # Windows cannot select on nothing.
+        if not self.running:  # Windows cannot select on nothing.
             time.sleep(timeout)
             return []
         return [key.data for key, _ in self.waiter.wait(timeout)]
 
-    def dismiss(self, process: WorkerProcess) -> None:
-        self._heard.remove(process)
-        self._selector.unregister(process.socket)
-        process.hang_up()
+    def disconnect(self, process: WorkerProcess) -> None:
+        del self.running[self._selector.unregister(process.socket).data]
+        process.disconnect()
 
     def reap(self, process: WorkerProcess, is_hung: bool) -> tuple[int, str]:
-        """End a dismissed worker and all that it started. It blocks, on any thread."""
         if is_hung:
-            process.ask_for_its_stack()
-        self._reaper.end([process.family], patiently=not is_hung)
-        self._processes.discard(process)
-        return process.remains()
+            process.request_stack()
+        self._reaper.end([process.tree], gracefully=not is_hung)
+        self._unreaped.discard(process)
+        return process.exit_status_and_stack()
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # A fork of the trainer is tidying up after itself.
+        if os.getpid() != self._owner_pid:  # A fork of the trainer is exiting.
             return
-        for process in list(self._heard):
-            self.dismiss(process)
+        for process in list(self.running.values()):
+            self.disconnect(process)
         self._reaper.close()
-        for process in self._processes:
-            process.remains()
+        for process in self._unreaped:
+            process.exit_status_and_stack()
         self._selector.close()
         self.memory.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _variables(python: str | None, threads: int) -> dict[str, str]:
+def _environment(python: str | None, threads: int) -> dict[str, str]:
     variables = dict(os.environ)
-    variables["PYTHONUNBUFFERED"] = "1"  # Or a crash would lose the env's last words.
+    variables["PYTHONUNBUFFERED"] = "1"  # Or a crash would lose the env's last output.
     for name in _THREAD_VARIABLES:
         limit = threads
         with contextlib.suppress(KeyError, ValueError):

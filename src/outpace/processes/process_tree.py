@@ -1,8 +1,8 @@
-"""Find and end all that a worker started, whatever session it moved to and whoever adopted it.
+"""Find and end every process that a worker started, even after the worker itself has crashed.
 
-Each inherits a mark: in its environment, and on Linux in a resource limit that no kernel has used
-since 2.4, which survives a new environment. Elsewhere, noting the worker's descendants from time
-to time makes up for that.
+Each process inherits a tag in an environment variable. A simulator may be started with a new
+environment, so on Linux the tag is also in RLIMIT_LOCKS, which the kernel does not use. On other
+systems such a process is found only if it was among the descendants when they were last listed.
 """
 
 from __future__ import annotations
@@ -24,64 +24,64 @@ _VARIABLE = "OUTPACE_MARK_"
 
 @dataclass(eq=False)
 class ProcessTree:
-    mark: int
+    tag: int
     worker: psutil.Process
-    noted: frozenset[psutil.Process] = field(default_factory=frozenset)
+    descendants: frozenset[psutil.Process] = field(default_factory=frozenset)
 
     def memory(self) -> int:
         total = 0
-        for process in (self.worker, *self.noted):
+        for process in (self.worker, *self.descendants):
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
 
 
-def marking_variable(mark: int) -> dict[str, str]:
-    return {f"{_VARIABLE}{mark}": "1"}
+def tag_variable(tag: int) -> dict[str, str]:
+    return {f"{_VARIABLE}{tag}": "1"}
 
 
-def mark_limit(process: psutil.Process, mark: int) -> None:
+def tag_resource_limit(process: psutil.Process, tag: int) -> None:
     with contextlib.suppress(AttributeError, psutil.Error, OSError, ValueError):
-        process.rlimit(psutil.RLIMIT_LOCKS, (mark, process.rlimit(psutil.RLIMIT_LOCKS)[1]))
+        process.rlimit(psutil.RLIMIT_LOCKS, (tag, process.rlimit(psutil.RLIMIT_LOCKS)[1]))
 
 
-def note_descendants(families: Iterable[ProcessTree]) -> None:
+def update_descendants(trees: Iterable[ProcessTree]) -> None:
     children = defaultdict(list)
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             children[process.ppid()].append(process)
-    for family in families:
-        found = set(filter(is_alive, (family.worker, *family.noted)))
+    for tree in trees:
+        found = set(filter(is_alive, (tree.worker, *tree.descendants)))
         unvisited = list(found)
         while unvisited:
             parent = unvisited.pop()
-            # A child is younger than its parent. On Windows, an older one had another of this id.
-            young = {c for c in children[parent.pid] if c.create_time() >= parent.create_time()}
-            unvisited += young - found
-            found |= young
-        family.noted = frozenset(found - {family.worker})
+            # Windows reuses ids, so a process older than its parent is not really its child.
+            own = {c for c in children[parent.pid] if c.create_time() >= parent.create_time()}
+            unvisited += own - found
+            found |= own
+        tree.descendants = frozenset(found - {tree.worker})
 
 
-def end(families: list[ProcessTree], marks: Container[int], close_seconds: float) -> None:
-    """End these workers, whose sockets have closed, and all that carries one of the marks.
+def end(trees: list[ProcessTree], tags: Container[int], close_seconds: float) -> None:
+    """End these disconnected workers, and every process that has one of the tags.
 
-    They get `close_seconds` to close their envs first.
+    The workers get `close_seconds` to close their envs first.
     """
-    workers = [family.worker for family in families]
-    note_descendants(families)
-    if close_seconds and not _gone(workers, _STEP_SECONDS):
-        if os.name == "posix":  # On Windows it would be no gentler than what follows.
-            _to_each(workers, psutil.Process.terminate)
-        _gone(workers, close_seconds)
-    _to_each(workers, psutil.Process.kill)
-    left = {process for family in families for process in family.noted}
+    workers = [tree.worker for tree in trees]
+    update_descendants(trees)
+    if close_seconds and not _wait_until_gone(workers, _STEP_SECONDS):
+        if os.name == "posix":  # On Windows, terminate is the same as kill.
+            _apply(workers, psutil.Process.terminate)
+        _wait_until_gone(workers, close_seconds)
+    _apply(workers, psutil.Process.kill)
+    remaining = {process for tree in trees for process in tree.descendants}
     for stop in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
-        left = set(filter(is_alive, left)) | _marked(marks)
-        if not left:
+        remaining = set(filter(is_alive, remaining)) | _tagged(tags)
+        if not remaining:
             break
-        _to_each(left, stop)
-        _gone(left, _EXIT_SECONDS)
+        _apply(remaining, stop)
+        _wait_until_gone(remaining, _EXIT_SECONDS)
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -91,33 +91,33 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _marked(marks: Container[int]) -> set[psutil.Process]:
+def _tagged(tags: Container[int]) -> set[psutil.Process]:
     found = set()
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            if is_alive(process) and any(mark in marks for mark in _marks_of(process)):
+            if is_alive(process) and any(tag in tags for tag in _tags_of(process)):
                 found.add(process)
     return found
 
 
-def _marks_of(process: psutil.Process) -> list[int]:
-    marks = []
+def _tags_of(process: psutil.Process) -> list[int]:
+    tags = []
     with contextlib.suppress(AttributeError, psutil.Error, OSError):
-        marks.append(process.rlimit(psutil.RLIMIT_LOCKS)[0])
+        tags.append(process.rlimit(psutil.RLIMIT_LOCKS)[0])
     with contextlib.suppress(psutil.Error, OSError, ValueError):
         names = (name for name in process.environ() if name.startswith(_VARIABLE))
-        marks += [int(name.removeprefix(_VARIABLE)) for name in names]
-    return marks
+        tags += [int(name.removeprefix(_VARIABLE)) for name in names]
+    return tags
 
 
-def _to_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
+def _apply(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
     for process in processes:
-        with contextlib.suppress(psutil.Error):  # psutil refuses an id that has been given anew.
+        with contextlib.suppress(psutil.Error):  # psutil refuses an id that has been reused.
             act(process)
 
 
-def _gone(processes: Iterable[psutil.Process], seconds: float) -> bool:
+def _wait_until_gone(processes: Iterable[psutil.Process], seconds: float) -> bool:
     for _ in range(round(seconds / _POLL_SECONDS)):
         if not (processes := list(filter(is_alive, processes))):
             return True

@@ -1,4 +1,4 @@
-"""A small process that outlives the trainer by a moment, and ends what the trainer could not."""
+"""End workers and their simulators. A small helper process does so if the trainer is killed."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ import psutil
 from outpace.processes import process_tree
 from outpace.processes.process_tree import ProcessTree
 
-_LOOK_SECONDS = 2.0
+_UPDATE_SECONDS = 2.0
 _CLOSE_SECONDS = 8.0  # For envs to close.
 _ORPHANS_CLOSE_SECONDS = 3.0  # Whoever kills a trainer is in a hurry.
-_MARKS = 1 << 24  # Each warden has this many, from a random place among 62 bits.
+_TAGS = 1 << 24  # Each reaper has this many, starting from a random 62-bit number.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from outpace.processes.reaper import stand_by; stand_by(*sys.argv[2:])"
+    "from outpace.processes.reaper import main; main(*sys.argv[2:])"
 )
-# Out of the terminal's reach: Ctrl-C is the trainer's to act on, and must not hit a simulator.
+# Popen's options for a process that Ctrl-C must not reach, since the trainer handles that.
 DETACHED: dict[str, Any] = (
     {"start_new_session": True}
     if os.name == "posix"
@@ -35,48 +35,50 @@ DETACHED: dict[str, Any] = (
 
 
 class Reaper:
-    """The trainer's side. A thread keeps the families up to date, here and in the process."""
+    """The trainer's side. A thread lists the process trees, and sends them to the helper."""
 
     def __init__(self, scratch: str | None) -> None:
-        self._first_mark = (1 << 62) + secrets.randbits(37) * _MARKS
+        self._first_tag = (1 << 62) + secrets.randbits(37) * _TAGS
         self._scratch = scratch or ""
-        self._families: set[ProcessTree] = set()
-        self._made = 0
+        self._trees: set[ProcessTree] = set()
+        self._tags_used = 0
         self._process = self._start()
-        self._telling = threading.Lock()
+        self._lock = threading.Lock()
         self._closing = threading.Event()
-        threading.Thread(target=self._keep_looking, name="outpace-warden", daemon=True).start()
+        threading.Thread(
+            target=self._keep_updating, name="outpace-process-trees", daemon=True
+        ).start()
 
-    def new_mark(self) -> int:
-        self._made += 1
-        return self._first_mark + self._made
+    def new_tag(self) -> int:
+        self._tags_used += 1
+        return self._first_tag + self._tags_used
 
-    def watch(self, mark: int, pid: int) -> ProcessTree:
-        watched = ProcessTree(mark, psutil.Process(pid))
-        process_tree.mark_limit(watched.worker, mark)
-        self._families.add(watched)
-        self._tell()
-        return watched
+    def watch(self, tag: int, pid: int) -> ProcessTree:
+        tree = ProcessTree(tag, psutil.Process(pid))
+        process_tree.tag_resource_limit(tree.worker, tag)
+        self._trees.add(tree)
+        self._send_trees()
+        return tree
 
-    def end(self, families: list[ProcessTree], patiently: bool = True) -> None:
-        process_tree.end(families, {f.mark for f in families}, _CLOSE_SECONDS if patiently else 0)
-        self._families.difference_update(families)
+    def end(self, trees: list[ProcessTree], gracefully: bool = True) -> None:
+        process_tree.end(trees, {t.tag for t in trees}, _CLOSE_SECONDS if gracefully else 0)
+        self._trees.difference_update(trees)
 
     def close(self) -> None:
         self._closing.set()
         try:
-            self.end(list(self._families))
-        except BaseException:  # Interrupted: the end of its input tells the process to take over.
-            self._hang_up()
+            self.end(list(self._trees))
+        except BaseException:  # Interrupted: closing the pipe makes the helper take over.
+            self._close_pipe()
             raise
-        with self._telling:
+        with self._lock:
             self._process.kill()
             self._process.wait()
-            self._hang_up()
+            self._close_pipe()
 
     def _start(self) -> subprocess.Popen[bytes]:
         path = json.dumps([str(entry) for entry in sys.path])
-        args = path, str(os.getpid()), str(self._first_mark), self._scratch
+        args = path, str(os.getpid()), str(self._first_tag), self._scratch
         return subprocess.Popen(
             [sys.executable, "-c", _START, *args],
             stdin=subprocess.PIPE,
@@ -85,40 +87,40 @@ class Reaper:
             **DETACHED,
         )
 
-    def _keep_looking(self) -> None:
-        while not self._closing.wait(_LOOK_SECONDS):
-            process_tree.note_descendants(list(self._families))
-            self._tell()
+    def _keep_updating(self) -> None:
+        while not self._closing.wait(_UPDATE_SECONDS):
+            process_tree.update_descendants(list(self._trees))
+            self._send_trees()
 
-    def _tell(self) -> None:
-        with self._telling, contextlib.suppress(OSError):  # If it has just died, next time.
+    def _send_trees(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # A dead helper is restarted next time.
             if self._closing.is_set():
                 return
             if self._process.poll() is not None:
-                self._hang_up()
+                self._close_pipe()
                 self._process = self._start()
-            pids = [[p.pid for p in (f.worker, *f.noted)] for f in list(self._families)]
+            pids = [[p.pid for p in (t.worker, *t.descendants)] for t in list(self._trees)]
             assert self._process.stdin is not None
             self._process.stdin.write(json.dumps(pids).encode() + b"\n")
 
-    def _hang_up(self) -> None:
+    def _close_pipe(self) -> None:
         assert self._process.stdin is not None
         self._process.stdin.close()
 
 
-def stand_by(trainer_pid: str, first_mark: str, scratch: str) -> None:
-    """The process. Each line of its input lists the families, the worker first in each."""
+def main(trainer_pid: str, first_tag: str, scratch: str) -> None:
+    """The helper process. Each line of its input lists the trees' ids, with the worker first."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # Meant for the whole job.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    families: list[ProcessTree] = []
+    trees: list[ProcessTree] = []
 
     def read() -> None:
         with open(0, "rb", closefd=False) as lines:
             for line in lines:
-                with contextlib.suppress(ValueError):  # The last may be torn.
+                with contextlib.suppress(ValueError):  # The last line may be incomplete.
                     found = [_processes(pids) for pids in json.loads(line)]
-                    families[:] = [ProcessTree(0, f[0], frozenset(f[1:])) for f in found if f]
+                    trees[:] = [ProcessTree(0, t[0], frozenset(t[1:])) for t in found if t]
 
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
@@ -127,8 +129,8 @@ def stand_by(trainer_pid: str, first_mark: str, scratch: str) -> None:
     while reader.is_alive() and any(map(process_tree.is_alive, trainer)):
         reader.join(1.0)
     reader.join(0.1)
-    marks = range(int(first_mark), int(first_mark) + _MARKS)
-    process_tree.end(list(families), marks, _ORPHANS_CLOSE_SECONDS)
+    tags = range(int(first_tag), int(first_tag) + _TAGS)
+    process_tree.end(list(trees), tags, _ORPHANS_CLOSE_SECONDS)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # The reader may still hold the input's lock.

@@ -1,4 +1,4 @@
-"""Pack the user's code for a worker: lambdas, and classes from a script or a notebook, too."""
+"""Pickle the user's code for a worker, including lambdas and classes from a script or notebook."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from outpace_worker.ipc.protocol import pack_portably
 
 def pack(value: Any, what: str, is_foreign: bool = False, code: Any = None) -> bytes:
     """`code` is the user's class or function within the value, if there is one."""
-    module = None if is_foreign else _module_beyond_reach(code)
+    module = None if is_foreign else _unimportable_module(code)
     try:
         if module:
             cloudpickle.register_pickle_by_value(module)
@@ -30,8 +30,8 @@ def pack(value: Any, what: str, is_foreign: bool = False, code: Any = None) -> b
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def surroundings() -> dict[str, Any]:
-    """What a worker under this interpreter needs to find the same modules and ids."""
+def import_context() -> dict[str, Any]:
+    """What a worker under this interpreter needs to find the same modules and Gymnasium ids."""
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
     ids = {}
     for name, entry in registry.items():
@@ -40,7 +40,7 @@ def surroundings() -> dict[str, Any]:
     return {"path": [str(entry) for entry in sys.path], "argv": sys.argv, "ids": ids}
 
 
-def _module_beyond_reach(code: Any) -> ModuleType | None:
+def _unimportable_module(code: Any) -> ModuleType | None:
     """The code's module, if it was loaded from a file in a way that `import` cannot repeat."""
     code = getattr(code, "func", code)  # Of a partial.
     module = sys.modules.get(getattr(code, "__module__", None) or "")

@@ -1,4 +1,4 @@
-"""Files that workers share with the trainer, and that cannot be left behind."""
+"""Memory-mapped files that workers share with the trainer, and that a crash cannot leave behind."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ _BLOCK = 1 << 20
 
 
 class SharedFile:
-    """It has no name, unless it is given a folder: Windows cannot pass descriptors to a child."""
+    """Anonymous, unless it is given a folder: Windows cannot pass descriptors to a child."""
 
     def __init__(self, folder: str | None) -> None:
         self.handle: shared_memory.Handle
         if folder is None:
-            self.descriptor = self.handle = _nameless_file()
+            self.descriptor = self.handle = _anonymous_file()
         else:
             self.descriptor, self.handle = tempfile.mkstemp(dir=folder)
 
     def lay_out(
         self, build: Callable[[shared_memory.Allocate], shared_memory.Layout]
     ) -> shared_memory.Layout:
-        """Claim all the space now. To touch a page that is not there would be a bus error."""
+        """Allocate all the space now, since touching a missing page would be a bus error."""
         size = shared_memory.size_of(build)
         try:
             for start in range(0, size, _BLOCK):
@@ -52,7 +52,7 @@ class SharedFile:
                 os.unlink(self.handle)
 
 
-def _nameless_file() -> int:
+def _anonymous_file() -> int:
     with contextlib.suppress(AttributeError, OSError):
         return os.memfd_create("outpace")  # Plain memory, whatever the size of /dev/shm.
     with tempfile.TemporaryFile() as file:

@@ -1,4 +1,4 @@
-"""The trainer's side of `supervisor.py`: what it leaves in the file that the two share.
+"""The file that the trainer shares with the parent process that restarts it after a crash.
 
 The file has two bytes that show whether a step hangs, then JSON, then the stack of a crash.
 """
@@ -13,7 +13,7 @@ JSON_START = 2
 
 
 class SharedState:
-    """One process writes at a time: the trainer while it lives, and else the supervisor."""
+    """One process writes at a time: the trainer while it lives, and otherwise its parent."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.memory = mmap.mmap(descriptor, size)
@@ -27,7 +27,7 @@ class SharedState:
         self.memory[JSON_START:] = text.ljust(len(self.memory) - JSON_START, b"\0")
 
     def is_in_the_same_step(self) -> bool:
-        """As at the last call. Every step overwrites the byte that this sets."""
+        """Whether the env is in the same step as at the last call. Each step clears the byte."""
         is_in_env, was_seen = self.memory[:JSON_START]
         self.memory[1] = 1
         return bool(is_in_env and was_seen)
@@ -42,7 +42,7 @@ def attach(state: SharedState) -> None:
 
 
 def report(**values: Any) -> None:
-    """It does nothing in a process with no supervisor."""
+    """It does nothing in a process that has no such parent."""
     if _state:
         _state.update(**values)
 

@@ -1,4 +1,4 @@
-"""One worker process and the trainer's end of its socket, on which nothing ever blocks."""
+"""One local worker process, and the non-blocking socket to it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from outpace.processes.process_tree import marking_variable
+from outpace.processes.process_tree import tag_variable
 from outpace.processes.reaper import DETACHED, Reaper
 from outpace.processes.shared_memory import SharedFile
 from outpace_worker import boot
@@ -25,22 +25,22 @@ class WorkerProcess:
     def __init__(
         self,
         python: str,
-        variables: dict[str, str],
+        environment: dict[str, str],
         reaper: Reaper,
         scratch: str | None,
         inherited: Sequence[int],
     ) -> None:
-        """With a `scratch` folder it uses only what every system has: named files and TCP."""
-        self._notes = SharedFile(scratch)
+        """With a `scratch` folder it uses named files and TCP, which every system has."""
+        self._stack_file = SharedFile(scratch)
         self._inbox, self._outbox = protocol.Inbox(), bytearray()
-        mark = reaper.new_mark()
+        tag = reaper.new_tag()
 
-        def start(channel: str, descriptors: Sequence[int], **more: str) -> None:
+        def start(channel: str, descriptors: Sequence[int], **extra: str) -> None:
             try:
                 self._process = subprocess.Popen(
-                    [python, boot.__file__, channel, str(self._notes.handle)],
+                    [python, boot.__file__, channel, str(self._stack_file.handle)],
                     stdin=subprocess.DEVNULL,
-                    env=variables | more | marking_variable(mark),
+                    env=environment | extra | tag_variable(tag),
                     pass_fds=descriptors,
                     **DETACHED,
                 )
@@ -48,12 +48,15 @@ class WorkerProcess:
                 raise UsageError(
                     f"Cannot start a worker with {python}: {error.strerror}."
                 ) from None
-            self.family = reaper.watch(mark, self._process.pid)
+            self.tree = reaper.watch(tag, self._process.pid)
 
         if scratch is None:
-            self.socket, theirs = socket.socketpair()
-            with theirs:
-                start(str(theirs.fileno()), [theirs.fileno(), self._notes.descriptor, *inherited])
+            self.socket, workers_end = socket.socketpair()
+            with workers_end:
+                start(
+                    str(workers_end.fileno()),
+                    [workers_end.fileno(), self._stack_file.descriptor, *inherited],
+                )
         else:
             password = secrets.token_hex(16)
             with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -67,7 +70,6 @@ class WorkerProcess:
 
     @property
     def status(self) -> int | None:
-        """None while it runs; negative for a signal."""
         return self._process.poll()
 
     def send(self, kind: int, payload: bytes = b"") -> None:
@@ -75,18 +77,17 @@ class WorkerProcess:
         self.flush()
 
     def flush(self) -> bool:
-        """Send what the socket has room for, and say whether any is left."""
+        """Send what the socket has room for. Return whether anything is left to send."""
         try:
             while self._outbox:
                 del self._outbox[: self.socket.send(self._outbox)]
         except BlockingIOError:
             return True
-        except OSError:  # It is dead, which `receive` will tell.
+        except OSError:  # The worker is dead, which `receive` will report.
             self._outbox.clear()
         return False
 
     def receive(self) -> list[protocol.Message] | None:
-        """The messages that have arrived whole, or None once it has hung up."""
         try:
             data = self.socket.recv(protocol.READ_BYTES)
         except BlockingIOError:
@@ -95,25 +96,25 @@ class WorkerProcess:
             return None
         return self._inbox.feed(data) if data else None
 
-    def hang_up(self) -> None:
-        """Tell it to close its envs and go, even if a fork of the trainer holds the socket too."""
+    def disconnect(self) -> None:
+        """The worker then exits, even if a fork of the trainer holds the socket too."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
 
-    def ask_for_its_stack(self) -> None:
+    def request_stack(self) -> None:
         if hasattr(signal, "SIGUSR2"):
             self._process.send_signal(signal.SIGUSR2)
             time.sleep(_STACK_SECONDS)
 
-    def remains(self) -> tuple[int, str]:
-        """Once it has been ended: its exit status, and any stack that it left."""
-        status, stack = self._process.wait(), self._notes.text()
-        self._notes.close()
+    def exit_status_and_stack(self) -> tuple[int, str]:
+        """Call it after the process has been ended."""
+        status, stack = self._process.wait(), self._stack_file.text()
+        self._stack_file.close()
         return status, stack
 
     def _accept(self, listener: socket.socket, password: bytes) -> socket.socket:
-        """Messages can carry code, so any other local process that connects is turned away."""
+        """Messages can carry code, so a local process without the password is refused."""
         listener.settimeout(0.1)
         for _ in range(round(_CONNECT_SECONDS / 0.1)):
             with contextlib.suppress(OSError):
@@ -123,8 +124,8 @@ class WorkerProcess:
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     return connection
                 connection.close()
-            if self.status is not None:  # A closed socket tells of it in the usual way.
-                ours, theirs = socket.socketpair()
-                theirs.close()
-                return ours
+            if self.status is not None:  # A closed socket reports the death in the usual way.
+                own_end, workers_end = socket.socketpair()
+                workers_end.close()
+                return own_end
         raise OutpaceError("A worker could not connect on 127.0.0.1. Let the firewall allow that.")

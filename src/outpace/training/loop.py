@@ -61,29 +61,29 @@ class Loop:
     budget: Budget
     collector: RolloutSource
     learner: Learner
-    recorder: RunWriter
+    writer: RunWriter
     progress: Progress
     callback: Callback | None
     evaluator: Evaluator | None
-    balance: EnvWeights | None  # Where copies give unequal numbers of steps.
+    env_weights: EnvWeights | None  # Where env instances give unequal numbers of steps.
     overlap: bool
     cores: Cores
-    on_row: Callable[[Row, Progress], None] | None  # Of metrics.
+    on_metrics: Callable[[Row, Progress], None] | None
     is_hopeless: Callable[[Row], bool] | None = None
 
     def __post_init__(self) -> None:
-        self._remember()
+        self._keep_last_good()
         self._steps_before, self._restarts_before = self.progress.steps, self.progress.restarts
         self._clock_zero = perf_counter() - self.progress.seconds
         self._deadline = self._clock_zero + self.budget.seconds
         self._allowed_seconds = self.budget.seconds - self.progress.seconds
-        self._beside = ThreadPoolExecutor(1, "outpace-learner") if self.overlap else None
+        self._learner_thread = ThreadPoolExecutor(1, "outpace-learner") if self.overlap else None
         self._update: Future[Row] | None = None
         self._saving: Future[None] | None = None
         self._idle_since: float | None = None  # When collection began to wait for the update.
         self._stopped_by: str | None = None
         self._was_signalled = False
-        self._is_evaluating = False  # On training's envs, whose steps then do not count.
+        self._is_evaluating = False  # On the training envs. Those steps do not count.
 
     def position(self) -> tuple[int, float]:
         """The run's steps and seconds at this instant, for a display on another thread."""
@@ -107,7 +107,7 @@ class Loop:
                 # A signal to the whole job also reaches the simulator, and then the env raises.
                 was_signalled = self.collector.halt and isinstance(error, EnvError)
                 if not (was_signalled or isinstance(error, KeyboardInterrupt)):
-                    with contextlib.suppress(OutpaceError):  # The first error is the one to tell.
+                    with contextlib.suppress(OutpaceError):  # The first error is the one to report.
                         self._finish("error")
                     raise
                 stopped_by = "signal"
@@ -122,11 +122,11 @@ class Loop:
                 return self._stopped_by
             steps, seconds = self.position()
             is_last = steps >= self.budget.steps or seconds >= self.budget.seconds
-            # Only as an episode ends, or lending the envs might keep any from ever doing so.
-            lends = bool(
+            # Only after an episode has ended. Evaluation cuts episodes, so none might ever end.
+            evaluates_here = bool(
                 collected.episodes and self.evaluator and self.evaluator.needs_training_envs(steps)
             )
-            waits = is_last or lends or collected.was_halted or not self.overlap
+            waits = is_last or evaluates_here or collected.was_halted or not self.overlap
             self._set_idle(waits)
             self._update = self._submit(self._learn, collected)
             if waits:
@@ -135,10 +135,10 @@ class Loop:
                     return self._stopped_by or "signal"
                 if reason := self.budget.spent(self.progress):
                     return reason
-            if lends and self.evaluator:
-                self._lend_the_envs(self.evaluator)
+            if evaluates_here and self.evaluator:
+                self._evaluate_on_training_envs(self.evaluator)
 
-    def _lend_the_envs(self, evaluator: Evaluator) -> None:
+    def _evaluate_on_training_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self.snapshot(), self.progress.steps
         self._is_evaluating, began = True, perf_counter()
         evaluator.borrow(snapshot, steps, self._deadline)
@@ -147,7 +147,7 @@ class Loop:
         if not self.collector.halt:
             self.collector.reset(instance_seed(self.config.seed, steps))
             self.collector.load(snapshot)
-        self.collector.take_seconds()  # They were not training's.
+        self.collector.take_seconds()  # Those seconds were not training.
 
     def _collect(self) -> _Collected:
         collector, done = self.collector, self.position()[0]
@@ -155,7 +155,7 @@ class Loop:
         rollout = collector.collect(
             int(min(planned, self.budget.steps - done)),
             self._deadline,
-            # New weights are used at once, unless the moment of their coming must not matter.
+            # New weights are used at once, unless timing must not change the result.
             self._take_any_update if self._update and not self.config.deterministic else None,
         )
         steps, episodes = self.position()[0] - done, collector.take_episodes()
@@ -177,8 +177,8 @@ class Loop:
         self.collector.load(self.snapshot())
         if self.collector.halt:
             return
-        has_learnt = "learning_rate" in row
-        if has_learnt and self.callback and self.callback.wants_to_stop(row, self._call):
+        has_updated = "learning_rate" in row
+        if has_updated and self.callback and self.callback.wants_to_stop(row, self._call):
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"
@@ -188,7 +188,7 @@ class Loop:
         if self._saving and self._saving.done():
             self._saving.result()  # A full disk ends the run.
         is_over = self._stopped_by or self.budget.spent(self.progress)
-        if not is_over and self.recorder.checkpoint_is_due():
+        if not is_over and self.writer.checkpoint_is_due():
             self._saving = self._submit(self._save, self._last_good)
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -199,40 +199,44 @@ class Loop:
 
     def _learn(self, collected: _Collected) -> Row:
         """One update, and its row of metrics."""
-        acted, learnt, began = self.snapshot(), {}, perf_counter()
+        acting_snapshot, update_metrics, began = self.snapshot(), {}, perf_counter()
         if collected.steps:
             self.learner.observe(collected.rollout)
         # After a signal there may be only seconds left to save.
         if collected.steps and not (collected.was_halted or self.collector.halt):
-            # A rollout cut down to a few steps moves the weights only as far as it has earned.
+            # A rollout that was cut to a few steps gets a smaller learning rate.
             share = min(1.0, collected.steps / min(collected.planned, self.config.minibatch))
-            if self.balance:
-                self.balance.weigh(collected.rollout)
-            learnt = self.learner.step(self.budget.rate_scale(self.config, self.progress) * share)
-            self._remember()
-        row = self._advance(collected, learnt, began)
+            if self.env_weights:
+                self.env_weights.weigh(collected.rollout)
+            update_metrics = self.learner.step(
+                self.budget.rate_scale(self.config, self.progress) * share
+            )
+            self._keep_last_good()
+        row = self._advance(collected, update_metrics, began)
         self._trace("update", began, steps=row["steps"])
         if collected.steps:
-            self.recorder.log(row, acted)
-            if self.on_row:
-                self.on_row(row, self.progress)
-        if self.evaluator and learnt:
+            self.writer.log(row, acting_snapshot)
+            if self.on_metrics:
+                self.on_metrics(row, self.progress)
+        if self.evaluator and update_metrics:
             self.evaluator.offer(self.snapshot(), self.progress.steps)
             self._log_evaluations(self.evaluator)
         return row
 
     def _log_evaluations(self, evaluator: Evaluator) -> None:
         while evaluator.results:
-            self.recorder.log_evaluation(*evaluator.results.popleft())
+            self.writer.log_evaluation(*evaluator.results.popleft())
 
-    def _advance(self, collected: _Collected, learnt: dict[str, float], began: float) -> Row:
+    def _advance(
+        self, collected: _Collected, update_metrics: dict[str, float], began: float
+    ) -> Row:
         """Bring the counters up to date, and return the row of metrics."""
         progress, idle_since, now = self.progress, self._idle_since, perf_counter()
         seconds = now - self._clock_zero - progress.seconds
         spent = collected.seconds | {"learning": now - idle_since if idle_since else 0.0}
         progress.steps += collected.steps
         progress.seconds += seconds
-        progress.updates += bool(learnt)
+        progress.updates += bool(update_metrics)
         progress.restarts = self._restarts_before + self.collector.restarts
         progress.add_episodes(collected.episodes)
         progress.has_met_masks |= bool(
@@ -249,51 +253,52 @@ class Loop:
             "mean_return": progress.mean_return,
             "mean_length": progress.mean_length,
             "steps_per_second": collected.steps / seconds,
-            **learnt,
+            **update_metrics,
             **{f"{phase}_seconds": phase_seconds for phase, phase_seconds in spent.items()},
             "update_seconds": now - began,
             **{f"info/{key}": value for key, value in progress.mean_info.items()},
         }
 
     def _finish(self, stopped_by: str) -> Run:
-        if self._beside:
+        if self._learner_thread:
             self.cores.are_all_free = True  # So that an update stops filling the time.
-            self._beside.shutdown()
+            self._learner_thread.shutdown()
         self.progress.stopped_by = stopped_by
         self.progress.restarts = self._restarts_before + self.collector.restarts
         self._save(self._last_good)
         if stopped_by not in ("signal", "error"):
-            self._evaluate_the_last_policy()
+            self._evaluate_last_policy()
         if self.evaluator:
             self._log_evaluations(self.evaluator)
-        return self.recorder.finish()
+        return self.writer.finish()
 
-    def _evaluate_the_last_policy(self) -> None:
-        self.collector.halt = False  # From here on, it means a signal,
-        if self._was_signalled:  # which may have come while the run was being saved.
+    def _evaluate_last_policy(self) -> None:
+        self.collector.halt = False  # From here on, `halt` means a signal.
+        if self._was_signalled:  # One came while the run was being saved.
             self._halt()
         self._is_evaluating, progress = True, self.progress
         deadline = self._deadline + _OVERTIME * self._allowed_seconds
         if self.evaluator:
             self.evaluator.finish(self.snapshot(), progress.steps, deadline)
-        elif not self.config.ray and progress.stopped_by != "pruned":  # Ray's copies come and go.
+        # On Ray, actors come and go, so the episodes could not be shared out among them.
+        elif not self.config.ray and progress.stopped_by != "pruned":
             seed, instances = instance_seed(self.config.seed, progress.steps), progress.plan["envs"]
-            self.recorder.check_by_playing(
+            self.writer.check_by_playing(
                 partial(final_check, self.collector, instances, progress, seed, deadline)
             )
 
     def _save(self, state: _LearnerState) -> None:
         began = perf_counter()
-        self.recorder.checkpoint(state.snapshot, state.optimizer)
+        self.writer.checkpoint(state.snapshot, state.optimizer)
         self._trace("checkpoint", began)
 
     def _trace(self, name: str, began: float, **details: float) -> None:
         zero = self._clock_zero
-        self.recorder.spans.add(name, began - zero, perf_counter() - zero, **details)
+        self.writer.spans.add(name, began - zero, perf_counter() - zero, **details)
 
     def _submit(self, work: Callable[..., Result], *args: Any) -> Future[Result]:
-        if self._beside:
-            return self._beside.submit(work, *args)
+        if self._learner_thread:
+            return self._learner_thread.submit(work, *args)
         done: Future[Result] = Future()
         with np.errstate(all="warn", under="ignore"):  # An env on this thread may have changed it.
             done.set_result(work(*args))
@@ -306,6 +311,6 @@ class Loop:
     def _halt(self) -> None:
         self._was_signalled = self.collector.halt = True
 
-    def _remember(self) -> None:
-        """What a checkpoint saves: the learner itself is no use after an update that broke off."""
+    def _keep_last_good(self) -> None:
+        """Checkpoints save this, since an interrupted update leaves the learner half changed."""
         self._last_good = _LearnerState(self.learner.snapshot(), self.learner.state())

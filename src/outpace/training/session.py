@@ -1,4 +1,4 @@
-"""One session of a run: start the envs, build the parts, and hand them to the loop."""
+"""One session of a run: plan it, build the learner and the collector, and run the loop."""
 
 from __future__ import annotations
 
@@ -12,19 +12,18 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace.collect.collector import Collector, RolloutSource
-from outpace.collect.env_workers import EnvWorkers
-from outpace.collect.factory import Host
-from outpace.collect.inline_pool import RestartingPool
-from outpace.collect.ray.supervisor import RaySupervisor
+from outpace.collect.collector import RolloutSource
+from outpace.collect.host import CollectorConfig
 from outpace.config import defaults, stored
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
+from outpace.data.replay import Replay
+from outpace.data.snapshot import Snapshot
 from outpace.evaluation.periodic import Evaluator
 from outpace.planner.measurements import CrashRisk
 from outpace.planner.memory import rollout_capacity
+from outpace.planner.planned_run import PlannedRun
 from outpace.planner.planner import plan_run
-from outpace.planner.ray import RayPlannedRun
 from outpace.processes import trainer_state
 from outpace.run import journal
 from outpace.run.budget import Budget
@@ -41,18 +40,17 @@ from outpace.training.run_writer import RunWriter
 from outpace.utils.machine import free_memory
 from outpace.viewer.capture import capturing
 from outpace.viewer.server_process import server_process
-from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.seeds import instance_seed
 
 log = logging.getLogger("outpace")
 
 
 class Restart(NamedTuple):
-    """What a trainer takes over from the one that crashed in the same command."""
+    """What a trainer takes over from one that crashed during the same command."""
 
-    seconds: float  # The run's total at which to stop.
+    seconds: float  # The run's total seconds at which to stop.
     restarts: int
-    stopped_by: str | None  # If training had ended, and the env crashed as it was closed.
+    stopped_by: str | None  # Set if training had ended, and the env crashed as it was closed.
 
 
 class SessionOptions(NamedTuple):
@@ -60,147 +58,178 @@ class SessionOptions(NamedTuple):
 
     began: float
     watch: bool = False
-    is_hopeless: Callable[[dict[str, Any]], bool] | None = None  # Asked with each row of metrics.
+    is_hopeless: Callable[[dict[str, Any]], bool] | None = None  # Called with each row of metrics.
     is_in_a_script: bool = False  # Then nothing starts the trainer again after a crash.
     has_crashed: bool = False
-    restart: Restart | None = None  # If it crashed after training had begun.
+    restart: Restart | None = None  # Set if it crashed after training had begun.
 
 
 def run_session(
     folder: RunFolder,
-    given: dict[str, Any],
+    user_settings: dict[str, Any],
     resumed: Checkpoint | None,
-    launch: SessionOptions,
+    options: SessionOptions,
     new: bool,
 ) -> Run:
     """Train until the budget is spent. A `new` run's folder appears only once it can start."""
-    if launch.is_in_a_script and not faulthandler.is_enabled():
-        faulthandler.enable(2)  # For good: to disable it would undo a simulator's own handlers.
-    start, directory = resumed, os.getcwd()  # Before an env can change it.
-    if start is None and given.get("init_from"):
-        start, given = inherit(given)
-    settings, encoder = prepared(given)
+    if options.is_in_a_script and not faulthandler.is_enabled():
+        faulthandler.enable(2)  # Never disabled, since that would undo a simulator's handlers.
+    start, directory = resumed, os.getcwd()  # Read before an env can change it.
+    if start is None and user_settings.get("init_from"):
+        start, user_settings = inherit(user_settings)
+    settings, encoder = prepared(user_settings)
     callback = None if settings.callback is None else Callback(settings.callback)
-    will_render = bool(launch.watch or settings.video_every)
-    risk = CrashRisk(launch.is_in_a_script, will_render, launch.has_crashed)
+    will_render = bool(options.watch or settings.video_every)
+    risk = CrashRisk(options.is_in_a_script, will_render, options.has_crashed)
 
     with ExitStack() as stack:
-        arranged = (
-            RayPlannedRun(settings, encoder, stack)
-            if settings.ray
-            else plan_run(settings, encoder, stack, risk)
-        )
-        host, network = arranged.host, arranged.job.network
-        config, plan = arranged.config, arranged.plan
-        capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
-        progress = replace(resumed.progress if resumed else Progress(), cluster=None)
-        progress.stopped_by = None
-        budget = Budget.of(config, progress)
-        if launch.restart:
-            budget = replace(budget, seconds=launch.restart.seconds)
-            progress.restarts = launch.restart.restarts
-        steps_left = budget.steps - progress.steps
-        # Each session has seeds of its own, or a resumed run would replay its first episodes.
-        seed = instance_seed(config.seed, progress.steps)
-        seed = instance_seed(seed, progress.restarts) if launch.restart else seed
-
-        is_ragged = plan.workers > 0 and not config.deterministic
-        learner, replay, cores = build_learner(
-            config, network, plan, folder, start, steps_left, plan.overlap or is_ragged, stack
-        )
-        collector = arranged.collector(
-            learner.snapshot(),
-            capacity=capacity,
-            seed=seed,
-            most_steps=steps_left,
-            frame_queue=str(folder.live),
-        )
-        collector.reset(seed)
-        lines = banner_lines(config, network, plan, host.is_native, replay)
-        lines += [f"  {reason}" for reason in arranged.reasons]
-        evaluator = None
-        if config.eval_every:
-            best = folder.checkpoints.best()
-            evaluator = Evaluator(config, network, plan, collector, progress, best)
-            stack.callback(evaluator.close)
-            evaluator.make_own_env(
-                learner.snapshot(), arranged.allows_another_instance, host.resolved_env_args
-            )
-            where = "on a copy of its own" if evaluator.has_own_env else "between rollouts"
-            lines.append(f"  Evaluation runs {where}.")
-
+        planned = plan_run(settings, encoder, stack, risk)
+        session = _Session(folder, planned, resumed, options, stack)
+        session.build(start)
         if new:
             stack.enter_context(folder.locked())
             folder.refuse_if_occupied()
-        progress.plan, progress.startup_seconds = arranged.record(), perf_counter() - launch.began
-        details = {"plan": progress.plan, "lines": lines, "directory": directory}
-        recorder = stack.enter_context(
-            closing(RunWriter(folder, config, progress, replay, details))
+        return session.run(session.make_loop(callback, directory))
+
+
+def prepared(user_settings: dict[str, Any]) -> tuple[Settings, Any]:
+    """Return the settings that the first env needs, and the user's encoder if there is one."""
+    stored.require_code(user_settings)
+    # Before any env runs, since one may change the working directory.
+    user_settings = stored.with_absolute_names(user_settings)
+    encoder = stored.loaded(user_settings.get("encoder"), "encoder")
+    return defaults.before_launch(user_settings), encoder
+
+
+class _Session:
+    def __init__(
+        self,
+        folder: RunFolder,
+        planned: PlannedRun,
+        resumed: Checkpoint | None,
+        options: SessionOptions,
+        stack: ExitStack,
+    ) -> None:
+        self._folder, self._planned, self._options, self._stack = folder, planned, options, stack
+        config = planned.config
+        progress = replace(resumed.progress if resumed else Progress(), cluster=None)
+        progress.stopped_by = None
+        self._progress, self._budget = progress, Budget.of(config, progress)
+        # Each session has its own seed, or a resumed run would repeat its first episodes.
+        self._seed = instance_seed(config.seed, progress.steps)
+        if restart := options.restart:
+            self._budget = replace(self._budget, seconds=restart.seconds)
+            progress.restarts = restart.restarts
+            self._seed = instance_seed(self._seed, restart.restarts)
+        # Then fast env instances give more steps than slow ones.
+        self._is_ragged = planned.plan.workers > 0 and not config.deterministic
+
+    def build(self, start: Checkpoint | None) -> None:
+        """Do all that can fail before anything is written to the run folder."""
+        planned, folder = self._planned, self._folder
+        config, network, plan = planned.config, planned.network, planned.plan
+        capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
+        steps_left = self._budget.steps - self._progress.steps
+        will_lag = plan.overlap or self._is_ragged
+        self._learner, self._replay, self._cores = build_learner(
+            config, network, plan, folder, start, steps_left, will_lag, self._stack
         )
-        session = {
-            "planned": {key: progress.plan[key] for key in progress.plan.get("planned", ())},
-            "may_use_workers": config.plan == "auto" and config.workers != 0,
-            "envs": plan.envs,
-            "seconds": budget.seconds,
-            "steps": progress.steps,
-            "episodes": progress.episodes,
-        }
-        trainer_state.report(session=session, saved=recorder.position())
-        balance = EnvWeights(plan.envs) if is_ragged and replay is None else None
-        borrows = evaluator is not None and not evaluator.has_own_env
-        loop = Loop(
+        wanted = CollectorConfig(
             config=config,
-            budget=budget,
-            collector=collector,
-            learner=learner,
-            recorder=recorder,
+            plan=plan,
+            network=network,
+            snapshot=self._learner.snapshot(),
+            capacity=capacity,
+            seed=self._seed,
+            max_steps=steps_left,
+            frame_queue=str(folder.live),
+        )
+        self._collector = planned.host.collector(wanted)
+        self._collector.reset(self._seed)
+        self._evaluator = None
+        if config.eval_every:
+            self._evaluator = self._make_evaluator(self._collector, wanted.snapshot)
+        self._banner = self._banner_lines(self._replay)
+
+    def make_loop(self, callback: Callback | None, directory: str) -> Loop:
+        planned, progress, evaluator = self._planned, self._progress, self._evaluator
+        progress.plan = planned.record()
+        progress.startup_seconds = perf_counter() - self._options.began
+        details = {"plan": progress.plan, "lines": self._banner, "directory": directory}
+        writer = RunWriter(self._folder, planned.config, progress, self._replay, details)
+        self._stack.enter_context(closing(writer))
+        self._report_to_parent(writer)
+        needs_weights = self._is_ragged and self._replay is None
+        # Evaluating on the training envs would look like a slowdown.
+        shares_envs = evaluator is not None and not evaluator.has_own_env
+        return Loop(
+            config=planned.config,
+            budget=self._budget,
+            collector=self._collector,
+            learner=self._learner,
+            writer=writer,
             progress=progress,
             callback=callback,
             evaluator=evaluator,
-            balance=balance,
-            overlap=plan.overlap,
-            cores=cores,
-            on_row=None if borrows else arranged.on_row,  # Its time would look like a slowdown.
-            is_hopeless=launch.is_hopeless,
+            env_weights=EnvWeights(planned.plan.envs) if needs_weights else None,
+            overlap=planned.plan.overlap,
+            cores=self._cores,
+            on_metrics=None if shares_envs else planned.on_metrics,
+            is_hopeless=self._options.is_hopeless,
         )
-        restarter = _restarter(host, collector)
+
+    def run(self, loop: Loop) -> Run:
+        folder, host, options = self._folder, self._planned.host, self._options
 
         def journal_fault(cause: str) -> None:
-            with suppress(OSError):
+            with suppress(OSError):  # The run writer reports a full disk.
                 journal.append(folder.journal, journal.FAULT, loop.position()[0], cause=cause)
 
-        def pids() -> list[int]:
-            workers = host.workers if isinstance(host, EnvWorkers) else []
-            return [worker.process.pid for worker in workers if worker.process]
-
-        restarter.verdicts.listen(journal_fault)
-        stack.enter_context(capturing(folder, loop, network, pids, launch.restart is not None))
-        if launch.watch:
-            lines.append(stack.enter_context(server_process(folder)))
+        host.faults.listen(journal_fault)
+        network, is_restart = self._planned.network, options.restart is not None
+        self._stack.enter_context(capturing(folder, loop, network, host.worker_pids, is_restart))
+        if options.watch:
+            self._banner.append(self._stack.enter_context(server_process(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
-                print(lines[-1], file=sys.stderr, flush=True)
+                print(self._banner[-1], file=sys.stderr, flush=True)
         with showing_progress(loop):
-            run = loop.run(lambda: log.info("%s", "\n".join(lines)))
-        if run.stopped_by != "signal" and not isinstance(restarter, RaySupervisor):
-            restarter.tell_last_faults()
+            run = loop.run(lambda: log.info("%s", "\n".join(self._banner)))
+        if run.stopped_by != "signal":
+            host.report_last_faults()
         return run
 
+    def _make_evaluator(self, collector: RolloutSource, snapshot: Snapshot) -> Evaluator:
+        planned, best = self._planned, self._folder.checkpoints.best()
+        evaluator = Evaluator(
+            planned.config, planned.network, planned.plan, collector, self._progress, best
+        )
+        self._stack.callback(evaluator.close)
+        evaluator.make_own_env(
+            snapshot, planned.allows_another_instance, planned.host.resolved_env_args
+        )
+        return evaluator
 
-def prepared(given: dict[str, Any]) -> tuple[Settings, Any]:
-    """The settings with all that the first env needs, and the user's encoder if there is one."""
-    stored.require_code(given)
-    # Before any env runs, since one may change the working directory.
-    given = stored.with_absolute_names(given)
-    encoder = stored.loaded(given.get("encoder"), "encoder")
-    return defaults.before_launch(given), encoder
+    def _banner_lines(self, replay: Replay | None) -> list[str]:
+        planned = self._planned
+        lines = banner_lines(
+            planned.config, planned.network, planned.plan, planned.host.is_native, replay
+        )
+        lines += [f"  {reason}" for reason in planned.reasons]
+        if self._evaluator:
+            has_own_env = self._evaluator.has_own_env
+            where = "on an env instance of its own" if has_own_env else "between rollouts"
+            lines.append(f"  Evaluation runs {where}.")
+        return lines
 
-
-def _restarter(
-    host: Host | RaySupervisor, collector: RolloutSource
-) -> EnvWorkers | RaySupervisor | RestartingPool:
-    """What replaces a copy that fails."""
-    if not isinstance(host, EnvFactory):
-        return host
-    assert isinstance(collector, Collector)
-    assert isinstance(collector.pool, RestartingPool)
-    return collector.pool
+    def _report_to_parent(self, writer: RunWriter) -> None:
+        """What the parent process needs in order to restart this session after a crash."""
+        planned, progress = self._planned, self._progress
+        session = {
+            "planned": {key: progress.plan[key] for key in planned.planned_keys},
+            "may_use_workers": planned.config.plan == "auto" and planned.config.workers != 0,
+            "envs": planned.plan.envs,
+            "seconds": self._budget.seconds,
+            "steps": progress.steps,
+            "episodes": progress.episodes,
+        }
+        trainer_state.report(session=session, saved=writer.position())

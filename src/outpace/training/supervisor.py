@@ -20,6 +20,7 @@ from time import perf_counter
 from typing import IO, Any, NoReturn
 
 from outpace.processes import faults
+from outpace.processes.restart_policy import RestartPolicy
 from outpace.processes.trainer_state import SharedState
 from outpace.run import journal
 from outpace.utils import logs
@@ -42,7 +43,7 @@ def supervise(command: dict[str, Any]) -> NoReturn:
     with tempfile.TemporaryFile(buffering=0) as file:
         try:
             with logs.showing():
-                status = _Supervisor(command, file).run()
+                status = _Parent(command, file).run()
         except (OutpaceError, KeyboardInterrupt) as error:
             fail(error, sys.stdout if command["json"] else None)
     if status < 0:  # Whoever started us should see the same signal.
@@ -52,7 +53,7 @@ def supervise(command: dict[str, Any]) -> NoReturn:
     sys.exit(status)
 
 
-def _what_follows(saved: dict[str, Any] | None) -> str:
+def _describe_restart(saved: dict[str, Any] | None) -> str:
     if saved is None:
         return "Starting it again."
     if saved["stopped_by"]:
@@ -60,33 +61,33 @@ def _what_follows(saved: dict[str, Any] | None) -> str:
     return f"Starting it again from step {saved['steps']:,}."
 
 
-class _Supervisor:
+class _Parent:
     def __init__(self, command: dict[str, Any], file: IO[bytes]) -> None:
         self._file, self._size = file, len(json.dumps(command)) + _REPORT_BYTES
         file.write(bytes(self._size))
         self._state = SharedState(file.fileno(), self._size)
-        self._mark = (1 << 61) + secrets.randbits(60)  # What the trainer starts inherits it.
+        self._tag = (1 << 61) + secrets.randbits(60)  # What the trainer starts inherits it.
         self._state.update(
-            command=command, argv=sys.argv, supervisor=os.getpid(), mark=self._mark, crashes=0
+            command=command, argv=sys.argv, parent=os.getpid(), tag=self._tag, crashes=0
         )
         self._trainer: subprocess.Popen[bytes] | None = None
         self._signals: list[int] = []
-        self._streak, self._verdicts = faults.Streak(), faults.FaultLog()
+        self._policy, self._faults = RestartPolicy(), faults.FaultLog()
 
     def run(self) -> int:
         for number in stop_signals():
-            signal.signal(number, self._pass_on)
+            signal.signal(number, self._forward_signal)
         while not self._signals:
             status, is_hung = self._run_trainer()
             state = self._state.read()
-            if "status" in state:  # It has said how it went, whatever came of it as it exited.
+            if "status" in state:  # It finished, even if it then crashed while exiting.
                 return int(state["status"])
             if -status in (*stop_signals(), getattr(signal, "SIGQUIT", None)):
                 return status  # It was told to stop before it had anything to save.
             self._recover(state, status, is_hung)
         raise KeyboardInterrupt
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _forward_signal(self, number: int, _: object) -> None:
         self._signals.append(number)
         if self._trainer and os.name == "posix":  # On Windows, Ctrl-C has reached it already.
             self._trainer.send_signal(number)
@@ -100,11 +101,11 @@ class _Supervisor:
 
             handle = msvcrt.get_osfhandle(handle)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        words = [sys.executable, *flags, "-c", _START, str(handle), str(self._size), *sys.path]
+        arguments = [sys.executable, *flags, "-c", _START, str(handle), str(self._size), *sys.path]
         # It keeps our terminal and descriptors, for a debugger and for `--config <(...)`.
-        trainer = self._trainer = subprocess.Popen(words, close_fds=False)
+        trainer = self._trainer = subprocess.Popen(arguments, close_fds=False)
         for number in self._signals[:1]:  # It came while the process was being started.
-            self._pass_on(number, None)
+            self._forward_signal(number, None)
         has_ended, is_hung = threading.Event(), threading.Event()
         watch = threading.Thread(target=self._kill_if_hung, args=(trainer, has_ended, is_hung))
         watch.start()
@@ -139,48 +140,49 @@ class _Supervisor:
             return False
 
     def _recover(self, state: dict[str, Any], status: int, is_hung: bool) -> None:
-        """Tell of the crash and prepare the next start, or raise if that is of no use."""
+        """Report the crash and prepare the next start, or raise if that is of no use."""
         from outpace.processes import process_tree
 
         if sys.stderr.isatty():
             logs.say(_SHOW_CURSOR)
-        process_tree.end([], {self._mark}, 0)  # A simulator may hold a port that a new copy needs.
+        process_tree.end([], {self._tag}, 0)  # A simulator may hold a port that a new env needs.
         hang = Fault(Fault.HUNG, f"a step took over {faults.STEP_TIMEOUT:g} s") if is_hung else None
         fault = faults.completed(hang, status, whole_stack := self._take_stack())
         stack = fault.stack or whole_stack  # With no frame of the env's, the fault may be ours.
         saved = state.get("saved")
         if self._signals:
-            why_not = "The run was ending."
+            reason_to_stop = "The run was ending."
         elif saved and saved["stopped_by"] == "error":
-            why_not = "The run had failed already, and is saved."
+            reason_to_stop = "The run had failed already, and is saved."
         elif saved:
-            why_not = self._judge(state["session"], saved, fault)
+            reason_to_stop = self._reason_to_give_up(state["session"], saved, fault)
         else:
-            why_not = "It did so twice before training began." if state["crashes"] else ""
-        cause = f"The trainer: {fault.problem}. {why_not or _what_follows(saved)}"
+            reason_to_stop = "It did so twice before training began." if state["crashes"] else ""
+        cause = f"The trainer: {fault.problem}. {reason_to_stop or _describe_restart(saved)}"
         if saved:
             with contextlib.suppress(OSError):
                 path = Path(saved["journal"])
                 journal.append(path, journal.FAULT, saved["steps"], cause=cause, stack=stack)
             self._state.update(saved=saved | {"restarts": saved["restarts"] + 1})
-        if why_not and not self._signals:
+        if reason_to_stop and not self._signals:
             raise OutpaceError(cause) from WorkerTraceback(stack) if stack else None
-        self._verdicts.warn(cause, stack)
+        self._faults.warn(cause, stack)
         self._state.memory[0] = 0
         self._state.update(crashes=state["crashes"] + 1, began=perf_counter())
 
-    def _judge(self, session: dict[str, Any], saved: dict[str, Any], fault: Fault) -> str:
-        """By what the trainer saved since it started, as only that outlasts it."""
+    def _reason_to_give_up(
+        self, session: dict[str, Any], saved: dict[str, Any], fault: Fault
+    ) -> str:
+        """Progress is judged by what the trainer has saved, since nothing else survives it."""
         if saved["episodes"] > session["episodes"]:
-            self._streak.note_ending(0)
-        self._streak.add_fault(saved["steps"] - session["steps"], session["envs"])
+            self._policy.note_episode_end(0)
+        self._policy.add_fault(saved["steps"] - session["steps"], session["envs"])
         self._state.update(session=session | {key: saved[key] for key in ("steps", "episodes")})
-        return self._streak.why_give_up(fault)
+        return self._policy.reason_to_give_up(fault)
 
     def _take_stack(self) -> str:
         self._file.seek(self._size)
         stack = self._file.read().decode(errors="replace")
         self._file.truncate(self._file.seek(self._size))
-        return stack.partition('  File "<string>", line 1 in <module>')[
-            0
-        ].strip()  # That is _START.
+        start_frame = '  File "<string>", line 1 in <module>'  # That is _START.
+        return stack.partition(start_frame)[0].strip()

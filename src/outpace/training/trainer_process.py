@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import psutil
 
 from outpace.processes import trainer_state
-from outpace.processes.process_tree import marking_variable
+from outpace.processes.process_tree import tag_variable
 from outpace.utils import logs
 from outpace.utils.console import FAILED, conclude, status_of_training
 from outpace.utils.signals import expect_repeats
@@ -36,22 +36,22 @@ def main(descriptor: int, size: int) -> NoReturn:
     shared = trainer_state.SharedState(descriptor, size)
     trainer_state.attach(shared)
     state = shared.read()
-    _end_with(state["supervisor"])
+    _exit_with_parent(state["parent"])
     faulthandler.enable(descriptor, all_threads=False)
     if hasattr(signal, "SIGUSR2"):
         faulthandler.register(signal.SIGUSR2, descriptor, all_threads=False)
     sys.argv[:] = state["argv"]
-    os.environ.update(marking_variable(state["mark"]))
+    os.environ.update(tag_variable(state["tag"]))
     guard_streams()
     try:
         run(state["command"], state)
-    except BaseException as error:  # Python's own ways out are not crashes.
+    except BaseException as error:  # An exit through Python is not a crash.
         trainer_state.report(status=error.code if isinstance(error, SystemExit) else FAILED)
         raise
 
 
 def run(command: dict[str, Any], state: dict[str, Any]) -> NoReturn:
-    """`state` is what the supervisor knows, if there is one."""
+    """`state` is what the parent process knows, if there is one."""
 
     def work() -> Run:
         from outpace.training import api
@@ -59,29 +59,29 @@ def run(command: dict[str, Any], state: dict[str, Any]) -> NoReturn:
         from outpace.training.settings import merge_settings
 
         began = state.get("began", command["began"])
-        launch = SessionOptions(began, command["watch"], has_crashed=bool(state.get("crashes")))
+        options = SessionOptions(began, command["watch"], has_crashed=bool(state.get("crashes")))
         with logs.showing():
             if session := state.get("session"):
                 saved = state["saved"]
                 restart = Restart(session["seconds"], saved["restarts"], saved["stopped_by"])
-                launch = launch._replace(restart=restart)
-                return api.after_a_crash(saved["run"], session["planned"], launch)
-            given = merge_settings(*command["settings"])
+                options = options._replace(restart=restart)
+                return api.after_a_crash(saved["run"], session["planned"], options)
+            user_settings = merge_settings(*command["settings"])
             if "run" in command:
-                return api.resume_run(command["run"], given, launch)
-            return api.start(given, command["out"], command["resume"], launch)
+                return api.resume_run(command["run"], user_settings, options)
+            return api.start(user_settings, command["out"], command["resume"], options)
 
     conclude(work, command["json"], status_of_training)
 
 
-def _end_with(supervisor: int) -> None:
+def _exit_with_parent(parent_pid: int) -> None:
     """So that `kill -9` of the command leaves no trainer."""
     if sys.platform == "linux":  # This works even while an env holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != supervisor:
+        if os.getppid() != parent_pid:
             os._exit(FAILED)
     else:
-        parent = psutil.Process(supervisor)
+        parent = psutil.Process(parent_pid)
         threading.Thread(target=_exit_after, args=[parent], daemon=True).start()
 
 

@@ -15,28 +15,28 @@ from outpace_worker.ipc import protocol
 from outpace_worker.ipc.waiting import Waiter
 
 
-class Hangup(BaseException):
-    """It is time to close the envs and go. No env's `except Exception` can swallow it."""
+class Disconnected(BaseException):
+    """The worker must close its envs and exit. An env's `except Exception` cannot swallow it."""
 
 
 class Connection:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         self.is_foreign = False  # Whether the trainer runs under another interpreter.
-        self.is_leaving = False
+        self.is_closing = False
         self.signal: int | None = None
-        self.waiter = Waiter(lambda timeout: select.select([connection], [], [], timeout)[0])
-        self._connection = connection
+        self.waiter = Waiter(lambda timeout: select.select([sock], [], [], timeout)[0])
+        self._socket = sock
         self._inbox = protocol.Inbox()
         self._unread: deque[protocol.Message] = deque()
         self._sending = threading.RLock()
-        connection.setblocking(True)
+        sock.setblocking(True)
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         try:
             with self._sending:
-                self._connection.sendall(protocol.frame(kind, payload))
+                self._socket.sendall(protocol.frame(kind, payload))
         except OSError:
-            self.hang_up()
+            self.disconnect()
 
     def tell(self, kind: int, value: Any) -> None:
         self.send(kind, self.pack(value))
@@ -56,11 +56,11 @@ class Connection:
             if not self.waiter.wait(timeout):
                 return None
             try:
-                data = self._connection.recv(protocol.READ_BYTES)
+                data = self._socket.recv(protocol.READ_BYTES)
             except OSError:
                 data = b""
             if not data:
-                self.hang_up()
+                self.disconnect()
             self._unread.extend(self._inbox.feed(data))
         return self._unread.popleft()
 
@@ -74,15 +74,15 @@ class Connection:
         assert found == kind, (found, kind)
         return pickle.loads(payload)
 
-    def hang_up(self) -> NoReturn:
-        self.is_leaving |= threading.current_thread() is threading.main_thread()
-        raise Hangup
+    def disconnect(self) -> NoReturn:
+        self.is_closing |= threading.current_thread() is threading.main_thread()
+        raise Disconnected
 
     @contextlib.contextmanager
     def reporting_faults(self) -> Iterator[None]:
-        """Put it inside whatever closes the envs, since closing a broken one may hang."""
+        """Use it inside the block that closes the envs, since closing a broken env may hang."""
         try:
             yield
         except Exception as error:
             self.tell(protocol.FAULT, Fault.of(error))
-            self.hang_up()
+            self.disconnect()

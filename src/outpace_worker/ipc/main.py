@@ -1,4 +1,4 @@
-"""A worker's life: take on the trainer's surroundings, do one job, and leave."""
+"""A worker's main function: take on the trainer's imports and arguments, and run one job."""
 
 from __future__ import annotations
 
@@ -14,63 +14,63 @@ import sys
 import warnings
 from typing import Any
 
-from outpace_worker.ipc.connection import Connection, Hangup
+from outpace_worker.ipc.connection import Connection, Disconnected
 from outpace_worker.ipc.protocol import LOG, SETUP
 from outpace_worker.ipc.shared_memory import Handle, open_handle
 from outpace_worker.std_streams import guard_streams
 
 
-def run(connection: socket.socket, notes: Handle) -> None:
-    """`notes` is a file for the stack of a crash or a hang, which the trainer reads afterwards."""
-    notes_descriptor = open_handle(notes)
-    faulthandler.enable(notes_descriptor)
+def run(sock: socket.socket, stack_file: Handle) -> None:
+    """`stack_file` gets the stack of a crash or a hang, which the trainer reads afterwards."""
+    stack_descriptor = open_handle(stack_file)
+    faulthandler.enable(stack_descriptor)
     guard_streams()
-    link = Connection(connection)
-    _handle_signals(link, notes_descriptor)
-    _forward_logs(link)
+    connection = Connection(sock)
+    _handle_signals(connection, stack_descriptor)
+    _forward_logs(connection)
     status = 0
     try:
-        with link.reporting_faults():
-            setup = link.expect(SETUP)
-            link.is_foreign = setup["path"] is None
+        with connection.reporting_faults():
+            setup = connection.expect(SETUP)
+            connection.is_foreign = setup["path"] is None
             sys.argv[:] = setup["argv"]
-            if not link.is_foreign:
+            if not connection.is_foreign:
                 sys.path[:] = setup["path"]
                 register_ids(setup["ids"])
-            module, function = setup["job"].split(":")
-            getattr(importlib.import_module(module), function)(link)
-    except Hangup:
-        status = 0 if link.signal is None else 128 + link.signal
+            module, function = setup["entry_point"].split(":")
+            getattr(importlib.import_module(module), function)(connection)
+    except Disconnected:
+        status = 0 if connection.signal is None else 128 + connection.signal
     sys.exit(status)
 
 
-def _handle_signals(link: Connection, notes: int) -> None:
+def _handle_signals(connection: Connection, stack_file: int) -> None:
     worker = os.getpid()
 
     def handle(number: int, _: object) -> None:
         if os.getpid() != worker:  # A simulator that the env forked must stay killable.
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
-        elif number == signal.SIGTERM and not link.is_leaving:
-            link.signal = number
-            link.hang_up()
+        elif number == signal.SIGTERM and not connection.is_closing:
+            connection.signal = number
+            connection.disconnect()
 
-    # What the others mean is the trainer's to decide. Ignoring them would pass on to simulators.
+    # The trainer handles these signals. SIG_IGN would be inherited by simulators.
     for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), handle)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, handle)
     if hasattr(signal, "SIGUSR2"):
-        faulthandler.register(signal.SIGUSR2, notes)
+        faulthandler.register(signal.SIGUSR2, stack_file)
 
 
-def _forward_logs(link: Connection) -> None:
+def _forward_logs(connection: Connection) -> None:
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             text = record.getMessage()
-            with contextlib.suppress(Hangup):
-                link.tell(LOG, (getattr(record, "topic", text), text))
+            with contextlib.suppress(Disconnected):
+                connection.tell(LOG, (getattr(record, "topic", text), text))
 
     log = logging.getLogger("outpace")
     log.addHandler(Forward(logging.WARNING))
@@ -78,11 +78,11 @@ def _forward_logs(link: Connection) -> None:
 
 
 def register_ids(ids: dict[str, bytes]) -> None:
-    """The Gymnasium ids that the user's script or notebook had registered."""
+    """Register the Gymnasium ids that the user's script or notebook had registered."""
     if ids:
         registry: Any = importlib.import_module("gymnasium").registry
-        warnings.filterwarnings("ignore", ".*Overriding environment")  # If a module does so again.
+        warnings.filterwarnings("ignore", ".*Overriding environment")  # A module may repeat one.
         for name, packed in ids.items():
-            with contextlib.suppress(Exception):  # Most of them this run will never use.
+            with contextlib.suppress(Exception):  # This run will never use most of them.
                 if name not in registry:
                     registry[name] = pickle.loads(packed)

@@ -1,6 +1,6 @@
 """Messages between a trainer and its workers: a kind, a length and a payload, over one socket.
 
-Observations and actions lie in shared memory, and a message only says whose turn it is. Passing
+Observations and actions are in shared memory, and a message only says whose turn it is. Passing
 through the kernel also orders the stores before it, which ARM would not do by itself.
 """
 
@@ -18,12 +18,12 @@ Message = Tuple[int, bytes]
 # To a worker.
 SETUP, OPEN, PROBE, START, RESET, STEP, CALL, RETIRE, WEIGHTS = range(9)
 # From a worker.
-ALIVE, FACTS, ANSWER, REPORT, INFO, SEATS, REPLY, LOG, FAULT = range(9, 18)
-# What an ALIVE message says the worker has got to. Each stage has a time limit of its own.
+ALIVE, ENV_INFO, ANSWER, REPORT, INFO, AGENT_STATUS, REPLY, LOG, FAULT, RESTARTED = range(9, 19)
+# The stages that an ALIVE message can report. Each stage has a time limit of its own.
 MAKING, FIRST_RESET, RUNNING = b"m", b"f", b"r"
 FIRST_RESET_TIMEOUTS = 5  # A first reset may load a world, so it gets this many step timeouts.
 
-SILENT_SECONDS = 0.05  # A worker that steps an env by itself says RUNNING this often.
+SILENT_SECONDS = 0.05  # A worker that steps an env by itself sends RUNNING this often.
 READ_BYTES = 1 << 16
 _HEADER = struct.Struct("<BQ")
 _PROTOCOL = 4  # The newest that Python 3.7 reads.
@@ -38,30 +38,30 @@ def overdue(seconds: float) -> str:
 
 
 class Inbox:
-    """Cuts a stream of bytes into messages."""
+    """Splits a stream of bytes into messages."""
 
     def __init__(self) -> None:
         self._bytes = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
-        held, messages = self._bytes, []
-        if not held and len(data) >= _HEADER.size:  # Nearly always it is one whole message.
+        buffer, messages = self._bytes, []
+        if not buffer and len(data) >= _HEADER.size:  # Nearly always it is one whole message.
             kind, length = _HEADER.unpack_from(data)
             if len(data) == _HEADER.size + length:
                 return [(kind, data[_HEADER.size :])]
-        held += data
-        while len(held) >= _HEADER.size:
-            kind, length = _HEADER.unpack_from(held)
+        buffer += data
+        while len(buffer) >= _HEADER.size:
+            kind, length = _HEADER.unpack_from(buffer)
             end = _HEADER.size + length
-            if len(held) < end:
+            if len(buffer) < end:
                 break
-            messages.append((kind, bytes(held[_HEADER.size : end])))
-            del held[:end]
+            messages.append((kind, bytes(buffer[_HEADER.size : end])))
+            del buffer[:end]
         return messages
 
 
 def pack_portably(value: Any) -> bytes:
-    """For another interpreter. NumPy 1 cannot read the pickles of NumPy 2, so arrays go as .npy."""
+    """Pickle for another interpreter. Arrays go as .npy: NumPy 1 cannot unpickle NumPy 2's."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer, _PROTOCOL)
     pickler.dispatch_table = dict.fromkeys([np.ndarray, *np.sctypeDict.values()], _reduce_array)

@@ -1,4 +1,4 @@
-"""A training worker's start: make one copy, say what it is like, and take the job that follows."""
+"""An env worker's start: call one env instance, describe it, answer probes, and run the job."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Iterator, NamedTuple
 
 from outpace_worker.checks.probe import Probe
-from outpace_worker.envs.factory import EnvFactory, Envs, Preprocessing
+from outpace_worker.envs.factory import EnvFactory, Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 from outpace_worker.errors import EnvError, Fault, UsageError
 from outpace_worker.ipc import protocol
@@ -17,52 +17,59 @@ from outpace_worker.ipc.connection import Connection
 
 
 class EnvConfig(NamedTuple):
-    """All that it takes to make a copy."""
+    """Everything that is needed to call an env instance."""
 
     env: Any
     args: dict[str, Any]
     preprocessing: dict[str, Any]  # Only what the user set.
     seed: int
-    offset: int = 0  # Added to each copy's number, for copies that come after training's.
+    offset: int = 0  # Added to each instance's index, where other instances come first.
     evaluates: bool = False
 
-    def given(self, args: dict[str, Any]) -> EnvConfig:
+    def with_args(self, args: dict[str, Any]) -> EnvConfig:
         return self._replace(args={**self.args, **args})
 
     def launch(self, first: int = 0) -> EnvFactory:
         source = EnvSource(self.env, self.args)
-        steps = Preprocessing.of(self.preprocessing, source.is_atari)
-        env_factory = EnvFactory(source, steps, self.seed, self.offset + first)
+        preprocessing = Preprocessing.of(self.preprocessing, source.is_atari)
+        env_factory = EnvFactory(source, preprocessing, self.seed, self.offset + first)
         if self.evaluates and env_factory.adapter:
             env_factory.adapter.sample_widely()
         return env_factory
 
 
-def serve(link: Connection) -> None:
-    packed, first = link.expect(protocol.OPEN)
+class EnvInfo(NamedTuple):
+    """What the first env instance shows. `EnvFactory` explains the fields."""
+
+    spec: dict[str, Any]
+    fixed_count: int | None
+    ticks_together: bool
+    is_atari: bool
+    resolved_env_args: dict[str, Any]
+
+    @classmethod
+    def of(cls, envs: Any) -> EnvInfo:
+        return cls(envs.spec.to_json(), *(getattr(envs, name) for name in cls._fields[1:]))
+
+
+def serve(connection: Connection) -> None:
+    packed, first = connection.expect(protocol.OPEN)
     env_config = unpack(packed, "the env and its arguments")
-    with contextlib.closing(env_config.launch(first)) as env_factory, link.reporting_faults():
-        facts = (
-            env_factory.fixed_count,
-            env_factory.ticks_together,
-            env_factory.is_atari,
-            env_factory.resolved_env_args,
-        )
-        link.tell(protocol.FACTS, (env_factory.spec.to_json(), *facts))
-        probe = Probe(env_factory, partial(link.send, protocol.ALIVE))
-        kind, payload = link.next()
+    with contextlib.closing(env_config.launch(first)) as env_factory, connection.reporting_faults():
+        connection.tell(protocol.ENV_INFO, EnvInfo.of(env_factory))
+        probe = Probe(env_factory, partial(connection.send, protocol.ALIVE))
+        kind, payload = connection.next()
         while kind == protocol.PROBE:
             with numbered_from(first):
                 answer = probe.answer(*pickle.loads(payload))
-            link.tell(protocol.ANSWER, (answer, len(env_factory.made)))
-            kind, payload = link.next()
-        link.send(protocol.ALIVE, protocol.MAKING)
-        env_config = env_config._replace(
-            preprocessing=env_factory.preprocessing
-        )  # A probe may have resized.
-        env_config = env_config.given(env_factory.resolved_env_args)
-        module, order = pickle.loads(payload)
-        importlib.import_module(module).serve(link, env_config, env_factory, order)
+            connection.tell(protocol.ANSWER, (answer, len(env_factory.made)))
+            kind, payload = connection.next()
+        connection.send(protocol.ALIVE, protocol.MAKING)
+        # A probe may have changed the image size.
+        env_config = env_config._replace(preprocessing=env_factory.preprocessing)
+        env_config = env_config.with_args(env_factory.resolved_env_args)
+        module, config = pickle.loads(payload)
+        importlib.import_module(module).serve(connection, env_config, env_factory, config)
 
 
 def unpack(packed: bytes, what: str) -> Any:
@@ -75,33 +82,33 @@ def unpack(packed: bytes, what: str) -> Any:
         ) from None
 
 
-def answer_calls(link: Connection, envs: Envs, first: int, payload: bytes) -> None:
-    """Replay the calls that a callback has made, and reply to the one that it waits for, if any."""
-    number, replayed, asked = pickle.loads(payload)
+def answer_calls(connection: Connection, envs: Any, first: int, payload: bytes) -> None:
+    """Replay a callback's earlier calls on `envs.call`, and reply to any new one."""
+    call_id, replayed, new_call = pickle.loads(payload)
 
-    def make(packed: bytes) -> list[Any]:
+    def call(packed: bytes) -> Any:
         name, args, kwargs = unpack(packed, "the call's arguments")
         with numbered_from(first):
             return envs.call(name, *args, **kwargs)
 
     for packed in replayed:
-        make(packed)
-        link.send(protocol.ALIVE)
-    if asked is None:
+        call(packed)
+        connection.send(protocol.ALIVE)
+    if new_call is None:
         return
     try:
-        reply = link.pack(make(asked))
+        reply = connection.pack(call(new_call))
     except (EnvError, UsageError) as error:
-        reply = link.pack(Fault.of(error))
+        reply = connection.pack(Fault.of(error))
     except Exception as error:
         problem = f"The call's result cannot leave its worker: {error}. Return plain values."
-        reply = link.pack(Fault.of(UsageError(problem)))
-    link.tell(protocol.REPLY, (number, first, reply))
+        reply = connection.pack(Fault.of(UsageError(problem)))
+    connection.tell(protocol.REPLY, (call_id, first, reply))
 
 
 @contextlib.contextmanager
 def numbered_from(first: int) -> Iterator[None]:
-    """Name a copy by its number in the run, not by its place in this worker."""
+    """Make errors name an env instance by its index in the run, not its index in this worker."""
     try:
         yield
     except EnvError as error:

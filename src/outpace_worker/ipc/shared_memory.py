@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 
 def open_handle(handle: Handle) -> int:
-    """A descriptor that is the caller's to close."""
+    """Return a descriptor, which the caller must close."""
     if isinstance(handle, int):
         return os.dup(handle)
     return os.open(handle, os.O_RDWR | getattr(os, "O_BINARY", 0))
@@ -29,7 +29,7 @@ def size_of(build: Callable[[Allocate], Any]) -> int:
 
 
 def mapped(handle: Handle, build: Callable[[Allocate], Layout]) -> Layout:
-    """What `build` makes, its arrays in the file. Both sides must ask for the same ones."""
+    """Call `build` with an allocator over the file. Both sides must allocate the same arrays."""
     descriptor = open_handle(handle)
     try:
         return build(_Arena(mmap.mmap(descriptor, 0)).allocate)

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, Callable
 
 _SPIN_SECONDS = 500e-6
-_give_way = getattr(os, "sched_yield", lambda: None)
+_yield_cpu = getattr(os, "sched_yield", lambda: None)
 
 
 class Waiter:
@@ -26,23 +26,26 @@ class Waiter:
             ready = self._ready(0)
             if ready:
                 return ready
-            _give_way()
+            _yield_cpu()
         ready = self._ready(timeout)
         self._was_quick = perf_counter() < too_slow
         return ready
 
 
 class AwakeClock:
-    """Read it every `tick` seconds. A longer gap means that the job was suspended, or that its
-    reader had other work, and counts as two ticks."""
+    """A clock for time limits, which must be read every `tick` seconds.
 
-    def __init__(self, timeout: float) -> None:
+    A longer gap means that the job was suspended or the reader was busy, and counts as two ticks.
+    """
+
+    def __init__(self, timeout: float, now: Callable[[], float] = perf_counter) -> None:
         self.tick = min(0.1, timeout / 8)
-        self._read_at = perf_counter()
+        self._now = now
+        self._read_at = now()
         self._seconds = 0.0
 
     def read(self) -> float:
-        now = perf_counter()
+        now = self._now()
         self._seconds += min(now - self._read_at, 2 * self.tick)
         self._read_at = now
         return self._seconds

@@ -19,22 +19,22 @@ from outpace_worker.errors import UsageError
 LOCAL, AUTO = "local", "auto"
 SPANS_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # On any system, despite its name.
 _ANSWER_SECONDS = 4.0
-# HTTP/2's opening words and an empty SETTINGS frame, which any gRPC server answers with its own.
+# HTTP/2's preface and an empty SETTINGS frame, which any gRPC server answers with its own.
 _GREETING, _SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", b"\4"
 _TOKEN = secrets.token_hex(32)  # One for the process, since Ray remembers the first that it reads.
-_LONGEST_FOLDER = 30  # Ray's sockets lie deep inside it, and their paths end at 107 characters.
+_MAX_FOLDER_LENGTH = 30  # Ray's sockets lie deep inside it, and their paths end at 107 characters.
 
 
 @contextlib.contextmanager
-def reaching(address: str, stack: contextlib.ExitStack) -> Iterator[dict[str, Any]]:
-    """Import and start Ray inside it, with these options. The `stack` outlives Ray."""
+def ray_options(address: str, stack: contextlib.ExitStack) -> Iterator[dict[str, Any]]:
+    """Import and start Ray inside this block, with these options. `stack` must outlive Ray."""
     variables: dict[str, str] = {"RAY_USAGE_STATS_ENABLED": "0"}
     options: dict[str, Any] = {}
     if address == LOCAL:
-        is_short = len(tempfile.gettempdir()) < _LONGEST_FOLDER - len("/ray12345678")
+        is_short = len(tempfile.gettempdir()) < _MAX_FOLDER_LENGTH - len("/ray12345678")
         where = None if is_short or os.name != "posix" else "/tmp"
         folder = tempfile.TemporaryDirectory(prefix="ray", dir=where, ignore_cleanup_errors=True)
-        variables, options = confinement(Path(stack.enter_context(folder)))
+        variables, options = loopback_only(Path(stack.enter_context(folder)))
     elif address != AUTO and _is_on_loopback(address):
         variables[SPANS_MACHINES] = "0"
     before = {name: os.environ.get(name) for name in variables}
@@ -49,7 +49,7 @@ def reaching(address: str, stack: contextlib.ExitStack) -> Iterator[dict[str, An
                 os.environ[name] = value
 
 
-def confinement(home: Path) -> tuple[dict[str, str], dict[str, Any]]:
+def loopback_only(home: Path) -> tuple[dict[str, str], dict[str, Any]]:
     """Variables and options under which Ray 2.61 opens no socket beyond loopback."""
     # Without this file it asks the clouds' metadata addresses where it is, telemetry or not.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -71,12 +71,12 @@ def confinement(home: Path) -> tuple[dict[str, str], dict[str, Any]]:
 
 
 def own_home() -> dict[str, str]:
-    """For the envs of a local cluster, which must not be left with Ray's."""
+    """The variables that give a local cluster's envs the user's home folder back."""
     return dict.fromkeys(("HOME", "USERPROFILE"), os.path.expanduser("~"))
 
 
 def _is_on_loopback(address: str) -> bool:
-    """It raises unless something there speaks as Ray does. Ray would try for many minutes."""
+    """Raises unless a gRPC server answers there. Ray itself would retry for many minutes."""
     fix = "Give the address that `ray start --head` printed, or use --ray local."
     try:
         parts = urlsplit(f"//{address}")

@@ -1,4 +1,4 @@
-"""All that Outpace asks of Ray: actors, their results, the object store and the free CPUs."""
+"""The only module that imports Ray: connecting, actors, the object store and the CPUs."""
 
 from __future__ import annotations
 
@@ -7,28 +7,27 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from outpace.collect.ray import addresses
 from outpace_worker.errors import OutpaceError, UsageError
 
-_LOOK_SECONDS = 0.5
-_LOCAL_STORE_BYTES = 1 << 30  # Ray would set aside a third of memory, for a few rollouts.
+_CPU_CHECK_SECONDS = 0.5
+_LOCAL_STORE_BYTES = 1 << 30  # By default Ray would reserve a third of the memory.
 
-Handle = Any  # Of an actor.
-Ticket = Any  # For a result, or for a value in the object store.
+ObjectRef = Any
 
 
-class Lost(Exception):
-    """The actor's process or node has gone, and Ray is starting it again."""
+class ActorLost(Exception):
+    """The actor's process or node is gone."""
 
 
 @contextlib.contextmanager
 def connected(address: str, local_cpus: int) -> Iterator[Cluster]:
     """A connection that the user's own script has made is used as it is, and left open."""
     with contextlib.ExitStack() as stack:
-        with addresses.reaching(address, stack) as options:
+        with addresses.ray_options(address, stack) as options:
             ray = _import_ray()
             if not ray.is_initialized():
                 if address == addresses.LOCAL:
@@ -42,77 +41,71 @@ class Cluster:
     def __init__(self, ray: Any) -> None:
         self._ray = ray
         self._is_closed = threading.Event()
-        self.free_cpus = 0
-        self.freed_at = 0.0  # When their number was last seen to rise.
-        self._look()
+        total = self._total_cpus()
+        # If none is free, they may be held by the actors of a run that has only just ended.
+        self.usable_cpus = int(ray.available_resources().get("CPU", 0) + 1e-3) or total
+        self._others_cpus = total - self.usable_cpus
         # On a thread, since a head node that hangs must not keep the run from being saved.
-        self._looking = threading.Thread(target=self._watch, name="outpace-cluster", daemon=True)
-        self._looking.start()
+        self._watcher = threading.Thread(target=self._watch, name="outpace-cluster", daemon=True)
+        self._watcher.start()
 
     def cpus_of_each_node(self) -> list[int]:
         nodes = [node for node in self._ray.nodes() if node["Alive"]]
         return [int(node["Resources"].get("CPU", 0)) for node in nodes]
 
-    def start(self, kind: type, cpus: float, prefers_this_node: bool = False) -> Handle:
-        """Ray places it as soon as there is room, and again whenever it is lost."""
+    def start_actor(
+        self, cls: type, argument: Any, cpus: float, threads: int, prefers_this_node: bool
+    ) -> Any:
+        """Ray places the actor as soon as there is room for it."""
         strategy: Any = "SPREAD"
         if prefers_this_node:
             from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
             strategy = NodeAffinitySchedulingStrategy(this_node(), True, _spill_on_unavailable=True)
-        actor = self._ray.remote(num_cpus=cpus, max_restarts=-1, scheduling_strategy=strategy)
-        return actor(kind).remote()
+        remote = self._ray.remote(
+            num_cpus=cpus, max_concurrency=threads, scheduling_strategy=strategy
+        )
+        return remote(cls).remote(argument)
 
-    def ask(self, actor: Handle, method: str, *args: Any, outlasts_losses: bool = False) -> Ticket:
-        """An actor answers in the order that it was asked."""
-        bound = getattr(actor, method)
-        return (bound.options(max_task_retries=-1) if outlasts_losses else bound).remote(*args)
-
-    def ready(self, tickets: Sequence[Ticket], timeout: float) -> list[Ticket]:
-        """All that have their answer, as soon as any has."""
-        if not tickets:
+    def wait(self, refs: list[ObjectRef], timeout: float) -> list[ObjectRef]:
+        """Return all the results that are ready, as soon as one is."""
+        if not refs:
             time.sleep(timeout)
             return []
-        done, rest = self._ray.wait(list(tickets), timeout=timeout)
-        if done and rest:
-            done += self._ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-        return list(done)
+        ready, rest = self._ray.wait(refs, timeout=timeout)
+        if ready and rest:
+            ready += self._ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        return list(ready)
 
-    def answer(self, ticket: Ticket) -> Any:
+    def get(self, ref: ObjectRef, timeout: float | None = None) -> Any:
         errors = self._ray.exceptions
         try:
-            return self._ray.get(ticket)
+            return self._ray.get(ref, timeout=timeout)
         except errors.RayError as error:
-            is_ours = isinstance(error, errors.RayTaskError)
-            if is_ours or getattr(error, "actor_init_failed", False):
+            if isinstance(error, errors.RayTaskError) or getattr(error, "actor_init_failed", False):
                 raise OutpaceError(
                     "An actor cannot run. Every node needs the same Outpace and the same Python "
                     f"as this one. Ray says: {_last_line(error)}"
                 ) from None
-            raise Lost from None
+            raise ActorLost from None
 
-    def share(self, value: Any) -> Ticket:
-        """It is stored once, and goes once to each node that asks for it."""
+    def put(self, value: Any) -> ObjectRef:
         return self._ray.put(value)
 
-    def end(self, actor: Handle, restart: bool = False) -> None:
-        self._ray.kill(actor, no_restart=not restart)
+    def kill(self, actor: Any) -> None:
+        self._ray.kill(actor)
 
     def close(self) -> None:
         self._is_closed.set()
-        self._looking.join(2 * _LOOK_SECONDS)
+        self._watcher.join(2 * _CPU_CHECK_SECONDS)
 
-    def _look(self) -> None:
-        began = time.perf_counter()
-        free = int(self._ray.available_resources().get("CPU", 0) + 1e-3)
-        if free > self.free_cpus:
-            self.freed_at = time.perf_counter()
-        self.free_cpus, self.looked_at = free, began
+    def _total_cpus(self) -> int:
+        return sum(self.cpus_of_each_node())
 
     def _watch(self) -> None:
-        while not self._is_closed.wait(_LOOK_SECONDS):
-            with contextlib.suppress(Exception):  # The actors' own answers will tell.
-                self._look()
+        while not self._is_closed.wait(_CPU_CHECK_SECONDS):
+            with contextlib.suppress(Exception):  # A lost cluster shows in the actors' replies.
+                self.usable_cpus = self._total_cpus() - self._others_cpus
 
 
 def this_node() -> str:

@@ -1,21 +1,31 @@
-"""How many actors a cluster has, and how each runs its env instances."""
+"""How many actors a cluster has, and how each one runs its env instances."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-FIXED, ADDS, SPLITS = "fixed", "adds", "splits"  # What a CPU that comes free is used for.
+
+@dataclass(frozen=True, kw_only=True)
+class ActorLayout:
+    is_inline: bool  # Whether the actor steps its envs itself. The rest is for its own workers.
+    is_threaded: bool  # Whether the envs share one worker, with a thread each.
+    is_one_env: bool  # Whether they come as one vector env.
+    python: str | None
+    step_timeout: float | None
+    recycle_memory: int | None
+
+    def workers_for(self, instances: int) -> int:
+        if self.is_inline:
+            return 0
+        return 1 if self.is_threaded or self.is_one_env else instances
 
 
 @dataclass(frozen=True)
-class RayLayout:
-    shares: list[range]  # Of the copies, for each actor at the start.
-    growth: str
-    most_instances: float
-    is_inline: bool  # Whether an actor steps its copies itself.
-    is_threaded: bool  # If not, whether they share a worker, with a thread each.
-    is_one_env: bool
+class ClusterLayout:
+    shares: list[range]  # The env instances of each actor at the start.
+    max_actors: float  # Nodes that join get actors, up to this many.
+    actor: ActorLayout
 
-    def workers_for(self, instances: int) -> int:
-        """Of one actor."""
-        return 0 if self.is_inline else 1 if self.is_threaded or self.is_one_env else instances
+    @property
+    def can_grow(self) -> bool:
+        return self.max_actors > len(self.shares)

@@ -15,7 +15,8 @@ from outpace.nn.policy import NetworkSpec
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measure_devices import time_devices
 from outpace.planner.measurements import Device
-from outpace.planner.planner import Planning, job_for
+from outpace.planner.planner import job_for
+from outpace.planner.planning import Planning
 from outpace.tools.doctor.bug_rules import bugs, of_fault
 from outpace.tools.doctor.observations import observe
 from outpace.tools.doctor.page import doctor_page

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from outpace.collect.env_workers import LEAST_MAKING_SECONDS
+from outpace.collect.env_workers import MIN_START_SECONDS
 from outpace.config.schema import Settings
 from outpace.planner.scout import InspectedEnv
 from outpace.processes import faults
@@ -110,7 +110,7 @@ class Lanes:
     def _answers(self) -> Iterator[tuple[_Lane, Any]]:
         senders, now = self._site.wait(self._clock.tick), self._clock.read()
         # Until a trial has ended, only a guess says how long a start or an update may take.
-        usual = LEAST_MAKING_SECONDS if self._usual_silence is None else self._usual_silence
+        usual = MIN_START_SECONDS if self._usual_silence is None else self._usual_silence
         limit = max(STEP_TIMEOUT, _PATIENCE * usual)
         for lane in self._lanes:
             if lane.process and (lane in senders or lane.process.status is not None):
@@ -137,7 +137,7 @@ class Lanes:
     def _bury(self, lane: _Lane, fault: Fault | None) -> Fault:
         process, lane.process = lane.process, None
         assert process is not None
-        self._site.dismiss(process)
+        self._site.disconnect(process)
         return faults.completed(fault, *self._site.reap(process, is_hung=fault is not None))
 
 

@@ -222,7 +222,7 @@ class VectorClient:
     def _fail(self, worker: int, fault: Fault | None) -> NoReturn:
         """The caller's trainer has no way to hear of a restart, so there is none."""
         process = self._processes[worker]
-        self._site.dismiss(process)
+        self._site.disconnect(process)
         fault = faults.completed(fault, *self._site.reap(process, is_hung=fault is not None))
         self.close()
         raise faults.located(fault, self._shares[worker]).error("The vector env is now closed.")

@@ -1,4 +1,4 @@
-"""What a process with an env in it holds and has started, seen from outside."""
+"""The memory, child processes and sockets of a process that runs an env."""
 
 from __future__ import annotations
 
@@ -9,22 +9,24 @@ import psutil
 
 
 class ProcessUsage:
-    """Of a worker, or with no `pid` of what this process gains from now on."""
+    """With no `pid`, it counts only what this process gains from now on."""
 
     def __init__(self, pid: int | None = None, own_port: int | None = None) -> None:
         self._root = psutil.Process(pid)
-        self._own_port = own_port  # The trainer's end of the worker's link, where that is TCP.
-        self._strangers: set[psutil.Process] = set()
+        self._own_port = (
+            own_port  # The trainer's end of the worker's connection, where that is TCP.
+        )
+        self._old_children: set[psutil.Process] = set()
         self._old_sockets: set[Any] = set()
         self._old_bytes = 0
         if pid is None:
-            self._strangers = set(self.children())
+            self._old_children = set(self.children())
             self._old_sockets, self._old_bytes = self._sockets(), self.bytes()
 
     def children(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             found = self._root.children(recursive=True)
-            return [child for child in found if child not in self._strangers]
+            return [child for child in found if child not in self._old_children]
         return []
 
     def bytes(self) -> int:
@@ -36,7 +38,7 @@ class ProcessUsage:
                 total += memory.rss - getattr(memory, "shared", 0)
         return max(0, total - self._old_bytes)
 
-    def childrens_cpu(self) -> float:
+    def children_cpu_seconds(self) -> float:
         total = 0.0
         for process in self.children():
             with contextlib.suppress(psutil.Error):

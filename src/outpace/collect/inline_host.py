@@ -1,0 +1,71 @@
+"""The host of the `inline` plan: the env instances are in the trainer's own process."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from outpace.collect.collector import Collector
+from outpace.collect.host import CollectorConfig
+from outpace.collect.inline_pool import RestartingPool
+from outpace.collect.pool import InlinePool
+from outpace.config.plan import tries_native
+from outpace.processes.faults import FaultLog
+from outpace.processes.process_usage import ProcessUsage
+from outpace_worker.checks.probe import Probe
+from outpace_worker.ipc.serve import EnvConfig
+
+
+class InlineHost:
+    def __init__(self, env_config: EnvConfig) -> None:
+        self._usage = ProcessUsage()  # Before the env, so that it counts what the env adds.
+        envs = self._env_factory = env_config.launch()
+        self.spec = envs.spec
+        self.fixed_count = envs.fixed_count
+        self.ticks_together = envs.ticks_together
+        self.is_atari = envs.is_atari
+        self.resolved_env_args = envs.resolved_env_args
+        self.faults = FaultLog()
+        self._probe = Probe(envs, lambda _: None)
+        self._pool: RestartingPool | None = None
+
+    @property
+    def is_native(self) -> bool:
+        return self._env_factory.is_native
+
+    def ask_first(self, *question: Any) -> Any:
+        return self._probe.answer(*question)
+
+    def process_usage(self) -> ProcessUsage:
+        return self._usage
+
+    def resize(self, image_size: tuple[int, int] | None) -> None:
+        self.ask_first("resize", image_size)
+        self.spec = self._env_factory.spec
+
+    def place(self, envs: int, workers: int, threaded: bool = False) -> None:
+        pass
+
+    def collector(self, wanted: CollectorConfig) -> Collector:
+        policy = wanted.make_policy()
+        start = partial(
+            self._env_factory.start,
+            wanted.plan.envs,
+            tries_native(wanted.config),
+            frame_queue=wanted.frame_queue,
+        )
+        self._pool = RestartingPool(self._env_factory, start, self.faults)
+        return Collector(self._pool, policy, wanted.capacity, wanted.plan.overlap)
+
+    def evaluation_pool(self, instances: int, frame_queue: str | None) -> InlinePool:
+        return InlinePool(self._env_factory.start(instances, False, frame_queue=frame_queue))
+
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def report_last_faults(self) -> None:
+        if self._pool:
+            self._pool.report_last_fault()
+
+    def close(self) -> None:
+        self._env_factory.close()

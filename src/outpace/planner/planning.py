@@ -1,0 +1,124 @@
+"""`plan=auto`: measure the env and the machine, choose a plan, try it, and choose again."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from time import perf_counter
+
+from outpace.config.plan import Plan, tries_native
+from outpace.config.schema import Config
+from outpace.data.rollout import Rollout
+from outpace.planner import image_size, independence, measure_env
+from outpace.planner.choose import Decision, choose
+from outpace.planner.env_probe import EnvProbe
+from outpace.planner.measure_devices import time_devices
+from outpace.planner.measurements import Device, EnvMeasurements, Job, Machine
+from outpace.utils.format import counted
+from outpace.utils.machine import free_memory, usable_cores
+from outpace_worker.errors import Fault, printable
+
+log = logging.getLogger("outpace")
+
+
+class Planning:
+    def __init__(
+        self,
+        probe: EnvProbe,
+        job: Job,
+        cpu: Mapping[str, Device] | None = None,
+        thorough: bool = False,
+    ) -> None:
+        """`thorough` is for the doctor, which measures for longer and does not train."""
+        self._probe, self.job, self._thorough = probe, job, thorough
+        self.cpu = dict(cpu or {})  # The CPU timings that are good enough to cache.
+        self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
+        self._has_tried_second_instance = False
+        small_size = image_size.harmless_size(probe, job)
+        if small_size:
+            self.job = image_size.resized(job, small_size)
+            probe.resize(small_size)
+        self.machine = self._measure_machine(measure_env.round_trip(probe))
+        self.began = perf_counter()
+        self.env = measure_env.measure(probe, self.job, thorough)
+        self.source_files = probe.ask("sources")
+        if small_size:
+            self._keep_small_images_if_faster(job)
+
+    def settle(self, is_sound: bool = True) -> Decision:
+        """Choose until trying the choice teaches nothing new. A faulty env is not tried."""
+        while True:
+            decision = choose(self.job, self.env, self.machine)
+            learnt = self._try(decision.chosen.plan, decision.chosen.config) if is_sound else None
+            if learnt is None:
+                return decision
+            self.env = learnt
+
+    def _measure_machine(self, round_trip: float) -> Machine:
+        cores = usable_cores()
+        devices = time_devices(self.job.config(), self.job.network, cores, self._thorough, self.cpu)
+        return Machine(
+            cores=cores, free_bytes=free_memory(), round_trip=round_trip, devices=devices
+        )
+
+    def _keep_small_images_if_faster(self, full_size: Job) -> None:
+        gain = image_size.gain(full_size, self.job, self.env, self.machine)
+        if gain >= image_size.LEAST_GAIN:
+            self.shrinking_gain = gain
+            return
+        self._probe.resize(None)
+        self.job = full_size
+        self.env = replace(self.env, step_bytes=Rollout.row_bytes(full_size.network.spec))
+        self.machine = self._measure_machine(self.machine.round_trip)
+
+    def _try(self, plan: Plan, config: Config) -> EnvMeasurements | None:
+        """Make the plan's env instances. Returns new measurements if they may change the plan."""
+        probe, job, env = self._probe, self.job, self.env
+        if learnt := independence.check_sharing(probe, job, env, plan):
+            return learnt
+        if self._thorough and plan.kind == "inline":
+            return None
+        if learnt := self._make_instances(plan, config):
+            return learnt
+        if learnt := independence.check_interference(probe, job, env, plan):
+            return learnt
+        if plan.workers > 1 and env.scaling is None and not config.deterministic:
+            self.env = measure_env.with_scaling(probe, env, plan.workers, self.machine.cores)
+            probe.place(plan)  # Replaces any worker that failed.
+            if self.env.most_rate:
+                return self.env
+        return None
+
+    def _make_instances(self, plan: Plan, config: Config) -> EnvMeasurements | None:
+        probe, job, env = self._probe, self.job, self.env
+        may_use_one = plan.workers > 1 and not {"envs", "workers"} & job.settings.set_keys
+        if may_use_one and not (env.scaling or self._has_tried_second_instance):
+            self._has_tried_second_instance = True
+            with probe.short_timeout(env):
+                if fault := probe.try_second_instance(plan):
+                    return self._with_fewer_instances(1, fault)
+        has_native = env.native_step is not None or job.is_atari
+        failure = probe.make(plan, plan.kind == "inline" and tries_native(config) and has_native)
+        if failure is None:
+            return None
+        started, fault = failure
+        if plan.kind == "inline" and not started and len(job.kinds) > 1:
+            # Some simulators load in a worker, but not beside the trainer's libraries.
+            self.job = replace(job, kinds=job.kinds[1:])
+            return env
+        return self._with_fewer_instances(started, fault)
+
+    def _with_fewer_instances(self, started: int, fault: Fault) -> EnvMeasurements:
+        settings = self.job.settings
+        if not started or fault.kind == Fault.USAGE:
+            raise fault.error()
+        if settings.envs is not None or started < (settings.workers or 0):
+            raise fault.error(f"Only {counted(started, 'instance')} would start.")
+        log.warning(
+            "Env instance %d did not start: %s. Going on with %s.",
+            started,
+            printable(fault.problem.rstrip(".")),
+            "one" if started == 1 else f"at most {started}",
+        )
+        return replace(self.env, most_instances=started, refusal=fault.problem)
