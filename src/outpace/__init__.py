@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `outpace --help` does not wait for Numba.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "outpace.evaluation.agent": ("Agent", "load"),
     "outpace.training.callback": ("Update",),
     "outpace.config.schema": ("settings",),
@@ -61,10 +61,10 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+if not TYPE_CHECKING:  # Otherwise a type checker would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                return getattr(importlib.import_module(home), name)
+                return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module 'outpace' has no attribute {name!r}")

@@ -1,15 +1,18 @@
-"""The `outpace` command. Values stay text here: `config` parses them, as it does a file's.
+"""The `outpace` command. Option values stay text here, and `outpace.config` parses them.
 
-Each command imports what it needs as it runs, so that `--help` does not wait for Numba.
+Each command imports what it needs when it runs, so that `--help` does not wait for Numba.
 """
 
 # ruff: noqa: E402
 
 from time import perf_counter
 
-_LAUNCHED = perf_counter()  # Before the imports, which are part of the wait.
+_STARTED_AT = perf_counter()  # Before the imports, which count as start-up time.
 
+import inspect
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -28,8 +31,8 @@ app = typer.Typer(
 )
 
 
-def _option(name: str, value: str, meaning: str) -> Any:
-    return typer.Option(name, metavar=value, help=meaning, show_default=False)
+def _option(name: str, metavar: str, description: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=description, show_default=False)
 
 
 Text = str | None
@@ -46,29 +49,9 @@ EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the e
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Python = Annotated[Text, _option("--python", "PATH", "Run the env under this interpreter.")]
 Algo = Annotated[Text, _option("--algo", "NAME", "ppo, impala, sac or rainbow.")]
-Steps = Annotated[Text, _option("--steps", "N", "Stop after N steps: 50000, 50k, 2M.")]
-Time = Annotated[Text, _option("--time", "T", "Stop after this long: 90s, 10m, 2h.")]
-UntilReturn = Annotated[
-    Text, _option("--until-return", "R", "Stop when the last 100 episodes average R.")
-]
-Envs = Annotated[Text, _option("--envs", "N", "Copies of the env.")]
-Plan = Annotated[Text, _option("--plan", "KIND", "auto, inline, central or actors.")]
-Workers = Annotated[Text, _option("--workers", "N", "Processes that hold the envs.")]
-Device = Annotated[Text, _option("--device", "NAME", "auto, cpu, cuda:N or mps.")]
-Seed = Annotated[Text, _option("--seed", "S", "Random if not given.")]
-Deterministic = Annotated[
-    bool, typer.Option("--deterministic", help="The same seed gives the same weights.")
-]
-Pairs = Annotated[
-    Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")
-]
-Config = Annotated[Text, _option("--config", "FILE", "Settings in YAML.")]
+Set = Annotated[Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")]
 StepTimeout = Annotated[
-    Text, _option("--step-timeout", "T", "Take a worker for hung if a step takes longer than T.")
-]
-Ray = Annotated[Text, _option("--ray", "ADDRESS", "Collect on Ray: HOST:PORT, auto or local.")]
-InitFrom = Annotated[
-    Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
+    Text, _option("--step-timeout", "T", "Treat a worker as hung if a step takes longer than T.")
 ]
 Watch = Annotated[bool, typer.Option("--watch", help="Serve a live page while it trains.")]
 Checkpoint = Annotated[
@@ -78,45 +61,79 @@ Sample = Annotated[
     bool | None,
     typer.Option(
         "--sample/--no-sample",
-        help="Sample actions, or take the likeliest. By default, as the run found best.",
+        help="Use sampled or greedy actions. By default, whichever the run found better.",
         show_default=False,
     ),
 ]
-_SETTINGS = (
-    *("env", "algo", "steps", "time", "until_return", "envs", "plan", "workers", "device"),
-    *("seed", "python", "step_timeout", "ray", "init_from"),
-)
 
 
-def _settings(context: typer.Context) -> tuple[Any, Any, Any, dict[str, Any]]:
-    """The settings among a command's options, which `train`, `doctor` and `tune` share."""
-    values = context.params
-    options = {key: values[key] for key in _SETTINGS}
-    options["deterministic"] = "true" if values["deterministic"] else None
-    return values["config"], values["pairs"], values["env_arg"], options
+@dataclass
+class _TrainingOptions:
+    """The options that `train`, `doctor` and `tune` share."""
+
+    env: Env = None
+    algo: Algo = None
+    steps: Annotated[Text, _option("--steps", "N", "Stop after N steps: 50000, 50k, 2M.")] = None
+    time: Annotated[Text, _option("--time", "T", "Stop after this long: 90s, 10m, 2h.")] = None
+    until_return: Annotated[
+        Text, _option("--until-return", "R", "Stop when the last 100 episodes average R.")
+    ] = None
+    envs: Annotated[Text, _option("--envs", "N", "The number of env instances.")] = None
+    plan: Annotated[Text, _option("--plan", "KIND", "auto, inline, central or actors.")] = None
+    workers: Annotated[Text, _option("--workers", "N", "Processes that hold the envs.")] = None
+    device: Annotated[Text, _option("--device", "NAME", "auto, cpu, cuda:N or mps.")] = None
+    seed: Annotated[Text, _option("--seed", "S", "Random if not given.")] = None
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="The same seed gives the same weights.")
+    ] = False
+    env_arg: EnvArg = None
+    pairs: Set = None
+    config: Annotated[Text, _option("--config", "FILE", "Settings in YAML.")] = None
+    python: Python = None
+    step_timeout: StepTimeout = None
+    ray: Annotated[
+        Text, _option("--ray", "ADDRESS", "Collect on Ray: HOST:PORT, auto or local.")
+    ] = None
+    init_from: Annotated[
+        Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
+    ] = None
 
 
-def _given(context: typer.Context) -> dict[str, Any]:
-    from outpace.training.settings import merge_settings
+def _with_training_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `_TrainingOptions` to the signature that Typer reads. The command gets them as `**`."""
+    shared = inspect.signature(_TrainingOptions).parameters
+    own = inspect.signature(command).parameters
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for parameter in {**shared, **own}.values()
+        if parameter.kind != parameter.VAR_KEYWORD
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command
 
-    # The --time of `tune` is not a limit of a run.
-    return merge_settings(*_settings(context), merges_limits=context.command.name == "tune")
+
+def _merge_arguments(options: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]]:
+    """Arrange the values of `_TrainingOptions` as the arguments of `merge_settings`."""
+    config, pairs, env_arg = options.pop("config"), options.pop("pairs"), options.pop("env_arg")
+    options["deterministic"] = options["deterministic"] or None  # Leave a config file's value.
+    return config, pairs, env_arg, options
 
 
-def _train(context: typer.Context, **command: Any) -> None:
-    command |= {"began": _LAUNCHED, **{key: context.params[key] for key in ("watch", "json")}}
-    if context.params["ray"] in (None, "none"):
+def _train(ray: str | None, **command: Any) -> None:
+    """Run the trainer, under a supervisor unless the envs are in actors that Ray restarts."""
+    command["began"] = _STARTED_AT
+    if ray in (None, "none"):
         from outpace.training.supervisor import supervise
 
         supervise(command)
-    else:  # The envs are in Ray's actors, which Ray restarts.
+    else:
         from outpace.training.trainer_process import run
 
         run(command, {})
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"outpace {version('outpace')}")
@@ -124,108 +141,60 @@ def _print_version(is_asked: bool) -> None:
 
 
 @app.callback()
-def _options_of_outpace(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    del sys.argv[1:]  # Typer has its copy. An env that parses it must not find our options.
+    del sys.argv[1:]  # An env that parses sys.argv must not see Outpace's options.
 
 
 @app.command()
+@_with_training_options
 def train(
-    context: typer.Context,
-    env: Env = None,
-    algo: Algo = None,
-    steps: Steps = None,
-    time: Time = None,
-    until_return: UntilReturn = None,
-    envs: Envs = None,
-    plan: Plan = None,
-    workers: Workers = None,
-    device: Device = None,
-    seed: Seed = None,
-    deterministic: Deterministic = False,
-    env_arg: EnvArg = None,
-    pairs: Pairs = None,
-    config: Config = None,
-    python: Python = None,
-    step_timeout: StepTimeout = None,
-    ray: Ray = None,
-    init_from: InitFrom = None,
-    out: Annotated[Text, _option("--out", "DIR", "The run's folder; else under runs/.")] = None,
+    out: Annotated[Text, _option("--out", "DIR", "The run's folder. Default: in runs/.")] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Start, go on, or exit if done: for requeued jobs.")
+        bool, typer.Option("--resume", help="Start, continue, or exit if done: for requeued jobs.")
     ] = False,
     watch: Watch = False,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Train a policy on ENV."""
-    _train(context, settings=_settings(context), out=out, resume=resume)
+    arguments = _merge_arguments(options)
+    _train(options["ray"], settings=arguments, out=out, resume=resume, watch=watch, json=json)
 
 
 @app.command(short_help="Say what limits training on ENV, and find its bugs.")
+@_with_training_options
 def doctor(
-    context: typer.Context,
-    env: Env = None,
-    algo: Algo = None,
-    steps: Steps = None,
-    time: Time = None,
-    until_return: UntilReturn = None,
-    envs: Envs = None,
-    plan: Plan = None,
-    workers: Workers = None,
-    device: Device = None,
-    seed: Seed = None,
-    deterministic: Deterministic = False,
-    env_arg: EnvArg = None,
-    pairs: Pairs = None,
-    config: Config = None,
-    python: Python = None,
-    step_timeout: StepTimeout = None,
-    ray: Ray = None,
-    init_from: InitFrom = None,
     html: Annotated[Text, _option("--html", "FILE", "Also write a page with charts.")] = None,
-    # So that `train` can be swapped for `doctor` in any command.
+    # Accepted and ignored, so that `doctor` can replace `train` in any command.
     out: Annotated[Text, typer.Option("--out", hidden=True)] = None,
     resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
     watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Say how fast training on ENV would be, what limits it, and what to change."""
 
     def work() -> Any:
         from outpace.tools.doctor.run import examine
+        from outpace.training.settings import merge_settings
 
         with logs.showing():
-            return examine(_given(context), html)
+            return examine(merge_settings(*_merge_arguments(options)), html)
 
     conclude(work, json, lambda report: FAILED if report.plan is None else DONE)
 
 
 @app.command(short_help="Search for the settings that train ENV soonest.")
+@_with_training_options
 def tune(
-    context: typer.Context,
-    env: Env = None,
-    algo: Algo = None,
-    steps: Steps = None,
     time: Annotated[Text, _option("--time", "T", "For the whole search: 10m, 2h.")] = None,
     until_return: Annotated[
         Text, _option("--until-return", "R", "Find what reaches R soonest.")
     ] = None,
-    envs: Envs = None,
-    plan: Plan = None,
-    workers: Workers = None,
-    device: Device = None,
-    seed: Seed = None,
-    deterministic: Deterministic = False,
-    env_arg: EnvArg = None,
-    pairs: Pairs = None,
-    config: Config = None,
-    python: Python = None,
-    step_timeout: StepTimeout = None,
-    ray: Ray = None,
-    init_from: InitFrom = None,
     space: Annotated[
         Texts, _option("--space", "KEY=VALUES", "LOW..HIGH, [A,B,C] or one value. Repeatable.")
     ] = None,
@@ -233,23 +202,28 @@ def tune(
     trial_time: Annotated[
         Text, _option("--trial-time", "T", "The longest that one trial trains.")
     ] = None,
-    jobs: Annotated[Text, _option("--jobs", "N", "Trials at a time; else as cores allow.")] = None,
-    out: Annotated[Text, _option("--out", "DIR", "The study's folder. One there goes on.")] = None,
-    # So that `train` can be swapped for `tune` in any command.
+    jobs: Annotated[Text, _option("--jobs", "N", "Parallel trials. Default: by the cores.")] = None,
+    out: Annotated[Text, _option("--out", "DIR", "The study's folder, new or existing.")] = None,
+    # Accepted and ignored, so that `tune` can replace `train` in any command.
     resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
     watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
     json: Json = False,
+    **options: Any,
 ) -> None:
-    """Search for the settings that train best on ENV for the wall-clock time."""
+    """Search for the settings that train best on ENV in the least wall-clock time."""
 
     def work() -> Any:
         from outpace.tools.tune import command
+        from outpace.training.settings import merge_settings
 
         if watch:
             print("To watch trials, run `outpace watch` on the study's folder.", file=sys.stderr)
         with logs.showing():
-            options = command.Options(space, only, trial_time, jobs)
-            return command.tune(_given(context), out, options, _LAUNCHED)
+            arguments = _merge_arguments(options | {"time": time, "until_return": until_return})
+            # This --time limits the search and not a run, so the config file's limits still apply.
+            user_settings = merge_settings(*arguments, keep_file_limits=True)
+            search = command.Options(space, only, trial_time, jobs)
+            return command.tune(user_settings, out, search, _STARTED_AT)
 
     conclude(work, json, status_of_training)
 
@@ -282,7 +256,6 @@ def profile(
 
 @app.command()
 def resume(
-    context: typer.Context,
     run: RunPath,
     steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
     time: Annotated[Text, _option("--time", "T", "How long to train in this session.")] = None,
@@ -290,9 +263,9 @@ def resume(
     watch: Watch = False,
     json: Json = False,
 ) -> None:
-    """Go on from a run's last whole checkpoint."""
+    """Continue a run from its latest checkpoint."""
     options = {"steps": steps, "time": time, "ray": ray}
-    _train(context, settings=(None, None, None, options), run=run)
+    _train(ray, settings=(None, None, None, options), run=run, watch=watch, json=json)
 
 
 @app.command("eval")
@@ -309,7 +282,7 @@ def evaluate(
     ] = None,
     sample: Sample = None,
     video: Annotated[Text, _option("--video", "FILE", "Both views, as .mp4 or .gif.")] = None,
-    record: Annotated[Text, _option("--record", "DIR", "Every step, an NPZ an episode.")] = None,
+    record: Annotated[Text, _option("--record", "DIR", "Save each episode as an NPZ file.")] = None,
     json: Json = False,
 ) -> None:
     """Play episodes with a run's policy, on its own env or on ENV."""
@@ -319,9 +292,9 @@ def evaluate(
     def work() -> Any:
         from outpace.evaluation import api
 
-        given = {key: value for key, value in options.items() if value is not None}
+        keywords = {key: value for key, value in options.items() if value is not None}
         return api.evaluate(
-            run, env, env_arg=env_arg, checkpoint=checkpoint, sample=sample, **given
+            run, env, env_arg=env_arg, checkpoint=checkpoint, sample=sample, **keywords
         )
 
     conclude(work, json)
@@ -368,12 +341,12 @@ def export(
 def check(
     env: Annotated[str, typer.Argument(metavar="ENV", help="As for train.")],
     env_arg: EnvArg = None,
-    pairs: Pairs = None,
+    pairs: Set = None,
     python: Python = None,
     step_timeout: StepTimeout = None,
     json: Json = False,
 ) -> None:
-    """Put ENV through the conformance suite. It exits with 1 if a check fails."""
+    """Run the conformance checks on ENV. Exit with 1 if one fails."""
 
     def work() -> Any:
         from outpace.tools import check as conformance

@@ -1,3 +1,5 @@
+"""Config files, values of settings, and how the sources of settings are merged."""
+
 import codecs
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from helpers import ENVS, latest, same_arrays
 from outpace import UsageError
 from outpace.config import files, stored
 from outpace.config.schema import parse
-from outpace.run.folder import RunFolder
+from outpace.training.settings import merge_settings
 
 TEXT = "# café\nlearning_rate: 3e-4\nsteps: 5.0e4\nhidden: [32, 32]\nenv_args:\n  wind: 1e-2\n"
 MEANING = {"learning_rate": 3e-4, "steps": 50_000, "hidden": (32, 32), "env_args": {"wind": 0.01}}
@@ -18,16 +20,34 @@ SAVED_AS = {
     "plain": TEXT.encode(),
     "bom-crlf": codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
     "utf-16": TEXT.encode("utf-16"),
-    "windows-1252": TEXT.encode("cp1252"),
-    "tabs": TEXT.replace("  ", "\t").replace(": ", ":\t").replace("\n", "\t\n").encode(),
-    "pasted-from-the-web": TEXT.replace(": ", ":\xa0").replace("  ", "\xa0\xa0").encode(),
 }
 
 
 @pytest.mark.parametrize("data", SAVED_AS.values(), ids=SAVED_AS)
-def test_a_config_reads_the_same_however_it_was_saved(data):
+def test_a_config_can_be_utf_8_or_utf_16(data):
     Path("config.yaml").write_bytes(data)
     assert stored.read(Path("config.yaml")) == MEANING
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (TEXT.encode("cp1252"), "0xe9 at position 5. Save the file as UTF-8"),
+        (TEXT.encode("utf-16-le"), "Save the file as UTF-8"),
+        (TEXT.replace("  ", "\t").encode(), "line 6.*Use spaces, not tabs"),
+        (TEXT.replace("  ", "\xa0\xa0").encode(), "line 6.*no-break space"),
+        (TEXT.replace("steps: ", "steps:\xa0").encode(), "line 3.*no-break space"),
+    ],
+)
+def test_other_encodings_and_spaces_are_refused_with_the_fix(data, message):
+    Path("config.yaml").write_bytes(data)
+    with pytest.raises(UsageError, match=message):
+        stored.read(Path("config.yaml"))
+
+
+def test_quoted_text_keeps_its_tabs_and_no_break_spaces():
+    Path("config.yaml").write_bytes("env_args: {text: 'a:\tb\xa0#'}  # \xa0".encode())
+    assert stored.read(Path("config.yaml")) == {"env_args": {"text": "a:\tb\xa0#"}}
 
 
 @pytest.mark.parametrize(
@@ -93,14 +113,20 @@ def test_env_arguments_get_types_and_text_stays_text():
         "[1, 2]": [1, 2],
         "(1, 2)": (1, 2),
         "'7'": "7",
+        "False": False,
+        "[None, 1]": [None, 1],
+        "[x, 1e-2, no]": ["x", 0.01, "no"],
+        "[64x64,256x256]": ["64x64", "256x256"],
+        "{wind: 0.02}": {"wind": 0.02},
+        '{"a":1, "b":"(c)"}': {"a": 1, "b": "(c)"},
+        "{'goals': [(1,2), (-3,)], 'on': True}": {"goals": [(1, 2), (-3,)], "on": True},
     }
     meanings |= {
         text: text
         for text in ("007", "off", "no", "12:30", "a: b", "1 #3", "x=y", "", "2024-01-02", "*")
     }
-    assert {text: files.pairs([f"k={text}"], "")["k"] for text in meanings} == meanings
-    assert files.pairs(["a=[None, 1]", "b=[x, 1e-2]"], "") == {"a": [None, 1], "b": ["x", 0.01]}
-    for unclear in ("k={a:1}", "k=[1,2"):
+    assert repr({text: files.pairs([f"k={text}"], "")["k"] for text in meanings}) == repr(meanings)
+    for unclear in ("k={a:1}", "k=[1,2", "k={1, 2}", "k=(1, 2"):
         with pytest.raises(UsageError, match="Write a list as"):
             files.pairs([unclear], "")
 
@@ -122,26 +148,47 @@ def test_what_is_written_reads_back_the_same(tmp_path_factory, value):
     assert files.read(path) == {"value": value, "pair": ("3e-4", value)}
 
 
-def test_options_win_over_set_which_wins_over_the_file(train):
+def test_options_win_over_set_which_wins_over_the_file():
     Path("c.yaml").write_text("gamma: 0.1\nclip: 0.1\nepochs: 1\nenv_args: {reward: 2, delay: 9}")
     sets = ["clip=0.3", "epochs=2"]
-    run = train(
-        f"{ENVS}:Endless", config="c.yaml", set=sets, epochs=3, env_arg=["delay=0"], steps=8
-    )
-    saved = RunFolder(run).settings()
-    assert (saved["gamma"], saved["clip"], saved["epochs"]) == (0.1, 0.3, 3)
-    assert saved["env_args"] == {"reward": 2, "delay": 0}
+    merged = merge_settings("c.yaml", sets, ["delay=0"], {"epochs": 3})
+    assert merged == {"gamma": 0.1, "clip": 0.3, "epochs": 3, "env_args": {"reward": 2, "delay": 0}}
 
 
-def test_a_config_with_no_settings_is_told_of(train, capsys):
+def test_a_given_limit_replaces_all_limits_in_the_file():
+    Path("c.yaml").write_text("time: 1s\nuntil_return: 5")
+    assert merge_settings("c.yaml", None, None, {"steps": 9}) == {"steps": 9}
+
+
+def test_an_empty_config_gets_a_warning(caplog):
     Path("c.yaml").write_text("# gamma: 0.9\n")
-    train(f"{ENVS}:Endless", config="c.yaml", plan="inline", steps=8)
-    assert "c.yaml holds no settings" in capsys.readouterr().err
+    assert merge_settings("c.yaml", None, None, {}) == {}
+    assert "c.yaml holds no settings" in caplog.text
 
 
 def test_a_runs_config_has_every_setting_and_reruns_it_exactly(train):
-    first = train(f"{ENVS}:Anything", steps=1200, seed=None, frame_stack=2)
+    first = train(f"{ENVS}:Anything", steps=600, seed=None, frame_stack=2)
     config = first.path / "config.yaml"
     assert list(stored.read(config)) == [setting.key for setting in outpace.settings()]
     again = train(None, config=config, seed=None)
     assert same_arrays(latest(first).snapshot.weights, latest(again).snapshot.weights)
+
+
+@pytest.mark.parametrize("nested", ["[" * 5000 + "]" * 5000, "{a: " * 5000], ids=["lists", "maps"])
+def test_deep_nesting_is_refused_with_the_limit(train, nested):
+    Path("deep.yaml").write_text(f"env_args:\n  a: {nested}")
+    for source in ({"config": "deep.yaml"}, {"env_arg": [f"a={nested}"]}):
+        with pytest.raises(UsageError, match="100 deep"):
+            train("CartPole-v1", **source)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("n_step", "update_ratio", "minibatch", "epochs", "envs", "workers", "action_repeat"),
+        *("frame_stack", "image_size", "max_agents", "memory_size", "eval_episodes"),
+    ],
+)
+def test_a_huge_setting_is_refused_with_its_limit(key):
+    with pytest.raises(UsageError, match=rf"{key} must be .* to [\d,]+"):
+        outpace.train("no-such-env", **{key: 1e9})

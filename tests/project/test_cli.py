@@ -1,8 +1,9 @@
-"""The command, in a process of its own."""
+"""The `outpace` command, run as a subprocess."""
 
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -34,7 +35,8 @@ def newest_checkpoint():
 
 def test_train_resume_and_eval_print_one_json_object_even_when_the_env_prints(tmp_path):
     Path("sim.py").write_text(Path(ENVS).read_text())
-    done = cli("train", "sim.py:Noisy", "--steps=1k", "--envs=2", "--env-arg", "length=2", "--json")
+    inline = "--plan=inline", "--json"  # The planner's choice would depend on the machine's load.
+    done = cli("train", "sim.py:Noisy", "--steps=1k", "--envs=2", "--env-arg", "length=2", *inline)
     run = json.loads(done.stdout)
     assert "low-level chatter" in done.stderr
     assert "observation: 4 float64 numbers, standardised" in done.stderr
@@ -62,33 +64,12 @@ def test_train_resume_and_eval_print_one_json_object_even_when_the_env_prints(tm
     assert [row["info"]["success"] for row in result["rows"]] == [1, 0, 1]
 
 
-def test_off_a_terminal_there_are_plain_lines_and_a_summary_that_finds_the_slow_env():
-    done = cli("train", f"{ENVS}:Endless", "--env-arg=delay=0.01", "--time=2.5s", "--envs=1")
-    assert "steps/s, no episode yet" in done.stderr
-    assert " s left" in done.stderr
-    assert "\x1b" not in done.stderr + done.stdout
-    assert "stepping the env" in done.stdout.split("Where the time went:\n")[1].splitlines()[0]
-
-
-@posix_only
-def test_on_a_terminal_there_is_a_live_bar():
-    ours, theirs = os.openpty()
-    terminal = {"stderr": theirs, "env": os.environ | {"TERM": "xterm", "COLUMNS": "100"}}
-    with running("train", "CartPole-v1", "--time=1s", **terminal) as process:
-        process.communicate(timeout=120)
-    shown = os.read(ours, 1 << 16).decode(errors="replace")
-    assert "\x1b[2K" in shown  # The line is drawn over.
-    assert "steps/s, return" in shown
-
-
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         (["train", "CartPole-v1", "--stpes", "5"], "--steps"),
         (["trian"], "train"),
         (["train", "CartPole-v9"], "Did you mean 'CartPole-v"),
-        (["train", "CartPole-v1", "--set", "gama=1"], "Did you mean 'gamma'"),
-        (["train", "CartPole-v1", "--resume"], "needs --out"),
         (["eval", "nowhere"], "not a run folder: it does not exist"),
         (["settings", "--algo", "pop"], "must be ppo"),
     ],
@@ -104,7 +85,7 @@ def test_an_envs_exception_exits_with_1_and_shows_its_own_traceback_only():
     done = cli("train", f"{ENVS}:Faulty", "--env-arg", "fault=raise", "--plan=inline", "--json")
     assert done.returncode == 1
     assert "in explode" in done.stderr
-    assert "copies.py" not in done.stderr
+    assert "outpace_worker" not in done.stderr
     assert "copy 1, at its step 5" in json.loads(done.stdout)["error"]
 
 
@@ -132,10 +113,40 @@ def test_a_plain_mlp_never_imports_pytorch_and_only_the_first_run_compiles(tmp_p
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_without_a_terminal_progress_is_plain_lines_and_ctrl_c_prints_the_summary():
+    slow = f"{ENVS}:Endless", "--env-arg=delay=0.05", "--envs=1", "--plan=inline"
+    with running("train", *slow, "--time=1h") as process:
+        progress = next(line for line in process.stderr if "no episode yet" in line)
+        process.send_signal(signal.SIGINT)
+        summary, messages = process.communicate(timeout=120)
+    assert process.returncode == 130
+    assert re.fullmatch(r"[\d,]+ steps, [\d.]+ steps/s, no episode yet, .* left\n", progress)
+    assert "\x1b" not in messages + summary
+    assert "stepping the env" in summary.split("Where the time went:\n")[1].splitlines()[0]
+
+
+@posix_only
+def test_on_a_terminal_there_is_a_live_bar():
+    reader, terminal = os.openpty()
+    options = {"stderr": terminal, "env": os.environ | {"TERM": "xterm", "COLUMNS": "100"}}
+    with running("train", "CartPole-v1", "--time=1h", "--plan=inline", **options):
+        os.close(terminal)
+        shown = b""
+        while b"steps/s, return" not in shown:
+            output = os.read(reader, 1 << 16)
+            assert output, shown
+            shown += output
+    os.close(reader)
+    assert b"\x1b[2K" in shown  # The code that erases the line before it is drawn again.
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "name", ["SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.integration)]
+)
 def test_a_signal_saves_in_mid_rollout_and_exits_with_130(name):
     slow = [f"{ENVS}:Endless", "--env-arg=delay=0.001", "--set=rollout_steps=1M", "--envs=1"]
-    with running("train", *slow, "--out=run", "--json") as process:
+    with running("train", *slow, "--plan=inline", "--out=run", "--json") as process:
         next(line for line in process.stderr if "steps/s" in line and "Predicted" not in line)
         process.send_signal(getattr(signal, name))
         run = json.loads(process.communicate(timeout=60)[0])
@@ -145,7 +156,7 @@ def test_a_signal_saves_in_mid_rollout_and_exits_with_130(name):
 
 @posix_only
 def test_a_second_interrupt_gets_out_of_an_env_that_hangs():
-    hung = f"{ENVS}:Endless", "--env-arg=delay=999", "--plan=inline"
+    hung = f"{ENVS}:Endless", "--env-arg=delay=999", "--plan=inline", "--envs=1"
     with running("train", *hung, "--out=run") as process:
         for _ in range(2):
             next(line for line in process.stderr if "steps/s" in line)
@@ -158,7 +169,7 @@ def test_a_second_interrupt_gets_out_of_an_env_that_hangs():
 def test_a_job_killed_at_random_instants_finishes_with_every_row_once():
     job = ["train", f"{ENVS}:Counter", "--out=run", "--resume", "--envs=2", "--json"]
     job += ["--set=rollout_steps=50", "--set=checkpoint_every=100", "--set=keep_checkpoints=1"]
-    job += ["--plan=inline"]  # Actors, which a busy machine may be given, make uneven rollouts.
+    job += ["--plan=inline"]  # A busy machine could get actors, whose rollouts are uneven.
     rng = random.Random(0)
     for _ in range(6):
         before = newest_checkpoint()
@@ -185,12 +196,12 @@ def test_a_disk_that_really_refuses_a_write_ends_the_run_resumably():
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # noqa: E731
     failed = cli(*job, "--steps=2k", preexec_fn=limit)
     assert (failed.returncode, "Traceback" in failed.stderr) == (1, False)
-    assert "go on from step 1,000" in failed.stderr
+    assert "continue from step 1,000" in failed.stderr
     assert cli("resume", "run").returncode == 0
     steps = [int(row["steps"]) for row in metrics("run")]
     assert (steps == sorted(set(steps)), steps[-1]) == (True, 2000)
 
 
-def test_it_says_its_version_and_cuts_no_commands_summary_short():
+def test_the_version_is_printed_and_no_summary_in_the_help_is_cut_short():
     assert cli("--version").stdout == f"outpace {version('outpace')}\n"
     assert "..." not in cli("--help").stdout.partition("Commands:")[2]

@@ -1,4 +1,4 @@
-"""Make `stored/`, with the first release's code. Newer code would defeat its purpose.
+"""Make `stored/`. Run this only with the first release's code, as follows.
 
 git worktree add ../release c5bdd50
 PYTHONPATH=../release/src python tests/release/make.py
@@ -17,8 +17,8 @@ import release_envs
 import outpace
 
 HERE = Path(__file__).resolve().parent
-USUAL = {"seed": 0, "plan": "inline", "envs": 2, "hidden": [8], "learning_rate": 0.01}
-USUAL |= {"steps": 512, "keep_checkpoints": 1, "quiet": True}
+SHARED = {"seed": 0, "plan": "inline", "envs": 2, "hidden": [8], "learning_rate": 0.01}
+SHARED |= {"steps": 512, "keep_checkpoints": 1, "quiet": True}
 ON_POLICY = {"rollout_steps": 64}
 OFF_POLICY = {"steps": 160, "learning_starts": 32, "minibatch": 16, "update_ratio": 0.5}
 OFF_POLICY |= {"replay_size": 1000, "checkpoint_every": 100}
@@ -36,7 +36,7 @@ RUNS = {
 
 
 def make_run(name, env, settings):
-    run = outpace.train(f"release_envs:{env}", out=name, **USUAL | settings)
+    run = outpace.train(f"release_envs:{env}", out=name, **SHARED | settings)
     expected = {"env": env, "steps": run.steps}
     for checkpoint in ("latest", "best"):
         policy = outpace.load(run, checkpoint=checkpoint)

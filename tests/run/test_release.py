@@ -1,4 +1,4 @@
-"""What the first release stored opens whole, and acts as it did. `release/make.py` made it."""
+"""Runs that the first release stored still open and act the same. `release/make.py` made them."""
 
 import csv
 import json
@@ -23,7 +23,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 def copied(name):
-    """Puts the folder and its env in the working directory."""
+    """Copy a stored folder and its env to the working directory."""
     shutil.copy(release_envs.__file__, ".")
     return Path(shutil.copytree(STORED / name, name))
 
@@ -38,7 +38,7 @@ def rows(path):
 
 
 def assert_begins_with(path, stored):
-    """New columns may have joined."""
+    """Compare only the stored columns, since new ones may have been added."""
     before, after = rows(stored), rows(path)
     assert [{key: row[key] for key in before[0]} for row in after[: len(before)]] == before
     assert len(after) > len(before)
@@ -139,7 +139,7 @@ def test_a_new_run_starts_from_a_stored_one(train):
 
 
 @pytest.mark.parametrize("time", ["30s", pytest.param("50s", marks=pytest.mark.integration)])
-def test_a_study_goes_on_with_every_trial(time):
+def test_a_study_continues_with_every_trial(time):
     study = copied("study")
     then = json.loads((study / "summary.json").read_text())
     (study / "config.yaml").write_text("# Edited.")

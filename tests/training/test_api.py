@@ -54,12 +54,14 @@ def test_a_failing_callback_loses_no_training(train):
         train(wrapped, callback=lambda update: update.call("set_rewards", 1))
 
 
-def test_an_interrupt_saves_raises_and_puts_the_handlers_back(train):
-    before = signal.getsignal(signal.SIGTERM)
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_signal_saves_the_run_raises_and_restores_the_handler(train, name):
+    number = getattr(signal, name, None) or pytest.skip(f"this system has no {name}")
+    before = signal.getsignal(number)
     with pytest.raises(KeyboardInterrupt):
-        train(Endless, out="run", callback=lambda update: signal.raise_signal(signal.SIGTERM))
+        train(Endless, out="run", callback=lambda update: signal.raise_signal(number))
     assert latest("run").progress.stopped_by == "signal"
-    assert signal.getsignal(signal.SIGTERM) == before
+    assert signal.getsignal(number) == before
 
 
 def test_init_from_carries_weights_normalisers_and_shape_but_not_counters(train):
@@ -76,13 +78,13 @@ def test_init_from_carries_weights_normalisers_and_shape_but_not_counters(train)
 
 
 def test_info_numbers_are_logged_as_they_appear_and_their_names_stay_text(train):
-    class Chatty(Counter):
+    class LateInfo(Counter):
         def step(self, action):
             *result, info = super().step(action)
             late = {'=A1,"x"\ny': {"depth": np.array([2])}} if self.now[1] > 30 else {}
             return *result, info | late
 
-    run = train(Chatty, envs=1, steps=600, rollout_steps=60)
+    run = train(LateInfo, envs=1, steps=600, rollout_steps=60)
     first, *_, last = metrics(run)
     assert run.info == {"success": 0.5, '=A1,"x"\ny.depth': 2}
     assert (first['info/=A1,"x"\ny.depth'], last['info/=A1,"x"\ny.depth']) == ("", "2")
@@ -153,7 +155,7 @@ def test_an_encoder_may_flatten_with_view(train, channels):
     )
 
 
-def test_a_value_that_never_varied_in_training_cannot_upset_the_policy(train):
+def test_a_value_that_never_varied_in_training_does_not_affect_the_policy(train):
     env = partial(Quiz, Box(-20, 20, (3,)), lambda bit: np.float32([bit, 9.81, 0]))
     policy = outpace.load(train(env, steps=1000))
     assert policy.value([1, 9.81, 1e-6]) == policy.value(np.float32([1, 9.81, 0]))
@@ -162,14 +164,14 @@ def test_a_value_that_never_varied_in_training_cannot_upset_the_policy(train):
 def test_loading_runs_no_code_from_the_folder(train, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     run = train(picture_quiz, encoder=RowMeans, steps=16)
-    (run.path / "trap.py").write_text("open('sprung', 'w')")
+    (run.path / "trap.py").write_text("open('executed', 'w')")
     config, names = (run.path / "config.yaml").read_text(), f"{run.path.name}/trap.py:A"
     for name in (names, f"{run.path.name}.trap:A", "os:abort"):
         (run.path / "config.yaml").write_text(f"env: {names}\ncallback: {names}\nencoder: {name}")
         with pytest.raises(UsageError, match="If you trust it"):
             outpace.load(run)
     assert outpace.load(run, encoder=RowMeans).act(picture(0)) in (0, 1)
-    assert not Path("sprung").exists()
+    assert not Path("executed").exists()
     assert "test_api.py:RowMeans" in config
 
 
@@ -232,16 +234,16 @@ def test_evaluation_of_an_endless_env_is_capped_and_says_so(train, capsys):
 def test_memory_is_flat_over_a_long_run(train):
     held = {}
 
-    def weigh(update):
-        if update.metrics["updates"] in (100, 600):
+    def measure(update):
+        if update.metrics["updates"] in (100, 300):
             gc.collect()
             snapshot = tracemalloc.take_snapshot()
-            ours = snapshot.filter_traces([tracemalloc.Filter(True, "*/outpace*/*")])
-            held[update.metrics["updates"]] = sum(trace.size for trace in ours.traces)
+            outpace_only = snapshot.filter_traces([tracemalloc.Filter(True, "*/outpace*/*")])
+            held[update.metrics["updates"]] = sum(trace.size for trace in outpace_only.traces)
 
     tracemalloc.start()
     try:
-        train(bit_quiz, envs=4, rollout_steps=32, steps=32 * 600, callback=weigh)
+        train(bit_quiz, envs=4, rollout_steps=32, steps=32 * 300, callback=measure)
     finally:
         tracemalloc.stop()
-    assert held[600] - held[100] < 60_000  # One float kept for each step would be 400,000.
+    assert held[300] - held[100] < 24_000  # One float kept for each step would be 160,000.

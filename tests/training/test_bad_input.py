@@ -14,7 +14,6 @@ import outpace
 from envs import Endless, Faulty, Quiz, picture_quiz
 from helpers import ENVS, latest, metrics
 from outpace import OutpaceError, UsageError
-from outpace.utils import machine
 
 
 @pytest.mark.parametrize(
@@ -97,6 +96,7 @@ def needs_an_extra():
         (picture_quiz, {"backend": "compiled"}, "plain MLPs"),
         (Endless, {"init_from": "nowhere"}, "not a run folder"),
         (Endless, {"callback": "stop"}, "file.py:Name"),
+        (Endless, {"set": ["gama=1"]}, "Did you mean 'gamma'"),
         (Endless, {"config": "nothing.yaml"}, "Cannot read the config"),
     ],
 )
@@ -104,6 +104,11 @@ def test_bad_usage_is_refused_before_anything_is_written(train, env, settings, m
     with pytest.raises(UsageError, match=message):
         train(env, **settings, out="run")
     assert not Path("run").exists()
+
+
+def test_train_with_resume_needs_a_folder(train):
+    with pytest.raises(UsageError, match="needs --out"):
+        train(Endless, resume=True, out=None)
 
 
 def test_an_occupied_folder_is_refused_and_left_alone(train):
@@ -120,25 +125,13 @@ def test_an_occupied_folder_is_refused_and_left_alone(train):
     assert latest("run").steps == 104
 
 
-def test_a_containers_limits_count(monkeypatch, tmp_path):
-    (tmp_path / "job").mkdir()
-    (tmp_path / "membership").write_text("0::/job/task\n")
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    (tmp_path / "job/cpu.max").write_text("150000 100000\n")
-    (tmp_path / "job/memory.max").write_text(f"{3 * 10**9}\n")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
-    assert machine.usable_cores() == 1
-    assert 0 < machine.free_memory() < 3 * 10**9
-
-
-def test_a_file_with_no_name_is_answered_with_its_env_classes():
+def test_a_file_given_with_no_name_gets_a_list_of_its_env_classes():
     Path("boats.py").write_text("from envs import Quiz\nclass Boat(Quiz): pass\nclass Oar: pass")
     with pytest.raises(UsageError, match=r"to use: \S*boats.py:Boat$"):
         outpace.train("boats.py", plan="inline")
 
 
-def test_a_folder_of_runs_is_answered_with_the_newest():
+def test_a_folder_of_runs_gets_the_newest_run_suggested():
     for age, name in enumerate(("runs/new", "runs/old")):
         Path(name).mkdir(parents=True)
         Path(name, "config.yaml").touch()

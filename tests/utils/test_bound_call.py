@@ -1,4 +1,4 @@
-"""Kernels with their arrays given once, and our compiler beside the user's own."""
+"""Kernels with bound arguments, and the user's own Numba functions."""
 
 import gc
 import weakref
@@ -22,7 +22,7 @@ def test_a_bound_kernel_shares_its_arrays_and_keeps_them_only_while_it_lives():
     values[0] = 1
     del values
     gc.collect()
-    add(np.array([0, 1, 3, 1])[::2])  # Which is not contiguous.
+    add(np.array([0, 1, 3, 1])[::2])  # A non-contiguous array.
     assert held().tolist() == [3, 0, 0, 2]
     del add
     assert held() is None

@@ -1,10 +1,10 @@
-"""Read and write YAML as people mean it: 3e-4 is a number, and 010 and 12:30 are not tricks."""
+"""Read and write YAML, in files and in the KEY=VALUE arguments of a command.
+
+Numbers differ from PyYAML's defaults: 3e-4 is a number, while 010, 12:30 and dates stay text.
+"""
 
 from __future__ import annotations
 
-import ast
-import codecs
-import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -18,35 +18,47 @@ from outpace_worker.errors import UsageError
 
 PathLike = str | os.PathLike[str]
 
-_MOST_DEPTH = 100
+_MAX_DEPTH = 100
+_NO_BREAK_SPACE = "\xa0"
 _TAG = "tag:yaml.org,2002:"
 _NUMBERS = {
     "int": r"[-+]?(0|[1-9][0-9_]*)$",
     "float": r"[-+]?((\d[\d_]*\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)$|\.nan$",
 }
-# By a phrase of PyYAML's complaint.
+_ARGUMENT_TYPES = _NUMBERS | {"bool": r"(?i:true|false)$", "null": r"(None|null)$"}
+_QUOTED_OR_PARENTHESIS = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'|[()]""")
+# The advice to add when PyYAML's error contains this phrase.
 _FIXES = {
     "expected ':'": "Write `key: value`, with a space after the colon.",
     "another document": "Remove the line of dashes.",
     "escape": "Put a Windows path in single quotes.",
+    r"'\t'": "Use spaces, not tabs.",
     "'!ArenaConfig'": "Give an arena as --env-arg arena=FILE.",
 }
 
 
-class _LenientLoader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
     def construct_tuple(self, node: Any) -> tuple[Any, ...]:
         return tuple(self.construct_sequence(node, deep=True))
 
 
-class _Loader(_LenientLoader):
+class _UniqueKeyLoader(_Loader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    problem = f"{key.value!r} is set twice; keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    raise _error_at(key, f"{key.value!r} is set twice; keep one")
                 seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _ArgumentLoader(_UniqueKeyLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, value in node.value:
+            # YAML would read {a:1} as the key "a:1" with no value.
+            if value.start_mark.index == value.end_mark.index:
+                raise _error_at(key, "a key has no value")
         return super().construct_mapping(node, deep)
 
 
@@ -55,132 +67,130 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, flow_style=True)
 
 
-_LenientLoader.yaml_implicit_resolvers = {
+_Loader.yaml_implicit_resolvers = {
     first: [(tag, rule) for tag, rule in rules if not tag.endswith(("int", "float", "timestamp"))]
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 for _name, _pattern in _NUMBERS.items():
-    # The dumper learns them too, so that it quotes text that would read back as a number.
-    for _side in (_LenientLoader, _Dumper):
-        _side.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))
+    # The dumper needs the patterns too, to quote text that would read back as a number.
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("-+.0123456789"))
+_ArgumentLoader.yaml_implicit_resolvers = {
+    None: [(_TAG + name, re.compile(pattern)) for name, pattern in _ARGUMENT_TYPES.items()]
+}
 _NUMPY_SCALAR: type[Any] = np.generic
 _Dumper.add_multi_representer(_NUMPY_SCALAR, lambda dumper, n: dumper.represent_data(n.item()))
-# An env that was given a tuple must get one again on resume.
+# An env that was given a tuple must get a tuple again on resume.
 _Dumper.add_representer(tuple, lambda dumper, items: dumper.represent_sequence("!tuple", items))
-_LenientLoader.add_constructor("!tuple", _LenientLoader.construct_tuple)
+_Loader.add_constructor("!tuple", _Loader.construct_tuple)
 
 
-def read(path: Path, allows_repeats: bool = False) -> dict[str, Any]:
-    data = parsed(path, _LenientLoader if allows_repeats else _Loader, "config")[1]
+def read(path: Path, allow_duplicate_keys: bool = False) -> dict[str, Any]:
+    """Read a config file, which must hold a mapping or be empty."""
+    _, data = load_file(path, _Loader if allow_duplicate_keys else _UniqueKeyLoader, "config")
     if not isinstance(data, dict | None):
         raise UsageError(
-            f"{path} must hold lines of the form `key: value`, a space after the colon."
+            f"{path} must hold lines of the form `key: value`, with a space after the colon."
         )
     return {str(key): value for key, value in (data or {}).items()}
 
 
-def parsed(path: Path, loader: type[yaml.SafeLoader], role: str) -> tuple[str, Any]:
-    """A file's text, cleaned of what editors leave in it, and what that says."""
+def load_file(path: Path, loader: type[yaml.SafeLoader], description: str) -> tuple[str, Any]:
+    """Return the text and the data of a YAML file. PyYAML decides the encoding."""
     try:
         raw = path.read_bytes()
-        text = _decode(raw)
-        return text, loaded(text, loader)
+        text = raw.decode(yaml.reader.Reader(raw).encoding).removeprefix("\ufeff")
+        return text, load(text, loader)
     except OSError as error:
-        raise UsageError(f"Cannot read the {role} {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read the {description} {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(
+            f"{path} is not plain UTF-8 text: it has the code {error.character:#04x} at position "
+            f"{error.position}. Save the file as UTF-8, with no control characters."
+        ) from None
     except yaml.MarkedYAMLError as error:
-        raise UsageError(f"{path}{_about_the_mistake(error, raw)}") from None
-    except (yaml.YAMLError, ValueError):
-        raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
+        raise UsageError(_syntax_error_message(path, error)) from None
+    except ValueError as error:
+        raise UsageError(f"{path} has a value that cannot be read: {error}.") from None
 
 
-def loaded(text: str, loader: type[yaml.SafeLoader] = _Loader) -> Any:
-    _refuse_deep_nesting(text)
+def load(text: str, loader: type[yaml.SafeLoader] = _UniqueKeyLoader) -> Any:
+    _check_syntax(text)
     return yaml.load(text, loader)
-
-
-def _refuse_deep_nesting(text: str) -> None:
-    """PyYAML parses without recursion, but builds with it."""
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MOST_DEPTH:
-            problem = f"it is nested more than {_MOST_DEPTH} deep"
-            mark: Any = event.start_mark
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
-
-
-def _about_the_mistake(error: yaml.MarkedYAMLError, raw: bytes) -> str:
-    problem, mark = str(error.problem), error.problem_mark
-    if "expected ':'" in problem:  # Which is noticed only on the next line.
-        mark = error.context_mark
-    elif problem.startswith("but "):
-        problem = f"{error.context}, {problem}"
-    fixes = [fix for sign, fix in _FIXES.items() if sign in problem]
-    fixes += ["Indent with spaces, not tabs."] if b"\n\t" in raw else []
-    line = f", line {mark.line + 1}" if mark else ""
-    return " ".join([f"{line} is not valid YAML: {problem}.", *fixes])
 
 
 def dump(data: Mapping[str, Any]) -> str:
     return yaml.dump(dict(data), Dumper=_Dumper, sort_keys=False, allow_unicode=False)
 
 
-def can_dump(value: Any) -> bool:
+def can_dump(env_arg: Any) -> bool:
+    """Return whether a config file can hold this env argument."""
     try:
-        _refuse_deep_nesting(dump({"env_args": {"name": value}}))
+        _check_syntax(dump({"env_args": {"name": env_arg}}))
     except (yaml.YAMLError, RecursionError):
         return False
     return True
 
 
-def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[str, Any]:
-    """A mapping as it is, or KEY=VALUE texts with each value read as YAML."""
-    if given is None or isinstance(given, Mapping):
-        return dict(given or {})
+def pairs(arguments: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[str, Any]:
+    """Parse the KEY=VALUE arguments of an option. A mapping from Python needs no parsing."""
+    if arguments is None or isinstance(arguments, Mapping):
+        return dict(arguments or {})
     result = {}
-    for text in [given] if isinstance(given, str) else given:
-        key, equals, value = text.partition("=")
+    for argument in [arguments] if isinstance(arguments, str) else arguments:
+        key, equals, value = argument.partition("=")
         if not (equals and key.strip()):
-            raise UsageError(f"{option} takes KEY=VALUE, not {text!r}.")
-        result[key.strip()] = _value_of(value, f"{option} {text}")
+            raise UsageError(f"{option} takes KEY=VALUE, not {argument!r}.")
+        try:
+            result[key.strip()] = _parse_argument(value)
+        except (yaml.YAMLError, ValueError):
+            raise UsageError(
+                f"Cannot read {option} {argument:.200}. Write a list as [1, 2] and a mapping as "
+                f"{{a: 1}}, nested at most {_MAX_DEPTH} deep. Put quotes around text that has "
+                "brackets."
+            ) from None
     return result
 
 
-def _value_of(text: str, source: str) -> Any:
-    """Outside brackets and quotes, all but numbers, true, false and None stays as it was typed."""
-    words = {"true": True, "false": False, "None": None, "null": None}
-    word = text.strip()
-    if word in words or word.lower() in ("true", "false"):
-        return words.get(word, word.lower() == "true")
-    if any(re.fullmatch(pattern, word) for pattern in _NUMBERS.values()):
-        return yaml.load(word, _Loader)
-    if not word.startswith(("(", "[", "{", "'", '"')):
+def _parse_argument(text: str) -> Any:
+    """Read a number, true, false, None, a quoted string or brackets as YAML. Keep other text."""
+    value = text.strip()
+    is_typed = any(re.match(pattern, value) for pattern in _ARGUMENT_TYPES.values())
+    if not (is_typed or value.startswith(("(", "[", "{", "'", '"'))):
         return text
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(word)
-    with contextlib.suppress(yaml.YAMLError, ValueError):
-        value = loaded(word)
-        if not (isinstance(value, dict) and any(":" in str(key) for key in value)):
-            return value
-    raise UsageError(
-        f"Cannot read {source:.200}. Write a list as [1, 2] and a mapping as {{a: 1}}, nested at "
-        f"most {_MOST_DEPTH} deep, and put quotes around text that begins with a bracket."
-    )
+    tuple_syntax = {"(": "!tuple [", ")": "]"}
+    value = _QUOTED_OR_PARENTHESIS.sub(lambda match: tuple_syntax.get(match[0], match[0]), value)
+    return load(value, _ArgumentLoader)
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:  # Older Windows editors.
-            text = data.decode("cp1252")
-    # Editors and web pages leave these, and YAML refuses or misreads them.
-    text = re.sub(r"(?m)^[ \t\xa0]+|:[\t\xa0]+|[\t\xa0]+(?=\r?$| *#)", _plain_spaces, text)
-    return text.rstrip("\x1a")
+def _check_syntax(text: str) -> None:
+    """Reject valid YAML that would overflow PyYAML's stack, or not mean what it appears to."""
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+            if depth > _MAX_DEPTH:
+                raise _error_at(event, f"it is nested more than {_MAX_DEPTH} deep")
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        elif isinstance(event, yaml.ScalarEvent):
+            is_unquoted = event.style is None
+            if is_unquoted and _NO_BREAK_SPACE in event.value:
+                raise _error_at(event, "it has a no-break space; type a normal space instead")
 
 
-def _plain_spaces(match: re.Match[str]) -> str:
-    return match[0].replace("\t", "    ").replace("\xa0", " ")
+def _error_at(item: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=item.start_mark)
+
+
+def _syntax_error_message(path: Path, error: yaml.MarkedYAMLError) -> str:
+    problem, mark = str(error.problem), error.problem_mark
+    if "expected ':'" in problem:  # PyYAML notices a missing colon only on the next line.
+        mark = error.context_mark
+    elif problem.startswith("but "):
+        problem = f"{error.context}, {problem}"
+    fixes = [fix for phrase, fix in _FIXES.items() if phrase in problem]
+    if mark and _NO_BREAK_SPACE in (mark.buffer or "") and "no-break" not in problem:
+        fixes.append("The file has no-break spaces: type normal spaces instead.")
+    line = f", line {mark.line + 1}" if mark else ""
+    return " ".join([f"{path}{line} is not valid YAML: {problem}.", *fixes])

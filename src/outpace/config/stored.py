@@ -1,4 +1,4 @@
-"""A run's `config.yaml`. Code is stored by name, where it has a name that finds it again."""
+"""Read, write and compare a run's `config.yaml`. Code is stored by its importable name."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from outpace_worker import names
 from outpace_worker.errors import UsageError
 
 CODE_KEYS = ("env", "encoder", "callback")
-UNNAMED = "<given from Python>"
-_SHAPING = (
+UNNAMED = "<given from Python>"  # Stored in place of an object that has no importable name.
+_MODEL_KEYS = (
     *("algo", "hidden", "recurrent", "memory_size", "normalize"),
     *("frame_stack", "image_size", "action_repeat", "action_delay"),
 )
@@ -26,46 +26,50 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def text(config: Config) -> str:
-    return text_of(_used(config))
+    """Return the contents of config.yaml, with every setting that the algorithm uses."""
+    return text_of(_used_settings(config))
 
 
 def text_of(settings: dict[str, Any]) -> str:
     data: dict[str, Any] = {"format": FORMAT} | settings
     data |= {key: name_of(data[key]) for key in CODE_KEYS if key in data}
     data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
-    data |= {"env_args": _storable(data["env_args"])} if "env_args" in data else {}
+    if "env_args" in data:
+        data["env_args"] = _storable(data["env_args"])
     return files.dump(data)
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Of two configs as their files hold them, for JSON. An env argument is `env_args.NAME`."""
+    """Return the differences between two stored configs, in a form that JSON can hold."""
     old, new = _flat(before), _flat(after)
     return {
         key: {"from": old.get(key), "to": new.get(key)}
         for key in old | new
-        if repr(old.get(key)) != repr(new.get(key))  # 1 is not True.
+        if repr(old.get(key)) != repr(new.get(key))  # With ==, 1 would equal True.
     }
 
 
 def model_config(config: Config) -> dict[str, Any]:
-    """The settings that a policy's weights only make sense with."""
-    kept = {key: value for key, value in _used(config).items() if key in _SHAPING}
+    """Return the settings that are needed to rebuild the network and its inputs."""
+    kept = {key: value for key, value in _used_settings(config).items() if key in _MODEL_KEYS}
     return kept | {"encoder": name_of(config.encoder)}
 
 
 def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
-    """Whether a setting is what the run stored, as far as a file can tell."""
+    """Return whether a setting matches the stored one. Unnamed code matches anything."""
     if key in CODE_KEYS:
-        # Not the folder: a cluster may give each attempt its own copy of the code.
-        ours, theirs = (Path(name or "").name for name in (name_of(value), saved.get(key)))
-        return ours == theirs or UNNAMED in (ours, theirs)
+        # Ignore the folder, since a cluster may copy the code to a new one for each attempt.
+        new_name, old_name = (Path(name or "").name for name in (name_of(value), saved.get(key)))
+        return new_name == old_name or UNNAMED in (new_name, old_name)
     if not applies(key, saved["algo"]):
         return not value
     return bool((_storable(value) if key == "env_args" else value) == saved.get(key))
 
 
 def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) -> None:
-    for name, value in settings.get("env_args", {}).items() if "env" in keys else ():
+    """Raise an error if an object that could not be stored has not been passed again."""
+    env_args = settings.get("env_args", {}) if "env" in keys else {}
+    for name, value in env_args.items():
         if isinstance(value, str) and value == UNNAMED:
             raise UsageError(
                 f"This run's env argument {name!r} was a Python object that no file can hold. "
@@ -80,11 +84,12 @@ def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) ->
 
 
 def name_of(code: Any) -> str | None:
+    """Return a name that finds this code from any directory, or `UNNAMED`."""
     if code is None or isinstance(code, str):
         return code and (simulators.absolute(code) or names.absolute(code))
     module = sys.modules.get(getattr(code, "__module__", ""))
     attribute = getattr(code, "__qualname__", "")
-    # Importing a script by name would run it again, training and all.
+    # Importing a script by name would run it again, and so start training again.
     if module is None or module.__name__ == "__main__" or vars(module).get(attribute) is not code:
         return UNNAMED
     file = getattr(module, "__file__", None)
@@ -94,18 +99,19 @@ def name_of(code: Any) -> str | None:
     return f"{module.__name__ if is_installed or not names.is_file(file) else file}:{attribute}"
 
 
-def with_absolute_names(given: dict[str, Any]) -> dict[str, Any]:
-    """Code that was given by name can then be found from any directory."""
-    named = [key for key in CODE_KEYS if isinstance(given.get(key), str)]
-    return given | {key: name_of(given[key]) for key in named}
+def with_absolute_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """Make the names of code absolute, so that they work from any directory."""
+    named = [key for key in CODE_KEYS if isinstance(settings.get(key), str)]
+    return settings | {key: name_of(settings[key]) for key in named}
 
 
 def loaded(code: Any, role: str) -> Any:
-    """The thing itself, whether it was given as such or by its name."""
+    """Import code that is given by name. Return any other object unchanged."""
     return names.load(code, role) if isinstance(code, str) else code
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    """Give each env argument its own key, `env_args.NAME`."""
     flat = {key: value for key, value in config.items() if key != "env_args"}
     for name, value in (config.get("env_args") or {}).items():
         try:
@@ -116,7 +122,7 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _used(config: Config) -> dict[str, Any]:
+def _used_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.all_values().items() if applies(key, config.algo)}
 
 

@@ -1,4 +1,4 @@
-"""Parsers for setting values. Each takes what people write, or says what it wanted instead."""
+"""Parsers for the values of settings. Each returns the value or raises `InvalidValue`."""
 
 from __future__ import annotations
 
@@ -16,96 +16,102 @@ from outpace_worker.errors import UsageError
 
 Parse = Callable[[Any], Any]
 
-_MOST_LAYERS = 100
+_MAX_LAYERS = 100
+_MAX_INT = 2**63 - 1
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(ms|sec|s|min|m|hr|h|d)\s*"
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
-class Wanted(Exception):
-    """Says what a value should have been, to follow the words "must be"."""
+class InvalidValue(Exception):
+    """The message describes a valid value, and completes the sentence "NAME must be ..."."""
 
 
 def checked(name: str, parse: Parse, value: Any) -> Any:
-    """The parsed value, or an error that tells the user what `name` must be."""
+    """Return the parsed value, or raise an error that says what `name` must be."""
     try:
         return parse(value)
-    except Wanted as wanted:
-        raise UsageError(f"{name} must be {wanted}, not {value!r:.80}.") from None
+    except InvalidValue as error:
+        raise UsageError(f"{name} must be {error}, not {value!r:.80}.") from None
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Parse:
-    wanted = "a number"
+    expected = "a number"
     if high < math.inf:
-        wanted += f" above {low:g}, up to {high:g}" if above else f" from {low:g} to {high:g}"
+        expected += f" above {low:g}, up to {high:g}" if above else f" from {low:g} to {high:g}"
     elif low > -math.inf:
-        wanted += f" above {low:g}" if above else f" of {low:g} or more"
+        expected += f" above {low:g}" if above else f" of {low:g} or more"
 
     def parse(value: Any) -> float:
-        result = float(_decimal(value, wanted))
+        result = float(_decimal(value, expected))
         if not (math.isfinite(result) and low <= result <= high) or (above and result == low):
-            raise Wanted(wanted)
+            raise InvalidValue(expected)
         return result
 
     return parse
 
 
 def count(low: int = 1, high: int | None = None) -> Parse:
-    wanted = f"a whole number of {low} or more" + (", such as 64, 5.0e4, 50k or 2M" if low else "")
-    wanted = f"a whole number from {low} to {high:,}" if high else wanted
+    if high:
+        expected = f"a whole number from {low} to {high:,}"
+    elif low:
+        expected = f"a whole number of {low} or more, such as 64, 5.0e4, 50k or 2M"
+    else:
+        expected = "a whole number of 0 or more"
 
     def parse(value: Any) -> int:
         multiple = 1
         if isinstance(value, str) and value.strip()[-1:].lower() in _MULTIPLES:
             value, multiple = value.strip()[:-1], _MULTIPLES[value.strip()[-1].lower()]
-        result = _decimal(value, wanted)
-        if not 0 <= result < 2**63 or not low <= result * multiple < 2**63 or result * multiple % 1:
-            raise Wanted(wanted)
-        if high and result * multiple > high:
-            raise Wanted(wanted)
-        return int(result * multiple)
+        result = _decimal(value, expected)
+        if 0 <= result <= _MAX_INT:  # A far larger number would overflow when multiplied.
+            result *= multiple
+        if not low <= result <= (high or _MAX_INT) or result % 1:
+            raise InvalidValue(expected)
+        return int(result)
 
     return parse
 
 
 def duration(value: Any) -> float:
-    wanted = "a length of time above zero, such as 90s, 10m or 1h30m"
+    expected = "a length of time above zero, such as 90s, 10m or 1h30m"
     text = str(value).strip().lower()
     if re.fullmatch(f"({_DURATION_PART})+", text):
         seconds = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_DURATION_PART, text))
     elif re.fullmatch(r"\d+:[0-5]\d:[0-5]\d", text):
-        seconds = sum(int(n) * 60**place for place, n in enumerate(reversed(text.split(":"))))
+        hours, minutes, seconds = map(float, text.split(":"))
+        seconds += 3600 * hours + 60 * minutes
     elif hasattr(value, "total_seconds"):
         seconds = value.total_seconds()
     else:
-        seconds = float(_decimal(value, wanted))
+        seconds = float(_decimal(value, expected))
     if not 0 < seconds < math.inf:
-        raise Wanted(wanted)
+        raise InvalidValue(expected)
     return float(seconds)
 
 
 def steps_or_duration(value: Any) -> int | str:
-    """A number of steps, or seconds as text such as "60s". 2M is steps, and 2m is minutes."""
+    """Return a number of steps, or seconds as text such as "60s". 2M is steps; 2m is minutes."""
     text = str(value).strip()
     try:
-        if not text.endswith("m") and not text.lower().endswith(("s", "h", "d", "n", "c", "r")):
-            return int(count()(value))
-        return f"{duration(text):f}".rstrip("0").rstrip(".") + "s"
-    except Wanted:
-        raise Wanted("a time such as 60s, or a number of steps such as 100k") from None
+        if text.lower().endswith(tuple(_SECONDS)) and not text.endswith("M"):
+            return f"{duration(text):f}".rstrip("0").rstrip(".") + "s"
+        return int(count()(value))
+    except InvalidValue:
+        raise InvalidValue("a time such as 60s, or a number of steps such as 100k") from None
 
 
 def size(value: Any) -> int:
-    """Bytes. A unit is needed below a megabyte, since a bare 500 is not meant as bytes."""
-    wanted = "an amount of memory, such as 500MB or 4GB"
+    """Return a number of bytes. Less than 1 MB is rejected, as a unit is probably missing."""
+    expected = "an amount of memory, such as 500MB or 4GB"
     match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i)?)?b?", str(value).strip().lower())
     if not match:
-        raise Wanted(wanted)
+        raise InvalidValue(expected)
     result = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     if result < 10**6:
-        raise Wanted(wanted)
+        raise InvalidValue(expected)
     return int(result)
 
 
@@ -114,15 +120,15 @@ def zero_or_one(value: Any) -> int:
 
 
 def flag(value: Any) -> bool:
-    if str(value).strip().lower() not in _TRUTH:
-        raise Wanted("true or false")
-    return _TRUTH[str(value).strip().lower()]
+    if str(value).strip().lower() not in _BOOLEANS:
+        raise InvalidValue("true or false")
+    return _BOOLEANS[str(value).strip().lower()]
 
 
 def one_of(*choices: str) -> Parse:
     def parse(value: Any) -> str:
         if str(value).strip().lower() not in choices:
-            raise Wanted(f"{', '.join(choices[:-1])} or {choices[-1]}")
+            raise InvalidValue(f"{', '.join(choices[:-1])} or {choices[-1]}")
         return str(value).strip().lower()
 
     return parse
@@ -130,87 +136,87 @@ def one_of(*choices: str) -> Parse:
 
 def device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value).strip().lower()):
-        raise Wanted("auto, cpu, cuda, cuda:N or mps")
+        raise InvalidValue("auto, cpu, cuda, cuda:N or mps")
     return str(value).strip().lower()
 
 
 def address(value: Any) -> str:
-    """Whether anything is there is no question yet, since a run must load without its cluster."""
+    """Parse a Ray address without connecting, since a run must load without its cluster."""
     if not (isinstance(value, str) and value.strip()):
-        raise Wanted("HOST:PORT, auto or local")
+        raise InvalidValue("HOST:PORT, auto or local")
     return value.strip().lower()
 
 
 def widths(value: Any) -> tuple[int, ...]:
-    wanted = f"a list of up to {_MOST_LAYERS} layer widths, such as [64, 64]"
-    layers = _counts(value, wanted)
-    if len(layers) > _MOST_LAYERS:
-        raise Wanted(wanted)
+    expected = f"a list of up to {_MAX_LAYERS} layer widths, such as [64, 64]"
+    layers = _counts(value, expected)
+    if len(layers) > _MAX_LAYERS:
+        raise InvalidValue(expected)
     return layers
 
 
 def image_size(value: Any) -> tuple[int, int]:
-    wanted = "a side, or a height and a width, of 8 to 8,192 pixels, such as 84 or [60, 80]"
-    sides = _counts(value, wanted)
+    expected = "a side, or a height and a width, of 8 to 8,192 pixels, such as 84 or [60, 80]"
+    sides = _counts(value, expected)
     if len(sides) not in (1, 2) or min(sides) < 8 or max(sides) > 8192:
-        raise Wanted(wanted)
+        raise InvalidValue(expected)
     return sides[0], sides[-1]
 
 
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise Wanted("a path")
+        raise InvalidValue("a path")
     return names.full_path(value)
 
 
 def interpreter(value: Any) -> str:
-    """A program, by its path or on PATH, or the folder of an environment that has one.
+    """Find a Python interpreter from its path, its name on PATH, or its environment's folder.
 
-    One that is missing is no error yet, since a run must load on a machine that lacks it.
+    A missing interpreter is not an error here, since a run must load on a machine without it.
     """
-    given = path(value)
-    inside = [os.path.join(given, *parts, "python") for parts in (["bin"], ["Scripts"], [])]
-    for candidate in (given, os.fspath(value), *inside):
+    full_path = path(value)
+    inside = [os.path.join(full_path, *parts, "python") for parts in (["bin"], ["Scripts"], [])]
+    for candidate in (full_path, os.fspath(value), *inside):
         if found := shutil.which(candidate):
-            return os.path.abspath(found)  # Not resolved: a virtual environment's is a link.
-    return given
+            return os.path.abspath(found)  # A venv's python is a symlink that must be kept.
+    return full_path
 
 
 def code(value: Any) -> Any:
-    """A name such as file.py:Name, or from Python the thing itself."""
+    """Accept a name such as file.py:Name, or a callable or an env from Python."""
     if isinstance(value, str) and value.strip():
         return value.strip()
     if not (callable(value) or hasattr(value, "step")):
-        raise Wanted("a name such as file.py:Name")
+        raise InvalidValue("a name such as file.py:Name")
     return value
 
 
 def keywords(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise Wanted("a mapping of names to values")
+        raise InvalidValue("a mapping of names to values")
     return dict(value)
 
 
-def _counts(value: Any, wanted: str) -> tuple[int, ...]:
+def _counts(value: Any, expected: str) -> tuple[int, ...]:
     if isinstance(value, str):
         value = [part for part in re.split(r"[\s,x]+", value.strip("[]() ")) if part]
     try:
         return tuple(map(count(), value if isinstance(value, list | tuple) else [value]))
-    except Wanted:
-        raise Wanted(wanted) from None
+    except InvalidValue:
+        raise InvalidValue(expected) from None
 
 
-def _decimal(value: Any, wanted: str) -> Decimal:
-    """Exact, so that 1.1k is a whole number."""
+def _decimal(value: Any, expected: str) -> Decimal:
+    """Parse a number without rounding, so that 1.1k is a whole number."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise Wanted(wanted)
+        raise InvalidValue(expected)
     text = str(value).strip()
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3}){2,}", text):  # One comma might be a decimal point.
         text = text.replace(",", "")
     try:
         result = Decimal(text)
     except InvalidOperation:
-        raise Wanted(wanted) from None
+        raise InvalidValue(expected) from None
     if not result.is_finite():
-        raise Wanted(wanted)
+        raise InvalidValue(expected)
     return result

@@ -1,1 +1,1 @@
-"""What a run keeps: its folder, checkpoints, metrics and summary."""
+"""What a run stores: its folder, checkpoints, metrics, journal and summary."""

@@ -1,4 +1,4 @@
-"""When a run stops, and what changes as it goes."""
+"""A run's limits, and the schedules that depend on its progress."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _STEPS_AT_FULL_RATE = 250_000
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits on the run's totals."""
+    """Limits on the run's totals over all sessions. An unset limit is infinite."""
 
     steps: float
     seconds: float
@@ -23,17 +23,20 @@ class Budget:
 
     @classmethod
     def of(cls, settings: Settings, progress: Progress) -> Budget:
-        """Time is the run's whole budget when there are no steps, and else one session's."""
-        steps, time, until_return = settings.steps, settings.time, settings.until_return
-        seconds = (time or math.inf) + (progress.seconds if steps else 0)
-        return cls(steps or math.inf, seconds, math.inf if until_return is None else until_return)
+        seconds = settings.time or math.inf
+        if settings.steps:  # Together with `steps`, `time` limits only this session.
+            seconds += progress.seconds
+        until_return = math.inf if settings.until_return is None else settings.until_return
+        return cls(settings.steps or math.inf, seconds, until_return)
 
     def has_return(self, progress: Progress) -> bool:
-        # Of many copies, the first episodes to end are only the shortest ones.
+        """Return whether the run has reached `until_return`."""
+        # With many env instances, the first episodes to end are only the shortest ones.
         enough = max(WINDOW, 3 * progress.plan.get("envs", 0))
         return progress.episodes >= enough and (progress.mean_return or 0) >= self.until_return
 
     def spent(self, progress: Progress) -> str | None:
+        """Return the name of the limit that the run has reached, if any."""
         if self.has_return(progress):
             return "return"
         if progress.steps >= self.steps:
@@ -41,25 +44,27 @@ class Budget:
         return "time" if progress.seconds >= self.seconds else None
 
     def rate_scale(self, config: Config, progress: Progress) -> float:
+        """Return the factor by which the schedule multiplies the learning rate."""
         if config.lr_schedule == "constant":
             return 1.0
         if config.steps:
             return 1 - progress.steps / self.steps
-        if config.deterministic or not config.time:  # The first takes nothing from a clock.
-            # With no end to aim at it must still fall, or a policy that has grown sure of itself
-            # takes ever larger steps, and unlearns.
+        if config.deterministic or not config.time:
+            # The end is unknown, or the run must not depend on a clock. The rate still has to
+            # fall, or a low-entropy policy takes ever larger steps and collapses.
             return math.sqrt(_STEPS_AT_FULL_RATE / max(progress.steps, _STEPS_AT_FULL_RATE))
         return 1 - progress.seconds / self.seconds
 
 
 class Every:
-    """Says when something that is done every so many steps, or seconds, is due."""
+    """A timer for periodic work. The interval is a number of steps, or seconds as in "60s"."""
 
     def __init__(self, interval: int | str, steps: int) -> None:
         self._interval = interval
         self.mark(steps)
 
     def mark(self, steps: int) -> None:
+        """Record that the work was done at this step."""
         self.steps, self._time = steps, perf_counter()
 
     def is_due(self, steps: int) -> bool:
@@ -69,7 +74,10 @@ class Every:
 
 
 def rollout_steps(config: Config, steps_done: int) -> int:
-    """Small at first, when each update gains much; larger later, when noise is the limit."""
+    """Return the size of the next rollout. It grows from n to 2n steps when the run reaches 64n.
+
+    Frequent updates help early in a run. Later, gradient noise limits learning.
+    """
     steps = config.first_rollout_steps
     while steps * 2 * _UPDATES_BEFORE_DOUBLING <= steps_done:
         steps *= 2

@@ -1,55 +1,66 @@
-"""TensorBoard events."""
+"""Write a run's metrics as TensorBoard events."""
 
 from __future__ import annotations
 
-import os
+import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from outpace.run.folder import RunFolder
-
-_SECONDS_APART = 0.25  # A fast run makes hundreds of rows a second, more than a chart can show.
+_SECONDS_BETWEEN_ROWS = 1.0  # A fast run logs hundreds of rows a second, too many for a chart.
 
 
-class EventsFile:
-    """Holds rows until `flush`, which keeps TensorBoard's import out of the way of the start."""
+class _Row(NamedTuple):
+    wall_time: float
+    values: Mapping[str, float | None]
 
-    def __init__(self, folder: RunFolder, from_steps: int) -> None:
-        self._folder = folder
-        self._name = f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
-        self._from_steps = from_steps
-        self._pending: list[tuple[float, Mapping[str, float | None]]] = []
-        self._kept: list[tuple[float, Mapping[str, float | None]]] = []
 
-    def keep(self, row: Mapping[str, float | None]) -> None:
-        """A row that is never thinned out."""
-        self._kept.append((time.time(), row))
+class EventsWriter:
+    """Buffers rows until `flush`, so that importing TensorBoard does not delay the start."""
 
-    def write(self, row: Mapping[str, float | None]) -> None:
-        now = time.time()
-        if len(self._pending) > 1 and self._pending[-1][0] - self._pending[-2][0] < _SECONDS_APART:
-            self._pending.pop()
-        self._pending.append((now, row))
+    def __init__(self) -> None:
+        self._updates: list[_Row] = []
+        self._evaluations: list[_Row] = []
+        self._writer: Any = None
+        self._folder: Path | None = None
 
-    def flush(self) -> None:
-        if not (self._pending or self._kept):
+    def add_update(self, row: Mapping[str, float | None]) -> None:
+        """Buffer a row. It replaces the newest row if that one came too soon after the last."""
+        rows = self._updates
+        if len(rows) > 1 and rows[-1].wall_time - rows[-2].wall_time < _SECONDS_BETWEEN_ROWS:
+            rows.pop()
+        rows.append(_Row(time.time(), row))
+
+    def add_evaluation(self, row: Mapping[str, float | None]) -> None:
+        self._evaluations.append(_Row(time.time(), row))
+
+    def flush(self, folder: Path) -> None:
+        """Write the buffered rows. A new events file starts if the run's folder has moved."""
+        rows, self._updates, self._evaluations = self._updates + self._evaluations, [], []
+        if not rows:
             return
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        pending, self._pending, self._kept = self._pending + self._kept, [], []
-        path, events = self._folder.path / self._name, []
-        if not path.exists():
-            began, restart = pending[0][0], SessionLog(status=SessionLog.START)
-            events.append(Event(wall_time=began, file_version="brain.Event:2"))
-            # Tells TensorBoard to forget what a crashed session logged past its checkpoint.
-            events.append(Event(wall_time=began, step=self._from_steps + 1, session_log=restart))
-        for moment, row in pending:
-            events.append(event := Event(wall_time=moment, step=row["steps"]))
-            for name, value in row.items():
+        if folder != self._folder:
+            self.close()
+            self._writer, self._folder = _open_writer(folder), folder
+        for wall_time, values in rows:
+            for name, value in values.items():
                 if value is not None and name != "steps":
-                    event.summary.value.add(tag=name.encode(errors="replace"), simple_value=value)
-        with path.open("ab") as file:
-            writer = RecordWriter(file)
-            for event in events:
-                writer.write(event.SerializeToString())
+                    tag = name.encode(errors="replace").decode()
+                    self._writer.add_scalar(tag, value, values["steps"], wall_time=wall_time)
+        self._writer.flush()
+
+    def close(self) -> None:
+        writer, self._writer, self._folder = self._writer, None, None
+        if writer is not None:
+            writer.close()
+
+
+def _open_writer(folder: Path) -> Any:
+    if "tensorflow" not in sys.modules:
+        # Unless this module exists, TensorBoard imports an installed TensorFlow, which is slow.
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
+    from tensorboard.summary import Writer
+
+    return Writer(str(folder))

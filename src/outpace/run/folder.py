@@ -1,4 +1,4 @@
-"""A run's folder: where things are in it, and who may write to it."""
+"""A run's folder: the paths of its files, and the lock that allows one writer at a time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from outpace_worker import names
 from outpace_worker.errors import EnvError, OutpaceError, UsageError, printable, suggest
 
 if TYPE_CHECKING:
-    from outpace.run.checkpoints import Checkpoints
+    from outpace.run.checkpoint_store import CheckpointStore
 
 LOCK = ".lock"
 _CHECKPOINTS = "checkpoints/step-*/checkpoint.json"
@@ -28,74 +28,77 @@ _CHECKPOINTS = "checkpoints/step-*/checkpoint.json"
 log = logging.getLogger("outpace")
 
 
-def _inside(name: str) -> property:
+def _child(name: str) -> property:
     return property(lambda folder: folder.path / name)
 
 
 class RunFolder:
-    config = _inside("config.yaml")
-    metrics = _inside("metrics.csv")
-    evaluations = _inside("evaluations.csv")
-    replay = _inside("replay")
-    summary = _inside("summary.json")
-    trace = _inside("trace.json")
-    journal = _inside("journal.jsonl")
-    videos = _inside("videos")
-    live = _inside(".live")  # Frames on their way to a viewer.
-    study = _inside("study.db")  # If `tune` made the folder, which is then no run's.
-    trials = _inside("trials")
+    config = _child("config.yaml")
+    metrics = _child("metrics.csv")
+    evaluations = _child("evaluations.csv")
+    replay = _child("replay")
+    summary = _child("summary.json")
+    trace = _child("trace.json")
+    journal = _child("journal.jsonl")
+    videos = _child("videos")
+    live = _child(".live")  # Frames on their way to a viewer.
+    study = _child("study.db")  # Only in a folder that `tune` made.
+    trials = _child("trials")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Absolute, because envs change the working directory.
         self._path = Path(names.full_path(path))
-        self._identity: os.stat_result | None = None  # While it is locked.
+        self._identity: os.stat_result | None = None  # Set while the folder is locked.
 
     @property
     def path(self) -> Path:
-        """A locked folder is followed when it is moved: the open lock file moves with it."""
+        """The current path. If a locked folder is moved, its open lock file shows where to."""
         if (identity := self._identity) and not is_same_file(self._path, identity):
             import psutil
 
-            places = (Path(file.path).parent for file in psutil.Process().open_files())
-            if moved := next((place for place in places if is_same_file(place, identity)), None):
-                log.warning("%s has been moved. Saving goes on in %s", self._path, moved)
+            folders = (Path(file.path).parent for file in psutil.Process().open_files())
+            if moved := next(
+                (folder for folder in folders if is_same_file(folder, identity)), None
+            ):
+                log.warning("%s has been moved. Saving continues in %s", self._path, moved)
                 self._path = moved
         return self._path
 
     def following(self, file: Path) -> os.PathLike[str]:
-        """One of its files, as a path that stays true if the folder is moved."""
-        return _Following(self, file.name)
+        """Return a path to one of the run's files that stays valid if the folder is moved."""
+        return _MovablePath(self, file.name)
 
     def require_present(self) -> None:
-        """Before a write, since another folder may have taken its name."""
+        """Check before a write that the path is still this folder, and not a new one."""
         if self._identity and not is_same_file(self.path, self._identity):
             raise OutpaceError(
                 f"{self._path} has been deleted, or moved to another disk, so training stops. "
-                "If it was moved, go on with it where it is now."
+                "If it was moved, resume it from its new location."
             )
 
     @property
-    def checkpoints(self) -> Checkpoints:
-        from outpace.run.checkpoints import Checkpoints  # It loads Numba, which a viewer need not.
+    def checkpoints(self) -> CheckpointStore:
+        # Imported current because it loads Numba, which the viewer does not need.
+        from outpace.run.checkpoint_store import CheckpointStore
 
-        return Checkpoints(self.path / "checkpoints")
+        return CheckpointStore(self.path / "checkpoints")
 
     @classmethod
     def new_for(cls, env: Any, suffix: str = "") -> RunFolder:
+        """Choose a new folder under runs/, named after the env."""
         label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         label = re.sub(r"[^\w.-]+", "", re.split(r"[:/\\]", label)[-1]) or "run"
-        # The random part tells apart the jobs of a sweep that start in the same second.
+        # The random part separates the jobs of a sweep that start in the same second.
         return cls(f"runs/{label}{suffix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
     def room_for_replay(self) -> int:
-        """Free bytes on its disk, with those that a saved replay has taken."""
+        """Return the free bytes on the disk, plus the size of the replay that is already saved."""
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        return shutil.disk_usage(nearest).free + sum(
-            p.stat().st_size for p in self.replay.glob("*")
-        )
+        saved = sum(file.stat().st_size for file in self.replay.glob("*"))
+        return shutil.disk_usage(nearest).free + saved
 
     def holds_a_run(self) -> bool:
-        """A config.yaml alone may be the user's own, even if it is a copy of a run's."""
+        # A config.yaml alone proves nothing, since it may be the user's own file.
         has_begun = journal.sessions(self.journal) or any(self.path.glob(_CHECKPOINTS))
         return self.config.is_file() and bool(has_begun)
 
@@ -109,11 +112,11 @@ class RunFolder:
                 f"winner with: outpace train --config {self.config}"
             )
         if not self.config.is_file():
-            raise UsageError(f"{self.path} is not a run folder: {self._what_it_is_instead()}")
+            raise UsageError(f"{self.path} is not a run folder: {self._why_not_a_run()}")
         return stored.read(self.config)
 
     def whole_settings(self) -> dict[str, Any]:
-        """For running the env again. A policy alone needs only its checkpoint."""
+        """Return the settings, after checking that they are enough to run the env again."""
         settings = self.settings()
         if not self.holds_a_run():
             raise UsageError(
@@ -121,21 +124,21 @@ class RunFolder:
                 f"checkpoint. To train with that file: outpace train --config {self.config}"
             )
         if missing := [key for key in ("env", "algo") if settings.get(key) is None]:
-            has_own_env = any("config" in entry for entry in journal.sessions(self.journal))
-            where = f"the last `config` in {self.journal.name}" if has_own_env else "a copy"
+            journal_has_config = any("config" in entry for entry in journal.sessions(self.journal))
+            where = f"the last `config` in {self.journal.name}" if journal_has_config else "a copy"
             problem = f"has no {' and no '.join(missing)}" if settings else "is empty"
             raise UsageError(f"{self.config} {problem}. Restore it from {where}.")
         return settings
 
     def begin_session(self, steps: int, config: str, details: dict[str, Any]) -> None:
-        """Note in the journal how the `config` differs from the last session's, then write it."""
+        """Record the session and its changed settings in the journal, and write config.yaml."""
         last = (journal.sessions(self.journal) or [{}])[-1]
-        if "config" in last:  # Not the file, which the user may have edited.
-            before = files.loaded(last["config"])
+        if "config" in last:  # The user may have edited config.yaml since then.
+            before = files.load(last["config"])
         else:
             before = files.read(self.config) if self.config.exists() else {}
-        changes = stored.changes(before, files.loaded(config)) if before else {}
-        # First, since the journal is what shows that a config.yaml is a run's.
+        changes = stored.changes(before, files.load(config)) if before else {}
+        # The journal is written first, since it marks the folder as a run.
         journal.append(
             self.journal, journal.SESSION, steps, **details, changes=changes, config=config
         )
@@ -143,38 +146,45 @@ class RunFolder:
 
     @contextmanager
     def naming_its_directory(self) -> Iterator[None]:
-        """An env that fails here may depend on the working directory that it was trained in."""
-        here, sessions = os.getcwd(), journal.sessions(self.journal)
-        there = sessions[-1].get("directory") if sessions else None
+        """Add the working directory of training to errors that a relative path could cause."""
+        current, sessions = os.getcwd(), journal.sessions(self.journal)
+        trained_in = sessions[-1].get("directory") if sessions else None
         try:
             yield
         except OutpaceError as error:
             is_missing = re.search("No such file|FileNotFound|No module named", str(error))
-            if there != here and (is_missing or (there and isinstance(error, EnvError))):
-                where = printable(str(there or "another folder, perhaps"))
-                hint = f"It was trained in {where}. If it uses relative paths, run it from there."
+            if trained_in != current and (
+                is_missing or (trained_in and isinstance(error, EnvError))
+            ):
+                where = printable(str(trained_in or "another folder, perhaps"))
+                hint = (
+                    f"It was trained in {where}. If it uses relative paths, run it from trained_in."
+                )
                 error.args = (f"{error.args[0].rstrip('.')}. {hint}",)
                 if isinstance(error, EnvError):
                     error.problem = error.args[0]
             raise
 
-    def _what_it_is_instead(self) -> str:
-        if inside := sorted(self.path.glob("*/config.yaml"), key=os.path.getmtime):
-            return f"it holds runs. Name one, such as the newest: {inside[-1].parent}"
-        beside = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
-        hint = suggest(self.path.name, beside)
+    def _why_not_a_run(self) -> str:
+        if runs := sorted(self.path.glob("*/config.yaml"), key=os.path.getmtime):
+            return f"it holds runs. Name one, such as the newest: {runs[-1].parent}"
+        siblings = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
+        hint = suggest(self.path.name, siblings)
         if self.path.exists():
             return f"it has no config.yaml.{hint}"
-        return "it does not exist." + (hint or " A new run makes it only as training begins.")
+        return "it does not exist." + (
+            hint or " A new run creates its folder when training begins."
+        )
 
     def refuse_if_occupied(self) -> None:
         if self.holds_a_run():
             raise UsageError(
-                f"{self.path} already holds a run. Add --resume to go on with it, "
+                f"{self.path} already holds a run. Add --resume to continue it, "
                 "or choose another --out."
             )
-        leftovers = [LOCK, self.config.name + PARTIAL]  # Of a run killed as it began.
-        leftovers += [self.journal.name] if journal.sessions(self.journal) else []
+        leftovers = [LOCK, self.config.name + PARTIAL]  # From a run that was killed at its start.
+        if journal.sessions(self.journal):
+            leftovers.append(self.journal.name)
         if self.path.exists() and (
             not self.path.is_dir() or any(name not in leftovers for name in os.listdir(self.path))
         ):
@@ -184,7 +194,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One writer at a time. The system drops the lock when a process dies, however it dies."""
+        """Create and lock the folder. The operating system releases the lock if we crash."""
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.path / LOCK, timeout=0)
@@ -209,7 +219,7 @@ class RunFolder:
             lock.release()
 
 
-class _Following(os.PathLike[str]):
+class _MovablePath(os.PathLike[str]):
     def __init__(self, folder: RunFolder, name: str) -> None:
         self._folder, self._name = folder, name
 

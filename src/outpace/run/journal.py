@@ -1,4 +1,4 @@
-"""`journal.jsonl`: a line for each sitting's plan and settings, and for each fault."""
+"""`journal.jsonl`: one line for each session, with its plan and settings, and for each fault."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-SESSION, FAULT = "sitting", "fault"
+SESSION, FAULT = "sitting", "fault"  # The values of `event` in the file.
 
 
 def append(path: Path, event: str, steps: int, **details: Any) -> None:
     entry = {"format": FORMAT, "event": event, "time": time.time(), "steps": steps, **details}
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
-        is_torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
+        if file.read(1) not in (b"", b"\n"):  # A crash cut the last line short.
+            file.write(b"\n")
+        file.write(json.dumps(entry).encode() + b"\n")
 
 
 def sessions(path: Path) -> list[dict[str, Any]]:
@@ -24,7 +25,7 @@ def sessions(path: Path) -> list[dict[str, Any]]:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """Oldest first, without any line that a crash has torn."""
+    """Return the entries, oldest first. Lines that a crash cut short are skipped."""
     entries = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:

@@ -1,4 +1,4 @@
-"""Where a run's time goes, in words."""
+"""The phases into which a run's time is divided, with their descriptions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Phase(NamedTuple):
     doing: str
-    remedy: str  # For when it takes the most.
+    remedy: str  # Shown when this phase takes the most time.
 
 
 PHASES = {

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outpace.data.episode import Episode
-from outpace.run.metrics import MOST_INFO_KEYS, success_first, warn_of_unlogged
+from outpace.run.metrics import MAX_INFO_KEYS, success_first, warn_of_unlogged
 from outpace.run.phases import COLLECTION_PHASES
 
-WINDOW = 100  # Episodes in every mean.
-PHASES = (*COLLECTION_PHASES, "learning")
+WINDOW = 100  # The number of recent episodes in each mean.
+_TIMED_PHASES = (*COLLECTION_PHASES, "learning")
 
 
 @dataclass
@@ -23,11 +23,13 @@ class Progress:
     restarts: int = 0
     seconds: float = 0.0
     startup_seconds: float = 0.0
-    phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    phase_seconds: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(_TIMED_PHASES, 0.0)
+    )
     stopped_by: str | None = None
-    cluster: dict[str, Any] | None = None  # What limits the run, if its last session is on one.
-    has_met_masks: bool = False  # Then an exported policy takes one.
-    # Of the last `WINDOW` episodes.
+    cluster: dict[str, Any] | None = None  # The bottleneck report, if the last session used Ray.
+    has_met_masks: bool = False  # Whether the env has given an action mask.
+    # These three lists cover the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     infos: list[dict[str, float]] = field(default_factory=list)
@@ -39,16 +41,16 @@ class Progress:
             _, returns, lengths, infos, _ = zip(*episodes[-WINDOW:], strict=True)
             self.returns = [*self.returns, *returns][-WINDOW:]
             self.lengths = [*self.lengths, *lengths][-WINDOW:]
-            self.infos = [*self.infos, *map(self._bounded, infos)][-WINDOW:]
+            self.infos = [*self.infos, *map(self._limit_keys, infos)][-WINDOW:]
 
-    def _bounded(self, info: dict[str, float]) -> dict[str, float]:
-        if len(info) <= MOST_INFO_KEYS:
+    def _limit_keys(self, info: dict[str, float]) -> dict[str, float]:
+        if len(info) <= MAX_INFO_KEYS:
             return info
         keys = success_first(info)
         if not self._has_warned:
             self._has_warned = True
-            warn_of_unlogged(keys[MOST_INFO_KEYS:])
-        return {key: info[key] for key in keys[:MOST_INFO_KEYS]}
+            warn_of_unlogged(keys[MAX_INFO_KEYS:])
+        return {key: info[key] for key in keys[:MAX_INFO_KEYS]}
 
     @property
     def mean_return(self) -> float | None:
@@ -60,12 +62,12 @@ class Progress:
 
     @property
     def mean_info(self) -> dict[str, float]:
-        """Each number's mean over the episodes that had it."""
-        seen = defaultdict(list)
+        """The mean of each `info` key, over the recent episodes that had that key."""
+        values_by_key = defaultdict(list)
         for info in filter(None, self.infos):
             for key, value in info.items():
-                seen[key].append(value)
-        return {key: sum(values) / len(values) for key, values in seen.items()}
+                values_by_key[key].append(value)
+        return {key: sum(values) / len(values) for key, values in values_by_key.items()}
 
 
 def _mean(values: list[float] | list[int]) -> float | None:

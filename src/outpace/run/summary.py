@@ -1,4 +1,4 @@
-"""How a run went: the value that `train` returns, `summary.json`, and the closing words."""
+"""A run's summary: the value that `train` returns, `summary.json`, and the final printout."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from outpace.utils.format import counted, duration, rate
 from outpace_worker.errors import printable
 
 FORMAT = 1
-_OF_THE_BEST = ("steps", "mean_return", "is_evaluated")
-_REASONS = {
+_BEST_FIELDS = ("steps", "mean_return", "is_evaluated")
+_STOP_REASONS = {
     "steps": "its steps were done",
     "time": "its time was up",
-    "return": "it reached its return",
+    "return": "it reached its target return",
     "signal": "it was interrupted",
-    "callback": "its callback said so",
-    "pruned": "it fell behind in its search",
+    "callback": "its callback stopped it",
+    "pruned": "the search pruned it",
     "error": "it failed",
 }
 
 
 @dataclass(frozen=True)
 class Run:
-    """Counts and times cover all sessions. It can stand wherever the run's path is wanted."""
+    """The summary of a run, over all its sessions. A `Run` can be used as the run's path."""
 
     path: Path
     steps: int
@@ -63,7 +63,7 @@ class Run:
             restarts=progress.restarts,
             plan=progress.plan,
             shares=shares | {"other": max(0.0, 1 - sum(shares.values()))},
-            best={key: getattr(best, key) for key in _OF_THE_BEST} if best else None,
+            best={key: getattr(best, key) for key in _BEST_FIELDS} if best else None,
             sample=sample,
             cluster=progress.cluster,
         )
@@ -76,9 +76,10 @@ class Run:
         return str(self.path)
 
     def __str__(self) -> str:
+        reason = _STOP_REASONS[self.stopped_by or "error"]
         lines = [
             f"Trained for {self.steps:,} steps in {duration(self.seconds)} "
-            f"({self.steps_per_second:,.0f} steps/s), until {_REASONS[self.stopped_by or 'error']}."
+            f"({self.steps_per_second:,.0f} steps/s), until {reason}."
         ]
         if self.mean_return is None:
             lines.append(
@@ -101,22 +102,25 @@ class Run:
             lines.append(f"The env was restarted {counted(self.restarts, 'time')}.")
         if self.steps:
             ranked = sorted(self.shares, key=self.shares.__getitem__, reverse=True)
-            lines.append("Where the time went:")
-            lines += [f"  {self.shares[phase]:4.0%}  {PHASES[phase].doing}" for phase in ranked]
-            lines[-len(ranked)] += f" ({PHASES[ranked[0]].remedy})"
-        lines += [_about_the_cluster(self.cluster)] if self.cluster else []
+            shares = [f"  {self.shares[phase]:4.0%}  {PHASES[phase].doing}" for phase in ranked]
+            shares[0] += f" ({PHASES[ranked[0]].remedy})"
+            lines += ["Where the time went:", *shares]
+        if self.cluster:
+            lines.append(_cluster_bottleneck(self.cluster))
         return "\n".join([*lines, f"Saved in {self.path}"])
 
 
-def _about_the_cluster(figures: dict[str, Any]) -> str:
-    given, taken = (rate(figures[f"{side}_steps_per_second"]) for side in ("simulators", "learner"))
+def _cluster_bottleneck(figures: dict[str, Any]) -> str:
+    supply, demand = (
+        rate(figures[f"{side}_steps_per_second"]) for side in ("simulators", "learner")
+    )
     actors = f"{counted(figures['actors'], 'actor')} on {counted(figures['nodes'], 'node')}"
     if more := figures["more_actors"]:
         return (
-            f"The simulators are the limit: {actors} can give {given} steps/s, and the learner "
-            f"could take {taken}. Up to {counted(more, 'more such actor')} would help."
+            f"The simulators are the limit: {actors} can give {supply} steps/s, and the learner "
+            f"could take {demand}. Up to {counted(more, 'more such actor')} would help."
         )
     return (
-        f"The learner is the limit: it can take {taken} steps/s, and {actors} could give {given}. "
-        "More actors would not help."
+        f"The learner is the limit: it can take {demand} steps/s, and {actors} could give "
+        f"{supply}. More actors would not help."
     )

@@ -1,4 +1,4 @@
-"""What a user's callback is given."""
+"""The user's callback, and the `Update` that it receives."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from outpace_worker.errors import OutpaceError, UsageError
 
 
 class Update:
-    """Given to the callback after each update. `metrics` is that update's row of metrics.csv."""
+    """Passed to the callback after each update. `metrics` is that update's row of metrics.csv."""
 
     def __init__(self, metrics: dict[str, Any], call: Callable[..., list[Any]]) -> None:
         self.metrics = dict(metrics)
@@ -25,25 +25,26 @@ class Update:
         self._stopped = True
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method on every env copy, through any wrappers, and return the results."""
+        """Call a method on every env instance, through any wrappers, and return the results."""
         return self._call(method, *args, **kwargs)
 
 
 class Callback:
-    def __init__(self, given: Any) -> None:
-        """A function, a callable object, a class of such objects, or the name of any of them."""
-        found = stored.loaded(given, "callback")
-        self._function = _blaming_the_callback(found) if inspect.isclass(found) else found
+    def __init__(self, callback: Any) -> None:
+        """`callback` is a function, a callable object or its class, or the name of one of these."""
+        loaded = stored.loaded(callback, "callback")
+        self._function = _call_user_code(loaded) if inspect.isclass(loaded) else loaded
         if not callable(self._function) or not parameters_of(self._function):
             raise UsageError("The callback must be callable with one argument, the update.")
 
     def wants_to_stop(self, metrics: dict[str, Any], call: Callable[..., list[Any]]) -> bool:
+        """Run the callback, and return whether it called `stop`."""
         update = Update(metrics, call)
-        _blaming_the_callback(self._function, update)
+        _call_user_code(self._function, update)
         return update._stopped
 
 
-def _blaming_the_callback(function: Callable[..., Any], *args: Any) -> Any:
+def _call_user_code(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except OutpaceError:

@@ -14,9 +14,9 @@ from outpace.training.loop import Loop
 from outpace.utils.format import duration
 from outpace.utils.logs import say
 
-_FIRST_GAP = 1.0  # Seconds between plain lines. It grows, so that the log of a week stays short.
-_LONGEST_GAP = 300.0
-_RATE_SECONDS = 10.0
+_FIRST_GAP = 1.0  # Seconds between plain lines. The gap grows, to keep a long run's log short.
+_MAX_GAP = 300.0
+_RATE_SECONDS = 10.0  # The steps/s are averaged over this window.
 
 log = logging.getLogger("outpace")
 
@@ -24,16 +24,16 @@ log = logging.getLogger("outpace")
 def showing_progress(loop: Loop) -> contextlib.AbstractContextManager[Any]:
     if not log.isEnabledFor(logging.INFO):
         return contextlib.nullcontext()
-    return _bar(_Status(loop)) if sys.stderr.isatty() else _lines(_Status(loop))
+    return _bar(_ProgressText(loop)) if sys.stderr.isatty() else _lines(_ProgressText(loop))
 
 
-class _Status:
+class _ProgressText:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._recent = deque([loop.position()])
 
     def read(self) -> tuple[float | None, str]:
-        """The share that is done, where that can be known, and a line about it."""
+        """Return the fraction that is done, if it is known, and a line of text."""
         loop, recent = self._loop, self._recent
         steps, seconds = loop.position()
         while len(recent) > 1 and seconds - recent[1][1] > _RATE_SECONDS:
@@ -43,9 +43,9 @@ class _Status:
         mean_return, budget = loop.progress.mean_return, loop.budget
         parts = [f"{steps:,} steps", f"{rate:,.{0 if rate >= 10 else 1}f} steps/s"]
         parts.append("no episode yet" if mean_return is None else f"return {mean_return:,.5g}")
-        left = min(
-            (budget.steps - steps) / rate if rate else float("inf"), budget.seconds - seconds
-        )
+        left = budget.seconds - seconds
+        if rate:
+            left = min(left, (budget.steps - steps) / rate)
         if loop.collector.halt:
             parts.append("saving; interrupt again if the env hangs")
         elif left < float("inf"):
@@ -54,14 +54,14 @@ class _Status:
 
 
 @contextlib.contextmanager
-def _lines(status: _Status) -> Iterator[None]:
+def _lines(status: _ProgressText) -> Iterator[None]:
     done = threading.Event()
 
     def report() -> None:
         gap = _FIRST_GAP
         while not done.wait(gap):
             say(status.read()[1])
-            gap = min(gap + 1, _LONGEST_GAP)
+            gap = min(gap + 1, _MAX_GAP)
 
     thread = threading.Thread(target=report, name="outpace-progress", daemon=True)
     thread.start()
@@ -72,7 +72,7 @@ def _lines(status: _Status) -> Iterator[None]:
         thread.join()
 
 
-def _bar(status: _Status) -> contextlib.AbstractContextManager[Any]:
+def _bar(status: _ProgressText) -> contextlib.AbstractContextManager[Any]:
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -80,9 +80,9 @@ def _bar(status: _Status) -> contextlib.AbstractContextManager[Any]:
     from rich.text import Text
 
     def render() -> Table:
-        share, line = status.read()
+        fraction, line = status.read()
         grid = Table.grid(padding=(0, 1))
-        grid.add_row(ProgressBar(1.0 if share else None, share or 0, width=16), Text(line))
+        grid.add_row(ProgressBar(1.0 if fraction else None, fraction or 0, width=16), Text(line))
         return grid
 
     return Live(
@@ -90,5 +90,5 @@ def _bar(status: _Status) -> contextlib.AbstractContextManager[Any]:
         console=Console(stderr=True),
         refresh_per_second=4,
         transient=True,
-        redirect_stdout=sys.stdout.isatty(),  # An env's prints must stay in the file they went to.
+        redirect_stdout=sys.stdout.isatty(),  # Leave a redirected stdout alone.
     )

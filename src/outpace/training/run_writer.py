@@ -17,7 +17,7 @@ from outpace.evaluation.episodes import Evaluation, means_of
 from outpace.processes import trainer_state
 from outpace.run.budget import Every
 from outpace.run.checkpoints import Checkpoint
-from outpace.run.events import EventsFile
+from outpace.run.events import EventsWriter
 from outpace.run.folder import RunFolder
 from outpace.run.metrics import MetricsFile
 from outpace.run.progress import Progress
@@ -28,12 +28,14 @@ from outpace.utils.jit import Array
 from outpace_worker.capture.queue import FrameQueue
 from outpace_worker.errors import OutpaceError
 
-_METRICS_SECONDS, _EVENTS_SECONDS = 0.5, 5.0  # Between flushes. A live page reads the metrics.
-# Temporary checkpoints, which bound what a crash loses: the first, then the least time between two.
-_FIRST_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS = 1.0, 3.0
-_CHECKPOINT_SHARE = 0.02  # The most of the time that they may take.
+_METRICS_SECONDS = 0.5  # The time between flushes of metrics.csv, which the live page reads.
+_FIRST_EVENTS_SECONDS = 5.0  # A short run imports TensorBoard only after it has trained.
+# Temporary checkpoints limit what a crash can lose.
+_FIRST_CHECKPOINT_SECONDS = 1.0
+_CHECKPOINT_SECONDS = 3.0  # The shortest time between two of them.
+_CHECKPOINT_SHARE = 0.02  # The largest fraction of the run's time that they may take.
 
-# From the latest policy and the best so far, to the same two as they are to be saved.
+# Evaluates the latest and the best policy, and returns the two checkpoints to save in their place.
 FinalCheck = Callable[[Checkpoint, Checkpoint | None], tuple[Checkpoint, Checkpoint] | None]
 
 
@@ -51,16 +53,17 @@ class RunWriter:
         self._folder = folder
         self._config = config
         self._progress = progress
-        self._shaping = stored.model_config(config)
+        self._model_config = stored.model_config(config)
         self.spans = Spans()
-        self._saving = Every(config.checkpoint_every, progress.steps)
+        self._permanent_timer = Every(config.checkpoint_every, progress.steps)
         self._saved_steps, self._saved_in = progress.steps, folder.path
         self._temporary_due_at = perf_counter() + _FIRST_CHECKPOINT_SECONDS
-        self._metrics_flushed_at, self._events_flushed_at = 0.0, perf_counter()
+        self._first_events_at = perf_counter() + _FIRST_EVENTS_SECONDS
+        self._metrics_flushed_at = 0.0
         self._best = folder.checkpoints.best()
         self._peak = Peak(has_risen=self._best is not None)
         self._latest: Checkpoint | None = None
-        self._sample: bool | None = None  # As this session's last evaluation found.
+        self._sample: bool | None = None  # Set once this session has evaluated the policy.
         with self._writing():
             folder.begin_session(progress.steps, stored.text(config), details)
             folder.checkpoints.clear_after(progress.steps)
@@ -71,38 +74,37 @@ class RunWriter:
                 if config.eval_every
                 else None
             )
-        self._events = EventsFile(folder, progress.steps)
+        self._events = EventsWriter()
 
-    def log(self, row: Mapping[str, float | None], acted: Snapshot) -> None:
-        """Log an update. `acted` is the policy that earned its return."""
+    def log(self, row: Mapping[str, float | None], acting_policy: Snapshot) -> None:
+        """Log an update. `acting_policy` is the policy that collected its rollout."""
         if not self._evaluations and self._peak.is_better(self._progress, self._best):
-            self._best = self._policy_only(acted)
+            self._best = self._policy_only(acting_policy)
         with self._writing():
             self._metrics.write(row)
-            self._events.write(row)
+            self._events.add_update(row)
             if perf_counter() - self._metrics_flushed_at > _METRICS_SECONDS:
                 self._metrics.flush()
                 self._metrics_flushed_at = perf_counter()
-            if perf_counter() - self._events_flushed_at > _EVENTS_SECONDS:
-                self._events.flush()
-                self._events_flushed_at = perf_counter()
 
     def log_evaluation(self, steps: int, evaluation: Evaluation, best: Checkpoint) -> None:
         assert self._evaluations is not None
-        earned, self._sample, self._best = evaluation.mean_return, evaluation.sample, best
-        row = {"mean_return": earned, "std_return": evaluation.std_return, **means_of(evaluation)}
+        self._sample, self._best = evaluation.sample, best
+        row = {"mean_return": evaluation.mean_return, "std_return": evaluation.std_return}
+        row |= means_of(evaluation)
         with self._writing():
             self._evaluations.write({"steps": steps, "episodes": evaluation.episodes, **row})
             self._evaluations.flush()
-            self._events.keep({"steps": steps} | {f"eval/{key}": x for key, x in row.items()})
+        self._events.add_evaluation({"steps": steps} | {f"eval/{k}": x for k, x in row.items()})
 
     def checkpoint_is_due(self) -> bool:
-        has_moved = self._folder.path != self._saved_in  # A checkpoint tells the supervisor.
+        # The supervisor learns a moved folder's new path from the next checkpoint's report.
+        has_moved = self._folder.path != self._saved_in
         is_time = perf_counter() >= self._temporary_due_at
-        return has_moved or is_time or self._saving.is_due(self._progress.steps)
+        return has_moved or is_time or self._permanent_timer.is_due(self._progress.steps)
 
     def position(self) -> dict[str, Any]:
-        """What the supervisor needs to know of a checkpoint of this moment."""
+        """Return what the supervisor needs to restart from a checkpoint saved now."""
         folder, progress = self._folder, self._progress
         return {
             "run": str(folder.path),
@@ -115,73 +117,94 @@ class RunWriter:
     def checkpoint(self, snapshot: Snapshot, optimizer: dict[str, Array]) -> None:
         progress = self._progress
         began = perf_counter()
-        is_kept = progress.stopped_by is not None or self._saving.is_due(progress.steps)
+        is_permanent = progress.stopped_by is not None or self._permanent_timer.is_due(
+            progress.steps
+        )
         latest = self._latest = replace(
             self._policy_only(snapshot), optimizer=optimizer, progress=progress
         )
-        with self._writing():
-            try:
-                self._save(latest, is_kept)
-            except FileNotFoundError:  # The folder was moved meanwhile.
-                self._folder.require_present()
-                self._save(latest, is_kept)
-        if is_kept:
-            self._saving.mark(progress.steps)
+        self._write_with_retry(lambda: self._save(latest, is_permanent))
+        if is_permanent:
+            self._permanent_timer.mark(progress.steps)
         self._saved_steps, self._saved_in, now = progress.steps, self._folder.path, perf_counter()
         self._temporary_due_at = now + max(_CHECKPOINT_SECONDS, (now - began) / _CHECKPOINT_SHARE)
         trainer_state.report(saved=self.position())
+        # Events are written only up to a checkpoint, so that a resume never logs a step twice.
+        if now >= self._first_events_at:
+            self._write_with_retry(lambda: self._events.flush(self._folder.path))
 
-    def _save(self, latest: Checkpoint, is_kept: bool) -> None:
-        self._metrics.flush(to_disk=True)  # First, so no checkpoint is ahead of its rows.
-        if self._replay is not None:  # Likewise. One that is ahead does no harm.
+    def _save(self, latest: Checkpoint, is_permanent: bool) -> None:
+        # The metrics and the replay are saved first, so that they are never behind a checkpoint.
+        self._metrics.flush(to_disk=True)
+        if self._replay is not None:
             self._replay.save(self._folder.replay)
         if self._best is not None:
             self._folder.checkpoints.save(self._best, "best", keep=1)
-        self._folder.checkpoints.save(latest, "step", self._config.keep_checkpoints, not is_kept)
+        self._folder.checkpoints.save(
+            latest, "step", self._config.keep_checkpoints, not is_permanent
+        )
 
     def check_by_playing(self, check: FinalCheck) -> None:
-        """After the last checkpoint."""
+        """Evaluate the policies after the last checkpoint. `finish` saves the result."""
         assert self._latest is not None
         if checked := check(self._policy_only(self._latest.snapshot), self._best):
             latest, best = checked
             if self._best and self._best.steps == best.steps and best is latest:
-                with self._writing():  # It has the weights from before the last update.
+                with self._writing():  # The saved best has the weights from before the last update.
                     self._folder.checkpoints.delete_best()
             self._sample, self._best = latest.sample, best
 
     def finish(self) -> Run:
+        """Write the final results, and return the summary."""
         assert self._latest is not None
         latest = self._policy_only(self._latest.snapshot)
         run = Run._of(self._folder.path, self._progress, self._best, latest.sample)
         with self._writing():  # The last evaluation comes after the last checkpoint.
             if self._sample is not None:
-                self._folder.checkpoints.amend(latest, "step")
+                self._folder.checkpoints.save_evaluation(latest, "step")
             if self._best is not None:
                 self._folder.checkpoints.save(self._best, "best", keep=1)
-                self._folder.checkpoints.amend(self._best, "best")
-            self._events.flush()
+                self._folder.checkpoints.save_evaluation(self._best, "best")
+            self._events.flush(self._folder.path)
             replace_file(self._folder.trace, self.spans.trace().to_json())
             replace_file(self._folder.summary, run.to_json() + "\n")
         return run
 
     def close(self) -> None:
-        for file in filter(None, (self._metrics, self._evaluations)):
-            with contextlib.suppress(OSError):  # Rows that matter were flushed with a checkpoint.
-                file.close()
+        for file in (self._metrics, self._evaluations, self._events):
+            if file is not None:
+                with contextlib.suppress(OSError):  # The last checkpoint flushed all that matters.
+                    file.close()
 
     def _policy_only(self, snapshot: Snapshot) -> Checkpoint:
-        progress, sample = self._progress, self._sample
-        if sample is None:
-            # A learnt distribution over choices is often needed, and sampling it plays as training
-            # did. Noise on continuous actions is seldom needed, and costs return.
-            learns_a_distribution = applies("entropy", self._config.algo)
-            has_choices = learns_a_distribution and bool(snapshot.normalizer.spec.branches)
-            sample = has_choices and progress.episodes >= FEWEST_EPISODES
-            sample |= bool(self._best and self._best.sample)
-        earned = progress.mean_return
+        """Return a checkpoint of this policy, with no optimizer state and no progress."""
         return Checkpoint(
-            progress.steps, snapshot, self._shaping, mean_return=earned, sample=sample
+            self._progress.steps,
+            snapshot,
+            self._model_config,
+            mean_return=self._progress.mean_return,
+            sample=self._should_sample(snapshot) if self._sample is None else self._sample,
         )
+
+    def _should_sample(self, snapshot: Snapshot) -> bool:
+        """Choose between sampled and greedy actions for a policy that has not been evaluated.
+
+        A stochastic policy over discrete actions often needs its randomness. Noise on continuous
+        actions is rarely needed, and lowers the return.
+        """
+        if self._best and self._best.sample:
+            return True
+        is_stochastic = applies("entropy", self._config.algo)
+        is_discrete = bool(snapshot.normalizer.spec.branches)
+        return is_stochastic and is_discrete and self._progress.episodes >= FEWEST_EPISODES
+
+    def _write_with_retry(self, write: Callable[[], None]) -> None:
+        with self._writing():
+            try:
+                write()
+            except FileNotFoundError:  # The folder was moved during the write.
+                self._folder.require_present()
+                write()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -190,6 +213,6 @@ class RunWriter:
             yield
         except OSError as error:
             raise OutpaceError(
-                f"Cannot write to {self._folder.path}: {error.strerror or error}. Put that right, "
-                f"and `outpace resume` will go on from step {self._saved_steps:,}."
+                f"Cannot write to {self._folder.path}: {error.strerror or error}. Fix that, "
+                f"and `outpace resume` will continue from step {self._saved_steps:,}."
             ) from None

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of the other folders."""
+"""Small helpers that import nothing from the rest of `outpace`."""

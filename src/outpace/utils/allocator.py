@@ -1,6 +1,6 @@
-"""Keep glibc from handing freed tensors back to the system between minibatches.
+"""Stop glibc from returning freed tensors to the operating system between minibatches.
 
-Each would have to be faulted in and zeroed again, which can take a quarter of a CNN's update.
+Their pages would be faulted in and zeroed again, which can take a quarter of a CNN's update.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # From malloc.h.
 _MEGABYTE = 1 << 20
-_KEEPING = {_TRIM_THRESHOLD: 1024 * _MEGABYTE, _TOP_PAD: 64 * _MEGABYTE}
-# What glibc arrives at by itself in a process that has freed a large array.
-_USUAL = {
+_WHILE_TRAINING = {_TRIM_THRESHOLD: 1024 * _MEGABYTE, _TOP_PAD: 64 * _MEGABYTE}
+# The values that glibc itself chooses once a process has freed a large array.
+_DEFAULTS = {
     _TRIM_THRESHOLD: 64 * _MEGABYTE,
     _TOP_PAD: _MEGABYTE // 8,
     _MMAP_THRESHOLD: 32 * _MEGABYTE,
@@ -27,11 +27,11 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for setting, value in (_USUAL | _KEEPING).items():
+    for setting, value in (_DEFAULTS | _WHILE_TRAINING).items():
         libc.mallopt(setting, value)
     try:
         yield
     finally:
-        for setting, value in _USUAL.items():
+        for setting, value in _DEFAULTS.items():
             libc.mallopt(setting, value)
         libc.malloc_trim(0)

@@ -1,6 +1,7 @@
-"""Call a kernel at every step without paying each time for the arguments that stay the same.
+"""Bind the arguments of a Numba kernel that stay the same from call to call.
 
-To type, unwrap and count references to a dozen arrays takes longer than a small network does.
+On each call Numba checks, unboxes and reference-counts every array. For a dozen arrays, that takes
+longer than a small network's forward pass.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from numba.extending import intrinsic
 from outpace.utils.jit import kernel
 
 INT = types.int64
-INTS = types.Array(INT, 1, "A", readonly=True)  # However they are laid out.
+INTS = types.Array(INT, 1, "A", readonly=True)  # Contiguous or not.
 
 
 @structref.register
@@ -25,7 +26,7 @@ class _BundleType(types.StructRef):  # type: ignore[misc]
 
 
 class Bundle(structref.StructRefProxy):  # type: ignore[misc]
-    """The first argument of a kernel that is `bound`. It unpacks the `items`, and keeps none."""
+    """The first argument of a bound kernel. The kernel must not keep any of the `items`."""
 
     items: tuple[Any, ...]
 
@@ -33,14 +34,17 @@ class Bundle(structref.StructRefProxy):  # type: ignore[misc]
 structref.define_proxy(Bundle, _BundleType, ["items"])
 
 
-def bound(function: Callable[..., Any], items: tuple[Any, ...], *rest: Any) -> Callable[..., Any]:
-    """The kernel with these items given once and for all. `rest` types its other arguments.
+def bound(
+    function: Callable[..., Any], items: tuple[Any, ...], *arg_types: Any
+) -> Callable[..., Any]:
+    """Return the kernel with `items` bound as its first argument.
 
-    It shares the arrays' memory, so bind again only if one is replaced.
+    `arg_types` are the Numba types of the other arguments. The arrays are not copied, so bind
+    again only if an array is replaced.
     """
     bundle = _bundle(items)
-    bundle.items = items  # This is all that keeps them alive.
-    return partial(_compiled(function, bundle._numba_type_, *rest), bundle)
+    bundle.items = items  # Only this reference keeps the arrays alive.
+    return partial(_compiled(function, bundle._numba_type_, *arg_types), bundle)
 
 
 @cache
@@ -48,22 +52,24 @@ def _compiled(function: Any, *signature: Any) -> Any:
     return function.compile(signature)
 
 
-def _without_owners(typing: Any, items: Any) -> Any:
-    """The same tuple, but no view of one of its arrays counts as a reference."""
+def _without_refcounts(typing_context: Any, items: Any) -> Any:
+    """Return the same tuple with reference counting turned off for its arrays."""
 
-    def generate(context: Any, code: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = args[0]
-        for place, kind in enumerate(items):
-            if isinstance(kind, types.Array):
-                array = context.make_array(kind)(context, code, code.extract_value(result, place))
+        for index, item_type in enumerate(items):
+            if isinstance(item_type, types.Array):
+                array = context.make_array(item_type)(
+                    context, builder, builder.extract_value(result, index)
+                )
                 array.meminfo = array.meminfo.type(None)
-                result = code.insert_value(result, array._getvalue(), place)
+                result = builder.insert_value(result, array._getvalue(), index)
         return result
 
     return items(items), generate
 
 
-_borrowed = intrinsic(_without_owners)
+_borrowed = intrinsic(_without_refcounts)
 
 
 @kernel

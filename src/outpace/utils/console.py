@@ -1,4 +1,4 @@
-"""How a command's result or failure reaches the shell."""
+"""Print a command's result or error, and exit with the matching status."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def conclude(
     status_of: Callable[[Result], int] = lambda _: DONE,
     output: TextIO | None = None,
 ) -> NoReturn:
-    """Do the work, print what came of it, and exit with the status that says so."""
+    """Run `work`, print its result or its error, and exit."""
     output = _reserve_stdout() if as_json else output or sys.stdout
-    # A path or an info key must not fail in an ASCII locale.
+    # Printing a path or an info key must not fail in an ASCII locale.
     if hasattr(output, "reconfigure"):
         output.reconfigure(errors="backslashreplace")
     try:
@@ -49,6 +49,7 @@ def conclude(
 def fail(
     error: KeyboardInterrupt | OutpaceError | SystemExit, json_output: TextIO | None
 ) -> NoReturn:
+    """Print an error to standard error, and as JSON to `json_output` if given. Then exit."""
     if isinstance(error, KeyboardInterrupt):
         problem, status = "Interrupted.", INTERRUPTED
     elif isinstance(error, SystemExit):
@@ -68,8 +69,8 @@ def status_of_training(result: Stoppable) -> int:
 
 
 def _reserve_stdout() -> TextIO:
-    """Keep standard output for ourselves. All else, from C code and children too, goes to error."""
+    """Return a private handle to stdout. All other output, even from C code, goes to stderr."""
     sys.stdout.flush()
-    ours: TextIO = guarded(os.fdopen(os.dup(1), "w"))
+    stdout: TextIO = guarded(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)
-    return ours
+    return stdout

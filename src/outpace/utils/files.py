@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either whole or undone, and that replace only our own files."""
+"""Write files atomically, and never over a file that Outpace did not write."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ PARTIAL = ".partial"
 
 
 def refuse_to_overwrite(path: Path, signature: bytes, option: str) -> None:
-    """Unless the file is empty, or has the `signature` that Outpace puts in files of this kind."""
+    """Raise an error if `path` has contents that lack the `signature` of Outpace's own files."""
     try:
         if not (path.is_file() and path.stat().st_size):
             return
@@ -51,7 +51,7 @@ def flush_to_disk(file: IO[Any]) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` if nothing is raised."""
+    """Yield a temporary path to write to. It replaces `path` if the block succeeds."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
@@ -67,7 +67,7 @@ def replace_file(path: Path, data: str | bytes) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename survive a power cut. Windows and some network drives cannot, nor need to."""
+    """Make a rename survive a power cut, except where the system cannot, as on Windows."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,9 +1,11 @@
-"""Quantities and paths as people say them."""
+"""Format quantities and paths for people to read."""
 
 from __future__ import annotations
 
 import os
 import sysconfig
+
+_SIZES = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes"))
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +24,7 @@ def size(count: float) -> str:
 
 
 def rate(per_second: float) -> str:
-    """To three figures, since a prediction is no better."""
+    """Round to three significant figures, since a predicted rate is no more exact than that."""
     return _rounded(float(f"{per_second:.3g}"))
 
 
@@ -30,20 +32,17 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def actions(sample: bool) -> str:
+    return "sampled actions" if sample else "the likeliest actions"
+
+
 def short_paths(text: str) -> str:
-    """Files from the working directory or from their package, where they are in either."""
+    """Remove the working directory and site-packages from the start of the paths in `text`."""
     for folder in (sysconfig.get_path("purelib"), os.getcwd()):
-        if folder != os.path.dirname(folder):
+        if folder != os.path.dirname(folder):  # Skip the root directory.
             text = text.replace(os.path.join(folder, ""), "")
     return text
 
 
 def _rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-
-
-_SIZES = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes"))
-
-
-def actions(sample: bool) -> str:
-    return "sampled actions" if sample else "the likeliest actions"

@@ -1,4 +1,4 @@
-"""How every Numba kernel is compiled and cached."""
+"""The decorators that compile and cache Outpace's Numba functions."""
 
 from __future__ import annotations
 
@@ -21,46 +21,48 @@ log = logging.getLogger("outpace")
 _OPTIONS = {
     "nogil": True,
     "error_model": "numpy",
-    # All that lets sums vectorise, but not the promise that nothing is NaN: we look for those.
+    # The flags that let sums vectorise. "nnan" is left out because kernels check for NaN.
     "fastmath": {"contract", "reassoc", "nsz", "arcp"},
     "no_cfunc_wrapper": True,
 }
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, and keep the result on disk."""
-    users_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_cache_folder(users_folder))
+    """Compile a function on first use, and cache the result on disk."""
+    user_cache_dir = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(_cache_folder(user_cache_dir))
     try:
         return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # Nowhere to write: compile in every run rather than not run.
+    except RuntimeError:  # No cache folder is writable, so compile in every run.
         return cast(Function, numba.njit(**_OPTIONS)(function))
     finally:
-        numba.config.CACHE_DIR = users_folder
+        numba.config.CACHE_DIR = user_cache_dir
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call. It is cached as part of them, and compiles sooner."""
+    """Compile a function that only kernels call. It is cached as part of those kernels."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 @cache
-def _cache_folder(users_folder: str) -> Path:
-    """A folder for this exact source: Numba alone misses a change to a helper in another file."""
+def _cache_folder(user_cache_dir: str) -> Path:
+    """Name the cache after all kernel sources, since Numba misses changes in other files."""
     package = Path(__file__).parents[1]
     sources = (path.read_bytes() for path in sorted(package.rglob("*.py")))
     digest = hashlib.sha256(b"".join(s for s in sources if b"@kernel" in s or b"@helper" in s))
-    return Path(users_folder or package / "__pycache__") / f"kernels-{digest.hexdigest()[:12]}"
+    return Path(user_cache_dir or package / "__pycache__") / f"kernels-{digest.hexdigest()[:12]}"
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]
-    given = False
+    was_shown = False
 
     def on_start(self, compilation: Any) -> None:
         module = compilation.data["dispatcher"].__module__ or ""  # Generated code may have none.
-        if not self.given and module.startswith("outpace."):
-            self.given = True
-            log.info("Compiling for this machine. It takes several seconds, and is kept.")
+        if not self.was_shown and module.startswith("outpace."):
+            self.was_shown = True
+            log.info(
+                "Compiling for this machine. It takes several seconds, and the result is cached."
+            )
 
     def on_end(self, compilation: Any) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Messages and warnings, on standard error."""
+"""Print Outpace's log messages to standard error."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from outpace_worker.std_streams import guarded, open_closed_streams
 log = logging.getLogger("outpace")
 
 
-class _Messages(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextlib.contextmanager
 def showing(quiet: bool = False) -> Iterator[None]:
-    """Print what Outpace has to say; if `quiet`, only its warnings."""
-    before = log.level, log.propagate, log.handlers
+    """Print Outpace's log messages within this block. If `quiet`, print only the warnings."""
+    previous = log.level, log.propagate, log.handlers
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     log.propagate = False
-    log.handlers = [h for h in log.handlers if not isinstance(h, _Messages)] + [_Messages()]
+    others = [handler for handler in log.handlers if not isinstance(handler, _StderrHandler)]
+    log.handlers = [*others, _StderrHandler()]
     open_closed_streams()
     try:
         with (
@@ -32,10 +33,11 @@ def showing(quiet: bool = False) -> Iterator[None]:
         ):
             yield
     finally:
-        level, log.propagate, log.handlers = before
+        level, log.propagate, log.handlers = previous
         log.setLevel(level)
 
 
 def say(text: str) -> None:
+    """Print a line to standard error."""
     with contextlib.suppress(OSError, ValueError):  # A full disk must not end the training.
         print(text, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What this process may really use, inside a container too."""
+"""The cores and memory that this process may use, including a container's limits."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 @dataclass
 class Cores:
-    """What an update may use, which it asks as it goes."""
+    """How many cores the learner may use. This changes as collection starts and stops."""
 
     total: int
-    beside_collection: int
-    are_all_free: bool = True
+    beside_collection: int  # The learner's cores while collection is running.
+    are_all_free: bool = True  # Whether collection is waiting for the learner.
 
     @property
     def for_learning(self) -> int:
@@ -42,13 +42,13 @@ def free_memory() -> int:
     free = int(psutil.virtual_memory().available)
     for group in _groups("memory"):
         for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
-            # The group's own count of use includes file caches, which give way when needed.
+            # The cgroup's own usage figure includes file caches, which can be freed.
             free = min(free, limit - int(psutil.Process().memory_info().rss))
     return free
 
 
 def _groups(controller: str) -> list[Path]:
-    """The control groups, of either version, whose limits may bind this process."""
+    """Return the cgroups (v1 or v2) whose limits may apply to this process."""
     groups = [_CGROUPS, _CGROUPS / controller]
     for line in _text(_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -59,7 +59,7 @@ def _groups(controller: str) -> list[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """No limit is written as "max" or -1, and those are left out."""
+    """Return the numbers in a cgroup file, without "max" and -1, which mean no limit."""
     return [int(word) for word in _text(path).split() if word.isdigit()]
 
 

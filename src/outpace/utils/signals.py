@@ -13,68 +13,71 @@ from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 _HANGUP = getattr(signal, "SIGHUP", None)
-_SAME_REQUEST_SECONDS = 1.0  # Launchers pass on a signal that the whole job has already had.
+# Signals this close together count as one, since a launcher may forward a signal that we also got.
+_SAME_REQUEST_SECONDS = 1.0
 
 _requested_at = -math.inf
 _expects_repeats = False
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that this system has. Under nohup, SIGHUP stays ignored."""
+    """Return the stop signals that this system has. Under nohup, SIGHUP stays ignored."""
     numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
     return [n for n in numbers if n != _HANGUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 def expect_repeats() -> None:
-    """For a process whose parent passes signals on, so that one to the whole job comes twice.
+    """Ignore duplicate signals, also before and after `stopping_on_signals`.
 
-    The repeat must not break off the tidying up, before or after `stopping_on_signals`.
+    Call this in a process whose parent forwards signals. A signal to the whole job then arrives
+    twice, and the duplicate must not interrupt the cleanup.
     """
     global _expects_repeats
     _expects_repeats = True
 
     def handle(*_: object) -> None:
-        if not _is_a_repeat():
+        if not _is_duplicate():
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, handle)
 
 
-def _is_a_repeat() -> bool:
-    """Whether a signal that comes now is the same request as the one before."""
+def _is_duplicate() -> bool:
+    """Record a signal, and return whether it is a duplicate of the previous one."""
     global _requested_at
-    is_a_repeat = time.monotonic() - _requested_at <= _SAME_REQUEST_SECONDS
-    _requested_at = _requested_at if is_a_repeat else time.monotonic()
-    return is_a_repeat
+    is_duplicate = time.monotonic() - _requested_at <= _SAME_REQUEST_SECONDS
+    if not is_duplicate:
+        _requested_at = time.monotonic()
+    return is_duplicate
 
 
 @contextmanager
 def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
-    """A later second signal raises KeyboardInterrupt at once, to get out of an env that hangs."""
+    """Call `request_stop` on a signal. A second raises KeyboardInterrupt, in case an env hangs."""
     is_stopping = False
-    before: dict[int, Any] = {}
-    trainer = os.getpid()
+    previous_handlers: dict[int, Any] = {}
+    trainer_pid = os.getpid()
 
-    def put_back() -> None:
-        for number, handler in before.items():
+    def restore_handlers() -> None:
+        for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def handle(number: int, _: object) -> None:
         nonlocal is_stopping
-        is_a_repeat = _is_a_repeat()
-        if os.getpid() != trainer:  # A simulator that the env forked must stay killable.
-            put_back()
+        is_duplicate = _is_duplicate()
+        if os.getpid() != trainer_pid:  # A simulator that the env forked must stay killable.
+            restore_handlers()
             signal.raise_signal(number)
         elif not is_stopping:
             is_stopping = True
             request_stop()
-        elif not is_a_repeat and number != _HANGUP:
-            raise KeyboardInterrupt  # Not for a terminal that closes while the run is saved.
+        elif not is_duplicate and number != _HANGUP:  # Closing a terminal must not abort the save.
+            raise KeyboardInterrupt
 
     if threading.current_thread() is threading.main_thread():
-        before = {number: signal.signal(number, handle) for number in stop_signals()}
+        previous_handlers = {number: signal.signal(number, handle) for number in stop_signals()}
     try:
         yield
     finally:
         if not (is_stopping and _expects_repeats):
-            put_back()
+            restore_handlers()

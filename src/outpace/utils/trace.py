@@ -10,7 +10,7 @@ FORMAT = 1
 
 
 class Trace:
-    """Times are given in seconds."""
+    """Collects trace events. All times are in seconds."""
 
     def __init__(self) -> None:
         self._events: list[dict[str, Any]] = []
@@ -24,8 +24,8 @@ class Trace:
     def slice(
         self, process: int, row: str, name: str, start: float, end: float, **details: Any
     ) -> None:
-        """Two slices of a row must lie one inside the other, or apart."""
-        # Whole microseconds, since rounding could make neighbours overlap.
+        """Add a slice. Two slices in the same row must be nested or must not overlap."""
+        # Round both ends, since a rounded duration could make neighbours overlap.
         begins, ends = _microseconds(start), _microseconds(end)
         if ends > begins:
             where = {"pid": process, "tid": self._row(process, row), "ts": begins}
@@ -43,7 +43,7 @@ class Trace:
 
     def _row(self, process: int, name: str) -> int:
         if (process, name) not in self._rows:
-            # Above any process id, since Perfetto takes a thread with one for that process's own.
+            # Larger than any process id, which Perfetto would treat as a main thread.
             number = self._rows[process, name] = (1 << 23) + len(self._rows)
             where = {"pid": process, "tid": number}
             self._events.append({"ph": "M", "name": "thread_name", **where, "args": {"name": name}})

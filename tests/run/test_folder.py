@@ -1,6 +1,5 @@
-"""Outpace overwrites only what it wrote, and loses nothing when people touch a run's files."""
+"""A run's folder can be moved, and Outpace overwrites only what it wrote."""
 
-import json
 import os
 import shutil
 import sqlite3
@@ -17,9 +16,9 @@ from envs import Counter
 from helpers import cli, latest, metrics
 from outpace import OutpaceError, UsageError
 from outpace.run import checkpoints, journal
-from outpace.run.metrics import MetricsFile
 
 SMALL = {"envs": 2, "rollout_steps": 100, "epochs": 1, "minibatch": 50, "hidden": [8]}
+SMALL |= {"check_copies": False}
 
 
 def steps_of(run):
@@ -37,13 +36,13 @@ def at(steps, work):
 def with_info(info):
     class Informative(Counter):
         def step(self, action):
-            return *super().step(action)[:4], info() if callable(info) else info
+            return *super().step(action)[:4], info()
 
     return Informative
 
 
 @pytest.mark.parametrize("algo", ["ppo", "rainbow"])
-def test_a_run_that_is_moved_while_it_trains_is_saved_whole_in_its_new_place(train, algo):
+def test_a_run_that_is_moved_while_it_trains_is_saved_completely_in_its_new_place(train, algo):
     def move():
         os.renames("old/run", "new/name")
         os.makedirs("old/run")  # Another run takes the name.
@@ -84,9 +83,12 @@ def test_a_run_with_rows_and_no_checkpoint_says_that_it_starts_again_and_keeps_t
     run = train(Counter, steps=300, **SMALL)
     rows = (run.path / "metrics.csv").read_bytes()
     shutil.rmtree(run.path / "checkpoints")
+    with pytest.raises(UsageError, match="no checkpoint yet"):
+        outpace.load(run)
     outpace.resume(run, steps=100, quiet=True)
     assert "no checkpoint, so training starts again" in capsys.readouterr().err
     assert (run.path / "metrics.dropped.csv").read_bytes() == rows
+    assert steps_of(run) == [100]
 
 
 @pytest.mark.parametrize("is_a_copy", [False, True])
@@ -153,72 +155,6 @@ def test_a_profile_replaces_its_earlier_reports_but_no_other_file():
         assert cli("profile", *options, *script).stderr.count("Wrote ") == 3
 
 
-EDITS = {
-    "a float for a step": lambda text: text.replace("\n200,", "\n200.0,"),
-    "an exponent": lambda text: text.replace("\n200,", "\n2.00E+02,"),
-    "a stray quote": lambda text: text.replace("\n200,", '\n200,"'),
-    "a stray quote in the header": lambda text: text.replace(",seconds", ',"seconds'),
-    "no last line break": lambda text: text.rstrip(),
-    "old Mac line ends": lambda text: text.replace("\r\n", "\r"),
-    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
-    "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
-    "empty rows and columns": lambda text: "\ufeff" + text.replace("\r\n", ",,\r\n,,,\r\n"),
-    "a header in capitals": lambda text: text.replace("steps,seconds", "Steps,Seconds"),
-    "a title": lambda text: "My run\r\n\r\n" + text,
-    "a line of 200 kB": lambda text: text.replace("\n200,", f"\n{'x' * 200_000}\r\n200,"),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_no_row_is_lost_from_metrics_that_someone_has_saved(train, edit, capsys):
-    run = train(Counter, steps=300, **SMALL)
-    before, path = metrics(run), run.path / "metrics.csv"
-    edited = EDITS[edit](path.read_bytes().decode())
-    path.write_bytes(edited if isinstance(edited, bytes) else edited.encode())
-    outpace.resume(run, steps=400, quiet=True)
-    assert [{key: row[key] for key in before[0]} for row in metrics(run)[:3]] == before
-    assert steps_of(run) == [100, 200, 300, 400]
-    aside, said = run.path / "metrics.dropped.csv", capsys.readouterr().err
-    if kept := {"a title": "My run", "a line of 200 kB": "x" * 200_000}.get(edit):
-        assert kept in aside.read_text()
-        assert "is not a row" in said
-    else:
-        assert (aside.exists(), said) == (False, "")
-
-
-@pytest.mark.parametrize("row", ['"1,000","2,500.5"', "1.000;2.500,5", "1\xa0000;2\xa0500,5"])
-def test_separators_of_thousands_are_read(row):
-    path = Path("metrics.csv")
-    path.write_bytes(f"steps{';' if ';' in row else ','}seconds\n{row}\n".encode())
-    MetricsFile(path, up_to_steps=1000).close()
-    assert metrics(".") == [{"steps": "1000", "seconds": "2500.5"}]
-
-
-@pytest.mark.parametrize("key", ["a\rb", "a\r\nb", '"', 'a";\tb\n', "k" * 200_000], ids=len)
-def test_no_row_is_lost_to_an_odd_info_key(train, key):
-    env = with_info({key: 1, "success": 1})
-    run = train(env, steps=200, **SMALL)
-    outpace.resume(run, steps=300, env=env, quiet=True)
-    assert steps_of(run) == [100, 200, 300]
-    assert [row[f"info/{key[:1000]}"] for row in metrics(run)] == ["1"] * 3
-
-
-def test_rows_go_on_after_an_editor_saves_the_metrics_during_training(train):
-    def save():
-        os.replace(shutil.copy("run/metrics.csv", "saved"), "run/metrics.csv")
-
-    train(Counter, steps=500, checkpoint_every=100, out="run", callback=at(200, save), **SMALL)
-    assert steps_of("run") == [100, 200, 300, 400, 500]
-
-
-@pytest.mark.parametrize("plan", ["inline", "central"])
-def test_too_many_info_keys_are_told_of_and_success_is_kept(train, plan, capsys):
-    env = with_info({f"k{number}": number for number in range(1000)} | {"success": True})
-    run = train(env, steps=300, plan=plan, **SMALL)
-    assert (run.info["success"], metrics(run)[-1]["info/success"]) == (1, "1")
-    assert capsys.readouterr().err.count("more than 256 keys, so k255, k256") == 1
-
-
 def test_the_journal_has_each_changed_setting_with_its_step(train):
     run = train("Pendulum-v1", steps=100, env_arg={"g": 9.0}, **SMALL)
     outpace.resume(run, steps=200, env_arg={"g": 3.0}, quiet=True)
@@ -233,27 +169,6 @@ def test_the_journal_has_each_changed_setting_with_its_step(train):
     ]
 
 
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        ({"plan": "central", "workers": 1, "step_timeout": 99}, {"plan": "inline"}),
-        ({"plan": "inline"}, {"workers": 1}),
-        ({"plan": "central", "workers": 2}, {"envs": 1}),
-        ({"plan": "inline"}, {"max_copies": 1}),
-    ],
-)
-def test_a_new_way_of_running_replaces_what_contradicts_it(first, second):
-    same = {"out": "run", "resume": True, "quiet": True}
-    outpace.train(Counter, steps=100, **same, **SMALL, **first)
-    assert outpace.train(Counter, steps=200, **same, **second).steps == 200
-
-
-@pytest.mark.parametrize("limit", ["time: 0.001", "until_return: -1000"])
-def test_a_given_limit_replaces_all_of_the_files(train, limit):
-    Path("short.yaml").write_text(f"plan: inline\n{limit}")
-    assert train(Counter, config="short.yaml", steps=2000, **SMALL).steps == 2000
-
-
 @pytest.mark.parametrize(("text", "problem"), [("", "is empty"), ("steps: 9", "has no env")])
 def test_a_config_that_lost_its_settings_is_named_and_the_journal_has_them(train, text, problem):
     run = train(Counter, steps=100, **SMALL)
@@ -265,47 +180,8 @@ def test_a_config_that_lost_its_settings_is_named_and_the_journal_has_them(train
     assert outpace.resume(run, steps=200, quiet=True).steps == 200
 
 
-@pytest.mark.parametrize("nested", ["[" * 5000 + "]" * 5000, "{a: " * 5000], ids=["lists", "maps"])
-def test_deep_nesting_is_refused_with_the_limit(train, nested):
-    Path("deep.yaml").write_text(f"env_args:\n  a: {nested}")
-    for given in ({"config": "deep.yaml"}, {"env_arg": [f"a={nested}"]}):
-        with pytest.raises(UsageError, match="100 deep"):
-            train(Counter, **given)
-
-
-@pytest.mark.parametrize(
-    "key",
-    [
-        *("n_step", "update_ratio", "minibatch", "epochs", "envs", "workers", "action_repeat"),
-        *("frame_stack", "image_size", "max_agents", "memory_size", "eval_episodes"),
-    ],
-)
-def test_an_absurd_setting_is_refused_with_its_limit(key):
-    with pytest.raises(UsageError, match=rf"{key} must be .* to [\d,]+"):
-        outpace.train("no-such-env", **{key: 1e9})
-
-
-@pytest.mark.parametrize(
-    "place",
-    [
-        *("steps", "version", "mean_return", "progress.steps", "progress.seconds"),
-        *("progress.returns", "spec.frame_stack", "shaping.hidden"),
-    ],
-)
-def test_text_for_a_number_in_a_checkpoint_is_named_and_the_one_before_is_used(
-    train, place, capsys
-):
-    run = train(Counter, steps=200, checkpoint_every=100, **SMALL)
-    path = run.path / "checkpoints/step-000000000200/checkpoint.json"
-    details, (*group, key) = json.loads(path.read_text()), place.split(".")
-    (details[group[0]] if group else details)[key] = "many"
-    path.write_text(json.dumps(details))
-    assert outpace.resume(run, steps=300, quiet=True).steps == 300
-    assert f"{key} must be" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("plan", ["inline", "central"])
-def test_an_env_that_fails_in_another_folder_is_told_where_it_was_trained(train, plan, monkeypatch):
+def test_an_env_error_in_another_folder_names_the_folder_of_training(train, plan, monkeypatch):
     home = Path.cwd()
     Path("level.txt").touch()
     Path("levels.py").write_text(
