@@ -1,5 +1,5 @@
-"""The side of Outpace that touches envs: it builds them, steps them and fills arrays.
+"""The part of Outpace that makes envs, steps them, and writes their results into arrays.
 
-It needs only Python 3.7 and NumPy (OpenCV when present), so that it can run under a simulator's
-own interpreter, and it never imports `outpace`. Nothing here is public.
+It needs only Python 3.7 and NumPy (and uses OpenCV if present), so that it can run under a
+simulator's own interpreter. It never imports `outpace`. Nothing here is public.
 """

@@ -6,11 +6,11 @@ import difflib
 import os
 import traceback
 from dataclasses import dataclass
-from typing import Iterable
+from typing import Iterable, NoReturn
 
-_AROUND = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_SOURCE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 OWN_FILES = (
-    *(os.path.join(_AROUND, name, "") for name in ("outpace", "outpace_worker")),
+    *(os.path.join(_SOURCE_ROOT, name, "") for name in ("outpace", "outpace_worker")),
     "<frozen ",
 )
 
@@ -18,7 +18,7 @@ OWN_FILES = (
 class OutpaceError(Exception):
     """The run failed. The command line exits with status 1."""
 
-    kind = ""  # Of the Fault, if it happened in a worker.
+    kind = ""  # The `Fault.kind`, if the error happened in a worker.
 
 
 class UsageError(OutpaceError, ValueError):
@@ -32,7 +32,7 @@ class EnvError(OutpaceError):
         super().__init__(problem)
         self.problem = problem
         self.instance = instance
-        self.when = ""  # Filled in by whoever counts the steps.
+        self.when = ""  # Such as ", at its step 7". The code that counts the steps sets it.
 
     def __str__(self) -> str:
         who = "The env" if self.instance is None else f"Env copy {self.instance}"
@@ -40,28 +40,30 @@ class EnvError(OutpaceError):
 
 
 class WorkerTraceback(Exception):
-    """Stands for an exception in another process. Its text is that one's traceback."""
+    """Represents an exception in another process. Its message is that exception's traceback."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    """What went wrong in a worker, as plain data that any interpreter can read."""
+    """An error in a worker, as plain data that any interpreter can unpickle."""
 
-    # A new copy may cure the first three. The others would only happen again.
+    # Restarting the env may fix the first three kinds. The other two would happen again.
     RAISED, HUNG, DIED, INVALID, USAGE = "raised", "hung", "died", "invalid", "usage"
 
     kind: str
     problem: str
     instance: int | None = None
     stack: str = ""
-    when: str = ""  # Or which copies it may have been, when `copy` is not known.
+    when: str = ""  # As `EnvError.when`. If `instance` is unknown, it lists the possible ones.
 
     @classmethod
     def of(cls, error: Exception) -> Fault:
         if not isinstance(error, OutpaceError):
             return cls(cls.RAISED, f"{type(error).__name__}: {error}", None, users_traceback(error))
         cause = error.__cause__
-        kind = cls.USAGE if isinstance(error, UsageError) else cls.RAISED if cause else cls.INVALID
+        kind = cls.RAISED if cause else cls.INVALID
+        if isinstance(error, UsageError):
+            kind = cls.USAGE
         problem, instance = getattr(error, "problem", str(error)), getattr(error, "instance", None)
         stack = users_traceback(cause) if cause else ""
         return cls(kind, problem, instance, stack, getattr(error, "when", ""))
@@ -77,7 +79,7 @@ class Fault:
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without Outpace's own frames, unless there are no others."""
+    """Format a traceback without Outpace's own frames, unless it has no others."""
     if isinstance(error, WorkerTraceback):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
@@ -86,41 +88,41 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format())
 
 
-def blame(error: Exception, doing: str, instance: int | None) -> EnvError:
-    """Turn whatever an env caused into an error that names the copy."""
+def raise_env_error(error: Exception, call: str, instance: int | None) -> NoReturn:
+    """Re-raise an exception from the env's own code as an EnvError that names the instance."""
+    if not isinstance(error, EnvError):
+        raise EnvError(f"{call} raised {type(error).__name__}: {error}", instance) from error
+    if error.instance is None:
+        error.instance = instance
+    raise error
+
+
+def raise_read_error(error: Exception, call: str, instance: int | None) -> NoReturn:
+    """Re-raise an exception that Outpace hit while it read what the env returned."""
     if isinstance(error, EnvError):
-        if error.instance is None:
-            error.instance = instance
-        return error
-    blamed = EnvError(f"{doing} raised {type(error).__name__}: {error}", instance)
-    blamed.__cause__ = error
-    return blamed
-
-
-def unreadable(error: Exception, doing: str, instance: int | None) -> OutpaceError:
-    """As `blame`, for an error that Outpace met while it read what the env returned."""
+        raise_env_error(error, call, instance)
     if isinstance(error, OutpaceError):
-        return blame(error, doing, instance) if isinstance(error, EnvError) else error
-    return EnvError(
-        f"Outpace cannot read what {doing} returned ({type(error).__name__}: {error}). "
+        raise error
+    raise EnvError(
+        f"Outpace cannot read what {call} returned ({type(error).__name__}: {error}). "
         "Return NumPy arrays or plain numbers, as the spaces declare them.",
         instance,
-    )
+    ) from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing."""
+    """Return " Did you mean ...?" with the nearest known name, or "" if none is near."""
     by_lowercase = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
 
 
 def suggest_file(path: str) -> str:
-    """Likewise, from the files beside one that is not there."""
+    """Suggest the nearest file name in the folder of a missing file."""
     folder, name = os.path.split(path)
     return suggest(name, os.listdir(folder) if os.path.isdir(folder) else [])
 
 
 def printable(text: str) -> str:
-    """Text from an env, with no way to steer the terminal."""
+    """Escape control characters, so that text from an env cannot control the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""Find the code that `file.py:Name` or `package.module:Name` stands for."""
+"""Import the object that `file.py:Name` or `package.module:Name` refers to."""
 
 from __future__ import annotations
 
@@ -12,61 +12,64 @@ from typing import Any
 
 from outpace_worker.errors import OutpaceError, UsageError, suggest, suggest_file
 
-# What to install for a missing module, where its import name does not tell.
+# The pip names of the packages whose import names differ.
 _PACKAGES = {"ale_py": "ale-py", "cv2": "opencv-python-headless", "Box2D": "gymnasium[box2d]"}
 
 
 def split(name: str) -> tuple[str, str]:
-    """The place and the attribute. A Windows drive's colon is not a separator."""
-    place, _, attribute = name.rpartition(":")
-    if len(place) == 1 and attribute[:1] in ("\\", "/"):
+    """Split a name into its file or module, and its attribute. `C:` is part of a path."""
+    location, _, attribute = name.rpartition(":")
+    if len(location) == 1 and attribute[:1] in ("\\", "/"):
         return "", name
-    return place, attribute
+    return location, attribute
 
 
-def is_file(place: str) -> bool:
-    return place.endswith(".py")
+def is_file(location: str) -> bool:
+    return location.endswith(".py")
 
 
 def full_path(path: str | os.PathLike[str]) -> str:
-    """Envs change the working directory. Links stay links, and `~` is the user's home."""
+    """Expand `~` and make a path absolute, because envs may change the working directory."""
     return os.path.abspath(os.path.expanduser(path))
 
 
 def absolute(name: str) -> str:
-    """The same name, made to work from any directory."""
-    place, attribute = split(name)
-    return f"{full_path(place)}:{attribute}" if is_file(place) else name
+    """Return the name with an absolute path, so that it works from any directory."""
+    location, attribute = split(name)
+    return f"{full_path(location)}:{attribute}" if is_file(location) else name
 
 
 def load(name: str, role: str) -> Any:
-    place, attribute = split(name)
-    if not place:
+    location, attribute = split(name)
+    if not location:
         raise UsageError(f"Name the {role} as file.py:Name or package.module:Name, not {name!r}.")
-    module = import_place(place)
+    module = import_location(location)
     if not hasattr(module, attribute):
-        raise UsageError(f"{place} has no {attribute!r}.{suggest(attribute, dir(module))}")
+        raise UsageError(f"{location} has no {attribute!r}.{suggest(attribute, dir(module))}")
     return getattr(module, attribute)
 
 
-def import_place(place: str) -> ModuleType:
+def import_location(location: str) -> ModuleType:
     try:
-        if is_file(place):
-            return _import_file(full_path(place))
-        if not all(part.isidentifier() for part in place.split(".")):
-            raise UsageError(f"{place!r} is neither a .py file nor a module's name.")
+        if is_file(location):
+            return _import_file(full_path(location))
+        if not all(part.isidentifier() for part in location.split(".")):
+            raise UsageError(f"{location!r} is neither a .py file nor a module's name.")
         if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # As `python -m` would, but last, to shadow nothing.
-        return importlib.import_module(place)
+            # As `python -m` does, but last, so that it shadows nothing.
+            sys.path.append(os.getcwd())
+        return importlib.import_module(location)
     except OutpaceError:
         raise
     except Exception as error:
-        refuse_missing_package(error, place)
-        raise OutpaceError(f"Importing {place} raised {type(error).__name__}: {error}") from error
+        raise_if_package_missing(error, location)
+        raise OutpaceError(
+            f"Importing {location} raised {type(error).__name__}: {error}"
+        ) from error
 
 
-def refuse_missing_package(error: Exception, needed_by: str) -> None:
-    """If the error only means that something is not installed, say what to install."""
+def raise_if_package_missing(error: Exception, needed_by: str) -> None:
+    """Raise a UsageError that says what to install, if a missing package caused the error."""
     if type(error).__name__ == "DependencyNotInstalled":  # Gymnasium's own text names the extra.
         raise UsageError(f"{needed_by} needs a package that is missing. {error}") from None
     if isinstance(error, ModuleNotFoundError):
@@ -83,12 +86,12 @@ def _import_file(path: str) -> ModuleType:
     while os.path.isfile(os.path.join(root, "__init__.py")) and os.path.basename(root):
         root, package = os.path.split(root)
         name = f"{package}.{name}"
-    for entry in (folder, root):  # So that the file finds its neighbours, as a script would.
+    for entry in (folder, root):  # The file can then import the modules beside it, as a script can.
         if entry not in sys.path:
             sys.path.append(entry)
     if _origin(name) == os.path.realpath(path):
         return importlib.import_module(name)
-    # Its own name is taken, by the standard library or by another file.
+    # The standard library or another file already has this module name.
     name = "outpace_user_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
     if name not in sys.modules:
         spec: Any = importlib.util.spec_from_file_location(name, path)

@@ -1,4 +1,4 @@
-"""What an env observes and accepts, as plain data. It fixes the memory layout everywhere."""
+"""An env's observation and action spaces as plain data, which sets the layout of every array."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 
 from outpace_worker.errors import UsageError
 
-# Kinds of field. A category is one or more integers, each of which picks from `low` to `high`.
+# The kinds of field: a Box, a Discrete or MultiDiscrete, a MultiBinary, and a Box of pixels.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
-LARGEST = float(np.finfo(np.float32).max)  # Of the numbers that a rollout can hold.
+LARGEST = float(np.finfo(np.float32).max)  # The largest number that a rollout can hold.
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class Field:
     kind: str
     shape: tuple[int, ...]
     dtype: str
-    low: tuple[float, ...]  # One for each element; an image has one for all.
+    low: tuple[float, ...]  # One bound for each element. An image has one bound for all pixels.
     high: tuple[float, ...]
     axes: str = ""  # An image's axes in the env's order: Stack, Channel, Height, Width.
-    resize: tuple[int, ...] = ()  # The height and width to store, when they differ.
+    resize: tuple[int, ...] = ()  # The height and width to store, if they differ from the env's.
     screen: tuple[int, ...] = ()  # Shape of the RGB screen that this grey image was made from.
 
     @property
     def key(self) -> str:
-        """Its path with dots, which is empty for a space that has no parts."""
+        """The path joined with dots. It is empty if the space is not a Dict or Tuple."""
         return ".".join(map(str, self.path))
 
     def name(self, root: str = "observation") -> str:
@@ -48,7 +48,7 @@ class Field:
 
     @property
     def choices(self) -> list[int]:
-        """How many values each element of a category or of flags can take."""
+        """The number of values that each element of a discrete field can take."""
         return [int(high - low) + 1 for low, high in zip(self.low, self.high)]
 
     @property
@@ -61,7 +61,7 @@ class Field:
 
     @property
     def stored_dtype(self) -> str:
-        """Bytes stay bytes. Anything else may be depth, which 256 levels would ruin."""
+        """Bytes are stored as bytes. Other images may hold depth, which needs more precision."""
         return "uint8" if self.dtype in ("uint8", "bool") else "float32"
 
 
@@ -69,8 +69,9 @@ class Field:
 class Spec:
     """An env's observations and actions, and how they are preprocessed.
 
-    Observation fields other than images sit side by side in one float64 vector, and after them
-    any pending action. An action is one float64 vector too, its `NUMBERS` fields first.
+    The observation fields other than images are concatenated into one float64 vector, followed by
+    the pending action if there is an action delay. An action is also one float64 vector, with its
+    `NUMBERS` fields first. Checkpoints store the attributes below by name.
     """
 
     observations: tuple[Field, ...]
@@ -79,14 +80,12 @@ class Spec:
     action_repeat: int = 1
     frame_stack: int = 1
     action_delay: int = 0
-    is_multi_agent: bool = False  # Whether a copy holds agents that come and go.
-    agents: int = 1  # Streams in each copy: the most agents that its scene holds at once.
-    spare_seats: int = 0  # Of those, how many are usually empty.
-    is_endless: bool = False  # Whether a scene goes on for ever, and only its agents' lives end.
-    has_goals: bool = False  # Whether episodes come with other goals, chosen in hindsight.
-    text_paths: tuple[
-        tuple[str | int, ...], ...
-    ] = ()  # Parts of the observation that are left out.
+    is_multi_agent: bool = False
+    agents: int = 1  # The agent slots, and so the trajectories, of each env instance.
+    spare_seats: int = 0  # The number of agent slots that are usually empty.
+    is_endless: bool = False  # Whether only the agents' episodes end, and never the env's.
+    has_goals: bool = False  # Whether episodes are relabelled with hindsight goals.
+    text_paths: tuple[tuple[str | int, ...], ...] = ()  # Text fields, which are left out.
 
     @property
     def usual_agents(self) -> int:
@@ -94,11 +93,12 @@ class Spec:
 
     @property
     def sensed_vectors(self) -> list[Field]:
-        """The fields of the vector that the env itself gives."""
+        """The fields of the observation vector that come from the env."""
         return [field for field in self.observations if field.kind != IMAGE]
 
     @property
     def vectors(self) -> list[Field]:
+        """All fields of the observation vector, including any pending action."""
         pending = self.actions if self.action_delay else ()
         return self.sensed_vectors + [replace(f, path=("pending_action", *f.path)) for f in pending]
 
@@ -125,11 +125,11 @@ class Spec:
 
     @property
     def first_choices(self) -> list[float]:
-        """The value from which each of those parts counts."""
+        """The lowest value of each discrete part of an action."""
         return [low for field in self.actions if field.kind != NUMBERS for low in field.low]
 
     def mismatch(self, env: Spec) -> str | None:
-        """Why a policy made for this spec cannot run on `env`, if it cannot."""
+        """Return why a policy made for this spec cannot run on `env`, or None if it can."""
         for root, ours, theirs in (
             ("observation", self.observations, env.observations),
             ("action", self.actions, env.actions),
@@ -154,8 +154,8 @@ class Spec:
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
         for field in (*data["observations"], *data["actions"]):
-            for end in ("low", "high"):  # JSON has no infinity.
-                field[end] = [x if math.isfinite(x) else str(x) for x in field[end]]
+            for bound in ("low", "high"):  # JSON has no infinity.
+                field[bound] = [x if math.isfinite(x) else str(x) for x in field[bound]]
         return data
 
     @classmethod
@@ -165,7 +165,7 @@ class Spec:
                 key: tuple(value) if isinstance(value, (list, tuple)) else value
                 for key, value in field.items()
             }
-            values.update({end: tuple(map(float, field[end])) for end in ("low", "high")})
+            values.update({bound: tuple(map(float, field[bound])) for bound in ("low", "high")})
             return Field(**values)
 
         fields = {side: tuple(map(restore, data[side])) for side in ("observations", "actions")}
@@ -178,7 +178,7 @@ def name_of(path: tuple[str | int, ...], root: str = "observation") -> str:
 
 
 def spans(fields: list[Field] | tuple[Field, ...]) -> list[slice]:
-    """Where each field sits when they are laid side by side."""
+    """Return the slice of each field in the vector that concatenates them."""
     ends = np.cumsum([field.size for field in fields], dtype=np.int64).tolist()
     return [slice(end - field.size, end) for field, end in zip(fields, ends)]
 

@@ -1,4 +1,4 @@
-"""Standard streams that are closed, or whose reader has gone, must not end a run."""
+"""Keep a run going when stdout or stderr is closed, or nobody reads it any more."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, Callable, TextIO
 _READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.EBADF, errno.EINVAL)
 
 
-class _Guarded:
+class _GuardedStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -31,20 +31,24 @@ class _Guarded:
         except OSError as error:
             if error.errno not in _READER_IS_GONE:
                 raise
-            # Compiled code writes to the descriptor too, and so does Python as it exits.
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            # Redirect the descriptor: compiled code writes to it too, and so does Python at exit.
+            with open(os.devnull, "wb") as devnull:
+                os.dup2(devnull.fileno(), self._stream.fileno())
 
 
 def guarded(stream: TextIO) -> Any:
-    """The same stream, except that it drops what nobody can read any more."""
-    return _Guarded(stream)
+    """Wrap a stream so that it discards output once its reader has gone."""
+    return _GuardedStream(stream)
 
 
 def open_closed_streams() -> None:
-    """Otherwise the next file to be opened takes a stream's number, and an env prints into it."""
+    """Open any closed standard stream on the null device.
+
+    Otherwise the next file to be opened would get its descriptor, and envs would print into that
+    file.
+    """
     while True:
-        descriptor = os.open(os.devnull, os.O_RDWR)  # It gets the lowest free number.
+        descriptor = os.open(os.devnull, os.O_RDWR)  # This takes the lowest free descriptor.
         if descriptor > 2:
             os.close(descriptor)
             break
@@ -55,6 +59,6 @@ def open_closed_streams() -> None:
 
 
 def guard_streams() -> None:
-    """For the rest of a process that is Outpace's own."""
+    """Guard stdout and stderr permanently. Call this only in a process that Outpace owns."""
     open_closed_streams()
     sys.stdout, sys.stderr = guarded(sys.stdout), guarded(sys.stderr)

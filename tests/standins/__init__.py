@@ -1,4 +1,4 @@
-"""Stand-ins for simulators that cannot run in CI, and how to put each in a simulator's place."""
+"""Stand-ins for the simulators that cannot run in CI, and helpers that start them."""
 
 import contextlib
 import gzip
@@ -38,14 +38,14 @@ arenas:
 
 
 def python_of(client):
-    """The interpreter that has this real client, as `.ci/clients` installs them, or None."""
+    """Return the interpreter in which `.ci/clients` installed this client, or None."""
     folder = os.environ.get("OUTPACE_CLIENTS")
     python = Path(folder or "", client, "bin/python")
     return str(python) if folder and python.exists() else None
 
 
 def program(path, client, script, *args):
-    """An executable that starts a stand-in. As CARLA's does, its shell stays as the parent."""
+    """Write an executable that starts a stand-in. For CARLA the shell stays as its parent."""
     command = shlex.join([python_of(client), str(FOLDER / script), *map(str, args)])
     Path(path).write_text(f'#!/bin/sh\n{"" if client == "carla" else "exec "}{command} "$@"\n')
     Path(path).chmod(0o755)
@@ -73,7 +73,7 @@ def carla_facts(port):
 
 
 def habitat_overrides(folder, scenes=4, side=16, episodes_each=3):
-    """Write a PointNav dataset whose goals are a few steps ahead, and say how to use it."""
+    """Write a PointNav dataset whose goals are a few steps ahead, and return its overrides."""
     episodes = [
         {
             "episode_id": f"{scene}-{number}",

@@ -13,7 +13,7 @@ class Arena(NamedTuple):
 
 
 def _arena(text):
-    """Its first item is the Agent, and its second the food."""
+    """The arena's first item is the Agent, and its second is the food."""
     agent, food = (
         [complex(float(x), float(z)) for x, z in re.findall(r"x: *([-\d.]+).*?z: *([-\d.]+)", item)]
         for item in text.split("!Item")[1:3]

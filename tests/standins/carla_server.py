@@ -45,7 +45,7 @@ ROAD = f"""<?xml version="1.0"?>
 LARGE_MAP = "Town12"  # Its ground is loaded only around a hero.
 RAIL = 1.7  # From the lane's middle, on the outside.
 WORLD_STREAM = 1
-# Places in the client's registry of sensors.
+# Indices in the client's registry of sensors.
 WORLD, COLLISION, CAMERAS = 17, 0, {"sensor.camera.rgb": 13, "sensor.camera.depth": 1}
 INT, FLOAT, TEXT = 2, 3, 4
 LENS = {"image_size_x": (INT, "800"), "image_size_y": (INT, "600"), "fov": (FLOAT, "90")}
@@ -90,7 +90,7 @@ class Actor:
 
 
 class Simulator:
-    """Each public method is a call of CARLA's. One that returns None returns nothing there."""
+    """Each public method implements the CARLA call of the same name."""
 
     def __init__(self, options):
         self._options = options
@@ -213,7 +213,7 @@ class Simulator:
         return id in self._actors and abs(self._actors[id].at - CENTRE) > RADIUS + LANE / 2 + RAIL
 
     def _picture(self, camera):
-        """All of one colour, whose red is the frame's number and whose green is the car's speed."""
+        """Return a flat colour: red is the frame number, and green is the car's speed."""
         attributes = {name: value for name, _, value in camera.description[2]}
         width, height = (int(attributes[f"image_size_{axis}"]) for axis in "xy")
         red = self._frame % 256 if self._options.jitter else 0
@@ -252,7 +252,7 @@ class Simulator:
                         self._has_loaded.wait()
                     with self._lock:
                         result = getattr(self, name)(*args)
-                    if len(head) == 2:  # Or else it wants no answer.
+                    if len(head) == 2:  # Otherwise the call expects no answer.
                         reply = [[False]] if result is None else [[1, result]]
                         connection.sendall(msgpack.packb([1, head[1], None, reply]))
 

@@ -5,7 +5,7 @@ import onnxruntime
 
 
 class ModelRunner:
-    """It keeps each agent's memory under an id that outlives the episode."""
+    """Keeps each agent's recurrent state under an id that outlives the episode."""
 
     def __init__(self, path):
         self._session = onnxruntime.InferenceSession(path)

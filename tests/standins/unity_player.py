@@ -1,6 +1,6 @@
-"""A stand-in for a Unity player: a gRPC client of ML-Agents' own, with a few small scenes.
+"""A stand-in for a Unity player: a gRPC client for ML-Agents, with a few small scenes.
 
-It runs under the client's interpreter, and adds what it is told to the file in STANDIN_LOG.
+It runs under the client's interpreter, and logs what it receives to the file in STANDIN_LOG.
 """
 
 import argparse
@@ -31,9 +31,9 @@ STATS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 ENGINE_KEYS = ("screen", "quality_level", "time_scale", "target_frame_rate", "capture_frame_rate")
 
 
-def note(**facts):
+def log_event(**fields):
     with open(os.environ.get("STANDIN_LOG", os.devnull), "a") as log:
-        log.write(json.dumps({"pid": os.getpid(), **facts}) + "\n")
+        log.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
 
 
 def png(pixels):
@@ -43,11 +43,11 @@ def png(pixels):
 
 
 class Agent:
-    """It sees lists of floats and PNGs. `act` returns its reward, and may set `ending`."""
+    """`observe` returns lists of floats and PNGs. `act` returns a reward, and may set `ending`."""
 
     behavior, continuous, branches = "", 0, ()
     period, ending, forbidden = 1, None, ()
-    leaves = False  # At its ending, for one with a new id to come.
+    leaves = False  # If true, an agent with a new id replaces this one when its episode ends.
 
     def __init__(self, player, id):
         self.player, self.id, self.age = player, id, 0
@@ -63,7 +63,7 @@ class Roller(Agent):
         self.at = self.speed = 0j
         self.target = complex(random.uniform(-4, 4), random.uniform(-4, 4))
 
-    def see(self):
+    def observe(self):
         target, at, speed = self.target, self.at, self.speed
         return [[target.real, 0.5, target.imag, at.real, 0.5, at.imag, speed.real, speed.imag]]
 
@@ -79,9 +79,9 @@ class Roller(Agent):
 
 
 class Matcher(Agent):
-    """Earns 1 for naming its cue, and up to 1 for a push that matches it. One choice is forbidden.
+    """Earns 1 for choosing its cue, and up to 1 for a matching push. One choice is invalid.
 
-    Each has a pace and a life span of its own. Odd ones are interrupted, and leave.
+    Each agent has its own decision period and episode length. Odd ones are truncated, and leave.
     """
 
     continuous, branches = 1, (3, 2)
@@ -91,7 +91,7 @@ class Matcher(Agent):
         self.behavior = f"Matcher?team={id % 2}"
         self.period, self.leaves = 1 + id % 3, bool(id % 2)
 
-    def see(self):
+    def observe(self):
         self.cue = random.randrange(3)
         self.forbidden = [choice == (self.cue + 1) % 3 for choice in range(3)] + [False] * 2
         if self.player.options.grid is not None:
@@ -102,7 +102,7 @@ class Matcher(Agent):
 
     def act(self, continuous, discrete):
         if self.player.options.strict and (self.forbidden[discrete[0]] or abs(continuous[0]) > 1):
-            note(broke_the_rules=True)
+            log_event(broke_the_rules=True)
         if self.age == 2 + self.id % 6:
             self.ending = "interrupted" if self.leaves else "done"
             self.player.stats.append(("span", self.age, AVERAGE))
@@ -113,7 +113,7 @@ class Matcher(Agent):
 class Rival(Agent):
     behavior, branches, period = "Rival?team=1", (2,), 2
 
-    def see(self):
+    def observe(self):
         return [[self.age % 2]]
 
     def act(self, _, discrete):
@@ -122,7 +122,7 @@ class Rival(Agent):
 
 
 class Hallway(Agent):
-    """Always finds the goal, and records statistics of every kind, as Unity's Hallway does sums."""
+    """Always finds the goal, and records a statistic of every aggregation method."""
 
     behavior, branches = "Hallway?team=0", (2,)
 
@@ -130,7 +130,7 @@ class Hallway(Agent):
         super().__init__(player, id)
         player.stats.append(("correct", 0, SUM))
 
-    def see(self):
+    def observe(self):
         return [[self.age]]
 
     def act(self, *_):
@@ -143,7 +143,7 @@ class Hallway(Agent):
 
 
 class Animal(Agent):
-    """Animal-AI's agent. Food completes an arena. Its height tells tests where the food is."""
+    """Animal-AI's agent. Food completes an arena. The observed height encodes the food's x."""
 
     behavior, branches = "AnimalAI?team=0", (3, 3)
 
@@ -157,7 +157,7 @@ class Animal(Agent):
     def _enter(self, arena):
         self.arena, self.at = arena, random.choice(arena.starts)
 
-    def see(self):
+    def observe(self):
         options, bearing = self.player.options, np.angle((self.arena.food - self.at) / self.facing)
         camera = [self.player.view(int(np.sign(bearing)) + 1)] * options.useCamera
         rays = [math.sin(bearing), math.cos(bearing)] * (2 * options.raysPerSide + 1)
@@ -187,12 +187,12 @@ class Player:
         self._kind = Hallway if options.hallway else Matcher if options.matchers else Roller
         if options.playerMode:
             self._kind = Animal
-            # As the real one does beside itself, with no way to turn it off.
+            # The real player also writes this log, and has no option to turn it off.
             os.makedirs("ObservationLogs", exist_ok=True)
             self.csv = Path(f"ObservationLogs/Observations_{os.getpid()}.csv").open("w", 1)  # noqa: SIM115
-        self._agents, self._asked, self._announced = [], {}, set()
+        self._agents, self._waiting, self._announced = [], {}, set()
         self._ticks = self._ids = self.decisions = 0
-        self.last_rewards = deque(maxlen=100)  # For a Roller, that is its return.
+        self.last_rewards = deque(maxlen=100)  # A Roller's last reward is its return.
         side = options.resolution
         frames = np.zeros((3, side, side, 3), np.uint8)
         if options.noise:
@@ -210,15 +210,15 @@ class Player:
         return Grid(png(cells))
 
     def answer(self, request):
-        self._hear(request.side_channel)
+        self._read_side_channels(request.side_channel)
         self._reply = UnityMessageProto(header={"status": OK})
         if request.command == RESET:
-            self._agents, self._asked, self._ticks = [], {}, 0
+            self._agents, self._waiting, self._ticks = [], {}, 0
             for _ in range(self.options.agents):
                 self._join(self._kind)
         else:
-            asked, self._asked = self._asked, {}
-            for behavior, agents in asked.items():
+            waiting, self._waiting = self._waiting, {}
+            for behavior, agents in waiting.items():
                 actions = request.agent_actions[behavior].value
                 self.decisions += len(agents)
                 for agent, action in zip(agents, actions, strict=True):
@@ -261,25 +261,25 @@ class Player:
             brain.action_spec.num_discrete_actions = len(agent.branches)
             brain.action_spec.discrete_branch_sizes.extend(agent.branches)
         info = output.rl_output.agentInfos[agent.behavior].value.add(id=agent.id, reward=reward)
-        for seen in agent.see():
-            if isinstance(seen, bytes):
+        for obs in agent.observe():
+            if isinstance(obs, bytes):
                 shape = (1 if self.options.grayscale else 3, *[self.options.resolution] * 2)
                 if self.options.channels_last:  # Before com.unity.ml-agents 3.0.
                     shape = (*shape[1:], shape[0])
-                name = self.options.grid if isinstance(seen, Grid) else "Eye"
+                name = self.options.grid if isinstance(obs, Grid) else "Eye"
                 info.observations.add(
-                    name=name, shape=shape, compression_type=1, compressed_data=bytes(seen)
+                    name=name, shape=shape, compression_type=1, compressed_data=bytes(obs)
                 )
             else:
-                info.observations.add(shape=[len(seen)]).float_data.data.extend(seen)
+                info.observations.add(shape=[len(obs)]).float_data.data.extend(obs)
         if agent.ending:
             self.last_rewards.append(reward)
             info.done, info.max_step_reached = True, agent.ending == "interrupted"
         else:
             info.action_mask.extend(agent.forbidden)
-            self._asked.setdefault(agent.behavior, []).append(agent)
+            self._waiting.setdefault(agent.behavior, []).append(agent)
 
-    def _hear(self, data):
+    def _read_side_channels(self, data):
         while data:
             channel, (size,) = (
                 uuid.UUID(bytes_le=data[:16]).hex[:8],
@@ -288,7 +288,9 @@ class Player:
             body, data = data[20 : 20 + size], data[20 + size :]
             if channel == ENGINE:
                 key = ENGINE_KEYS[body[0]]
-                note(**{key: struct.unpack("<f" if key == "time_scale" else "<i", body[4:8])[0]})
+                log_event(
+                    **{key: struct.unpack("<f" if key == "time_scale" else "<i", body[4:8])[0]}
+                )
             elif channel == PARAMETERS:
                 name, rest = body[4 : 4 + body[0]].decode(), body[4 + body[0] :]
                 values = (
@@ -297,7 +299,7 @@ class Player:
                     else struct.unpack("<2f", rest[12:20])
                 )
                 self.parameters[name] = sum(values) / len(values)
-                note(parameter=name, values=values)
+                log_event(parameter=name, values=values)
             elif channel == ARENA:
                 self.arenas = Arenas(Path(body.decode()).read_text("utf-8"))
 
@@ -307,8 +309,8 @@ def parse_options():
     parser.add_argument("--mlagents-port", type=int, default=5004)
     parser.add_argument("--playerMode")
     parser.add_argument("--api", default="1.5.0")
-    for name, usual in (("agents", 1), ("latecomers", 0), ("resolution", 16), ("raysPerSide", 0)):
-        parser.add_argument(f"--{name}", type=int, default=usual)
+    for name, default in (("agents", 1), ("latecomers", 0), ("resolution", 16), ("raysPerSide", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--grid", help="the name of a grid sensor")
     scenes = ("matchers", "hallway", "rival", "camera", "empty", "aimed")
     for name in (*scenes, "noise", "strict", "crash", "channels-last"):
@@ -320,18 +322,18 @@ def parse_options():
 
 def main():
     options = parse_options()
-    note(args=sys.argv[1:], started=time.time())
+    log_event(args=sys.argv[1:], started=time.time())
     if options.crash:
         sys.exit(7)
     settings = [("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
     channel = grpc.insecure_channel(f"127.0.0.1:{options.mlagents_port}", settings)
     exchange = UnityToExternalProtoStub(channel).Exchange
-    greeting = UnityMessageProto(header={"status": OK})
-    about = greeting.unity_output.rl_initialization_output
+    handshake = UnityMessageProto(header={"status": OK})
+    about = handshake.unity_output.rl_initialization_output
     about.communication_version, about.package_version = options.api, "3.0.0"
     about.capabilities.baseRLCapabilities = True
     with contextlib.suppress(grpc.RpcError):  # The trainer has gone.
-        welcome = exchange(greeting, wait_for_ready=True, timeout=100)
+        welcome = exchange(handshake, wait_for_ready=True, timeout=100)
         random.seed(welcome.unity_input.rl_initialization_input.seed)
         play(Player(options), exchange)
 
@@ -344,8 +346,8 @@ def play(player, exchange):
             until = time.time()
             request = exchange(player.answer(request.unity_input.rl_input))
     finally:
-        earned = float(np.mean(player.last_rewards or 0))
-        note(since=since, until=until, decisions=player.decisions, mean_return=earned)
+        mean_return = float(np.mean(player.last_rewards or 0))
+        log_event(since=since, until=until, decisions=player.decisions, mean_return=mean_return)
 
 
 if __name__ == "__main__":

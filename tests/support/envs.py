@@ -9,9 +9,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 
 class Counter(gymnasium.Env):
-    """Observes (copy, episode, step, last action) in an array that it reuses.
+    """Observes (instance, episode, step, last action), in an array that it reuses.
 
-    Step t pays t. Even episodes terminate and odd ones are truncated.
+    The reward of step t is t. Even episodes terminate and odd ones are truncated.
     """
 
     def __init__(self, index=0, length=None):
@@ -35,7 +35,7 @@ class Counter(gymnasium.Env):
 
 
 class Endless(gymnasium.Env):
-    """Pays the same for ever."""
+    """Gives the same reward at every step, and never ends."""
 
     def __init__(self, reward=1.0, delay=0.0):
         self.observation_space = Box(-1, 1, (2,))
@@ -57,7 +57,7 @@ class Endless(gymnasium.Env):
 
 
 class Quiz(gymnasium.Env):
-    """One-step episodes: `show(bit)` is observed, and `mark(bit, action)` is paid."""
+    """One-step episodes. The observation is `show(bit)`, and the reward is `mark(bit, action)`."""
 
     def __init__(self, observation_space, show, action_space=None, mark=None):
         self.observation_space, self.show = observation_space, show
@@ -91,7 +91,7 @@ def picture_quiz():
 
 
 class Anything(gymnasium.Env):
-    """Random observations and rewards over any spaces. It refuses an action outside its space."""
+    """Random observations and rewards in any spaces. An action outside its space is an error."""
 
     def __init__(self, observation_space=None, action_space=None):
         self.observation_space = observation_space or MIXED_OBSERVATIONS
@@ -120,7 +120,7 @@ MIXED_ACTIONS = Dict(
 
 
 class Faulty(gymnasium.Env):
-    """Copy 1 goes wrong at its step number `at`."""
+    """Instance 1 has the given fault from its step number `at`."""
 
     def __init__(self, fault, at=5, index=0):
         self.observation_space = Dict(arm=Dict(angles=Box(-1, 1, (3,))), gear=Discrete(2))
@@ -160,10 +160,47 @@ class Faulty(gymnasium.Env):
 
 
 class Noisy(Counter):
-    """Prints from Python and below it."""
+    """Prints through Python, and directly to the file descriptor."""
 
     def step(self, action):
         if self.now[1] == 0:
             print("chatter")
             os.write(1, b"low-level chatter\n")
         return super().step(action)
+
+
+class ScriptedEnv(gymnasium.Env):
+    """Observes `show(t)` at step t. With an `ending`, every fourth step ends with `last`."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, space, show, ending=None, last=None):
+        self.observation_space, self.show, self.ending, self.last = space, show, ending, last
+        self.t = 0
+
+    def reset(self, *, seed=None, options=None):
+        return self.show(self.t), {}
+
+    def step(self, action):
+        self.t += 1
+        if self.ending and self.t % 4 == 0:
+            return self.last, 1.0, self.ending == "terminated", self.ending == "truncated", {}
+        return self.show(self.t), 1.0, False, False, {}
+
+
+class TwoEnvVector:
+    """A vector env of two instances that does not convert their observations' dtype."""
+
+    num_envs = 2
+
+    def __init__(self, make, join=np.stack):
+        self.envs, self.join = [make(), make()], join
+        self.single_observation_space = self.envs[0].observation_space
+        self.single_action_space = self.envs[0].action_space
+
+    def reset(self, seed=None, options=None):
+        return self.join([env.reset()[0] for env in self.envs]), {}
+
+    def step(self, actions):
+        *parts, _ = zip(*(env.step(0) for env in self.envs), strict=True)
+        return *(self.join(list(part)) for part in parts), {}

@@ -1,4 +1,4 @@
-"""Envs whose copies do or do not disturb each other."""
+"""Envs whose instances do or do not share state."""
 
 import asyncio
 import random
@@ -22,14 +22,14 @@ RANDOMNESS = {
     "random": lambda env: random.random(),
     "np.random": lambda env: np.random.random(),
     "module": lambda env: MODULES_GENERATOR.random(),
-    "instance": lambda env: env.numpys.random() / 2 + env.pythons.random() / 2,
+    "instance": lambda env: env.numpy_generator.random() / 2 + env.python_generator.random() / 2,
     "new": lambda env: np.random.default_rng().random(),
     "system": lambda env: random.SystemRandom().random(),
 }
 
 
 class Guess(gymnasium.Env):
-    """Repeat the bit that is shown. `mixed` says whether another copy has changed it."""
+    """The agent must repeat the bit that it sees. `mixed` says if another instance changed it."""
 
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
 
@@ -37,7 +37,7 @@ class Guess(gymnasium.Env):
         shares = shares or (shares_if and Path(shares_if).read_text() == "yes")
         self.world = GLOBAL if shares else {}
         self.draw, self.length = RANDOMNESS[randomness], length
-        self.numpys, self.pythons = np.random.default_rng(), random.Random()
+        self.numpy_generator, self.python_generator = np.random.default_rng(), random.Random()
         self.mixed = False
 
     def show(self):
@@ -57,7 +57,7 @@ class Guess(gymnasium.Env):
 
 
 class Curriculum(Guess):
-    """Each of a copy's episodes pays more than the one before."""
+    """Each episode of an instance gives more reward than the one before."""
 
     episodes = 0
 
@@ -68,7 +68,7 @@ class Curriculum(Guess):
 
 
 class GlobalGoal(Guess):
-    """What it shares shows only in the last reward of a long episode."""
+    """The shared state shows only in the last reward of a long episode."""
 
     def reset(self, *, seed=None, options=None):
         result = super().reset(seed=seed)
@@ -81,7 +81,7 @@ class GlobalGoal(Guess):
 
 
 class Waiting(Guess):
-    """A client that sleeps through its steps, and `needs` something that threads may break."""
+    """A client that sleeps in each step, and `needs` something that may fail on a thread."""
 
     def __init__(self, needs=None, index=0):
         super().__init__(length=4)
@@ -103,7 +103,7 @@ class Waiting(Guess):
 
 @contextmanager
 def server(has_one_world, randomness):
-    """Serves `Guess` on loopback, and gives the port."""
+    """Serve `Guess` on loopback, and yield the port."""
     only = Guess(randomness)
 
     class Handler(socketserver.StreamRequestHandler):

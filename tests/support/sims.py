@@ -1,4 +1,4 @@
-"""Envs that behave as simulators do: slowly, unevenly, and with processes of their own."""
+"""Envs that behave like simulators: slow, uneven, and with child processes."""
 
 import ctypes
 import json
@@ -18,9 +18,10 @@ SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 
 
 class Sim(gymnasium.Env):
-    """Episodes of 20 steps, each paying `level`. It writes what happens to it into `log`.
+    """Episodes of 20 steps, each with the reward `level`. It logs its events in the folder `log`.
 
-    Copy `victim` has its `fault` at step `at` of its life; only in its first life if `once`.
+    The instance with index `victim` has its `fault` at step `at`. If `once` is true, the instance
+    that replaces it does not.
     """
 
     def __init__(
@@ -29,8 +30,8 @@ class Sim(gymnasium.Env):
         self.observation_space, self.action_space = Box(0, 20, (1,)), Discrete(2)
         self.folder, self.index, self.delay = Path(log), index, delay
         self.folder.mkdir(exist_ok=True)
-        is_first_life = not any(e["index"] == index for e in events(log, "made"))
-        self.fault = fault if index == victim and (is_first_life or not once) else None
+        is_first_instance = not any(e["index"] == index for e in events(log, "made"))
+        self.fault = fault if index == victim and (is_first_instance or not once) else None
         self.at, self.steps, self.level, self.thread = at, 0, 1.0, threading.get_ident()
         started = [
             subprocess.Popen(SLEEPER, start_new_session=True, **options).pid
@@ -84,7 +85,8 @@ class Sim(gymnasium.Env):
             time.sleep(600)
         if self.fault == "freeze":
             self.note("frozen")
-            ctypes.PyDLL(None).system(b"exec sleep 600")  # It holds the GIL, as compiled code may.
+            # This holds the GIL, as compiled code may.
+            ctypes.PyDLL(None).system(b"exec sleep 600")
 
     def raise_level(self, by):
         self.level += float(np.sum(by))
@@ -109,7 +111,7 @@ class Leaky(Sim):
 
 
 class Disagreeing(gymnasium.Env):
-    """Copies that look alike. The fast one pays 1 for action 0; the slow one 2 for action 1."""
+    """Two instances with equal observations. The fast one prefers action 0, the slow one 1."""
 
     def __init__(self, index):
         self.observation_space, self.action_space = Box(0, 1, (1,)), Discrete(2)
@@ -125,7 +127,7 @@ class Disagreeing(gymnasium.Env):
 
 
 class GlobalDice(gymnasium.Env):
-    """Draws only from NumPy's global generator, and takes uneven times."""
+    """Uses only NumPy's global generator. Odd instances are slower."""
 
     def __init__(self, index):
         self.observation_space, self.action_space = Box(0, 1, (2,), np.float64), Box(-1, 1, (1,))
@@ -144,7 +146,7 @@ class GlobalDice(gymnasium.Env):
 
 
 class Signed(gymnasium.Wrapper):
-    """CartPole, which leaves its process id in a folder once it has played for a while."""
+    """CartPole that writes its process id into a folder after 200 steps."""
 
     def __init__(self, folder):
         super().__init__(gymnasium.make("CartPole-v1"))

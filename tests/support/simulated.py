@@ -1,4 +1,4 @@
-"""What the tests of the four adapters share. Each runs a real client against a stand-in."""
+"""Helpers for the tests of the four adapters, which run a real client against a stand-in."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from outpace.config.schema import Settings
 
 
 def real_client(name, monkeypatch):
-    """Where OUTPACE_CLIENTS is set, as it is in CI, one that is missing is a failure."""
+    """Return the client's interpreter. If OUTPACE_CLIENTS is set, a missing one is a failure."""
     if "OUTPACE_CLIENTS" not in os.environ:
         pytest.skip(f"{name}'s client is absent: run .ci/clients DIR, and set OUTPACE_CLIENTS=DIR")
     assert standins.python_of(name), f"OUTPACE_CLIENTS has no {name}"
@@ -26,17 +26,17 @@ def real_client(name, monkeypatch):
 
 
 def logged(key):
-    """The stand-ins' notes that have this key."""
-    notes = map(json.loads, Path("standin.log").read_text().splitlines())
-    return [note for note in notes if key in note]
+    """Return the stand-ins' log entries that have this key."""
+    entries = map(json.loads, Path("standin.log").read_text().splitlines())
+    return [entry for entry in entries if key in entry]
 
 
 def assert_none_is_left():
-    assert not living({note["pid"] for note in logged("pid")})
+    assert not living({entry["pid"] for entry in logged("pid")})
 
 
 def killing_at(steps):
-    """A callback that kills the latest stand-in, once."""
+    """Return a callback that kills the latest stand-in, once."""
     killed = []
 
     def callback(update):
@@ -58,15 +58,15 @@ def assert_conforms_and_is_examined(env, python, args):
 
 @contextlib.contextmanager
 def open_crew(env, python, image_size=None, **args):
-    """One copy, to step by hand."""
-    given = {"env": env, "env_args": args, "python": python, "seed": 0, "image_size": image_size}
-    with contextlib.closing(factory.open_host(Settings.of(given), "central")) as crew:
-        crew.spawn([range(1)])
-        yield crew
+    """Start one worker with one env instance, for a test to step directly."""
+    settings = {"env": env, "env_args": args, "python": python, "seed": 0, "image_size": image_size}
+    with contextlib.closing(factory.open_host(Settings.of(settings), "central")) as workers:
+        workers.spawn([range(1)])
+        yield workers
 
 
 def stepped(pool, action):
-    """The status of a pool's only stream after this action."""
+    """Step a pool's only trajectory, and return its status."""
     pool.send(np.zeros(1, int), np.array([action]))
     while not len(pool.recv(1, np.inf)):
         pass

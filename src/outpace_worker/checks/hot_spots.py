@@ -1,6 +1,6 @@
-"""Find where an env's time goes, by looking at its stack from another thread.
+"""Find where an env spends its time, by sampling its stack from another thread.
 
-To trace every call would slow Python code far more than compiled code, and give wrong shares.
+Tracing every call would slow Python code far more than compiled code, and give wrong shares.
 """
 
 from __future__ import annotations
@@ -22,42 +22,42 @@ from outpace_worker.profiler.lines import calls_at, is_standard, text_of
 from outpace_worker.profiler.sampler import QUICK_SWITCH
 
 _INTERVAL = 1e-3
-_MOST_FUNCTIONS = 8
+_MAX_FUNCTIONS = 8
 _NUMPY = os.path.join(os.path.dirname(np.__file__), "")
 
 
-def profiled(play: Callable[[], Any]) -> dict[str, Any]:
-    """The env's hottest functions, and the shares of a step that render and that sleep."""
-    tally, stop, player = _Tally(), threading.Event(), threading.get_ident()
+def profiled(run: Callable[[], Any]) -> dict[str, Any]:
+    """Return the env's hottest functions, and the shares of a step spent rendering and sleeping."""
+    samples, stop, thread_id = _Tally(), threading.Event(), threading.get_ident()
 
-    def look() -> None:
+    def sample() -> None:
         last = perf_counter()
         while not stop.wait(_INTERVAL):
-            frame, now = sys._current_frames()[player], perf_counter()
-            tally.add(frame, now - last)  # Compiled code may have kept us out for long.
+            frame, now = sys._current_frames()[thread_id], perf_counter()
+            samples.add(frame, now - last)  # Compiled code may have held the GIL for a long time.
             last = now
 
-    interval, looker = sys.getswitchinterval(), threading.Thread(target=look, daemon=True)
+    interval, sampler = sys.getswitchinterval(), threading.Thread(target=sample, daemon=True)
     sys.setswitchinterval(QUICK_SWITCH)
-    looker.start()
+    sampler.start()
     try:
-        play()
+        run()
     finally:
         stop.set()
-        looker.join()
+        sampler.join()
         sys.setswitchinterval(interval)
-    return tally.summary()
+    return samples.summary()
 
 
 class _Tally:
     def __init__(self) -> None:
         self._lines: dict[tuple[str, str, int], dict[int, float]] = {}
-        self._wastes: dict[str, dict[str, float]] = {"rendering": {}, "sleeping": {}}
-        self._stepping = 0.0
-        self._renders, self._sleeps = _known_as(RENDERING), _known_as(SLEEPING, CAPPING)
+        self._overheads: dict[str, dict[str, float]] = {"rendering": {}, "sleeping": {}}
+        self._step_seconds = 0.0
+        self._renders, self._sleeps = _call_pattern(RENDERING), _call_pattern(SLEEPING, CAPPING)
 
     def add(self, innermost: FrameType, seconds: float) -> None:
-        frames, is_reset = _envs_frames(innermost)
+        frames, is_reset = _env_frames(innermost)
         if not frames:
             return
         code, line = frames[-1].f_code, _line_of(frames[-1])
@@ -65,45 +65,48 @@ class _Tally:
         self._lines.setdefault(function, defaultdict(float))[line] += seconds
         if is_reset:
             return
-        self._stepping += seconds
+        self._step_seconds += seconds
         # The caller of the first function that renders is the place to change.
         renders = [
             f for f in frames if any(self._renders.match(call) for call in _calls_at(f))
         ] or [a for a, b in zip(frames, frames[1:]) if self._renders.match(b.f_code.co_name)]
         if renders:
-            self._waste("rendering", renders[0], seconds)
+            self._add_overhead("rendering", renders[0], seconds)
         elif any(self._sleeps.match(call) for call in _calls_at(frames[-1])):
-            self._waste("sleeping", frames[-1], seconds)
+            self._add_overhead("sleeping", frames[-1], seconds)
 
     def summary(self) -> dict[str, Any]:
         totals = {function: sum(lines.values()) for function, lines in self._lines.items()}
-        found: dict[str, Any] = {"functions": []}
-        for function in sorted(totals, key=totals.__getitem__, reverse=True)[:_MOST_FUNCTIONS]:
+        summary: dict[str, Any] = {"functions": []}
+        for function in sorted(totals, key=totals.__getitem__, reverse=True)[:_MAX_FUNCTIONS]:
             lines, share = self._lines[function], totals[function] / sum(totals.values())
             line = max(lines, key=lines.__getitem__)
-            found["functions"].append(
+            summary["functions"].append(
                 {"function": function[0], "file": function[1], "line": line, "share": share}
             )
-        for name, places in self._wastes.items():
-            share = sum(places.values()) / (self._stepping or 1.0)
-            found[name] = share, max(places, key=places.__getitem__, default="")
-        return found
+        for name, locations in self._overheads.items():
+            share = sum(locations.values()) / (self._step_seconds or 1.0)
+            summary[name] = share, max(locations, key=locations.__getitem__, default="")
+        return summary
 
-    def _waste(self, name: str, frame: FrameType, seconds: float) -> None:
-        place, places = f"{frame.f_code.co_filename}:{_line_of(frame)}", self._wastes[name]
-        places[place] = places.get(place, 0.0) + seconds
+    def _add_overhead(self, name: str, frame: FrameType, seconds: float) -> None:
+        location, locations = f"{frame.f_code.co_filename}:{_line_of(frame)}", self._overheads[name]
+        locations[location] = locations.get(location, 0.0) + seconds
 
 
-def _known_as(*activities: str) -> re.Pattern[str]:
-    """What the profiler's table has for these, as a call's dotted name."""
+def _call_pattern(*activities: str) -> re.Pattern[str]:
+    """Return a pattern for the dotted call names that the profiler lists for these activities."""
     own = [rf"(.*\.)?({OWN_FUNCTIONS[each]})" for each in activities if each in OWN_FUNCTIONS]
     loaded = [library.calls for library in LIBRARIES if library.modules in sys.modules]
     calls = [names[each] for names in loaded for each in activities if each in names]
     return re.compile("|".join(f"({pattern})$" for pattern in own + calls))
 
 
-def _envs_frames(innermost: FrameType) -> tuple[list[FrameType], bool]:
-    """The outermost first, and whether they reset. NumPy's time and the like is its caller's."""
+def _env_frames(innermost: FrameType) -> tuple[list[FrameType], bool]:
+    """Return the env's frames, outermost first, and whether it is resetting.
+
+    Time in NumPy and the standard library is counted for the caller.
+    """
     frames: list[FrameType] = []
     frame: FrameType | None = innermost
     is_reset = False
@@ -123,8 +126,9 @@ def _line_of(frame: FrameType) -> int:
 
 
 def _calls_at(frame: FrameType) -> list[str]:
-    """The names that the frame's current line calls."""
-    place = frame.f_code.co_filename, _line_of(frame)
-    if not text_of(*place):  # A notebook's cell has no file here, so go by the function's names.
+    """Return the names that the frame's current line calls."""
+    location = frame.f_code.co_filename, _line_of(frame)
+    # A notebook cell has no source file, so use the code object's names.
+    if not text_of(*location):
         return [name for name in frame.f_code.co_names if name == "sleep"]
-    return calls_at(*place)
+    return calls_at(*location)

@@ -1,4 +1,4 @@
-"""Give an env the same random numbers in every play, whichever Python generator it draws from."""
+"""Give an env the same random numbers in every rollout, whichever Python generator it uses."""
 
 from __future__ import annotations
 
@@ -13,50 +13,56 @@ import numpy as np
 from outpace_worker.envs.seeds import instance_seed, save_globals, seed_globals
 
 
-class Randomness:
-    """Seeds every generator before each step. To draw from the same one is not to share state."""
+class RepeatableRandomness:
+    """Seeds every generator before each step, so that a shared generator is not shared state."""
 
     def __init__(self, seed: int) -> None:
         self._base = instance_seed(seed, 0)
         self._entropy = count()
         self._used: list[Any] = []
-        kinds = np.random.Generator, np.random.RandomState, random.Random
-        of_modules = [getattr(module.random, "__self__", None) for module in (random, np.random)]
-        self._found = [
-            (found, _state(found))
-            for found in gc.get_objects()
-            if type(found) in kinds and found not in of_modules
+        classes = np.random.Generator, np.random.RandomState, random.Random
+        global_generators = [
+            getattr(module.random, "__self__", None) for module in (random, np.random)
+        ]
+        self._existing = [
+            (generator, _state(generator))
+            for generator in gc.get_objects()
+            if type(generator) in classes and generator not in global_generators
         ]
 
     def seed(self, number: int) -> None:
         seed = self._base + 1024 * number
         seed_globals(seed)
         self._entropy = count(seed + 1 + len(self._used))
-        for own, generator in enumerate(self._used, seed + 1):
+        for own_seed, generator in enumerate(self._used, seed + 1):
             if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
+                generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
             else:
-                generator.seed(own)
+                generator.seed(own_seed)
 
     def entropy(self, _bits: int = 0) -> int:
-        """For a generator that is made with no seed."""
+        """Return the seed for a generator that is made without one."""
         return next(self._entropy)
 
-    def add_used_generators(self) -> bool:
-        """Those of a module or a class, which outlive a copy. Says whether the env drew on any."""
-        self._used = [found for found, state in self._found if repr(_state(found)) != repr(state)]
+    def find_used_generators(self) -> bool:
+        """Find the module and class generators that the env used. Return whether there are any."""
+        self._used = [
+            generator
+            for generator, state in self._existing
+            if repr(_state(generator)) != repr(state)
+        ]
         return bool(self._used)
 
     def restore(self) -> None:
-        self.add_used_generators()
-        for found, state in self._found:
-            if found in self._used:
-                _set_state(found, state)
+        self.find_used_generators()
+        for generator, state in self._existing:
+            if generator in self._used:
+                _set_state(generator, state)
 
 
 @contextmanager
-def repeatable_randomness(seed: int) -> Iterator[Randomness]:
-    randomness, python_seed = Randomness(seed), random.Random.seed
+def repeatable_randomness(seed: int) -> Iterator[RepeatableRandomness]:
+    randomness, python_seed = RepeatableRandomness(seed), random.Random.seed
 
     def seed_python(generator: random.Random, a: Any = None, version: int = 2) -> None:
         python_seed(generator, randomness.entropy() if a is None else a, version)
@@ -64,12 +70,12 @@ def repeatable_randomness(seed: int) -> Iterator[Randomness]:
     with ExitStack() as stack:
         stack.callback(save_globals())
         stack.callback(randomness.restore)
-        for owner, name, repeatable in (
+        for owner, name, replacement in (
             (np.random.bit_generator, "randbits", randomness.entropy),
             (random.Random, "seed", seed_python),
         ):
             stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, repeatable)
+            setattr(owner, name, replacement)
         yield randomness
 
 

@@ -1,8 +1,8 @@
-"""Test whether two copies of an env can share a process.
+"""Test whether two instances of an env can share a process.
 
-Two new copies each play alone, and then two more play in turn in this process. They are
-independent only if every step comes out the same. Each play gets the same random numbers, so an
-env that ignores its seed can still pass.
+Two new instances each run alone, and then two more run interleaved. They are independent only if
+every step gives the same result. Each rollout gets the same random numbers, so an env that ignores
+its seed can still pass.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from time import perf_counter
 from typing import Any, Callable, Generator, Iterator, Tuple
 
 from outpace_worker.checks.determinism import step_all
-from outpace_worker.checks.randomness import Randomness, repeatable_randomness
+from outpace_worker.checks.randomness import RepeatableRandomness, repeatable_randomness
 from outpace_worker.envs.actions import random_rows
 from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.slots import ENDED
@@ -24,50 +24,62 @@ from outpace_worker.errors import EnvError
 from outpace_worker.ipc import protocol
 
 APART, SHARED, UNREPEATABLE, TOO_SLOW_TO_TEST = "apart", "shared", "unrepeatable", "too slow"
-NEEDS_MAIN_THREAD = "needs the main thread"  # But copies that take turns there are independent.
-QUICK_TEST, LONG_TEST = 2.0, 20.0  # Seconds: if a process each would do as well, and if not.
+# The instances are independent, but only on the main thread.
+NEEDS_MAIN_THREAD = "needs the main thread"
+# The time limits in seconds. The quick one is for when a process per instance would be as fast.
+QUICK_TEST, LONG_TEST = 2.0, 20.0
 PLAYS, LEAST_STEPS = 4, 64
 _ENOUGH_EPISODES, _ENOUGH_STEPS = 8, 256
-_MOST_STEPS, _SPARE_SECONDS = 2048, 0.05  # A quick env with long episodes plays on, to end two.
-_HEAD_START = 3  # So that one copy resets in the middle of the other's episode.
-_ACTIONS = 97
+# A fast env with long episodes runs on, up to these limits, until two episodes have ended.
+_MAX_STEPS, _EXTRA_SECONDS = 2048, 0.05
+_HEAD_START = 3  # One instance then resets in the middle of the other's episode.
+_ACTION_ROWS = 97
 
-Step = Tuple[Any, bool]  # A checksum of what the env gave, or its error; whether an episode ended.
-Steps = Generator[Step, None, None]
-Play = Callable[[int], Steps]  # Makes the copy with this number, resets it, and steps it for ever.
+# A checksum of a step's results or its error, and whether an episode ended.
+StepDigest = Tuple[Any, bool]
+Steps = Generator[StepDigest, None, None]
+# Makes the instance with this index, resets it, and steps it for ever.
+MakeRollout = Callable[[int], Steps]
 
 
 def verdict(
-    play: Play, seed: int, seconds: float, threads: bool, show_life: Callable[[bytes], None]
+    rollout: MakeRollout,
+    seed: int,
+    seconds: float,
+    threads: bool,
+    heartbeat: Callable[[bytes], None],
 ) -> str:
-    """It gives up if it would take over `seconds`. With `threads` it also tries a thread each."""
+    """Run the test, unless it would take over `seconds`. With `threads`, also try a thread each."""
     with _without_warnings(), repeatable_randomness(seed) as randomness:
-        test = _Test(play, randomness, show_life)
-        first = test.first_alone(seconds / PLAYS)
-        if first and randomness.add_used_generators():
-            first = test.first_alone(seconds / PLAYS)
+        test = _Comparison(rollout, randomness, heartbeat)
+        first = test.run_first_alone(seconds / PLAYS)
+        if first and randomness.find_used_generators():
+            first = test.run_first_alone(seconds / PLAYS)
         if not first:
             return TOO_SLOW_TO_TEST
-        alone = first, test.alone(1, len(first))
-        differing = test.differing_in_turn(alone)
+        alone = first, test.run_alone(1, len(first))
+        differing = test.find_differing_interleaved(alone)
         if differing is not None:
-            return SHARED if test.alone(differing, len(first)) == alone[differing] else UNREPEATABLE
+            is_repeatable = test.run_alone(differing, len(first)) == alone[differing]
+            return SHARED if is_repeatable else UNREPEATABLE
         return NEEDS_MAIN_THREAD if threads and not test.is_same_on_threads(alone) else APART
 
 
-def random_play(env_factory: EnvFactory, number: int) -> Steps:
-    """A `Play` of new copies like the launcher's."""
-    with closing(env_factory.another(number)) as own:
-        envs, rows = own.over(slice(1)), random_rows(own.spec.actions, _ACTIONS, seed=number)
+def random_rollout(env_factory: EnvFactory, instance: int) -> Steps:
+    """Make a new instance of the factory's env, and step it with random actions."""
+    with closing(env_factory.clone(instance)) as clone:
+        envs = clone.first_runner()
+        rows = random_rows(clone.spec.actions, _ACTION_ROWS, seed=instance)
         slots, must_reset = envs.slots, True
         for step in count():
             try:
                 if must_reset:
                     envs.reset(step)
                 else:
-                    step_all(envs, rows[step % _ACTIONS])
-            except EnvError as error:  # If it also fails when alone, the other is not the cause.
-                if step <= 1:  # But plays of nothing but errors would show nothing.
+                    step_all(envs, rows[step % _ACTION_ROWS])
+            # An error is a result too: it may not happen when the env runs alone.
+            except EnvError as error:
+                if step <= 1:  # A rollout of nothing but errors would show nothing.
                     raise
                 must_reset = True
                 yield error.problem, True
@@ -78,47 +90,54 @@ def random_play(env_factory: EnvFactory, number: int) -> Steps:
             yield [zlib.crc32(array.data) for array in arrays], has_ended
 
 
-class _Test:
+class _Comparison:
     def __init__(
-        self, play: Play, randomness: Randomness, show_life: Callable[[bytes], None]
+        self,
+        rollout: MakeRollout,
+        randomness: RepeatableRandomness,
+        heartbeat: Callable[[bytes], None],
     ) -> None:
-        self._play, self._randomness, self._show_life = play, randomness, show_life
-        self._shown_at = 0.0
+        self._rollout, self._randomness, self._heartbeat = rollout, randomness, heartbeat
+        self._last_heartbeat = 0.0
 
-    def first_alone(self, seconds: float) -> list[Step] | None:
-        """It sets the length of every play. None if it is too slow."""
+    def run_first_alone(self, seconds: float) -> list[StepDigest] | None:
+        """Run the rollout whose length the others will have. Return None if it is too slow."""
         with self._started(0) as steps:
-            seen, episodes = [next(steps), next(steps)], 0  # A first step may compile something.
-            began = perf_counter()
+            # The first step may compile something.
+            results, episodes = [next(steps), next(steps)], 0
+            start = perf_counter()
             while True:
-                seen.append(next(steps))
-                episodes += seen[-1][1]
-                spent, played = perf_counter() - began, len(seen)
-                if played >= LEAST_STEPS and episodes >= _ENOUGH_EPISODES:
-                    return seen
-                if played >= _ENOUGH_STEPS:
-                    if episodes > 1 or spent > _SPARE_SECONDS or played >= _MOST_STEPS:
-                        return seen
-                elif spent > seconds * min(1.0, 2 * played / LEAST_STEPS):
+                results.append(next(steps))
+                episodes += results[-1][1]
+                spent, length = perf_counter() - start, len(results)
+                if length >= LEAST_STEPS and episodes >= _ENOUGH_EPISODES:
+                    return results
+                if length >= _ENOUGH_STEPS:
+                    if episodes > 1 or spent > _EXTRA_SECONDS or length >= _MAX_STEPS:
+                        return results
+                elif spent > seconds * min(1.0, 2 * length / LEAST_STEPS):
                     return None
 
-    def alone(self, number: int, length: int) -> list[Step]:
-        with self._started(number) as steps:
+    def run_alone(self, instance: int, length: int) -> list[StepDigest]:
+        with self._started(instance) as steps:
             return [next(steps) for _ in range(length)]
 
-    def differing_in_turn(self, alone: tuple[list[Step], list[Step]]) -> int | None:
-        """The number of the first copy that plays otherwise than it did alone."""
+    def find_differing_interleaved(
+        self, alone: tuple[list[StepDigest], list[StepDigest]]
+    ) -> int | None:
+        """Return the first instance whose results differ from those that it gave alone."""
         with self._started(0) as first, self._started(1) as second:
-            for turn in range(len(alone[0]) + _HEAD_START):
-                for number, steps, step in ((0, first, turn), (1, second, turn - _HEAD_START)):
-                    if 0 <= step < len(alone[number]) and next(steps) != alone[number][step]:
-                        return number
+            for position in range(len(alone[0]) + _HEAD_START):
+                for instance, steps, delay in ((0, first, 0), (1, second, _HEAD_START)):
+                    step = position - delay
+                    if 0 <= step < len(alone[instance]) and next(steps) != alone[instance][step]:
+                        return instance
         return None
 
-    def is_same_on_threads(self, alone: tuple[list[Step], list[Step]]) -> bool:
-        """As in training: one copy on the main thread, and one on its own, both at once."""
+    def is_same_on_threads(self, alone: tuple[list[StepDigest], list[StepDigest]]) -> bool:
+        """Run both at once as training does: one on the main thread, and one on another."""
 
-        def is_same(steps: Steps, expected: list[Step]) -> bool:
+        def is_same(steps: Steps, expected: list[StepDigest]) -> bool:
             return all(step == next(steps) for step in expected)
 
         with ThreadPoolExecutor(1) as thread, self._started(0) as first, ExitStack() as stack:
@@ -131,25 +150,25 @@ class _Test:
                     return False
                 other = thread.submit(is_same, second, alone[1][1:])
                 return is_same(first, alone[0][1:]) and other.result()
-            except EnvError:  # It cannot start there.
+            except EnvError:  # The env cannot start on another thread.
                 return False
 
-    def _started(self, number: int) -> closing[Steps]:
-        return closing(self._steps(number))
+    def _started(self, instance: int) -> closing[Steps]:
+        return closing(self._steps(instance))
 
-    def _steps(self, number: int) -> Steps:
-        with closing(self._play(number)) as steps:
+    def _steps(self, instance: int) -> Steps:
+        with closing(self._rollout(instance)) as steps:
             for step in count():
-                if step <= 1 or perf_counter() - self._shown_at > protocol.SILENT_SECONDS:
-                    self._shown_at = perf_counter()
-                    self._show_life(protocol.RUNNING if step else protocol.MAKING)
-                self._randomness.seed(2 * step + number)
+                if step <= 1 or perf_counter() - self._last_heartbeat > protocol.SILENT_SECONDS:
+                    self._last_heartbeat = perf_counter()
+                    self._heartbeat(protocol.RUNNING if step else protocol.MAKING)
+                self._randomness.seed(2 * step + instance)
                 yield next(steps)
 
 
 @contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Training's copies will give the same ones."""
+    """Silence the warnings that the training instances will repeat."""
     log = logging.getLogger("outpace")
     was_disabled, log.disabled = log.disabled, True
     try:

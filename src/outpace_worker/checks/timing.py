@@ -1,4 +1,4 @@
-"""Play an env at random, against the clock."""
+"""Time an env's steps and resets, with random actions."""
 
 from __future__ import annotations
 
@@ -9,59 +9,55 @@ from typing import Any, Callable
 import numpy as np
 
 from outpace_worker.envs.actions import random_rows
-from outpace_worker.envs.masks import permitted
-from outpace_worker.envs.serial import SerialRunner
-from outpace_worker.envs.slots import ENDED, READY
-from outpace_worker.envs.vector import VectorRunner
+from outpace_worker.envs.masks import replace_invalid_actions
+from outpace_worker.envs.runner import Runner
+from outpace_worker.envs.slots import READY
 from outpace_worker.errors import EnvError
 from outpace_worker.ipc import protocol
 
-_ACTIONS = 64
-_QUICK_STEP = 100e-6
-_QUICK_GROUP = 8  # Quick steps are taken in groups, as training would, to share a call's cost.
+_ACTION_ROWS = 64
+_FAST_STEP = 100e-6
+_FAST_GROUP = 8  # Fast steps are taken in groups, as in training, to share the cost of a call.
 _WAITING_SHARE = 0.25
 
 
 def times_blocked() -> int | None:
-    """How often this thread has given up its core. To be pushed off one does not count."""
+    """Return this thread's voluntary context switches, or None if they are not counted."""
     try:
         import resource
     except ImportError:
         return None
     who = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-    return resource.getrusage(who).ru_nvcsw or None  # Some sandboxes never count.
+    return resource.getrusage(who).ru_nvcsw or None
 
 
-class Player:
-    """It keeps every timing but the first step's, which may compile or load something."""
+class StepTimer:
+    """Keeps the time of every step but the first, which may compile or load something."""
 
     def __init__(
-        self,
-        envs: SerialRunner | VectorRunner,
-        episode_limit: float | None,
-        show_life: Callable[[bytes], None],
+        self, envs: Runner, episode_limit: float | None, heartbeat: Callable[[bytes], None]
     ) -> None:
-        self._envs, self._limit, self._show_life = envs, episode_limit, show_life
+        self._envs, self._limit, self._heartbeat = envs, episode_limit, heartbeat
         self._trajectories = len(envs.slots.status)
         self._usual_trajectories = self._trajectories - envs.spec.spare_seats
         self._rows = random_rows(
-            envs.spec.actions, _ACTIONS * max(self._trajectories, _QUICK_GROUP), 0
+            envs.spec.actions, _ACTION_ROWS * max(self._trajectories, _FAST_GROUP), 0
         )
         self._ids = np.arange(self._trajectories, dtype=np.int64)
         self._steps = self._calls = self._blocked = 0
-        self._each: list[float] = []  # A step's seconds, for each call.
-        self._resets: list[float] = []
-        self._seconds = self._cpu_seconds = self._reset_waiting = self._shown_at = 0.0
-        self._timed_steps = self._endings = 0
+        self._step_times: list[float] = []  # The seconds per step of each call.
+        self._reset_times: list[float] = []
+        self._seconds = self._cpu_seconds = self._reset_waiting = self._last_heartbeat = 0.0
+        self._timed_steps = 0
 
-    def play(self, seconds: float, least_steps: int, most_steps: float = math.inf) -> float:
-        """Go on for so long, and return the mean seconds of these steps."""
+    def run(self, seconds: float, min_steps: int, max_steps: float = math.inf) -> float:
+        """Step for this long, and return the mean seconds of these steps."""
         try:
-            if not self._resets:
+            if not self._reset_times:
                 self._start()
             before, deadline = (self._seconds, self._timed_steps), perf_counter() + seconds
             steps = 0
-            while steps < least_steps or (steps < most_steps and perf_counter() < deadline):
+            while steps < min_steps or (steps < max_steps and perf_counter() < deadline):
                 steps += max(1, self._timed_step() // self._trajectories)
         except EnvError as error:
             group = len(self._ids) // self._trajectories
@@ -75,81 +71,83 @@ class Player:
 
     def timings(self) -> dict[str, Any]:
         step, cpu = self._seconds / self._timed_steps, self._cpu_seconds / self._timed_steps
-        has_blocked = self._blocked >= _WAITING_SHARE * len(self._each) or times_blocked() is None
+        has_blocked = (
+            self._blocked >= _WAITING_SHARE * len(self._step_times) or times_blocked() is None
+        )
         waits = has_blocked and step - cpu > _WAITING_SHARE * step
-        later_resets = self._resets[1:] or self._resets
-        seen = self._steps * self._usual_trajectories
+        later_resets = self._reset_times[1:] or self._reset_times
+        agent_steps = self._steps * self._usual_trajectories
         return {
-            # Time lost to other processes is no property of the env.
+            # Unless the env itself waits, leave out the time lost to other processes.
             "step": step if waits else min(step, cpu or step),
             "step_cpu": cpu,
-            "step_median": float(np.median(self._each)),
-            "step_tail": float(np.quantile(self._each, 0.99)),
-            "step_samples": self._each[:: 1 + len(self._each) // 500],
+            "step_median": float(np.median(self._step_times)),
+            "step_tail": float(np.quantile(self._step_times, 0.99)),
+            "step_samples": self._step_times[:: 1 + len(self._step_times) // 500],
             "waits": waits,
             "has_masks": self._envs.has_masks,
             "reset": float(np.mean(later_resets)) / self._usual_trajectories,
-            "reset_tail": max(self._resets),
+            "reset_tail": max(self._reset_times),
             "reset_waiting": self._reset_waiting,
-            "resets_seen": len(self._resets),
-            "steps_seen": seen,
-            "episode_steps": seen / self._endings if self._endings else None,
+            "resets_seen": len(self._reset_times),
+            "steps_seen": agent_steps,
+            "episode_steps": agent_steps / self._endings if self._endings else None,
             "episode_limit": self._limit,
         }
 
+    @property
+    def _endings(self) -> int:
+        """The number of agent episodes that have ended."""
+        return self._envs.episodes_ended * self._envs.spec.usual_agents
+
     def _start(self) -> None:
-        self._show_life(protocol.FIRST_RESET)
-        began, cpu_began = perf_counter(), process_time()
+        self._heartbeat(protocol.FIRST_RESET)
+        start, cpu_start = perf_counter(), process_time()
         try:
             self._envs.reset(0)
         except EnvError as error:
             error.when = ", at its first reset"
             raise
-        self._resets.append(perf_counter() - began)
-        self._reset_waiting = self._resets[0] - (process_time() - cpu_began)
-        self._show_life(protocol.RUNNING)
+        self._reset_times.append(perf_counter() - start)
+        self._reset_waiting = self._reset_times[0] - (process_time() - cpu_start)
+        self._heartbeat(protocol.RUNNING)
         self._step()
 
     def _timed_step(self) -> int:
         envs, endings = self._envs, self._endings
-        blocked, resetting = times_blocked(), envs.reset_seconds
-        cpu_began, began = process_time(), perf_counter()
+        blocked, reset_seconds = times_blocked(), envs.reset_seconds
+        cpu_start, start = process_time(), perf_counter()
         count = self._step()
         now = perf_counter()
-        cpu, resetting = process_time() - cpu_began, envs.reset_seconds - resetting
-        seconds = now - began - resetting
-        if resetting:  # Its share of the CPU's time is not known apart.
-            self._resets += [resetting / max(1, self._endings - endings) * self._usual_trajectories]
-            cpu *= seconds / (now - began)
+        cpu, reset_seconds = process_time() - cpu_start, envs.reset_seconds - reset_seconds
+        seconds = now - start - reset_seconds
+        if reset_seconds:  # The reset's CPU time is not measured separately, so estimate it.
+            per_agent = reset_seconds / max(1, self._endings - endings)
+            self._reset_times.append(per_agent * self._usual_trajectories)
+            cpu *= seconds / (now - start)
         if blocked is not None:
             self._blocked += (times_blocked() or 0) > blocked
-        self._each.append(seconds / count)
+        self._step_times.append(seconds / count)
         self._seconds += seconds
         self._cpu_seconds += cpu
         self._timed_steps += count
-        if (
-            type(envs) is SerialRunner
-            and self._trajectories == 1
-            and not envs.has_masks
-            and len(self._each) >= _QUICK_GROUP
-        ):
-            is_quick = self._seconds < _QUICK_STEP * self._timed_steps
-            self._ids = np.zeros(_QUICK_GROUP if is_quick else 1, np.int64)
-        if now - self._shown_at > protocol.SILENT_SECONDS:
-            self._shown_at = now
-            self._show_life(protocol.RUNNING)
+        can_group = envs.accepts_repeated_ids and self._trajectories == 1 and not envs.has_masks
+        if can_group and len(self._step_times) >= _FAST_GROUP:
+            is_fast = self._seconds < _FAST_STEP * self._timed_steps
+            self._ids = np.zeros(_FAST_GROUP if is_fast else 1, np.int64)
+        if now - self._last_heartbeat > protocol.SILENT_SECONDS:
+            self._last_heartbeat = now
+            self._heartbeat(protocol.RUNNING)
         return count
 
     def _step(self) -> int:
-        """Returns the number of decisions that it took."""
+        """Take a step, or a group of steps, and return the number of decisions."""
         envs, count = self._envs, len(self._ids)
-        first, is_endless = self._calls % _ACTIONS * count, envs.spec.is_endless
+        first, is_endless = self._calls % _ACTION_ROWS * count, envs.spec.is_endless
         decisions = int(np.count_nonzero(envs.slots.status & READY)) if is_endless else count
-        envs.step(self._ids, permitted(envs, self._ids, self._rows[first : first + count]))
+        envs.step(
+            self._ids, replace_invalid_actions(envs, self._ids, self._rows[first : first + count])
+        )
         self._calls += 1
         self._steps += count // self._trajectories
-        if isinstance(envs, SerialRunner):
-            self._endings = envs.endings * envs.spec.usual_agents
-        else:
-            self._endings += int(np.count_nonzero(envs.slots.status & ENDED))
         return decisions

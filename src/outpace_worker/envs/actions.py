@@ -1,4 +1,4 @@
-"""Turn rows of numbers into the actions that an env declared."""
+"""Convert rows of numbers to actions in the env's action space."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from outpace_worker.spec import NUMBERS, Field, Spec, spans
 
 Decode = Callable[[Any], Any]
 
-UNBOUNDED = 1e18  # People write a type's largest value when they mean infinity.
+UNBOUNDED = 1e18  # Larger bounds count as infinite: envs often use a dtype's maximum for that.
 
 
 def idle_action(spec: Spec) -> np.ndarray[Any, Any]:
-    """The row for when the policy has not chosen: as near to zero as the bounds allow."""
-    ends = (end for field in spec.actions for end in zip(field.low, field.high))
-    return np.array([min(max(0.0, low), high) for low, high in ends])
+    """Return the action to take when the policy has chosen none: the valid one nearest zero."""
+    bounds = (pair for field in spec.actions for pair in zip(field.low, field.high))
+    return np.array([min(max(0.0, low), high) for low, high in bounds])
 
 
 def random_rows(fields: Sequence[Field], count: int, seed: int) -> np.ndarray[Any, Any]:
-    """Values that the fields allow. Where a bound is missing or vast, they stay near the other."""
+    """Sample valid values uniformly. An unbounded side ends 1 from the valid value nearest zero."""
     rng = np.random.RandomState(seed)
     parts = [np.zeros((count, 0))]
     for field in fields:
@@ -37,13 +37,13 @@ def random_rows(fields: Sequence[Field], count: int, seed: int) -> np.ndarray[An
 
 
 def batch_decoder(spec: Spec) -> Decode:
-    """A function from action rows to a vector env's batched action."""
+    """Return a function that converts action rows to a vector env's batched action."""
     columns = _column_decoders(spec)
     return lambda rows: _assemble(spec.action_tree, [column(rows) for column in columns])
 
 
 def each_decoder(spec: Spec) -> Decode:
-    """A function from action rows to a sequence of single envs' actions."""
+    """Return a function that converts action rows to a sequence of single actions."""
     columns = [
         _to_arrays(column) if field.kind == NUMBERS and not field.shape else column
         for field, column in zip(spec.actions, _column_decoders(spec))
@@ -60,7 +60,7 @@ def _column_decoders(spec: Spec) -> list[Decode]:
 
 
 def _column_decoder(field: Field, span: slice) -> Decode:
-    # Every action is a new array, because envs keep them and change them.
+    # Every action is a new array, because an env may keep or modify it.
     dtype, shape = np.dtype(field.dtype), (-1, *field.shape)
     if field.kind == NUMBERS and dtype.kind != "f":
         return lambda rows: np.rint(rows[:, span]).astype(dtype).reshape(shape)
@@ -72,7 +72,7 @@ def _column_decoder(field: Field, span: slice) -> Decode:
 
 
 def _to_arrays(column: Decode) -> Decode:
-    """A Box with no axes holds arrays all the same, and indexing would give scalars."""
+    """Give a Box of shape () an array. Indexing the column would give a scalar."""
     return lambda rows: [np.asarray(value) for value in column(rows)]
 
 

@@ -1,4 +1,8 @@
-"""Scenes that never end, whose agents each ask for a decision when they want one, as Unity's do."""
+"""Multi-agent envs that never end, and whose agents each request a decision at their own time.
+
+Unity's envs work this way. Such an env has `usual_agents` and `seats`, the number of agent slots
+that it needs. Its `reset()` and `step(actions)` return `AgentSteps`.
+"""
 
 from __future__ import annotations
 
@@ -12,25 +16,25 @@ from outpace_worker.envs.slots import FRESH, TRUNCATED
 from outpace_worker.envs.spaces import read_spec
 from outpace_worker.spec import Spec
 
-Reports = List[
-    Tuple[Any, AgentStep]
-]  # Of one tick, by agent: those who ended, and then those who ask.
+# The agent ids and results of one tick: first the episodes that ended, then the decision requests.
+AgentSteps = List[Tuple[Any, AgentStep]]
 
 log = logging.getLogger("outpace")
 
 
-def is_crowd(env: Any) -> bool:
+def has_async_agents(env: Any) -> bool:
     return hasattr(env, "usual_agents") and hasattr(env, "seats")
 
 
-def crowd_spec(env: Any, image_size: tuple[int, int] | None, most: int | None) -> Spec:
-    spec, seats = read_spec(env.observation_space, env.action_space, image_size), most or env.seats
-    spare = max(0, seats - env.usual_agents)
-    return replace(spec, is_multi_agent=True, is_endless=True, agents=seats, spare_seats=spare)
+def async_agents_spec(env: Any, image_size: tuple[int, int] | None, max_agents: int | None) -> Spec:
+    spec = read_spec(env.observation_space, env.action_space, image_size)
+    slots = max_agents or env.seats
+    spare = max(0, slots - env.usual_agents)
+    return replace(spec, is_multi_agent=True, is_endless=True, agents=slots, spare_seats=spare)
 
 
-class _Life:
-    """One episode of one agent."""
+class _AgentEpisode:
+    """The state of one agent's episode. An agent id can outlive its episode, so this is the key."""
 
     def __init__(self) -> None:
         self.action: Any = None
@@ -39,69 +43,81 @@ class _Life:
 
 
 class AsyncAgentsAdapter:
-    """In the place of a `Scene`. Its turns are by life, and only for those that have news."""
+    """Ticks the env until an agent needs an action. Returns only the agents with a new result."""
 
-    def __init__(self, env: Any, seats: int, repeat: int, tick_limit: int | None) -> None:
+    def __init__(self, env: Any, max_agents: int, repeat: int, tick_limit: int | None) -> None:
         self.env = env
-        self.seeds_all = True
-        self.is_closing = False  # Set it to end every life at the next step.
-        self._seats, self._repeat, self._tick_limit = seats, repeat, tick_limit or math.inf
-        self._lives: dict[Any, _Life] = {}
+        self.end_all_episodes = False  # If set, the next step truncates every agent's episode.
+        self._max_agents = max_agents
+        self._repeat, self._tick_limit = repeat, tick_limit or math.inf
+        self._episodes: dict[Any, _AgentEpisode] = {}
+        self._idle_agents: set[Any] = set()  # Their current episodes began with no slot free.
         self._has_warned = False
 
-    def reset(self, seed: int | None = None) -> dict[_Life, AgentStep]:
-        self._lives, self.is_closing = {}, False
-        return self._until_asked(self.env.reset())
+    def reset(self, seed: int | None = None) -> dict[_AgentEpisode, AgentStep]:
+        self._episodes, self.end_all_episodes = {}, False
+        return self._tick_until_request(self._reset_env())
 
-    def step(self, actions: dict[_Life, Any]) -> dict[_Life, AgentStep]:
-        for life, action in actions.items():
-            life.action, life.repeats_left, life.reward = action, self._repeat, 0.0
-        before = list(self._lives.values())
-        turns = self._until_asked(self._tick())
-        if not self.is_closing:
-            return turns
-        # Where an action is still under way its outcome is lost, so that step is dropped.
-        last = {life: turns.get(life, AgentStep(None, 0.0, FRESH, None)) for life in before}
-        return {life: turn._replace(ending=turn.ending or TRUNCATED) for life, turn in last.items()}
+    def step(self, actions: dict[_AgentEpisode, Any]) -> dict[_AgentEpisode, AgentStep]:
+        for episode, action in actions.items():
+            episode.action, episode.repeats_left, episode.reward = action, self._repeat, 0.0
+        running = list(self._episodes.values())
+        results = self._tick_until_request(self._tick())
+        if not self.end_all_episodes:
+            return results
+        # An action that is still in progress has no result, so FRESH drops its step.
+        last = {each: results.get(each, AgentStep(None, 0.0, FRESH, None)) for each in running}
+        return {each: step._replace(ending=step.ending or TRUNCATED) for each, step in last.items()}
 
-    def _tick(self) -> Reports:
-        reports: Reports = self.env.step({a: life.action for a, life in self._lives.items()})
-        return reports
+    def _reset_env(self) -> AgentSteps:
+        self._idle_agents.clear()
+        steps: AgentSteps = self.env.reset()
+        return steps
 
-    def _until_asked(self, reports: Reports) -> dict[_Life, AgentStep]:
-        turns: dict[_Life, AgentStep] = {}
-        while not self._hear(reports, turns):
-            reports = self._tick()
-        return turns
+    def _tick(self) -> AgentSteps:
+        steps: AgentSteps = self.env.step({a: each.action for a, each in self._episodes.items()})
+        return steps
 
-    def _hear(self, reports: Reports, turns: dict[_Life, AgentStep]) -> bool:
-        """Whether any life now waits for an action."""
-        is_asked = False
-        for agent, turn in reports:
-            life = self._lives.get(agent) or (None if turn.ending else self._admit(agent))
-            if life is None:
+    def _tick_until_request(self, steps: AgentSteps) -> dict[_AgentEpisode, AgentStep]:
+        results: dict[_AgentEpisode, AgentStep] = {}
+        while not self._add_tick(steps, results):
+            # An idle agent may never end its episode, so reset if only idle agents are left.
+            steps = self._reset_env() if self._idle_agents and not self._episodes else self._tick()
+        return results
+
+    def _add_tick(self, steps: AgentSteps, results: dict[_AgentEpisode, AgentStep]) -> bool:
+        """Add one tick to `results`, and return whether any agent now needs an action."""
+        needs_action = False
+        for agent, step in steps:
+            episode = self._episodes.get(agent) or self._start_episode(agent, step)
+            if episode is None:
                 continue
-            life.reward += turn.reward
-            life.repeats_left -= 1
-            life.requests += 1
-            if turn.ending:
-                del self._lives[agent]
-            elif life.repeats_left > 0:
+            episode.reward += step.reward
+            episode.repeats_left -= 1
+            episode.requests += 1
+            if step.ending:
+                del self._episodes[agent]
+            elif episode.repeats_left > 0:
                 continue
             else:
-                is_asked = True
-                self.is_closing |= life.requests > self._tick_limit
-            turns[life] = AgentStep(turn.observation, life.reward, turn.ending, turn.info)
-        return is_asked
+                needs_action = True
+                self.end_all_episodes |= episode.requests > self._tick_limit
+            results[episode] = AgentStep(step.observation, episode.reward, step.ending, step.info)
+        return needs_action
 
-    def _admit(self, agent: Any) -> _Life | None:
-        if len(self._lives) < self._seats:
-            return self._lives.setdefault(agent, _Life())
+    def _start_episode(self, agent: Any, step: AgentStep) -> _AgentEpisode | None:
+        """Give an agent a slot, but only at the start of an episode, so that returns are whole."""
+        if step.ending:
+            self._idle_agents.discard(agent)
+            return None
+        if len(self._episodes) < self._max_agents and agent not in self._idle_agents:
+            return self._episodes.setdefault(agent, _AgentEpisode())
+        self._idle_agents.add(agent)
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The scene has more than %d agents at once, and the rest are left idle until "
-                "there is room. Raise max_agents.",
-                self._seats,
+                "The env has more agents at once than max_agents, which is %d. An extra agent gets "
+                "idle actions until its episode ends. That episode is not trained on or reported.",
+                self._max_agents,
             )
         return None

@@ -1,7 +1,7 @@
-"""The usual Atari preprocessing, for one env and for ALE's own vector env alike.
+"""The standard Atari preprocessing, for a single env and for ALE's vector env.
 
-Up to 30 no-ops at the start, the brighter of an action's last two frames, grey and small. A lost
-life does not end an episode. Sticky actions stay as the id registers them.
+That is up to 30 no-ops at the start, max-pooling over an action's last two frames, greyscale and
+resizing. A lost life does not end an episode. Sticky actions stay as the id registers them.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def is_atari(registration: Any, args: dict[str, Any]) -> bool:
 def make_single(registration: Any, args: dict[str, Any], repeat: int, size: tuple[int, int]) -> Any:
     from gymnasium.wrappers import AtariPreprocessing
 
-    _quieten()
+    _silence_banner()
     env = make_registered(registration, {"obs_type": "grayscale", **args, "frameskip": 1})
     return AtariPreprocessing(env, noop_max=_NO_OPS, frame_skip=repeat, screen_size=size[::-1])
 
@@ -40,7 +40,7 @@ def make_single(registration: Any, args: dict[str, Any], repeat: int, size: tupl
 def make_vector(
     registration: Any, args: dict[str, Any], repeat: int, size: tuple[int, int], count: int
 ) -> Any:
-    """ALE's threaded vector env, or None if it cannot give the task of `make_single`."""
+    """Return ALE's threaded vector env, or None if its task would differ from `make_single`'s."""
     from gymnasium.spaces import Box
     from gymnasium.vector import VectorObservationWrapper
 
@@ -70,8 +70,8 @@ def make_vector(
     return wrapped
 
 
-def _quieten() -> None:
-    """Keep ALE from printing its banner for every copy."""
+def _silence_banner() -> None:
+    """Stop ALE from printing its banner for every instance."""
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Warning)

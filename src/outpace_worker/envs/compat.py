@@ -1,4 +1,4 @@
-"""One way to step and reset, whichever generation of the gym API an env was written for."""
+"""Step and reset an env in one way, whichever version of the gym API it was written for."""
 
 from __future__ import annotations
 
@@ -11,86 +11,88 @@ from typing import Any
 import numpy as np
 
 from outpace_worker.envs.arrays import to_numpy
-from outpace_worker.envs.seeds import seed_globals, seed_own_generators
+from outpace_worker.envs.seeds import seed_env_generators, seed_globals
 from outpace_worker.errors import EnvError, UsageError, suggest
 from outpace_worker.spec import Spec
 
-_LONGEST_INFO_KEY = 1000
-HINDSIGHT = "outpace.hindsight"  # A key of an episode's last info, which is passed on whole.
+_MAX_INFO_KEY_LENGTH = 1000
+HINDSIGHT = "outpace.hindsight"  # A key in an episode's final info, whose value is passed on whole.
 
 log = logging.getLogger("outpace")
 
 
 class EnvAdapter:
-    """One env. `step` returns the five values of Gymnasium, the reward as a float."""
+    """Wraps one env. `step` returns Gymnasium's five values, with the reward as a float."""
 
     def __init__(self, env: Any, spec: Spec, repeat: int, tick_limit: int | None) -> None:
         self.env = env
         self.step = self._tick if repeat == 1 else self._repeat_ticks
-        self.seeds_all = True  # Or else a seed goes to `reset` alone, if that takes one.
-        self.first_info: Any = None  # Of the episode under way.
+        self.seed_all_generators = True  # If False, a seed goes only to a `reset` that accepts one.
+        self.reset_info: Any = None
         self._repeat = repeat
         self._tick_limit = tick_limit or math.inf
         self._ticks = 0
-        # Gymnasium's wrappers always pass both, so people forget to give them defaults.
-        self._required = {
+        # Gymnasium's wrappers always pass both arguments, so some envs give them no defaults.
+        self._required_kwargs = {
             name: None
             for name, parameter in parameters_of(env.reset).items()
             if name in ("seed", "options") and parameter.default is parameter.empty
         }
-        # An old-style observation of Tuple(anything, Dict) looks just like (observation, info).
+        # A legacy observation of Tuple(anything, Dict) looks like (obs, info). The keys differ.
         paths = [*(field.path for field in spec.observations), *spec.text_paths]
         is_pair = all(path and path[0] in (0, 1) for path in paths)
         self._second_keys = {p[1] for p in paths if is_pair and p[0] == 1 and len(p) > 1}
 
     @property
     def age(self) -> int:
-        """Decisions into the episode."""
+        """The number of steps so far in this episode."""
         return self._ticks // self._repeat
 
     def reset(self, seed: int | None = None) -> Any:
-        self._ticks, self.first_info = 0, None
-        result = self.env.reset(**self._required) if seed is None else self._seeded_reset(seed)
+        self._ticks, self.reset_info = 0, None
+        result = (
+            self.env.reset(**self._required_kwargs) if seed is None else self._seeded_reset(seed)
+        )
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
         if is_pair and (result[1] is None or isinstance(result[1], Mapping)):
             is_observation = self._second_keys and self._second_keys == set(result[1] or ())
             if not is_observation:
-                result, self.first_info = result
+                result, self.reset_info = result
         return result
 
     def _seeded_reset(self, seed: int) -> Any:
-        keywords = {"seed": seed} if takes_a_seed(self.env) else {}
-        if self.seeds_all or not keywords:
+        kwargs = {"seed": seed} if accepts_seed(self.env) else {}
+        if self.seed_all_generators or not kwargs:
             seed_globals(seed)
-            seed_own_generators(self.env, seed)
-        return self.env.reset(**{**self._required, **keywords})
+            seed_env_generators(self.env, seed)
+        return self.env.reset(**{**self._required_kwargs, **kwargs})
 
     def _tick(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
         result = self.env.step(action)
         try:
-            observation, reward, terminated, truncated, info = result
+            obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
-            observation, reward, terminated, truncated, info = _from_old_step(result)
+            obs, reward, terminated, truncated, info = _from_legacy_step(result)
         if not isinstance(reward, float):
             reward = as_reward(reward)
         if terminated is not False or truncated is not False:
             terminated, truncated = as_flag(terminated), as_flag(truncated)
         self._ticks += 1
-        return observation, reward, terminated, truncated or self._ticks >= self._tick_limit, info
+        return obs, reward, terminated, truncated or self._ticks >= self._tick_limit, info
 
     def _repeat_ticks(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
         total = 0.0
         for _ in range(self._repeat):
-            # A copy each time, or an env that scales its action in place would compound it.
-            observation, reward, terminated, truncated, info = self._tick(_copied(action))
+            # Copy the action for each tick, because an env may scale it in place.
+            obs, reward, terminated, truncated, info = self._tick(_copy_action(action))
             total += reward
             if terminated or truncated:
                 break
-        return observation, total, terminated, truncated, info
+        return obs, total, terminated, truncated, info
 
 
 def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
-    """The finite numbers in an `info`, nested keys joined with dots."""
+    """Return the finite numbers in an `info`, with nested keys joined by dots."""
     numbers: dict[str, float] = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
         if isinstance(value, Mapping) and key != HINDSIGHT:
@@ -98,12 +100,12 @@ def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
         elif _is_number(value) and key != "TimeLimit.truncated":
             number = float(value.item() if hasattr(value, "item") else value)
             if math.isfinite(number):
-                numbers[f"{prefix}{key}"[:_LONGEST_INFO_KEY]] = number
+                numbers[f"{prefix}{key}"[:_MAX_INFO_KEY_LENGTH]] = number
     return numbers
 
 
 def final_info(info: Any) -> dict[str, Any]:
-    """All of an episode's last `info` that leaves the env's process."""
+    """Return the part of an episode's final `info` that is sent to the trainer."""
     numbers: dict[str, Any] = info_numbers(info) if info else {}
     if isinstance(info, dict) and HINDSIGHT in info:
         numbers[HINDSIGHT] = info[HINDSIGHT]
@@ -111,7 +113,7 @@ def final_info(info: Any) -> dict[str, Any]:
 
 
 def close_env(env: Any) -> None:
-    """Whatever it raises must not hide the run's result, or keep other envs open."""
+    """Close an env. An error must not hide the run's result, or leave other envs open."""
     try:
         getattr(env, "close", lambda: None)()
     except KeyboardInterrupt:
@@ -127,14 +129,14 @@ def unwrapped(env: Any) -> Any:
 
 
 def method_of(env: Any, name: str) -> Any:
-    """None if neither it nor what it wraps has one."""
+    """Return a method of the env or of any env that it wraps, or None."""
     while env is not None and not callable(getattr(env, name, None)):
         env = getattr(env, "env", None)
     return getattr(env, name, None)
 
 
 def find_attribute(env: Any, name: str) -> Any:
-    """Look through wrappers, which since Gymnasium 1.0 do not forward attributes."""
+    """Search through wrappers, which do not forward attributes since Gymnasium 1.0."""
     layer, known = env, []
     while layer is not None:
         if hasattr(layer, name):
@@ -147,29 +149,29 @@ def find_attribute(env: Any, name: str) -> Any:
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # Compiled code need not have a signature: assume anything.
+    except (TypeError, ValueError):  # Compiled code may have no signature, so allow any keyword.
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
-def takes_a_seed(env: Any) -> bool:
+def accepts_seed(env: Any) -> bool:
     parameters = parameters_of(env.reset)
     if "seed" in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return "seed" in parameters
-    # An old wrapper passes any keyword down, to an env that may take none.
+    # A legacy wrapper passes every keyword on, to an env that may accept none.
     inner = getattr(env, "env", None)
-    return takes_a_seed(inner) if hasattr(inner, "reset") else True
+    return accepts_seed(inner) if hasattr(inner, "reset") else True
 
 
-def _from_old_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
+def _from_legacy_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
     if not isinstance(result, (tuple, list)) or len(result) != 4:
         found = f"{len(result)} values" if isinstance(result, tuple) else f"{result!r:.80}"
         raise EnvError(
             f"step() returned {found}. Return (observation, reward, terminated, truncated, info)."
         ) from None
-    observation, reward, done, info = result
+    obs, reward, done, info = result
     done = as_flag(done)
     truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
-    return observation, reward, done and not truncated, truncated, info
+    return obs, reward, done and not truncated, truncated, info
 
 
 def as_reward(reward: Any) -> float:
@@ -197,9 +199,9 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float))
 
 
-def _copied(action: Any) -> Any:
+def _copy_action(action: Any) -> Any:
     if isinstance(action, dict):
-        return {key: _copied(value) for key, value in action.items()}
+        return {key: _copy_action(value) for key, value in action.items()}
     if isinstance(action, tuple):
-        return tuple(map(_copied, action))
+        return tuple(map(_copy_action, action))
     return action.copy() if isinstance(action, np.ndarray) else action

@@ -1,6 +1,7 @@
-"""Hindsight (arXiv 1707.01495): ask what each step would have paid for a goal reached later.
+"""Hindsight experience replay (arXiv 1707.01495): each step's reward for goals reached later.
 
-It is asked here because only the env can say, and it may need that step's `info` to.
+This runs beside the env, because only the env can compute the reward, and it may need the step's
+`info` to do so.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.envs.compat import HINDSIGHT, EnvAdapter, method_of
-from outpace_worker.errors import EnvError, blame
+from outpace_worker.errors import EnvError, raise_env_error
 from outpace_worker.spec import Spec, spans
 
 GOALS_A_STEP = 4
@@ -21,22 +22,22 @@ _PATHS = ("achieved_goal",), ("desired_goal",)
 
 def has_goals(env: Any, spec: Spec) -> bool:
     shapes = [field.shape for field in spec.sensed_vectors if field.path in _PATHS]
-    is_shaped = len(shapes) == 2 and shapes[0] == shapes[1]
-    return is_shaped and method_of(env, "compute_reward") is not None
+    has_goal_fields = len(shapes) == 2 and shapes[0] == shapes[1]
+    return has_goal_fields and method_of(env, "compute_reward") is not None
 
 
 def goal_spans(spec: Spec) -> tuple[slice, slice]:
-    """Where the achieved and the desired goal lie in the observation vector."""
-    found = dict(zip((field.path for field in spec.vectors), spans(spec.vectors)))
-    return found[_PATHS[0]], found[_PATHS[1]]
+    """Return the slices of the achieved and the desired goal in the observation vector."""
+    by_path = dict(zip((field.path for field in spec.vectors), spans(spec.vectors)))
+    return by_path[_PATHS[0]], by_path[_PATHS[1]]
 
 
 class GoalEnvAdapter(EnvAdapter):
-    """An episode's last `info` gains, for each step, a few later steps and what they would pay."""
+    """Adds to an episode's final `info`, for each step, a few later goals and their rewards."""
 
     def __init__(self, env: Any, spec: Spec, repeat: int, tick_limit: int | None) -> None:
         super().__init__(env, spec, repeat, tick_limit)
-        self._achieved: list[Any] = []  # After each tick.
+        self._achieved: list[Any] = []  # The achieved goal after each tick.
         self._infos: list[Any] = []
         self._last_achieved: Any = None
         self._rng = np.random.RandomState(0)
@@ -46,73 +47,73 @@ class GoalEnvAdapter(EnvAdapter):
         self._achieved, self._infos = [], []
         if seed is not None:
             self._rng.seed(seed)
-        observation = super().reset(seed)
-        self._note_achieved(observation)
-        return observation
+        obs = super().reset(seed)
+        self._record_achieved(obs)
+        return obs
 
     def _tick(self, action: Any) -> tuple[Any, float, Any, Any, Any]:
-        observation, reward, terminated, truncated, info = super()._tick(action)
-        self._note_achieved(observation)
+        obs, reward, terminated, truncated, info = super()._tick(action)
+        self._record_achieved(obs)
         self._achieved.append(self._last_achieved)
         self._infos.append(dict(info or {}))
         if terminated or truncated:
-            info = {**self._infos[-1], HINDSIGHT: self._relabelled(bool(terminated))}
-        return observation, reward, terminated, truncated, info
+            info = {**self._infos[-1], HINDSIGHT: self._relabel(bool(terminated))}
+        return obs, reward, terminated, truncated, info
 
-    def _note_achieved(self, observation: Any) -> None:
-        """A terminated step need not have a goal. For any other, the writer says what is wrong."""
+    def _record_achieved(self, obs: Any) -> None:
+        """Skip a missing goal: a terminal step needs none, and the writer reports any other."""
         with contextlib.suppress(TypeError, ValueError, LookupError):
-            achieved = np.array(to_numpy(observation["achieved_goal"]))
+            achieved = np.array(to_numpy(obs["achieved_goal"]))
             if np.isfinite(achieved).all():
                 self._last_achieved = achieved
 
-    def _relabelled(self, terminated: bool) -> dict[str, Any]:
+    def _relabel(self, terminated: bool) -> dict[str, Any]:
         achieved, ticks = np.array(self._achieved), len(self._achieved)
-        firsts = np.arange(0, ticks, self._repeat)  # Each step's first tick,
-        lasts = np.append(firsts[1:], ticks) - 1  # and its last.
+        first_ticks = np.arange(0, ticks, self._repeat)
+        last_ticks = np.append(first_ticks[1:], ticks) - 1
         later = self._rng.randint(
-            np.arange(len(firsts))[:, None], len(firsts), (len(firsts), GOALS_A_STEP)
+            np.arange(len(first_ticks))[:, None], len(first_ticks), (len(first_ticks), GOALS_A_STEP)
         )
-        goals = achieved[lasts[later]][np.arange(ticks) // self._repeat]
+        goals = achieved[last_ticks[later]][np.arange(ticks) // self._repeat]
         pairs = achieved.repeat(GOALS_A_STEP, axis=0), goals.reshape(-1, *achieved.shape[1:])
         infos = np.empty(ticks, object)
         infos[:] = self._infos
-        asked = (*pairs, infos.repeat(GOALS_A_STEP))
+        args = (*pairs, infos.repeat(GOALS_A_STEP))
 
-        rewards = self._ask("compute_reward", *asked).reshape(ticks, -1)
+        rewards = self._call_goal_method("compute_reward", *args).reshape(ticks, -1)
         if not np.isfinite(rewards).all():
             raise EnvError("compute_reward() gave a reward that is not finite. Return numbers.")
         ends = np.zeros(rewards.shape, bool)
         ends[-1] = terminated
         if method_of(self.env, "compute_terminated"):
-            ends = self._ask("compute_terminated", *asked).reshape(ticks, -1) != 0
+            ends = self._call_goal_method("compute_terminated", *args).reshape(ticks, -1) != 0
         return {
             "goal": later.tolist(),
-            "reward": np.add.reduceat(rewards, firsts).tolist(),
-            "terminated": np.logical_or.reduceat(ends, firsts).tolist(),
+            "reward": np.add.reduceat(rewards, first_ticks).tolist(),
+            "terminated": np.logical_or.reduceat(ends, first_ticks).tolist(),
         }
 
-    def _ask(self, name: str, *asked: Any) -> np.ndarray[Any, Any]:
-        """All at once, if the first time that gave what asking one at a time does."""
+    def _call_goal_method(self, name: str, *args: Any) -> np.ndarray[Any, Any]:
+        """Call the method once per goal, until a batched call has given the same results."""
         method = method_of(self.env, name)
         try:
             if self._takes_batches.get(name):
-                return _floats(method(*asked))
-            singly = np.array([_floats(method(*one)).item() for one in zip(*asked)])
+                return _floats(method(*args))
+            one_by_one = np.array([_floats(method(*one)).item() for one in zip(*args)])
         except Exception as error:
-            raise blame(error, f"{name}()", None) from error
-        if name not in self._takes_batches and np.ptp(singly):
-            self._takes_batches[name] = _gives(singly, method, asked)
-        return singly
+            raise_env_error(error, f"{name}()", None)
+        if name not in self._takes_batches and np.ptp(one_by_one):
+            self._takes_batches[name] = _batch_matches(one_by_one, method, args)
+        return one_by_one
 
 
 def _floats(value: Any) -> np.ndarray[Any, Any]:
     return np.asarray(to_numpy(value), np.float64)
 
 
-def _gives(expected: np.ndarray[Any, Any], method: Callable[..., Any], asked: Any) -> bool:
+def _batch_matches(expected: np.ndarray[Any, Any], method: Callable[..., Any], args: Any) -> bool:
     try:
-        found = _floats(method(*asked))
-    except Exception:  # It was written for one goal.
+        result = _floats(method(*args))
+    except Exception:  # The method does not accept batches.
         return False
-    return found.size == expected.size and np.allclose(found.ravel(), expected)
+    return result.size == expected.size and np.allclose(result.ravel(), expected)

@@ -1,4 +1,4 @@
-"""Bring an image to its stored form: height, width, channels."""
+"""Convert an image to its stored form: height, width, channels."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from outpace_worker.spec import Field
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_OPENCV_CHANNELS = 4  # Its area resize takes no more at once.
-_FEW_PLANES = 8
+_OPENCV_CHANNELS = 4  # OpenCV's area resize takes at most this many channels.
+_MAX_CHANNELS_COPIED_SINGLY = 8
 
 
 def to_stored(image: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]:
@@ -25,8 +25,8 @@ def to_stored(image: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]
 
 
 def copy_image(target: np.ndarray[Any, Any], image: np.ndarray[Any, Any]) -> None:
-    """NumPy interleaves a few planes several times as fast when it is given one at a time."""
-    if image.shape[2] <= _FEW_PLANES and image.strides[2] != image.itemsize:
+    """Copy an image. NumPy interleaves a few channels much faster if it copies one at a time."""
+    if image.shape[2] <= _MAX_CHANNELS_COPIED_SINGLY and image.strides[2] != image.itemsize:
         for channel in range(image.shape[2]):
             target[:, :, channel] = image[:, :, channel]
     else:
@@ -34,13 +34,13 @@ def copy_image(target: np.ndarray[Any, Any], image: np.ndarray[Any, Any]) -> Non
 
 
 def from_screen(screen: np.ndarray[Any, Any], field: Field) -> np.ndarray[Any, Any]:
-    """Make of an RGB screen the small grey frame that training saw."""
+    """Convert an RGB screen to the small grey frame that the policy was trained on."""
     grey = np.rint(screen @ LUMA).astype(np.uint8)
     return resize(grey[:, :, None], *field.shape)[:, :, 0]
 
 
 def resize(image: np.ndarray[Any, Any], height: int, width: int) -> np.ndarray[Any, Any]:
-    """Each new pixel is the mean of the area that it covers, so thin lines do not vanish."""
+    """Resize by averaging the area that each new pixel covers, so that thin lines remain."""
     cv2 = _opencv()
     if cv2 is None:
         return resize_with_numpy(image, height, width)
@@ -56,7 +56,7 @@ def resize(image: np.ndarray[Any, Any], height: int, width: int) -> np.ndarray[A
 
 
 def resizing_matrices(old: Sequence[int], new: Sequence[int]) -> list[np.ndarray[Any, Any]]:
-    """What `resize` multiplies the rows and the columns by, found one line at a time."""
+    """Return the two matrices, for rows and for columns, that are equivalent to `resize`."""
     matrices = []
     for axis in range(2):
         matrix = np.zeros((new[axis], old[axis]), np.float32)
@@ -76,7 +76,7 @@ def resize_with_numpy(image: np.ndarray[Any, Any], height: int, width: int) -> n
 
 @lru_cache(maxsize=None)
 def _coverage(old: int, new: int) -> np.ndarray[Any, Any]:
-    """The share of each new pixel (rows) that each old pixel (columns) fills."""
+    """Return the weight of each old pixel (columns) in each new pixel (rows)."""
     edges = np.arange(new + 1) * (old / new)
     pixels = np.arange(old)
     overlap = np.minimum(edges[1:, None], pixels + 1) - np.maximum(edges[:-1, None], pixels)

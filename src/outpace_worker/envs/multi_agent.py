@@ -1,4 +1,4 @@
-"""Step scenes, and give each agent a seat, a stream, while it lives."""
+"""Step multi-agent env instances. Each agent gets a slot, a trajectory, for one episode."""
 
 from __future__ import annotations
 
@@ -10,20 +10,26 @@ from typing import Any
 import numpy as np
 
 from outpace_worker.envs.compat import info_numbers
-from outpace_worker.envs.masks import ask
+from outpace_worker.envs.masks import call_mask_method
 from outpace_worker.envs.pettingzoo import AgentStep
 from outpace_worker.envs.serial import SerialRunner
 from outpace_worker.envs.slots import ENDED, NOT_LAST, READY, TERMINATED
-from outpace_worker.errors import EnvError, blame, unreadable
+from outpace_worker.errors import EnvError, raise_env_error, raise_read_error
 
 
 class MultiAgentRunner(SerialRunner):
-    """`begin` numbers copies. `step` takes streams, and needs all of a copy's that are READY."""
+    """Steps `ParallelEnvAdapter`s or `AsyncAgentsAdapter`s.
+
+    To step an instance, `step` must be given all of that instance's READY trajectories.
+    """
+
+    accepts_repeated_ids = False
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._seats: list[dict[Any, int]] = [{} for _ in self.instances]  # Each agent's stream.
-        self._lives_ended = [0] * len(self.instances)  # In an endless scene's round.
+        # For each instance, the trajectory of each agent that is present.
+        self._agent_slots: list[dict[Any, int]] = [{} for _ in self.instances]
+        self._agent_episodes = [0] * len(self.instances)
         self._ages = [0] * len(self.slots.status)
 
     def age(self, trajectory: int) -> int:
@@ -31,6 +37,9 @@ class MultiAgentRunner(SerialRunner):
 
     def trajectories_of(self, instance: int) -> slice:
         return slice(instance * self.spec.agents, (instance + 1) * self.spec.agents)
+
+    def is_parked(self, instance: int) -> bool:
+        return not self._agent_slots[instance]
 
     def reset(self, seed: int) -> np.ndarray[Any, Any]:
         super().reset(seed)
@@ -42,93 +51,90 @@ class MultiAgentRunner(SerialRunner):
         if capture_hook:
             capture_hook.before(ids, rows)
         for instance in dict.fromkeys(trajectory // self.spec.agents for trajectory in actions):
-            trajectories, seats = self.trajectories_of(instance), self._seats[instance]
-            asked = {agent: actions[at] for agent, at in seats.items() if self._status[at] & READY}
+            trajectories, agents = self.trajectories_of(instance), self._agent_slots[instance]
+            by_agent = {agent: actions[i] for agent, i in agents.items() if self._status[i] & READY}
             try:
-                turns = self._steps[instance](asked)
+                results = self._steps[instance](by_agent)
             except Exception as error:
-                blamed = blame(error, "step()", instance)
-                raise blamed from blamed.__cause__
+                raise_env_error(error, "step()", instance)
             status[trajectories] = 0
-            self._read(instance, turns, "step()")
+            try:
+                self._write_results(instance, results)
+            except Exception as error:
+                raise_read_error(error, "step()", instance)
             ended = trajectories.start + np.flatnonzero(status[trajectories] & ENDED)
             if not self.spec.is_endless:
-                status[ended if seats else ended[:-1]] |= NOT_LAST
-            elif seats:
-                self._count_lives(instance, len(ended))
-            if not seats:
+                status[ended if agents else ended[:-1]] |= NOT_LAST
+            elif agents:
+                self._count_agent_episodes(instance, len(ended))
+            if not agents:
                 endings = status[trajectories].copy()
-                self._after_ending(instance)
+                self._finish_episode(instance)
                 status[trajectories] |= endings
             reported += (trajectories.start + np.flatnonzero(status[trajectories])).tolist()
         if capture_hook:
             capture_hook.after(np.array(reported, np.int64))
         return np.array(reported, np.int64)
 
-    def is_parked(self, instance: int) -> bool:
-        return not self._seats[instance]
-
-    def begin(self, trajectory: int, seed: int | None) -> None:
-        instance, began = trajectory, perf_counter()
-        self._seats[instance].clear()
+    def begin(self, instance: int, seed: int | None) -> None:
+        start = perf_counter()
+        self._agent_slots[instance].clear()
         self.slots.status[self.trajectories_of(instance)] = 0
         try:
-            turns = self._resets[instance](seed)
+            results = self._resets[instance](seed)
         except Exception as error:
-            blamed = blame(error, "reset()", instance)
-            raise blamed from blamed.__cause__
-        self._read(instance, turns, "reset()")
-        self.reset_seconds += perf_counter() - began
+            raise_env_error(error, "reset()", instance)
+        try:
+            self._write_results(instance, results)
+        except Exception as error:
+            raise_read_error(error, "reset()", instance)
+        self.reset_seconds += perf_counter() - start
 
-    def _count_lives(self, instance: int, ended: int) -> None:
-        """For recycling, an endless scene has played an episode when each agent has."""
-        self._lives_ended[instance] += ended
-        if self._lives_ended[instance] >= self.spec.usual_agents:
-            self._lives_ended[instance] = 0
+    def _count_agent_episodes(self, instance: int, ended: int) -> None:
+        """For recycling, count one episode of an endless env per `usual_agents` agent episodes."""
+        self._agent_episodes[instance] += ended
+        if self._agent_episodes[instance] >= self.spec.usual_agents:
+            self._agent_episodes[instance] = 0
             if self._episodes_left[instance] <= 1:
-                self.instances[instance].is_closing = True
+                self.instances[instance].end_all_episodes = True
             else:
                 self._episodes_left[instance] -= 1
-                self.endings += 1
+                self.episodes_ended += 1
 
-    def _read(self, instance: int, turns: dict[Any, AgentStep], doing: str) -> None:
-        try:
-            self._take(instance, turns)
-        except Exception as error:
-            problem = unreadable(error, doing, instance)
-            raise problem from problem.__cause__
-
-    def _take(self, instance: int, turns: dict[Any, AgentStep]) -> None:
-        """Those who were there come first, so a newcomer can have the seat of one who has left."""
-        slots, seats, method = self.slots, self._seats[instance], self._mask_methods[instance]
-        asked = ask(method) if method and not all(turn.ending for turn in turns.values()) else {}
-        if not isinstance(asked, Mapping):
-            raise EnvError("action_masks() must return a dict, with a mask for each agent.")
-        for agent, (observation, reward, ending, info) in turns.items():
-            if agent in seats:
-                self._reward[seats[agent]], self._infos[seats[agent]] = reward, info
-                self._ages[seats[agent]] += 1
+    def _write_results(self, instance: int, results: dict[Any, AgentStep]) -> None:
+        """New agents come last in `results`, so they can take the slots of agents that left."""
+        slots, agents = self.slots, self._agent_slots[instance]
+        method, masks = self._mask_methods[instance], {}
+        if method and not all(result.ending for result in results.values()):
+            masks = call_mask_method(method)
+            if not isinstance(masks, Mapping):
+                raise EnvError("action_masks() must return a dict, with a mask for each agent.")
+        for agent, (obs, reward, ending, info) in results.items():
+            if agent in agents:
+                self._reward[agents[agent]], self._infos[agents[agent]] = reward, info
+                self._ages[agents[agent]] += 1
             else:
-                seats[agent] = self._free_seat(instance)
-                self._ages[seats[agent]] = 0
-            trajectory = seats.pop(agent) if ending else seats[agent]
+                agents[agent] = self._free_slot(instance)
+                self._ages[agents[agent]] = 0
+            trajectory = agents.pop(agent) if ending else agents[agent]
             self._status[trajectory] |= ending or READY
             if ending:
                 slots.final_info[trajectory] = info_numbers(info)
-            if observation is None:  # It left without a last one, so the one before must do.
+            if obs is None:  # The agent left with no final observation, so use the previous one.
                 slots.keep_as_final(trajectory)
                 continue
             if not ending:
-                self._write[trajectory](observation)
-            elif not self._write_final[trajectory](observation, ending & TERMINATED):
+                self._write[trajectory](obs)
+            elif not self._write_final[trajectory](obs, ending & TERMINATED):
                 continue
             if self._masks:
-                mask = self._masks.find(observation, info, partial(asked.get, agent))
+                mask = self._masks.find(obs, info, partial(masks.get, agent))
                 target = slots.final if ending else slots.current
                 self._masks.write(target, trajectory, mask, is_final=bool(ending))
 
-    def _free_seat(self, instance: int) -> int:
-        trajectories, taken = self.trajectories_of(instance), set(self._seats[instance].values())
+    def _free_slot(self, instance: int) -> int:
+        trajectories = self.trajectories_of(instance)
+        taken = set(self._agent_slots[instance].values())
         for trajectory in range(trajectories.start, trajectories.stop):
             if trajectory not in taken:
                 return trajectory

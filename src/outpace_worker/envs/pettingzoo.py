@@ -1,4 +1,4 @@
-"""Envs with many agents, such as PettingZoo's: their Spec, and each agent's turn at a step."""
+"""Multi-agent envs with PettingZoo's parallel API."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from outpace_worker.envs.compat import as_flag, as_reward, takes_a_seed
+from outpace_worker.envs.compat import accepts_seed, as_flag, as_reward
 from outpace_worker.envs.seeds import seed_globals
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 from outpace_worker.envs.spaces import read_spec
@@ -16,26 +16,26 @@ from outpace_worker.errors import EnvError, UsageError
 from outpace_worker.spec import Spec
 
 
-def is_multi_agent(env: Any) -> bool:
-    """Its spaces are methods, which take an agent."""
+def is_parallel_env(env: Any) -> bool:
+    """In PettingZoo's API the spaces are methods, which take an agent."""
     return all(callable(getattr(env, f"{side}_space", None)) for side in ("observation", "action"))
 
 
-def scene_spec(env: Any, image_size: tuple[int, int] | None, most: int | None) -> Spec:
-    """The one that all its agents share."""
+def parallel_env_spec(env: Any, image_size: tuple[int, int] | None, max_agents: int | None) -> Spec:
+    """Read the Spec that all the agents share."""
     if hasattr(env, "agent_iter"):
-        has_a_form = getattr(env, "metadata", {}).get("is_parallelizable")
+        has_parallel_form = getattr(env, "metadata", {}).get("is_parallelizable")
         raise UsageError(
             "The env is a PettingZoo AEC env, whose agents take turns. "
             + (
                 "Give its parallel_env, or wrap it in pettingzoo.utils.aec_to_parallel."
-                if has_a_form
+                if has_parallel_form
                 else "Outpace trains only agents that act together. For a game of turns, write a "
                 "single env whose step also plays the opponent."
             )
         )
     agents = list(getattr(env, "possible_agents", ()))
-    if not (agents or most):
+    if not (agents or max_agents):
         raise UsageError(
             "The env has no possible_agents, so it is not known how many agents it may hold at "
             "once. Say so with --set max_agents=N."
@@ -51,11 +51,11 @@ def scene_spec(env: Any, image_size: tuple[int, int] | None, most: int | None) -
                 "share a policy. Make them alike, as SuperSuit's pad_observations_v0 and "
                 "pad_action_space_v0 do."
             )
-    return replace(specs[0], is_multi_agent=True, agents=most or len(agents))
+    return replace(specs[0], is_multi_agent=True, agents=max_agents or len(agents))
 
 
 class AgentStep(NamedTuple):
-    """What one agent got from a step."""
+    """One agent's result from a step. `ending` holds the status bits that end an episode."""
 
     observation: Any
     reward: float
@@ -64,19 +64,19 @@ class AgentStep(NamedTuple):
 
 
 class ParallelEnvAdapter:
-    """One env. Its `step` and `reset` give a turn for each agent that lives, or has just left."""
+    """Wraps one env. Returns an `AgentStep` for each agent that is present or has just left."""
 
     def __init__(self, env: Any, repeat: int, tick_limit: int | None) -> None:
         self.env = env
-        self.seeds_all = True
+        self.seed_all_generators = True
         self._repeat, self._tick_limit = repeat, tick_limit or math.inf
         self._ticks = 0
 
     def reset(self, seed: int | None = None) -> dict[Any, AgentStep]:
         self._ticks = 0
-        if seed is not None and self.seeds_all:
+        if seed is not None and self.seed_all_generators:
             seed_globals(seed)
-        is_seeded = seed is not None and takes_a_seed(self.env)
+        is_seeded = seed is not None and accepts_seed(self.env)
         result = self.env.reset(seed=seed) if is_seeded else self.env.reset()
         parts: Any = (result, {}) if isinstance(result, Mapping) else result
         is_pair = isinstance(parts, (tuple, list)) and len(parts) == 2
@@ -91,13 +91,13 @@ class ParallelEnvAdapter:
         }
 
     def step(self, actions: dict[Any, Any]) -> dict[Any, AgentStep]:
-        """Actions are repeated only while the same agents are there to take them."""
-        turns = self._tick(actions, {})
+        """Repeat the actions, but stop early if an agent joins or leaves."""
+        results = self._tick(actions, {})
         for _ in range(self._repeat - 1):
-            if turns.keys() != actions.keys() or any(turn.ending for turn in turns.values()):
+            if results.keys() != actions.keys() or any(step.ending for step in results.values()):
                 break
-            turns = self._tick(actions, turns)
-        return turns
+            results = self._tick(actions, results)
+        return results
 
     def _tick(self, actions: dict[Any, Any], earlier: dict[Any, AgentStep]) -> dict[Any, AgentStep]:
         result = self.env.step(deepcopy(actions) if self._repeat > 1 else dict(actions))
@@ -109,21 +109,25 @@ class ParallelEnvAdapter:
             )
         observations, rewards, terminations, truncations, infos = result
         self._ticks += 1
-        is_over, living, turns = self._ticks >= self._tick_limit, set(self.env.agents), {}
+        timed_out, present, results = self._ticks >= self._tick_limit, set(self.env.agents), {}
         for agent in dict.fromkeys([*actions, *self.env.agents]):
             ending = TERMINATED if as_flag(terminations.get(agent, False)) else 0
-            if as_flag(truncations.get(agent, False)) or is_over or not (ending or agent in living):
+            if (
+                as_flag(truncations.get(agent, False))
+                or timed_out
+                or not (ending or agent in present)
+            ):
                 ending |= TRUNCATED
             if agent in actions:
                 reward = as_reward(rewards.get(agent, 0.0))
                 reward += earlier[agent].reward if earlier else 0.0
-                seen = observations.get(agent) if ending else _observation_of(agent, observations)
-                turns[agent] = AgentStep(seen, reward, ending, infos.get(agent))
+                obs = observations.get(agent) if ending else _observation_of(agent, observations)
+                results[agent] = AgentStep(obs, reward, ending, infos.get(agent))
             elif not ending:
-                turns[agent] = AgentStep(
+                results[agent] = AgentStep(
                     _observation_of(agent, observations), 0.0, 0, infos.get(agent)
                 )
-        return turns
+        return results
 
 
 def _observation_of(agent: Any, observations: Mapping[Any, Any]) -> Any:

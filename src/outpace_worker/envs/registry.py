@@ -25,16 +25,16 @@ class _PettingZooEntry:
 
 
 def find_registration(env_id: str, also_known: list[str]) -> Any:
-    """The registry's entry for an id. An id with no version gets the newest."""
+    """Return the registry's entry for an id. An id with no version gets the newest."""
     with contextlib.suppress(ImportError):
         importlib.import_module("gymnasium")
     found = _look_up(env_id, _registries())
     if found is None:
-        try:  # Atari's ids exist only once it has been imported.
+        try:  # Importing `ale_py` registers the Atari ids.
             importlib.import_module("ale_py")
         except ModuleNotFoundError as error:
             if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-                names.refuse_missing_package(error, env_id)
+                names.raise_if_package_missing(error, env_id)
         found = _look_up(env_id, _registries())
     if found is None:
         with contextlib.suppress(ImportError):
@@ -59,7 +59,7 @@ def creator_of(entry_point: Any) -> Any:
 
 
 def kwargs_for(registration: Any, args: dict[str, Any]) -> dict[str, Any]:
-    """For one env. It may change what it is given, so it gets its own copy of the registry's."""
+    """Return the arguments for one env. The registry's are copied, since an env may modify them."""
     kwargs = {**copy.deepcopy(registration.kwargs), **args}
     if isinstance(registration, _PettingZooEntry) and kwargs.get("max_cycles") == -1:
         del kwargs["max_cycles"]  # As `pettingzoo.make` does.
@@ -67,7 +67,10 @@ def kwargs_for(registration: Any, args: dict[str, Any]) -> dict[str, Any]:
 
 
 def make_registered(registration: Any, args: dict[str, Any]) -> Any:
-    """The env without the checker and time limit, which cost time and reject old-style envs."""
+    """Make the env without Gymnasium's checker and time limit, which reject legacy envs.
+
+    Those wrappers also cost time at every step.
+    """
     kwargs = kwargs_for(registration, args)
     if not _needs_wrappers(registration, kwargs.get("render_mode")):
         env = creator_of(registration.entry_point)(**kwargs)
@@ -81,7 +84,7 @@ def make_registered(registration: Any, args: dict[str, Any]) -> Any:
 
 
 def _needs_wrappers(registration: Any, render_mode: Any) -> bool:
-    """Gymnasium adds one for `human` or `rgb_array_list`, if the env lacks that mode."""
+    """Gymnasium adds a wrapper for `human` or `rgb_array_list` if the env lacks that mode."""
     if not hasattr(registration, "additional_wrappers"):
         return False
     metadata = getattr(creator_of(registration.entry_point), "metadata", None)
@@ -92,7 +95,7 @@ def _needs_wrappers(registration: Any, render_mode: Any) -> bool:
 
 
 def _with_kwargs(registration: Any, kwargs: dict[str, Any]) -> Any:
-    """`replace` cannot copy an entry of gym before 0.24."""
+    """Copy an entry with new kwargs. `dataclasses.replace` fails on entries of gym before 0.24."""
     changed = copy.copy(registration)
     changed.kwargs = kwargs
     return changed
@@ -105,7 +108,7 @@ def _registries() -> list[Any]:
 
 
 def _pettingzoo_registries() -> list[Any]:
-    """Older versions have none. An AEC env is found, so that its refusal can give the reason."""
+    """Return the registries, if this version has any. AEC ids are included for a clear error."""
     module = sys.modules.get("pettingzoo")
     return [
         {name: _from_pettingzoo(spec) for name, spec in getattr(module, kind, {}).items()}

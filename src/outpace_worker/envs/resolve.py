@@ -1,4 +1,4 @@
-"""Turn whatever a user gave as ENV into a way to make copies of it."""
+"""Turn whatever the user gave as ENV into a way to make env instances."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from outpace_worker import names, simulators
 from outpace_worker.envs import atari
 from outpace_worker.envs.compat import parameters_of, unwrapped
 from outpace_worker.envs.registry import creator_of, find_registration, make_registered
-from outpace_worker.errors import UsageError, blame, suggest
+from outpace_worker.errors import UsageError, raise_env_error, suggest
 from outpace_worker.simulators import habitat
 
 _INDEX_NAMES = ("index", "rank")
@@ -21,13 +21,13 @@ def is_instance(env: Any) -> bool:
     return not inspect.isclass(env) and hasattr(env, "step")
 
 
-def _is_an_env_class_of(member: Any, module: str) -> bool:
+def _is_env_class_in(member: Any, module: str) -> bool:
     return isinstance(member, type) and member.__module__ == module and hasattr(member, "step")
 
 
-def _time_limit(given: Any, registration: Any) -> int | None:
-    """As `gymnasium.make` reads `max_episode_steps`."""
-    limit = registration.max_episode_steps if given is None else given
+def _time_limit(argument: Any, registration: Any) -> int | None:
+    """Interpret `max_episode_steps` as `gymnasium.make` does."""
+    limit = registration.max_episode_steps if argument is None else argument
     if limit in (None, -1, math.inf):
         return None
     if isinstance(limit, bool) or not isinstance(limit, Real) or limit < 1 or limit % 1:
@@ -39,15 +39,16 @@ def _time_limit(given: Any, registration: Any) -> int | None:
 
 
 class EnvSource:
-    """An id, a name, a class, a function, or an env that already exists."""
+    """Makes envs from a registered id, `file.py:Name`, a class, a function or an existing env."""
 
     def __init__(self, env: Any, args: dict[str, Any]) -> None:
         self.args = dict(args)
         self.registration: Any = None
-        self.tick_limit: int | None = None  # A time limit that is ours to apply.
-        self._is_an_adapter = bool(simulators.split(env)[0])
+        self.tick_limit: int | None = None  # The id's time limit, which Outpace applies itself.
+        self._is_adapter = bool(simulators.split(env)[0])
         self._target = self._resolve(env) if isinstance(env, str) else env
-        self._habitat_overrides = None  # Given if its `config` is a path, to read for each copy.
+        # Set if the `config` argument is a path, which is then read for each instance.
+        self._habitat_overrides = None
         if habitat.is_rl_env(self._target) and isinstance(self.args.get("config"), str):
             self._habitat_overrides = self.args.pop("overrides", None) or ()
         self.is_atari = bool(self.registration) and atari.is_atari(self.registration, self.args)
@@ -67,21 +68,22 @@ class EnvSource:
 
     @property
     def index_names(self) -> list[str]:
-        """The parameters through which a copy is told its number."""
-        given = {*getattr(self._target, "keywords", ()), *self.args}
-        taken = () if self.is_instance else parameters_of(self._target)
-        return [name for name in _INDEX_NAMES if name in taken and name not in given]
+        """The names of the parameters that receive the instance's index."""
+        supplied = {*getattr(self._target, "keywords", ()), *self.args}
+        parameters = () if self.is_instance else parameters_of(self._target)
+        return [name for name in _INDEX_NAMES if name in parameters and name not in supplied]
 
     def make(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
-        """Copy number `index`. Only Atari does its own repeating."""
+        """Make the instance with this index. Only Atari envs use `repeat`."""
         env = self._target if self.is_instance else self._call(index, repeat, image_size)
-        is_habitats = habitat.is_rl_env(type(unwrapped(env)))
-        return habitat.from_env(env, index) if is_habitats else env
+        is_habitat = habitat.is_rl_env(type(unwrapped(env)))
+        return habitat.from_env(env, index) if is_habitat else env
 
     def _call(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         args = {**dict.fromkeys(self.index_names, index), **self.args}
-        if self._is_an_adapter and "image_size" in parameters_of(self._target):
-            args["image_size"] = image_size  # Its cameras draw no more than the policy sees.
+        if self._is_adapter and "image_size" in parameters_of(self._target):
+            # The cameras then render no more pixels than the policy sees.
+            args["image_size"] = image_size
         if self._habitat_overrides is not None:
             args["config"] = habitat.read_config(args["config"], self._habitat_overrides, index)
         try:
@@ -92,36 +94,35 @@ class EnvSource:
                 return make_registered(self.registration, args)
             return self._target(**args)
         except Exception as error:
-            if self._is_an_adapter and isinstance(error, UsageError):
+            if self._is_adapter and isinstance(error, UsageError):
                 raise
-            names.refuse_missing_package(error, "The env")
-            raise blame(error, "making it", index) from error
+            names.raise_if_package_missing(error, "The env")
+            raise_env_error(error, "making it", index)
 
     def _resolve(self, name: str) -> Any:
-        if self._is_an_adapter:
+        if self._is_adapter:
             return simulators.factory(*simulators.split(name))
-        place, attribute = names.split(name)
+        location, attribute = names.split(name)
         if names.is_file(attribute):
-            members = vars(names.import_place(name))
-            envs = [
-                key for key, x in members.items() if _is_an_env_class_of(x, members["__name__"])
-            ]
+            members = vars(names.import_location(name))
+            envs = [key for key, x in members.items() if _is_env_class_in(x, members["__name__"])]
             choices = " or ".join(f"{name}:{key}" for key in envs[:3] or ["Name"])
             raise UsageError(f"Say which class or function of the file to use: {choices}")
         in_module: list[str] = []
-        if place:
-            module = names.import_place(place)
+        if location:
+            module = names.import_location(location)
             if hasattr(module, attribute):
                 return getattr(module, attribute)
             in_module = [member for member in dir(module) if not member.startswith("_")]
         self.registration = find_registration(attribute, in_module)
-        self.args.pop("disable_env_checker", None)  # It is for `make`, and no checker runs here.
+        # An argument of `gymnasium.make`, not of the env.
+        self.args.pop("disable_env_checker", None)
         self.tick_limit = _time_limit(self.args.pop("max_episode_steps", None), self.registration)
         return creator_of(self.registration.entry_point)
 
     def _check_args(self) -> None:
         parameters = parameters_of(self._target)
-        if self._is_an_adapter:  # A setting gives it.
+        if self._is_adapter:  # `image_size` is a setting, not an env argument.
             parameters = {name: each for name, each in parameters.items() if name != "image_size"}
         named = {
             name: parameter
@@ -134,11 +135,11 @@ class EnvSource:
                     f"The env takes no argument {name!r}.{suggest(name, named)} "
                     f"It takes: {', '.join(named) or 'none'}."
                 )
-        given = {
+        supplied = {
             *self.args,
             *_INDEX_NAMES,
             *(self.registration.kwargs if self.registration else ()),
         }
         for name, parameter in named.items():
-            if parameter.default is parameter.empty and name not in given:
+            if parameter.default is parameter.empty and name not in supplied:
                 raise UsageError(f"The env needs a value for {name!r}: --env-arg {name}=VALUE")

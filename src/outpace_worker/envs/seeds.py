@@ -1,4 +1,4 @@
-"""Seed every generator that an env may draw from, since many ignore the seed of `reset`."""
+"""Seed every random generator that an env may use, because many envs ignore `reset`'s seed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def instance_seed(seed: int, instance: int) -> int:
-    """Unrelated seeds, so that runs with neighbouring seeds share no episodes."""
+    """Hash the run's seed with the index, so that runs with nearby seeds share no episodes."""
     # Thirty bits leave room for simulators that add to a seed and keep it in an int32.
     return int(np.random.SeedSequence([seed, instance]).generate_state(1)[0]) >> 2
 
@@ -24,7 +24,7 @@ def seed_globals(seed: int) -> None:
 
 
 def save_globals() -> Callable[[], None]:
-    """Returns what puts the global generators back, so that the caller's own draws go on."""
+    """Save the state of the global generators, and return a function that restores it."""
     python, numpy, generator = random.getstate(), np.random.get_state(), _torch_generator()
     torch = generator.get_state() if generator else None
 
@@ -33,14 +33,15 @@ def save_globals() -> Callable[[], None]:
         np.random.set_state(numpy)
         if generator:
             generator.set_state(torch)
-        elif _torch_generator():  # Imported since, and so never the caller's to have seeded.
+        # PyTorch was imported after the save, so there is no state to restore.
+        elif _torch_generator():
             _torch_generator().seed()
 
     return restore
 
 
-class GlobalsOfItsOwn:
-    """Keeps a state of the global generators, which only its own calls move on."""
+class IsolatedGenerators:
+    """Holds a private state of the global generators, which only its own calls advance."""
 
     def __init__(self) -> None:
         self._restore = save_globals()
@@ -52,8 +53,8 @@ class GlobalsOfItsOwn:
         return result
 
 
-def seed_own_generators(env: Any, seed: int) -> None:
-    """Its spaces, Gymnasium's generator, and whatever an old-style `seed` method reaches."""
+def seed_env_generators(env: Any, seed: int) -> None:
+    """Seed the env's spaces and its `np_random`, and call its legacy `seed` method."""
     for offset, space in enumerate((env.observation_space, env.action_space), 2):
         if hasattr(space, "seed"):
             space.seed(seed + offset)
@@ -64,7 +65,7 @@ def seed_own_generators(env: Any, seed: int) -> None:
                 base.np_random = np.random.default_rng(seed)
     method = getattr(env, "seed", None) or getattr(base, "seed", None)
     if callable(method):
-        with contextlib.suppress(NotImplementedError, TypeError):  # Some are only stubs.
+        with contextlib.suppress(NotImplementedError, TypeError):  # Some `seed` methods are stubs.
             method(seed)
 
 

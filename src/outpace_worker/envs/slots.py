@@ -1,4 +1,4 @@
-"""The arrays that envs write into: one slot for each stream."""
+"""The arrays that envs write their results into, with one row for each trajectory."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ import numpy as np
 from outpace_worker.ipc.shared_memory import Allocate
 from outpace_worker.spec import Spec
 
-# What a stream reports. An ending comes with a final observation; READY means that there is an
-# observation to act on, which after an ending is the first of the next episode.
+# The bits of a trajectory's status. TERMINATED and TRUNCATED come with a final observation. READY
+# means that there is an observation to act on. If the episode has just ended, that observation is
+# the first of the next episode.
 READY, TERMINATED, TRUNCATED = 1, 2, 4
 ENDED = TERMINATED | TRUNCATED
-FRESH = 8  # The copy is a new one: whatever the old one had under way is over.
-PARKED = 16  # After this ending the copy waits to be recycled.
-NOT_LAST = 32  # An agent's life has ended, and its scene's episode ends only with a later one.
+FRESH = 8  # The env was restarted or reset, so the step in progress is dropped.
+PARKED = 16  # The episode has ended, and the env instance waits to be recycled.
+NOT_LAST = 32  # This agent's episode has ended, but the env's episode ends with a later agent's.
 STATUS_BITS = 8
 
 
 class Observations:
-    """Rows of raw observations, laid out as the Spec says, with the choices that each forbids."""
+    """Rows of raw observations in the Spec's layout, each with its invalid actions."""
 
     def __init__(self, spec: Spec, rows: int, allocate: Allocate = np.zeros) -> None:
-        # Float64, so that a value far from zero keeps its detail until it is normalised.
+        # Float64 keeps the precision of a large value until it is normalised.
         self.vector = allocate((rows, spec.vector_size), np.float64)
         self.invalid_actions = allocate((rows, sum(spec.branches)), np.bool_)
         self.images = [allocate((rows, *f.stored_shape), f.stored_dtype) for f in spec.images]
@@ -40,7 +41,10 @@ class Observations:
 
 
 class Slots:
-    """Each stream's latest report. Status and info are never shared: messages carry them."""
+    """Each trajectory's latest result.
+
+    The observations and rewards can be in shared memory. Messages carry `status` and `final_info`.
+    """
 
     def __init__(self, spec: Spec, trajectories: int, allocate: Allocate = np.zeros) -> None:
         self.current = Observations(spec, trajectories, allocate)
@@ -62,7 +66,7 @@ class Slots:
 
 
 def shared_layout(spec: Spec, trajectories: int) -> Callable[[Allocate], tuple[Slots, Any]]:
-    """What a trainer and its workers share: the slots, and a row of action for each."""
+    """Return a function that allocates the shared memory: the slots, and an action row for each."""
     return lambda allocate: (
         Slots(spec, trajectories, allocate),
         allocate((trajectories, spec.action_size), np.float64),

@@ -1,6 +1,7 @@
-"""Read a Spec from spaces, by class name, since legacy gym's are not Gymnasium's classes.
+"""Read a Spec from an env's spaces.
 
-An interpreter with neither library has home-made spaces, which are known by their attributes.
+Spaces are recognised by class name, because legacy gym's classes are not Gymnasium's. Custom spaces
+from an interpreter with neither library are recognised by their attributes.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ from outpace_worker.errors import UsageError
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, Spec, name_of
 
 _SUPPORTED = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
-# Below this height and width a grid is learnt sooner as plain numbers than by convolutions.
-_SMALLEST_IMAGE = 16
-# A table of floats must be larger to be taken for an image: it may be a window of readings.
-_SMALLEST_FLOAT_PLANE = 32
-_MOST_CHANNELS = 32
+# An MLP learns a grid smaller than this faster than a CNN does.
+_MIN_IMAGE_SIDE = 16
+# A 2-D Box of floats must be larger to count as an image, because it may be a time series.
+_MIN_FLOAT_IMAGE_SIDE = 32
+_MAX_CHANNELS = 32
 
 
 def read_spec(
@@ -47,7 +48,7 @@ def read_spec(
 
 
 def _is_text(space: Any) -> bool:
-    """Gymnasium's Text, or a space of strings of the env's own, such as MiniGrid's mission."""
+    """Recognise Gymnasium's Text, and custom spaces of strings such as MiniGrid's mission."""
     return getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S")
 
 
@@ -58,12 +59,12 @@ def _type_of(space: Any) -> str | None:
         return named
     if hasattr(space, "spaces"):
         return "Dict" if hasattr(space.spaces, "items") else "Tuple"
-    marks = (("nvec", "MultiDiscrete"), ("n", "Discrete"), ("low", "Box"))
-    return next((name for attribute, name in marks if hasattr(space, attribute)), None)
+    attributes = (("nvec", "MultiDiscrete"), ("n", "Discrete"), ("low", "Box"))
+    return next((name for attribute, name in attributes if hasattr(space, attribute)), None)
 
 
 def _leaves(space: Any, path: tuple[str | int, ...]) -> list[tuple[tuple[str | int, ...], Any]]:
-    """The spaces that have no parts, each with its path."""
+    """Return the path and the space of every leaf of a nested space."""
     space_type = _type_of(space) if hasattr(space, "spaces") else None
     if space_type == "Dict":
         # Sorted, so that a policy transfers between envs that list their keys in another order.
@@ -76,7 +77,7 @@ def _leaves(space: Any, path: tuple[str | int, ...]) -> list[tuple[tuple[str | i
 
 
 def _items(space: Any) -> list[tuple[Any, Any]]:
-    """A Dict's parts, under plain keys that equal its own and that JSON can hold."""
+    """Return a Dict's items, with the keys converted to plain strings and integers for JSON."""
     items = []
     for key, child in space.spaces.items():
         if not isinstance(key, (str, int, np.integer)):
@@ -103,7 +104,9 @@ def _field(space: Any, path: tuple[str | int, ...], root: str) -> Field:
         kind, high = CATEGORY, low + np.asarray(count, np.int64) - 1
     shape = getattr(space, "shape", None)
     shape = np.shape(high) if shape is None else tuple(int(n) for n in shape)
-    low, high = (np.broadcast_to(np.asarray(end, np.float64), shape).ravel() for end in (low, high))
+    low, high = (
+        np.broadcast_to(np.asarray(bound, np.float64), shape).ravel() for bound in (low, high)
+    )
     dtype = np.dtype(getattr(space, "dtype", np.float32 if kind == NUMBERS else np.int64)).name
     return Field(path, kind, shape, dtype, tuple(low.tolist()), tuple(high.tolist()))
 
@@ -121,13 +124,13 @@ def _as_image(field: Field, size: tuple[int, int] | None) -> Field:
 def _image_axes(field: Field) -> str:
     shape = field.shape
     if len(shape) == 2:
-        smallest = _SMALLEST_IMAGE if field.stored_dtype == "uint8" else _SMALLEST_FLOAT_PLANE
-        return "HW" if min(shape) >= smallest else ""
+        min_side = _MIN_IMAGE_SIDE if field.stored_dtype == "uint8" else _MIN_FLOAT_IMAGE_SIDE
+        return "HW" if min(shape) >= min_side else ""
     if len(shape) not in (3, 4):
         return ""
     axes = ("CHW" if shape[-3] < shape[-1] else "HWC").rjust(len(shape), "S")
     sizes = dict(zip(axes, shape))
-    fits = min(sizes["H"], sizes["W"]) >= _SMALLEST_IMAGE and sizes["C"] <= _MOST_CHANNELS
+    fits = min(sizes["H"], sizes["W"]) >= _MIN_IMAGE_SIDE and sizes["C"] <= _MAX_CHANNELS
     return axes if fits else ""
 
 

@@ -1,4 +1,4 @@
-"""Adapters for the simulators that ENV names by a prefix. Each imports its client late."""
+"""Adapters for the simulators that ENV names by a prefix. Each imports its client lazily."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ _ADAPTERS = {"unity": "Unity", "animalai": "AnimalAI", "habitat": "from_config",
 
 
 def split(env: Any) -> tuple[str, str]:
-    """The prefix and what follows it. Both are empty for any other env."""
-    prefix, colon, place = env.partition(":") if isinstance(env, str) else ("", "", "")
-    return (prefix, place.strip()) if colon and prefix in _ADAPTERS else ("", "")
+    """Return the simulator prefix and the rest of the name, or two empty strings for other envs."""
+    prefix, colon, location = env.partition(":") if isinstance(env, str) else ("", "", "")
+    return (prefix, location.strip()) if colon and prefix in _ADAPTERS else ("", "")
 
 
-def factory(prefix: str, place: str) -> Callable[..., Any]:
+def factory(prefix: str, location: str) -> Callable[..., Any]:
     module = importlib.import_module(f".{prefix}", __name__)
-    return partial(getattr(module, _ADAPTERS[prefix]), place)
+    return partial(getattr(module, _ADAPTERS[prefix]), location)

@@ -1,4 +1,4 @@
-"""What an adapter can tell the rest of Outpace, beyond what any env does."""
+"""The base class of simulator adapters, and helpers for their spaces and arguments."""
 
 from __future__ import annotations
 
@@ -12,28 +12,31 @@ import numpy as np
 
 from outpace_worker.errors import UsageError
 
-# Where a simulator runs: in a program of its own, or as a library that a process can hold once.
+# A simulator runs as a separate program, or as a library that each process can load only once.
 PROGRAM, LIBRARY = "program", "library"
+_INT32_MAX = 2**31 - 1
 
 
 class Adapter:
+    """An env that also tells Outpace how its simulator must be run."""
+
     runs_as = PROGRAM
-    takes_seeds = True  # At a reset. Or else it is seeded once, from NumPy's generator.
+    accepts_reset_seed = True  # If False, the simulator is seeded once, from NumPy's generator.
     tick_limit: int | None = None
 
     @property
     def resolved_env_args(self) -> dict[str, Any]:
-        """Arguments that it had to find out, and which later copies are given."""
+        """The arguments that the first instance had to find out. Later instances are given them."""
         return {}
 
-    def take_share(self, instances: int) -> None:
-        """Training is about to begin, with so many copies in all."""
+    def prepare_for_training(self, instances: int) -> None:
+        """Called before training begins, with the number of instances in the whole run."""
 
     def sample_widely(self) -> None:
-        """This copy is for evaluation, whose few episodes must stand for all."""
+        """Called on an evaluation instance, whose few episodes must represent the whole task."""
 
 
-# A simulator's interpreter may have no Gymnasium. Spaces are known by these names.
+# A simulator's interpreter may not have Gymnasium. `envs.spaces` recognises these class names.
 class Box(NamedTuple):
     low: Any
     high: Any
@@ -49,16 +52,16 @@ class Dict(NamedTuple):
     spaces: dict[str, Any]
 
 
-def numbers(*shape: int) -> Box:
+def float_box(*shape: int) -> Box:
     return Box(-np.inf, np.inf, shape)
 
 
-def picture(*shape: int) -> Box:
+def byte_box(*shape: int) -> Box:
     return Box(0, 255, shape, np.uint8)
 
 
-def client(module: str, fix: str) -> Any:
-    """A client that does not suit its interpreter can fail in any way as it is imported."""
+def import_client(module: str, fix: str) -> Any:
+    """Import a simulator's client. Under the wrong interpreter that can raise any exception."""
     try:
         return importlib.import_module(module)
     except Exception as error:
@@ -69,36 +72,37 @@ def client(module: str, fix: str) -> Any:
         ) from None
 
 
-def drawn_seed() -> int:
-    """From NumPy's generator, which was seeded for this copy. It fits a simulator's int32."""
+def random_seed() -> int:
+    """Return an int32 seed from NumPy's global generator, which was seeded for this instance."""
     return int(np.random.randint(2**30))
 
 
-def number(name: str, value: Any, least: float = 0.0) -> float:
-    """An env argument that must be above `least`."""
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not least < value < np.inf:
-        raise UsageError(f"The env's {name} must be a number above {least:g}, not {value!r}.")
+def number_arg(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 < value < np.inf:
+        raise UsageError(f"The env's {name} must be a number above 0, not {value!r}.")
     return value
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        span = f"from {least}" + f" to {most}" * (most < 2**31 - 1)
+def int_arg(name: str, value: Any, low: int = 1, high: int = _INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        span = f"from {low} to {high}" if high < _INT32_MAX else f"from {low}"
         raise UsageError(f"The env's {name} must be a whole number {span}, not {value!r}.")
     return value
 
 
-def text(name: str, value: Any) -> str:
-    """A name that looks like a number arrives as one."""
+def text_arg(name: str, value: Any) -> str:
+    """Accept an integer too, because the command line parses a name such as `7` as one."""
     if isinstance(value, bool) or not isinstance(value, (str, int, os.PathLike)):
         raise UsageError(f"The env's {name} must be text, not {value!r}.")
     return str(value)
 
 
-def folder(name: str, value: Any) -> str | None:
-    """Absolute, since a simulator has a working directory of its own."""
-    return os.path.abspath(text(name, value)) if value else None
+def folder_arg(name: str, value: Any) -> str | None:
+    """Return an absolute path, because a simulator has its own working directory."""
+    return os.path.abspath(text_arg(name, value)) if value else None
 
 
-def words(name: str, value: Any) -> list[str]:
-    return list(map(str, value)) if isinstance(value, (list, tuple)) else text(name, value).split()
+def list_arg(name: str, value: Any) -> list[str]:
+    return (
+        list(map(str, value)) if isinstance(value, (list, tuple)) else text_arg(name, value).split()
+    )

@@ -16,16 +16,16 @@ from outpace_worker.simulators.adapter import (
     Adapter,
     Box,
     Dict,
-    client,
-    drawn_seed,
-    number,
-    numbers,
-    text,
-    words,
+    float_box,
+    import_client,
+    list_arg,
+    number_arg,
+    random_seed,
+    text_arg,
 )
-from outpace_worker.simulators.carla_sensors import Events, Sensor
-from outpace_worker.simulators.carla_server import Server
-from outpace_worker.simulators.carla_world import World
+from outpace_worker.simulators.carla_sensors import EventSensor, TickSensor
+from outpace_worker.simulators.carla_server import CarlaServer
+from outpace_worker.simulators.carla_world import CarlaWorld
 from outpace_worker.simulators.lane_following import STATE_SIZE, Drive
 
 _INSTALL = (
@@ -34,17 +34,17 @@ _INSTALL = (
 )
 _IMAGE_SIZE = (84, 84)
 _LANDING_SECONDS = 0.5  # Spawn points are above the road.
-_MOST_BRAKE = 0.5  # With all of it in reach, a new policy would hardly move.
+_MAX_BRAKE = 0.5  # With the full brake available, an untrained policy would hardly move.
 
 
 class Carla(Adapter):
     tick_limit = 1000
-    takes_seeds = False  # They choose where it starts, but the physics need not repeat.
-    action_space = Box(np.array([-1.0, -_MOST_BRAKE]), 1.0, (2,))  # Steering, and throttle.
+    accepts_reset_seed = False  # A seed sets the start position, but the physics may not repeat.
+    action_space = Box(np.array([-1.0, -_MAX_BRAKE]), 1.0, (2,))  # Steering, and throttle.
 
     def __init__(
         self,
-        place: str,
+        location: str,
         index: int = 0,
         image_size: tuple[int, int] | None = None,
         sensors: Any = None,
@@ -55,37 +55,41 @@ class Carla(Adapter):
         args: Sequence[str] | str = (),
         timeout: float = 20.0,
     ) -> None:
-        self._carla = client("carla", _INSTALL)
-        self._timeout = number("timeout", timeout)
-        self._landing_ticks = max(2, round(_LANDING_SECONDS / number("tick_seconds", tick_seconds)))
-        given = names.load(reward, "reward") if isinstance(reward, str) else reward
-        self._reward = lane_following.reward if given is None else given
+        self._carla = import_client("carla", _INSTALL)
+        self._timeout = number_arg("timeout", timeout)
+        self._landing_ticks = max(
+            2, round(_LANDING_SECONDS / number_arg("tick_seconds", tick_seconds))
+        )
+        function = names.load(reward, "reward") if isinstance(reward, str) else reward
+        self._reward = lane_following.reward if function is None else function
         if not callable(self._reward):
             raise UsageError(f"The env's reward is {reward!r}. Give a function, as file.py:Name.")
-        self._random = random.Random(drawn_seed())
-        wanted = carla_sensors.described(
+        self._random = random.Random(random_seed())
+        configs = carla_sensors.parse_sensors(
             {"camera": "sensor.camera.rgb"} if sensors is None else sensors
         )
         with contextlib.ExitStack() as stack:
-            server = Server(self._carla, place, index, words("args", args), timeout)
+            server = CarlaServer(self._carla, location, index, list_arg("args", args), timeout)
             stack.callback(server.close)
-            self._world = world = World(self._carla, server, timeout)
-            stack.callback(world.leave)
-            renders = any(map(carla_sensors.is_camera, wanted.values()))
-            world.enter(
-                town and text("town", town), text("vehicle", vehicle), tick_seconds, renders
+            self._world = world = CarlaWorld(self._carla, server, timeout)
+            stack.callback(world.restore)
+            renders = any(map(carla_sensors.is_camera, configs.values()))
+            world.set_up(
+                town and text_arg("town", town), text_arg("vehicle", vehicle), tick_seconds, renders
             )
             size = image_size or _IMAGE_SIZE
-            self._sensors = {name: Sensor(world, name, each, size) for name, each in wanted.items()}
-            self._collisions = Events(world, "sensor.other.collision")
-            self._crossings = Events(world, "sensor.other.lane_invasion")
+            self._sensors = {
+                name: TickSensor(world, name, config, size) for name, config in configs.items()
+            }
+            self._collisions = EventSensor(world, "sensor.other.collision")
+            self._crossings = EventSensor(world, "sensor.other.lane_invasion")
             self._wait_for_sensors()
             spaces = {name: carla_sensors.space_of(x) for name, x in self.reset()[0].items()}
-            self.observation_space = Dict({**spaces, "state": numbers(STATE_SIZE)})
+            self.observation_space = Dict({**spaces, "state": float_box(STATE_SIZE)})
             self.close = stack.pop_all().close
 
     def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The car is moved. To make actors anew, or load a map, is slow and leaks in the server."""
+        """Move the car to a start. Respawning it or loading a map is slow, and leaks memory."""
         if seed is not None:
             self._random.seed(seed)
         carla, vehicle = self._carla, self._world.vehicle
@@ -96,40 +100,42 @@ class Carla(Adapter):
         vehicle.set_transform(start)
         self._lane = lane_following.Lane(self._world.map, start.location)
         for _ in range(self._landing_ticks):
-            self._began = self._world.tick()
+            self._first_frame = self._world.tick()
         self._totals = {"collided": False, "crossings": 0, "mean_speed": 0.0}
         self._ticks = 0
-        return self._observe(self._began, 0.0, 0.0)[0], {}
+        return self._observe(self._first_frame, 0.0, 0.0)[0], {}
 
     def step(self, action: Any) -> tuple[dict[str, Any], Any, bool, bool, dict[str, Any]]:
         steer, throttle = map(float, action)
         control = self._carla.VehicleControl(max(throttle, 0.0), steer, max(-throttle, 0.0))
         self._world.vehicle.apply_control(control)
-        observation, drive = self._observe(self._world.tick(), steer, throttle)
-        paid = self._reward(drive)
-        reward, is_over = (
-            paid if isinstance(paid, tuple) else (paid, lane_following.reward(drive)[1])
+        obs, drive = self._observe(self._world.tick(), steer, throttle)
+        result = self._reward(drive)
+        reward, terminated = (
+            result if isinstance(result, tuple) else (result, lane_following.reward(drive)[1])
         )
         totals = self._totals
         self._ticks += 1
         totals["collided"] = totals["collided"] or bool(drive.collisions)
         totals["crossings"] += len(drive.crossings)
         totals["mean_speed"] += (drive.speed - totals["mean_speed"]) / self._ticks
-        return observation, reward, bool(is_over), False, dict(totals)
+        return obs, reward, bool(terminated), False, dict(totals)
 
     def _observe(self, frame: int, steer: float, throttle: float) -> tuple[dict[str, Any], Drive]:
         world = self._world
         *motion, lane_width = self._lane.follow(world.vehicle)
-        seen = {name: sensor.read(frame, self._timeout) for name, sensor in self._sensors.items()}
-        seen["state"] = np.array([*motion, steer, throttle], np.float32)
-        events = self._collisions.take(self._began), self._crossings.take(self._began)
+        obs = {name: sensor.read(frame, self._timeout) for name, sensor in self._sensors.items()}
+        obs["state"] = np.array([*motion, steer, throttle], np.float32)
+        events = self._collisions.take(self._first_frame), self._crossings.take(self._first_frame)
         drive = Drive._make(
             [*motion, steer, throttle, lane_width, *events, world.vehicle, world.world]
         )
-        return seen, drive
+        return obs, drive
 
     def _wait_for_sensors(self) -> None:
-        """Each subscribes in the background, and misses the ticks before that."""
+        """Tick until every sensor reports. Each subscribes in the background, and misses early
+        ticks.
+        """
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             self._world.tick()

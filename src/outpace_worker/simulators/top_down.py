@@ -12,7 +12,7 @@ from outpace_worker.simulators.arena_file import SIDE, Arena, Item
 
 PIXELS = 240
 _FLOOR, _AGENT, _GREY = (222, 205, 170), (30, 90, 230), (150, 150, 150)
-# By a part of the item's name, the first that fits.
+# The first key that is part of the item's name gives the colour.
 _COLOURS = {
     "BadGoal": (220, 40, 40),
     "Decoy": (120, 120, 120),
@@ -27,25 +27,25 @@ _COLOURS = {
 
 
 def draw(arena: Arena, positions: Iterable[Any]) -> np.ndarray[Any, Any]:
-    """With x to the right and z upward."""
-    frame = _empty_of_agents(arena).copy()
+    """Draw the arena and its agents, with x to the right and z upward."""
+    frame = _background(arena).copy()
     for x, _, z in positions:
-        frame[_covered(Item("Agent", x, z, 1.5, 1.5, 0.0, None), is_round=True)] = _AGENT
+        frame[_pixels_of(Item("Agent", x, z, 1.5, 1.5, 0.0, None), is_round=True)] = _AGENT
     return frame
 
 
 @lru_cache(maxsize=16)
-def _empty_of_agents(arena: Arena) -> np.ndarray[Any, Any]:
+def _background(arena: Arena) -> np.ndarray[Any, Any]:
     frame = np.full((PIXELS, PIXELS, 3), _FLOOR, np.uint8)
     for item in sorted(
         arena.items, key=lambda item: ("Zone" not in item.name, "Goal" in item.name)
     ):
-        usual = next((colour for part, colour in _COLOURS.items() if part in item.name), _GREY)
-        frame[_covered(item, is_round="Goal" in item.name)] = item.colour or usual
+        default = next((colour for part, colour in _COLOURS.items() if part in item.name), _GREY)
+        frame[_pixels_of(item, is_round="Goal" in item.name)] = item.colour or default
     return frame
 
 
-def _covered(item: Item, is_round: bool) -> np.ndarray[Any, Any]:
+def _pixels_of(item: Item, is_round: bool) -> np.ndarray[Any, Any]:
     pixel = SIDE / PIXELS
     centres = (np.arange(PIXELS) + 0.5) * pixel
     right, up = centres[None] - item.x, centres[::-1, None] - item.z

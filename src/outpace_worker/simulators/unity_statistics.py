@@ -1,12 +1,12 @@
-"""What a scene's `StatsRecorder` sends, as numbers for each episode that ends."""
+"""Turn the values that a scene's `StatsRecorder` sends into an `info` for each episode."""
 
 from __future__ import annotations
 
 from typing import Any, Mapping
 
 
-class Statistics:
-    """Each key is aggregated as the scene asks. A histogram gives its mean."""
+class UnityStatistics:
+    """Aggregates each key by the method that the scene chose. A histogram gives its mean."""
 
     def __init__(self) -> None:
         self._means: dict[str, tuple[float, int]] = {}  # The total and the count.
@@ -25,9 +25,9 @@ class Statistics:
                     self._means[key] = total + value, count + 1
 
     def take(self, episodes: int) -> dict[str, float]:
-        """The info for each of the episodes that have just ended.
+        """Return the info for each of the episodes that have just ended.
 
-        Unity does not say which agent sent a value, so they share each sum evenly.
+        Unity does not say which agent sent a value, so each sum is divided evenly among them.
         """
         info = {key: total / count for key, (total, count) in self._means.items()}
         info.update({key: total / episodes for key, total in self._sums.items()}, **self._latest)
@@ -35,5 +35,5 @@ class Statistics:
         return info
 
     def clear(self) -> None:
-        """A sum that nothing is added to is zero, and a most recent value stays."""
+        """Drop the means, set the sums to zero, and keep the most recent values."""
         self._means, self._sums = {}, dict.fromkeys(self._sums, 0.0)

@@ -4,15 +4,15 @@ import importlib.machinery
 import sys
 
 
-def _invent(owner, name):
+def _make_empty_class(owner, name):
     if name.startswith("__"):
         raise AttributeError(name)
-    setattr(owner, name, _Hollow(name, (), {"__init__": lambda *_, **__: None}))
+    setattr(owner, name, _EmptyClass(name, (), {"__init__": lambda *_, **__: None}))
     return getattr(owner, name)
 
 
-class _Hollow(type):
-    __getattr__ = _invent
+class _EmptyClass(type):
+    __getattr__ = _make_empty_class
 
 
 class _Importer:
@@ -28,7 +28,7 @@ class _Importer:
         return None
 
     def exec_module(self, module):
-        module.__getattr__ = lambda name: _invent(module, name)
+        module.__getattr__ = lambda name: _make_empty_class(module, name)
 
 
 def install(*packages):

@@ -1,4 +1,4 @@
-"""Scenes that never end, whose agents decide at different times. No client is needed here."""
+"""Endless envs whose agents request decisions at different times, as Unity's do."""
 
 import contextlib
 
@@ -7,6 +7,9 @@ import pytest
 import outpace
 from helpers import collector_for, gatherer_for, open_crew, open_pool
 from outpace.collect.worker_pool import WorkerPool
+from outpace_worker.envs.async_agents import AsyncAgentsAdapter
+from outpace_worker.envs.pettingzoo import AgentStep
+from outpace_worker.envs.slots import TERMINATED
 from tasks import Street
 
 AGENT, AGE, LAST_ACTION = range(3)
@@ -17,13 +20,13 @@ def source_for(plan, **preprocessing):
     if plan == "inline":
         yield collector_for(open_pool(Street, 2, **preprocessing))
         return
-    with open_crew(Street, 2, 2, **preprocessing) as crew:
+    with open_crew(Street, 2, 2, **preprocessing) as workers:
         if plan == "actors":
-            yield gatherer_for(crew)
+            yield gatherer_for(workers)
         else:
             recycle = 2 if plan == "recycled" else None
             yield collector_for(
-                WorkerPool(crew, lock_step=plan == "lock-step", recycle_episodes=recycle)
+                WorkerPool(workers, lock_step=plan == "lock-step", recycle_episodes=recycle)
             )
 
 
@@ -32,46 +35,86 @@ def checked_episodes(source, repeat=1):
     episodes = []
     while len(episodes) < 40:
         rollout = source.collect(9)
-        seen = rollout.observations.vector
+        vectors = rollout.observations.vector
         for row in rollout.steps():
-            step, now, then = rollout.table[row], seen[row], seen[rollout["successor"][row]]
-            span, ticks = Street.span(now[AGENT]), then[AGE] - now[AGE]
-            assert (then[AGENT], ticks) == (now[AGENT], min(repeat, span - now[AGE]))
-            assert then[LAST_ACTION] == rollout.actions[row, 0]
-            assert step["reward"] == ticks * (10 * now[AGENT] + then[LAST_ACTION])
-            assert step["start"] == (now[AGE] == 0)
-            assert step["terminated"] == (then[AGE] == span and now[AGENT] % 2 == 0)
+            step, obs, next_obs = (
+                rollout.table[row],
+                vectors[row],
+                vectors[rollout["successor"][row]],
+            )
+            span, ticks = Street.span(obs[AGENT]), next_obs[AGE] - obs[AGE]
+            assert (next_obs[AGENT], ticks) == (obs[AGENT], min(repeat, span - obs[AGE]))
+            assert next_obs[LAST_ACTION] == rollout.actions[row, 0]
+            assert step["reward"] == ticks * (10 * obs[AGENT] + next_obs[LAST_ACTION])
+            assert step["start"] == (obs[AGE] == 0)
+            assert step["terminated"] == (next_obs[AGE] == span and obs[AGENT] % 2 == 0)
         episodes += source.take_episodes()
     return {(episode.info["agent"], episode.length) for episode in episodes if episode.info}
 
 
-@pytest.mark.parametrize("plan", ["inline", "central", "lock-step", "actors"])
-def test_each_agent_has_its_own_steps_whenever_it_asks(plan):
+# The reset test below makes the same checks of each step under "central".
+@pytest.mark.parametrize("plan", ["inline", "lock-step", "actors"])
+def test_each_agent_has_its_own_steps_whenever_it_requests_a_decision(plan):
     with source_for(plan) as source:
         assert checked_episodes(source) == {(agent, Street.span(agent)) for agent in range(4)}
 
 
-def test_an_action_is_repeated_for_each_agent_apart():
+def test_actions_are_repeated_for_each_agent_separately():
     with source_for("inline", action_repeat=2) as source:
         assert checked_episodes(source, repeat=2) == {(0, 1), (1, 2), (2, 2), (3, 3)}
 
 
 @pytest.mark.parametrize("plan", ["inline", "central", "recycled"])
-def test_a_reset_of_the_scene_invents_no_step_for_actions_under_way(plan):
+def test_a_reset_drops_the_steps_that_are_in_progress(plan):
     with source_for(plan, max_episode_steps=None if plan == "recycled" else 3) as source:
-        lives = checked_episodes(source)
-    assert (0, 2) in lives
-    assert plan == "recycled" or max(length for _, length in lives) <= 3
+        episodes = checked_episodes(source)
+    assert (0, 2) in episodes
+    assert plan == "recycled" or max(length for _, length in episodes) <= 3
 
 
-def test_agents_with_no_seat_wait_and_the_fix_is_named(caplog):
+def test_training_goes_on_with_a_warning_when_there_are_more_agents_than_slots(caplog):
     with source_for("inline", max_agents=2) as source:
-        assert source.collect(40).steps().size >= 40
-    assert "Raise max_agents" in caplog.text
+        assert checked_episodes(source) == {(0, 2), (1, 3)}
+    assert "more agents at once than max_agents, which is 2" in caplog.text
 
 
-def test_evaluation_counts_the_lives_that_began_first_and_not_the_shortest(train):
-    rows = outpace.evaluate(train(Street, steps=100), episodes=4).rows
+class ScriptedAgents:
+    """Each tick is a string: "a" is a request from agent a, and "A" ends that agent's episode."""
+
+    def __init__(self, *ticks):
+        self.ticks, self.resets = list(ticks), 0
+
+    def reset(self):
+        self.resets += 1
+        return self.step({})
+
+    def step(self, actions):
+        return [
+            (letter.lower(), AgentStep(letter, 1.0, TERMINATED if letter.isupper() else 0, None))
+            for letter in self.ticks.pop(0)
+        ]
+
+
+def observed(results):
+    return "".join(step.observation for step in results.values())
+
+
+def test_an_agent_without_a_slot_joins_only_at_the_start_of_an_episode():
+    adapter = AsyncAgentsAdapter(ScriptedAgents("abc", "Abc", "Cbc"), 2, 1, None)
+    assert observed(adapter.reset()) == "ab"
+    assert observed(adapter.step({})) == "Ab"  # A slot is free, but c is in mid-episode.
+    assert observed(adapter.step({})) == "bc"
+
+
+def test_the_env_is_reset_when_only_agents_without_a_slot_are_left():
+    adapter = AsyncAgentsAdapter(ScriptedAgents("ab", "Ab", "b"), 1, 1, None)
+    adapter.reset()
+    assert (observed(adapter.step({})), adapter.env.resets) == ("Ab", 2)
+
+
+def test_evaluation_counts_the_episodes_that_began_first_and_not_the_shortest(train):
+    run = train(Street, steps=100)
+    rows = outpace.evaluate(run, episodes=4).rows
     assert sorted(row["length"] for row in rows) == [2, 3, 4, 5]
-    capped = outpace.evaluate(train(Street, steps=100), episodes=4, max_steps=4).rows
+    capped = outpace.evaluate(run, episodes=4, max_steps=4).rows
     assert sorted((row["length"], row["capped"]) for row in capped)[2:] == [(4, False), (4, True)]

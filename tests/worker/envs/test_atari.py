@@ -1,3 +1,5 @@
+"""The standard Atari preprocessing."""
+
 import sys
 
 import gymnasium
@@ -14,23 +16,25 @@ from outpace_worker.envs.vector import VectorRunner
 STANDARD = {"action_repeat": 4, "image_size": (84, 84), "frame_stack": 4}
 
 
-def test_ales_vector_env_plays_the_same_game_as_the_single_one(monkeypatch):
+def test_ales_vector_env_matches_the_single_env(monkeypatch):
     monkeypatch.setattr(atari, "_NO_OPS", 0)
     args = {"repeat_action_probability": 0.0}
     single, native = (open_pool("ALE/Pong-v5", 2, native=n, args=args, **STANDARD) for n in (0, 1))
     assert isinstance(native._envs, VectorRunner)
-    ids, rng, lost = single.reset(0), np.random.default_rng(0), 0
+    ids, rng, points_lost = single.reset(0), np.random.default_rng(0), 0
     native.reset(0)
     for _ in range(150):
         actions = rng.integers(6, size=(2, 1)).astype(float)
         for pool in (single, native):
             pool.send(ids, actions)
             pool.recv(2, np.inf)
-        ours, theirs = (pool.slots.current.images[0].astype(int) for pool in (single, native))
-        assert np.abs(ours - theirs).max() <= 1
+        single_obs, native_obs = (
+            pool.slots.current.images[0].astype(int) for pool in (single, native)
+        )
+        assert np.abs(single_obs - native_obs).max() <= 1
         assert single.slots.reward.tolist() == native.slots.reward.tolist()
-        lost -= single.slots.reward.sum()
-    assert lost > 0
+        points_lost -= single.slots.reward.sum()
+    assert points_lost > 0
 
 
 def test_a_raw_screen_becomes_the_frame_that_training_saw():

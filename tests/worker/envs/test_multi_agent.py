@@ -1,4 +1,4 @@
-"""Many agents in one env, which share a policy, and join and leave."""
+"""Multi-agent envs, whose agents share a policy and may join and leave."""
 
 import contextlib
 from collections import defaultdict
@@ -15,8 +15,8 @@ from outpace.collect.worker_pool import WorkerPool
 from outpace_worker.envs.pettingzoo import ParallelEnvAdapter
 from tasks import Lobby
 
-COPY, AGENT, AGE, BIT = range(4)
-BEST = 3.5  # The mean of the four lives' lengths.
+INSTANCE, AGENT, AGE, BIT = range(4)
+BEST = 3.5  # The mean length of the four agents' episodes.
 slow = partial(pytest.param, marks=pytest.mark.integration)
 
 
@@ -25,57 +25,62 @@ def source_for(plan, args=None, **preprocessing):
     if plan == "inline":
         yield collector_for(open_pool(Lobby, 3, args=args, **preprocessing))
         return
-    with open_crew(Lobby, 3, 2, args, **preprocessing) as crew:
+    with open_crew(Lobby, 3, 2, args, **preprocessing) as workers:
         if plan == "actors":
-            yield gatherer_for(crew)
+            yield gatherer_for(workers)
         else:
             options = {"lock_step": plan == "lock-step", "threaded": plan == "threads"}
             recycle = 2 if plan == "recycled" else None
-            yield collector_for(WorkerPool(crew, recycle_episodes=recycle, **options))
+            yield collector_for(WorkerPool(workers, recycle_episodes=recycle, **options))
 
 
 def check_steps(source, until):
     ages, episodes = defaultdict(int), []
     while not until(episodes):
         rollout = source.collect(9)
-        seen = rollout.observations.vector
+        vectors = rollout.observations.vector
         for row in rollout.steps():
-            step, now, then = rollout.table[row], seen[row], seen[rollout["successor"][row]]
-            assert now[AGE] == (0 if step["start"] else ages[step["trajectory"]])
-            assert (*then[:AGE], then[AGE] - 1) == tuple(now[:BIT])
-            assert step["trajectory"] // rollout.spec.agents == now[COPY]
-            assert step["reward"] == (rollout.actions[row, 0] == now[BIT])
-            over, odd = then[AGE] == now[AGENT] + 2, now[AGENT] % 2
+            step, obs, next_obs = (
+                rollout.table[row],
+                vectors[row],
+                vectors[rollout["successor"][row]],
+            )
+            assert obs[AGE] == (0 if step["start"] else ages[step["trajectory"]])
+            assert (*next_obs[:AGE], next_obs[AGE] - 1) == tuple(obs[:BIT])
+            assert step["trajectory"] // rollout.spec.agents == obs[INSTANCE]
+            assert step["reward"] == (rollout.actions[row, 0] == obs[BIT])
+            over, odd = next_obs[AGE] == obs[AGENT] + 2, obs[AGENT] % 2
             assert (step["terminated"], step["truncated"]) == (over and not odd, over and odd)
-            ages[step["trajectory"]] = then[AGE]
+            ages[step["trajectory"]] = next_obs[AGE]
         episodes += source.take_episodes()
     assert {(e.info["agent"], e.length) for e in episodes} == {(i, i + 2) for i in range(4)}
 
 
-@pytest.mark.parametrize(
-    "plan", ["inline", "central", "lock-step", "threads", "recycled", "actors"]
-)
-def test_each_life_is_one_episode_with_its_own_actions_and_rewards(plan):
+# The crash test below makes the same checks under "central" and "lock-step".
+@pytest.mark.parametrize("plan", ["inline", "threads", "recycled", "actors"])
+def test_each_agent_has_its_own_episodes_actions_and_rewards(plan):
     with source_for(plan) as source:
         check_steps(source, lambda episodes: len(episodes) > 60)
 
 
-@pytest.mark.parametrize("plan", ["central", "lock-step", slow("actors")])
-def test_a_crash_cuts_the_lives_in_its_scene_and_mixes_none_up(plan):
+@pytest.mark.parametrize("plan", ["central", slow("lock-step"), slow("actors")])
+def test_a_crash_does_not_mix_up_the_episodes_of_agents(plan):
     with source_for(plan, {"fails_at": 12}) as source:
         check_steps(source, lambda episodes: source.restarts > 1 and len(episodes) > 30)
 
 
-def test_agents_that_are_not_listed_take_the_seats_of_those_who_left():
+def test_new_agents_take_the_slots_of_agents_that_left():
     with source_for("inline", {"listed": False}, max_agents=2 + 1) as source:
         check_steps(source, lambda episodes: len(episodes) > 60)
 
 
-def test_an_action_is_repeated_until_the_cast_changes_and_a_limit_ends_every_life():
+def test_an_action_repeats_until_an_agent_joins_or_leaves_and_a_limit_ends_every_episode():
     with source_for("inline", {"agents": 2}, action_repeat=2, max_episode_steps=2) as source:
         rollout = source.collect(30)
-    seen, steps = rollout.observations.vector, rollout.steps()
-    moves = np.column_stack([seen[steps, AGENT : AGE + 1], seen[rollout["successor"][steps], AGE]])
+    vectors, steps = rollout.observations.vector, rollout.steps()
+    moves = np.column_stack(
+        [vectors[steps, AGENT : AGE + 1], vectors[rollout["successor"][steps], AGE]]
+    )
     assert set(map(tuple, moves)) == {(0, 0, 1), (0, 1, 2), (1, 0, 1), (1, 1, 3)}
 
 
@@ -95,14 +100,14 @@ def test_a_shared_policy_is_learnt_and_evaluated(train, plan, settings):
     assert (result.mean_return, result.episodes, len(result.rows)) == (BEST, 8, 8 * 4)
 
 
-def test_evaluation_scores_every_life_of_an_episode_and_cuts_one_that_is_too_long(train):
+def test_evaluation_scores_every_agent_and_caps_long_episodes(train):
     run = train(Lobby, steps=1)
-    whole, cut = (outpace.evaluate(run, episodes=1, max_steps=most).rows for most in (99, 4))
+    whole, cut = (outpace.evaluate(run, episodes=1, max_steps=limit).rows for limit in (99, 4))
     assert [row["length"] for row in whole] == [2, 3, 4, 5]
     assert [row["capped"] for row in cut] == [False, False, True, True]
 
 
-class Asked(Lobby):
+class WithMaskMethod(Lobby):
     def action_space(self, agent):
         return Discrete(3)
 
@@ -110,10 +115,12 @@ class Asked(Lobby):
         return {agent: [True, True, False] for agent in self.agents}
 
 
-def test_a_scene_may_give_its_masks_by_a_method(train):
-    assert train(Asked, steps=500).steps >= 500
-    with pytest.raises(outpace.OutpaceError, match="AssertionError"):
-        train(Asked, steps=500, action_masks=False)
+def test_masks_may_come_from_a_method():
+    rollout = collector_for(open_pool(WithMaskMethod)).collect(50)
+    assert (rollout.invalid_actions[rollout.steps()] == [False, False, True]).all()
+    unmasked = open_pool(WithMaskMethod, action_masks=False)
+    unmasked.reset(0)
+    assert not unmasked.slots.current.invalid_actions.any()
 
 
 def test_the_weights_do_not_depend_on_the_number_of_workers(train):
@@ -121,27 +128,31 @@ def test_the_weights_do_not_depend_on_the_number_of_workers(train):
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
 
 
-def test_pettingzoos_own_env_trains_and_its_turn_taking_form_is_refused(train):
+def test_a_pettingzoo_parallel_env_trains_and_its_aec_form_is_refused(train):
     run = train(rps.parallel_env, steps=600)
     assert (run.episodes, run.mean_return) == (40, 0)
-    assert outpace.doctor(rps.parallel_env).plan
     with pytest.raises(outpace.UsageError, match=r"AEC.*parallel_env"):
         train(rps.env)
 
 
+@pytest.mark.integration
+def test_the_doctor_examines_a_pettingzoo_env():
+    assert outpace.doctor(rps.parallel_env).plan
+
+
 class PassesKeywordsOn(Lobby):
     def reset(self, **keywords):
-        self.given = keywords
+        self.kwargs = keywords
         return super().reset(**keywords)
 
 
-def test_a_scene_that_takes_any_keyword_is_given_its_seed():
-    scene = ParallelEnvAdapter(PassesKeywordsOn(), repeat=1, tick_limit=None)
-    scene.reset(seed=7)
-    assert scene.env.given == {"seed": 7}
+def test_an_env_that_takes_any_keyword_is_given_its_seed():
+    adapter = ParallelEnvAdapter(PassesKeywordsOn(), repeat=1, tick_limit=None)
+    adapter.reset(seed=7)
+    assert adapter.env.kwargs == {"seed": 7}
 
 
-class Unlike(Lobby):
+class DifferentSpaces(Lobby):
     def action_space(self, agent):
         return Discrete(2 + agent)
 
@@ -149,11 +160,11 @@ class Unlike(Lobby):
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        (Unlike, {}, "agents 0 and 1 have different spaces"),
+        (DifferentSpaces, {}, "agents 0 and 1 have different spaces"),
         (partial(Lobby, listed=False), {}, "--set max_agents=N"),
         (Lobby, {"max_agents": 1}, "more than 1 agents at once"),
     ],
 )
-def test_a_scene_that_cannot_be_served_says_why(train, env, settings, message):
+def test_an_unsupported_multi_agent_env_is_refused_with_the_reason(train, env, settings, message):
     with pytest.raises(outpace.OutpaceError, match=message):
         train(env, steps=100, **settings)

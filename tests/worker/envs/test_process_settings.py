@@ -1,4 +1,4 @@
-"""An env in the trainer's process may change that process, and training does not mind."""
+"""An env may change the settings of the trainer's process without affecting training."""
 
 import os
 import random
@@ -26,7 +26,7 @@ def settings():
     )
 
 
-def meddle():
+def change_settings():
     torch.set_default_dtype(torch.float64)
     torch.set_default_device("meta")
     torch.set_grad_enabled(False)
@@ -35,7 +35,7 @@ def meddle():
 
 
 @pytest.fixture(autouse=True)
-def _put_back():
+def _restore_settings():
     errors = np.geterr()
     yield
     torch.set_default_dtype(torch.float32)
@@ -45,48 +45,50 @@ def _put_back():
 
 
 class Physics(Quiz):
-    """It relies on its own settings at every step, and seeds the global generators anew."""
+    """Needs its own process settings at every step, and reseeds the global generators."""
 
-    def __init__(self, algo, meddles):
+    def __init__(self, algo, changes_settings):
         super().__init__(
             Dict(image=Box(0, 255, (20, 24, 3), np.uint8), tiny=Box(0, 1, (1,), np.float64)),
             lambda bit: {"image": picture(bit), "tiny": [1e-200 * bit]},
             Box(-1, 1, (1,)) if algo == "sac" else None,
             lambda bit, action: float(bit * np.sum(action)),
         )
-        self.meddles = meddles
-        if meddles:
-            meddle()
+        self.changes_settings = changes_settings
+        if changes_settings:
+            change_settings()
         self.settings = settings()
 
     def step(self, action):
         assert settings() == self.settings
-        if self.meddles:
+        if self.changes_settings:
             random.seed(0), np.random.seed(0), torch.manual_seed(0)
         return super().step(action)
 
 
 @pytest.mark.parametrize(
-    "given",
+    "options",
     [
         {"algo": "ppo", "recurrent": True, "rollout_steps": 16},
         {"algo": "sac", "learning_starts": 16, "update_ratio": 0.25},
         {"algo": "rainbow", "learning_starts": 16, "update_ratio": 0.25},
     ],
-    ids=lambda given: given["algo"],
+    ids=lambda options: options["algo"],
 )
-def test_an_envs_settings_change_neither_what_is_learnt_nor_the_callers_process(train, given):
-    def trained(meddles, out):
-        env = partial(Physics, given["algo"], meddles)
-        train(env, steps=32, envs=2, minibatch=8, hidden=[8], deterministic=True, out=out, **given)
+def test_an_envs_settings_change_neither_what_is_learnt_nor_the_callers_process(train, options):
+    def trained(changes_settings, out):
+        env = partial(Physics, options["algo"], changes_settings)
+        train(
+            env, steps=32, envs=2, minibatch=8, hidden=[8], deterministic=True, out=out, **options
+        )
         return latest(out).snapshot.weights
 
     before = settings()
-    assert same_arrays(trained(False, "plain"), trained(True, "meddled"))
+    assert same_arrays(trained(False, "plain"), trained(True, "changed"))
     assert settings() == before
 
 
-def test_a_policy_acts_and_is_exported_alike_under_the_callers_settings(train, tmp_path):
+def test_acting_and_export_do_not_depend_on_the_callers_settings(train, tmp_path):
     run = train(partial(Physics, "sac", False), steps=8, recurrent=True)
     observation = {"image": picture(1), "tiny": [0.0]}
 
@@ -97,11 +99,11 @@ def test_a_policy_acts_and_is_exported_alike_under_the_callers_settings(train, t
         ).stat().st_size
 
     plain = results()
-    meddle()
+    change_settings()
     assert results() == plain
 
 
-def test_what_an_envs_first_import_sets_is_there_for_its_next_run(train, monkeypatch, tmp_path):
+def test_a_setting_that_an_import_changed_is_kept_for_the_next_run(train, monkeypatch, tmp_path):
     Path("double_sim.py").write_text("import torch; torch.set_default_dtype(torch.float64)")
     monkeypatch.syspath_prepend(tmp_path)
 

@@ -1,11 +1,17 @@
 """An id is made as its own registry would make it."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pettingzoo
 import pytest
+from gymnasium.spaces import Discrete
 
 import outpace
+from envs import ScriptedEnv
+from helpers import collector_for, open_pool
+from outpace import UsageError
 from outpace_worker.envs.resolve import EnvSource
 
 needs_the_registry = pytest.mark.skipif(
@@ -14,7 +20,7 @@ needs_the_registry = pytest.mark.skipif(
 
 
 class Levels(gymnasium.Env):
-    """It uses up the list that it is given, and refuses a render mode that it lacks."""
+    """Modifies the list that it is given, and refuses a render mode that it lacks."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
     observation_space = action_space = gymnasium.spaces.Discrete(2)
@@ -65,12 +71,25 @@ def test_pettingzoos_time_limit_is_read_as_its_make_reads_it(monkeypatch):
     entry = pettingzoo.EnvSpec("Short-v0", "pettingzoo.classic.rps.rps:parallel_env", max_cycles=4)
     monkeypatch.setitem(pettingzoo.parallel_registry, entry.id, entry)
     for args in ({}, {"max_cycles": 9}, {"max_cycles": -1}):
-        ours = EnvSource("Short_v0", args).make(0, 1, None)
-        theirs = pettingzoo.make("parallel", "Short_v0", **args)
-        assert ours.unwrapped.max_cycles == theirs.unwrapped.max_cycles
+        env = EnvSource("Short_v0", args).make(0, 1, None)
+        reference = pettingzoo.make("parallel", "Short_v0", **args)
+        assert env.unwrapped.max_cycles == reference.unwrapped.max_cycles
 
 
 @needs_the_registry
-def test_a_misspelt_id_of_pettingzoo_gets_the_nearest(train):
+def test_a_misspelt_pettingzoo_id_gets_a_suggestion(train):
     with pytest.raises(outpace.UsageError, match="Did you mean 'sisl/pursuit-v6'"):
         train("sisl/persuit_v6")
+
+
+@pytest.mark.parametrize(("limit", "lengths"), [(-1, set()), (None, {5}), (7, {7})])
+def test_max_episode_steps_means_what_it_does_to_gymnasium(monkeypatch, limit, lengths):
+    endless = partial(ScriptedEnv, Discrete(2), lambda _: 0)
+    spec = gymnasium.envs.registration.EnvSpec("Limited-v0", endless, max_episode_steps=5)
+    monkeypatch.setitem(gymnasium.registry, "Limited-v0", spec)
+    collector = collector_for(open_pool("Limited-v0", args={"max_episode_steps": limit}))
+    collector.collect(30)
+    assert {episode.length for episode in collector.take_episodes()} == lengths
+    for wrong in (0, -2, 2.5, "many"):
+        with pytest.raises(UsageError, match="-1 for no limit"):
+            open_pool("Limited-v0", args={"max_episode_steps": wrong})

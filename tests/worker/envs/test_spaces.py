@@ -45,10 +45,12 @@ any_space = st.recursive(
 
 
 @given(any_space, any_space, st.booleans())
-def test_any_spaces_give_valid_actions_and_a_spec_that_survives_json(observed, acted, batched):
+def test_any_spaces_give_valid_actions_and_a_spec_that_survives_json(
+    observation_space, action_space, batched
+):
     def make():
         env = Anything()
-        env.observation_space, env.action_space = observed, acted
+        env.observation_space, env.action_space = observation_space, action_space
         return env
 
     pool = open_pool(VectorWrapper(SyncVectorEnv([make] * 2)) if batched else make, 2)
@@ -70,7 +72,7 @@ def test_any_spaces_give_valid_actions_and_a_spec_that_survives_json(observed, a
         ((1000,), np.uint8, None),
     ],
 )
-def test_images_are_told_from_tables_and_stored_channels_last(shape, dtype, stored):
+def test_images_are_recognised_and_stored_channels_last(shape, dtype, stored):
     spec = read_spec(spaces.Box(0, 255, shape, dtype), spaces.Discrete(2))
     assert [field.stored_shape for field in spec.images] == ([stored] if stored else [])
     for field in spec.images:
@@ -84,8 +86,8 @@ def test_images_are_told_from_tables_and_stored_channels_last(shape, dtype, stor
 def test_resizing_is_the_same_with_and_without_opencv(height, width, channels, factor):
     shape = (int(height * factor), int(width * factor), channels)
     image = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    ours, theirs = resize_with_numpy(image, height, width), resize(image, height, width)
-    assert np.abs(ours.astype(int) - theirs).max() <= 1
+    with_numpy, with_opencv = resize_with_numpy(image, height, width), resize(image, height, width)
+    assert np.abs(with_numpy.astype(int) - with_opencv).max() <= 1
 
 
 def test_image_size_shrinks_every_image_by_averaging():
@@ -100,7 +102,7 @@ def test_image_size_shrinks_every_image_by_averaging():
     assert np.array_equal(rgb, np.full((1, 8, 12, 3), 100))
 
 
-def test_a_space_that_cannot_be_served_is_named():
+def test_an_unsupported_space_is_named():
     with pytest.raises(UsageError, match=r"observation_space\['path'\] is a Sequence.*Wrap"):
         read_spec(spaces.Dict(path=spaces.Sequence(spaces.Discrete(2))), spaces.Discrete(2))
 

@@ -44,7 +44,7 @@ def python(monkeypatch):
     return real_client("habitat", monkeypatch)
 
 
-def test_it_learns_to_stop_at_the_goal_with_its_scenes_split_and_outlives_a_crash(python, train):
+def test_pointnav_is_learnt_with_split_scenes_despite_a_crash(python, train):
     blind = [*standins.habitat_overrides("."), BLIND]
     run = train(
         ENV,
@@ -56,8 +56,8 @@ def test_it_learns_to_stop_at_the_goal_with_its_scenes_split_and_outlives_a_cras
     )
     assert (run.restarts, run.info["success"] > 0.9, run.info["spl"] > 0.8) == (1, True, True)
     scenes = defaultdict(set)
-    for note in logged("scene"):
-        scenes[note["pid"]].add(int(Path(note["scene"]).stem[-1]))
+    for entry in logged("scene"):
+        scenes[entry["pid"]].add(int(Path(entry["scene"]).stem[-1]))
     assert {tuple(sorted(own)) for own in scenes.values()} == {(0, 2), (1, 3)}
 
 
@@ -66,16 +66,16 @@ def test_a_short_evaluation_visits_several_scenes(python, train):
     run = train(ENV, python=python, env_arg=args, steps=16, envs=1)
     Path("standin.log").unlink()
     outpace.evaluate(run, episodes=10)
-    assert len({note["scene"] for note in logged("scene")}) >= 3
+    assert len({entry["scene"] for entry in logged("scene")}) >= 3
 
 
-def test_the_users_own_env_tells_stop_from_the_time_limit(python):
+def test_stop_terminates_and_the_time_limit_truncates_in_the_users_own_env(python):
     Path("walk.py").write_text(OWN_ENV)
     args = {"config": standins.POINTNAV, "overrides": standins.habitat_overrides(".")}
-    with open_crew("walk.py:Walk", python, **args) as crew:
-        kinds = {field.path[0]: field.kind for field in crew.spec.observations}
+    with open_crew("walk.py:Walk", python, **args) as workers:
+        kinds = {field.path[0]: field.kind for field in workers.spec.observations}
         assert kinds == {"rgb": "image", "depth": "image", "pointgoal_with_gps_compass": "numbers"}
-        pool = WorkerPool(crew, lock_step=True)
+        pool = WorkerPool(workers, lock_step=True)
         pool.reset(0)
         endings = [stepped(pool, [LEFT]) & ENDED for _ in range(12)]
         assert endings == [0] * 11 + [TRUNCATED]
@@ -103,7 +103,7 @@ def test_instances_render_on_every_gpu_unless_one_is_named(
     overrides += [f"habitat.simulator.habitat_sim_v0.gpu_device_id={gpu}" for gpu in pinned]
     args = {"overrides": overrides} | ({} if env == ENV else {"config": standins.POINTNAV})
     train(env, python=python, env_arg=args, steps=16, envs=2, device="cpu")
-    assert {note["gpu"] for note in logged("gpu")} == gpus
+    assert {entry["gpu"] for entry in logged("gpu")} == gpus
 
 
 def test_the_configs_action_keys_and_goal_keys_are_honoured(python):
@@ -112,24 +112,24 @@ def test_the_configs_action_keys_and_goal_keys_are_honoured(python):
         "habitat.gym.desired_goal_keys=[pointgoal_with_gps_compass]",
         "habitat.gym.action_keys=[turn_left,move_forward]",
     ]
-    with open_crew(ENV, python, overrides=[*standins.habitat_overrides("."), *keys]) as crew:
-        observed = {field.path[0] for field in crew.spec.observations}
-        assert (observed, crew.spec.branches) == ({"depth", "pointgoal_with_gps_compass"}, [2])
-        pool = WorkerPool(crew, lock_step=True)
+    with open_crew(ENV, python, overrides=[*standins.habitat_overrides("."), *keys]) as workers:
+        observed = {field.path[0] for field in workers.spec.observations}
+        assert (observed, workers.spec.branches) == ({"depth", "pointgoal_with_gps_compass"}, [2])
+        pool = WorkerPool(workers, lock_step=True)
         pool.reset(0)
         distance = pool.slots.current.vector[0, 0]
         assert not stepped(pool, [0]) & ENDED  # The first choice is forward, and not STOP.
         assert pool.slots.current.vector[0, 0] == pytest.approx(distance - 0.25)
 
 
-def test_an_action_that_the_task_lacks_gets_the_fix(python, train):
+def test_an_unknown_action_gets_a_suggestion(python, train):
     overrides = [*standins.habitat_overrides("."), "habitat.gym.action_keys=[turn_lft]"]
     with pytest.raises(outpace.UsageError, match="Did you mean 'turn_left'"):
         train(ENV, python=python, env_arg={"overrides": overrides}, steps=16, envs=1)
 
 
 def test_one_env_under_the_trainers_own_interpreter_needs_no_worker(python):
-    """Habitat's interpreter borrows what it lacks from this one."""
+    """Habitat's interpreter imports the packages that it lacks from this one."""
     code = f"""
 import site; site.addsitedir({sysconfig.get_path("purelib")!r})
 import outpace
@@ -143,13 +143,13 @@ else:
     raise AssertionError
 """
     run = json.loads(subprocess.check_output([python, "-c", code]))
-    assert (run["plan"]["workers"], len({note["pid"] for note in logged("scene")})) == (0, 1)
+    assert (run["plan"]["workers"], len({entry["pid"] for entry in logged("scene")})) == (0, 1)
 
 
-def test_a_missing_dataset_gets_the_fix(python, train):
+def test_a_missing_dataset_names_the_fix(python, train):
     with pytest.raises(outpace.UsageError, match=r"its data_path .* or its scenes_dir .* Download"):
         train(ENV, python=python)
 
 
-def test_it_conforms_and_the_doctor_examines_it(python):
+def test_habitat_passes_check_and_the_doctor(python):
     assert_conforms_and_is_examined(ENV, python, {"overrides": standins.habitat_overrides(".")})
