@@ -1,26 +1,27 @@
-"""One session of a study: start trials as lanes come free, until the time is spent."""
+"""One session of a study: start a trial whenever a worker is free, until the time is used up."""
 
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from outpace.run.folder import RunFolder
-from outpace.tools.tune.pool import Lanes
-from outpace.tools.tune.schedule import Next, Schedule
+from outpace.tools.tune.pool import TrialPool
+from outpace.tools.tune.schedule import Schedule
 from outpace.tools.tune.space import Space, shown
 from outpace.tools.tune.study import Study
 from outpace.tools.tune.trials import (
-    CONFIRMATION,
-    CUT,
     DEFAULTS,
     FAILED,
     FIRST,
-    REPEAT,
+    INTERRUPTED,
+    SEARCH,
     Outcome,
+    Progress,
     Trial,
 )
 from outpace.tools.tune.worker import TrialConfig
@@ -29,8 +30,8 @@ from outpace.utils.signals import stopping_on_signals
 from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import OutpaceError, printable
 
-_NOTING_SECONDS = 5.0  # The most of the budget that a kill can give back.
-_MOST_FAILURES = 6  # With no trial that did not fail.
+_SAVE_TIME_EVERY = 5.0  # Seconds. A killed study forgets at most this much of the time it used.
+_MAX_FAILURES = 6  # Applies only while every trial has failed.
 
 log = logging.getLogger("outpace")
 
@@ -41,110 +42,106 @@ class Search:
     study: Study
     space: Space
     schedule: Schedule
-    lanes: Lanes
-    count_lanes: Callable[[Outcome], int]  # From the first trial that did not fail.
+    pool: TrialPool
+    assign_cores: Callable[[Outcome], list[list[int]]]  # Given a measured trial; a list per job.
     began: float
 
     def __post_init__(self) -> None:
-        self._clock_zero = self.began - (self.study.noted("seconds") or 0.0)
-        self._noted_at = 0.0
-        self._is_halted = self._is_divided = False
+        self._saved_seconds = self._earlier_seconds = float(self.study.get("seconds") or 0.0)
+        self._has_signal = self._has_assigned_cores = False
 
     @property
     def seconds(self) -> float:
-        """Of all sessions."""
-        return perf_counter() - self._clock_zero
+        """Return the time that all sessions of the study have used."""
+        return self._earlier_seconds + perf_counter() - self.began
 
     def run(self) -> str:
-        """Returns why it stopped."""
-        with stopping_on_signals(self._halt):
+        """Run trials, and return why the search stopped."""
+        with stopping_on_signals(self._on_signal):
             try:
-                while not self._is_halted and self._keeps_lanes_busy():
-                    for trial, outcome in self.lanes.poll():
-                        self._end(trial, outcome)
-                    if self.seconds > self._noted_at + _NOTING_SECONDS:
-                        self._note_the_time()
+                while not self._has_signal and self.seconds < self.schedule.budget:
+                    self._start_trials()
+                    if len(self.pool.idle) == len(self.pool.workers):
+                        break
+                    self.pool.poll(self._should_prune, self._end)
+                    if self.seconds > self._saved_seconds + _SAVE_TIME_EVERY:
+                        self._save_seconds()
             finally:
-                for trial in self.lanes.running:
-                    if trial.outcome is None:
-                        self.study.end(trial, Outcome(CUT), self.schedule.aim)
-                self._note_the_time()
-        return "signal" if self._is_halted else "time"
+                for trial in self.pool.running:
+                    self.study.end(trial, Outcome(INTERRUPTED), self.schedule.objective)
+                self._save_seconds()
+        return "signal" if self._has_signal else "time"
 
-    def _keeps_lanes_busy(self) -> bool:
-        lanes = self.lanes
-        if not (self._is_divided or lanes.running):
+    def _start_trials(self) -> None:
+        pool, schedule = self.pool, self.schedule
+        if not self._has_assigned_cores and not pool.running and schedule.first:
             measured = [t.outcome for t in self.study.trials if t.outcome and t.outcome.bytes]
-            if measured and self.schedule.first:
-                self._is_divided = True
-                lanes.divide(self.count_lanes(measured[0]))
-        while (left := self.schedule.budget - self.seconds) > 0 and len(lanes.running) < len(lanes):
-            if (coming := self.schedule.next(left, len(lanes))) is None:
-                break
-            self._start(coming)
-        return left > 0 and bool(lanes.running)
+            if measured:
+                pool.resize(self.assign_cores(measured[0]))
+                self._has_assigned_cores = True
+        while pool.idle:
+            if not (planned := schedule.next(schedule.budget - self.seconds, len(pool.workers))):
+                return
+            trial = self._new_trial(*planned)
+            config = TrialConfig(
+                settings=self.space.whole(trial.settings) | {"seed": trial.seed},
+                folder=self.folder.trials / trial.folder_name,
+                # With no target, the trial's own `time` setting ends it.
+                time_limit=math.inf if schedule.objective.target is None else schedule.time_limit,
+                measures_usage=not self._has_assigned_cores,
+            )
+            pool.start(trial, config)
 
-    def _start(self, coming: Next) -> None:
+    def _new_trial(self, role: str, original: Trial | None) -> Trial:
         study, space, number = self.study, self.space, len(self.study.trials)
-        seed = study.terms["seed"]
-        if coming.role != FIRST:
-            seed = coming.beside.seed if coming.beside else instance_seed(seed, number)
+        seed = study.terms["seed"] if role == FIRST else instance_seed(study.terms["seed"], number)
+        if original:
+            return study.rerun(Trial(number, role, original.number, original.settings, seed))
 
-        def trial_with(settings: dict[str, Any], of: int = number) -> Trial:
-            return Trial(number, coming.role, of, settings, seed, self.schedule.budget)
+        def trial_with(settings: dict[str, Any]) -> Trial:
+            return Trial(number, role, number, settings, seed)
 
-        if coming.like:
-            trial = study.repeat(trial_with(coming.like.settings, coming.like.number))
-        elif coming.role in (FIRST, DEFAULTS):
-            place, own = space.first() if coming.role == FIRST else space.defaults()
-            trial = study.search(space.dimensions, lambda _: trial_with(own), place)
-        else:
-            trial = study.search(space.dimensions, lambda at: trial_with(space.settings_at(at)))
-        settings = space.whole(trial.settings) | {"seed": seed}
-        folder = self.folder.trials / trial.name
-        self.lanes.start(
-            trial, TrialConfig(settings, folder, coming.bar, None, not self._is_divided)
-        )
+        if role == SEARCH:
+            return study.ask(space.dimensions, lambda params: trial_with(space.settings_at(params)))
+        params, settings = space.first() if role == FIRST else space.defaults()
+        return study.ask(space.dimensions, lambda _: trial_with(settings), params)
+
+    def _should_prune(self, trial: Trial, progress: Progress) -> bool:
+        return self.study.should_prune(trial, progress, self.schedule.expected_seconds)
 
     def _end(self, trial: Trial, outcome: Outcome) -> None:
-        schedule, trials = self.schedule, self.study.trials
-        self.study.end(trial, outcome, schedule.aim)
-        tell = log.warning if outcome.stopped_by == FAILED else log.info
-        tell("%s", printable(f"{_called(trial)}: {self._came_to(trial, outcome)}"))
-        ends = [each.outcome.stopped_by for each in trials if each.outcome and each.counts]
-        if set(ends) == {FAILED} and len(ends) >= _MOST_FAILURES:
-            raise OutpaceError(f"All {len(ends)} trials failed. The last: {outcome.error}")
+        self.study.end(trial, outcome, self.schedule.objective)
+        level = logging.WARNING if outcome.stopped_by == FAILED else logging.INFO
+        log.log(level, "%s", printable(f"{_title(trial)}: {self._describe(trial, outcome)}"))
+        ends = [t.outcome.stopped_by for t in self.study.trials if t.outcome]
+        if set(ends) <= {FAILED, INTERRUPTED} and ends.count(FAILED) >= _MAX_FAILURES:
+            raise OutpaceError(f"All {ends.count(FAILED)} trials failed. The last: {outcome.error}")
 
-    def _came_to(self, trial: Trial, outcome: Outcome) -> str:
-        aim, took = self.schedule.aim, duration(outcome.seconds)
-        if outcome.stopped_by in (FAILED, CUT):
-            return f"failed. {outcome.error}" if outcome.error else "it was cut short."
-        earned = "no episode" if outcome.mean_return is None else f"{outcome.mean_return:,.5g}"
-        if not aim.is_whole(outcome):
-            return f"stopped after {took}, at {earned}."
-        words = f"return {earned} in {took}"
-        others = [each.outcome for each in self.study.trials if each.of == each.number]
-        is_best = all(
-            aim.score(outcome) >= aim.score(each) for each in others if aim.is_whole(each)
-        )
-        if trial.of == trial.number and trial.role != FIRST and is_best:
+    def _describe(self, trial: Trial, outcome: Outcome) -> str:
+        if outcome.stopped_by in (FAILED, INTERRUPTED):
+            return f"failed. {outcome.error}" if outcome.error else "interrupted."
+        result = "no episode" if outcome.mean_return is None else f"{outcome.mean_return:,.5g}"
+        if not self.schedule.objective.is_complete(outcome):
+            return f"stopped after {duration(outcome.seconds)}, at {result}."
+        text = f"return {result} in {duration(outcome.seconds)}"
+        score, first = self.schedule.objective.score, self.schedule.first
+        if trial is self.schedule.winner and first and score(outcome) > score(first.outcome):
             settings = " ".join(f"{key}={shown(value)}" for key, value in trial.settings.items())
-            return f"{words}, the best so far. {settings}".rstrip()
-        return f"{words}."
+            return f"{text}, the best so far. {settings}".rstrip()
+        return f"{text}."
 
-    def _note_the_time(self) -> None:
-        self._noted_at = self.seconds
-        self.study.note("seconds", self._noted_at)
+    def _save_seconds(self) -> None:
+        self._saved_seconds = self.seconds
+        self.study.set("seconds", self._saved_seconds)
 
-    def _halt(self) -> None:
-        self._is_halted = True
+    def _on_signal(self) -> None:
+        self._has_signal = True
 
 
-def _called(trial: Trial) -> str:
-    about = {
-        FIRST: " (your settings)" if trial.settings else " (our defaults)",
-        DEFAULTS: " (our defaults)",
-        REPEAT: f" (repeats {trial.of})",
-        CONFIRMATION: f" (confirms {trial.of})",
-    }
-    return f"Trial {trial.number}{about.get(trial.role, '')}"
+def _title(trial: Trial) -> str:
+    if trial.role == SEARCH:
+        return f"Trial {trial.number}"
+    if trial.of != trial.number:
+        return f"Trial {trial.number} (confirms {trial.of})"
+    has_defaults = trial.role == DEFAULTS or not trial.settings
+    return f"Trial {trial.number} ({'our defaults' if has_defaults else 'your settings'})"

@@ -1,4 +1,4 @@
-"""A study in SQLite, through Optuna: its trials so far, and where to look next."""
+"""The Optuna study: it stores the trials in SQLite, proposes settings and prunes trials."""
 
 from __future__ import annotations
 
@@ -7,125 +7,120 @@ import os
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from outpace.tools.tune.space import Dimension, Ladder
-from outpace.tools.tune.trials import CUT, Aim, Outcome, Trial
+from outpace.tools.tune.trials import INTERRUPTED, SEARCH, Objective, Outcome, Progress, Trial
 from outpace.utils.files import PARTIAL
 from outpace_worker.errors import UsageError
 
 FORMAT = 1
-_RANDOM_TRIALS = 4  # Few, since the search begins from settings that someone has thought about.
+_RANDOM_TRIALS = 4  # Few, because the first trials already have reasonable settings.
+_KEPT_PERCENT = 75.0  # The median would prune too many good trials, because returns are noisy.
+_COMPLETE_TRIALS_BEFORE_PRUNING = 2
+_WARM_UP_SHARE = 1 / 3
+# The pruner's steps are points in training time, which may be under a second or many hours.
+_FIRST_STEP_SECONDS, _STEP_RATIO = 0.1, 1.3
 
 
 class Study:
-    """Trials that repeat another's settings are kept apart, where the sampler does not see them."""
+    """Reruns go in a second Optuna study, `repeats`, so that the sampler does not see them."""
 
-    def __init__(self, file: os.PathLike[str], terms: dict[str, Any]) -> None:
-        """`terms` are stored if it is new. Trials that a crash left running count as cut."""
+    def __init__(self, path: os.PathLike[str], terms: dict[str, Any]) -> None:
+        """Open the study, or create it with `terms`, which say what is searched."""
         self._optuna = optuna = import_optuna()
-        path = Path(file)
-        if not path.exists():
-            self._create(path, terms)
+        if not os.path.exists(path):
+            _create(Path(path), terms)
         try:
-            self._storage = self._storage_at(file)
-            self._search, self._repeats = (
-                optuna.load_study(study_name=name, storage=self._storage)
-                for name in ("search", "repeats")
-            )
-            self._notes = self._search.user_attrs
+            storage = _storage(path)
+            self._search = optuna.load_study(study_name="search", storage=storage)
+            self._repeats = optuna.load_study(study_name="repeats", storage=storage)
         except Exception as error:
             problem = str(error).strip().splitlines()[0]
             raise UsageError(f"Cannot read {path}: {problem} Choose another --out.") from None
-        if self._notes["format"] != FORMAT:
-            raise UsageError(f"{path} has format {self._notes['format']}. Upgrade Outpace.")
-        self.terms: dict[str, Any] = self._notes["terms"]
-        self._running: dict[int, Any] = {}
-        self.trials = sorted(self._stored(), key=lambda trial: trial.number)
+        if self.get("format") != FORMAT:
+            raise UsageError(f"{path} has format {self.get('format')}. Upgrade Outpace.")
+        self.terms: dict[str, Any] = self.get("terms")
+        stored = self._load_trials(self._search) + self._load_trials(self._repeats)
+        self.trials = sorted(stored, key=lambda trial: trial.number)
+        self._running: dict[int, Any] = {}  # Optuna's trials, by our trial numbers.
+        self._last_steps: dict[int, int] = {}
 
-    def noted(self, key: str) -> Any:
-        return self._notes.get(key)
+    def get(self, key: str) -> Any:
+        return self._search.user_attrs.get(key)
 
-    def note(self, key: str, value: Any) -> None:
-        self._notes[key] = value
+    def set(self, key: str, value: Any) -> None:
         self._search.set_user_attr(key, value)
 
-    def search(
+    def ask(
         self,
         dimensions: dict[str, Dimension],
-        trial_at: Callable[[dict[str, float]], Trial],
-        place: dict[str, float] | None = None,
+        make_trial: Callable[[dict[str, float]], Trial],
+        params: dict[str, float] | None = None,
     ) -> Trial:
-        """Begin a trial at this place, or at a promising one."""
-        # A seed for each draw, or a resumed study would try its first places again.
+        """Begin a trial with these parameters, or with those that the sampler proposes."""
+        # Each trial has its own seed, or a resumed study would propose its first trials again.
         seed = (self.terms["seed"] + len(self.trials)) % 2**32
         self._search.sampler = self._optuna.samplers.TPESampler(
             n_startup_trials=_RANDOM_TRIALS, seed=seed, multivariate=True, constant_liar=True
         )
-        if place is not None:
-            self._search.enqueue_trial(place)
-        theirs = self._search.ask({key: self._spread(each) for key, each in dimensions.items()})
-        return self._begin(theirs, trial_at(theirs.params))
+        if params is not None:
+            self._search.enqueue_trial(params)
+        asked = self._search.ask({key: self._distribution(d) for key, d in dimensions.items()})
+        return self._begin(make_trial(asked.params), asked)
 
-    def repeat(self, trial: Trial) -> Trial:
-        return self._begin(self._repeats.ask(), trial)
+    def rerun(self, trial: Trial) -> Trial:
+        return self._begin(trial, self._repeats.ask())
 
-    def end(self, trial: Trial, outcome: Outcome, aim: Aim) -> None:
-        trial.outcome, theirs = outcome, self._running.pop(trial.number)
-        theirs.set_user_attr("outcome", asdict(outcome))
-        score, states = aim.score(outcome), self._optuna.trial.TrialState
-        if not math.isfinite(score):
-            theirs.study.tell(theirs, state=states.FAIL)
-        elif aim.is_whole(outcome):
-            theirs.study.tell(theirs, score)
+    def should_prune(self, trial: Trial, progress: Progress, expected_seconds: float) -> bool:
+        """Record a trial's progress, and return whether the pruner wants to stop the trial."""
+        step = _step_at(progress.seconds)
+        is_new_step = step > self._last_steps.get(trial.number, 0)
+        if trial.of != trial.number or progress.mean_return is None or not is_new_step:
+            return False
+        self._last_steps[trial.number] = step
+        self._running[trial.number].report(progress.mean_return, step)
+        self._search.pruner = self._optuna.pruners.PercentilePruner(
+            _KEPT_PERCENT,
+            n_startup_trials=_COMPLETE_TRIALS_BEFORE_PRUNING,
+            n_warmup_steps=_step_at(_WARM_UP_SHARE * expected_seconds),
+        )
+        return trial.role == SEARCH and bool(self._running[trial.number].should_prune())
+
+    def end(self, trial: Trial, outcome: Outcome, objective: Objective) -> None:
+        trial.outcome = outcome
+        running, states = self._running.pop(trial.number), self._optuna.trial.TrialState
+        running.set_user_attr("outcome", asdict(outcome))
+        is_complete, value = objective.score(outcome)
+        if is_complete:
+            running.study.tell(running, value)
+        elif math.isfinite(value) and not trial.was_interrupted:
+            running.study.tell(running, state=states.PRUNED)
         else:
-            theirs.report(score, 0)  # The sampler ranks pruned trials by this.
-            theirs.study.tell(theirs, state=states.PRUNED)
+            running.study.tell(running, state=states.FAIL)
 
-    def close(self) -> None:
-        self._storage.remove_session()
-        self._storage.engine.dispose()
-
-    def _begin(self, theirs: Any, trial: Trial) -> Trial:
-        theirs.set_user_attr("trial", asdict(trial))
-        self._running[trial.number] = theirs
+    def _begin(self, trial: Trial, optuna_trial: Any) -> Trial:
+        optuna_trial.set_user_attr("trial", asdict(trial))
+        self._running[trial.number] = optuna_trial
         self.trials.append(trial)
         return trial
 
-    def _stored(self) -> list[Trial]:
+    def _load_trials(self, study: Any) -> list[Trial]:
+        """Read the stored trials. Those that a crash left running count as interrupted."""
         trials, states = [], self._optuna.trial.TrialState
-        for theirs in (*self._search.trials, *self._repeats.trials):
-            if not theirs.state.is_finished():
-                self._storage.set_trial_state_values(theirs._trial_id, states.FAIL)
-            if "trial" in theirs.user_attrs:
-                outcome = Outcome(**theirs.user_attrs.get("outcome", {"stopped_by": CUT}))
-                trials.append(Trial(**theirs.user_attrs["trial"] | {"outcome": outcome}))
+        for stored in study.trials:
+            if stored.state == states.RUNNING:
+                study.tell(stored.number, state=states.FAIL)
+            if "trial" in stored.user_attrs:
+                trial = _from_stored(Trial, stored.user_attrs["trial"])
+                outcome = stored.user_attrs.get("outcome", {"stopped_by": INTERRUPTED})
+                trial.outcome = _from_stored(Outcome, outcome)
+                trials.append(trial)
         return trials
 
-    def _create(self, path: Path, terms: dict[str, Any]) -> None:
-        """Under another name, so that a kill leaves no half of one."""
-        for leftover in path.parent.glob(f"{path.name}{PARTIAL}*"):
-            leftover.unlink()
-        partial = path.with_name(path.name + PARTIAL)
-        self._storage = self._storage_at(partial)
-        for name in ("repeats", "search"):
-            study = self._optuna.create_study(
-                storage=self._storage, study_name=name, direction="maximize"
-            )
-        study.set_user_attr("format", FORMAT)
-        study.set_user_attr("terms", terms)
-        self.close()
-        partial.replace(path)
-
-    def _storage_at(self, path: os.PathLike[str]) -> Any:
-        # A connection of our own, since a URL cannot hold every path, and a new one each time,
-        # since the folder may be moved.
-        connect = {"creator": lambda: sqlite3.connect(path, timeout=30), "pool_recycle": 0}
-        return self._optuna.storages.RDBStorage("sqlite:///study", connect)
-
-    def _spread(self, dimension: Dimension) -> Any:
+    def _distribution(self, dimension: Dimension) -> Any:
         kinds = self._optuna.distributions
         if isinstance(dimension, Ladder):
             return kinds.IntDistribution(0, len(dimension.rungs) - 1)
@@ -133,8 +128,8 @@ class Study:
         return kind(dimension.low, dimension.high, log=dimension.is_by_ratios)
 
 
-def is_ours(path: Path) -> bool:
-    """Asked without Optuna, which would add its tables to a database of the user's."""
+def is_study(path: Path) -> bool:
+    """Check the file without Optuna, which would add its tables to a database of the user's."""
     query = "SELECT 1 FROM study_user_attributes WHERE key = 'terms'"
     try:
         with closing(sqlite3.connect(path, timeout=30)) as database:
@@ -150,3 +145,33 @@ def import_optuna() -> Any:
         raise UsageError("`outpace tune` needs Optuna. Run: pip install optuna") from None
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     return optuna
+
+
+def _create(path: Path, terms: dict[str, Any]) -> None:
+    """Create the file under another name first, so that a kill cannot leave half a study."""
+    partial = path.with_name(path.name + PARTIAL)
+    for leftover in path.parent.glob(f"{partial.name}*"):
+        leftover.unlink()
+    optuna, storage = import_optuna(), _storage(partial)
+    optuna.create_study(storage=storage, study_name="repeats", direction="maximize")
+    search = optuna.create_study(storage=storage, study_name="search", direction="maximize")
+    search.set_user_attr("format", FORMAT)
+    search.set_user_attr("terms", terms)
+    partial.replace(path)
+
+
+def _storage(path: os.PathLike[str]) -> Any:
+    from sqlalchemy.pool import NullPool
+
+    # A URL cannot hold every path. Connections are not pooled, because the folder may be moved.
+    engine = {"creator": lambda: sqlite3.connect(path, timeout=30), "poolclass": NullPool}
+    return import_optuna().storages.RDBStorage("sqlite:///study", engine)
+
+
+def _from_stored(kind: type[Any], stored: dict[str, Any]) -> Any:
+    """Build a dataclass. Studies of the first release have more keys than it has fields."""
+    return kind(**{f.name: stored[f.name] for f in fields(kind) if f.name in stored})
+
+
+def _step_at(seconds: float) -> int:
+    return math.ceil(math.log(max(1.0, seconds / _FIRST_STEP_SECONDS), _STEP_RATIO))

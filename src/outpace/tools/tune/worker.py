@@ -1,4 +1,4 @@
-"""The process in which one trial after another trains, so that none pays for imports."""
+"""The worker process of `tune`. It trains one trial after another, so it imports only once."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import gc
 import os
 import pickle
 import shutil
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,103 +16,99 @@ import psutil
 
 from outpace.planner.scout import inspect_env
 from outpace.run.folder import RunFolder
-from outpace.tools.tune.trials import CUT, FAILED, Bar, Outcome
+from outpace.tools.tune.trials import FAILED, INTERRUPTED, Outcome, Progress
 from outpace.training.session import SessionOptions, run_session
 from outpace.utils.format import duration
 from outpace_worker.errors import Fault
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.connection import Connection
 
-_CURVE_STEP = 1.1  # From the time of one point to that of the next.
-_SAMPLING_STEP = 1.5
+PRUNE = protocol.RETIRE
 
 
 class TrialConfig(NamedTuple):
     settings: dict[str, Any]
     folder: Path
-    bar: Bar
-    cores: list[int] | None  # Those that it is confined to.
-    is_measured: bool  # For the cores and the memory that it takes.
+    time_limit: float
+    measures_usage: bool  # Of cores and memory.
+    cpus: Sequence[int] = ()  # The trial is pinned to these, if there are any.
 
 
-def serve(link: Connection) -> None:
+def serve(connection: Connection) -> None:
     while True:
-        kind, payload = link.next()
-        order = pickle.loads(payload)
+        kind, payload = connection.next()
+        if kind == PRUNE:  # The trial ended before the message arrived.
+            continue
+        request = pickle.loads(payload)
+        answer: Any
         try:
-            answer: Any = inspect_env(order) if kind == protocol.PROBE else _train(order, link)
+            answer = inspect_env(request) if kind == protocol.PROBE else _train(request, connection)
         except (Exception, SystemExit) as error:
             answer = Fault.of(error if isinstance(error, Exception) else RuntimeError("sys.exit()"))
-        link.tell(protocol.ANSWER, answer)
+        connection.tell(protocol.ANSWER, answer)
 
 
-def _train(order: TrialConfig, link: Connection) -> Outcome:
-    if order.cores:
+def _train(config: TrialConfig, connection: Connection) -> Outcome:
+    if config.cpus:
         for thread in psutil.Process().threads():
-            with contextlib.suppress(OSError):  # It has just ended.
-                os.sched_setaffinity(thread.id, order.cores)
-    began, referee, home = perf_counter(), _Referee(order, link), os.getcwd()
-    folder = RunFolder(order.folder)
-    try:
-        with folder.locked():  # From the start, so that it is followed if the study is moved.
-            folder.refuse_if_occupied()
-            try:
-                launch = SessionOptions(began, is_hopeless=referee.is_hopeless)
-                run = run_session(folder, order.settings, None, launch, new=False)
-            finally:
-                shutil.rmtree(folder.replay, ignore_errors=True)  # Gigabytes, perhaps.
-    finally:
-        os.chdir(home)
-        gc.collect()  # Now, and not on the next trial's time.
-    stopped_by = CUT if run.stopped_by == "signal" else str(run.stopped_by)
-    outcome = Outcome(
-        stopped_by, "", run.seconds, perf_counter() - began, run.steps, run.mean_return,
-        referee.curve, run.plan["device"], referee.cores, referee.bytes,
-    )  # fmt: skip
+            with contextlib.suppress(OSError):  # The thread has just ended.
+                os.sched_setaffinity(thread.id, config.cpus)
+    began, directory = perf_counter(), os.getcwd()
+    folder, monitor = RunFolder(config.folder), _TrialMonitor(config, connection)
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.collect)  # Now, so that it does not slow the next trial.
+        stack.callback(os.chdir, directory)
+        stack.enter_context(folder.locked())  # A locked folder is followed if the study is moved.
+        folder.refuse_if_occupied()
+        stack.callback(lambda: shutil.rmtree(folder.replay, ignore_errors=True))
+        options = SessionOptions(began, is_hopeless=monitor.should_stop)
+        run = run_session(folder, config.settings, None, options, new=False)
+    stopped_by, error = INTERRUPTED if run.stopped_by == "signal" else str(run.stopped_by), ""
     if run.mean_return is None and stopped_by in ("time", "steps"):
-        problem = f"No episode ended in {duration(run.seconds)}. Raise --trial-time."
-        return replace(outcome, stopped_by=FAILED, error=problem)
-    return outcome
+        stopped_by = FAILED
+        error = f"No episode ended in {duration(run.seconds)}. Raise --trial-time."
+    return Outcome(
+        stopped_by,
+        error,
+        seconds=run.seconds,
+        wall_seconds=perf_counter() - began,
+        steps=run.steps,
+        mean_return=run.mean_return,
+        device=run.plan["device"],
+        cores=monitor.busy_cores,
+        bytes=monitor.peak_bytes,
+    )
 
 
-class _Referee:
-    """It judges by a bar that was set beforehand, so a trial never waits for the study."""
+class _TrialMonitor:
+    """Reports a trial's progress to the study, and never waits for an answer."""
 
-    def __init__(self, order: TrialConfig, link: Connection) -> None:
-        self.curve: list[list[float]] = []
-        self.cores: float | None = None
-        self.bytes = 0
-        self._order, self._link, self._marks = order, link, list(order.bar.marks)
-        self._best: float | None = None
+    def __init__(self, config: TrialConfig, connection: Connection) -> None:
+        self.busy_cores: float | None = None
+        self.peak_bytes = 0
+        self._config, self._connection = config, connection
+        self._next_report = 0.0
         self._first_sample: tuple[float, float] | None = None
-        self._sampled_at = self._shown_at = 0.0
 
-    def is_hopeless(self, row: dict[str, Any]) -> bool:
-        seconds, earned = row["seconds"], row["mean_return"]
-        if not self._shown_at or seconds > self._shown_at + 1:
-            self._shown_at = seconds
-            self._link.send(protocol.ALIVE)
-        if self._order.is_measured and seconds > _SAMPLING_STEP * self._sampled_at:
-            self._sampled_at = seconds
-            self._sample()
-        if earned is not None:
-            self._best = earned if self._best is None else max(self._best, earned)
-            if not self.curve or seconds > _CURVE_STEP * self.curve[-1][0]:
-                self.curve.append([seconds, earned])
-        while self._marks and seconds >= self._marks[0][0]:
-            least = self._marks.pop(0)[1]
-            if self._best is not None and self._best < least:
-                return True
-        return bool(seconds >= self._order.bar.most_seconds)
+    def should_stop(self, row: dict[str, Any]) -> bool:
+        seconds: float = row["seconds"]
+        if seconds >= self._next_report:
+            self._next_report = min(1.1 * seconds, seconds + 1)
+            self._connection.tell(protocol.REPORT, Progress(seconds, row["mean_return"]))
+            if self._config.measures_usage:
+                self._measure_usage()
+        # PRUNE is the only message that can arrive during a trial.
+        return seconds >= self._config.time_limit or self._connection.receive(0) is not None
 
-    def _sample(self) -> None:
-        cpu, memory = 0.0, 0
+    def _measure_usage(self) -> None:
+        cpu_seconds, memory = 0.0, 0
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                cpu += sum(process.cpu_times()[:4])
+                cpu_seconds += sum(process.cpu_times()[:4])
                 memory += process.memory_info().rss
-        self.bytes = max(self.bytes, memory)
-        if self._first_sample:
-            self.cores = (cpu - self._first_sample[0]) / (perf_counter() - self._first_sample[1])
+        self.peak_bytes = max(self.peak_bytes, memory)
+        if self._first_sample is None:
+            self._first_sample = cpu_seconds, perf_counter()
         else:
-            self._first_sample = cpu, perf_counter()
+            first_cpu_seconds, first_time = self._first_sample
+            self.busy_cores = (cpu_seconds - first_cpu_seconds) / (perf_counter() - first_time)

@@ -1,0 +1,71 @@
+"""The settings that `outpace tune` searches."""
+
+import numpy as np
+import pytest
+
+import outpace
+from helpers import ENVS, open_pool
+from outpace.config import defaults
+from outpace.config.schema import Settings
+from outpace.tools.tune.space import Ladder, Space, Span, read_dimensions, without_the_searched
+
+
+def space_for(env, own=(), only=False, **settings):
+    spec, given = open_pool(env).spec, Settings.of({"env": env, "seed": 0} | settings)
+    first = defaults.resolve(given, spec, None, False)
+    default = defaults.resolve(without_the_searched(given, first), spec, None, False)
+    return Space(
+        given.set_values(), first, default, read_dimensions(dict(own), first.algo), only
+    ), spec
+
+
+@pytest.mark.parametrize(
+    ("env", "algo"),
+    [
+        ("CartPole-v1", "ppo"),
+        (f"{ENVS}:picture_quiz", "ppo"),
+        ("CartPole-v1", "impala"),
+        ("Pendulum-v1", "sac"),
+        ("CartPole-v1", "rainbow"),
+    ],
+)
+def test_every_point_in_a_space_can_be_trained(env, algo):
+    (space, spec), rng = space_for(env, algo=algo), np.random.default_rng(0)
+    for _ in range(50):
+        params = {
+            key: rng.integers(len(each.rungs)) if isinstance(each, Ladder) else each.high
+            for key, each in space.dimensions.items()
+        }
+        settings = defaults.before_launch(space.whole(space.settings_at(params)))
+        config = defaults.resolve(settings, spec, None, False)
+        assert config.first_rollout_steps <= config.rollout_steps
+    assert space.defaults() == space.first()
+
+
+def test_the_space_includes_given_values_and_the_users_dimensions_replace_ours():
+    own = {"gamma": 0.5, "Epochs": "1..3", "hidden": ["8x8", [4]]}
+    space, _ = space_for("CartPole-v1", own, learning_rate=0.5, clip=0.25, envs=3)
+    assert space.dimensions["learning_rate"] == Span(1e-4, 0.5)
+    assert 0.25 in space.dimensions["clip"].rungs
+    assert space.first()[1] == {"learning_rate": 0.5, "clip": 0.25, "gamma": 0.5}
+    default = space.whole(space.defaults()[1])
+    assert default.keys() == {"env", "seed", "envs", "gamma", "epochs", "hidden"}
+    assert (default["gamma"], default["epochs"], default["hidden"]) == (0.5, 3, (8, 8))
+    assert list(space_for("CartPole-v1", {"clip": "0.1..0.3"}, only=True)[0].dimensions) == ["clip"]
+
+
+@pytest.mark.parametrize(
+    ("pair", "problem"),
+    [
+        ({"lr": "1..2"}, "Did you mean 'learning_rate'"),
+        ({"gamma": "0.9..2"}, "gamma in --space must be a number from 0 to 1"),
+        ({"gamma": "0.9..0.5"}, "the lower first"),
+        ({"hidden": "8..64"}, "is no span"),
+        ({"gamma": []}, "needs values"),
+        ({"seed": [1, 2]}, "the same for every trial"),
+        ({"n_step": [1, 3]}, "PPO has no use for n_step"),
+    ],
+)
+def test_a_bad_space_is_a_clear_error(pair, problem):
+    with pytest.raises(outpace.UsageError, match=problem):
+        read_dimensions(pair, "ppo")
