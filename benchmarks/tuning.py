@@ -12,56 +12,56 @@ from benchmarks.harness import alternating, main, spread, trial
 
 # The env, its target, and our default learning rate for it.
 TASKS = {"cartpole": ("CartPole-v1", 475, 1e-3), "pendulum": ("Pendulum-v1", -200, 5e-4)}
-SEEDS = 10  # From 0 up. A study draws its own from a billion.
-MOST_STEPS = 1_000_000
-# Other envs of the same two kinds, to see whether what the winners share should be a default.
-OTHERS = {
+SEEDS = 10  # Seeds 0 to 9. A study draws its own from a billion.
+MAX_STEPS = 1_000_000
+# Other envs, to test whether the settings that the winners share should be defaults.
+OTHER_TASKS = {
     "acrobot": ("Acrobot-v1", -100, 1e-3),
     "lander": ("LunarLander-v3", 200, 1e-3),
     "hopper": ("Hopper-v5", 1000, 5e-4),
 }
-OTHERS_SEEDS = 5
+OTHER_TASK_SEEDS = 5
 
 
-def searched(task: str, factor: float) -> dict:
-    env, goal, usual = TASKS[task]
-    start = {"learning_rate": usual * factor}
-    options = f"--time=5m --until-return={goal} --set=learning_rate={usual * factor} --json"
+def tune_and_compare(task: str, factor: float) -> dict:
+    env, goal, default = TASKS[task]
+    start = {"learning_rate": default * factor}
+    options = f"--time=5m --until-return={goal} --set=learning_rate={default * factor} --json"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "outpace", "tune", env, f"--out={folder}"]
         study = json.loads(subprocess.check_output([*command, *options.split()]))
     assert not {each["seed"] for each in study["trials"]} & set(range(SEEDS))
-    compared = beside_the_defaults(env, goal, SEEDS, tuned=study["settings"], start=start)
+    compared = compare_with_defaults(env, goal, SEEDS, tuned=study["settings"], start=start)
     compared["figures"]["trials"] = spread([len(study["trials"])])
     kept = {"settings": study["settings"], "verdict": study["verdict"]}
     return compared | kept | {"winner": study["winner"]["role"]}
 
 
-def carried_over(task: str) -> dict:
-    env, goal, usual = OTHERS[task]
-    faster = {"learning_rate": 2 * usual}
+def on_another_env(task: str) -> dict:
+    env, goal, default = OTHER_TASKS[task]
+    faster = {"learning_rate": 2 * default}
     narrower = faster | {"hidden": [32, 32]}
-    return beside_the_defaults(env, goal, OTHERS_SEEDS, faster=faster, narrower=narrower)
+    return compare_with_defaults(env, goal, OTHER_TASK_SEEDS, faster=faster, narrower=narrower)
 
 
-def beside_the_defaults(env: str, goal: float, seeds: int, **sides: dict) -> dict:
-    timed = partial(trial, trials.outpace_settings, env=env, goal=goal, steps=MOST_STEPS)
+def compare_with_defaults(env: str, goal: float, seeds: int, **sides: dict) -> dict:
+    timed = partial(trial, trials.outpace_settings, env=env, goal=goal, steps=MAX_STEPS)
     sides = {"defaults": {}} | sides
     runs = alternating(seeds, **{name: partial(timed, settings=s) for name, s in sides.items()})
-    usual_seconds = median(run["seconds"] for run in runs["defaults"])
+    default_seconds = median(run["seconds"] for run in runs["defaults"])
     figures = {}
     for name, side in runs.items():
         figures[f"{name}, seconds"] = spread(run["seconds"] for run in side)
-        figures[f"{name} over defaults"] = spread(run["seconds"] / usual_seconds for run in side)
+        figures[f"{name} over defaults"] = spread(run["seconds"] / default_seconds for run in side)
         figures[f"{name}, seeds that fell short"] = spread([sum(r["return"] < goal for r in side)])
     return {"figures": figures, "runs": runs}
 
 
 ROWS = {
-    f"{task}-{name}": partial(searched, task, factor)
+    f"{task}-{name}": partial(tune_and_compare, task, factor)
     for task in TASKS
     for name, factor in (("low", 0.1), ("high", 10))
-} | {task: partial(carried_over, task) for task in OTHERS}
+} | {task: partial(on_another_env, task) for task in OTHER_TASKS}
 
 if __name__ == "__main__":
     main(ROWS, "tuning", __doc__)

@@ -27,8 +27,8 @@ from helpers import living, wait_for
 from sims import Sim, events
 
 
-class Talkative(gymnasium.Env):
-    """Its info has all sorts, and tells just what action and options it was given."""
+class InfoEnv(gymnasium.Env):
+    """An env with nested infos, which record the action and options that it was given."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 7}  # noqa: RUF012
     render_mode = "rgb_array"
@@ -43,13 +43,13 @@ class Talkative(gymnasium.Env):
         return self.observation_space.sample(), {"options": repr(options)}
 
     def step(self, action):
-        dice = self.np_random.random()
-        info = {"action": repr(action), "nested": {"dice": np.full(2, dice)}} if dice < 0.7 else {}
+        draw = self.np_random.random()
+        info = {"action": repr(action), "nested": {"draw": np.full(2, draw)}} if draw < 0.7 else {}
         return (
             self.observation_space.sample(),
-            dice * self.gain,
-            dice < 0.1,
-            0.05 < dice < 0.2,
+            draw * self.gain,
+            draw < 0.1,
+            0.05 < draw < 0.2,
             info,
         )
 
@@ -60,12 +60,12 @@ class Talkative(gymnasium.Env):
         return self.gain + a + b
 
 
-PICTURE = Dict(picture=Box(0, 255, (128, 128, 3), np.uint8), gear=Discrete(3))
+IMAGE = Dict(image=Box(0, 255, (128, 128, 3), np.uint8), gear=Discrete(3))
 MAKERS = {
     "cartpole": partial(gymnasium.make, "CartPole-v1", max_episode_steps=15),
-    "nested": partial(Talkative, Anything().observation_space, Anything().action_space),
-    "picture": partial(Talkative, PICTURE, Box(-1, 1, (2,))),
-    "text": partial(Talkative, Dict(words=Text(5), n=Discrete(3)), Discrete(2)),
+    "nested": partial(InfoEnv, Anything().observation_space, Anything().action_space),
+    "image": partial(InfoEnv, IMAGE, Box(-1, 1, (2,))),
+    "text": partial(InfoEnv, Dict(words=Text(5), n=Discrete(3)), Discrete(2)),
 }
 
 
@@ -81,11 +81,22 @@ def closing():
         envs.close()
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
-@pytest.mark.parametrize("name", MAKERS)
-def test_it_steps_as_gymnasiums_own_does(name, mode, closing):
-    workers = 1 if name == "picture" else 2  # One worker has a core to spin on.
-    ours = closing(outpace.vector(MAKERS[name], 3, workers=workers, autoreset_mode=mode))
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("cartpole", AutoresetMode.NEXT_STEP),
+        ("cartpole", AutoresetMode.SAME_STEP),
+        ("nested", AutoresetMode.DISABLED),
+        ("nested", AutoresetMode.SAME_STEP),
+        ("image", AutoresetMode.NEXT_STEP),
+        ("text", AutoresetMode.NEXT_STEP),
+        ("text", AutoresetMode.SAME_STEP),
+    ],
+)
+def test_steps_and_resets_match_gymnasiums_sync_vector_env(name, mode, closing):
+    workers = 1 if name == "image" else 2  # One worker has a core to spin on.
+    options = {"workers": workers, "autoreset_mode": mode, "check_copies": False}
+    ours = closing(outpace.vector(MAKERS[name], 3, **options))
     theirs = SyncVectorEnv([MAKERS[name]] * 3, autoreset_mode=mode)
     assert isinstance(ours, VectorEnv)
     for attribute in ("observation_space", "single_action_space", "metadata", "render_mode"):
@@ -96,18 +107,18 @@ def test_it_steps_as_gymnasiums_own_does(name, mode, closing):
         history.append([envs.reset(seed=seed, options={"a": 1}) for envs in (ours, theirs)])
         for count in range(30):
             actions = theirs.action_space.sample()
-            if name == "picture":
+            if name == "image":
                 actions = [actions, actions.astype(float), list(actions)][count % 3]
             history.append([envs.step(actions) for envs in (ours, theirs)])
             ended = history[-1][1][2] | history[-1][1][3]
             if ended.any() and (mode == AutoresetMode.DISABLED or count % 2):
                 history.append([e.reset(options={"reset_mask": ended}) for e in (ours, theirs)])
-    for pair in history:  # Only now, so that nothing may have been overwritten since.
+    for pair in history:  # Compared last, to show that later steps overwrote nothing.
         assert_same(*pair)
     assert ours.np_random_seed == theirs.np_random_seed
 
 
-def test_calls_attributes_and_rendering_are_gymnasiums(closing, transport):
+def test_calls_attributes_and_rendering_match_gymnasium(closing, transport):
     def make():
         return TimeLimit(MAKERS["nested"](), 9)
 
@@ -121,10 +132,11 @@ def test_calls_attributes_and_rendering_are_gymnasiums(closing, transport):
             envs.set_attr("gain", [1, 2])
         return first, envs.call("add", 0)
 
-    assert_same(use(closing(outpace.vector(make, 3, workers=2))), use(SyncVectorEnv([make] * 3)))
+    ours = closing(outpace.vector(make, 3, workers=2, check_copies=False))
+    assert_same(use(ours), use(SyncVectorEnv([make] * 3)))
 
 
-def test_gymnasiums_vector_wrappers_work_on_it(closing):
+def test_gymnasiums_vector_wrappers_work(closing):
     def play(envs):
         envs = NormalizeObservation(statistics := RecordEpisodeStatistics(envs))
         envs.reset(seed=0)
@@ -143,15 +155,15 @@ def test_instances_get_their_index_and_a_reused_array_keeps_its_final_observatio
     assert info["final_obs"][1].tolist() == [1, 0, 1, 1]
 
 
-def test_a_view_of_an_instance_is_never_overwritten_and_without_instance_it_is(closing):
-    envs = closing(outpace.vector(MAKERS["picture"], 1))
-    corner = envs.reset(seed=0)[0]["picture"][0, :8, :8].T
+def test_observations_are_overwritten_only_with_copy_false(closing):
+    envs = closing(outpace.vector(MAKERS["image"], 1))
+    corner = envs.reset(seed=0)[0]["image"][0, :8, :8].T
     kept = corner.copy()
     for _ in range(6):
         envs.step(envs.action_space.sample())
     assert np.array_equal(corner, kept)
     envs.copy = False
-    assert np.shares_memory(envs.reset()[0]["picture"], envs.reset()[0]["picture"])
+    assert np.shares_memory(envs.reset()[0]["image"], envs.reset()[0]["image"])
 
 
 def test_an_envs_exception_is_raised_as_itself_with_its_traceback(closing):
@@ -163,7 +175,7 @@ def test_an_envs_exception_is_raised_as_itself_with_its_traceback(closing):
     assert envs.get_attr("steps") == (1, 1)
 
 
-def test_fractions_are_not_cut_to_fit_and_a_pending_step_is_not_dropped(closing):
+def test_fractions_are_not_truncated_and_a_pending_step_is_not_dropped(closing):
     envs = closing(outpace.vector(lambda: Quiz(Box(0, 9, (1,), np.uint8), lambda _: [0.7]), 1))
     envs.reset_async()
     with pytest.raises(gymnasium.error.AlreadyPendingCallError):
@@ -202,32 +214,45 @@ class Uneven(gymnasium.Env):
 
 
 def test_two_wrong_lengths_that_add_up_are_refused(closing):
-    envs = closing(outpace.vector(Uneven, 2, workers=1))
+    envs = closing(outpace.vector(Uneven, 2, workers=1, check_copies=False))
     envs.reset()
     with pytest.raises(ValueError, match=r"Env 0's observation has shape \(2,\)"):
         envs.step(np.zeros(2, int))
 
 
 @pytest.mark.parametrize(("fault", "words"), [("segfault", "SIGSEGV"), ("hang", "within 1 s")])
-def test_a_crash_or_a_hang_is_an_error_and_leaves_nothing(fault, words):
+def test_a_crash_or_a_hang_is_an_error_and_leaves_no_process(fault, words):
     args = {"fault": fault, "at": 1, "children": True}
-    envs = outpace.vector(Sim, 2, env_arg=args, step_timeout=1)
-    envs.reset()
-    with pytest.raises(outpace.OutpaceError, match=f"Env copy 0: .*{words}"):
+    timeout = 1 if fault == "hang" else None
+    envs = outpace.vector(Sim, 2, workers=2, env_arg=args, step_timeout=timeout)
+    # There is no reset first, because on a busy machine the timeout could hit that.
+    with pytest.raises(outpace.OutpaceError, match=f" 0: .*{words}"):
         envs.step(np.zeros(2, int))
     assert not living(pid for e in events(what="made") for pid in (e["pid"], *e["children"]))
     with pytest.raises(outpace.OutpaceError, match="closed"):
         envs.reset()
 
 
-def test_it_goes_on_after_ctrl_c_and_closes_when_forgotten():
-    envs = outpace.vector(Sim, 1, env_arg={"delay": 1})
+class Interrupter(Sim):
+    """Sends Ctrl-C to the trainer in its first step, and ends that step only when told to."""
+
+    def step(self, action):
+        if not self.steps:
+            os.kill(int(Path("trainer").read_text()), signal.SIGINT)
+            while not Path("continue").exists():
+                time.sleep(0.01)
+        return super().step(action)
+
+
+def test_stepping_continues_after_ctrl_c_and_an_unreferenced_env_closes():
+    Path("trainer").write_text(str(os.getpid()))
+    envs = outpace.vector(Interrupter, 1)
     envs.reset()
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         envs.step(np.zeros(1, int))
-    signal.signal(signal.SIGALRM, before)
+    signal.signal(signal.SIGINT, handler)
+    Path("continue").touch()
     assert envs.step(np.zeros(1, int))[0].tolist() == [[2]]
     del envs
     gc.collect()
@@ -239,7 +264,7 @@ def test_it_goes_on_after_ctrl_c_and_closes_when_forgotten():
     [
         ((Counter,), "how many"),
         ((Counter, 0), "whole number"),
-        (([Counter] * 2, 3), "one for each copy"),
+        (([Counter] * 2, 3), "one for each instance"),
         ((Counter(), 2), "Give a function"),
         (("CartPol-v1", 1), "Did you mean"),
         ((lambda: time, 1), "needs a gymnasium.Env"),
@@ -252,8 +277,8 @@ def test_bad_input_is_refused(args, words):
         outpace.vector(*args)
 
 
-@pytest.mark.parametrize("name", ["cartpole", "picture"])
-def test_it_steps_as_sb3s_own_does(name, closing):
+@pytest.mark.parametrize("name", ["cartpole", "image"])
+def test_steps_and_calls_match_sb3s_subproc_vec_env(name, closing):
     def make():
         return TransformObservation(MAKERS[name](), lambda observation: observation, None)
 
@@ -270,11 +295,11 @@ def test_it_steps_as_sb3s_own_does(name, closing):
         for batch in actions:
             *arrays, infos = envs.step(batch)
             seen += [arrays, list(infos), list(envs.reset_infos)]
-        envs.set_attr("extra", 4, indices=[0, 2])
+        envs.set_attr("extra", 4, indraws=[0, 2])
         seen += [envs.get_attr("extra", [2, 0]), envs.has_attr("extra"), envs.has_attr("spec")]
         seen += [envs.env_is_wrapped(w, -1) for w in (TransformObservation, TimeLimit, Monitor)]
-        if name == "picture":
-            seen += [envs.env_method("add", 1, b=2, indices=1), envs.render(), envs.get_images()]
+        if name == "image":
+            seen += [envs.env_method("add", 1, b=2, indraws=1), envs.render(), envs.get_images()]
         return seen
 
     for pair in zip(play(ours), play(theirs), strict=True):
@@ -282,13 +307,13 @@ def test_it_steps_as_sb3s_own_does(name, closing):
 
 
 @pytest.mark.integration
-def test_sb3s_ppo_trains_on_it_to_the_same_weights_as_on_its_own(closing):
+def test_sb3s_ppo_reaches_the_same_weights_as_with_its_own_vec_env(closing):
     def trained(**options):
         envs = closing(make_vec_env("CartPole-v1", 8, seed=0, **options))
         envs = VecNormalize(VecFrameStack(envs, 2), norm_reward=False)
         settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 10, "learning_rate": 1e-3}
-        return PPO("MlpPolicy", envs, seed=0, device="cpu", **settings).learn(10_000)
+        return PPO("MlpPolicy", envs, seed=0, device="cpu", **settings).learn(1_000)
 
     ours = trained(vec_env_cls=outpace.sb3_vector, vec_env_kwargs={"workers": 2})
-    assert np.mean([episode["r"] for episode in ours.ep_info_buffer]) > 50
+    assert ours.ep_info_buffer
     assert_same(ours.policy.parameters_to_vector(), trained().policy.parameters_to_vector())

@@ -1,4 +1,4 @@
-"""`outpace.vector`: in place of Gymnasium's `SyncVectorEnv` or `AsyncVectorEnv`."""
+"""`outpace.vector`: a replacement for Gymnasium's `SyncVectorEnv` or `AsyncVectorEnv`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from outpace.tools.vector.client import VectorClient
-from outpace.tools.vector.worker_envs import Note
+from outpace.tools.vector.worker_envs import EnvResult
 from outpace_worker.errors import UsageError
 
 
@@ -26,28 +26,28 @@ def vector(
     step_timeout: float | str | None = None,
     check_copies: bool = True,
 ) -> VectorEnv[Any, Any, Any]:
-    """`count` copies of an env, in worker processes, as a Gymnasium vector env.
+    """Run `count` instances of an env in worker processes, as a Gymnasium vector env.
 
-    `env` is an id, a name, a class or a function, or a list with one of those for each copy.
+    `env` is an id, a name, a class or a function, or a list with one of those for each instance.
     Without `copy`, observations are views of shared memory that the next step overwrites.
     """
     mode = AutoresetMode(autoreset_mode)
-    batch = VectorClient(env, count, workers, env_arg, step_timeout, mode, check_copies)
-    return WorkerVectorEnv(batch, mode, copy)
+    client = VectorClient(env, count, workers, env_arg, step_timeout, mode, check_copies)
+    return WorkerVectorEnv(client, mode, copy)
 
 
 class WorkerVectorEnv(VectorEnv[Any, Any, Any]):
-    def __init__(self, batch: VectorClient, mode: AutoresetMode, copy: bool) -> None:
-        self.num_envs = batch.count
+    def __init__(self, client: VectorClient, mode: AutoresetMode, copy: bool) -> None:
+        self.num_envs = client.count
         self.copy = copy
         self.autoreset_mode = mode
-        self.metadata = {**batch.metadata, "autoreset_mode": mode}
-        self.render_mode = batch.render_mode
-        self.single_observation_space = batch.observation_space
-        self.single_action_space = batch.action_space
-        self.observation_space = batch_space(batch.observation_space, batch.count)
-        self.action_space = batch_space(batch.action_space, batch.count)
-        self._batch = batch
+        self.metadata = {**client.metadata, "autoreset_mode": mode}
+        self.render_mode = client.render_mode
+        self.single_observation_space = client.observation_space
+        self.single_action_space = client.action_space
+        self.observation_space = batch_space(client.observation_space, client.count)
+        self.action_space = batch_space(client.action_space, client.count)
+        self._client = client
         self._split = partial(iterate, self.action_space)
 
     @property  # type: ignore[misc]  # Read-only, as in Gymnasium's own.
@@ -75,47 +75,47 @@ class WorkerVectorEnv(VectorEnv[Any, Any, Any]):
         if mask.shape != (count,) or mask.dtype != bool or not mask.any():
             raise UsageError(f"reset_mask must be {count} booleans, with at least one true.")
         chosen = np.flatnonzero(mask).tolist()
-        self._batch.start_reset({i: {"seed": seed[i], "options": options} for i in chosen})
+        self._client.start_reset({i: {"seed": seed[i], "options": options} for i in chosen})
 
     def reset_wait(self) -> tuple[Any, dict[str, Any]]:
-        observations, notes = self._batch.finish(self.copy)
-        return observations, self._infos(notes)
+        observations, results = self._client.finish(self.copy)
+        return observations, self._infos(results)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
-        self._batch.start_step(actions, self._split)
+        self._client.start_step(actions, self._split)
 
     def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        (observations, notes), layout = self._batch.finish(self.copy), self._batch.layout
+        (observations, results), layout = self._client.finish(self.copy), self._client.layout
         outcome = layout.rewards.copy(), layout.terminated.copy(), layout.truncated.copy()
-        return observations, *outcome, self._infos(notes)
+        return observations, *outcome, self._infos(results)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return tuple(self._batch.apply(_call, enumerate([(name, args, kwargs)] * self.num_envs)))
+        return tuple(self._client.apply(_call, enumerate([(name, args, kwargs)] * self.num_envs)))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple has a value for each env."""
+        """Set an attribute of every env. A list or a tuple gives each env its own value."""
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise UsageError(f"set_attr() got {len(values)} values for {self.num_envs} envs.")
-        self._batch.apply(_set, enumerate((name, value) for value in values))
+        self._client.apply(_set, enumerate((name, value) for value in values))
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._batch.close()
+        self._client.close()
 
-    def _infos(self, notes: list[Note]) -> dict[str, Any]:
+    def _infos(self, results: list[EnvResult]) -> dict[str, Any]:
         infos: dict[str, Any] = {}
-        for index, info, final, _ in notes:
+        for index, info, final, _ in results:
             if final:
                 infos = self._add_info(
                     infos, {"final_obs": final[0], "final_info": final[1]}, index
@@ -126,8 +126,8 @@ class WorkerVectorEnv(VectorEnv[Any, Any, Any]):
 
 def _call(env: Any, request: tuple[str, Any, Any]) -> Any:
     name, args, kwargs = request
-    found = env.get_wrapper_attr(name)
-    return found(*args, **kwargs) if callable(found) else found
+    attribute = env.get_wrapper_attr(name)
+    return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
 def _set(env: Any, request: tuple[str, Any]) -> None:

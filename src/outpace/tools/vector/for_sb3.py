@@ -1,4 +1,4 @@
-"""`outpace.sb3_vector`: in place of Stable-Baselines3's `DummyVecEnv` or `SubprocVecEnv`."""
+"""`outpace.sb3_vector`: a replacement for Stable-Baselines3's `DummyVecEnv` or `SubprocVecEnv`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def sb3_vector(
     step_timeout: float | str | None = None,
     check_copies: bool = True,
 ) -> Any:
-    """`count` copies of an env, in worker processes, as a Stable-Baselines3 `VecEnv`.
+    """Run `count` instances of an env in worker processes, as a Stable-Baselines3 `VecEnv`.
 
     The arguments are those of `outpace.vector`.
     """

@@ -17,53 +17,65 @@ from outpace_worker.ipc.shared_memory import Allocate
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LARGE_BYTES = 1 << 17
-_MOST_SPARES = 3
+_MAX_BUFFERS = 3
 
 
-class Layout:
-    """`observations` is None for a space of no fixed size, such as Text: those are pickled."""
+class VectorLayout:
+    """The shared arrays. `observations` is None for a space with no fixed size, such as Text."""
 
     def __init__(
-        self, observed: Any, acted: Any, count: int, workers: int, allocate: Allocate
+        self,
+        observation_space: Any,
+        action_space: Any,
+        count: int,
+        workers: int,
+        allocate: Allocate,
     ) -> None:
         def array(shape: tuple[int, ...], dtype: Any) -> Any:
             return allocate(shape, dtype)
 
-        is_fixed = _is_fixed(observed)
-        self.observations: Any = create_empty_array(observed, count, array) if is_fixed else None
+        has_fixed_size = _has_fixed_size(observation_space)
+        self.observations: Any = (
+            create_empty_array(observation_space, count, array) if has_fixed_size else None
+        )
         self.requests, self.replies = Bells(workers, allocate), Bells(workers, allocate)
         self.rewards = allocate((count,), np.float64)
         self.terminated = allocate((count,), np.bool_)
         self.truncated = allocate((count,), np.bool_)
-        self.action_shape = (count, *(acted.shape or ())) if isinstance(acted, _ARRAYS) else None
+        self.action_shape = (
+            (count, *(action_space.shape or ())) if isinstance(action_space, _ARRAYS) else None
+        )
         self._action_bytes = allocate((8 * math.prod(self.action_shape or ()),), np.uint8)
         self._action_views: dict[int, NDArray[Any]] = {}
 
     def actions(self, code: int) -> NDArray[Any]:
-        """In any dtype, named by its character, so that an env gets just what the caller gave."""
+        """Return the actions as the dtype with this character code, which the caller chose."""
         if code not in self._action_views:
             view = np.ndarray(self.action_shape or (), chr(code), self._action_bytes)
             self._action_views[code] = view
         return self._action_views[code]
 
 
-class Copier:
-    """Copies one array. Large copies reuse memory that nothing refers to any longer, because the
-    system would take longer to provide fresh pages than the copy takes."""
+class ArrayCopier:
+    """Makes copies of one array.
+
+    A large copy reuses the memory of an earlier one that is no longer referenced, because getting
+    new pages from the system takes longer than the copy itself.
+    """
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
-        self._spares: list[tuple[bytearray, weakref.ref[Any]]] = []
+        self._buffers: list[tuple[bytearray, weakref.ref[Any]]] = []
 
     def __call__(self) -> NDArray[Any]:
-        array, spares = self._array, self._spares
+        array, buffers = self._array, self._buffers
         if array.nbytes < _LARGE_BYTES:
             return array.copy()
-        free = next((i for i, (_, user) in enumerate(spares) if user() is None), None)
-        memory = bytearray(array.nbytes) if free is None else spares.pop(free)[0]
+        free = next((i for i, (_, ref) in enumerate(buffers) if ref() is None), None)
+        memory = bytearray(array.nbytes) if free is None else buffers.pop(free)[0]
         copy = np.ndarray(array.shape, array.dtype, memory)  # Every view of it keeps it alive.
         copy[...] = array
-        spares[:] = [*spares, (memory, weakref.ref(copy))][-_MOST_SPARES:]
+        buffers[:] = [*buffers, (memory, weakref.ref(copy))][-_MAX_BUFFERS:]
         return copy
 
 
@@ -75,17 +87,17 @@ def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
         yield from leaves(branch, (*path, key))
 
 
-def mapped_tree(change: Callable[[Any], Any], tree: Any) -> Any:
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: mapped_tree(change, branch) for key, branch in tree.items()}
+        return {key: map_tree(function, branch) for key, branch in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(mapped_tree(change, branch) for branch in tree)
-    return change(tree)
+        return tuple(map_tree(function, branch) for branch in tree)
+    return function(tree)
 
 
-def _is_fixed(space: Any) -> bool:
+def _has_fixed_size(space: Any) -> bool:
     if isinstance(space, spaces.Dict):
-        return all(map(_is_fixed, space.values()))
+        return all(map(_has_fixed_size, space.values()))
     if isinstance(space, spaces.Tuple):
-        return all(map(_is_fixed, space.spaces))
+        return all(map(_has_fixed_size, space.spaces))
     return isinstance(space, _ARRAYS)

@@ -1,4 +1,4 @@
-"""Test whether a vector env's copies can share a worker."""
+"""Random episodes for the test of whether a vector env's instances can share a worker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from outpace_worker.envs.compat import close_env
 
 
 def random_play(make: Callable[[int], Any], number: int) -> Steps:
-    """A `Play` for Gymnasium envs with any spaces."""
+    """Step an env with seeded random actions, and yield a checksum of each step."""
     with ExitStack() as stack:
         stack.callback(close_env, env := make(number))
         actions, must_reset = deepcopy(env.action_space), True
@@ -23,13 +23,14 @@ def random_play(make: Callable[[int], Any], number: int) -> Steps:
         for step in count():
             try:
                 if must_reset:
-                    seen, must_reset = (env.reset(seed=2 * step + number)[0],), False
+                    returned, must_reset = (env.reset(seed=2 * step + number)[0],), False
                 else:
-                    seen = env.step(actions.sample())[:4]
-                    must_reset = bool(seen[2] or seen[3])
-                result: Any = zlib.crc32(pickle.dumps(seen))
-            except Exception as error:  # If it also fails when alone, the other is not the cause.
-                if step <= 1:  # But plays of nothing but errors would show nothing.
+                    returned = env.step(actions.sample())[:4]
+                    must_reset = bool(returned[2] or returned[3])
+                result: Any = zlib.crc32(pickle.dumps(returned))
+            except Exception as error:
+                # An error is a result to compare, unless the env cannot take a single step.
+                if step <= 1:
                     raise
                 result, must_reset = type(error), True
             yield result, must_reset

@@ -1,4 +1,4 @@
-"""A worker's job for a vector env: make its envs, and answer the caller's requests."""
+"""The worker process of a vector env: make its envs, and answer the client's requests."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from outpace.tools.vector.doorbell import NOTHING_TO_SAY, READ_IT
-from outpace.tools.vector.layout import Layout
+from outpace.tools.vector.layout import VectorLayout
 from outpace.tools.vector.sharing import random_play
-from outpace.tools.vector.worker_envs import Group
+from outpace.tools.vector.worker_envs import WorkerEnvs
 from outpace_worker import simulators
 from outpace_worker.checks import shared_state
 from outpace_worker.envs.compat import close_env
@@ -27,7 +27,7 @@ from outpace_worker.ipc.shared_memory import mapped
 from outpace_worker.ipc.waiting import Waiter
 
 
-def serve(link: Connection) -> None:
+def serve(connection: Connection) -> None:
     envs: dict[int, Any] = {}
 
     def close() -> None:
@@ -46,40 +46,40 @@ def serve(link: Connection) -> None:
 
     with contextlib.ExitStack() as stack:
         stack.callback(close)
-        kind, payload = link.next()
+        kind, payload = connection.next()
         if kind == protocol.PROBE:
-            link.send(*_attempt(link, partial(_sharing, link), payload))
+            connection.send(*_run_request(connection, partial(_test_sharing, connection), payload))
             return
-        link.send(*_attempt(link, make, payload))
-        handle, count, workers, worker, mode, may_spin = link.expect(protocol.START)
+        connection.send(*_run_request(connection, make, payload))
+        handle, count, workers, worker, mode, may_spin = connection.expect(protocol.START)
         first = next(iter(envs.values()))
-        build = partial(Layout, first.observation_space, first.action_space, count, workers)
+        build = partial(VectorLayout, first.observation_space, first.action_space, count, workers)
         layout = mapped(handle, build)
-        _answer_requests(link, layout, worker, Group(envs, layout, mode), may_spin)
+        _answer_requests(connection, layout, worker, WorkerEnvs(envs, layout, mode), may_spin)
 
 
-def _sharing(link: Connection, payload: bytes) -> list[str]:
-    recipes, seconds = pickle.loads(payload)
+def _test_sharing(connection: Connection, payload: bytes) -> list[str]:
+    env_specs, seconds = pickle.loads(payload)
 
     def make(index: int) -> Any:
-        packed, args = recipes[index]
+        packed, args = env_specs[index]
         return _make(unpack(packed, "the env"), unpack(args, "the env's arguments"), index)
 
-    close_env(make(0))  # Its imports may create generators, which the test must know of.
-    show_life = partial(link.send, protocol.ALIVE)
-    return [shared_state.verdict(partial(random_play, make), 0, seconds, False, show_life)]
+    close_env(make(0))  # Its imports may create random generators, which the test must see.
+    heartbeat = partial(connection.send, protocol.ALIVE)
+    return [shared_state.verdict(partial(random_play, make), 0, seconds, False, heartbeat)]
 
 
 def _answer_requests(
-    link: Connection, layout: Layout, worker: int, group: Group, may_spin: bool
+    connection: Connection, layout: VectorLayout, worker: int, envs: WorkerEnvs, may_spin: bool
 ) -> None:
-    jobs = {protocol.STEP: group.step, protocol.RESET: group.reset, protocol.CALL: group.apply}
+    handlers = {protocol.STEP: envs.step, protocol.RESET: envs.reset, protocol.CALL: envs.apply}
     request = 0
 
     def hear(timeout: float | None) -> tuple[int, bytes, bool] | None:
         hint = layout.requests.hint(worker, request) if timeout == 0 else READ_IT
         if hint == READ_IT:
-            return *link.next(), False
+            return *connection.next(), False
         return (protocol.STEP, bytes([hint]), True) if hint else None
 
     waiter = Waiter(hear)
@@ -87,11 +87,11 @@ def _answer_requests(
     while True:
         request += 1
         kind, payload, is_unread = waiter.wait(None)
-        kind, reply = _attempt(link, jobs[kind], payload)
+        kind, reply = _run_request(connection, handlers[kind], payload)
         layout.replies.ring(worker, request, READ_IT if reply else NOTHING_TO_SAY)
-        link.send(kind, reply)
+        connection.send(kind, reply)
         if is_unread:
-            link.next()
+            connection.next()
 
 
 def _make(target: Any, args: dict[str, Any], index: int) -> Any:
@@ -103,7 +103,7 @@ def _make(target: Any, args: dict[str, Any], index: int) -> Any:
     source = EnvSource(target, args)
     try:
         if isinstance(source.registration, EnvSpec):
-            # With the wrappers that the user's trainer is used to.
+            # This adds the wrappers that the user's trainer expects.
             return gymnasium.make(source.registration, **args)
         env = source.make(index, 1, None)
     except Exception as error:
@@ -116,17 +116,17 @@ def _make(target: Any, args: dict[str, Any], index: int) -> Any:
     return env
 
 
-def _attempt(
-    link: Connection, job: Callable[[bytes], list[Any]], payload: bytes
+def _run_request(
+    connection: Connection, handler: Callable[[bytes], list[Any]], payload: bytes
 ) -> protocol.Message:
     try:
-        result = job(payload)
-        kind, reply = protocol.REPORT, link.pack(result) if result else b""
+        result = handler(payload)
+        kind, reply = protocol.REPORT, connection.pack(result) if result else b""
     except Exception as error:
         kind, stack = protocol.FAULT, users_traceback(error)
         try:
-            reply = link.pack((error, stack))
+            reply = connection.pack((error, stack))
             pickle.loads(reply)
-        except Exception:  # An exception with arguments of its own may not survive the journey.
-            reply = link.pack((RuntimeError(f"{type(error).__name__}: {error}"), stack))
+        except Exception:  # An exception with arguments of its own may fail to unpickle.
+            reply = connection.pack((RuntimeError(f"{type(error).__name__}: {error}"), stack))
     return kind, reply

@@ -1,4 +1,4 @@
-"""One worker's envs of a vector env: step them as they are, and pass on all that they say."""
+"""The env instances in one worker of a vector env: step them, and write their outputs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from outpace.tools.vector.layout import Layout, leaves
+from outpace.tools.vector.layout import VectorLayout, leaves
 from outpace_worker.envs.arrays import copied, to_numpy
 from outpace_worker.envs.compat import as_reward
 from outpace_worker.envs.rounding import RoundingCheck
@@ -18,8 +18,8 @@ from outpace_worker.ipc.serve import unpack
 from outpace_worker.spec import name_of
 
 
-class Note(NamedTuple):
-    """What does not fit in shared memory. Most steps of most envs need none."""
+class EnvResult(NamedTuple):
+    """The outputs of one env that do not fit in shared memory. Most steps have none."""
 
     env: int
     info: dict[str, Any]
@@ -27,43 +27,43 @@ class Note(NamedTuple):
     observation: Any
 
 
-class Group:
-    def __init__(self, envs: dict[int, Any], layout: Layout, mode: AutoresetMode) -> None:
+class WorkerEnvs:
+    def __init__(self, envs: dict[int, Any], layout: VectorLayout, mode: AutoresetMode) -> None:
         self._envs, self._layout, self._mode = envs, layout, mode
-        self._own = slice(min(envs), max(envs) + 1)
-        self._is_fixed = layout.observations is not None
+        self._rows = slice(min(envs), max(envs) + 1)
+        self._has_fixed_size = layout.observations is not None
         self._writers = {index: self._writer(index) for index in envs}
-        self._have_ended: set[int] = set()
-        # Plain arrays, end to end, can be written in one call.
+        self._ended: set[int] = set()
+        # Observations that are plain arrays can all be written in one call.
         is_plain = isinstance(layout.observations, np.ndarray) and layout.observations.ndim > 1
-        own = layout.observations[self._own] if is_plain else None
-        self._joined = None if own is None else own.reshape(-1, *own.shape[2:])
+        own = layout.observations[self._rows] if is_plain else None
+        self._flat_obs = None if own is None else own.reshape(-1, *own.shape[2:])
 
-    def reset(self, payload: bytes) -> list[Note]:
-        requests, notes = pickle.loads(payload), []
+    def reset(self, payload: bytes) -> list[EnvResult]:
+        requests, results = pickle.loads(payload), []
         for index, env in self._envs.items():
             if index in requests:
                 observation, info = env.reset(**requests[index])
                 self._writers[index](observation)
-                self._have_ended.discard(index)
-                notes.append(self._note(index, info, None, observation))
-        return notes
+                self._ended.discard(index)
+                results.append(self._result(index, info, None, observation))
+        return results
 
-    def step(self, payload: bytes) -> list[Note]:
-        layout, have_ended, needs_notes = self._layout, self._have_ended, not self._is_fixed
+    def step(self, payload: bytes) -> list[EnvResult]:
+        layout, ended, needs_results = self._layout, self._ended, not self._has_fixed_size
         if len(payload) > 1:
             actions = pickle.loads(payload)
         else:
-            actions = layout.actions(payload[0])[self._own].copy()  # Envs keep and change them.
-        rewards, notes, observations = layout.rewards.data, [], []
-        layout.terminated[self._own] = layout.truncated[self._own] = False
-        for place, (index, env) in enumerate(self._envs.items()):
+            actions = layout.actions(payload[0])[self._rows].copy()  # An env may change them.
+        rewards, results, observations = layout.rewards.data, [], []
+        layout.terminated[self._rows] = layout.truncated[self._rows] = False
+        for position, (index, env) in enumerate(self._envs.items()):
             final = None
-            if index in have_ended:
-                observation, info = self._begin_next(index, env)
+            if index in ended:
+                observation, info = self._autoreset(index, env)
                 reward = 0.0
             else:
-                observation, reward, terminated, truncated, info = env.step(actions[place])
+                observation, reward, terminated, truncated, info = env.step(actions[position])
                 if terminated or truncated:
                     layout.terminated[index], layout.truncated[index] = (
                         bool(terminated),
@@ -73,46 +73,48 @@ class Group:
                         final = copied(observation), copied(info)  # The reset may reuse them.
                         observation, info = env.reset()
                     else:
-                        have_ended.add(index)
+                        ended.add(index)
             rewards[index] = reward if type(reward) is float else as_reward(reward)
             observations.append(observation)
-            if info or final or needs_notes:
-                notes.append(self._note(index, info, final, observation))
+            if info or final or needs_results:
+                results.append(self._result(index, info, final, observation))
         self._write_all(observations)
-        return notes
+        return results
 
     def apply(self, payload: bytes) -> list[Any]:
         function, arguments = unpack(payload, "the call's arguments")
-        return [(place, function(self._envs[index], value)) for place, index, value in arguments]
+        return [
+            (position, function(self._envs[index], value)) for position, index, value in arguments
+        ]
 
-    def _begin_next(self, index: int, env: Any) -> Any:
+    def _autoreset(self, index: int, env: Any) -> Any:
         if self._mode == AutoresetMode.DISABLED:
             raise UsageError(
                 f"Env {index} has ended, and autoreset is disabled. "
                 "Reset it with options={'reset_mask': ...} before the next step."
             )
-        self._have_ended.remove(index)
+        self._ended.remove(index)
         return env.reset()
 
     def _write_all(self, observations: list[Any]) -> None:
-        if self._joined is not None:
+        if self._flat_obs is not None:
             try:
                 if len(set(map(len, observations))) == 1:  # Two wrong lengths may add up.
-                    joined = self._joined
-                    is_alike = getattr(observations[0], "dtype", None) == joined.dtype
-                    may_round = joined.dtype.kind == "f" and not is_alike
+                    flat_obs = self._flat_obs
+                    has_same_dtype = getattr(observations[0], "dtype", None) == flat_obs.dtype
+                    may_round = flat_obs.dtype.kind == "f" and not has_same_dtype
                     np.concatenate(
-                        observations, out=joined, casting="same_kind" if may_round else "safe"
+                        observations, out=flat_obs, casting="same_kind" if may_round else "safe"
                     )
-                    if not may_round or _is_near_zero(joined):
+                    if not may_round or _is_near_zero(flat_obs):
                         return
-            except (TypeError, ValueError, RuntimeError):  # One by one, to say which is wrong.
+            except (TypeError, ValueError, RuntimeError):  # The writers below name the env.
                 pass
         for write, observation in zip(self._writers.values(), observations, strict=True):
             write(observation)
 
-    def _note(self, index: int, info: Any, final: Any, observation: Any) -> Note:
-        return Note(index, info, final, None if self._is_fixed else observation)
+    def _result(self, index: int, info: Any, final: Any, observation: Any) -> EnvResult:
+        return EnvResult(index, info, final, None if self._has_fixed_size else observation)
 
     def _writer(self, index: int) -> Callable[[Any], None]:
         tree = self._layout.observations
@@ -137,7 +139,7 @@ class Group:
 
 
 def _write_converted(target: Any, value: Any, name: str, rounding: RoundingCheck) -> None:
-    """Into the space's dtype, which must keep what the env said."""
+    """Write a value in the space's dtype, and raise an error if that changes the value."""
     given = np.asarray(to_numpy(value))
     if given.shape != target.shape:
         raise ValueError(f"{name} has shape {given.shape}, but its space says {target.shape}.")
@@ -159,5 +161,5 @@ def _write_converted(target: Any, value: Any, name: str, rounding: RoundingCheck
 
 
 def _is_near_zero(array: Any) -> bool:
-    """So near that its floats have room for the thousandths."""
+    """Return whether the values are small enough for their dtype to resolve 0.001."""
     return bool(abs(array).max(initial=0) * np.finfo(array.dtype).eps < 1e-3)
