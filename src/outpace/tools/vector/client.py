@@ -24,7 +24,6 @@ from outpace.planner.verdicts import process_each
 from outpace.processes import faults, serialization
 from outpace.processes.faults import STEP_TIMEOUT
 from outpace.processes.group import WorkerGroup, share_out, threads_each
-from outpace.tools.vector.doorbell import NOTHING_TO_SAY, READ_IT
 from outpace.tools.vector.layout import ArrayCopier, VectorLayout, map_tree
 from outpace.tools.vector.worker_envs import EnvResult
 from outpace.utils.machine import usable_cores
@@ -32,7 +31,7 @@ from outpace_worker.checks.shared_state import APART, LONG_TEST, SHARED, TOO_SLO
 from outpace_worker.envs.resolve import is_instance
 from outpace_worker.errors import Fault, OutpaceError, UsageError, WorkerTraceback
 from outpace_worker.ipc import protocol
-from outpace_worker.ipc.waiting import AwakeClock, Waiter
+from outpace_worker.ipc.waiting import AwakeClock
 
 _ENTRY_POINT = "outpace.tools.vector.worker:serve"
 _SHARED_DTYPES = {np.dtype(code): code.encode() for code in "?bBhHiIlLqQefd"}
@@ -68,10 +67,7 @@ class VectorClient:
         self._is_closed = False
         self._awaits_finish = False  # True from `start_step` or `start_reset` until `finish`.
         self._pending: set[int] = set()  # Workers that have not replied yet.
-        self._request = 0
-        self._unread = [0] * workers  # Empty replies that a bell has stood for.
         self._replies: dict[int, protocol.Message] = {}
-        self._waiter = Waiter(self._listen)
         self._group = WorkerGroup(_ENTRY_POINT, None, threads_each(workers, cores))
         self._finalizer = weakref.finalize(self, self._group.close)
         try:
@@ -85,9 +81,7 @@ class VectorClient:
                 descriptions[0]
             )
             _require_same_spaces(descriptions)
-            build = partial(
-                VectorLayout, self.observation_space, self.action_space, self.count, workers
-            )
+            build = partial(VectorLayout, self.observation_space, self.action_space, self.count)
             self.layout = self._group.memory.lay_out(build)
         except BaseException:
             self.close()
@@ -96,9 +90,9 @@ class VectorClient:
         self._copiers = map_tree(ArrayCopier, self.layout.observations)
         self._pickled_obs: list[Any] = [None] * self.count  # For a space with no fixed size.
         # The caller sleeps while the workers step, so it needs no core of its own.
-        self._waiter.may_spin = workers < cores
-        for worker, process in enumerate(self._processes):
-            start = self._group.memory.handle, self.count, workers, worker, mode, workers <= cores
+        self._group.waiter.may_spin = workers < cores
+        start = self._group.memory.handle, self.count, mode, workers <= cores
+        for process in self._processes:
             process.send(protocol.START, pickle.dumps(start))
 
     def start_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
@@ -107,7 +101,7 @@ class VectorClient:
         is_plain = type(actions) is np.ndarray and actions.shape == self.layout.action_shape
         if is_plain and (code := _SHARED_DTYPES.get(actions.dtype)):
             self.layout.actions(code[0])[...] = actions
-            self._send_request(protocol.STEP, [code] * len(self._env_ranges), hint=code[0])
+            self._send_request(protocol.STEP, [code] * len(self._env_ranges))
             return
         per_env = list(split(actions))
         if len(per_env) != self.count:
@@ -155,12 +149,9 @@ class VectorClient:
 
     def wait(self) -> list[Any]:
         """Return all workers' replies in order. An env's exception is raised again here."""
-        for worker, unread in enumerate(self._unread):
-            if unread:  # Now, while the worker is busy.
-                self._receive(worker)
         began = self._clock.read()
         while self._pending:
-            if not self._waiter.wait(self._clock.tick):
+            if not sum(map(self._receive, self._group.wait(self._clock.tick))):
                 self._check_workers(self._clock.read() - began)
         replies, self._replies = self._replies, {}
         results = []
@@ -176,28 +167,11 @@ class VectorClient:
         self._pending.clear()
         self._finalizer()
 
-    def _send_request(self, kind: int, payloads: list[bytes], hint: int = READ_IT) -> None:
-        self._request += 1
+    def _send_request(self, kind: int, payloads: list[bytes]) -> None:
         self._awaits_finish = kind != protocol.CALL
-        for worker in range(len(payloads)):
+        for worker, payload in enumerate(payloads):
             self._pending.add(worker)
-            self.layout.requests.ring(worker, self._request, hint)
-        for process, payload in zip(self._processes, payloads, strict=True):
-            process.send(kind, payload)
-
-    def _listen(self, timeout: float | None) -> bool:
-        """Take in the replies that have come, and say whether there were any."""
-        if not timeout:
-            for worker in self._pending:
-                hint = self.layout.replies.hint(worker, self._request)
-                if hint == NOTHING_TO_SAY:
-                    self._pending.remove(worker)
-                    self._unread[worker] += 1
-                    return True
-                if hint:
-                    return self._receive(worker)
-            return False
-        return sum(map(self._receive, self._group.wait(timeout))) > 0
+            self._processes[worker].send(kind, payload)
 
     def _receive(self, worker: int) -> bool:
         messages = self._processes[worker].receive()
@@ -206,8 +180,6 @@ class VectorClient:
         for message in messages:
             if message[0] == protocol.LOG:
                 log.warning("%s", pickle.loads(message[1])[1])
-            elif self._unread[worker]:
-                self._unread[worker] -= 1
             else:
                 self._pending.remove(worker)
                 if message[1]:

@@ -12,7 +12,6 @@ from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 from numpy.typing import NDArray
 
-from outpace.tools.vector.doorbell import Bells
 from outpace_worker.ipc.shared_memory import Allocate
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -28,7 +27,6 @@ class VectorLayout:
         observation_space: Any,
         action_space: Any,
         count: int,
-        workers: int,
         allocate: Allocate,
     ) -> None:
         def array(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -38,7 +36,6 @@ class VectorLayout:
         self.observations: Any = (
             create_empty_array(observation_space, count, array) if has_fixed_size else None
         )
-        self.requests, self.replies = Bells(workers, allocate), Bells(workers, allocate)
         self.rewards = allocate((count,), np.float64)
         self.terminated = allocate((count,), np.bool_)
         self.truncated = allocate((count,), np.bool_)

@@ -11,7 +11,6 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from outpace.tools.vector.doorbell import NOTHING_TO_SAY, READ_IT
 from outpace.tools.vector.layout import VectorLayout
 from outpace.tools.vector.sharing import random_play
 from outpace.tools.vector.worker_envs import WorkerEnvs
@@ -24,7 +23,6 @@ from outpace_worker.ipc import protocol
 from outpace_worker.ipc.connection import Connection
 from outpace_worker.ipc.serve import unpack
 from outpace_worker.ipc.shared_memory import mapped
-from outpace_worker.ipc.waiting import Waiter
 
 
 def serve(connection: Connection) -> None:
@@ -51,11 +49,10 @@ def serve(connection: Connection) -> None:
             connection.send(*_run_request(connection, partial(_test_sharing, connection), payload))
             return
         connection.send(*_run_request(connection, make, payload))
-        handle, count, workers, worker, mode, may_spin = connection.expect(protocol.START)
+        handle, count, mode, connection.waiter.may_spin = connection.expect(protocol.START)
         first = next(iter(envs.values()))
-        build = partial(VectorLayout, first.observation_space, first.action_space, count, workers)
-        layout = mapped(handle, build)
-        _answer_requests(connection, layout, worker, WorkerEnvs(envs, layout, mode), may_spin)
+        build = partial(VectorLayout, first.observation_space, first.action_space, count)
+        _answer_requests(connection, WorkerEnvs(envs, mapped(handle, build), mode))
 
 
 def _test_sharing(connection: Connection, payload: bytes) -> list[str]:
@@ -70,28 +67,11 @@ def _test_sharing(connection: Connection, payload: bytes) -> list[str]:
     return [shared_state.verdict(partial(random_play, make), 0, seconds, False, heartbeat)]
 
 
-def _answer_requests(
-    connection: Connection, layout: VectorLayout, worker: int, envs: WorkerEnvs, may_spin: bool
-) -> None:
+def _answer_requests(connection: Connection, envs: WorkerEnvs) -> None:
     handlers = {protocol.STEP: envs.step, protocol.RESET: envs.reset, protocol.CALL: envs.apply}
-    request = 0
-
-    def hear(timeout: float | None) -> tuple[int, bytes, bool] | None:
-        hint = layout.requests.hint(worker, request) if timeout == 0 else READ_IT
-        if hint == READ_IT:
-            return *connection.next(), False
-        return (protocol.STEP, bytes([hint]), True) if hint else None
-
-    waiter = Waiter(hear)
-    waiter.may_spin = may_spin
     while True:
-        request += 1
-        kind, payload, is_unread = waiter.wait(None)
-        kind, reply = _run_request(connection, handlers[kind], payload)
-        layout.replies.ring(worker, request, READ_IT if reply else NOTHING_TO_SAY)
-        connection.send(kind, reply)
-        if is_unread:
-            connection.next()
+        kind, payload = connection.next()
+        connection.send(*_run_request(connection, handlers[kind], payload))
 
 
 def _make(target: Any, args: dict[str, Any], index: int) -> Any:
