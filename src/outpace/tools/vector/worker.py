@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 from collections.abc import Callable
 from functools import partial
@@ -24,17 +23,16 @@ from outpace_worker.ipc.connection import Connection
 from outpace_worker.ipc.serve import unpack
 from outpace_worker.ipc.shared_memory import mapped
 
+PackedEnv = tuple[bytes, bytes]  # What makes the env, and its arguments, both pickled.
+EXCEPTION = protocol.INFO  # A reply that holds an env's exception. The worker keeps running.
+
 
 def serve(connection: Connection) -> None:
     envs: dict[int, Any] = {}
 
-    def close() -> None:
-        for env in envs.values():
-            close_env(env)
-
-    def make(payload: bytes) -> list[Any]:
-        for index, (packed, args) in pickle.loads(payload).items():
-            env = _make(unpack(packed, "the env"), unpack(args, "the env's arguments"), index)
+    def make_envs(payload: bytes) -> list[Any]:
+        for index, factory in pickle.loads(payload).items():
+            env = _make(factory, index)
             if any(env.unwrapped is other.unwrapped for other in envs.values()):
                 raise UsageError("The env function returned the same env twice. Make a new one.")
             envs[index] = env
@@ -42,39 +40,42 @@ def serve(connection: Connection) -> None:
             (e.observation_space, e.action_space, e.metadata, e.render_mode) for e in envs.values()
         ]
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(close)
-        kind, payload = connection.next()
-        if kind == protocol.PROBE:
-            connection.send(*_run_request(connection, partial(_test_sharing, connection), payload))
-            return
-        connection.send(*_run_request(connection, make, payload))
-        handle, count, mode, connection.waiter.may_spin = connection.expect(protocol.START)
-        first = next(iter(envs.values()))
-        build = partial(VectorLayout, first.observation_space, first.action_space, count)
-        _answer_requests(connection, WorkerEnvs(envs, mapped(handle, build), mode))
+    kind, payload = connection.next()
+    if kind == protocol.PROBE:
+        with connection.reporting_faults():
+            connection.tell(protocol.ANSWER, _test_sharing(connection, *pickle.loads(payload)))
+        return
+    try:
+        _reply(connection, make_envs, payload)
+        _answer_requests(connection, envs)
+    finally:
+        for env in envs.values():
+            close_env(env)
 
 
-def _test_sharing(connection: Connection, payload: bytes) -> list[str]:
-    env_specs, seconds = pickle.loads(payload)
-
+def _test_sharing(connection: Connection, factories: list[PackedEnv], seconds: float) -> str:
     def make(index: int) -> Any:
-        packed, args = env_specs[index]
-        return _make(unpack(packed, "the env"), unpack(args, "the env's arguments"), index)
+        return _make(factories[index], index)
 
     close_env(make(0))  # Its imports may create random generators, which the test must see.
     heartbeat = partial(connection.send, protocol.ALIVE)
-    return [shared_state.verdict(partial(random_play, make), 0, seconds, False, heartbeat)]
+    return shared_state.verdict(partial(random_play, make), 0, seconds, False, heartbeat)
 
 
-def _answer_requests(connection: Connection, envs: WorkerEnvs) -> None:
-    handlers = {protocol.STEP: envs.step, protocol.RESET: envs.reset, protocol.CALL: envs.apply}
+def _answer_requests(connection: Connection, envs: dict[int, Any]) -> None:
+    handle, count, mode, connection.waiter.may_spin = connection.expect(protocol.START)
+    first = next(iter(envs.values()))
+    build = partial(VectorLayout, first.observation_space, first.action_space, count)
+    own = WorkerEnvs(envs, mapped(handle, build), mode)
+    connection.send(protocol.REPORT)
+    handlers = {protocol.STEP: own.step, protocol.RESET: own.reset, protocol.CALL: own.apply}
     while True:
         kind, payload = connection.next()
-        connection.send(*_run_request(connection, handlers[kind], payload))
+        _reply(connection, handlers[kind], payload)
 
 
-def _make(target: Any, args: dict[str, Any], index: int) -> Any:
+def _make(factory: PackedEnv, index: int) -> Any:
+    target, args = unpack(factory[0], "the env"), unpack(factory[1], "the env's arguments")
     if simulators.split(target)[0]:
         raise UsageError(
             f"{target} can be given to outpace.train, but a vector env needs a gymnasium.Env. "
@@ -96,17 +97,15 @@ def _make(target: Any, args: dict[str, Any], index: int) -> Any:
     return env
 
 
-def _run_request(
-    connection: Connection, handler: Callable[[bytes], list[Any]], payload: bytes
-) -> protocol.Message:
+def _reply(connection: Connection, handler: Callable[[bytes], list[Any]], payload: bytes) -> None:
     try:
         result = handler(payload)
         kind, reply = protocol.REPORT, connection.pack(result) if result else b""
     except Exception as error:
-        kind, stack = protocol.FAULT, users_traceback(error)
+        kind, stack = EXCEPTION, users_traceback(error)
         try:
             reply = connection.pack((error, stack))
             pickle.loads(reply)
         except Exception:  # An exception with arguments of its own may fail to unpickle.
             reply = connection.pack((RuntimeError(f"{type(error).__name__}: {error}"), stack))
-    return kind, reply
+    connection.send(kind, reply)
