@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import time
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -20,45 +19,12 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
+from vector_envs import InfoEnv, Interrupter, Uneven
 
 import outpace
 from envs import Anything, Counter, Faulty, Quiz
 from helpers import living, wait_for
 from sims import Sim, events
-
-
-class InfoEnv(gymnasium.Env):
-    """An env with nested infos, which record the action and options that it was given."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 7}  # noqa: RUF012
-    render_mode = "rgb_array"
-
-    def __init__(self, observation_space, action_space):
-        self.observation_space, self.action_space = deepcopy((observation_space, action_space))
-        self.gain = 1
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(1000)))
-        return self.observation_space.sample(), {"options": repr(options)}
-
-    def step(self, action):
-        draw = self.np_random.random()
-        info = {"action": repr(action), "nested": {"draw": np.full(2, draw)}} if draw < 0.7 else {}
-        return (
-            self.observation_space.sample(),
-            draw * self.gain,
-            draw < 0.1,
-            0.05 < draw < 0.2,
-            info,
-        )
-
-    def render(self):
-        return np.full((4, 4, 3), self.gain, np.uint8)
-
-    def add(self, a, b=0):
-        return self.gain + a + b
-
 
 IMAGE = Dict(image=Box(0, 255, (128, 128, 3), np.uint8), gear=Discrete(3))
 MAKERS = {
@@ -199,20 +165,6 @@ def test_a_wrong_shape_is_not_broadcast(closing):
         envs.step(np.zeros(2, int))
 
 
-class Uneven(gymnasium.Env):
-    observation_space = Box(0, 1, (3,))
-    action_space = Discrete(2)
-
-    def __init__(self, index):
-        self.length = (2, 4)[index]
-
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(3, np.float32), {}
-
-    def step(self, action):
-        return np.zeros(self.length, np.float32), 0.0, False, False, {}
-
-
 def test_two_wrong_lengths_that_add_up_are_refused(closing):
     envs = closing(outpace.vector(Uneven, 2, workers=1, check_copies=False))
     envs.reset()
@@ -231,17 +183,6 @@ def test_a_crash_or_a_hang_is_an_error_and_leaves_no_process(fault, words):
     assert not living(pid for e in events(what="made") for pid in (e["pid"], *e["children"]))
     with pytest.raises(outpace.OutpaceError, match="closed"):
         envs.reset()
-
-
-class Interrupter(Sim):
-    """Sends Ctrl-C to the trainer in its first step, and ends that step only when told to."""
-
-    def step(self, action):
-        if not self.steps:
-            os.kill(int(Path("trainer").read_text()), signal.SIGINT)
-            while not Path("continue").exists():
-                time.sleep(0.01)
-        return super().step(action)
 
 
 def test_stepping_continues_after_ctrl_c_and_an_unreferenced_env_closes():
@@ -295,11 +236,11 @@ def test_steps_and_calls_match_sb3s_subproc_vec_env(name, closing):
         for batch in actions:
             *arrays, infos = envs.step(batch)
             seen += [arrays, list(infos), list(envs.reset_infos)]
-        envs.set_attr("extra", 4, indraws=[0, 2])
+        envs.set_attr("extra", 4, indices=[0, 2])
         seen += [envs.get_attr("extra", [2, 0]), envs.has_attr("extra"), envs.has_attr("spec")]
         seen += [envs.env_is_wrapped(w, -1) for w in (TransformObservation, TimeLimit, Monitor)]
         if name == "image":
-            seen += [envs.env_method("add", 1, b=2, indraws=1), envs.render(), envs.get_images()]
+            seen += [envs.env_method("add", 1, b=2, indices=1), envs.render(), envs.get_images()]
         return seen
 
     for pair in zip(play(ours), play(theirs), strict=True):
