@@ -55,7 +55,7 @@ def test_bad_usage_is_refused_before_anything_starts(given, options, problem):
 @pytest.mark.usefixtures("trials_take_100_seconds")
 def test_a_bad_learning_rate_is_replaced_and_the_study_trains_and_opens_in_watch():
     given = {"env": QUIZ, "plan": "inline", "seed": 0, "learning_rate": 1e-7, "steps": 12_000}
-    given |= {"time": 1400, "until_return": 0.95}
+    given |= {"time": 1000, "until_return": 0.95}
     with pytest.MonkeyPatch.context() as patch:
         # Only `steps` ends a trial, so the machine's speed does not decide which ones fall short.
         patch.setattr("outpace.tools.tune.schedule.Schedule.time_limit", 150.0)
