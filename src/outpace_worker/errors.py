@@ -35,7 +35,7 @@ class EnvError(OutpaceError):
         self.when = ""  # Such as ", at its step 7". The code that counts the steps sets it.
 
     def __str__(self) -> str:
-        who = "The env" if self.instance is None else f"Env copy {self.instance}"
+        who = "The env" if self.instance is None else f"Env {self.instance}"
         return f"{who}{self.when}: {self.problem}"
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from operator import mul
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from outpace_worker.errors import UsageError
 # The kinds of field: a Box, a Discrete or MultiDiscrete, a MultiBinary, and a Box of pixels.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
 LARGEST = float(np.finfo(np.float32).max)  # The largest number that a rollout can hold.
+_MAX_VALUES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,19 @@ class Field:
 
     def element_name(self, flat_index: int) -> str:
         return self.name() + "".join(f"[{i}]" for i in np.unravel_index(flat_index, self.shape))
+
+    def describe_space(self) -> str:
+        """Return the field's space in Gymnasium's notation."""
+        if self.kind == FLAGS:
+            return f"MultiBinary({self.size if len(self.shape) == 1 else self.shape})"
+        if self.kind != CATEGORY:
+            low, high = (_format_values(bound, collapse=True) for bound in (self.low, self.high))
+            return f"Box({low}, {high}, {self.shape}, {self.dtype})"
+        starts = _format_values([int(low) for low in self.low], collapse=not self.shape)
+        start = f", start={starts}" if any(self.low) else ""
+        if not self.shape:
+            return f"Discrete({self.choices[0]}{start})"
+        return f"MultiDiscrete({_format_values(self.choices)}{start})"
 
     @property
     def size(self) -> int:
@@ -130,25 +144,26 @@ class Spec:
 
     def mismatch(self, env: Spec) -> str | None:
         """Return why a policy made for this spec cannot run on `env`, or None if it can."""
-        for root, ours, theirs in (
+        for root, in_policy, in_env in (
             ("observation", self.observations, env.observations),
             ("action", self.actions, env.actions),
         ):
-            wanted, found = ([_outline(field, root) for field in side] for side in (ours, theirs))
-            if wanted != found:
-                return f"the policy has {', '.join(wanted)}, but the env has {', '.join(found)}"
+            if list(map(_signature, in_policy)) != list(map(_signature, in_env)):
+                expected, actual = _describe(in_policy, root), _describe(in_env, root)
+                return f"the policy has {expected}, but the env has {actual}"
         for key in ("frame_stack", "action_delay"):
             if getattr(self, key) != getattr(env, key):
                 return f"the policy has {key}={getattr(self, key)}, not {getattr(env, key)}"
         return None
 
     def require_alike(self, other: Spec, instance: int) -> None:
+        """Raise unless `other`, the spec of another instance, matches this one."""
         if self.mismatch(other) or (other.actions, other.agents) != (self.actions, self.agents):
-            observed = ", ".join(_outline(field, "observation") for field in other.observations)
             raise UsageError(
-                f"Env copy {instance} has other spaces than copy 0: it has {observed}, and actions "
-                f"of shape {', '.join(str(field.shape) for field in other.actions)}. "
-                "Give every copy the same, bounds included."
+                f"Env {instance} has other spaces than env 0: it has "
+                f"{_describe(other.observations, 'observation')} and "
+                f"{_describe(other.actions, 'action')}. "
+                "Give every instance the same spaces, including their bounds."
             )
 
     def to_json(self) -> dict[str, Any]:
@@ -177,16 +192,32 @@ def name_of(path: tuple[str | int, ...], root: str = "observation") -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def spans(fields: list[Field] | tuple[Field, ...]) -> list[slice]:
+def spans(fields: Sequence[Field]) -> list[slice]:
     """Return the slice of each field in the vector that concatenates them."""
     ends = np.cumsum([field.size for field in fields], dtype=np.int64).tolist()
     return [slice(end - field.size, end) for field, end in zip(fields, ends)]
 
 
-def _outline(field: Field, root: str) -> str:
-    """All that a network's shape and inputs depend on."""
+def _signature(field: Field) -> tuple[Any, ...]:
+    """Return everything about a field that a network's inputs and outputs depend on."""
     if field.kind == IMAGE:
-        return f"{field.name(root)} as a {field.stored_dtype} image {field.stored_shape}"
-    if field.kind == CATEGORY:
-        return f"{field.name(root)} as choices among {field.choices}"
-    return f"{field.name(root)} as {field.size} {field.kind}"
+        return field.path, field.kind, field.stored_dtype, field.stored_shape
+    return field.path, field.kind, field.choices if field.kind == CATEGORY else field.size
+
+
+def _describe(fields: Sequence[Field], root: str) -> str:
+    return ", ".join(
+        f"{field.name(root)} as {field.describe_space()}"
+        + (f" resized to {field.resize}" if field.resize else "")
+        for field in fields
+    )
+
+
+def _format_values(values: Sequence[float], collapse: bool = False) -> str:
+    """Format a short list. With `collapse`, a list of equal values is shown as one value."""
+    texts = [f"{value:.7g}" for value in values]
+    if collapse and len(set(texts)) == 1:
+        return texts[0]
+    if len(texts) > _MAX_VALUES_SHOWN:
+        texts = [*texts[:_MAX_VALUES_SHOWN], f"... {len(texts)} in all"]
+    return f"[{', '.join(texts)}]"

@@ -252,7 +252,7 @@ class EnvFactory:
         if unwrapped(env) is unwrapped(self._first):
             self._envs.pop()
             raise UsageError(
-                "The env function returned the same env twice, so copies would step each other. "
+                "The env function returned the same env twice, but each instance needs its own. "
                 "Make a new env in each call, or use --envs 1."
             )
         spaces = (env.observation_space, env.action_space)

@@ -10,7 +10,7 @@ from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.errors import EnvError
 from outpace_worker.spec import LARGEST, Field
 
-SAID_ONCE = " This is said once."  # Ends a warning. Reports that quote the warning remove it.
+SAID_ONCE = " This warning is shown only once."  # Reports that quote a warning remove this.
 
 
 def with_slack(low: Any, high: Any) -> tuple[Any, Any]:

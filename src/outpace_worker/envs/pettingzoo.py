@@ -30,15 +30,15 @@ def parallel_env_spec(env: Any, image_size: tuple[int, int] | None, max_agents: 
             + (
                 "Give its parallel_env, or wrap it in pettingzoo.utils.aec_to_parallel."
                 if has_parallel_form
-                else "Outpace trains only agents that act together. For a game of turns, write a "
-                "single env whose step also plays the opponent."
+                else "Outpace trains only agents that act together. For a turn-based game, write "
+                "a single env whose step also plays the opponent."
             )
         )
     agents = list(getattr(env, "possible_agents", ()))
     if not (agents or max_agents):
         raise UsageError(
-            "The env has no possible_agents, so it is not known how many agents it may hold at "
-            "once. Say so with --set max_agents=N."
+            "The env has no possible_agents. Give the most agents that it has at once with "
+            "--set max_agents=N."
         )
     if not agents:
         env.reset()
@@ -48,7 +48,7 @@ def parallel_env_spec(env: Any, image_size: tuple[int, int] | None, max_agents: 
         if specs[0].mismatch(spec) or specs[0].actions != spec.actions:
             raise UsageError(
                 f"The agents {agents[0]!r} and {agent!r} have different spaces, so they cannot "
-                "share a policy. Make them alike, as SuperSuit's pad_observations_v0 and "
+                "share a policy. Make them equal, as SuperSuit's pad_observations_v0 and "
                 "pad_action_space_v0 do."
             )
     return replace(specs[0], is_multi_agent=True, agents=max_agents or len(agents))

@@ -55,7 +55,7 @@ class VectorRunner(Runner):
         self._mode = vector_api.autoreset_mode(env)  # If None, the first episode's end shows it.
         if tick_limit and not (self._mode == DISABLED or vector_api.supports_reset_mask(env)):
             raise UsageError(
-                f"max_episode_steps needs to reset one copy at a time, which "
+                f"max_episode_steps needs to reset one env instance at a time, which "
                 f"{type(env).__name__} may not do. Give the env its own time limit instead."
             )
         self._decode = batch_decoder(spec)
@@ -108,8 +108,8 @@ class VectorRunner(Runner):
         base = unwrapped(self.env)
         if not hasattr(base, "call"):
             raise UsageError(
-                f"{type(base).__name__} has no call() to reach its copies with. "
-                "Train on single envs, or give it one."
+                f"{type(base).__name__} has no call() method to reach its env instances. "
+                "Train on single envs, or add that method."
             )
         try:
             return list(base.call(name, *args, **kwargs))

@@ -35,8 +35,8 @@ class CarlaServer:
         known = addresses(location)
         if index >= len(known) > 0:
             raise UsageError(
-                f"Each copy needs a CARLA server of its own, and {len(known)} were given. List "
-                "more, with commas between them, or lower --envs."
+                f"Each env instance needs its own CARLA server, and {len(known)} were given. "
+                "List more, with commas between them, or lower --envs."
             )
         self._carla = carla
         self._host_and_port = host, port = known[index] if known else self._launch(location, args)
@@ -74,7 +74,7 @@ class CarlaServer:
                 "carla:HOST:PORT for one that runs, or the path of CarlaUE4.sh."
             )
         if not os.access(program, os.X_OK):
-            raise UsageError(f"The CARLA server may not be run. Allow it: chmod +x {program!r}")
+            raise UsageError(f"The CARLA server is not executable. Run: chmod +x {program!r}")
         port = free_ports()
         command = [program, f"-carla-rpc-port={port}", "-RenderOffScreen", "-nosound", *args]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)

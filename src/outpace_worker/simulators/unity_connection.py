@@ -77,7 +77,7 @@ class LoopbackChannel:
             with contextlib.suppress(queue.Empty):
                 return self._incoming.get(timeout=_POLL_SECONDS)
             check_player()
-        raise TimeoutError(f"Unity said nothing for {self._timeout:g} s")
+        raise TimeoutError(f"Unity did not answer within {self._timeout:g} s")
 
 
 def connect(client_class: type, port: int, timeout: float, **options: Any) -> Any:
@@ -144,7 +144,7 @@ def find_player(location: str) -> str:
             "Give the path of the program that Unity built, such as builds/Game.x86_64."
         )
     if not os.access(found, os.X_OK):
-        raise UsageError(f"The Unity player may not be run. Allow it with: chmod +x {found!r}")
+        raise UsageError(f"The Unity player is not executable. Run: chmod +x {found!r}")
     return path
 
 

@@ -102,6 +102,24 @@ def test_image_size_shrinks_every_image_by_averaging():
     assert np.array_equal(rgb, np.full((1, 8, 12, 3), 100))
 
 
+@pytest.mark.parametrize(
+    ("space", "text"),
+    [
+        (spaces.Discrete(3), "Discrete(3)"),
+        (spaces.Discrete(3, start=-1), "Discrete(3, start=-1)"),
+        (spaces.MultiDiscrete([6, 6, 6]), "MultiDiscrete([6, 6, 6])"),
+        (spaces.MultiDiscrete([2, 3], start=[0, 1]), "MultiDiscrete([2, 3], start=[0, 1])"),
+        (spaces.MultiBinary(4), "MultiBinary(4)"),
+        (spaces.Box(np.float32([0, 0]), np.float32([0.1, 2])), "Box(0, [0.1, 2], (2,), float32)"),
+        (spaces.Box(0, 255, (16, 16, 3), np.uint8), "Box(0, 255, (16, 16, 3), uint8)"),
+    ],
+)
+def test_a_mismatch_names_each_space_in_gymnasiums_notation(space, text):
+    policy, env = (read_spec(each, spaces.Discrete(2)) for each in (spaces.Discrete(9), space))
+    expected = f"the policy has observation as Discrete(9), but the env has observation as {text}"
+    assert policy.mismatch(env) == expected
+
+
 def test_an_unsupported_space_is_named():
     with pytest.raises(UsageError, match=r"observation_space\['path'\] is a Sequence.*Wrap"):
         read_spec(spaces.Dict(path=spaces.Sequence(spaces.Discrete(2))), spaces.Discrete(2))
