@@ -1,7 +1,8 @@
-"""Evaluation during training: where it runs, what it leaves alone, and what it picks."""
+"""Evaluation during training: where it runs, what it leaves unchanged, and which policy is best."""
 
 import csv
 import os
+import re
 import signal
 import threading
 import time
@@ -26,22 +27,22 @@ def evaluations(run):
 
 
 class Fading(Endless):
-    """Episodes of one step, that pay less with each evaluation. Training's copies pay more."""
+    """One-step episodes. The reward falls with each evaluation, and rises in training's envs."""
 
     def __init__(self, index=0):
         super().__init__()
-        self.sign, self.paid = -1 if index == 2 else 1, 0
+        self.sign, self.reward = -1 if index == 2 else 1, 0
 
     def reset(self, *, seed=None, options=None):
-        self.paid += self.sign * (seed is not None or self.sign > 0)
+        self.reward += self.sign * (seed is not None or self.sign > 0)
         return super().reset(seed=seed)
 
     def step(self, action):
-        return super().step(action)[0], self.paid, True, False, {"mood": 3}
+        return super().step(action)[0], self.reward, True, False, {"mood": 3}
 
 
 class Gated(Sim):
-    """The copy after training's two goes nowhere until a file appears."""
+    """Instance 2, the evaluation env, blocks in `step` until a file appears."""
 
     def step(self, action):
         while self.index == 2 and not Path("open").exists():
@@ -60,7 +61,7 @@ def test_the_best_checkpoint_is_the_best_evaluated_one_across_sessions(train):
     assert outpace.resume(run, quiet=True).best == best
 
 
-def test_training_does_not_wait_for_it_and_learns_what_it_would_have(train):
+def test_evaluation_neither_blocks_training_nor_changes_what_it_learns(train):
     def open_at_the_end(update):
         if update.steps >= 3000:
             Path("open").touch()
@@ -75,7 +76,7 @@ def test_training_does_not_wait_for_it_and_learns_what_it_would_have(train):
 @pytest.mark.parametrize(
     ("plan", "algo"), [("inline", "ppo"), ("central", "impala"), slow("actors", "rainbow")]
 )
-def test_with_one_simulator_it_runs_between_rollouts_and_its_steps_do_not_count(train, plan, algo):
+def test_with_one_simulator_evaluation_runs_between_rollouts_uncounted(train, plan, algo):
     settings = {"plan": plan, "algo": algo, "rollout_steps": 100, "eval_episodes": 5}
     run = train(Sim, max_copies=1, steps=900, eval_every=300, **settings)
     assert len(events(what="made")) == 1
@@ -85,27 +86,27 @@ def test_with_one_simulator_it_runs_between_rollouts_and_its_steps_do_not_count(
     assert 43 <= run.episodes <= 45 <= len(events(what="episode")) - 13
 
 
-def test_between_rollouts_it_takes_the_likeliest_action_and_training_goes_on_exploring(train):
+def test_evaluation_between_rollouts_is_greedy_and_training_still_explores(train):
     settings = {"steps": 1024, "rollout_steps": 128, "epochs": 1, "eval_episodes": 40}
     run = train(bit_quiz(), eval_every=512, **settings)
     assert evaluations(run)[0]["mean_return"] == 1
     assert max(float(row["mean_return"]) for row in metrics(run)) < 0.9
 
 
-def test_max_instances_counts_its_instance(train):
+def test_max_copies_includes_the_evaluation_env(train):
     assert train(Sim, max_copies=3, steps=50, eval_every="1h").plan["envs"] == 2
     assert {made["index"] for made in events(what="made")} == {0, 1, 2}
 
 
-def test_if_its_instance_cannot_be_made_it_borrows_trainings(train, capsys):
+def test_evaluation_uses_trainings_envs_if_its_own_cannot_be_made(train, capsys):
     args = {"fault": "make", "victim": 2, "once": False}
     run = train(Sim, envs=2, env_arg=args, steps=300, eval_every=100)
-    assert "runs between rollouts. Env copy 2" in capsys.readouterr().err
+    assert re.search(r"runs between rollouts\. Env (\w+ )?2", capsys.readouterr().err)
     assert evaluations(run)[-1]["steps"] == 300
 
 
 @pytest.mark.integration
-def test_one_that_faults_in_every_episode_is_left_out(train, capsys):
+def test_an_evaluation_that_faults_in_every_episode_is_left_out(train, capsys):
     args = {"fault": "raise", "victim": 2, "once": False, "at": 15}
     run = train(Sim, envs=2, env_arg=args, steps=300, eval_every="1h")
     assert "evaluation at step 300 is left out" in capsys.readouterr().err
@@ -113,18 +114,18 @@ def test_one_that_faults_in_every_episode_is_left_out(train, capsys):
 
 
 @pytest.mark.parametrize("instances", [1, slow(2)])
-def test_the_last_one_gives_way_to_a_time_limit(train, capsys, instances):
+def test_the_last_evaluation_stops_at_the_time_limit(train, capsys, instances):
     run = train(partial(Endless, delay=0.01), max_copies=instances, time=1, eval_every="1M")
     assert (evaluations(run), run.stopped_by) == ([], "time")
     assert "no time left" in capsys.readouterr().err
 
 
-def test_it_borrows_no_envs_whose_episodes_it_would_keep_from_ending(train):
+def test_evaluation_between_rollouts_waits_for_a_training_episode_to_end(train):
     run = train(Endless(), max_episode_steps=200, rollout_steps=50, steps=800, eval_every=100)
     assert (run.episodes, len(evaluations(run))) == (4, 4)
 
 
-def test_a_vector_env_is_not_made_twice_if_that_passes_max_instances(train):
+def test_a_vector_env_is_not_made_twice_if_that_exceeds_max_copies(train):
     train(lambda: SyncVectorEnv([Sim] * 4), max_copies=5, steps=100, eval_every="1h")
     assert len(events(what="made")) == 4
 
@@ -151,6 +152,6 @@ def test_a_signal_during_the_last_save_skips_the_last_evaluation(train, monkeypa
     assert (latest(run).steps, evaluations(run)) == (100, [])
 
 
-def test_a_clock_may_not_choose_when_a_deterministic_run_is_interrupted(train):
+def test_a_deterministic_run_refuses_timed_evaluations_on_trainings_envs(train):
     with pytest.raises(outpace.UsageError, match="eval_every in steps"):
         train(Endless(), deterministic=True, eval_every="5s")

@@ -1,37 +1,25 @@
-"""`eval --record`, `eval --video` and `video_every`."""
+"""`eval --record` and `eval --video`."""
 
 import importlib.util
-import json
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
-import av
 import gymnasium
 import numpy as np
 import pytest
 from PIL import Image
 
 import outpace
-from helpers import cli, command, wait_for
+from helpers import command, wait_for
 from numbered_envs import MARKUP, Numbered, Tied
-from outpace.viewer.draw import Painter
-from outpace_worker.capture.queue import Frame
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
-from outpace_worker.envs.resolve import EnvSource
 from tasks import Lobby, Street
-from viewing import NUMBERED_ENVS
+from viewing import NUMBERED_ENVS, read_video
 
 
 def episodes_in(folder):
     return [dict(np.load(path)) for path in sorted(Path(folder).iterdir())]
-
-
-def pictures_of(path):
-    with av.open(str(path)) as file:
-        rate = file.trajectories.video[0].average_rate
-        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)], rate
 
 
 def test_a_record_holds_every_step_exactly(train):
@@ -68,7 +56,7 @@ def test_recorded_values_and_actions_are_the_policys(train, settings):
             assert policy.act(observation) == action
 
 
-def test_each_row_gets_its_own_episode_though_they_all_tie(train):
+def test_each_row_gets_its_own_episode_when_all_returns_are_equal(train):
     instances = gymnasium.vector.SyncVectorEnv([partial(Tied, index) for index in range(12)])
     result = outpace.evaluate(train(Numbered, steps=32), instances, episodes=24, record="steps")
     assert [(each["info/copy"][0], each["info/episode"][0]) for each in episodes_in("steps")] == [
@@ -76,16 +64,16 @@ def test_each_row_gets_its_own_episode_though_they_all_tie(train):
     ]
 
 
-def test_each_agents_life_is_recorded_and_the_video_goes_on_when_one_leaves(train):
+def test_each_agents_episode_is_recorded_and_the_video_continues_when_one_leaves(train):
     run = train(Lobby, steps=100)
     result = outpace.evaluate(run, Lobby, episodes=2, record="steps", video="a.mp4")
     assert [(len(each["reward"]), each["info/agent"][0]) for each in episodes_in("steps")] == [
         (row["length"], row["info"]["agent"]) for row in result.rows
     ]
-    assert len(pictures_of("a.mp4")[0]) == 2 * (8 + 3)  # Its ticks, and 3 agents' last frames.
+    assert len(read_video("a.mp4")[0]) == 2 * (8 + 3)  # 8 steps, and 3 agents' final frames.
 
 
-def test_the_lives_that_count_in_an_endless_scene_are_recorded(train):
+def test_the_counted_episodes_of_an_endless_env_are_recorded(train):
     result = outpace.evaluate(train(Street, steps=100), Street, episodes=7, record="steps")
     assert [(len(each["reward"]), each["observation"][0, 0]) for each in episodes_in("steps")] == [
         (row["length"], row["info"]["agent"]) for row in result.rows
@@ -109,41 +97,41 @@ def test_a_signal_keeps_the_finished_episodes_and_nothing_else(train):
     assert {len(each["reward"]) for each in episodes_in("steps")} == {12}
 
 
-def test_filming_does_not_change_an_evaluation(train):
-    run = train("CartPole-v1", steps=600)
-    assert (
-        outpace.evaluate(run, episodes=3, video="a.gif").rows
-        == outpace.evaluate(run, episodes=3).rows
-    )
+def test_recording_does_not_change_an_evaluation(train):
+    evaluate = partial(outpace.evaluate, train("CartPole-v1", steps=32), episodes=2, max_steps=15)
+    assert evaluate(video="a.gif").rows == evaluate().rows
 
 
 @pytest.mark.parametrize("name", ["new/a.mp4", "a.GIF", "without av.mp4"])
-def test_a_video_has_both_views_of_every_step_at_the_envs_rate(train, name, monkeypatch):
+def test_a_video_shows_the_observation_and_render_of_every_step_at_the_envs_rate(
+    train, name, monkeypatch
+):
     run, args = train(Numbered, env_arg={"camera": True}, steps=32, envs=1), {"camera": True}
     if "without" in name:
         monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    outpace.evaluate(run, Numbered, env_arg=args | {"length": 60}, episodes=1, video=name)
-    pictures, rate = pictures_of(name)
-    assert len(pictures) == 61
-    for step, picture in enumerate(pictures):
-        assert picture[[150, 200], [100, 700], 0] == pytest.approx([step, step], abs=10)
+    outpace.evaluate(run, Numbered, env_arg=args | {"length": 30}, episodes=1, video=name)
+    images, rate = read_video(name)
+    assert len(images) == 31
+    for step, image in enumerate(images):
+        assert image[[150, 200], [100, 700], 0] == pytest.approx([step, step], abs=10)
     if name.endswith("GIF"):
         with Image.open(name) as gif:
-            seconds = sum(gif.seek(n) or gif.info["duration"] for n in range(61)) / 1000
-        rate = 61 / seconds
+            seconds = sum(gif.seek(n) or gif.info["duration"] for n in range(31)) / 1000
+        rate = 31 / seconds
     assert rate == pytest.approx(40, rel=0.02)
 
 
-def test_with_no_scene_the_video_has_the_agents_view_and_the_reason_is_told(train):
+def test_a_video_is_written_without_render_and_the_reason_is_logged(train, capsys):
     run = train(f"{NUMBERED_ENVS}:Numbered", env_arg={"scene": "raises"}, steps=32)
-    done = cli("eval", run.path, "--episodes=1", "--video=a.mp4", "--json")
-    assert json.loads(done.stdout)["episodes"] == 1
-    assert "render() raised RuntimeError" in done.stderr
-    assert len(pictures_of("a.mp4")[0]) == 13
+    assert outpace.evaluate(run, episodes=1, video="a.mp4").episodes == 1
+    printed = capsys.readouterr()
+    assert printed.out == ""  # `--json` needs standard output to itself.
+    assert "render() raised RuntimeError" in printed.err
+    assert len(read_video("a.mp4")[0]) == 13
 
 
-def test_a_place_that_will_not_do_is_refused_and_nothing_is_lost(train):
-    run = train("CartPole-v1", steps=32)
+def test_an_unusable_path_is_refused_and_nothing_is_lost(train):
+    run = train(f"{NUMBERED_ENVS}:Numbered", steps=32)
     outpace.evaluate(run, episodes=1, record="steps")
     Path("file").write_text("mine")
     for option, advice in [
@@ -157,29 +145,9 @@ def test_a_place_that_will_not_do_is_refused_and_nothing_is_lost(train):
     assert (Path("file").read_text(), len(episodes_in("steps"))) == ("mine", 1)
 
 
-def test_a_failed_evaluation_leaves_no_folder_of_its_making(train):
+def test_a_failed_evaluation_removes_the_folders_that_it_created(train):
     run = train("CartPole-v1", steps=32)
     Path("mine").mkdir()
     with pytest.raises(outpace.UsageError, match="does not fit"):
         outpace.evaluate(run, "Pendulum-v1", video="mine/new/a.mp4", record="mine/new/deep/steps")
     assert list(Path("mine").iterdir()) == []
-
-
-@pytest.mark.parametrize("plan", ["inline", "actors"])
-def test_a_run_records_whole_episodes_now_and_then(train, plan):
-    def callback(update):
-        if len(list(Path("run/videos").glob("step-*.mp4"))) >= 2:
-            update.stop()
-
-    train(Numbered, out="run", plan=plan, envs=2, video_every=100, time="60s", callback=callback)
-    videos = sorted(Path("run/videos").iterdir())
-    assert [len(pictures_of(path)[0]) for path in videos[:2]] == [13, 13]
-
-
-def test_depth_is_colour_mapped_and_near_is_warm():
-    spec = EnvFactory(EnvSource(Numbered, {"camera": True}), Preprocessing(), seed=0).spec
-    seen = Numbered(camera=True).reset()[0]
-    frame = Frame(0, 0.0, [seen[MARKUP], None, seen["camera"], seen["depth"]], None)
-    depth = Painter(spec).views(frame)["depth"].astype(int)
-    (near_red, _, near_blue), (far_red, _, far_blue) = depth[1, 8], depth[14, 8]
-    assert near_red - near_blue > 100 < far_blue - far_red

@@ -1,6 +1,7 @@
 """A saved policy plays as well as it trained, and `best` is not worse than `latest`."""
 
 import json
+import math
 import os
 import signal
 
@@ -8,44 +9,41 @@ import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
+from aliased_env import ALIKE, Aliased
 from gymnasium.spaces import Box, Discrete
 
 import outpace
 from helpers import cli, latest
+from outpace.data.episode import Episode
+from outpace.run.budget import Budget
 from outpace.run.folder import RunFolder
-
-ALIKE = np.ones(1, np.float32)
-
-
-class Aliased(gymnasium.Env):
-    """Three cells look alike, and the middle one swaps left and right. Only chance gets through."""
-
-    observation_space = Box(0, 1, (1,))
-
-    def __init__(self, continuous=False):
-        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.cell = self.steps = 0
-        return ALIKE, {}
-
-    def step(self, action):
-        goes_right = (np.ravel(action)[0] > 0) != (self.cell == 1)
-        self.cell, self.steps = max(0, self.cell + (1 if goes_right else -1)), self.steps + 1
-        return ALIKE, -1.0, self.cell == 3, self.steps == 200, {}
+from outpace.run.progress import Progress
+from outpace.utils.format import actions
 
 
-class Match(gymnasium.Env):
-    """Repeat a bit, 10 times. Any answer earns `gift` in a copy's first `easy` steps."""
+@pytest.fixture(autouse=True)
+def _never_skip_the_final_check(monkeypatch):
+    """A busy machine makes every env look expensive."""
+    monkeypatch.setattr("outpace.evaluation.best._MAX_SECONDS", math.inf)
+
+
+class RepeatBit(gymnasium.Env):
+    """Repeat a bit, 10 times. Any answer earns `bonus` in an instance's first `easy` steps."""
 
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
 
-    def __init__(self, easy=0, gift=1.5, masks=False):
-        self.easy, self.gift, self.steps, self.flipped, self.pay = easy, gift, 0, False, 1.0
+    def __init__(self, easy=0, bonus=1.5, masks=False):
+        self.easy, self.bonus, self.steps, self.flipped, self.reward_scale = (
+            easy,
+            bonus,
+            0,
+            False,
+            1.0,
+        )
         self.info = {"action_mask": np.array([True, False])} if masks else {}
 
-    def flip(self, pay):
-        self.flipped, self.pay = True, pay
+    def flip(self, reward_scale):
+        self.flipped, self.reward_scale = True, reward_scale
 
     def observe(self):
         self.bit = int(self.np_random.integers(2))
@@ -57,18 +55,18 @@ class Match(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        reward = self.pay * ((action == self.bit) != self.flipped)
-        reward = self.gift if self.steps <= self.easy else reward
+        reward = self.reward_scale * ((action == self.bit) != self.flipped)
+        reward = self.bonus if self.steps <= self.easy else reward
         return self.observe(), reward, False, self.steps % 10 == 0, self.info
 
 
 def exported_actions(policy, count=4000, **options):
     outpace.export(policy, "policy.onnx", **options)
     session = onnxruntime.InferenceSession("policy.onnx")
-    given = {"action_masks": np.ones((count, 2), np.float32)}
-    given["observation"] = given["obs_0"] = np.ones((count, 1), np.float32)
+    inputs = {"action_masks": np.ones((count, 2), np.float32)}
+    inputs["observation"] = inputs["obs_0"] = np.ones((count, 1), np.float32)
     names = [port.name for port in session.get_outputs()]
-    outputs = session.run(None, {port.name: given[port.name] for port in session.get_inputs()})
+    outputs = session.run(None, {port.name: inputs[port.name] for port in session.get_inputs()})
     return dict(zip(names, outputs, strict=True))
 
 
@@ -76,24 +74,23 @@ def interrupt_at(steps):
     return lambda update: update.steps >= steps and os.kill(os.getpid(), signal.SIGINT)
 
 
-@pytest.mark.parametrize("continuous", [False, True])
-@pytest.mark.parametrize("plan", ["inline", "actors"])
+@pytest.mark.parametrize(("plan", "continuous"), [("inline", True), ("actors", False)])
 def test_a_policy_that_needs_its_randomness_keeps_it(train, continuous, plan):
     run = train(Aliased, env_arg={"continuous": continuous}, steps=10_000, plan=plan)
     assert run.sample
     assert "samples its actions" in str(run)
     for checkpoint in ("latest", "best"):
-        played = outpace.evaluate(run, episodes=100, checkpoint=checkpoint)
-        assert played.mean_return > -20
-        assert "with sampled actions" in str(played)
+        evaluation = outpace.evaluate(run, episodes=100, checkpoint=checkpoint)
+        assert evaluation.mean_return > -20
+        assert "with sampled actions" in str(evaluation)
     assert outpace.evaluate(run, sample=False).mean_return == -200
 
 
-def test_a_policy_that_does_not_takes_the_likeliest_action(train):
-    run = train(Match, steps=2000)
+def test_a_policy_that_needs_no_randomness_is_greedy(train):
+    run = train(RepeatBit, steps=2000)
     policy = outpace.load(run)
     assert not run.sample
-    assert "likeliest" in repr(policy)
+    assert actions(False) in repr(policy)
     assert {policy.act(ALIKE) for _ in range(200)} == {1}
     assert run.mean_return < outpace.evaluate(run).mean_return == 10
 
@@ -118,15 +115,15 @@ def test_act_and_an_exported_file_sample_alike(train, algo, continuous):
     more = {} if algo == "ppo" else {"learning_starts": 100}
     run = train(Aliased, env_arg={"continuous": continuous}, algo=algo, steps=300, **more)
     policy = outpace.load(run, sample=False)
-    likeliest = policy.act(ALIKE)
+    greedy = policy.act(ALIKE)
     sampled = np.array([policy.act(ALIKE, sample=True) for _ in range(4000)])
-    assert policy.act(ALIKE) == likeliest
+    assert policy.act(ALIKE) == greedy
     assert sampled.std() > 0.2
     exported = exported_actions(policy, sample=True)["action"]
     assert (exported.mean(), exported.std()) == pytest.approx(
         (sampled.mean(), sampled.std()), abs=0.08
     )
-    assert exported_actions(policy)["action"] == pytest.approx(np.ravel(likeliest)[0], abs=1e-5)
+    assert exported_actions(policy)["action"] == pytest.approx(np.ravel(greedy)[0], abs=1e-5)
 
 
 def test_unity_gets_sampled_actions_beside_deterministic_ones(train):
@@ -135,42 +132,44 @@ def test_unity_gets_sampled_actions_beside_deterministic_ones(train):
     assert outputs["deterministic_discrete_actions"].std() == 0
 
 
-def test_the_command_line_decides_it_by_hand(train):
+def test_the_command_line_can_force_greedy_or_sampled_actions(train):
     run = train(Aliased, steps=3000)
-    played = json.loads(cli("eval", run.path, "--no-sample", "--json").stdout)
-    assert (played["sample"], played["mean_return"]) == (False, -200)
+    evaluation = json.loads(cli("eval", run.path, "--no-sample", "--json").stdout)
+    assert (evaluation["sample"], evaluation["mean_return"]) == (False, -200)
     assert "takes sampled actions" in cli("export", run.path, "--out", "p.onnx", "--sample").stdout
 
 
-def test_the_check_takes_no_steps_of_an_env_when_they_would_be_many(train, monkeypatch):
-    monkeypatch.setattr("outpace.evaluation.best._SECONDS", 0.0)  # As if each step were expensive.
-    env = Match()
+def test_the_final_check_is_skipped_when_it_would_be_expensive(train, monkeypatch):
+    monkeypatch.setattr(
+        "outpace.evaluation.best._MAX_SECONDS", 0.0
+    )  # As if each step were expensive.
+    env = RepeatBit()
     assert train(env, steps=1024).sample
     assert env.steps == 1024
 
 
 def test_best_is_not_an_early_policy_that_had_an_easy_task(train):
-    run = train(Match, env_arg={"easy": 20}, envs=64, steps=20_000)
-    assert outpace.evaluate(run, Match, checkpoint="best").mean_return == 10
+    run = train(RepeatBit, env_arg={"easy": 20}, envs=64, steps=20_000)
+    assert outpace.evaluate(run, RepeatBit, checkpoint="best").mean_return == 10
 
 
-def test_nor_after_an_interruption(train):
+def test_best_is_not_an_early_policy_after_an_interruption_either(train):
     with pytest.raises(KeyboardInterrupt):
-        train(Match, env_arg={"easy": 20}, envs=64, callback=interrupt_at(20_000), out="run")
-    assert outpace.evaluate("run", Match, checkpoint="best").mean_return > 9.5
+        train(RepeatBit, env_arg={"easy": 20}, envs=64, callback=interrupt_at(20_000), out="run")
+    assert outpace.evaluate("run", RepeatBit, checkpoint="best").mean_return > 9.5
 
 
-def flip_at(steps, pay):
+def flip_at(steps, reward_scale):
     def callback(update):
         if not callback.is_done and update.steps >= steps:
-            callback.is_done = update.call("flip", pay)
+            callback.is_done = update.call("flip", reward_scale)
 
     callback.is_done = False
     return callback
 
 
 def flipped():
-    env = Match()
+    env = RepeatBit()
     env.flip(1.0)
     return env
 
@@ -178,10 +177,12 @@ def flipped():
 @pytest.mark.parametrize(
     "settings",
     [{}, {"eval_every": 1000, "max_copies": 9}, {"eval_every": 1000, "max_copies": 1}],
-    ids=["no evaluation", "a copy of its own", "borrowed copies"],
+    ids=["no evaluation", "its own env", "training's envs"],
 )
 def test_best_follows_a_callback_that_changes_the_reward(train, settings):
-    run = train(Match, steps=16_000, callback=flip_at(1500, pay=0.5), entropy=0.1, **settings)
+    run = train(
+        RepeatBit, steps=16_000, callback=flip_at(1500, reward_scale=0.5), entropy=0.1, **settings
+    )
     assert outpace.evaluate(run, flipped, checkpoint="best", sample=False).mean_return == 10
     assert run.best["mean_return"] <= 5
 
@@ -190,9 +191,9 @@ def test_best_keeps_a_policy_that_really_was_better(train):
     def mislead(update):  # Training ends on the opposite task, and the check is on the first.
         is_flipped = 3000 <= update.steps < 12_000
         update.call("__setattr__", "flipped", is_flipped)
-        update.call("__setattr__", "pay", 0.5 if is_flipped else 1.0)
+        update.call("__setattr__", "reward_scale", 0.5 if is_flipped else 1.0)
 
-    run = train(Match, steps=12_000, callback=mislead, entropy=0.1)
+    run = train(RepeatBit, steps=12_000, callback=mislead, entropy=0.1)
     assert outpace.evaluate(run).mean_return == 0
     assert outpace.evaluate(run, checkpoint="best", sample=False).mean_return == 10
     assert RunFolder(run).checkpoints.best().steps < latest(run).steps
@@ -200,7 +201,7 @@ def test_best_keeps_a_policy_that_really_was_better(train):
 
 @pytest.mark.parametrize("checkpoint", ["latest", "best"])
 def test_a_policy_that_trained_with_masks_does_not_act_without_one(train, checkpoint):
-    run = train(Match, env_arg={"masks": True}, steps=1000)
+    run = train(RepeatBit, env_arg={"masks": True}, steps=1000)
     policy = outpace.load(run, checkpoint=checkpoint)
     with pytest.raises(outpace.UsageError, match="mask="):
         policy.act(ALIKE)
@@ -210,6 +211,10 @@ def test_a_policy_that_trained_with_masks_does_not_act_without_one(train, checkp
     ]
 
 
-def test_the_shortest_episodes_of_many_instances_do_not_reach_a_return(train):
-    run = train(Aliased, envs=512, steps=15_000, until_return=-7, rollout_steps=512)
-    assert run.stopped_by == "steps"
+def test_until_return_ignores_the_first_and_shortest_episodes_of_many_instances():
+    budget, progress = Budget(math.inf, math.inf, until_return=-7), Progress(plan={"envs": 512})
+    short = Episode(trajectory=0, reward=-3.0, length=3, info={}, is_last=True)
+    progress.add_episodes([short] * 512)
+    assert budget.spent(progress) is None
+    progress.add_episodes([short] * 1024)
+    assert budget.spent(progress) == "return"

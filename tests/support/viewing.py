@@ -1,14 +1,15 @@
-"""A viewer with no browser, and servers to point it at."""
+"""Helpers that watch a run without a browser, start the page's server, and open reports."""
 
+import base64
 import contextlib
 import http.client
-import json
 import shutil
 import subprocess
 import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -20,49 +21,43 @@ from outpace.viewer.mailbox import Mailbox
 NUMBERED_ENVS = str(Path(__file__).with_name("numbered_envs.py"))
 
 
-def unpacked(data):
-    """A feed's answer, with its pictures as RGB arrays."""
-    at = 4 + int.from_bytes(data[:4], "little")
-    answer = json.loads(data[4:at])
+def decode_image(text):
+    return cv2.imdecode(np.frombuffer(base64.b64decode(text), np.uint8), 1)[:, :, ::-1]
 
-    def picture(size):
-        nonlocal at
-        at += size
-        return cv2.imdecode(np.frombuffer(data[at - size : at], np.uint8), 1)[:, :, ::-1]
 
-    for frame in answer["frames"]:
-        frame["views"] = {name: picture(size) for name, size in frame["views"]}
-        frame["scene"] = frame["scene"] and picture(frame["scene"])
-    assert at == len(data)
-    return answer
+def read_video(path):
+    """Return a video's frames as RGB arrays, and its frame rate."""
+    with av.open(str(path)) as file:
+        rate = file.streams.video[0].average_rate
+        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)], rate
 
 
 @contextlib.contextmanager
 def viewer_of(run, trajectory=0):
-    """Gives a list, which fills with that stream's frames while the run trains."""
-    mailbox, frames, is_over = Mailbox(Path(run, ".live").absolute()), [], threading.Event()
+    """Yield a list that fills with a trajectory's live frames while the run trains."""
+    mailbox, frames, stop = Mailbox(Path(run, ".live").absolute()), [], threading.Event()
 
     def watch():
         feed, cursor = None, ""
-        while not is_over.wait(0.05):
-            if spec := mailbox.spec():
+        while not stop.wait(0.05):
+            if spec := mailbox.read_spec():
                 feed = feed or Feed(mailbox, spec)
-                answer = unpacked(feed.since(trajectory, cursor))
-                cursor = answer["cursor"]
-                frames.extend(answer["frames"])
+                response = feed.frames_after(trajectory, cursor)
+                cursor = response["cursor"]
+                frames.extend(response["frames"])
 
     thread = threading.Thread(target=watch)
     thread.start()
     try:
         yield frames
     finally:
-        is_over.set()
+        stop.set()
         thread.join()
 
 
 @contextlib.contextmanager
 def serving(*args):
-    """Runs a command that serves the page, and gives the page's address and the process."""
+    """Run a command that serves the page, and yield the page's address and the process."""
     output = Path(f"server-{len(list(Path().glob('server-*')))}.log")
     with output.open("w") as file:
         process = subprocess.Popen(command(*args), stdout=file, stderr=file)
@@ -75,8 +70,8 @@ def serving(*args):
         process.wait(60)
 
 
-def ask(address, path, method="GET", **headers):
-    """The status and the body, with the path sent exactly as it is written."""
+def request(address, path, method="GET", **headers):
+    """Send `path` exactly as it is written, and return the status and the body."""
     with contextlib.closing(http.client.HTTPConnection(urlsplit(address).netloc)) as connection:
         connection.request(method, path, headers=headers)
         response = connection.getresponse()
@@ -85,7 +80,7 @@ def ask(address, path, method="GET", **headers):
 
 @contextlib.contextmanager
 def report_page(path):
-    """A report's page, which must fetch nothing and fit a phone."""
+    """Open a report in Chromium, and check that it fetches nothing and fits a phone."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")

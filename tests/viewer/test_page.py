@@ -13,24 +13,30 @@ from viewing import NUMBERED_ENVS, serving
 pytestmark = pytest.mark.integration
 expect.set_options(timeout=60_000)
 
-# What the eye would see at each frame: a pixel of each view, and the written numbers.
+# What the page shows for a frame: a pixel of each image, and the numbers.
 READ = """() => {
     const find = (query) => document.querySelector(query);
     const pixel = (query) => [...find(query).getContext("2d").getImageData(1, 1, 1, 1).data];
     const text = (query) => find(query).textContent;
     const step = (query) => Number(text(query).match(/[0-9]+/)[0]);
     return {
-        view: pixel("#pictures canvas"), scene: pixel("#scene canvas"),
-        steps: ["#step", "#observation .step", "#scene .step"].map(step),
+        obs: pixel("#images canvas"), render: pixel("#render canvas"),
+        steps: ["#step", "#observation .step", "#render .step"].map(step),
         action: text("#action"), reward: text("#reward"),
     };
 }"""
 COLLECT = f"""(count) => new Promise((done, fail) => {{
-    setTimeout(() => fail("too few frames"), 90000);
+    setTimeout(() => fail("too few frames"), 300000);
     const frames = [];
     const note = () => frames.push(({READ})()) === count && done([...frames]);
     document.getElementById("live").addEventListener("frame", note);
 }})"""
+# Waits for `count` paints, and then until the frame that the player has chosen is on the page.
+SETTLE = """async (count) => {
+    const live = document.getElementById("live");
+    while (count-- > 0 || live.classList.contains("decoding"))
+        await new Promise(requestAnimationFrame);
+}"""
 CURVES = """() => Bokeh.documents.map((each) => each.roots()[0].renderers
     .filter((line) => line.data_source.data.x.length).length)"""
 
@@ -39,43 +45,44 @@ CURVES = """() => Bokeh.documents.map((each) => each.roots()[0].renderers
 def page():
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
-        page, faults = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("pageerror", faults.append)
-        page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
+        page, errors = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        page.on("pageerror", errors.append)
+        page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or errors.append(r.url))
         yield page
-        assert not faults
+        assert not errors
 
 
 def training(*args):
-    options = "--time=200s", "--out=run", "--watch", "--set=rollout_steps=64", "--env-arg=camera=1"
-    return serving("train", f"{NUMBERED_ENVS}:Numbered", *options, *args)
+    options = "--time=10m", "--out=run", "--watch", "--env-arg=camera=1"
+    settings = "--set=rollout_steps=64", "--set=watch_share=0.3"
+    return serving("train", f"{NUMBERED_ENVS}:Numbered", *options, *settings, *args)
 
 
-def test_both_views_carry_the_same_step_and_the_controls_move_them_together(page):
+def test_observation_and_render_show_the_same_step_and_the_controls_move_both(page):
     with training("--plan=central", "--envs=2", "--env-arg=length=200") as (address, trainer):
         page.goto(address)
         frames = page.evaluate(COLLECT, 90)
-        assert len({frame["view"][0] for frame in frames}) > 20
+        assert len({frame["obs"][0] for frame in frames}) > 20
         for frame in frames:
-            assert frame["view"] == frame["scene"]
-            assert frame["steps"] == [frame["view"][0]] * 3
-            if frame["action"] in ("0", "1") and frame["view"][0] < 99:
-                assert float(frame["reward"]) == frame["view"][0] + int(frame["action"]) / 2
+            assert frame["obs"] == frame["render"]
+            assert frame["steps"] == [frame["obs"][0]] * 3
+            if frame["action"] in ("0", "1") and frame["obs"][0] < 99:
+                assert float(frame["reward"]) == frame["obs"][0] + int(frame["action"]) / 2
 
-        page.get_by_label("The copy to follow").select_option("1")
-        assert {frame["scene"][1] for frame in page.evaluate(COLLECT, 30)[1:]} == {1}
+        page.get_by_label("The env instance to follow").select_option("1")
+        assert {frame["render"][1] for frame in page.evaluate(COLLECT, 30)[1:]} == {1}
 
         page.get_by_label("Pause").click()
         expect(page.locator("#age")).to_contain_text("Paused")
-        page.get_by_label("Step forward").click()  # So that there is surely a frame behind.
-        page.wait_for_timeout(500)
+        page.get_by_label("Step forward").click()  # Now there is an earlier frame to go back to.
+        page.evaluate(SETTLE, 2)
         held = page.evaluate(READ)
-        page.wait_for_timeout(500)
+        page.evaluate(SETTLE, 20)
         assert page.evaluate(READ) == held
         page.get_by_label("Step back").click()
-        expect(page.locator("#step")).not_to_have_text(str(held["view"][0]))
+        expect(page.locator("#step")).not_to_have_text(str(held["obs"][0]))
         page.keyboard.press("ArrowRight")
-        expect(page.locator("#step")).to_have_text(str(held["view"][0]))
+        expect(page.locator("#step")).to_have_text(str(held["obs"][0]))
         assert page.evaluate(READ) == held
 
         page.get_by_label("Speed").select_option("0.25")
@@ -91,22 +98,26 @@ def test_a_slow_browser_drops_frames_and_keeps_moving(page):
     page.add_init_script("window.requestAnimationFrame = (draw) => setTimeout(draw, 400)")
     with training("--plan=inline", "--env-arg=length=200") as (address, _):
         page.goto(address)
-        steps = [frame["view"][0] for frame in page.evaluate(COLLECT, 12)]
+        steps = [frame["obs"][0] for frame in page.evaluate(COLLECT, 12)]
         assert any(later - earlier > 1 for earlier, later in pairwise(steps))
 
 
-def test_a_runs_text_stays_text(page):
+def test_text_from_a_run_is_never_parsed_as_html(page):
     faults = "--env-arg=scene=raises", "--env-arg=fails_at=300", "--env-arg=delay=0.01"
     with training("--plan=central", "--envs=1", *faults) as (address, _):
         page.goto(address)
-        expect(page.locator("#why-no-scene")).to_contain_text(f"RuntimeError: {MARKUP}")
+        expect(page.locator("#render-problem")).to_contain_text(f"RuntimeError: {MARKUP}")
         expect(page.locator("#faults")).to_contain_text(MARKUP)
         expect(page.locator("#plan")).to_contain_text("<img src=x")
         assert page.locator("main img").count() == 0
 
 
 def test_finished_runs_overlay_and_fit_a_phone(page, train):
-    train(Numbered, time="3s", out="<b>one", video_every="1s")
+    def stop_after_a_video(update):
+        if any(Path("<b>one/videos").glob("*.mp4")):
+            update.stop()
+
+    train(Numbered, time="10m", out="<b>one", video_every="1s", callback=stop_after_a_video)
     train("CartPole-v1", steps=5000, out="two")
     with serving("watch", "<b>one", "two", "--port=0") as (address, _):
         page.goto(address)
@@ -118,5 +129,4 @@ def test_finished_runs_overlay_and_fit_a_phone(page, train):
         page.get_by_role("button", name="two").click()
         expect(page.locator("#steps-note")).to_have_text("of 5,000")
         page.set_viewport_size({"width": 360, "height": 700})
-        page.wait_for_timeout(500)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 360")

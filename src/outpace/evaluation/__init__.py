@@ -1,1 +1,1 @@
-"""Load a trained policy, and play episodes with it."""
+"""Load a trained policy, and run episodes with it."""

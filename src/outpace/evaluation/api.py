@@ -1,4 +1,4 @@
-"""Play whole episodes with a trained policy."""
+"""`outpace.evaluate`: run whole episodes with a run_settings policy."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings, parse
 from outpace.data.rollout import rows_needed
 from outpace.evaluation.agent import Agent, load
-from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, play
+from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, run_episodes
 from outpace.run.folder import RunFolder
 from outpace.utils import logs
 from outpace_worker.envs.factory import Preprocessing
@@ -50,22 +50,22 @@ def evaluate(
     """Evaluate a loaded policy or a run, on its own env or on `env`.
 
     An episode that has not ended after `max_steps` is cut there, and marked as capped. The
-    run's own env is played under the run's interpreter, unless `python` names another. `video`
-    is an .mp4 or .gif file for both views, and `record` a folder for an NPZ of each episode.
+    run's own env uses the run's interpreter, unless `python` names another. `video` is an .mp4 or
+    .gif file to write, and `record` is a folder that gets an NPZ file for each episode.
     """
-    match = EvalSpec(
+    eval_spec = EvalSpec(
         episodes=values.checked("episodes", values.count(), episodes),
         max_steps=values.checked("max_steps", values.count(), max_steps),
         seed=values.checked("seed", values.count(0), seed),
     )
     with logs.showing(), ExitStack() as stack:
-        filming = None
+        recorder = None
         if video or record:
-            from outpace.evaluation.recording import filming_to  # It loads OpenCV and Pillow.
+            from outpace.evaluation.recording import open_recorder  # Imports OpenCV and Pillow.
 
-            filming = stack.enter_context(filming_to(video, record))
+            recorder = stack.enter_context(open_recorder(video, record))
         if not isinstance(policy, Agent):
-            # Evaluating runs the env that the config names, so its encoder is trusted as well.
+            # Evaluation already runs the env that the config names, so trust its encoder too.
             folder = RunFolder(policy)
             stack.enter_context(folder.naming_its_directory())
             encoder = (folder.whole_settings() if env is None else folder.settings()).get("encoder")
@@ -73,44 +73,44 @@ def evaluate(
             policy = load(policy, checkpoint=checkpoint, encoder=encoder)
         elif checkpoint != "latest":
             raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
-        match = match._replace(sample=policy._samples(sample))
-        trained = policy._settings
-        limit = trained.max_episode_steps
+        eval_spec = eval_spec._replace(sample=policy._samples(sample))
+        run_settings = policy._settings
+        time_limit = run_settings.max_episode_steps
         args = files.pairs(env_arg, "--env-arg")
         python = parse({"python": python})["python"]
         if env is None:
-            python = python or trained.python
-            env, args = trained.env, trained.env_args | args
+            python = python or run_settings.python
+            env, args = run_settings.env, run_settings.env_args | args
             stored.require_code({"env": env, "env_args": args}, ("env",))
-        elif is_vector(env) and limit:  # It may not reset copies singly.
-            match = match._replace(max_steps=min(match.max_steps, limit))
-            limit = None
-        settings = Settings.of(Preprocessing.among(trained.set_values())).updated(
+        elif is_vector(env) and time_limit:  # A vector env may be unable to reset one instance.
+            eval_spec = eval_spec._replace(max_steps=min(eval_spec.max_steps, time_limit))
+            time_limit = None
+        settings = Settings.of(Preprocessing.among(run_settings.set_values())).updated(
             env=env,
             env_args=args,
-            seed=match.seed,
+            seed=eval_spec.seed,
             envs=1,
             hindsight=False,
-            max_episode_steps=limit,
+            max_episode_steps=time_limit,
             python=python,
-            step_timeout=trained.step_timeout if python else None,
+            step_timeout=run_settings.step_timeout if python else None,
         )
         kind = allowed_kinds(settings.without("action_delay"))[0]
         with closing(factory.open_host(settings, kind, evaluates=True)) as host:
-            evaluation = _played(policy, host, match, filming)
-        if filming:
-            filming.finish()
+            evaluation = _evaluate_on(policy, host, eval_spec, recorder)
+        if recorder:
+            recorder.finish()
         if capped := sum(row["capped"] for row in evaluation.rows):
             log.warning(
                 "%d of the episodes were cut at %d steps. --max-steps changes that.",
                 capped,
-                match.max_steps,
+                eval_spec.max_steps,
             )
     return evaluation
 
 
-def _played(
-    agent: Agent, host: LocalHost, match: EvalSpec, filming: EvalRecorder | None
+def _evaluate_on(
+    agent: Agent, host: LocalHost, eval_spec: EvalSpec, recorder: EvalRecorder | None
 ) -> Evaluation:
     spec, snapshot = host.spec, agent._snapshot
     if problem := agent._network.spec.mismatch(spec):
@@ -119,12 +119,12 @@ def _played(
     trajectories = instances * spec.agents
     snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
     network = replace(agent._network, spec=spec)
-    policy = greedy_policy(network, snapshot, trajectories, match.seed)
+    policy = greedy_policy(network, snapshot, trajectories, eval_spec.seed)
     frame_queue = (
-        filming.begin(network, snapshot, trajectories, match.episodes) if filming else None
+        recorder.start(network, snapshot, trajectories, eval_spec.episodes) if recorder else None
     )
     pool = host.evaluation_pool(instances, frame_queue)
     collector = Collector(pool, policy, rows_needed(1, trajectories, spec.frame_stack, endings=1))
-    evaluation = play(collector, instances, snapshot, match, witness=filming)
-    assert evaluation is not None  # Nothing halts it.
+    evaluation = run_episodes(collector, instances, snapshot, eval_spec, observer=recorder)
+    assert evaluation is not None  # It has no deadline, and nothing halts the collector.
     return evaluation

@@ -1,4 +1,4 @@
-"""Choose the best policy, and how it acts, when no evaluations run during training."""
+"""Without `eval_every`: choose the best checkpoint, and whether its actions are sampled."""
 
 from __future__ import annotations
 
@@ -8,41 +8,41 @@ from dataclasses import replace
 import numpy as np
 
 from outpace.collect.collector import RolloutSource
-from outpace.evaluation.episodes import EvalSpec, Evaluation, Expected, play_the_better_way
+from outpace.evaluation.episodes import EvalSpec, Evaluation, ReturnStats, run_greedy_or_sampled
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import Progress
 from outpace_worker.errors import OutpaceError
 
-FEWEST_EPISODES = 10  # With fewer, training's mean return says too little.
+FEWEST_EPISODES = 10  # With fewer, training's mean return is too noisy to use.
 _CLEAR_RISE = 4.0  # In standard errors.
-_EPISODES = 8  # Of the final check, at least.
-# It is skipped if one round would take both more than this share of the steps, and these seconds.
-_SHARE_OF_STEPS, _SECONDS = 0.05, 1.0
-_STRIDE = 64
+_MIN_CHECK_EPISODES = 8
+# The final check is skipped if one evaluation would exceed both of these.
+_MAX_SHARE_OF_STEPS, _MAX_SECONDS = 0.05, 1.0
+_ROLLOUT_STEPS = 64
 
 
 class Peak:
-    """Says when training's mean return is the one to keep.
+    """Decides from training's mean return when to replace the best checkpoint.
 
-    A peak counts only if the return rose to it. The first episodes to end are the shortest ones,
-    and a task may be easy at first, so a return that starts high says nothing about the policy.
+    A peak counts only once the return has clearly risen. A return that starts high says nothing
+    about the policy: the first episodes to end are the shortest, and a task may be easy at first.
     """
 
     def __init__(self, has_risen: bool) -> None:
         self._has_risen, self._lowest = has_risen, math.inf
 
     def is_better(self, progress: Progress, best: Checkpoint | None) -> bool:
-        earned = progress.mean_return
-        if earned is None or progress.episodes < FEWEST_EPISODES:
+        mean_return = progress.mean_return
+        if mean_return is None or progress.episodes < FEWEST_EPISODES:
             return False
         if not self._has_risen:
-            self._lowest = min(self._lowest, earned)
+            self._lowest = min(self._lowest, mean_return)
             error = float(np.std(progress.returns)) / math.sqrt(len(progress.returns))
-            self._has_risen = earned > self._lowest + _CLEAR_RISE * error
+            self._has_risen = mean_return > self._lowest + _CLEAR_RISE * error
             return True
-        return (
-            not best or best.is_evaluated or best.mean_return is None or earned >= best.mean_return
-        )
+        if best is None or best.is_evaluated or best.mean_return is None:
+            return True
+        return mean_return >= best.mean_return
 
 
 def final_check(
@@ -54,41 +54,46 @@ def final_check(
     latest: Checkpoint,
     best: Checkpoint | None,
 ) -> tuple[Checkpoint, Checkpoint] | None:
-    """Play a few episodes on training's envs. Gives `latest` with its way to act, and the best.
+    """Run a few episodes on training's envs. Return the latest and best, each with `sample` set.
 
-    None if that would cost too much, or if it cannot be finished.
+    Return None if the check would cost too much, or cannot be finished.
     """
-    if progress.episodes < FEWEST_EPISODES:
+    episodes = instances * math.ceil(_MIN_CHECK_EPISODES / instances)
+    agent_episodes = episodes * latest.snapshot.normalizer.spec.usual_agents
+    if progress.episodes < FEWEST_EPISODES or _is_too_expensive(agent_episodes, source, progress):
         return None
-    episodes = instances * math.ceil(_EPISODES / instances)
-    steps = episodes * latest.snapshot.normalizer.spec.usual_agents * np.mean(progress.lengths)
-    collecting = sum(progress.phase_seconds.values()) - progress.phase_seconds["learning"]
-    if steps > _SHARE_OF_STEPS * source.steps and steps * collecting > _SECONDS * progress.steps:
-        return None
-    # The likeliest actions may go round in a circle for ever.
-    match = EvalSpec(episodes, seed, max_steps=2 * max(progress.lengths), stride=_STRIDE)
-    counted, training = source.steps, Expected.of(progress.returns)
+    # Greedy actions may loop forever.
+    eval_spec = EvalSpec(episodes, seed, 2 * max(progress.lengths), _ROLLOUT_STEPS)
+    training_steps, training = source.steps, ReturnStats.of(progress.returns)
 
-    def played(checkpoint: Checkpoint, expected: Expected) -> Evaluation | None:
+    def evaluate(checkpoint: Checkpoint, expected: ReturnStats) -> Evaluation | None:
         try:
-            return play_the_better_way(
-                source, instances, checkpoint.snapshot, match, expected, deadline
+            return run_greedy_or_sampled(
+                source, instances, checkpoint.snapshot, eval_spec, expected, deadline
             )
-        except OutpaceError:  # The run is saved, and this is no reason to fail it.
+        except OutpaceError:  # The run is already saved, so do not fail it now.
             return None
         finally:
-            source.steps = counted
+            source.steps = training_steps
 
-    if (last := played(latest, training)) is None:
+    if (latest_result := evaluate(latest, training)) is None:
         return None
-    latest = replace(latest, sample=last.sample)
+    latest = replace(latest, sample=latest_result.sample)
     if best is None or best.mean_return is None:
         return latest, latest
-    at_its_peak = training._replace(mean=best.mean_return)
-    if not at_its_peak.is_missed_by(last):
+    peak = training._replace(mean=best.mean_return)
+    if not peak.is_clearly_above(latest_result):
         return latest, latest
-    # That return was earned at another time, when the task may have been easier.
-    if (rival := played(best, at_its_peak)) is None:
+    # The task may have been easier at the peak, so evaluate that policy on the task as it is now.
+    if (best_result := evaluate(best, peak)) is None:
         return latest, best
-    is_better = rival.mean_return > last.mean_return
-    return latest, replace(best, sample=rival.sample) if is_better else latest
+    if best_result.mean_return > latest_result.mean_return:
+        return latest, replace(best, sample=best_result.sample)
+    return latest, latest
+
+
+def _is_too_expensive(episodes: int, source: RolloutSource, progress: Progress) -> bool:
+    steps = episodes * float(np.mean(progress.lengths))
+    collect_seconds = sum(progress.phase_seconds.values()) - progress.phase_seconds["learning"]
+    is_slow = steps * collect_seconds > _MAX_SECONDS * progress.steps
+    return is_slow and steps > _MAX_SHARE_OF_STEPS * source.steps

@@ -1,4 +1,4 @@
-"""Evaluate the policy while it trains: on a copy of its own, or else between rollouts."""
+"""Evaluate the policy while it trains: on its own env instance, or else between rollouts."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from outpace.evaluation.best import FEWEST_EPISODES
 from outpace.evaluation.episodes import (
     EvalSpec,
     Evaluation,
-    Expected,
     NoEpisodeEnds,
-    play,
-    play_the_better_way,
+    ReturnStats,
+    run_episodes,
+    run_greedy_or_sampled,
 )
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.rules import backend_on
@@ -36,16 +36,16 @@ from outpace.run.progress import Progress
 from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import OutpaceError, UsageError, printable
 
-_STRIDE = 32
-_SEED = 2**40  # In the place of a count of steps, from which no session will take its seeds.
+_ROLLOUT_STEPS = 32
+_SEED = 2**40  # Sessions derive their seeds from a step count, and never reach this one.
 
 log = logging.getLogger("outpace")
 
 
-class Evaluated(NamedTuple):
+class EvalResult(NamedTuple):
     steps: int
     evaluation: Evaluation
-    best: Checkpoint  # Of all that have been evaluated.
+    best: Checkpoint  # The best of all evaluated so far.
 
 
 class Evaluator:
@@ -61,92 +61,97 @@ class Evaluator:
         best: Checkpoint | None,
     ) -> None:
         assert config.eval_every is not None
-        self.results: deque[Evaluated] = deque()
-        self._config, self._network, self._plan, self._training = config, network, plan, training
+        self.results: deque[EvalResult] = deque()
+        self._config, self._network, self._plan = config, network, plan
+        self._training_source = training
         self._every = Every(config.eval_every, progress.steps)
         self._progress, self._best = progress, best if best and best.is_evaluated else None
-        self._calls: deque[tuple[str, Any, Any]] = deque()  # Since the last evaluation began.
-        seed, stride = instance_seed(config.seed, _SEED), min(_STRIDE, config.rollout_steps)
-        self._match = EvalSpec(config.eval_episodes, seed, stride=stride)
-        self._crew: WorkerHost | None = None
-        self._own: RolloutSource | None = None
-        self._thread = ThreadPoolExecutor(1, "outpace-evaluator")
-        self._job: Future[None] | None = None
+        self._calls: deque[tuple[str, Any, Any]] = deque()  # To repeat before the next evaluation.
+        seed, steps = instance_seed(config.seed, _SEED), min(_ROLLOUT_STEPS, config.rollout_steps)
+        self._eval_spec = EvalSpec(config.eval_episodes, seed, rollout_steps=steps)
+        self._host: WorkerHost | None = None
+        self._own_source: RolloutSource | None = None
+        self._executor = ThreadPoolExecutor(1, "outpace-evaluator")
+        self._future: Future[None] | None = None
         self._last_steps: int | None = None
         self._is_best_outdated = False
-        self._may_borrow = not config.ray  # A cluster's copies come and go.
+        self._can_share_envs = not config.ray  # Ray's env instances come and go.
 
     @property
     def has_own_env(self) -> bool:
-        return self._own is not None
+        return self._own_source is not None
 
     def make_own_env(
         self, snapshot: Snapshot, is_allowed: bool, resolved_env_args: dict[str, Any]
     ) -> None:
-        """`settled` has the env arguments that training's first copy found out."""
+        """`resolved_env_args` are the env arguments that training's first instance worked out."""
         if is_allowed:
             try:
-                self._own = self._opened(snapshot, resolved_env_args)
+                self._own_source = self._open_own_source(snapshot, resolved_env_args)
             except OutpaceError as error:
-                self._give_up(error)
-        if not (self._own or self._may_borrow):
+                self._drop_own_env(error)
+        if not (self._own_source or self._can_share_envs):
             raise UsageError(
-                "With --ray, evaluation needs a copy of its own on this machine. Make room for "
+                "With --ray, evaluation needs its own env instance on this machine. Make room for "
                 "one, or leave eval_every unset and use `outpace eval` where the env can run."
             )
-        is_by_clock = isinstance(self._config.eval_every, str)
-        if not self._own and self._config.deterministic and is_by_clock:
+        is_timed = isinstance(self._config.eval_every, str)
+        if not self._own_source and self._config.deterministic and is_timed:
             raise UsageError(
-                "Evaluation would borrow training's envs at times that a clock chooses, which "
-                "deterministic forbids. Give eval_every in steps."
+                "Evaluation would interrupt training's envs at times that depend on the clock, "
+                "which deterministic forbids. Give eval_every in steps."
             )
 
     def repeat_call(self, method: str, args: Any, kwargs: Any) -> None:
-        """What a callback has called on training's copies, for before the next evaluation."""
+        """Queue a callback's call on training's envs, to repeat it on the evaluation env."""
         self._calls.append((method, args, kwargs))
 
     def offer(self, snapshot: Snapshot, steps: int) -> None:
-        """It never waits. If the last evaluation is still under way, a later policy is taken."""
-        if self._own and not self._is_busy() and self._every.is_due(steps):
-            self._begin(snapshot, steps)
+        """Start a background evaluation if one is due and none is running. This never waits."""
+        if self._own_source and not self._is_busy() and self._every.is_due(steps):
+            self._start_in_background(snapshot, steps)
 
     def needs_training_envs(self, steps: int) -> bool:
-        return self._may_borrow and not self._own and self._every.is_due(steps)
+        return self._can_share_envs and not self._own_source and self._every.is_due(steps)
 
     def borrow(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
-        """Between rollouts. Training's episodes are cut, and it goes on with new ones."""
-        source, counted = self._training, self._training.steps
+        """Evaluate on training's envs, between rollouts. This cuts their current episodes."""
+        source, training_steps = self._training_source, self._training_source.steps
         try:
-            self._play(source, self._plan.envs, snapshot, steps, self._expected(), deadline)
+            self._evaluate(
+                source, self._plan.envs, snapshot, steps, self._training_returns(), deadline
+            )
         finally:
-            source.steps = counted
+            source.steps = training_steps
         self._every.mark(steps)
 
     def finish(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
-        """The last policy has its turn too, unless a signal halts training's source."""
+        """Evaluate the last policy, unless a signal halts training's rollout source."""
 
-        def is_owed() -> bool:
-            return self._last_steps != steps and not self._training.halt
+        def is_unevaluated() -> bool:
+            return self._last_steps != steps and not self._training_source.halt
 
         log.info("Saved. Evaluating the last policy, which Ctrl-C would skip.")
         self._wait(deadline)
-        if self._own and is_owed() and not self._is_busy():
-            self._begin(snapshot, steps)
+        if self._own_source and is_unevaluated() and not self._is_busy():
+            self._start_in_background(snapshot, steps)
             self._wait(deadline)
-        if self._may_borrow and not self._own and is_owed():
+        if self._can_share_envs and not self._own_source and is_unevaluated():
             self.borrow(snapshot, steps, deadline)
-        if is_owed():
+        if is_unevaluated():
             log.warning("There was no time left to evaluate the last policy. Use `outpace eval`.")
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.cancel()
-        self._thread.shutdown()
-        if self._crew:
-            self._crew.close()
+        if self._host:
+            self._host.cancel()
+        self._executor.shutdown()
+        if self._host:
+            self._host.close()
 
-    def _opened(self, snapshot: Snapshot, resolved_env_args: dict[str, Any]) -> RolloutSource:
-        """In an actor where it can be, which takes nothing from the trainer's interpreter."""
+    def _open_own_source(
+        self, snapshot: Snapshot, resolved_env_args: dict[str, Any]
+    ) -> RolloutSource:
+        """Start the evaluation env. Use an actor if possible, so that training keeps the GIL."""
         config, kind = self._config, "central" if self._config.python else "actors"
         settings = Settings.of(config.all_values()).updated(
             env_args=config.env_args | resolved_env_args,
@@ -155,16 +160,17 @@ class Evaluator:
             deterministic=True,
             hindsight=False,
         )
-        crew = factory.open_workers(settings, kind, first_instance=self._plan.envs, evaluates=True)
-        self._crew, instances = crew, crew.fixed_count or 1
-        crew.spawn([range(instances)])
+        host = factory.open_workers(settings, kind, first_instance=self._plan.envs, evaluates=True)
+        self._host, instances = host, host.fixed_count or 1
+        host.spawn([range(instances)])
         plan = acting_only(
             kind, instances, workers=1, backend=backend_on("cpu", config, self._network)
         )
-        trajectories = instances * crew.spec.agents
-        config = replace(config, rollout_steps=_STRIDE, deterministic=False)
-        capacity = rows_needed(2 * _STRIDE, 4 * trajectories, crew.spec.frame_stack, 2 * _STRIDE)
-        return crew.collector(
+        trajectories = instances * host.spec.agents
+        config = replace(config, rollout_steps=_ROLLOUT_STEPS, deterministic=False)
+        steps = 2 * _ROLLOUT_STEPS
+        capacity = rows_needed(steps, 4 * trajectories, host.spec.frame_stack, endings=steps)
+        return host.collector(
             CollectorConfig(
                 config=config,
                 plan=plan,
@@ -175,84 +181,98 @@ class Evaluator:
             )
         )
 
-    def _begin(self, snapshot: Snapshot, steps: int) -> None:
+    def _start_in_background(self, snapshot: Snapshot, steps: int) -> None:
         self._every.mark(steps)
-        self._job = self._thread.submit(self._play_apart, snapshot, steps, self._expected())
+        self._future = self._executor.submit(
+            self._evaluate_on_own_env, snapshot, steps, self._training_returns()
+        )
 
-    def _play_apart(self, snapshot: Snapshot, steps: int, training: Expected | None) -> None:
-        assert self._own is not None
-        assert self._crew is not None
+    def _evaluate_on_own_env(
+        self, snapshot: Snapshot, steps: int, training: ReturnStats | None
+    ) -> None:
+        assert self._own_source is not None
+        assert self._host is not None
         try:
-            self._play(self._own, self._crew.fixed_count or 1, snapshot, steps, training)
+            self._evaluate(self._own_source, self._host.fixed_count or 1, snapshot, steps, training)
         except OutpaceError as error:
-            if not self._crew.is_cancelled:
-                self._give_up(error)
+            if not self._host.is_cancelled:
+                self._drop_own_env(error)
 
-    def _play(
+    def _evaluate(
         self,
         source: RolloutSource,
         instances: int,
         snapshot: Snapshot,
         steps: int,
-        training: Expected | None,
+        training: ReturnStats | None,
         deadline: float = math.inf,
     ) -> None:
         calls = [self._calls.popleft() for _ in range(len(self._calls))]
-        for method, args, kwargs in calls if source is self._own else ():
-            source.call(method, *args, **kwargs)
+        if source is self._own_source:
+            for method, args, kwargs in calls:
+                source.call(method, *args, **kwargs)
         self._is_best_outdated |= bool(calls)
         try:
-            if played := play_the_better_way(
-                source, instances, snapshot, self._match, training, deadline
-            ):
-                self._last_steps = steps
-                unbeaten = self._unbeaten(source, instances, played, deadline)
-                best = self._best = unbeaten or Checkpoint(
-                    steps, snapshot, stored.model_config(self._config),
-                    mean_return=played.mean_return, is_evaluated=True, sample=played.sample,
-                )  # fmt: skip
-                self._is_best_outdated = False
-                self.results.append(Evaluated(steps, played, best))
+            evaluation = run_greedy_or_sampled(
+                source, instances, snapshot, self._eval_spec, training, deadline
+            )
+            if evaluation is None:
+                return
+            self._last_steps = steps
+            previous_best = self._best_if_better(source, instances, evaluation, deadline)
         except NoEpisodeEnds as error:
             self._last_steps = steps
             log.warning("The evaluation at step %s is left out. %s", f"{steps:,}", error)
+            return
+        best = self._best = previous_best or Checkpoint(
+            steps, snapshot, stored.model_config(self._config),
+            mean_return=evaluation.mean_return, is_evaluated=True, sample=evaluation.sample,
+        )  # fmt: skip
+        self._is_best_outdated = False
+        self.results.append(EvalResult(steps, evaluation, best))
 
-    def _unbeaten(
-        self, source: RolloutSource, instances: int, played: Evaluation, deadline: float
+    def _best_if_better(
+        self, source: RolloutSource, instances: int, evaluation: Evaluation, deadline: float
     ) -> Checkpoint | None:
-        """The best so far, if it still is. A call may change the task, so it then plays anew."""
+        """Return the best checkpoint so far, if it beats `evaluation`.
+
+        A callback's call may have changed the task, and then the best is evaluated again.
+        """
         best = self._best
-        if best is None or best.mean_return is None or best.mean_return <= played.mean_return:
+        if best is None or best.mean_return is None or best.mean_return <= evaluation.mean_return:
             return None
         if not self._is_best_outdated:
             return best
-        match = self._match._replace(sample=best.sample)
-        again = play(source, instances, best.snapshot, match, deadline)
-        if again is None or again.mean_return <= played.mean_return:
+        eval_spec = self._eval_spec._replace(sample=best.sample)
+        again = run_episodes(source, instances, best.snapshot, eval_spec, deadline)
+        if again is None or again.mean_return <= evaluation.mean_return:
             return None
         return replace(best, mean_return=again.mean_return)
 
-    def _expected(self) -> Expected | None:
+    def _training_returns(self) -> ReturnStats | None:
         is_known = self._progress.episodes >= FEWEST_EPISODES
-        return Expected.of(self._progress.returns) if is_known else None
+        return ReturnStats.of(self._progress.returns) if is_known else None
 
     def _is_busy(self) -> bool:
-        if self._job and self._job.done():
-            self._job.result()
-        return bool(self._job and not self._job.done())
+        if self._future and self._future.done():
+            self._future.result()
+        return bool(self._future and not self._future.done())
 
     def _wait(self, deadline: float) -> None:
         while (
-            self._job and self._is_busy() and perf_counter() < deadline and not self._training.halt
+            self._future
+            and self._is_busy()
+            and perf_counter() < deadline
+            and not self._training_source.halt
         ):
-            wait([self._job], timeout=0.1)
+            wait([self._future], timeout=0.1)
 
-    def _give_up(self, error: OutpaceError) -> None:
+    def _drop_own_env(self, error: OutpaceError) -> None:
         log.warning(
-            "Evaluation cannot have a copy of its own%s. %s",
-            ", so it runs between rollouts" * self._may_borrow,
+            "Evaluation cannot have its own env instance%s. %s",
+            ", so it runs between rollouts" if self._can_share_envs else "",
             printable(str(error)),
         )
-        crew, self._crew, self._own = self._crew, None, None
-        if crew:
-            crew.close()
+        host, self._host, self._own_source = self._host, None, None
+        if host:
+            host.close()

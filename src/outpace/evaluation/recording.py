@@ -1,4 +1,4 @@
-"""Film an evaluation, for `--video` and `--record`."""
+"""Capture every step of an evaluation, for `--video` and `--record`."""
 
 from __future__ import annotations
 
@@ -19,87 +19,95 @@ from outpace.utils.signals import stopping_on_signals
 from outpace.viewer import video
 from outpace.viewer.values import ValueEstimator
 from outpace_worker import names
-from outpace_worker.capture.queue import EVERYTHING, CaptureRequests, FrameBatch, FrameQueue, read
+from outpace_worker.capture.queue import (
+    EVERY_STEP,
+    CaptureRequests,
+    FrameBatch,
+    FrameQueue,
+    read_batch,
+)
 from outpace_worker.errors import OutpaceError, UsageError, printable
 
 log = logging.getLogger("outpace")
 
 
 @contextlib.contextmanager
-def filming_to(
+def open_recorder(
     video_path: PathLike | None, record_folder: PathLike | None
 ) -> Iterator[EvalRecorder]:
-    """It refuses a place that will not do before any simulator starts.
+    """Yield a recorder. Unusable paths are refused here, before any simulator starts.
 
-    A signal leaves the episodes that have been counted, and nothing that is half made.
+    After a signal, the finished episodes remain, and partial files are removed.
     """
 
     def interrupt() -> None:
         raise KeyboardInterrupt
 
-    film, folder = (Path(names.full_path(p)) if p else None for p in (video_path, record_folder))
-    if film and (film.suffix.lower() not in video.SUFFIXES or film.is_dir()):
-        raise UsageError(f"Give --video a file that ends in .mp4 or .gif, not {film}.")
-    if film:
-        refuse_to_overwrite(film, video.SIGNATURE, "--video")
+    file, folder = (Path(names.full_path(p)) if p else None for p in (video_path, record_folder))
+    if file and (file.suffix.lower() not in video.SUFFIXES or file.is_dir()):
+        raise UsageError(f"Give --video a file that ends in .mp4 or .gif, not {file}.")
+    if file:
+        refuse_to_overwrite(file, video.SIGNATURE, "--video")
     if folder and any(folder.glob(records.PATTERN)):
         raise UsageError(f"{folder} holds episodes already. Choose another --record.")
     with (
         stopping_on_signals(interrupt),
-        _writable(film and film.parent, "--video"),
-        _writable(folder, "--record"),
-        contextlib.closing(EvalRecorder(film, folder)) as it,
+        _writable_folder(file and file.parent, "--video"),
+        _writable_folder(folder, "--record"),
+        contextlib.closing(EvalRecorder(file, folder)) as recorder,
     ):
-        yield it
+        yield recorder
 
 
 class EvalRecorder:
-    """A witness for `play`."""
+    """An `EvalObserver` that passes each captured frame to the video and the records."""
 
     def __init__(self, video_path: Path | None, record_folder: Path | None) -> None:
         self._video_path, self._record_folder = video_path, record_folder
         self._frame_queue = FrameQueue(tempfile.mkdtemp(prefix="outpace-"))
         self._video: video.Video | None = None
-        self._records: records.Records | None = None
-        self._filmed: int | None = None  # The first copy's stream that is in the video.
-        self._why_no_scene = ""
+        self._records: records.EpisodeRecords | None = None
+        self._video_trajectory: int | None = None  # Always one of the first env instance.
+        self._render_problem = ""
 
-    def begin(
+    def start(
         self, network: NetworkSpec, snapshot: Snapshot, trajectories: int, episodes: int
     ) -> str:
-        """Returns the spool for the envs to write to."""
-        self._critic, self._agents = ValueEstimator(network, snapshot), network.spec.agents
-        with self._writing():
-            filmed = trajectories if self._record_folder else self._agents
-            self._frame_queue.order(CaptureRequests(every_step_of=filmed, keeps_generators=True))
+        """Request every step, and return the frame queue's folder for the envs to write to."""
+        self._estimator, self._agents = ValueEstimator(network, snapshot), network.spec.agents
+        with self._explaining_write_errors():
+            captured = trajectories if self._record_folder else self._agents
+            requests = CaptureRequests(every_step_trajectories=captured, preserve_rng=True)
+            self._frame_queue.write_requests(requests)
             if self._video_path:
                 self._video = video.Video(self._video_path, network.spec)
             if self._record_folder:
-                most_rows = episodes * self._agents
-                self._records = records.Records(self._record_folder, network.spec, most_rows)
+                max_rows = episodes * self._agents
+                self._records = records.EpisodeRecords(self._record_folder, network.spec, max_rows)
         return str(self._frame_queue.folder)
 
-    def start_afresh(self) -> None:
-        self.follow([], [])
-        self._filmed = None
+    def on_reset(self) -> None:
+        self.on_rollout([], [])  # Use up the frames from before the reset.
+        self._video_trajectory = None
         if self._records:
-            self._records.start_afresh()
+            self._records.reset()
 
-    def follow(self, rows: list[dict[str, Any]], trajectories: list[int]) -> None:
-        with self._writing():
-            may_choose = self._filmed is None  # Not twice for one step.
-            for path in self._frame_queue.frame_batches(EVERYTHING):
-                frame_batch = read(path)
+    def on_rollout(self, rows: list[dict[str, Any]], trajectories: list[int]) -> None:
+        with self._explaining_write_errors():
+            # When the video's agent leaves, choose another at the next step, not at this one.
+            may_choose = self._video_trajectory is None
+            for path in self._frame_queue.batch_paths(EVERY_STEP):
+                batch = read_batch(path)
                 path.unlink()
-                if may_choose and frame_batch.trajectory < self._agents:
-                    self._filmed, may_choose = frame_batch.trajectory, False
-                self._develop(frame_batch)
+                if may_choose and batch.trajectory < self._agents:
+                    self._video_trajectory, may_choose = batch.trajectory, False
+                self._add_batch(batch)
             if self._records:
                 for row, trajectory in zip(rows, trajectories, strict=True):
-                    self._records.keep(row, trajectory)
+                    self._records.save_next(row, trajectory)
 
     def finish(self) -> None:
-        with self._writing():
+        with self._explaining_write_errors():
             if self._video:
                 self._video.finish()
                 log.info("Wrote %s", self._video.path)
@@ -113,29 +121,29 @@ class EvalRecorder:
             self._records.discard()
         shutil.rmtree(self._frame_queue.folder, ignore_errors=True)
 
-    def _develop(self, frame_batch: FrameBatch) -> None:
-        values = self._critic.estimate(frame_batch)
-        if self._video and frame_batch.trajectory == self._filmed:
-            self._video.add(frame_batch, values)
-            self._filmed = None if frame_batch.frames[-1].ending else frame_batch.trajectory
+    def _add_batch(self, batch: FrameBatch) -> None:
+        values = self._estimator.estimate(batch)
+        if self._video and batch.trajectory == self._video_trajectory:
+            self._video.add(batch, values)
+            self._video_trajectory = None if batch.frames[-1].end_flags else batch.trajectory
         if self._records:
-            self._records.add(frame_batch, values)
-        if frame_batch.why_no_scene != self._why_no_scene:
-            self._why_no_scene = frame_batch.why_no_scene
-            log.warning("There is no scene view. %s", printable(frame_batch.why_no_scene))
+            self._records.add(batch, values)
+        if batch.render_problem != self._render_problem:
+            self._render_problem = batch.render_problem
+            log.warning("There are no rendered frames. %s", printable(batch.render_problem))
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _explaining_write_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            places = " or ".join(map(str, filter(None, (self._video_path, self._record_folder))))
-            raise OutpaceError(f"Cannot write {places}: {error.strerror or error}.") from None
+            paths = " or ".join(map(str, filter(None, (self._video_path, self._record_folder))))
+            raise OutpaceError(f"Cannot write {paths}: {error.strerror or error}.") from None
 
 
 @contextlib.contextmanager
-def _writable(folder: Path | None, option: str) -> Iterator[None]:
-    """The folders that it has to make are removed again if they stay empty."""
+def _writable_folder(folder: Path | None, option: str) -> Iterator[None]:
+    """Create `folder` and check that it is writable. Afterwards, remove new folders if empty."""
     missing: list[Path] = []
     try:
         try:

@@ -1,1 +1,1 @@
-"""The live page and videos. It reads a run, and never changes one."""
+"""The live page and videos. They read a run, and write only to its `.live` and `videos` folders."""

@@ -1,4 +1,4 @@
-"""Where the page is served."""
+"""Open the socket on which the page is served."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from outpace_worker.errors import UsageError
 
-LOOPBACK, USUAL_PORT = "127.0.0.1", 8765
-_NEXT_PORTS = 20
+LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8765
+_PORTS_TO_TRY = 20
 
 
-class Place(NamedTuple):
+class Endpoint(NamedTuple):
     listener: socket.socket
     host: str
     token: str | None
@@ -28,13 +28,15 @@ class Place(NamedTuple):
     def url(self) -> str:
         name = socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host
         query = f"?token={self.token}" if self.token else ""
-        return f"http://{f'[{name}]' if ':' in name else name}:{self.port}/{query}"
+        if ":" in name:
+            name = f"[{name}]"
+        return f"http://{name}:{self.port}/{query}"
 
 
-def listen(host: str = LOOPBACK, port: int = USUAL_PORT) -> Place:
-    """On that port, or if it is busy on another."""
+def listen(host: str = LOOPBACK, port: int = DEFAULT_PORT) -> Endpoint:
+    """Listen on `port`. If it is busy, try the next few ports, and then any free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for candidate in (*range(port, min(port + _NEXT_PORTS, 1 << 16)), 0):
+    for candidate in (*range(port, min(port + _PORTS_TO_TRY, 1 << 16)), 0):
         try:
             listener = socket.create_server((host, candidate), family=family)
         except (OSError, TypeError, UnicodeError) as error:
@@ -45,9 +47,10 @@ def listen(host: str = LOOPBACK, port: int = USUAL_PORT) -> Place:
             raise UsageError(
                 f"Cannot listen on {host!r}: {cause}. Give --host an address of this machine."
             ) from None
-        return Place(listener, host, token_for(listener.getsockname()[0]))
+        return Endpoint(listener, host, token_for(listener.getsockname()[0]))
     raise AssertionError("Port 0 is never busy.")
 
 
 def token_for(address: str) -> str | None:
+    """Return a new access token, unless only this machine can reach `address`."""
     return None if ipaddress.ip_address(address).is_loopback else secrets.token_urlsafe(24)

@@ -1,10 +1,13 @@
-"""The page's routes. A run is named by its place in the list, so no path is taken from outside."""
+"""The page's routes. A request names a run by its index, so no folder comes from outside."""
 
 from __future__ import annotations
 
+import json
+import math
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -12,14 +15,14 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from outpace.viewer.feed import Feed, as_json
+from outpace.viewer.feed import Feed
 from outpace.viewer.status import WatchedRun
 from outpace_worker.errors import UsageError
 
 _STATIC = Path(__file__).with_name("static")
-_MOST_TRAJECTORIES = 1 << 20  # A stream's number becomes part of a file's name.
-# Not left to the system, whose table on Windows may call a script plain text.
-_TYPES = {
+_MAX_TRAJECTORIES = 1 << 20  # A trajectory's number becomes part of a file name.
+# The system's own table on Windows may serve a script as plain text.
+_MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
@@ -27,18 +30,18 @@ _TYPES = {
 }
 
 
-class Site:
+class ViewerApp:
     def __init__(self, runs: list[WatchedRun]) -> None:
-        self.asked_at = -float("inf")
+        self.last_polled_at = -math.inf  # When a page last asked for the runs' status.
         self._runs = runs
-        self._feeds: dict[int, tuple[int, Feed]] = {}
-        self._files = {path.name: path for path in (*_STATIC.iterdir(), *_chart_library())}
-        self.app = Starlette(
+        self._feeds: dict[WatchedRun, tuple[int, Feed]] = {}
+        self._files = {path.name: path for path in (*_STATIC.iterdir(), *_bokeh_scripts())}
+        self.asgi = Starlette(
             routes=[
                 Route("/", self._file),
                 Route("/static/{name}", self._file),
                 Route("/runs", self._statuses),
-                Route("/runs/{run:int}/frames/{stream:int}", self._frames, methods=["POST"]),
+                Route("/runs/{run:int}/frames/{trajectory:int}", self._frames, methods=["POST"]),
                 Route("/runs/{run:int}/videos/{name}", self._video),
             ]
         )
@@ -47,21 +50,19 @@ class Site:
         path = self._files.get(request.path_params.get("name", "index.html"))
         if path is None:
             raise HTTPException(404)
-        return FileResponse(path, media_type=_TYPES.get(path.suffix))
+        return FileResponse(path, media_type=_MEDIA_TYPES.get(path.suffix))
 
     def _statuses(self, request: Request) -> Response:
-        self.asked_at = time.monotonic()
-        seen = dict(enumerate(request.query_params.getlist("seen")))
-        statuses = [run.status(seen.get(at, "")) for at, run in enumerate(self._runs)]
-        return Response(as_json(statuses), media_type="application/json")
+        self.last_polled_at = time.monotonic()
+        revisions = dict(enumerate(request.query_params.getlist("revision")))
+        return _json([run.status(revisions.get(i, "")) for i, run in enumerate(self._runs)])
 
     def _frames(self, request: Request) -> Response:
-        run, trajectory = self._run(request), request.path_params["stream"]
-        feed = self._feed(request.path_params["run"]) if run.mailbox.pulse() else None
-        if feed is None or trajectory >= _MOST_TRAJECTORIES:
+        run, trajectory = self._run(request), request.path_params["trajectory"]
+        feed = self._feed(run) if run.mailbox.read_heartbeat() else None
+        if feed is None or trajectory >= _MAX_TRAJECTORIES:
             return Response(status_code=204)
-        packed = feed.since(trajectory, request.query_params.get("after", ""))
-        return Response(packed, media_type="application/octet-stream")
+        return _json(feed.frames_after(trajectory, request.query_params.get("cursor", "")))
 
     def _video(self, request: Request) -> Response:
         run, name = self._run(request), request.path_params["name"]
@@ -70,23 +71,36 @@ class Site:
         return FileResponse(run.folder.videos / name, media_type="video/mp4")
 
     def _run(self, request: Request) -> WatchedRun:
-        if request.path_params["run"] >= len(self._runs):
+        index: int = request.path_params["run"]
+        if index >= len(self._runs):
             raise HTTPException(404)
-        return self._runs[int(request.path_params["run"])]
+        return self._runs[index]
 
-    def _feed(self, number: int) -> Feed | None:
-        """A new one for each session, since another run may have taken the folder."""
-        mailbox = self._runs[number].mailbox
-        began = mailbox.began()
-        if number not in self._feeds or self._feeds[number][0] != began:
-            if (spec := mailbox.spec()) is None:
+    def _feed(self, run: WatchedRun) -> Feed | None:
+        """Make a new feed for each session, since another run may have replaced the folder."""
+        session_id = run.mailbox.session_id()
+        if run not in self._feeds or self._feeds[run][0] != session_id:
+            if (spec := run.mailbox.read_spec()) is None:
                 return None
-            self._feeds[number] = began, Feed(mailbox, spec)
-        return self._feeds[number][1]
+            self._feeds[run] = session_id, Feed(run.mailbox, spec)
+        return self._feeds[run][1]
 
 
-def _chart_library() -> list[Path]:
-    """Found without importing it, which takes a second."""
+def _json(data: Any) -> Response:
+    return Response(json.dumps(_null_if_not_finite(data)), media_type="application/json")
+
+
+def _null_if_not_finite(value: Any) -> Any:
+    """Replace NaN and infinity at any depth, since a browser's JSON parser refuses them."""
+    if isinstance(value, dict):
+        return {key: _null_if_not_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_null_if_not_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _bokeh_scripts() -> list[Path]:
+    """Find Bokeh's JavaScript without importing Bokeh, which takes a second."""
     found = find_spec("bokeh")
     folder = Path(found.origin).parent / "server/static/js" if found and found.origin else Path()
     paths = [folder / "bokeh.min.js", folder / "bokeh-api.min.js"]

@@ -1,4 +1,4 @@
-"""Look after a run's viewers and videos, on threads that never hold training up."""
+"""The trainer's background threads for the live page and for `video_every`."""
 
 from __future__ import annotations
 
@@ -9,36 +9,40 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from threadpoolctl import threadpool_limits
 
-from outpace.collect.collector import RolloutSource
 from outpace.config.schema import Config
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.run.budget import Every
 from outpace.run.folder import RunFolder
-from outpace.run.progress import Progress
-from outpace.viewer.live import Live
+from outpace.viewer.live import LiveFrames
 from outpace.viewer.mailbox import Mailbox
-from outpace.viewer.periodic_video import PeriodicVideo
 from outpace.viewer.values import ValueEstimator
 from outpace_worker.capture.queue import CaptureRequests
 from outpace_worker.errors import printable
 
-_IDLE_SECONDS, _BUSY_SECONDS, _PULSE_SECONDS = 0.5, 0.25, 0.9
+if TYPE_CHECKING:
+    from outpace.viewer.periodic_video import PeriodicVideo
+
+_IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS, _HEARTBEAT_SECONDS = 0.5, 0.25, 0.9
 
 log = logging.getLogger("outpace")
 
 
-class Loop(Protocol):
-    """What capture reads of the training loop."""
+class Haltable(Protocol):
+    halt: bool
+
+
+class WatchedLoop(Protocol):
+    """What the viewer reads of the training loop."""
 
     config: Config
-    progress: Progress
-    collector: RolloutSource
+
+    @property
+    def collector(self) -> Haltable: ...
 
     def position(self) -> tuple[int, float]: ...
 
@@ -48,138 +52,152 @@ class Loop(Protocol):
 @contextlib.contextmanager
 def capturing(
     folder: RunFolder,
-    loop: Loop,
+    loop: WatchedLoop,
     network: NetworkSpec,
     worker_pids: Callable[[], list[int]],
     is_a_restart: bool,
 ) -> Iterator[None]:
-    director = _Director(folder, loop, network, worker_pids)
+    """Serve viewers and record videos until the block ends. A failure here is only a warning."""
+    scheduler = _CaptureScheduler(folder, loop, network, worker_pids)
     try:
-        director.begin(is_a_restart)
+        with _warn_on_error("The run cannot be watched"):
+            scheduler.start(is_a_restart)
         yield
     finally:
-        director.end()
+        scheduler.stop()
 
 
-class _Director:
+class _CaptureScheduler:
+    """One thread turns viewers into capture requests. With `video_every`, another encodes."""
+
     def __init__(
         self,
         folder: RunFolder,
-        loop: Loop,
+        loop: WatchedLoop,
         network: NetworkSpec,
         worker_pids: Callable[[], list[int]],
     ) -> None:
         self._folder, self._loop, self._network = folder, loop, network
         self._mailbox = Mailbox(folder.live)
-        self._live = Live(
-            self._mailbox, loop.config.watch_share, _Critics(network, loop), worker_pids
+        self._live = LiveFrames(
+            self._mailbox, loop.config.watch_share, _LatestEstimator(network, loop), worker_pids
         )
-        self._episodes: PeriodicVideo | None = None
-        if interval := loop.config.video_every:
-            every, critic = Every(interval, loop.progress.steps), _Critics(network, loop)
-            self._episodes = PeriodicVideo(
-                self._mailbox, folder.videos, network.spec, every, critic
-            )
-        self._orders = CaptureRequests()
-        self._beat_at = 0.0
-        self._has_moved = False
-        self._is_over = threading.Event()
+        self._video: PeriodicVideo | None = None
+        self._requests = CaptureRequests()
+        self._heartbeat_at = 0.0
+        self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def begin(self, is_a_restart: bool) -> None:
-        folder = self._folder
+    def start(self, is_a_restart: bool) -> None:
         marker = self._mailbox.render_marker(0)
-        with _excused("The run cannot be watched"):
-            has_render_crashed = is_a_restart and marker.exists() and marker.read_bytes() == b"\1"
-            shutil.rmtree(folder.live, ignore_errors=True)  # What a crash has left.
-            folder.live.mkdir(exist_ok=True)
-            if has_render_crashed:
-                marker.write_bytes(b"\1")
-                log.warning("render() crashed or hung the trainer, so it is no longer called.")
-            self._mailbox.put_spec(self._network.spec)
-            self._start(self._tend)
-            if self._episodes:
-                self._start(partial(self._record, self._episodes))
+        has_render_crashed = is_a_restart and marker.exists() and marker.read_bytes() == b"\1"
+        shutil.rmtree(self._folder.live, ignore_errors=True)  # A crash may have left files.
+        self._folder.live.mkdir(exist_ok=True)
+        if has_render_crashed:
+            marker.write_bytes(b"\1")
+            log.warning("render() crashed or hung the trainer, so it is no longer called.")
+        self._mailbox.write_spec(self._network.spec)
+        if interval := self._loop.config.video_every:
+            with _warn_on_error("No videos will be recorded"):
+                self._start_videos(Every(interval, self._loop.position()[0]))
+        self._start_thread(self._serve_viewers)
 
-    def end(self) -> None:
-        self._is_over.set()
+    def stop(self) -> None:
+        self._stop.set()
         try:
             for thread in self._threads:
                 thread.join()
         finally:
-            for _ in range(2):  # A last reel may arrive as the folder is emptied.
+            for _ in range(2):  # A last batch may arrive while the folder is being emptied.
                 shutil.rmtree(self._folder.live, ignore_errors=True)
 
-    def _start(self, work: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=work, name="outpace-director", daemon=True))
-        self._threads[-1].start()
+    def _start_videos(self, every: Every) -> None:
+        from outpace.viewer.periodic_video import PeriodicVideo  # Imports OpenCV and Pillow.
 
-    def _tend(self) -> None:
-        with _excused("The run can no longer be watched"):
-            while not self._is_over.is_set():
-                with contextlib.suppress(OSError):  # A full disk is the recorder's to tell of.
-                    if self._is_in_place():
-                        self._beat()
-                        self._order(self._live.tend())
-                self._is_over.wait(_BUSY_SECONDS if self._orders.live else _IDLE_SECONDS)
+        spec, estimator = self._network.spec, _LatestEstimator(self._network, self._loop)
+        video = PeriodicVideo(self._mailbox, self._folder.videos, spec, every, estimator)
+        self._video = video
+        self._start_thread(lambda: self._record_videos(video))
+
+    def _start_thread(self, target: Callable[[], None]) -> None:
+        thread = threading.Thread(target=target, name="outpace-director", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _serve_viewers(self) -> None:
+        with _warn_on_error("The run can no longer be watched"):
+            while not self._stop.is_set():
+                # The envs know the frame queue by its path, so they cannot follow a moved run.
+                if self._folder.live != self._mailbox.folder:
+                    log.warning(
+                        "Until the run is resumed, it records no videos and shows no live frames."
+                    )
+                    break
+                with contextlib.suppress(OSError):  # The run's own writer reports a full disk.
+                    self._write_heartbeat()
+                    self._write_requests()
+                self._wait(is_busy=bool(self._requests.live_trajectories))
         with contextlib.suppress(OSError):
-            self._mailbox.order(CaptureRequests())
+            self._mailbox.write_requests(CaptureRequests())
 
-    def _is_in_place(self) -> bool:
-        """The envs know the spool by its path, so they cannot follow a folder that is moved."""
-        if not self._has_moved and self._folder.live != self._mailbox.folder:
-            self._has_moved = True
-            log.warning("Until the run is resumed, it records no videos and shows no live frames.")
-        return not self._has_moved
+    def _record_videos(self, video: PeriodicVideo) -> None:
+        loop = self._loop
+        with _warn_on_error("No more videos will be recorded"):
+            is_last_poll = False
+            while not is_last_poll:
+                is_last_poll = self._wait(is_busy=bool(video.episode_number))
+                video.poll(loop.position()[0], is_stopping=lambda: loop.collector.halt)
+            video.finish()
+        video.episode_number = 0
+        video.discard()
 
-    def _record(self, episodes: PeriodicVideo) -> None:
-        with _excused("No more videos will be recorded"):
-            while not self._is_over.wait(_BUSY_SECONDS if episodes.wanted else _IDLE_SECONDS):
-                episodes.tend(self._loop.position()[0], lambda: self._loop.collector.halt)
-            episodes.tend(self._loop.position()[0], lambda: self._loop.collector.halt)
-            episodes.finish()
-        episodes.wanted = 0
-        episodes.discard()
+    def _wait(self, is_busy: bool) -> bool:
+        """Sleep until the next poll. Return True as soon as the threads are told to stop."""
+        return self._stop.wait(_BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS)
 
-    def _order(self, orders: CaptureRequests) -> None:
-        orders = orders._replace(episode=self._episodes.wanted if self._episodes else 0)
-        if orders != self._orders:
-            self._mailbox.order(orders._replace(keeps_generators=self._loop.config.deterministic))
-            self._orders = orders
+    def _write_heartbeat(self) -> None:
+        if time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
+            self._heartbeat_at = time.monotonic()
+            self._mailbox.write_heartbeat(*self._loop.position())
 
-    def _beat(self) -> None:
-        if time.monotonic() - self._beat_at > _PULSE_SECONDS:
-            self._beat_at = time.monotonic()
-            self._mailbox.beat(*self._loop.position())
+    def _write_requests(self) -> None:
+        episode_number = self._video.episode_number if self._video else 0
+        requests = self._live.poll()._replace(episode_number=episode_number)
+        if requests != self._requests:
+            preserve_rng = self._loop.config.deterministic
+            self._mailbox.write_requests(requests._replace(preserve_rng=preserve_rng))
+            self._requests = requests
 
 
-class _Critics:
-    """Gives one thread a critic with the newest weights. It is built when it is first needed."""
+class _LatestEstimator:
+    """Gives one thread a value estimator with the newest weights, built on first use."""
 
-    def __init__(self, network: NetworkSpec, loop: Loop) -> None:
+    def __init__(self, network: NetworkSpec, loop: WatchedLoop) -> None:
         self._network, self._loop = network, loop
-        self._is_limited = network.is_plain
-        # Building a PyTorch network borrows the global generator and the default dtype, which an
-        # env may be using.
+        uses_torch = not network.is_plain
+        self._must_limit_threads = uses_torch
+        self._estimator: ValueEstimator | None = None
+        # Building a PyTorch network briefly changes the global generator and the default dtype.
+        # Where an env could notice that, build it now, before any env steps.
         torch = sys.modules.get("torch")
-        has_own_dtype = torch is not None and torch.get_default_dtype() != torch.float32
-        is_urgent = (loop.config.deterministic or has_own_dtype) and not network.is_plain
-        self._critic = ValueEstimator(network, loop.snapshot()) if is_urgent else None
+        has_custom_dtype = torch is not None and torch.get_default_dtype() != torch.float32
+        if uses_torch and (loop.config.deterministic or has_custom_dtype):
+            self._estimator = ValueEstimator(network, loop.snapshot())
 
     def __call__(self) -> ValueEstimator:
-        if not self._is_limited:
-            self._is_limited = True
-            sys.modules["torch"].get_num_threads()  # Or its first use would undo the limit.
-            threadpool_limits(1, "openmp")  # For this thread alone.
-        self._critic = self._critic or ValueEstimator(self._network, self._loop.snapshot())
-        self._critic.load(self._loop.snapshot())
-        return self._critic
+        if self._must_limit_threads:
+            self._must_limit_threads = False
+            sys.modules["torch"].get_num_threads()  # PyTorch's first call would undo the limit.
+            threadpool_limits(1, "openmp")  # This applies to the calling thread only.
+        if self._estimator is None:
+            self._estimator = ValueEstimator(self._network, self._loop.snapshot())
+        self._estimator.load(self._loop.snapshot())
+        return self._estimator
 
 
 @contextlib.contextmanager
-def _excused(outcome: str) -> Iterator[None]:
-    """Nothing here is worth a run."""
+def _warn_on_error(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("%s", printable(f"{outcome}: {type(error).__name__}: {error}"))
+        log.warning("%s", printable(f"{consequence}: {type(error).__name__}: {error}"))

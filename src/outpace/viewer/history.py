@@ -10,34 +10,36 @@ from typing import BinaryIO, NamedTuple
 
 Row = dict[str, float]
 
-_MOST_ROWS = 512
-_TAIL_BYTES = 1 << 17  # A file this small is read whole.
+_MAX_ROWS = 512
+_TAIL_BYTES = 1 << 17  # A smaller file is read in full.
 
 
 class History(NamedTuple):
-    sample: list[Row]  # Evenly spread, with the first row and the last.
-    latest: list[Row]  # Consecutive.
+    sample: list[Row]  # Evenly spaced rows, including the first and the last.
+    latest: list[Row]  # The last rows, with no gaps.
 
 
 def read_history(path: Path, columns: set[str]) -> History:
     try:
         with path.open("rb") as file:
             header = next(csv.reader(line.decode("utf-8-sig", "replace") for line in file), [])
-            places = {name: at for at, name in enumerate(header) if name in columns}
+            indices = {name: i for i, name in enumerate(header) if name in columns}
             start, size = file.tell(), file.seek(0, os.SEEK_END)
             tail_start = max(start, size - _TAIL_BYTES)
             file.seek(tail_start)
-            tail = file.readlines()[tail_start > start :]
-            spread = _spread(file, start, size) + tail[-2:] if tail_start > start else tail
+            sampled = tail = file.readlines()
+            if tail_start > start:
+                tail = tail[1:]  # Its first line is incomplete.
+                sampled = _sample_lines(file, start, size) + tail[-2:]
     except (OSError, csv.Error):
         return History([], [])
-    sample, latest = (_rows(lines, places, len(header)) for lines in (spread, tail))
+    sample, latest = (_parse_rows(lines, indices, len(header)) for lines in (sampled, tail))
     return History(sample, latest)
 
 
-def _spread(file: BinaryIO, start: int, size: int) -> list[bytes]:
-    """The stride is a power of two, so that a growing file keeps giving the same rows."""
-    stride, lines = 1 << math.ceil(math.log2(size / _MOST_ROWS)), []
+def _sample_lines(file: BinaryIO, start: int, size: int) -> list[bytes]:
+    """Read evenly spaced lines. The stride is a power of two, so a growing file keeps its rows."""
+    stride, lines = 1 << math.ceil(math.log2(size / _MAX_ROWS)), []
     for offset in range(start, size, stride):
         file.seek(offset - 1)
         file.readline()
@@ -45,21 +47,20 @@ def _spread(file: BinaryIO, start: int, size: int) -> list[bytes]:
     return lines
 
 
-def _rows(lines: list[bytes], places: dict[str, int], width: int) -> list[Row]:
+def _parse_rows(lines: list[bytes], indices: dict[str, int], width: int) -> list[Row]:
     rows: list[Row] = []
     for line in lines:
         cells = line.split(b",")
-        if len(cells) != width or not line.endswith(b"\n"):  # It is still being written.
+        if len(cells) != width or not line.endswith(b"\n"):  # The line is still being written.
             continue
-        row = {
-            name: value for name, at in places.items() if (value := _number(cells[at])) is not None
-        }
+        numbers = {name: _parse_number(cells[index]) for name, index in indices.items()}
+        row = {name: value for name, value in numbers.items() if value is not None}
         if {"steps", "seconds"} <= row.keys() and (not rows or row["steps"] > rows[-1]["steps"]):
             rows.append(row)
     return rows
 
 
-def _number(cell: bytes) -> float | None:
+def _parse_number(cell: bytes) -> float | None:
     try:
         value = float(cell)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Serve viewers' wishes: set what their frames may cost, and give those frames their values."""
+"""The trainer's side of the live page: set the CPU share of frames, and estimate their values."""
 
 from __future__ import annotations
 
@@ -11,80 +11,87 @@ import psutil
 
 from outpace.viewer.mailbox import Mailbox
 from outpace.viewer.values import ValueEstimator
-from outpace_worker.capture.queue import LIVE, CaptureRequests, read
+from outpace_worker.capture.queue import LIVE, CaptureRequests, read_batch
 
-_FEWEST_CORES = 0.25  # Or a run that mostly waits could afford nothing, though it has time.
-_MOST_OF_A_CORE = 0.5
-# In shares. Rendering holds up the copies beside it, however busy the rest are.
-_OF_A_STEPPER = 1.25
-_KEPT_SECONDS, _WEIGHING_SECONDS = 4.0, 1.5
+_MIN_BUSY_CORES = 0.25  # A run that mostly waits uses little CPU, but has time to spare for frames.
+_MAX_CPU_SHARE = 0.5  # Of one core.
+# Rendering stalls the other env instances in its process. So frames get at most this many times
+# `watch_share` of a core for each process that steps envs, however busy the trainer is.
+_MAX_SHARES_PER_PROCESS = 1.25
+_KEEP_BATCH_SECONDS, _MEASURE_SECONDS = 4.0, 1.5
 
 
-class Live:
+class LiveFrames:
     def __init__(
         self,
         mailbox: Mailbox,
-        share: float,
-        critic: Callable[[], ValueEstimator],
-        workers: Callable[[], list[int]],
+        watch_share: float,
+        estimator: Callable[[], ValueEstimator],
+        worker_pids: Callable[[], list[int]],
     ) -> None:
-        """`share` is of the training processes' CPU time. `workers` gives their process ids."""
-        self._share = share
-        self._mailbox, self._critic, self._workers = mailbox, critic, workers
-        self._appraised_at: dict[Path, float] = {}
-        self._spent, self._frames = 0.0, 0.0  # On values, lately.
-        self._surcharge = 0.0
-        self._is_warm = False
-        self._busy_cores = _FEWEST_CORES
-        self._upkeep = 0.0  # The cores that this thread takes beyond values,
-        self._unaccounted = 0.0  # and what to add to its clock for those seconds since weighing.
-        self._cpu: dict[int, float] = {}
-        self._weighed_at = 0.0
+        self._mailbox, self._watch_share = mailbox, watch_share
+        self._estimator, self._worker_pids = estimator, worker_pids
+        self._estimated_at: dict[Path, float] = {}  # For each batch that has its values.
+        self._is_first_batch = True
+        self._recent_value_seconds = self._recent_frames = 0.0  # Decaying sums.
+        # The results of the last measurement:
+        self._value_seconds = 0.0  # For one frame.
+        self._busy_cores = _MIN_BUSY_CORES  # Used by the trainer and its workers.
+        self._overhead_cores = 0.0  # Used by this thread, for anything but values.
+        # The clocks at the last measurement:
+        self._measured_at = 0.0
+        self._process_seconds: dict[int, float] = {}
+        self._accounted_thread_seconds = 0.0  # Grows by the time spent on values since.
 
-    def tend(self) -> CaptureRequests:
-        wishes = self._mailbox.wishes()
-        self._appraise_new_frame_batches()
-        if not wishes:
-            self._cpu = {}
+    def poll(self) -> CaptureRequests:
+        """Add values to new frames, and return the capture requests for the current viewers."""
+        watched = self._mailbox.watched_trajectories()
+        for path in self._mailbox.batch_paths(LIVE):
+            if path not in self._estimated_at:
+                self._estimate_values(path)
+            elif time.monotonic() - self._estimated_at[path] > _KEEP_BATCH_SECONDS:
+                self._mailbox.delete_batch(path)
+                del self._estimated_at[path]
+        if not watched:
+            self._process_seconds = {}
             return CaptureRequests()
-        self._weigh()
-        allowance = self._share * max(self._busy_cores, _FEWEST_CORES)
-        share = min(
-            max(allowance - self._upkeep, allowance / 2),
-            _OF_A_STEPPER * self._share * max(1, len(self._workers())),
-            _MOST_OF_A_CORE,
+        if not self._process_seconds or time.monotonic() - self._measured_at >= _MEASURE_SECONDS:
+            self._measure_cpu()
+        return CaptureRequests(watched, self._cpu_share() / len(watched), self._value_seconds)
+
+    def _cpu_share(self) -> float:
+        """Return the share of one core that all viewers' frames may use together."""
+        allowed = self._watch_share * max(self._busy_cores, _MIN_BUSY_CORES)
+        return min(
+            max(allowed - self._overhead_cores, allowed / 2),
+            _MAX_SHARES_PER_PROCESS * self._watch_share * max(1, len(self._worker_pids())),
+            _MAX_CPU_SHARE,
         )
-        return CaptureRequests(wishes, share / len(wishes), self._surcharge)
 
-    def _appraise_new_frame_batches(self) -> None:
-        for path in self._mailbox.frame_batches(LIVE):
-            if path not in self._appraised_at:
-                began = time.thread_time()
-                frame_batch = read(path, with_scenes=False)
-                self._mailbox.put_values(path, self._critic().estimate(frame_batch))
-                self._appraised_at[path] = time.monotonic()
-                spent = time.thread_time() - began
-                self._unaccounted -= spent
-                if self._is_warm:  # The first also builds the network.
-                    self._spent = 0.9 * self._spent + spent
-                    self._frames = 0.9 * self._frames + len(frame_batch.frames)
-                self._is_warm = True
-            elif time.monotonic() - self._appraised_at[path] > _KEPT_SECONDS:
-                self._mailbox.discard(path)
-                del self._appraised_at[path]
+    def _estimate_values(self, path: Path) -> None:
+        start = time.thread_time()
+        batch = read_batch(path, with_rendered=False)
+        self._mailbox.write_values(path, self._estimator().estimate(batch))
+        self._estimated_at[path] = time.monotonic()
+        seconds = time.thread_time() - start
+        self._accounted_thread_seconds += seconds
+        if not self._is_first_batch:  # The first batch also builds the network.
+            self._recent_value_seconds = 0.9 * self._recent_value_seconds + seconds
+            self._recent_frames = 0.9 * self._recent_frames + len(batch.frames)
+        self._is_first_batch = False
 
-    def _weigh(self) -> None:
-        now, before = time.monotonic(), self._cpu
-        if before and now - self._weighed_at < _WEIGHING_SECONDS:
-            return
-        # Only now, so that orders seldom change.
-        self._surcharge = self._spent / max(self._frames, 1)
-        self._cpu = {0: time.process_time()}
-        for pid in self._workers():
+    def _measure_cpu(self) -> None:
+        """Update the costs. They change only here, so that the requests are seldom rewritten."""
+        now, previous = time.monotonic(), self._process_seconds
+        current = {0: time.process_time()}
+        for pid in self._worker_pids():
             with contextlib.suppress(psutil.Error):
-                self._cpu[pid] = sum(psutil.Process(pid).cpu_times()[:2])
-        if before:
-            used = sum(self._cpu[pid] - before[pid] for pid in self._cpu.keys() & before.keys())
-            self._busy_cores = used / (now - self._weighed_at)
-            self._upkeep = (self._unaccounted + time.thread_time()) / (now - self._weighed_at)
-        self._weighed_at, self._unaccounted = now, -time.thread_time()
+                current[pid] = sum(psutil.Process(pid).cpu_times()[:2])
+        if previous:
+            elapsed = now - self._measured_at
+            used = sum(current[pid] - previous[pid] for pid in current.keys() & previous.keys())
+            self._busy_cores = used / elapsed
+            self._overhead_cores = (time.thread_time() - self._accounted_thread_seconds) / elapsed
+        self._value_seconds = self._recent_value_seconds / max(self._recent_frames, 1)
+        self._measured_at, self._process_seconds = now, current
+        self._accounted_thread_seconds = time.thread_time()

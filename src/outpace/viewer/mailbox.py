@@ -1,9 +1,9 @@
-"""What a training run and its viewers leave for each other, in the run's spool."""
+"""The files that a training run and the page's server exchange in the run's `.live` folder."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import math
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,73 +11,68 @@ from typing import Any, NamedTuple
 from outpace_worker.capture.queue import FrameQueue
 from outpace_worker.spec import Spec
 
-_WISH_SECONDS = 3.0  # A viewer that has not asked for this long has left.
-_PULSE_SECONDS = 20.0  # An env that holds the interpreter can delay a pulse.
-_PULSE, _SPEC = "pulse.json", "spec.json"
-_WISH = "wish-"  # And a stream's number.
+_WATCH_TIMEOUT = 3.0  # Seconds. A viewer that has not asked for this long has left.
+_HEARTBEAT_TIMEOUT = 20.0  # Seconds. An env that holds the GIL can delay a heartbeat.
+_HEARTBEAT, _SPEC = "pulse.json", "spec.json"
+_WATCH_PREFIX = "watch-"
 
 
-class Values(NamedTuple):
-    """The critic's, for each frame of a reel."""
+class FrameValues(NamedTuple):
+    """The critic's value for each frame of a batch."""
 
     values: list[float | None]
-    are_exact: list[bool]
+    are_exact: list[bool]  # False where the RNN state was only approximate.
 
 
 class Mailbox(FrameQueue):
-    def wish(self, trajectory: int) -> None:
-        with contextlib.suppress(OSError):  # The run has just ended.
-            (self.folder / f"{_WISH}{trajectory}").touch()
+    """The frame queue, with the files that only the trainer and the server use."""
 
-    def wishes(self) -> list[int]:
-        """The streams that someone is watching."""
-        fresh = (path for path in self.folder.glob(f"{_WISH}*") if _age(path) < _WISH_SECONDS)
-        return sorted(int(path.name.removeprefix(_WISH)) for path in fresh)
+    def watch(self, trajectory: int) -> None:
+        """Ask for this trajectory's frames for the next few seconds."""
+        with contextlib.suppress(OSError):  # The run may have just ended.
+            (self.folder / f"{_WATCH_PREFIX}{trajectory}").touch()
 
-    def beat(self, steps: int, seconds: float) -> None:
-        self._put_json(_PULSE, {"steps": steps, "seconds": seconds})
+    def watched_trajectories(self) -> list[int]:
+        paths = self.folder.glob(f"{_WATCH_PREFIX}*")
+        recent = (path for path in paths if _age(path) < _WATCH_TIMEOUT)
+        return sorted(int(path.name.removeprefix(_WATCH_PREFIX)) for path in recent)
 
-    def pulse(self) -> dict[str, Any] | None:
-        """How far the run has come, if it is training."""
-        return self._json(_PULSE) if _age(self.folder / _PULSE) < _PULSE_SECONDS else None
+    def write_heartbeat(self, steps: int, seconds: float) -> None:
+        self.write_json(_HEARTBEAT, {"steps": steps, "seconds": seconds})
 
-    def put_spec(self, spec: Spec) -> None:
-        self._put_json(_SPEC, spec.to_json())
+    def read_heartbeat(self) -> dict[str, Any] | None:
+        """Return the run's steps and seconds, or None if the run is not training."""
+        is_recent = _age(self.folder / _HEARTBEAT) < _HEARTBEAT_TIMEOUT
+        return self.read_json(_HEARTBEAT) if is_recent else None
 
-    def began(self) -> int:
-        """A number that differs for each session."""
+    def write_spec(self, spec: Spec) -> None:
+        self.write_json(_SPEC, spec.to_json())
+
+    def read_spec(self) -> Spec | None:
+        data = self.read_json(_SPEC)
+        return Spec.from_json(data) if data else None
+
+    def session_id(self) -> int:
+        """Return a number that changes whenever a training session starts."""
         try:
             return (self.folder / _SPEC).stat().st_mtime_ns
         except OSError:
             return 0
 
-    def spec(self) -> Spec | None:
-        data = self._json(_SPEC)
-        return Spec.from_json(data) if data else None
+    def write_values(self, batch_path: Path, values: FrameValues) -> None:
+        self.write_json(f"{batch_path.stem}.values", values)
 
-    def put_values(self, frame_batch: Path, values: Values) -> None:
-        self._put_json(f"{frame_batch.stem}.values", values)
+    def read_values(self, batch_path: Path) -> FrameValues | None:
+        data = self.read_json(f"{batch_path.stem}.values")
+        return FrameValues(*data) if data else None
 
-    def values(self, frame_batch: Path) -> Values | None:
-        data = self._json(f"{frame_batch.stem}.values")
-        return Values(*data) if data else None
-
-    def discard(self, frame_batch: Path) -> None:
-        frame_batch.unlink(missing_ok=True)
-        frame_batch.with_suffix(".values").unlink(missing_ok=True)
-
-    def _put_json(self, name: str, data: Any) -> None:
-        self.put(name, [json.dumps(data).encode()])
-
-    def _json(self, name: str) -> Any:
-        try:
-            return json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError):
-            return None
+    def delete_batch(self, batch_path: Path) -> None:
+        batch_path.unlink(missing_ok=True)
+        batch_path.with_suffix(".values").unlink(missing_ok=True)
 
 
 def _age(path: Path) -> float:
     try:
         return time.time() - path.stat().st_mtime
     except OSError:
-        return float("inf")
+        return math.inf

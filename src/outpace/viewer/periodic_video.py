@@ -1,22 +1,19 @@
-"""`video_every`: ask for a whole episode now and then, and make a video of it."""
+"""`video_every`: request a whole training episode at intervals, and make a video of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from outpace.run.budget import Every
 from outpace.viewer.values import ValueEstimator
-from outpace_worker.capture.queue import EPISODE, FrameQueue, read
+from outpace.viewer.video import Video
+from outpace_worker.capture.queue import EPISODE, FrameQueue, read_batch
 from outpace_worker.spec import Spec
-
-if TYPE_CHECKING:
-    from outpace.viewer.video import Video
 
 
 class PeriodicVideo:
-    """The first is due at once. While one is under way, no other is."""
+    """Records one episode at a time. The first is requested at once."""
 
     def __init__(
         self,
@@ -24,41 +21,42 @@ class PeriodicVideo:
         folder: Path,
         spec: Spec,
         every: Every,
-        critic: Callable[[], ValueEstimator],
+        estimator: Callable[[], ValueEstimator],
     ) -> None:
-        self.wanted = self._count = 1  # As `Orders.episode`.
-        self._frame_queue, self._folder, self._spec = frame_queue, folder, spec
-        self._every, self._critic = every, critic
+        self.episode_number = 1  # For `CaptureRequests`. It is zero between episodes.
+        self._episodes_requested = 1
+        self._queue, self._folder, self._spec = frame_queue, folder, spec
+        self._every, self._estimator = every, estimator
         self._video: Video | None = None
-        self._take = 0
+        self._clip_id = 0
 
-    def tend(self, steps: int, is_hurried: Callable[[], bool]) -> None:
-        """In a hurry, it leaves the frames that are still waiting."""
-        from outpace.viewer.video import Video
-
-        if not self.wanted and self._every.is_due(steps):
+    def poll(self, steps: int, is_stopping: Callable[[], bool]) -> None:
+        """Request an episode if one is due, and encode the waiting frames until the run stops."""
+        if not self.episode_number and self._every.is_due(steps):
             self._every.mark(steps)
-            self.wanted = self._count = self._count + 1
-        for path in self._frame_queue.frame_batches(EPISODE):
-            if self._video and is_hurried():
+            self._episodes_requested += 1
+            self.episode_number = self._episodes_requested
+        for path in self._queue.batch_paths(EPISODE):
+            if self._video and is_stopping():
                 return
-            frame_batch = read(path)
+            batch = read_batch(path)
             path.unlink()
-            if self._video is None or frame_batch.take != self._take:  # A new worker begins again.
+            # A worker that was restarted begins a new clip.
+            if self._video is None or batch.clip_id != self._clip_id:
                 self.discard()
                 self._folder.mkdir(exist_ok=True)
                 name = f"step-{steps:012d}.mp4"
-                self._video = Video(self._folder / name, self._spec, self._frame_queue.folder)
-                self._take = frame_batch.take
-            self._video.add(frame_batch, self._critic().estimate(frame_batch))
-            if frame_batch.is_last:
+                self._video = Video(self._folder / name, self._spec, self._queue.folder)
+                self._clip_id = batch.clip_id
+            self._video.add(batch, self._estimator().estimate(batch))
+            if batch.is_last:
                 self.finish()
 
     def finish(self) -> None:
-        """With as much of the episode as has come."""
+        """Save the video, with as much of the episode as has arrived."""
         if self._video:
             self._video.finish()
-        self._video, self.wanted = None, 0
+        self._video, self.episode_number = None, 0
 
     def discard(self) -> None:
         if self._video:

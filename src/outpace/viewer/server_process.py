@@ -13,16 +13,16 @@ from outpace.viewer.address import listen
 if TYPE_CHECKING:
     from outpace.run.folder import RunFolder
 
-_LEAVING_SECONDS = 3.0
+_EXIT_TIMEOUT = 3.0
 
 
 @contextlib.contextmanager
 def server_process(folder: RunFolder) -> Iterator[str]:
-    """Gives a line that says where the page is."""
-    from outpace.processes.reaper import DETACHED
+    """Yield a line for the user that gives the page's address."""
+    from outpace.processes.reaper import DETACHED  # Not at the top, so that `main` starts quickly.
 
-    # With the trainer's own path, and not a working directory that may hide a module.
-    code = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as it; it.main(sys.argv[1])"
+    # Use the trainer's import path, since a file in the working directory could hide a module.
+    code = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(sys.argv[1])"
     command = [sys.executable, "-c", code, str(folder.path), *filter(None, map(str, sys.path))]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, **DETACHED) as server:
@@ -34,14 +34,14 @@ def server_process(folder: RunFolder) -> Iterator[str]:
         finally:
             server.stdin.close()
             try:
-                server.wait(_LEAVING_SECONDS)
+                server.wait(_EXIT_TIMEOUT)
             except subprocess.TimeoutExpired:
                 server.kill()
 
 
 def main(path: str) -> None:
-    place = listen()
-    print(place.url, flush=True)  # Before the slow imports, since training waits for it.
-    from outpace.viewer.server import serve_until_input_ends
+    endpoint = listen()
+    print(endpoint.url, flush=True)  # Training waits for this, so it precedes slow imports.
+    from outpace.viewer.server import serve_until_stdin_closes
 
-    serve_until_input_ends(place, path)
+    serve_until_stdin_closes(endpoint, path)

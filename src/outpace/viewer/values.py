@@ -1,4 +1,4 @@
-"""Say what a policy expects from each captured frame, apart from the one that trains."""
+"""Estimate the value of each captured frame, with a separate copy of the policy."""
 
 from __future__ import annotations
 
@@ -11,72 +11,74 @@ from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array
-from outpace.viewer.mailbox import Values
+from outpace.viewer.mailbox import FrameValues
 from outpace_worker.capture.queue import Frame, FrameBatch
 
 
 @dataclass
-class _Past:
-    """Of a stream: as much of an unbroken run of steps as its next frames need."""
+class _ClipState:
+    """What the network needs from a clip's earlier frames."""
 
-    take: int
-    frames: list[Frame] = field(default_factory=list)
-    memory: Array | None = None
-    first_step: int = 0
+    clip_id: int
+    last_frames: list[Frame] = field(default_factory=list)  # Enough for a frame stack.
+    rnn_state: Array | None = None
+    first_step: int = 0  # The first step of the current episode that the clip has.
 
 
 class ValueEstimator:
     def __init__(self, network: NetworkSpec, snapshot: Snapshot) -> None:
         self._network, self._snapshot = network, snapshot
         self._policy = greedy_policy(network, snapshot, trajectories=1)
-        self._pasts: dict[int, _Past] = {}
+        self._states: dict[int, _ClipState] = {}  # By trajectory.
 
     def load(self, snapshot: Snapshot) -> None:
         if snapshot is not self._snapshot:
             self._snapshot = snapshot
             self._policy.load(snapshot.greedy())
 
-    def estimate(self, frame_batch: FrameBatch) -> Values:
-        """In the env's reward units. Give it each stream's reels in order.
+    def estimate(self, batch: FrameBatch) -> FrameValues:
+        """Return values in the env's reward units. Each trajectory's batches must come in order.
 
-        A take that began in mid-episode has none until its frames fill a stack, and its memory
-        is only a guess until the next episode.
+        A clip that starts in mid-episode has no values until its frames fill a frame stack, and
+        its RNN state is approximate until the next episode.
         """
-        past = self._pasts.get(frame_batch.trajectory)
-        if past is None or past.take != frame_batch.take:
-            past = self._pasts[frame_batch.trajectory] = _Past(frame_batch.take)
-        acted = [frame for frame in frame_batch.frames if frame.action is not None]
-        raw, first_steps = self._through_the_network(past, acted) if acted else ([], [])
+        state = self._states.get(batch.trajectory)
+        if state is None or state.clip_id != batch.clip_id:
+            state = self._states[batch.trajectory] = _ClipState(batch.clip_id)
+        with_action = [frame for frame in batch.frames if frame.action is not None]
+        outputs = iter(self._run_network(state, with_action) if with_action else [])
         mean, std = self._snapshot.normalizer.return_scale
-        found, stack = zip(raw, first_steps, strict=True), self._network.spec.frame_stack
-        values = Values([], [])
-        for frame in frame_batch.frames:
-            value, first = next(found) if frame.action is not None else (None, 0)
-            is_stacked = first == 0 or frame.step - first >= stack - 1
-            values.values.append(
-                float(mean + std * value) if value is not None and is_stacked else None
+        stack = self._network.spec.frame_stack
+        result = FrameValues([], [])
+        for frame in batch.frames:
+            value, first_step = next(outputs) if frame.action is not None else (None, 0)
+            has_full_stack = first_step == 0 or frame.step - first_step >= stack - 1
+            result.values.append(
+                float(mean + std * value) if value is not None and has_full_stack else None
             )
-            values.are_exact.append(first == 0 or not self._network.memory)
-        return values
+            result.are_exact.append(first_step == 0 or not self._network.memory)
+        return result
 
-    def _through_the_network(self, past: _Past, new: list[Frame]) -> tuple[list[float], list[int]]:
-        """Each frame's value, and the step at which its unbroken run began."""
-        spec, frames, start = self._network.spec, past.frames + new, len(past.frames)
+    def _run_network(self, state: _ClipState, new: list[Frame]) -> list[tuple[float, int]]:
+        """Return each new frame's normalised value, and the clip's `first_step` at that frame."""
+        spec, frames, start = self._network.spec, state.last_frames + new, len(state.last_frames)
         rollout = Rollout(spec, len(frames), self._network.memory)
         rollout.size, first_steps = len(frames), []
-        for place, column in enumerate(rollout.observations.arrays):
-            np.stack([frame.observation[place] for frame in frames], out=column)
+        for part, column in enumerate(rollout.observations.arrays):
+            np.stack([frame.obs[part] for frame in frames], out=column)
         for row, frame in enumerate(frames):
             follows = row > 0 and frame.step == frames[row - 1].step + 1
-            rollout.table["previous"][row] = row - follows
+            rollout.table["previous"][row] = row - 1 if follows else row
             if row >= start:
-                past.first_step = past.first_step if follows else frame.step
-                first_steps.append(past.first_step)
+                if not follows:
+                    state.first_step = frame.step
+                first_steps.append(state.first_step)
         if self._network.memory:
-            if past.memory is not None:
-                rollout.memory[start - 1] = past.memory
+            if state.rnn_state is not None:
+                rollout.memory[start - 1] = state.rnn_state
             for row in range(start, len(frames)):
                 self._policy.act(rollout, row, row + 1)
-            past.memory = rollout.memory[-1]
-        past.frames = frames[-spec.frame_stack :]
-        return self._policy.values(rollout, start, len(frames)).tolist(), first_steps
+            state.rnn_state = rollout.memory[-1]
+        state.last_frames = frames[-spec.frame_stack :]
+        values = self._policy.values(rollout, start, len(frames)).tolist()
+        return list(zip(values, first_steps, strict=True))

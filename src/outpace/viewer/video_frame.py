@@ -1,4 +1,4 @@
-"""One frame of a video: the agent's view and the scene side by side, over a line of numbers."""
+"""Draw a video's frames: the observation beside the rendered frame, above a line of numbers."""
 
 from __future__ import annotations
 
@@ -7,95 +7,102 @@ import math
 import cv2
 import numpy as np
 
-from outpace.viewer.draw import Painter, Picture
+from outpace.viewer.draw import FrameDrawer, RgbImage
 from outpace_worker.capture.queue import Frame
 from outpace_worker.envs.slots import TERMINATED
 from outpace_worker.spec import Spec
 
-_SIDE, _MARGIN, _CAPTION = 384, 8, 32  # Even, since H.264 needs even sides.
-_WIDEST_SCENE = 2.5
-_LEAST_REACH = 0.1  # Or a first value near zero would fill its bar.
-_MOST_NAMED_BARS, _MOST_ACTIONS = 16, 6
-_PAPER, _INK, _QUIET, _BAR = (18, 22, 28), (231, 234, 240), (120, 131, 150), (105, 165, 255)
+_SIDE, _MARGIN, _CAPTION_HEIGHT = 384, 8, 32  # Pixels. H.264 needs even sizes.
+_MAX_ASPECT_RATIO = 2.5
+_MIN_BAR_LIMIT = 0.1  # Without it, a first value near zero would fill its bar.
+_MAX_NAMED_BARS, _MAX_ACTION_NUMBERS = 16, 6
+_BACKGROUND, _TEXT, _MUTED, _BAR = (18, 22, 28), (231, 234, 240), (120, 131, 150), (105, 165, 255)
 
 
-class VideoFrame:
-    """The first frame fixes the layout."""
+class VideoLayout:
+    """The first frame fixes the video's size."""
 
     def __init__(self, spec: Spec) -> None:
-        self._painter = Painter(spec)
-        self._reaches = np.array([bar.reach or _LEAST_REACH for bar in self._painter.bars])
-        self._scene_width: int | None = None
+        self._drawer = FrameDrawer(spec)
+        self._limits = np.array([bar.limit or _MIN_BAR_LIMIT for bar in self._drawer.bars])
+        self._render_width = 0
+        self._background: RgbImage | None = None
 
-    def of(self, frame: Frame, value: float | None) -> Picture:
-        scene = self._painter.scene(frame)
-        if self._scene_width is None:
-            aspect = 0 if scene is None else min(scene.shape[1] / scene.shape[0], _WIDEST_SCENE)
-            self._scene_width = 2 * round(_SIDE * aspect / 2)
-        width = max(_SIDE + self._scene_width + 3 * _MARGIN, 640)
-        canvas = np.empty((_SIDE + _MARGIN + _CAPTION, width, 3), np.uint8)
-        canvas[:] = _PAPER
-        views = canvas[_MARGIN : _MARGIN + _SIDE, _MARGIN:-_MARGIN]
-        self._draw_observation(views[:, :_SIDE] if self._scene_width else views, frame)
-        if scene is not None and self._scene_width:
-            _fit(views[:, _SIDE + _MARGIN :], scene)
-        _write(canvas, _caption(frame, value), _MARGIN, len(canvas) - 11, _INK, 0.5)
+    def draw(self, frame: Frame, value: float | None) -> RgbImage:
+        rendered = self._drawer.rendered(frame)
+        if self._background is None:
+            aspect = 0 if rendered is None else rendered.shape[1] / rendered.shape[0]
+            self._render_width = 2 * round(_SIDE * min(aspect, _MAX_ASPECT_RATIO) / 2)
+            width = max(_SIDE + self._render_width + 3 * _MARGIN, 640)
+            shape = _SIDE + _MARGIN + _CAPTION_HEIGHT, width, 3
+            self._background = np.full(shape, _BACKGROUND, np.uint8)
+        canvas = self._background.copy()
+        area = canvas[_MARGIN : _MARGIN + _SIDE, _MARGIN:-_MARGIN]
+        self._draw_obs(area[:, :_SIDE] if self._render_width else area, frame)
+        if rendered is not None and self._render_width:
+            _draw_image(area[:, _SIDE + _MARGIN :], rendered)
+        _draw_text(canvas, _caption(frame, value), _MARGIN, len(canvas) - 11, _TEXT, 0.5)
         return canvas
 
-    def _draw_observation(self, area: Picture, frame: Frame) -> None:
-        pictures, numbers = list(self._painter.views(frame).values()), self._painter.numbers(frame)
-        split = len(area) * 3 // 4 if pictures and numbers else len(area) * bool(pictures)
-        if pictures:
-            columns = math.ceil(math.sqrt(len(pictures)))
-            rows = np.array_split(area[:split], -(-len(pictures) // columns))
+    def _draw_obs(self, area: RgbImage, frame: Frame) -> None:
+        images = list(self._drawer.obs_images(frame).values())
+        numbers = self._drawer.obs_numbers(frame)
+        images_height = 0
+        if images:
+            images_height = len(area) * 3 // 4 if numbers else len(area)
+            columns = math.ceil(math.sqrt(len(images)))
+            rows = np.array_split(area[:images_height], math.ceil(len(images) / columns))
             cells = [cell for row in rows for cell in np.array_split(row, columns, axis=1)]
-            for cell, picture in zip(cells, pictures, strict=False):
-                _fit(cell, picture)
+            for cell, image in zip(cells, images, strict=False):
+                _draw_image(cell, image)
         if numbers:
-            self._reaches = np.maximum(self._reaches, np.abs(numbers))
-            if pictures or len(numbers) > _MOST_NAMED_BARS:
-                self._draw_upright_bars(area[split + _MARGIN :], numbers)
+            self._limits = np.maximum(self._limits, np.abs(numbers))
+            if images or len(numbers) > _MAX_NAMED_BARS:
+                self._draw_vertical_bars(area[images_height + _MARGIN :], numbers)
             else:
                 self._draw_named_bars(area, numbers)
 
-    def _draw_upright_bars(self, area: Picture, numbers: list[float]) -> None:
+    def _draw_vertical_bars(self, area: RgbImage, numbers: list[float]) -> None:
         middle, width = len(area) // 2, area.shape[1] / len(numbers)
-        area[middle] = _QUIET
-        for at, share in enumerate(np.divide(numbers, self._reaches)):
-            top, bottom = sorted((middle, middle - round(share * (middle - 1))))
-            area[top : bottom + 1, round(at * width) : math.ceil((at + 0.8) * width)] = _BAR
+        area[middle] = _MUTED
+        for i, fraction in enumerate(np.divide(numbers, self._limits)):
+            top, bottom = sorted((middle, middle - round(fraction * (middle - 1))))
+            area[top : bottom + 1, round(i * width) : math.ceil((i + 0.8) * width)] = _BAR
 
-    def _draw_named_bars(self, area: Picture, numbers: list[float]) -> None:
+    def _draw_named_bars(self, area: RgbImage, numbers: list[float]) -> None:
         height = min(40, len(area) // len(numbers))
-        first, half = (len(area) - height * len(numbers)) // 2, (area.shape[1] - 180) // 2
-        for at, (bar, number) in enumerate(zip(self._painter.bars, numbers, strict=True)):
-            y, middle = first + at * height + height // 2, 110 + half
-            left, right = sorted((middle, middle + round(half * number / self._reaches[at])))
-            area[y - 9 : y + 9, middle] = _QUIET
+        top, half_width = (len(area) - height * len(numbers)) // 2, (area.shape[1] - 180) // 2
+        for i, (bar, number) in enumerate(zip(self._drawer.bars, numbers, strict=True)):
+            y, middle = top + i * height + height // 2, 110 + half_width
+            left, right = sorted((middle, middle + round(half_width * number / self._limits[i])))
+            area[y - 9 : y + 9, middle] = _MUTED
             area[y - 6 : y + 6, left : right + 1] = _BAR
-            _write(area, bar.name[-14:], 0, y + 4, _QUIET, 0.42)
-            _write(area, f"{number:.3g}", middle + half + 6, y + 4, _INK, 0.42)
+            _draw_text(area, bar.name[-14:], 0, y + 4, _MUTED, 0.42)
+            _draw_text(area, f"{number:.3g}", middle + half_width + 6, y + 4, _TEXT, 0.42)
 
 
 def _caption(frame: Frame, value: float | None) -> str:
     if frame.action is None:
-        return f"step {frame.step}   {'terminated' if frame.ending & TERMINATED else 'truncated'}"
-    action = " ".join(f"{number:.3g}" for number in frame.action[:_MOST_ACTIONS])
-    more = " ..." * (len(frame.action) > _MOST_ACTIONS)
-    shown = "-" if value is None else f"{value:.4g}"
-    return (
-        f"step {frame.step:<5} reward {frame.reward:<8.4g} value {shown:<8} action {action}{more}"
-    )
+        outcome = "terminated" if frame.end_flags & TERMINATED else "truncated"
+        return f"step {frame.step}   {outcome}"
+    action = " ".join(f"{number:.3g}" for number in frame.action[:_MAX_ACTION_NUMBERS])
+    if len(frame.action) > _MAX_ACTION_NUMBERS:
+        action += " ..."
+    value_text = "-" if value is None else f"{value:.4g}"
+    return f"step {frame.step:<5} reward {frame.reward:<8.4g} value {value_text:<8} action {action}"
 
 
-def _fit(area: Picture, picture: Picture) -> None:
-    scale = min(area.shape[0] / picture.shape[0], area.shape[1] / picture.shape[1])
-    height, width = (max(1, int(side * scale)) for side in picture.shape[:2])
-    how = cv2.INTER_NEAREST if scale >= 2 else cv2.INTER_LINEAR if scale > 1 else cv2.INTER_AREA
+def _draw_image(area: RgbImage, image: RgbImage) -> None:
+    """Draw `image` in the centre of `area`, as large as fits."""
+    scale = min(area.shape[0] / image.shape[0], area.shape[1] / image.shape[1])
+    height, width = (max(1, int(side * scale)) for side in image.shape[:2])
+    method = cv2.INTER_NEAREST if scale >= 2 else cv2.INTER_LINEAR if scale > 1 else cv2.INTER_AREA
     top, left = (area.shape[0] - height) // 2, (area.shape[1] - width) // 2
-    resized = cv2.resize(np.ascontiguousarray(picture), (width, height), interpolation=how)
+    resized = cv2.resize(np.ascontiguousarray(image), (width, height), interpolation=method)
     area[top : top + height, left : left + width] = resized
 
 
-def _write(area: Picture, text: str, x: int, y: int, ink: tuple[int, ...], size: float) -> None:
-    cv2.putText(area, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, size, ink, 1, cv2.LINE_AA)
+def _draw_text(
+    area: RgbImage, text: str, x: int, y: int, colour: tuple[int, ...], size: float
+) -> None:
+    cv2.putText(area, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, size, colour, 1, cv2.LINE_AA)

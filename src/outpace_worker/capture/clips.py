@@ -1,4 +1,4 @@
-"""When a run of consecutive steps begins and ends, for each thing that frames are wanted for."""
+"""Decide when a clip starts and ends. A clip is a run of consecutive steps of one trajectory."""
 
 from __future__ import annotations
 
@@ -7,123 +7,136 @@ import time
 from collections import deque
 from time import perf_counter
 
-from outpace_worker.capture.queue import EPISODE, EVERYTHING, LIVE, CaptureRequests, Frame
+from outpace_worker.capture.queue import EPISODE, EVERY_STEP, LIVE, CaptureRequests, Frame
 
-USUAL_FPS = 30.0
-FRAMES_PER_BATCH = 32  # At most, so that no one holds a whole take in memory.
-LONGEST_EPISODE = 1000  # Steps in a video that training records,
-_LARGEST_EPISODE = 512 << 20  # and bytes, since its frames may all be waiting on disk at once.
+FRAMES_PER_BATCH = 32  # The most in one file, so that no process holds a whole clip in memory.
 
-_FASTEST_REAL_TIME = 75.0  # An env that names no rate, and steps faster, is not paced by a clock.
-_LEAST_AHEAD, _MOST_AHEAD = 2.0, 4.0  # Seconds of playing that have been captured in advance.
-_MOST_DEBT = 4.0  # Seconds that it may take to earn what one clip has spent.
-_FEWEST_FRAMES, _MOST_CLIP_COST = 24, 2.0  # A clip too short to follow may spend these seconds.
+_DEFAULT_FPS = 30.0
+_MAX_REAL_TIME_FPS = 75.0  # An env that steps faster and declares no rate is not a real-time one.
+# A live clip starts when less than the first is left to play, and ends at the second.
+_MIN_BUFFERED_SECONDS, _MAX_BUFFERED_SECONDS = 2.0, 4.0
+# A live clip also ends once its cost would delay the next clip by this long.
+_MAX_COOLDOWN_SECONDS = 4.0
+# A shorter clip is hard to follow, so a clip may spend these CPU seconds to reach this length.
+_MIN_CLIP_FRAMES, _MAX_SHORT_CLIP_SECONDS = 24, 2.0
+
+_MAX_EPISODE_STEPS = 1000
+_MAX_EPISODE_BYTES = 512 << 20  # All of an episode's frames may be waiting on disk at once.
 
 
-class Pace:
-    """One watched stream's two debts: time spent on frames, and frames that are yet to play."""
+class RateLimiter:
+    """Keeps one live trajectory within its CPU share, and within what the page can play."""
 
     def __init__(self, declared_fps: float | None) -> None:
-        self.orders = CaptureRequests()
-        self.fps = self.own_fps = declared_fps or USUAL_FPS
+        self.requests = CaptureRequests()
+        self.playback_fps = self.env_fps = declared_fps or _DEFAULT_FPS
         self.is_real_time = False
-        self.cost = 0.0  # Of a frame, lately.
+        self.frame_seconds = 0.0  # A moving average of what one frame costs.
         self._declared_fps = declared_fps
-        self._paid_until = self._played_until = 0.0
-        self._gaps: deque[float] = deque(maxlen=128)
-        self._is_warm = False
+        self._cooldown_end = self._playback_end = 0.0
+        self._step_intervals: deque[float] = deque(maxlen=128)
+        self._is_first_frame = True
 
-    @property
-    def is_due(self) -> bool:
+    def can_start_clip(self) -> bool:
         now = perf_counter()
-        return self._paid_until <= now and self._played_until - now < _LEAST_AHEAD
+        return self._cooldown_end <= now and self._playback_end - now < _MIN_BUFFERED_SECONDS
 
-    def is_spent(self, frames: int) -> bool:
+    def must_end_clip(self, frames: int) -> bool:
         now = perf_counter()
-        debt = self._paid_until - now
-        is_short = frames < _FEWEST_FRAMES and debt * self.orders.share < _MOST_CLIP_COST
-        return (debt > _MOST_DEBT and not is_short) or self._played_until - now > _MOST_AHEAD
+        if self._playback_end - now > _MAX_BUFFERED_SECONDS:
+            return True
+        cooldown = self._cooldown_end - now
+        cpu_seconds = cooldown * self.requests.cpu_share
+        is_too_short = frames < _MIN_CLIP_FRAMES and cpu_seconds < _MAX_SHORT_CLIP_SECONDS
+        return cooldown > _MAX_COOLDOWN_SECONDS and not is_too_short
 
-    def charge(self, seconds: float) -> None:
-        self._paid_until = max(self._paid_until, perf_counter()) + seconds / self.orders.share
+    def add_cost(self, seconds: float) -> None:
+        """Delay the next clip until `seconds` of work are within the CPU share."""
+        start = max(self._cooldown_end, perf_counter())
+        self._cooldown_end = start + seconds / self.requests.cpu_share
 
-    def count(self, cost: float, gap: float | None) -> None:
-        if self._is_warm:  # The first picture also loads the renderer.
-            self.charge(cost + self.orders.surcharge)
-            self.cost += (cost - self.cost) / 8
-        self._is_warm = True
-        self._played_until = max(self._played_until, perf_counter()) + 1 / self.fps
-        if gap is not None:
-            self._gaps.append(max(gap - cost, 1e-6))
+    def add_frame(self, seconds: float, since_previous: float | None) -> None:
+        if not self._is_first_frame:  # The first frame also loads the renderer.
+            self.add_cost(seconds + self.requests.value_seconds)
+            self.frame_seconds += (seconds - self.frame_seconds) / 8
+        self._is_first_frame = False
+        self._playback_end = max(self._playback_end, perf_counter()) + 1 / self.playback_fps
+        if since_previous is not None:
+            self._step_intervals.append(max(since_previous - seconds, 1e-6))
 
-    def settle_fps(self) -> None:
-        """The env's own rate, unless it steps more slowly than that."""
-        gaps = list(self._gaps)
-        if gaps:
-            mean, median = sum(gaps) / len(gaps), statistics.median(gaps)
-            # Long stops, as for an update, are no part of how the simulator moves.
-            pace = 1 / (mean if mean < 2 * median else median)
-            wanted = self._declared_fps or (pace if pace <= _FASTEST_REAL_TIME else USUAL_FPS)
-            self.fps, self.is_real_time = min(wanted, pace), pace <= wanted
+    def update_fps(self) -> None:
+        """Set the playback rate to the env's own, or to its steps/s if that is lower."""
+        intervals = list(self._step_intervals)
+        if not intervals:
+            return
+        mean, median = sum(intervals) / len(intervals), statistics.median(intervals)
+        # A long pause, such as for an update, says nothing about the simulator's speed.
+        step_rate = 1 / (mean if mean < 2 * median else median)
+        default = step_rate if step_rate <= _MAX_REAL_TIME_FPS else _DEFAULT_FPS
+        target = self._declared_fps or default
+        self.playback_fps, self.is_real_time = min(target, step_rate), step_rate <= target
 
 
-class Take:
-    """Of every step. The stepping thread fills `frames`, and another may empty it."""
+class Clip:
+    """Captures every step. The stepping thread fills `frames`, and another thread may empty it."""
 
-    purpose = EVERYTHING
+    purpose = EVERY_STEP
 
-    def __init__(self, trajectory: int, pace: Pace) -> None:
-        self.trajectory, self.pace = trajectory, pace
-        self.number = time.time_ns()
+    def __init__(self, trajectory: int, limiter: RateLimiter) -> None:
+        self.trajectory, self.limiter = trajectory, limiter
+        self.id = time.time_ns()
         self.frames: deque[Frame] = deque()
-        self.pending: Frame | None = None  # Its action is under way.
-        self.cost = 0.0  # Of that frame so far.
-        self.count = 0
+        self.pending: Frame | None = None  # The frame whose action has no result yet.
+        self.pending_seconds = 0.0  # What the pending frame has cost so far.
+        self.steps = 0
         self.is_over = False
 
     def wants(self, step: int) -> bool:
         return not self.is_over
 
-    def add(self, frames: list[Frame]) -> None:
-        """A step, and after an ending the final observation too."""
+    def add_step(self, frames: list[Frame]) -> None:
+        """Add a step's frame. The last step of an episode also brings the final observation's."""
         self.frames.extend(frames)
-        self.count += 1
+        self.steps += 1
 
 
-class Clip(Take):
-    """As many steps as its pace can afford."""
+class LiveClip(Clip):
+    """Captures as many steps as its rate limiter allows."""
 
     purpose = LIVE
-    _added_at: float | None = None
+    _last_step_at: float | None = None
 
-    def add(self, frames: list[Frame]) -> None:
-        super().add(frames)
-        now, before = perf_counter(), self._added_at
-        self.pace.count(self.cost, None if before is None else now - before)
-        self._added_at = now
-        self.is_over = self.pace.is_spent(self.count)
+    def add_step(self, frames: list[Frame]) -> None:
+        super().add_step(frames)
+        now, previous = perf_counter(), self._last_step_at
+        self.limiter.add_frame(self.pending_seconds, None if previous is None else now - previous)
+        self._last_step_at = now
+        self.is_over = self.limiter.must_end_clip(self.steps)
 
 
-class WholeEpisode(Take):
+class EpisodeClip(Clip):
+    """Captures the next whole episode, for `video_every`."""
+
     purpose = EPISODE
-    _has_begun = False
+    _has_started = False
     _next_step = _bytes = 0
-    _first_seen: int | None = None
+    _requested_at_step: int | None = None
 
     def wants(self, step: int) -> bool:
-        if self._first_seen is None:
-            self._first_seen = step
-        # An episode may never end, and then any part of it will do.
-        self._has_begun |= step == 0 or step >= self._first_seen + LONGEST_EPISODE
-        return self._has_begun and not self.is_over
+        if self._requested_at_step is None:
+            self._requested_at_step = step
+        # The current episode may never end, so after a long wait start in the middle of it.
+        if step == 0 or step >= self._requested_at_step + _MAX_EPISODE_STEPS:
+            self._has_started = True
+        return self._has_started and not self.is_over
 
-    def add(self, frames: list[Frame]) -> None:
+    def add_step(self, frames: list[Frame]) -> None:
         frame = frames[0]
-        if self.count and frame.step != self._next_step:  # It was reset in mid-episode.
+        if self.steps and frame.step != self._next_step:  # The env was reset in mid-episode.
             self.is_over = True
             return
-        super().add(frames)
+        super().add_step(frames)
         self._next_step = frame.step + 1
-        self._bytes += sum(a.nbytes for a in (*frame.observation, frame.scene) if a is not None)
-        is_full = self.count >= LONGEST_EPISODE or self._bytes > _LARGEST_EPISODE
-        self.is_over = bool(frame.ending) or is_full
+        self._bytes += sum(a.nbytes for a in (*frame.obs, frame.rendered) if a is not None)
+        is_full = self.steps >= _MAX_EPISODE_STEPS or self._bytes > _MAX_EPISODE_BYTES
+        self.is_over = bool(frame.end_flags) or is_full

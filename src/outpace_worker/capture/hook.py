@@ -1,15 +1,16 @@
-"""Turn the steps of some streams into frames, on the thread that steps them."""
+"""Turn the steps of some trajectories into frames, on the thread that steps them."""
 
 from __future__ import annotations
 
+import math
 import time
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import numpy as np
 
-from outpace_worker.capture.clips import FRAMES_PER_BATCH, Take
-from outpace_worker.capture.queue import EVERYTHING, Frame
+from outpace_worker.capture.clips import FRAMES_PER_BATCH, Clip
+from outpace_worker.capture.queue import EVERY_STEP, Frame
 from outpace_worker.capture.render import Renderer
 from outpace_worker.envs.compat import info_numbers
 from outpace_worker.envs.slots import ENDED, FRESH, READY, Observations
@@ -18,110 +19,126 @@ if TYPE_CHECKING:
     from outpace_worker.envs.serial import SerialRunner
     from outpace_worker.envs.vector import VectorRunner
 
-_LARGEST_SIDE = 800  # Of a scene that is only to be looked at.
+_MAX_SIDE = 800  # Pixels. Larger rendered frames are shrunk, except in an evaluation.
 
 
 class PendingFrame(NamedTuple):
+    """The result of one `render()` call, before it becomes part of a frame."""
+
     step: int
-    scene: np.ndarray[Any, Any] | None
+    rendered: np.ndarray[Any, Any] | None
     seconds: float
 
 
 class CaptureHook:
-    """Envs call `before` and `after` around a step, while they have an eye."""
+    """While an env runner has this hook, it calls `before` and `after` around each step."""
 
     def __init__(
         self,
         envs: SerialRunner | VectorRunner,
         renderer: Renderer,
-        when_ready: Callable[[], None],
+        flush: Callable[[], None],
     ) -> None:
-        """`when_ready` is called when frames should not wait to be written."""
-        self.takes: tuple[Take, ...] = ()  # Another thread replaces it.
-        self.keeps_generators = False
-        self._envs, self._renderer, self._when_ready = envs, renderer, when_ready
+        """`flush` is called when the clips hold frames that should be written now."""
+        self.clips: tuple[Clip, ...] = ()  # The capture thread replaces the whole tuple.
+        self.preserve_rng = False
+        self._envs, self._renderer, self._flush = envs, renderer, flush
         self._agents = envs.spec.agents
-        self._last_looks: dict[int, PendingFrame] = {}
+        self._final_renders: dict[int, PendingFrame] = {}  # By env instance.
 
-    def before(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> None:
+    def before(self, ids: np.ndarray[Any, Any], actions: np.ndarray[Any, Any]) -> None:
+        """Start a frame for each clip whose trajectory is about to step."""
         envs, acting = self._envs, ids.tolist()
-        looks: dict[int, PendingFrame] = {}
-        for take in self.takes:
-            if take.trajectory not in acting:
+        renders: dict[int, PendingFrame] = {}
+        for clip in self.clips:
+            trajectory = clip.trajectory
+            if trajectory not in acting:
                 continue
-            began, step = perf_counter(), envs.age(take.trajectory)
-            if envs.is_ahead(take.trajectory):  # The env has moved on, so it was looked at earlier.
-                look = envs.capture_ahead(take.trajectory)
-                if look is None or not take.wants(look.step):
+            start, step = perf_counter(), envs.age(trajectory)
+            if envs.is_ahead(trajectory):  # The env has moved on, so it was rendered earlier.
+                render = envs.capture_ahead(trajectory)
+                if render is None or not clip.wants(render.step):
                     continue
-                began, step = began - look.seconds, look.step
-            elif take.wants(step):
-                look = self._shared_look(take, looks)
+                start, step = start - render.seconds, render.step
+            elif clip.wants(step):
+                render = self._render_once(clip, renders)
             else:
                 continue
-            observation = _copied(envs.slots.current, take.trajectory)
-            action = rows[acting.index(take.trajectory)].tolist()
-            take.pending = Frame(step, time.time(), observation, look.scene, action)
-            take.cost = perf_counter() - began
+            obs = _copy_obs(envs.slots.current, trajectory)
+            action = actions[acting.index(trajectory)].tolist()
+            clip.pending = Frame(step, time.time(), obs, render.rendered, action)
+            clip.pending_seconds = perf_counter() - start
 
     def after(self, reported: np.ndarray[Any, Any]) -> None:
-        envs, is_ready = self._envs, False
-        looks, self._last_looks = self._last_looks, {}
-        for take in self.takes:
-            frame, trajectory = take.pending, take.trajectory
-            if frame is None or trajectory not in reported:
+        """Complete the pending frame of each trajectory whose step has a result."""
+        should_flush = False
+        renders, self._final_renders = self._final_renders, {}
+        for clip in self.clips:
+            frame = clip.pending
+            if frame is None or clip.trajectory not in reported:
                 continue
-            began, status, take.pending = perf_counter(), int(envs.slots.status[trajectory]), None
-            ending, is_lossless = status & ENDED, take.purpose == EVERYTHING
-            if status & FRESH or (
-                envs.spec.is_multi_agent and not (ending or envs.age(trajectory))
-            ):
-                continue  # That life was lost, and this report is of another.
-            info = info_numbers(envs.info_of(trajectory)) if is_lossless else None
-            if ending and is_lossless:
-                info = info_numbers(envs.slots.final_info[trajectory])
-            reward = float(envs.slots.reward[trajectory])
-            frames = [frame._replace(reward=reward, ending=ending, info=info)]
-            if ending:
-                is_gone = envs.resets_unseen and status & READY
-                scene = None if is_gone else self._shared_look(take, looks).scene
-                final = _copied(envs.slots.final, trajectory)
-                frames.append(Frame(frame.step + 1, time.time(), final, scene, ending=ending))
-            take.cost += perf_counter() - began
-            take.add(frames)
-            is_ready |= is_lossless or take.is_over or len(take.frames) >= FRAMES_PER_BATCH
-        if is_ready:
-            self._when_ready()
+            start, clip.pending = perf_counter(), None
+            if self._has_lost_episode(clip.trajectory):
+                continue
+            frames = self._complete(clip, frame, renders)
+            clip.pending_seconds += perf_counter() - start
+            clip.add_step(frames)
+            if clip.purpose == EVERY_STEP or clip.is_over or len(clip.frames) >= FRAMES_PER_BATCH:
+                should_flush = True
+        if should_flush:
+            self._flush()
 
     def capture(self, trajectory: int) -> PendingFrame | None:
-        """Before a tick whose step is to be reported later."""
+        """Render before a step that the runner takes early, and will report later."""
         step = self._envs.age(trajectory)
-        wanting = [
-            take for take in self.takes if take.trajectory == trajectory and take.wants(step)
-        ]
-        return self._look(wanting[0]) if wanting else None
+        clips = [clip for clip in self.clips if clip.trajectory == trajectory and clip.wants(step)]
+        return self._render(clips[0]) if clips else None
 
     def last_look(self, instance: int) -> None:
-        """Between an ending and the reset."""
-        for take in self.takes:
-            if take.pending and take.trajectory // self._agents == instance:
-                take.cost += self._shared_look(take, self._last_looks).seconds
+        """Render an episode's final state, before the env instance is reset."""
+        for clip in self.clips:
+            if clip.pending and clip.trajectory // self._agents == instance:
+                clip.pending_seconds += self._render_once(clip, self._final_renders).seconds
 
-    def _shared_look(self, take: Take, looks: dict[int, PendingFrame]) -> PendingFrame:
-        """One picture serves all the takes and agents of a copy."""
-        instance = take.trajectory // self._agents
-        if instance not in looks:
-            looks[instance] = self._look(take)
-        return looks[instance]
+    def _has_lost_episode(self, trajectory: int) -> bool:
+        """Return whether the step's result belongs to a newer episode than its action did."""
+        envs = self._envs
+        status = int(envs.slots.status[trajectory])
+        is_new_agent = envs.spec.is_multi_agent and not (status & ENDED or envs.age(trajectory))
+        return bool(status & FRESH) or is_new_agent
 
-    def _look(self, take: Take) -> PendingFrame:
-        began = perf_counter()
-        scene = self._renderer.picture(take.trajectory // self._agents, self.keeps_generators)
-        if scene is not None and take.purpose != EVERYTHING:
-            stride = -(-max(scene.shape) // _LARGEST_SIDE)
-            scene = np.ascontiguousarray(scene[::stride, ::stride])
-        return PendingFrame(self._envs.age(take.trajectory), scene, perf_counter() - began)
+    def _complete(self, clip: Clip, frame: Frame, renders: dict[int, PendingFrame]) -> list[Frame]:
+        """Return `frame` with its result, and then the final frame if the episode has ended."""
+        envs, trajectory = self._envs, clip.trajectory
+        status = int(envs.slots.status[trajectory])
+        end_flags, reward, info = status & ENDED, float(envs.slots.reward[trajectory]), None
+        if clip.purpose == EVERY_STEP:
+            info = info_numbers(
+                envs.slots.final_info[trajectory] if end_flags else envs.info_of(trajectory)
+            )
+        frame = frame._replace(reward=reward, end_flags=end_flags, info=info)
+        if not end_flags:
+            return [frame]
+        has_reset_itself = envs.resets_unseen and status & READY
+        rendered = None if has_reset_itself else self._render_once(clip, renders).rendered
+        final_obs = _copy_obs(envs.slots.final, trajectory)
+        return [frame, Frame(frame.step + 1, time.time(), final_obs, rendered, end_flags=end_flags)]
+
+    def _render_once(self, clip: Clip, renders: dict[int, PendingFrame]) -> PendingFrame:
+        """Share one `render()` call among all the clips and agents of an env instance."""
+        instance = clip.trajectory // self._agents
+        if instance not in renders:
+            renders[instance] = self._render(clip)
+        return renders[instance]
+
+    def _render(self, clip: Clip) -> PendingFrame:
+        start = perf_counter()
+        rendered = self._renderer.render(clip.trajectory // self._agents, self.preserve_rng)
+        if rendered is not None and clip.purpose != EVERY_STEP:
+            stride = math.ceil(max(rendered.shape) / _MAX_SIDE)
+            rendered = np.ascontiguousarray(rendered[::stride, ::stride])
+        return PendingFrame(self._envs.age(clip.trajectory), rendered, perf_counter() - start)
 
 
-def _copied(observations: Observations, trajectory: int) -> list[np.ndarray[Any, Any]]:
+def _copy_obs(observations: Observations, trajectory: int) -> list[np.ndarray[Any, Any]]:
     return [array[trajectory].copy() for array in observations.arrays]

@@ -1,6 +1,6 @@
-"""A folder through which orders reach the envs' processes, and their frames come back.
+"""A folder through which capture requests reach the env processes, and frames come back.
 
-Files need no one to be listening, so a viewer can come and go and never holds up a step.
+A file needs no reader at the other end, so a viewer can come and go without blocking a step.
 """
 
 from __future__ import annotations
@@ -10,120 +10,130 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Sequence
+from typing import Any, BinaryIO, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-LIVE, EPISODE, EVERYTHING = "live", "episode", "everything"  # What frames are for.
-_ORDERS = "orders.json"
+# The purposes of frames: the live page, `video_every`, and `eval --video` or `--record`.
+LIVE, EPISODE, EVERY_STEP = "live", "episode", "every_step"
+_REQUESTS = "requests.json"
 
 
 class CaptureRequests(NamedTuple):
-    live: Sequence[int] = ()  # The streams that someone watches.
-    share: float = 0.0  # Of a core, which each of those may cost.
-    surcharge: float = 0.0  # Seconds that a frame costs after it has left its process.
-    episode: int = 0  # Each new number asks for one whole episode of the first stream.
-    every_step_of: int = 0  # So many of the first streams, each written before it is reported.
-    keeps_generators: bool = False  # Whether rendering must leave the global ones as they were.
+    """Which frames the env processes should capture."""
+
+    live_trajectories: Sequence[int] = ()  # The trajectories that viewers are watching.
+    cpu_share: float = 0.0  # The share of one core that each live trajectory may use.
+    value_seconds: float = 0.0  # What the trainer spends to estimate one frame's value.
+    episode_number: int = 0  # Each new number requests one episode of trajectory 0. Zero is none.
+    every_step_trajectories: int = 0  # Capture every step of this many trajectories, from 0 up.
+    preserve_rng: bool = False  # Whether to restore the global random generators after `render()`.
 
 
 class Frame(NamedTuple):
-    """An observation, the scene at that moment, and what came of the action that followed."""
+    """One step: the observation, the rendered frame, the action taken there, and its result."""
 
-    step: int  # In its episode.
+    step: int  # Counted from the start of the episode.
     time: float
-    observation: list[np.ndarray[Any, Any]]  # As `Observations.arrays`.
-    scene: np.ndarray[Any, Any] | None
-    action: list[float] | None = None  # An episode's final observation has none.
+    obs: list[np.ndarray[Any, Any]]  # In the order of `Observations.arrays`.
+    rendered: np.ndarray[Any, Any] | None
+    action: list[float] | None = None  # None for an episode's final observation.
     reward: float | None = None
-    ending: int = 0
+    end_flags: int = 0  # TERMINATED, TRUNCATED, both or neither.
     info: dict[str, float] | None = None
 
 
 class FrameBatch(NamedTuple):
-    """Some frames of a take, which is an unbroken run of one stream's steps."""
+    """Some consecutive frames of one clip."""
 
     purpose: str
     trajectory: int
-    take: int
-    own_fps: float  # The env's, for a video.
-    fps: float  # For playing it live: no more than the pace of its steps.
-    is_real_time: bool  # Whether it is that pace.
-    cost: float  # Seconds for a frame, on the thread that steps.
-    why_no_scene: str
+    clip_id: int
+    env_fps: float  # The env's own frame rate, which videos use.
+    playback_fps: float  # The rate for the live page, which is never above the env's steps/s.
+    is_real_time: bool  # Whether `playback_fps` equals the env's steps/s.
+    frame_seconds: float  # What one frame costs the thread that steps the env.
+    render_problem: str  # Why the env cannot render, or "".
     is_last: bool
     frames: list[Frame]
 
-    def has_missed_the_scene_of(self, frame: Frame) -> bool:
-        """Its env can be drawn, but was reset before this frame could be."""
-        return frame.scene is None and not self.why_no_scene
+    def missed_render(self, frame: Frame) -> bool:
+        """Return whether the env can render, but reset itself before `frame` was rendered."""
+        return frame.rendered is None and not self.render_problem
 
 
 class FrameQueue:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self._written_at = 0
+        self._last_timestamp = 0
 
-    def orders(self) -> CaptureRequests:
-        try:
-            return CaptureRequests(**json.loads((self.folder / _ORDERS).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return CaptureRequests()
+    def read_requests(self) -> CaptureRequests:
+        return CaptureRequests(**self.read_json(_REQUESTS) or {})
 
-    def order(self, orders: CaptureRequests) -> None:
-        self.put(_ORDERS, [json.dumps(orders._asdict()).encode()])
+    def write_requests(self, requests: CaptureRequests) -> None:
+        self.write_json(_REQUESTS, requests._asdict())
 
     def render_marker(self, first_instance: int) -> Path:
-        """Its one byte is 1 while that copy's process is in `render()`."""
+        """Return the file whose one byte is 1 while that instance's process is in `render()`."""
         return self.folder / f"rendering-{first_instance}"
 
-    def put(self, name: str, chunks: Sequence[Any]) -> None:
-        """A file that appears whole."""
+    def write_batch(self, batch: FrameBatch) -> None:
+        """Write a file of consecutive NPY arrays: JSON metadata, observations, rendered frames.
+
+        An NPZ would also checksum each rendered frame, out of the live page's small CPU budget.
+        """
+        obs = [np.array(part) for part in zip(*(frame.obs for frame in batch.frames))]
+        rendered = [frame.rendered for frame in batch.frames if frame.rendered is not None]
+        frames = [
+            {**frame._asdict(), "obs": None, "rendered": frame.rendered is not None}
+            for frame in batch.frames
+        ]
+        metadata = json.dumps({**batch._asdict(), "frames": frames, "obs_parts": len(obs)})
+        # The clock may be too coarse to give two batches different names.
+        self._last_timestamp = max(self._last_timestamp + 1, time.time_ns())
+        with self._create(f"{batch.purpose}-{batch.trajectory}-{self._last_timestamp}.npy") as file:
+            for array in (np.frombuffer(metadata.encode(), np.uint8), *obs, *rendered):
+                # `np.save` writes through a C buffer, and can miss that the disk is full.
+                header = np.lib.format.header_data_from_array_1_0(array)
+                np.lib.format.write_array_header_1_0(file, header)
+                file.write(array.data)
+
+    def batch_paths(self, purpose: str, trajectory: int | str = "*") -> list[Path]:
+        """Return the files of the waiting batches. Each trajectory's oldest comes first."""
+        return sorted(self.folder.glob(f"{purpose}-{trajectory}-*.npy"))
+
+    def read_json(self, name: str) -> Any:
+        """Return the file's contents, or None if the file is missing or damaged."""
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def write_json(self, name: str, data: Any) -> None:
+        with self._create(name) as file:
+            file.write(json.dumps(data).encode())
+
+    @contextlib.contextmanager
+    def _create(self, name: str) -> Iterator[BinaryIO]:
+        """Open a file that readers see only once it is complete."""
         partial = self.folder / f"{name}.partial"
         try:
             with partial.open("wb") as file:
-                file.writelines(chunks)
+                yield file
             partial.replace(self.folder / name)
         except OSError:
             with contextlib.suppress(OSError):
                 partial.unlink()
             raise
 
-    def write(self, frame_batch: FrameBatch) -> None:
-        frames = frame_batch.frames
-        arrays = [a for frame in frames for a in (*frame.observation, frame.scene) if a is not None]
-        outlines = [
-            [step, at, [_outline(a) for a in observation], _outline(scene), *rest]
-            for step, at, observation, scene, *rest in frames
-        ]
-        header = json.dumps([*frame_batch[:-1], outlines]).encode() + b"\n"
-        # A clock may tick too coarsely to tell two reels apart.
-        self._written_at = max(self._written_at + 1, time.time_ns())
-        name = f"{frame_batch.purpose}-{frame_batch.trajectory}-{self._written_at}.reel"
-        self.put(name, [header, *(array.data for array in arrays if array.size)])
 
-    def frame_batches(self, purpose: str, trajectory: int | str = "*") -> list[Path]:
-        """Each stream's are oldest first."""
-        return sorted(self.folder.glob(f"{purpose}-{trajectory}-*.reel"))
-
-
-def read(path: Path, with_scenes: bool = True) -> FrameBatch:
+def read_batch(path: Path, with_rendered: bool = True) -> FrameBatch:
     with path.open("rb") as file:
-        *head, outlines = json.loads(file.readline())
+        metadata = json.loads(np.load(file).tobytes())
+        obs = [np.load(file) for _ in range(metadata.pop("obs_parts"))]
         frames = []
-        for step, at, observed, scene, *rest in outlines:
-            observation = [_read_array(file, *outline) for outline in observed]
-            if scene and not with_scenes:
-                file.seek(np.dtype(scene[0]).itemsize * int(np.prod(scene[1])), os.SEEK_CUR)
-            scene = _read_array(file, *scene) if scene and with_scenes else None
-            frames.append(Frame(step, at, observation, scene, *rest))
-    return FrameBatch._make([*head, frames])
-
-
-def _outline(array: np.ndarray[Any, Any] | None) -> Any:
-    return None if array is None else (array.dtype.str, array.shape)
-
-
-def _read_array(file: BinaryIO, dtype: str, shape: list[int]) -> np.ndarray[Any, Any]:
-    data = file.read(np.dtype(dtype).itemsize * int(np.prod(shape)))
-    return np.frombuffer(data, dtype).reshape(shape)
+        for row, fields in enumerate(metadata.pop("frames")):
+            fields["obs"] = [part[row] for part in obs]
+            fields["rendered"] = np.load(file) if fields["rendered"] and with_rendered else None
+            frames.append(Frame(**fields))
+    return FrameBatch(**metadata, frames=frames)

@@ -1,4 +1,4 @@
-"""Get a picture from an env's `render()`, or a reason why there is none."""
+"""Get an image from an env's `render()`, or the reason why there is none."""
 
 from __future__ import annotations
 
@@ -17,33 +17,33 @@ from outpace_worker.envs.seeds import save_globals
 
 _MODE = "rgb_array"
 _NO_METHOD = "The env has no render() method. Give it one that returns an RGB array."
-_NOT_NATIVE = "The id's own vector env does not render. Use --set native_vector=false."
-_TRY_THE_MODE = " It may need to be made for this: --env-arg render_mode=rgb_array."
+_NOT_NATIVE = "The native vector env does not render. Use --set native_vector=false."
+_MODE_HINT = " The env may need --env-arg render_mode=rgb_array."
 _CRASHED = "render() crashed or hung its process, so it is no longer called."
 
-_SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
-_FOR_ANY_RENDERER = {"SDL_NO_SIGNAL_HANDLERS": "1", "SDL_AUDIODRIVER": "dummy"}
-# MuJoCo and pygame try a window first, and with no screen that fails for good, or noisily.
-_WITHOUT_A_SCREEN = {"MUJOCO_GL": "egl", "SDL_VIDEODRIVER": "dummy"}
+_DISPLAY_VARIABLES = {"DISPLAY", "WAYLAND_DISPLAY"}
+_RENDER_VARIABLES = {"SDL_NO_SIGNAL_HANDLERS": "1", "SDL_AUDIODRIVER": "dummy"}
+# MuJoCo and pygame try to open a window first. With no display they fail or print errors.
+_HEADLESS_VARIABLES = {"MUJOCO_GL": "egl", "SDL_VIDEODRIVER": "dummy"}
 
 
-class _NoScene(Exception):
-    pass
+class _CannotRender(Exception):
+    """The message tells the user why."""
 
 
 class Renderer:
-    """After one failure it stops asking, so that a broken `render()` costs nothing."""
+    """Calls `render()` until its first failure, so that a broken one costs nothing afterwards."""
 
     def __init__(self, envs: Sequence[Any], is_vector: bool, is_native: bool, marker: Path) -> None:
-        """`envs` has an env for each copy, or else one vector env."""
-        self.why_not = ""
+        """`envs` holds one env for each instance, or a single vector env."""
+        self.why_not = ""  # Why the env cannot render.
         inner = getattr(unwrapped(envs[0]), "envs", None) if is_vector else None
         self._envs, self._is_vector = inner or envs, is_vector and not inner
-        self._is_native, self._marker = is_native, marker
-        self._twins: dict[int, _Twin | None] = {}
+        self._is_native, self._marker_path = is_native, marker
+        self._views: dict[int, _InstanceView | None] = {}
         self._has_rendered = False
-        # Set while it renders. If that is fatal, the process's replacement must not die of it too.
-        self._mark: Any = bytearray(1)
+        # The marker is 1 during `render()`. After a crash there, the next process skips the call.
+        self._marker: Any = bytearray(1)
 
     @property
     def declared_fps(self) -> float | None:
@@ -51,18 +51,17 @@ class Renderer:
         fps = metadata.get("render_fps") or metadata.get("video.frames_per_second")
         return float(fps) if isinstance(fps, (int, float, np.number)) and fps > 0 else None
 
-    def picture(self, instance: int, keeps_generators: bool) -> np.ndarray[Any, Any] | None:
+    def render(self, instance: int, preserve_rng: bool) -> np.ndarray[Any, Any] | None:
         if self.why_not:
             return None
-        restore = save_globals() if keeps_generators else None
+        restore_rng = save_globals() if preserve_rng else None
         try:
-            with contextlib.nullcontext() if self._has_rendered else self._first_time():
-                self._mark[0] = 1
-                drawn = (
-                    self._one_of_all(instance) if self._is_vector else _render(self._envs[instance])
-                )
-                return _as_picture(drawn)
-        except _NoScene as reason:
+            with contextlib.nullcontext() if self._has_rendered else self._first_render():
+                self._marker[0] = 1
+                if self._is_vector:
+                    return _to_image(self._render_from_vector_env(instance))
+                return _to_image(_render(self._envs[instance]))
+        except _CannotRender as reason:
             is_missing = self._is_native and str(reason) == _NO_METHOD
             self.why_not = _NOT_NATIVE if is_missing else str(reason)
         except (Exception, SystemExit) as error:
@@ -70,78 +69,87 @@ class Renderer:
                 f"render() raised {type(error).__name__}: {str(error)[:300].rstrip('.')}."
             )
             if not self._has_rendered and getattr(self._envs[0], "render_mode", _MODE) is None:
-                self.why_not += _TRY_THE_MODE
+                self.why_not += _MODE_HINT
         finally:
-            self._mark[0] = 0
-            if restore:
-                restore()
+            self._marker[0] = 0
+            if restore_rng:
+                restore_rng()
         return None
 
     def close(self) -> None:
-        self._mark = bytearray(1)  # Windows cannot delete a file that is mapped.
+        self._marker = bytearray(1)  # Windows cannot delete a file that is mapped.
 
     @contextlib.contextmanager
-    def _first_time(self) -> Iterator[None]:
-        if not isinstance(self._mark, mmap.mmap):  # Or another thread is rendering already.
-            self._map_the_mark()
-        has_no_screen = sys.platform == "linux" and not _SCREENS & set(os.environ)
-        wanted = {**_FOR_ANY_RENDERER, **(_WITHOUT_A_SCREEN if has_no_screen else {})}
-        lent = {name: value for name, value in wanted.items() if name not in os.environ}
-        os.environ.update(lent)
+    def _first_render(self) -> Iterator[None]:
+        """Map the marker, and set the variables that renderers read when they start."""
+        if not isinstance(self._marker, mmap.mmap):  # Another thread may have mapped it already.
+            self._map_marker()
+        is_headless = sys.platform == "linux" and not _DISPLAY_VARIABLES & set(os.environ)
+        variables = {**_RENDER_VARIABLES, **(_HEADLESS_VARIABLES if is_headless else {})}
+        added = {name: value for name, value in variables.items() if name not in os.environ}
+        os.environ.update(added)
         try:
             yield
             self._has_rendered = True
         finally:
-            for name in lent:
+            for name in added:
                 os.environ.pop(name, None)
 
-    def _map_the_mark(self) -> None:
-        with contextlib.suppress(OSError, ValueError), self._marker.open("a+b") as file:
-            file.write(b"" if file.tell() else b"\0")  # Not a hole, which a full disk cannot fill.
+    def _map_marker(self) -> None:
+        with contextlib.suppress(OSError, ValueError), self._marker_path.open("a+b") as file:
+            if not file.tell():
+                file.write(b"\0")  # On a full disk, writing to a mapped sparse file would crash.
             file.flush()
-            mark = mmap.mmap(file.fileno(), 1)
-            if mark[0]:
-                raise _NoScene(_CRASHED)
-            self._mark = mark
+            marker = mmap.mmap(file.fileno(), 1)
+            if marker[0]:
+                raise _CannotRender(_CRASHED)
+            self._marker = marker
 
-    def _one_of_all(self, instance: int) -> Any:
-        twin = self._twins.get(instance)
-        if twin:
-            return twin.render()
-        pictures = _render(self._envs[0])
-        if pictures is None or len(pictures) != self._envs[0].num_envs:
-            raise _NoScene("The vector env's render() must return a picture for each copy.")
-        picture = np.array(pictures[instance])
-        # A twin that could only ever draw the first copy must not pass for another.
-        is_telling = instance == 0 or not np.array_equal(picture, pictures[0])
-        if self._is_native and instance not in self._twins and is_telling:
-            self._twins[instance] = _Twin.that_draws(picture, unwrapped(self._envs[0]), instance)
-        return picture
+    def _render_from_vector_env(self, instance: int) -> Any:
+        view = self._views.get(instance)
+        if view:
+            return view.render()
+        images = _render(self._envs[0])
+        if images is None or len(images) != self._envs[0].num_envs:
+            raise _CannotRender("The vector env's render() must return an image for each instance.")
+        image = np.array(images[instance])
+        # A view might always draw instance 0, so check it only against an image that differs.
+        is_distinct = instance == 0 or not np.array_equal(image, images[0])
+        if self._is_native and instance not in self._views and is_distinct:
+            self._views[instance] = _InstanceView.matching(
+                image, unwrapped(self._envs[0]), instance
+            )
+        return image
 
 
-class _Twin:
-    """A native vector env draws all its copies at once. This one holds the arrays of just one."""
+class _InstanceView:
+    """Renders one instance of a native vector env, whose own `render()` draws all of them.
+
+    The view is a shallow copy of the env that holds only that instance's slice of each array.
+    """
 
     def __init__(self, env: Any, instance: int, axis: int) -> None:
         self._env, self._instance, self._axis = env, instance, axis
-        self._twin = shallow_copy(env)
-        self._twin.num_envs, self._twin.closed = 1, True  # So it never closes what they share.
+        self._copy = shallow_copy(env)
+        self._copy.num_envs = 1
+        self._copy.closed = True  # The copy must never close what it shares with the env.
 
     @classmethod
-    def that_draws(cls, picture: np.ndarray[Any, Any], env: Any, instance: int) -> _Twin | None:
+    def matching(cls, image: np.ndarray[Any, Any], env: Any, instance: int) -> _InstanceView | None:
+        """Return a view that renders exactly `image`, if there is one."""
         for axis in (-1, 0):
             with contextlib.suppress(Exception):
-                twin = cls(env, instance, axis)
-                if np.array_equal(twin.render(), picture):
-                    return twin
+                view = cls(env, instance, axis)
+                if np.array_equal(view.render(), image):
+                    return view
         return None
 
     def render(self) -> Any:
         for name, value in vars(self._env).items():
             shape = value.shape if isinstance(value, np.ndarray) else ()
             if shape and shape[self._axis] == self._env.num_envs:
-                setattr(self._twin, name, value.take([self._instance], self._axis))
-        return _render(self._twin)[0]
+                setattr(self._copy, name, value.take([self._instance], self._axis))
+        return _render(self._copy)[0]
 
 
 def _render(env: Any) -> Any:
@@ -149,24 +157,28 @@ def _render(env: Any) -> Any:
     mode, metadata = getattr(env, "render_mode", None), _metadata(env)
     modes = metadata.get("render_modes") or metadata.get("render.modes") or ()
     if render is None:
-        raise _NoScene(_NO_METHOD)
+        raise _CannotRender(_NO_METHOD)
     if mode is not None and "array" not in str(mode):
-        raise _NoScene(f"The env's render_mode is {mode!r}. Make it with render_mode='{_MODE}'.")
+        raise _CannotRender(
+            f"The env's render_mode is {mode!r}. Make it with render_mode='{_MODE}'."
+        )
     if mode is None and modes and _MODE not in modes:
-        raise _NoScene(f"The env renders only as {', '.join(map(str, modes))}, not as {_MODE}.")
+        raise _CannotRender(
+            f"The env renders only as {', '.join(map(str, modes))}, not as {_MODE}."
+        )
     try:
         if mode is None and "mode" in parameters_of(getattr(base, "render", render)):
             return render(mode=_MODE)
-        with _in_the_mode(base) if mode is None and modes else contextlib.nullcontext():
-            drawn = render()
+        with _temporary_render_mode(base) if mode is None and modes else contextlib.nullcontext():
+            result = render()
     except NotImplementedError:
-        raise _NoScene(_NO_METHOD) from None
-    return drawn[-1] if str(mode).endswith("_list") else drawn
+        raise _CannotRender(_NO_METHOD) from None
+    return result[-1] if str(mode).endswith("_list") else result
 
 
 @contextlib.contextmanager
-def _in_the_mode(env: Any) -> Iterator[None]:
-    """Only for the call, since some envs draw at every step once they have a mode."""
+def _temporary_render_mode(env: Any) -> Iterator[None]:
+    """Set the mode only for the call, since some envs render at every step once they have one."""
     env.render_mode = _MODE
     try:
         yield
@@ -174,17 +186,17 @@ def _in_the_mode(env: Any) -> Iterator[None]:
         env.render_mode = None
 
 
-def _as_picture(drawn: Any) -> np.ndarray[Any, Any]:
-    picture = np.asarray(drawn)
-    if picture.ndim == 3 and picture.shape[0] in (1, 3, 4) and picture.shape[2] > 4:
-        picture = picture.transpose(1, 2, 0)
-    is_image = picture.ndim == 2 or (picture.ndim == 3 and picture.shape[2] in (1, 3, 4))
-    if not picture.ndim and picture.item() is None:
-        raise _NoScene(f"render() returned None, and not an RGB array.{_TRY_THE_MODE}")
-    if not (is_image and picture.size and picture.dtype.kind in "biuf"):
-        found = f"an array of shape {picture.shape}" if picture.ndim else f"{drawn!r:.60}"
-        raise _NoScene(f"render() returned {found}. Return an array: height, width, 3 colours.")
-    return np.array(picture, order="C")  # The env may draw into the same one again.
+def _to_image(result: Any) -> np.ndarray[Any, Any]:
+    image = np.asarray(result)
+    if image.ndim == 3 and image.shape[0] in (1, 3, 4) and image.shape[2] > 4:
+        image = image.transpose(1, 2, 0)
+    is_image = image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (1, 3, 4))
+    if not image.ndim and image.item() is None:
+        raise _CannotRender(f"render() returned None, and not an RGB array.{_MODE_HINT}")
+    if not (is_image and image.size and image.dtype.kind in "biuf"):
+        found = f"an array of shape {image.shape}" if image.ndim else f"{result!r:.60}"
+        raise _CannotRender(f"render() returned {found}. Return a (height, width, 3) array.")
+    return np.array(image, order="C")  # Copy, since the env may reuse its array.
 
 
 def _metadata(env: Any) -> Mapping[str, Any]:

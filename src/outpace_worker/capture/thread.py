@@ -1,6 +1,6 @@
-"""Follow a spool's orders from a thread of its own, and write the frames that they ask for.
+"""A background thread that reads capture requests, starts clips, and writes their frames.
 
-Envs have an eye only while a take is under way. Otherwise a step pays for one test of None.
+The env runner has a capture hook only during a clip. Otherwise a step costs one test for None.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from outpace_worker.capture.clips import FRAMES_PER_BATCH, Clip, Pace, Take, WholeEpisode
+from outpace_worker.capture.clips import FRAMES_PER_BATCH, Clip, EpisodeClip, LiveClip, RateLimiter
 from outpace_worker.capture.hook import CaptureHook
 from outpace_worker.capture.queue import EPISODE, LIVE, CaptureRequests, FrameBatch, FrameQueue
 from outpace_worker.capture.render import Renderer
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from outpace_worker.envs.serial import SerialRunner
     from outpace_worker.envs.vector import VectorRunner
 
-_IDLE_SECONDS, _BUSY_SECONDS = 0.5, 0.3
+_IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS = 0.5, 0.3
 _cpu_seconds = getattr(time, "thread_time", time.perf_counter)  # Old Pythons lack it on macOS.
 
 
@@ -30,95 +30,112 @@ class CaptureThread:
         renderer: Renderer,
         frame_queue: FrameQueue,
         first_trajectory: int,
-        ticks_a_second: float | None,
+        render_fps: float | None,
     ) -> None:
-        self._envs, self._renderer, self._frame_queue, self._first = (
-            envs,
-            renderer,
-            frame_queue,
-            first_trajectory,
-        )
+        self._envs, self._renderer, self._queue = envs, renderer, frame_queue
+        self._first_trajectory = first_trajectory  # Requests and batches use the run's numbering.
         self._trajectories = range(len(envs.slots.status))
-        self._fps = ticks_a_second and ticks_a_second / envs.spec.action_repeat
-        self._paces: dict[int, Pace] = {}
-        self._episode = 0
-        self._woken, self._is_closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._work, name="outpace-filming", daemon=True)
-        orders = frame_queue.orders()
-        if orders.every_step_of:  # No step may be lost, so the stepping thread does the writing.
-            self._capture_hook = envs.capture_hook = CaptureHook(envs, renderer, self._write_all)
-            filmed = self._trajectories[: orders.every_step_of]
-            self._capture_hook.takes = tuple(
-                Take(trajectory, Pace(self._fps)) for trajectory in filmed
-            )
-            self._capture_hook.keeps_generators = orders.keeps_generators
+        self._fps = render_fps / envs.spec.action_repeat if render_fps else None
+        self._limiters: dict[int, RateLimiter] = {}
+        self._episode_number = 0
+        self._wake, self._is_closed = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="outpace-filming", daemon=True)
+        requests = frame_queue.read_requests()
+        if requests.every_step_trajectories:
+            # An evaluation reads each frame as soon as its step returns, so the stepping thread
+            # does the writing.
+            self._hook = envs.capture_hook = CaptureHook(envs, renderer, self._write_all)
+            captured = self._trajectories[: requests.every_step_trajectories]
+            self._hook.clips = tuple(Clip(each, RateLimiter(self._fps)) for each in captured)
+            self._hook.preserve_rng = requests.preserve_rng
         else:
-            self._capture_hook = CaptureHook(envs, renderer, self._woken.set)
+            self._hook = CaptureHook(envs, renderer, self._wake.set)
             self._thread.start()
 
     def close(self) -> None:
         self._is_closed = True
-        self._woken.set()
+        self._wake.set()
         if self._thread.is_alive():
-            self._thread.join(_IDLE_SECONDS)
+            self._thread.join(_IDLE_POLL_SECONDS)
         self._renderer.close()
 
-    def _work(self) -> None:
-        orders = CaptureRequests()
+    def _run(self) -> None:
+        hook, requests = self._hook, CaptureRequests()
         while not self._is_closed:
-            self._woken.wait(
-                _BUSY_SECONDS if orders.live or self._capture_hook.takes else _IDLE_SECONDS
+            is_busy = requests.live_trajectories or hook.clips
+            self._wake.wait(_BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS)
+            self._wake.clear()
+            unfinished = self._write_clips()
+            requests = self._queue.read_requests()
+            hook.preserve_rng = requests.preserve_rng
+            hook.clips = (
+                *self._live_clips(unfinished, requests),
+                *self._episode_clips(unfinished, requests),
             )
-            self._woken.clear()
-            going_on = []
-            for take in self._capture_hook.takes:
-                began, is_over = _cpu_seconds(), take.is_over
-                with contextlib.suppress(OSError):  # A full disk only costs the frames.
-                    self._write(take, is_over)
-                if take.purpose == LIVE:
-                    take.pace.charge(_cpu_seconds() - began)
-                going_on += [] if is_over else [take]
-            orders = self._frame_queue.orders()
-            self._capture_hook.keeps_generators = orders.keeps_generators
-            self._capture_hook.takes = (
-                *self._clips(going_on, orders),
-                *self._episodes(going_on, orders),
-            )
-            self._envs.capture_hook = self._capture_hook if self._capture_hook.takes else None
+            self._envs.capture_hook = hook if hook.clips else None
 
-    def _clips(self, takes: list[Take], orders: CaptureRequests) -> list[Take]:
-        clips = {take.trajectory: take for take in takes if take.purpose == LIVE}
-        watched = [at - self._first for at in orders.live if at - self._first in self._trajectories]
-        for trajectory in watched:
-            pace = self._paces.setdefault(trajectory, Pace(self._fps))
-            pace.orders = orders
-            if trajectory not in clips and pace.is_due:
-                clips[trajectory] = Clip(trajectory, pace)
-        return [clips[trajectory] for trajectory in watched if trajectory in clips]
+    def _write_clips(self) -> list[Clip]:
+        """Write the new frames of every clip, and return the clips that are not over."""
+        unfinished = []
+        for clip in self._hook.clips:
+            start = _cpu_seconds()
+            is_over = clip.is_over  # Read it once, since the stepping thread may change it.
+            with contextlib.suppress(OSError):  # A full disk loses only these frames.
+                self._write(clip, is_over)
+            if clip.purpose == LIVE:
+                clip.limiter.add_cost(_cpu_seconds() - start)
+            if not is_over:
+                unfinished.append(clip)
+        return unfinished
 
-    def _episodes(self, takes: list[Take], orders: CaptureRequests) -> list[Take]:
-        is_new, self._episode = orders.episode != self._episode, orders.episode
-        if self._first or not orders.episode:
+    def _live_clips(self, unfinished: list[Clip], requests: CaptureRequests) -> list[Clip]:
+        ongoing = {clip.trajectory: clip for clip in unfinished if clip.purpose == LIVE}
+        clips = []
+        for requested in requests.live_trajectories:
+            trajectory = requested - self._first_trajectory
+            if trajectory not in self._trajectories:
+                continue
+            limiter = self._limiters.setdefault(trajectory, RateLimiter(self._fps))
+            limiter.requests = requests
+            if trajectory in ongoing:
+                clips.append(ongoing[trajectory])
+            elif limiter.can_start_clip():
+                clips.append(LiveClip(trajectory, limiter))
+        return clips
+
+    def _episode_clips(self, unfinished: list[Clip], requests: CaptureRequests) -> list[Clip]:
+        is_new_request = requests.episode_number != self._episode_number
+        self._episode_number = requests.episode_number
+        if self._first_trajectory != 0 or not requests.episode_number:
             return []
-        if is_new:
-            return [WholeEpisode(0, Pace(self._fps))]
-        return [take for take in takes if take.purpose == EPISODE]
+        if is_new_request:
+            return [EpisodeClip(0, RateLimiter(self._fps))]
+        return [clip for clip in unfinished if clip.purpose == EPISODE]
 
     def _write_all(self) -> None:
-        for take in self._capture_hook.takes:
-            self._write(take, False)
+        for clip in self._hook.clips:
+            self._write(clip, is_over=False)
 
-    def _write(self, take: Take, is_over: bool) -> None:
-        pace, left = take.pace, len(take.frames)
-        if left:
-            pace.settle_fps()
-        while left or is_over:
-            frames = [take.frames.popleft() for _ in range(min(left, FRAMES_PER_BATCH))]
-            left -= len(frames)
-            frame_batch = FrameBatch(
-                take.purpose, self._first + take.trajectory, take.number, pace.own_fps, pace.fps,
-                pace.is_real_time, pace.cost, self._renderer.why_not, is_over and not left, frames,
-            )  # fmt: skip
-            self._frame_queue.write(frame_batch)
-            if not left:
+    def _write(self, clip: Clip, is_over: bool) -> None:
+        """Write the clip's new frames in batches. A finished clip always gets a last batch."""
+        limiter, remaining = clip.limiter, len(clip.frames)
+        if remaining:
+            limiter.update_fps()
+        while remaining or is_over:
+            frames = [clip.frames.popleft() for _ in range(min(remaining, FRAMES_PER_BATCH))]
+            remaining -= len(frames)
+            batch = FrameBatch(
+                purpose=clip.purpose,
+                trajectory=self._first_trajectory + clip.trajectory,
+                clip_id=clip.id,
+                env_fps=limiter.env_fps,
+                playback_fps=limiter.playback_fps,
+                is_real_time=limiter.is_real_time,
+                frame_seconds=limiter.frame_seconds,
+                render_problem=self._renderer.why_not,
+                is_last=is_over and not remaining,
+                frames=frames,
+            )
+            self._queue.write_batch(batch)
+            if not remaining:
                 break

@@ -1,16 +1,16 @@
-// Every run's curves, overlaid. BokehJS draws them.
+// The charts, which overlay the curves of all runs. BokehJS draws them.
 
 import { byId, colour, element, onThemeChange } from "./page.js";
 
 const CHARTS = [
   { title: "Return", x: "seconds", y: "mean_return" },
   { title: "Return", x: "steps", y: "mean_return" },
-  { title: "Steps a second", x: "speed_seconds", y: "speed", isFromZero: true, hasCeiling: true },
+  { title: "Steps a second", x: "speed_seconds", y: "speed", startsAtZero: true, hasCeiling: true },
   { title: "Policy loss", x: "steps", y: "policy_loss" },
   { title: "Value loss", x: "steps", y: "value_loss" },
-  { title: "Policy lag", x: "steps", y: "policy_lag", isFromZero: true },
+  { title: "Policy lag", x: "steps", y: "policy_lag", startsAtZero: true },
 ];
-// Each unit's size and name, and the length of run from which it is used.
+// Each unit's size and name, and the shortest run that uses it.
 const UNITS = {
   steps: [
     [1, "steps", 0],
@@ -25,14 +25,14 @@ const UNITS = {
 
 export class Charts {
   constructor(runs) {
-    Bokeh.set_log_level("error"); // It warns of each chart that has no values yet.
-    this.charts = CHARTS.map((kind) => new Chart(kind, runs));
-    // One at a time, or together they would hold up a frame.
+    Bokeh.set_log_level("error"); // Bokeh warns about each chart that has no values yet.
+    this.charts = CHARTS.map((config) => new Chart(config, runs));
+    // Redraw one chart at a time, since all at once would delay a live frame.
     setInterval(() => {
-      const at = this.charts.findIndex((chart) => chart.isStale);
-      if (at < 0 || document.hidden) return;
-      this.charts[at].draw();
-      this.charts.push(...this.charts.splice(at, 1));
+      const i = this.charts.findIndex((chart) => chart.isStale);
+      if (i < 0 || document.hidden) return;
+      this.charts[i].draw();
+      this.charts.push(...this.charts.splice(i, 1));
     }, 250);
   }
 
@@ -54,9 +54,9 @@ class Chart {
   #note = element("span");
   #box = element("div", { className: "plot" });
 
-  constructor(kind, runs) {
+  constructor(config, runs) {
     const { Plotting, ColumnDataSource, DataRange1d, HoverTool } = Bokeh;
-    this.kind = kind;
+    this.config = config;
     this.figure = Plotting.figure({
       sizing_mode: "stretch_both",
       tools: [],
@@ -67,20 +67,20 @@ class Chart {
       min_border_left: 46,
       min_border_right: 14,
       x_range: new DataRange1d({ start: 0, range_padding: 0.01 }),
-      y_range: new DataRange1d({ range_padding: 0.12, ...(kind.isFromZero && { start: 0 }) }),
+      y_range: new DataRange1d({ range_padding: 0.12, ...(config.startsAtZero && { start: 0 }) }),
     });
     const line = (options) => {
       const source = new ColumnDataSource({ data: { x: [], y: [] } });
       return this.figure.line({ field: "x" }, { field: "y" }, { source, ...options });
     };
-    const each = (options) => Array.from({ length: runs }, () => line(options));
-    this.ceilings = kind.hasCeiling ? each({ line_width: 1.25, line_dash: [5, 4] }) : [];
-    this.curves = each({ line_width: 1.75, line_join: "round" });
+    const linePerRun = (options) => Array.from({ length: runs }, () => line(options));
+    this.ceilings = config.hasCeiling ? linePerRun({ line_width: 1.25, line_dash: [5, 4] }) : [];
+    this.curves = linePerRun({ line_width: 1.75, line_join: "round" });
     const tooltips = "@y{0,0.[000]} at @x{0,0.[0]}";
     this.figure.add_tools(new HoverTool({ tooltips, mode: "vline", renderers: this.curves }));
-    this.#paint();
-    onThemeChange(() => this.#paint());
-    const title = element("h2", {}, `${kind.title} `, this.#note);
+    this.#applyTheme();
+    onThemeChange(() => this.#applyTheme());
+    const title = element("h2", {}, `${config.title} `, this.#note);
     byId("charts").append(element("div", { className: "card" }, title, this.#box));
   }
 
@@ -89,7 +89,7 @@ class Chart {
   }
 
   update(statuses) {
-    const differs = (status, at) => status.series !== this.#statuses[at]?.series;
+    const differs = (status, i) => status.series !== this.#statuses[i]?.series;
     this.isStale ||= statuses.some(differs);
     this.#statuses = statuses;
   }
@@ -97,17 +97,17 @@ class Chart {
   draw() {
     this.isStale = false;
     const [unit, name] = this.#unit();
-    const hasCeiling = this.kind.hasCeiling && this.#statuses.some((status) => status.ceiling);
+    const hasCeiling = this.config.hasCeiling && this.#statuses.some((status) => status.ceiling);
     const points = this.#statuses.map(({ series }) => {
-      const all = series[this.kind.x].map((x, at) => [x / unit, series[this.kind.y][at]]);
+      const all = series[this.config.x].map((x, i) => [x / unit, series[this.config.y][i]]);
       return all.filter(([, y]) => y !== null);
     });
-    points.forEach((pairs, at) => {
+    points.forEach((pairs, i) => {
       const [x, y] = [pairs.map((pair) => pair[0]), pairs.map((pair) => pair[1])];
-      this.curves[at].data_source.data = { x, y };
-      const ceiling = x.length && this.#statuses[at].ceiling;
+      this.curves[i].data_source.data = { x, y };
+      const ceiling = x.length && this.#statuses[i].ceiling;
       const level = ceiling ? { x: [0, x.at(-1)], y: [ceiling, ceiling] } : { x: [], y: [] };
-      if (this.kind.hasCeiling) this.ceilings[at].data_source.data = level;
+      if (this.config.hasCeiling) this.ceilings[i].data_source.data = level;
     });
     const isEmpty = points.every((pairs) => !pairs.length);
     const note = `by ${name}${hasCeiling ? "; the ceiling is dashed" : ""}`;
@@ -117,19 +117,19 @@ class Chart {
   }
 
   #unit() {
-    const column = this.kind.x === "steps" ? "steps" : "seconds";
+    const column = this.config.x === "steps" ? "steps" : "seconds";
     const longest = Math.max(...this.#statuses.map(({ series }) => series[column].at(-1) ?? 0));
     return UNITS[column].findLast(([, , from]) => longest >= from);
   }
 
-  #paint() {
+  #applyTheme() {
     for (const axis of [...this.figure.left, ...this.figure.below]) {
       axis.setv({
         axis_line_color: null,
         major_tick_line_color: null,
         minor_tick_line_color: null,
         major_label_standoff: 0,
-        major_label_text_color: colour("quiet"),
+        major_label_text_color: colour("muted"),
         major_label_text_font: "Inter, system-ui, sans-serif",
         major_label_text_font_size: "11px",
         formatter: new Bokeh.NumeralTickFormatter({ format: axis.formatter.format ?? "0.[00]a" }),
@@ -140,7 +140,7 @@ class Chart {
       grid.grid_line_color = grid.dimension === 1 ? colour("line") : null;
     }
     for (const lines of [this.curves, this.ceilings]) {
-      lines.forEach((line, at) => (line.glyph.line_color = colour(`hue-${at % 8}`)));
+      lines.forEach((line, i) => (line.glyph.line_color = colour(`hue-${i % 8}`)));
     }
   }
 }

@@ -1,4 +1,4 @@
-// Ask the server for one stream's frames, and decode their pictures when they are about to show.
+// Fetch one trajectory's frames from the server, and decode their images just before they show.
 
 import { clock } from "./page.js";
 
@@ -6,35 +6,34 @@ export class Feed {
   #path;
   #cursor = "";
 
-  constructor(run, stream) {
-    this.#path = `runs/${run}/frames/${stream}`;
+  constructor(run, trajectory) {
+    this.#path = `runs/${run}/frames/${trajectory}`;
   }
 
-  // Null if the run is not training.
+  // Returns the new frames, or null if the run is not training.
   async next() {
-    const url = `${this.#path}?after=${encodeURIComponent(this.#cursor)}`;
+    const url = `${this.#path}?cursor=${encodeURIComponent(this.#cursor)}`;
     const response = await fetch(url, { method: "POST", signal: AbortSignal.timeout(20000) });
     if (response.status !== 200) return null;
-    const data = await response.arrayBuffer();
-    let at = 4 + new DataView(data).getUint32(0, true);
-    const answer = JSON.parse(new TextDecoder().decode(new Uint8Array(data, 4, at - 4)));
-    const picture = (bytes) => new Blob([new Uint8Array(data, (at += bytes) - bytes, bytes)]);
-    this.#cursor = answer.cursor;
-    answer.frames = answer.frames.map((facts) => new Frame(facts, answer, picture));
-    return answer;
+    const { cursor, agents, bars, action_parts: actionParts, frames } = await response.json();
+    this.#cursor = cursor;
+    return { agents, frames: frames.map((fields) => new Frame({ ...fields, bars, actionParts })) };
   }
 }
 
 class Frame {
-  // The agent's views and then the scene. They are ready together or not at all.
-  pictures = null;
+  // The observation's images and then the rendered frame, or null until all are decoded.
+  bitmaps = null;
   #blobs;
   #decoding = null;
 
-  constructor(facts, { bars, action_parts: parts }, picture) {
-    Object.assign(this, facts, { bars, parts, takenAt: clock() - facts.age });
-    this.#blobs = facts.views.map(([, bytes]) => picture(bytes));
-    if (facts.scene !== null) this.#blobs.push(picture(facts.scene));
+  constructor({ obs_images: images, rendered, age, ...fields }) {
+    Object.assign(this, fields);
+    this.capturedAt = clock() - age;
+    this.imageNames = images.map(([name]) => name);
+    this.hasRender = rendered !== null;
+    this.#blobs = images.map(([, base64]) => toBlob(base64));
+    if (this.hasRender) this.#blobs.push(toBlob(rendered));
   }
 
   decode() {
@@ -42,16 +41,23 @@ class Frame {
     const decoding = Promise.all(this.#blobs.map((blob) => createImageBitmap(blob)));
     this.#decoding = decoding;
     decoding.then(
-      (pictures) => {
-        if (this.#decoding === decoding) this.pictures = pictures;
-        else pictures.forEach((picture) => picture.close());
+      (bitmaps) => {
+        if (this.#decoding === decoding) this.bitmaps = bitmaps;
+        else bitmaps.forEach((bitmap) => bitmap.close()); // Released in the meantime.
       },
       () => (this.#decoding = null),
     );
   }
 
   release() {
-    this.pictures?.forEach((picture) => picture.close());
-    this.pictures = this.#decoding = null;
+    this.bitmaps?.forEach((bitmap) => bitmap.close());
+    this.bitmaps = this.#decoding = null;
   }
+}
+
+function toBlob(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Blob([bytes]);
 }

@@ -1,83 +1,83 @@
-// Follow one stream of the chosen run: fetch its frames, play them, and obey the controls.
+// Follow one trajectory of the selected run: fetch its frames, play them, and handle the controls.
 
-import { Timeline } from "./drawing.js";
+import { Timeline } from "./canvases.js";
 import { Feed } from "./feed.js";
 import { duration, number } from "./format.js";
-import { byId, clock, fill, onThemeChange, sleep, write } from "./page.js";
+import { FrameView } from "./frame_view.js";
+import { byId, clock, onThemeChange, setChildren, setText, sleep } from "./page.js";
 import { Player } from "./player.js";
-import { Stage } from "./stage.js";
 
-const ASKING_SECONDS = 0.2;
+const POLL_SECONDS = 0.2;
 
 export class Live {
   #player = new Player();
-  #stage = new Stage(() => (this.#shown = null));
+  #view = new FrameView(() => (this.#shown = null));
   #timeline = new Timeline(byId("timeline"), () => (this.#shown = null));
   #onFirstFrame;
   #shown = null;
   #run = null;
   #session = null;
   #feed = null;
-  #seats = 1; // Streams in a copy.
+  #agents = 1; // Agent slots in an env instance.
   #isTraining = false;
-  #hasChosen = false; // The controls stay up, over a blank, until the new choice has one.
+  #hasSwitched = false; // Keeps the controls visible until a new choice has frames.
 
   constructor(onFirstFrame) {
     this.#onFirstFrame = onFirstFrame;
-    this.#bind();
+    this.#bindControls();
     this.#keepFetching();
   }
 
   play() {
-    let before = clock();
+    let previous = clock();
     const tick = () => {
       requestAnimationFrame(tick);
       const now = clock();
-      this.#tick(now - before);
-      before = now;
+      this.#tick(now - previous);
+      previous = now;
     };
     tick();
   }
 
   get hasFrames() {
-    return Boolean(this.#player.ready) || this.#hasChosen;
+    return Boolean(this.#player.ready) || this.#hasSwitched;
   }
 
   follow(run, status) {
     this.#isTraining = status.state === "training";
     if (run === this.#run && status.session === this.#session) return;
-    [this.#run, this.#session, this.#hasChosen] = [run, status.session, false];
-    offer(byId("copy"), "Copy", status.copies);
-    byId("copy").value = byId("agent").value = 0;
-    this.#stage.forget();
-    this.#tuneIn();
+    [this.#run, this.#session, this.#hasSwitched] = [run, status.session, false];
+    setOptions(byId("instance"), "Env", status.instances);
+    byId("instance").value = byId("agent").value = 0;
+    this.#view.resetScales();
+    this.#openFeed();
   }
 
-  // No more frames will come, so it stops at the last and does not replay.
-  hold() {
+  // The server is gone, so stop at the last frame and do not replay.
+  stop() {
     this.#isTraining = false;
   }
 
-  #tuneIn() {
-    const stream = Number(byId("copy").value) * this.#seats + Number(byId("agent").value);
-    this.#feed = new Feed(this.#run, stream);
+  #openFeed() {
+    const trajectory = Number(byId("instance").value) * this.#agents + Number(byId("agent").value);
+    this.#feed = new Feed(this.#run, trajectory);
     this.#player.clear();
     this.#player.isPaused = false;
   }
 
-  // Asking is what makes the run capture, so a hidden or paused page costs it nothing.
+  // The run captures frames only while they are fetched, so a hidden or paused page is free.
   async #keepFetching() {
     for (;;) {
       const feed = this.#feed;
       if (this.#isTraining && !document.hidden && this.#player.wantsFrames) {
-        const answer = await feed.next().catch(() => null);
-        if (answer && feed === this.#feed) {
-          this.#seats = answer.agents;
-          offer(byId("agent"), "Agent", answer.agents);
-          this.#player.add(answer.frames);
+        const response = await feed.next().catch(() => null);
+        if (response && feed === this.#feed) {
+          this.#agents = response.agents;
+          setOptions(byId("agent"), "Agent", response.agents);
+          this.#player.add(response.frames);
         }
       }
-      await sleep(ASKING_SECONDS);
+      await sleep(POLL_SECONDS);
     }
   }
 
@@ -88,63 +88,69 @@ export class Live {
     if (frame && frame !== this.#shown) {
       if (byId("live").hidden) this.#onFirstFrame();
       this.#shown = frame;
-      this.#stage.show(frame);
-      this.#timeline.draw(player.frames, player.at);
+      this.#view.show(frame);
+      this.#timeline.draw(player.frames, player.index);
       // For tests and benchmarks, which cannot otherwise tell when a canvas changes.
-      const detail = { fps: frame.fps, isReplay: player.isReplaying, age: clock() - frame.takenAt };
+      const detail = {
+        fps: frame.fps,
+        isReplay: player.isReplaying,
+        age: clock() - frame.capturedAt,
+      };
       byId("live").dispatchEvent(new CustomEvent("frame", { detail }));
     }
     const isPaused = String(player.isPaused);
     if (byId("pause").ariaPressed !== isPaused) byId("pause").ariaPressed = isPaused;
     const waiting =
-      this.#seats > 1 ? "No steps yet: its seat may be empty" : "Waiting for its steps…";
-    write(byId("age"), frame ? this.#caption(frame) : waiting);
+      this.#agents > 1 ? "No steps yet: this agent slot may be empty" : "Waiting for steps…";
+    setText(byId("age"), frame ? this.#caption(frame) : waiting);
     byId("live").classList.toggle("waiting", !frame);
+    byId("live").classList.toggle("decoding", frame !== player.frame); // Tests wait on this.
   }
 
   #caption(frame) {
     const { isPaused, isReplaying, fps } = this.#player;
     const rate = `${number(Number(fps.toPrecision(fps < 100 ? 2 : 3)))} frames/s`;
     const mode = isPaused ? "Paused" : isReplaying ? "Replay" : "Playing";
-    const age = `${duration(clock() - frame.takenAt)} old`;
+    const age = `${duration(clock() - frame.capturedAt)} old`;
     if (!this.#isTraining && frame === this.#player.frames.at(-1)) return `The last frame · ${age}`;
     return [mode, ...(isPaused ? [] : [rate]), age].join(" · ");
   }
 
-  #bind() {
+  #bindControls() {
     const player = this.#player;
     byId("pause").onclick = () => player.togglePause();
-    byId("back").onclick = () => player.goTo(player.at - 1);
-    byId("forward").onclick = () => player.goTo(player.at + 1);
+    byId("back").onclick = () => player.goTo(player.index - 1);
+    byId("forward").onclick = () => player.goTo(player.index + 1);
     const buttons = { " ": "pause", ArrowLeft: "back", ArrowRight: "forward" };
-    // A control keeps its own keys only if the keyboard led to it.
+    // A focused control handles these keys itself only if the user tabbed to it.
     let isTabbing = false;
     addEventListener("pointerdown", () => (isTabbing = false));
     addEventListener("keydown", (event) => {
       isTabbing ||= event.key === "Tab";
-      const keepers = event.key === " " ? "button, select" : "select";
-      const isOwn = event.target.matches("video") || (isTabbing && event.target.matches(keepers));
-      const isPlain = !(event.altKey || event.ctrlKey || event.metaKey);
-      if (!buttons[event.key] || isOwn || !isPlain || byId("live").hidden) return;
+      const controls = event.key === " " ? "button, select" : "select";
+      const isForControl =
+        event.target.matches("video") || (isTabbing && event.target.matches(controls));
+      const isUnmodified = !(event.altKey || event.ctrlKey || event.metaKey);
+      if (!buttons[event.key] || isForControl || !isUnmodified || byId("live").hidden) return;
       event.preventDefault();
       if (!isTabbing) event.target.blur();
       byId(buttons[event.key]).click();
     });
     byId("speed").onchange = () => (player.speed = Number(byId("speed").value));
-    byId("speed").onchange(); // A reload may keep the choice.
-    byId("copy").onchange = byId("agent").onchange = () => {
-      this.#hasChosen = true;
-      this.#tuneIn();
+    byId("speed").onchange(); // The browser may keep the selection across a reload.
+    byId("instance").onchange = byId("agent").onchange = () => {
+      this.#hasSwitched = true;
+      this.#openFeed();
     };
     byId("timeline").onpointerdown = byId("timeline").onpointermove = (event) => {
-      const at = this.#timeline.frameAt(event.offsetX, player.frames.length);
-      if (event.buttons === 1) player.goTo(at);
+      const i = this.#timeline.frameAt(event.offsetX, player.frames.length);
+      if (event.buttons === 1) player.goTo(i);
     };
     onThemeChange(() => (this.#shown = null));
   }
 }
 
-function offer(select, noun, count) {
+function setOptions(select, label, count) {
   select.hidden = count < 2;
-  fill(select, [...Array(count).keys()], (at) => new Option(`${noun} ${at}`, at));
+  setChildren(select, [...Array(count).keys()], (i) => new Option(`${label} ${i}`, i));
 }

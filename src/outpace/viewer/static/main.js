@@ -1,10 +1,10 @@
-// Ask how the runs stand, once a second, and hand that to each part of the page.
+// Fetch the runs' status once a second, and pass it to each part of the page.
 
 import { Charts } from "./charts.js";
-import { tell, tellState } from "./facts.js";
 import { Live } from "./live.js";
-import { byId, dot, element, fill, hue, sleep, write } from "./page.js";
-import { offerVideos } from "./videos.js";
+import { byId, dot, element, setChildren, hue, sleep, setText } from "./page.js";
+import { showStatus, showState } from "./status.js";
+import { showVideos } from "./videos.js";
 
 const NO_FRAMES = {
   training: "Waiting for the env’s next steps…",
@@ -12,69 +12,69 @@ const NO_FRAMES = {
 };
 
 let statuses = [];
-let chosen = 0;
+let selected = 0;
 
 async function refresh() {
-  const seen = new URLSearchParams(statuses.map((status) => ["seen", status.revision]));
+  const revisions = new URLSearchParams(statuses.map((status) => ["revision", status.revision]));
   try {
-    const response = await fetch(`runs?${seen}`, { signal: AbortSignal.timeout(20000) });
-    const answer = await response.json();
-    // A server that was started again on this port may have other runs.
-    if (statuses.some((status, at) => status.name !== answer[at]?.name)) location.reload();
-    if (statuses.length && statuses.length !== answer.length) location.reload();
-    statuses = answer.map((status, at) => ({
+    const response = await fetch(`runs?${revisions}`, { signal: AbortSignal.timeout(20000) });
+    const latest = await response.json();
+    // A new server on this port may have other runs.
+    if (statuses.some((status, i) => status.name !== latest[i]?.name)) location.reload();
+    if (statuses.length && statuses.length !== latest.length) location.reload();
+    statuses = latest.map((status, i) => ({
       ...status,
-      series: status.series ?? statuses[at].series,
+      series: status.series ?? statuses[i].series,
     }));
     return true;
   } catch {
-    // `train --watch` takes its server with it, and that is no news once the run has ended.
-    if (statuses[chosen]?.state !== "finished") tellState("lost");
+    // The server of `train --watch` exits with the run, so a finished run is not an error.
+    if (statuses[selected]?.state !== "finished") showState("lost");
     return false;
   }
 }
 
 function show() {
-  const status = statuses[chosen];
-  live.follow(chosen, status);
-  tell(status);
-  offerVideos(chosen, status.videos);
-  arrangeStage();
-  const names = statuses.length > 1 ? statuses.map(({ name }, at) => [name, at === chosen]) : [];
-  fill(byId("runs"), names, ([name, isChosen], at) => {
+  const status = statuses[selected];
+  live.follow(selected, status);
+  showStatus(status);
+  showVideos(selected, status.videos);
+  layOutPlayer();
+  const names = statuses.length > 1 ? statuses.map(({ name }, i) => [name, i === selected]) : [];
+  setChildren(byId("runs"), names, ([name, isSelected], i) => {
     const onclick = () => {
-      chosen = at;
+      selected = i;
       show();
-      byId("runs").children[at].focus();
+      byId("runs").children[i].focus();
     };
-    const properties = { onclick, title: name, ariaPressed: String(isChosen) };
-    return element("button", properties, dot(hue(at)), element("span", {}, name));
+    const properties = { onclick, title: name, ariaPressed: String(isSelected) };
+    return element("button", properties, dot(hue(i)), element("span", {}, name));
   });
 }
 
-function arrangeStage() {
-  const isTraining = statuses[chosen].state === "training";
+function layOutPlayer() {
+  const isTraining = statuses[selected].state === "training";
   const isEmpty = !live.hasFrames && (isTraining || byId("videos").hidden);
   byId("live").hidden = !live.hasFrames;
   byId("no-frames").hidden = !isEmpty;
-  write(byId("no-frames"), NO_FRAMES[isTraining ? "training" : "ended"]);
-  document.querySelector("main").classList.toggle("no-stage", isEmpty && !isTraining);
+  setText(byId("no-frames"), NO_FRAMES[isTraining ? "training" : "ended"]);
+  document.querySelector("main").classList.toggle("no-player", isEmpty && !isTraining);
 }
 
 while (!(await refresh())) await sleep(1);
-chosen = Math.max(
+selected = Math.max(
   0,
   statuses.findIndex((status) => status.state === "training"),
 );
-const live = new Live(arrangeStage);
+const live = new Live(layOutPlayer);
 const charts = new Charts(statuses.length);
 show();
 await charts.open(statuses);
-live.play(); // Only now, since building the charts would freeze it.
+live.play(); // Start last, since building the charts would freeze playback.
 for (;;) {
   await sleep(1);
   if (!document.hidden && (await refresh())) {
     show();
     charts.update(statuses);
-  } else if (!document.hidden) live.hold();
+  } else if (!document.hidden) live.stop();
 }

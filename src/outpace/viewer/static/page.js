@@ -1,41 +1,42 @@
-// Small helpers for the document. Text from a run only ever goes in as text.
+// Small DOM helpers. Text from a run is always inserted as text, never as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 export function dot(colour) {
-  const made = element("span", { className: "dot" });
-  made.style.background = colour;
-  return made;
+  const node = element("span", { className: "dot" });
+  node.style.background = colour;
+  return node;
 }
 
 // Unchanged text is left alone, so that it can be selected while the page updates.
-export function write(node, text) {
+export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-const built = new WeakMap();
+const lastItems = new WeakMap();
 
-export function fill(node, items, build) {
+// Builds a child for each item, unless the items are the same as last time.
+export function setChildren(node, items, build) {
   const key = JSON.stringify(items);
-  if (built.get(node) === key) return;
-  built.set(node, key);
+  if (lastItems.get(node) === key) return;
+  lastItems.set(node, key);
   node.replaceChildren(...items.map(build));
 }
 
-export const hue = (at) => `var(--hue-${at % 8})`;
+export const hue = (i) => `var(--hue-${i % 8})`;
 
 const colours = new Map();
-const darkness = matchMedia("(prefers-color-scheme: dark)");
-export const onThemeChange = (listener) => darkness.addEventListener("change", listener);
+const darkMode = matchMedia("(prefers-color-scheme: dark)");
+export const onThemeChange = (listener) => darkMode.addEventListener("change", listener);
 onThemeChange(() => colours.clear());
 
-// For a canvas, which knows nothing of style sheets.
+// Looks up a CSS colour for a canvas, which cannot use CSS variables.
 export function colour(name) {
   if (!colours.has(name)) {
     colours.set(name, getComputedStyle(document.body).getPropertyValue(`--${name}`).trim());
@@ -43,5 +44,5 @@ export function colour(name) {
   return colours.get(name);
 }
 
-export const sleep = (seconds) => new Promise((wake) => setTimeout(wake, 1000 * seconds));
+export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
 export const clock = () => performance.now() / 1000;

@@ -1,7 +1,7 @@
-// The episodes that a run has recorded.
+// List and play the videos that `video_every` has recorded.
 
-import { whole } from "./format.js";
-import { byId, fill } from "./page.js";
+import { integer } from "./format.js";
+import { byId, setChildren } from "./page.js";
 
 const [select, video, advice] = ["select", "video", "p"].map((tag) =>
   byId("videos").querySelector(tag),
@@ -13,12 +13,12 @@ select.onchange = () => {
 };
 video.onerror = () => (advice.hidden = false);
 
-export function offerVideos(run, videos) {
+export function showVideos(run, videos) {
   const newestFirst = Object.entries(videos).reverse();
   const choices = newestFirst.map(([name, step]) => [`runs/${run}/videos/${name}`, step]);
-  const chosen = select.value;
+  const selected = select.value;
   byId("videos").hidden = !choices.length;
-  fill(select, choices, ([path, step]) => new Option(`At step ${whole(step)}`, path));
-  if (choices.some(([path]) => path === chosen)) select.value = chosen;
+  setChildren(select, choices, ([path, step]) => new Option(`At step ${integer(step)}`, path));
+  if (choices.some(([path]) => path === selected)) select.value = selected;
   else if (choices.length) select.onchange();
 }

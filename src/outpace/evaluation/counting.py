@@ -1,0 +1,127 @@
+"""Decide which episodes an evaluation counts, so that short episodes are not favoured."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+
+from outpace.data.episode import Episode
+from outpace.data.rollout import NO_ROW, Rollout
+
+Row = dict[str, Any]
+
+
+class EpisodeCounter:
+    """Counts a fixed number of episodes from each env instance, however fast each one is."""
+
+    def __init__(self, instances: int, agents: int, episodes: int, max_steps: int) -> None:
+        self.rows: list[Row] = []
+        self.trajectories: list[int] = []  # The trajectory of each row.
+        self._quotas = np.array([len(x) for x in np.array_split(range(episodes), instances)])
+        self._shape, self._agents, self._max_steps = (instances, agents), agents, max_steps
+        self.reset()
+
+    @property
+    def remaining(self) -> int:
+        return int(self._quotas.sum())
+
+    def reset(self) -> None:
+        # For each instance and agent slot: the current agent's length and return, and the slot's
+        # steps since the instance's episode began.
+        self._lengths, self._returns = np.zeros(self._shape, int), np.zeros(self._shape)
+        self._slot_steps = np.zeros(self._shape, int)
+        # For each instance: the trajectories and rows of the agents that have finished.
+        self._finished: list[list[tuple[int, Row]]] = [[] for _ in self._quotas]
+
+    def add(self, rollout: Rollout, episodes: list[Episode]) -> bool:
+        """Count a rollout. Return False if an episode was capped, so the envs need a reset."""
+        steps = rollout.table[rollout.steps()]
+        slots = np.unravel_index(steps["trajectory"], self._shape)
+        np.add.at(self._lengths, slots, 1)
+        np.add.at(self._slot_steps, slots, 1)
+        np.add.at(self._returns, slots, steps["reward"])
+        for episode in episodes:
+            instance, slot = divmod(episode.trajectory, self._agents)
+            self._lengths[instance, slot] -= episode.length
+            self._returns[instance, slot] -= episode.reward
+            row = _row(episode.reward, episode.length, episode.info, capped=False)
+            self._finished[instance].append((episode.trajectory, row))
+            if episode.is_last:
+                self._end_episode(instance)
+        too_long = (self._slot_steps.max(axis=1) >= self._max_steps) & (self._quotas > 0)
+        for instance in np.flatnonzero(too_long).tolist():
+            for slot in np.flatnonzero(self._lengths[instance]).tolist():
+                reward, length = self._returns[instance, slot], self._lengths[instance, slot]
+                row = _row(float(reward), int(length), {}, capped=True)
+                self._finished[instance].append((instance * self._agents + slot, row))
+            self._end_episode(instance)
+        return not too_long.any()
+
+    def _end_episode(self, instance: int) -> None:
+        if self._quotas[instance]:
+            self._quotas[instance] -= 1
+            self.trajectories += [trajectory for trajectory, _ in self._finished[instance]]
+            self.rows += [row for _, row in self._finished[instance]]
+        self._finished[instance] = []
+        self._slot_steps[instance] = self._lengths[instance]
+
+
+class EndlessEnvCounter:
+    """For a multi-agent env that never ends: counts the episodes of the first agents to start."""
+
+    def __init__(self, instances: int, agents: int, episodes: int, max_steps: int) -> None:
+        self.rows: list[Row] = []
+        self.trajectories: list[int] = []  # The trajectory of each row.
+        self.remaining = episodes
+        self._agents, self._max_steps = agents, max_steps
+        self.reset()
+
+    def reset(self) -> None:
+        self._running: dict[int, Row] = {}  # The counted episodes in progress, by trajectory.
+        self._has_capped = False
+
+    def add(self, rollout: Rollout, episodes: list[Episode]) -> bool:
+        """Count a rollout. Return False if the envs need a reset."""
+        final_infos = defaultdict[int, deque[Any]](deque)
+        for episode in episodes:
+            final_infos[episode.trajectory].append(episode.info)
+        table = rollout.table[: rollout.size]
+        last_rows = dict(zip(table["trajectory"].tolist(), range(len(table)), strict=True))
+        # If an instance reports other agents but not this one, a reset has removed the agent.
+        reporting = {trajectory // self._agents for trajectory in last_rows}
+        for trajectory in self._running.keys() - last_rows.keys():
+            if trajectory // self._agents in reporting:
+                del self._running[trajectory]
+        for index in np.union1d(rollout.steps(), list(last_rows.values())).astype(int).tolist():
+            step, trajectory = table[index], int(table[index]["trajectory"])
+            has_room = trajectory in self._running or len(self._running) < self.remaining
+            if step["start"] and has_room:
+                self._running[trajectory] = _row(0.0, 0, {}, capped=False)
+            if step["successor"] != NO_ROW:
+                has_ended = step["terminated"] or step["truncated"]
+                final_info = final_infos[trajectory].popleft() if has_ended else None
+                self._add_step(trajectory, step["reward"], final_info)
+        # Capped agents stay in their slots, so without a reset no new agent may ever start.
+        return bool(self._running) or not self._has_capped
+
+    def _add_step(self, trajectory: int, reward: float, final_info: Any) -> None:
+        row = self._running.get(trajectory)
+        if row is None:
+            return
+        row["return"] += float(reward)
+        row["length"] += 1
+        if final_info is not None:
+            row["info"] = final_info
+        elif row["length"] >= self._max_steps:
+            row["capped"] = self._has_capped = True
+        else:
+            return
+        self.rows.append(self._running.pop(trajectory))
+        self.trajectories.append(trajectory)
+        self.remaining -= 1
+
+
+def _row(episode_return: float, length: int, info: Any, capped: bool) -> Row:
+    return {"return": episode_return, "length": length, "capped": capped, "info": info}
