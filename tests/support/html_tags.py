@@ -1,4 +1,4 @@
-"""Read the tags of a page."""
+"""Collect the tag names, attribute names and text of an HTML page."""
 
 import html.parser
 

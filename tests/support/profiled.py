@@ -1,21 +1,26 @@
-"""Run a few lines as a script under `outpace profile`."""
+"""Run a few lines as a script under `outpace profile`, and read traces."""
 
 import json
-import os
+import math
 import sys
 import textwrap
 from pathlib import Path
 
-from helpers import cli
+from outpace.tools.profile import command
+from outpace.tools.profile.explain import build_profile
+from outpace.tools.profile.roles import assign_roles
+from outpace.tools.profile.running import run_script
 
-ROOT = Path(__file__).parents[2]
-WALK = """
+PRELUDE = """
 import sys, time
 
-def burn(seconds):
-    until = time.thread_time() + seconds
-    while time.thread_time() < until:
-        pass
+def wait_until_sampled(pause=lambda: time.sleep(0.001)):
+    '''Return once the probe's thread has read the stacks a few times.'''
+    calls, read_frames = [], sys._current_frames
+    sys._current_frames = lambda: calls.append(1) or read_frames()
+    while len(calls) < 6:
+        pause()
+    sys._current_frames = read_frames
 
 class Walk:
     def __init__(self, work=lambda: None):
@@ -30,41 +35,26 @@ class Walk:
 """
 
 
-def write(lines, prelude=WALK):
-    Path("train.py").write_text(prelude + textwrap.dedent(lines))
+def write_script(lines):
+    Path("train.py").write_text(PRELUDE + textwrap.dedent(lines))
     return "train.py"
 
 
-def profile(lines, *options, python=sys.executable, args=(), prelude=WALK, **more):
-    """The finished command, and its report."""
-    return profile_command(options, [python, write(lines, prelude), *args], **more)
+def profile(lines, *args, python=sys.executable, duration=None, **files):
+    """Profile the lines from this process, and return the report."""
+    return command.profile([str(python), write_script(lines), *map(str, args)], duration, **files)
 
 
-def profile_command(options, command, **more):
-    done = cli("profile", "--json=report.json", *options, "--", *command, **more)
-    assert Path("report.json").exists(), done.stderr
-    return done, json.loads(Path("report.json").read_text())
-
-
-def profile_benchmark(script, *args, python=sys.executable):
-    """The script's own figures, and the report."""
-    command = [python, ROOT / f"benchmarks/scripts/{script}.py", "--truth=truth.json", *args]
-    done, report = profile_command((), command, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert done.returncode == 0, done.stderr
-    return json.loads(Path("truth.json").read_text()), report
-
-
-def causes_in(report):
-    return [finding["cause"] for finding in report["findings"]]
-
-
-def line_of(text):
-    lines = Path("train.py").read_text().splitlines()
-    return next(number for number, line in enumerate(lines, 1) if text in line)
+def profile_threads(*words):
+    """Profile a command that must succeed, and return its report and its analysed threads."""
+    script = run_script([str(word) for word in words], math.inf)
+    assert script.status == 0
+    run = assign_roles(script.recording)
+    return build_profile(script, run), run
 
 
 def slices_in(path):
-    """A trace's slices by row. Perfetto drops one that partly overlaps another of its row."""
+    """Return a trace's slices by row. They must nest, or Perfetto would drop some."""
     events, rows = json.loads(Path(path).read_text())["traceEvents"], {}
     names = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
     for event in (event for event in events if event["ph"] == "X"):

@@ -1,4 +1,4 @@
-"""`check`: put an env through the suite that every adapter passes."""
+"""`outpace check`: run the conformance suite, which every built-in adapter passes, on an env."""
 
 from __future__ import annotations
 
@@ -17,18 +17,19 @@ from outpace_worker.envs.observations import SAID_ONCE
 from outpace_worker.errors import EnvError, Fault, UsageError, printable
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+_RESET, _CLOSE = "can_be_reset_at_any_time", "can_be_closed"
 _EXIT_SECONDS = 3.0
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     outcome: str
     reason: str = ""
 
 
 @dataclass(frozen=True)
-class Conformance:
-    results: list[Result]
+class ConformanceReport:
+    results: list[CheckResult]
 
     @property
     def has_failed(self) -> bool:
@@ -40,41 +41,39 @@ class Conformance:
 
     def __str__(self) -> str:
         return "\n".join(
-            printable(f"{outcome:<9}{check}{reason and ': '}{reason}")
+            printable(f"{outcome:<9}{check}: {reason}" if reason else f"{outcome:<9}{check}")
             for check, outcome, reason in self.results
         )
 
 
-def check(given: dict[str, Any]) -> Conformance:
-    """In a worker, where a check that crashes its copy fails, and the next gets a new one."""
-    with closing(EnvProbe(prepared(given)[0])) as instances:
-        results = [_asked(instances, name) for name in NAMES[:-1]]
-        _asked(
-            instances, "can_be_reset_at_any_time"
-        )  # The copy may be new, and have started nothing.
-        started = instances.footprint().children()
-        closed = _asked(instances, "can_be_closed")
-        results += [closed if closed.outcome == FAILED else _left_behind(started)]
-        results += [_asked(instances, "can_be_closed")._replace(check="can be closed twice")]
-        instances.keep_apart()
-        again = _asked(instances, "can_be_reset_at_any_time")
-    return Conformance([*results, again._replace(check="starts again, with the same spaces")])
+def check(user_settings: dict[str, Any]) -> ConformanceReport:
+    """The checks run in a worker. If one crashes the env, it fails and the next gets a new env."""
+    with closing(EnvProbe(prepared(user_settings)[0])) as probe:
+        results = [_run_check(probe, name) for name in NAMES if name != _CLOSE]
+        _run_check(probe, _RESET)  # A new env may start its processes only at its first reset.
+        children = probe.footprint().children()
+        closed = _run_check(probe, _CLOSE)
+        results.append(closed if closed.outcome == FAILED else _check_ended(children))
+        results.append(_run_check(probe, _CLOSE, label="can be closed twice"))
+        probe.keep_apart()
+        results.append(_run_check(probe, _RESET, label="starts again, with the same spaces"))
+    return ConformanceReport(results)
 
 
-def _asked(instances: EnvProbe, name: str) -> Result:
-    words = name.replace("_", " ")
+def _run_check(probe: EnvProbe, name: str, label: str = "") -> CheckResult:
+    label = label or name.replace("_", " ")
     try:
-        answer = instances.ask("conforms", name)
+        answer = probe.ask("conforms", name)
     except (EnvError, UsageError) as error:
         answer = Fault.of(error)
     if isinstance(answer, Fault):
-        return Result(words, FAILED, answer.problem.removesuffix(SAID_ONCE))
-    return Result(words, SKIPPED, answer) if answer else Result(words, PASSED)
+        return CheckResult(label, FAILED, answer.problem.removesuffix(SAID_ONCE))
+    return CheckResult(label, SKIPPED, reason=answer) if answer else CheckResult(label, PASSED)
 
 
-def _left_behind(started: list[psutil.Process]) -> Result:
-    words = "ends the processes that it started"
-    psutil.wait_procs(list(filter(is_alive, started)), _EXIT_SECONDS)
-    if left := [str(process.pid) for process in started if is_alive(process)]:
-        return Result(words, FAILED, f"{', '.join(left)} outlived close(). End them there.")
-    return Result(words, PASSED)
+def _check_ended(children: list[psutil.Process]) -> CheckResult:
+    label = "ends the processes that it started"
+    psutil.wait_procs(list(filter(is_alive, children)), _EXIT_SECONDS)
+    if pids := ", ".join(str(process.pid) for process in children if is_alive(process)):
+        return CheckResult(label, FAILED, f"processes {pids} outlived close(). End them there.")
+    return CheckResult(label, PASSED)

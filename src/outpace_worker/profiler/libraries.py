@@ -1,4 +1,4 @@
-"""All that is known of other people's libraries, in one table. To add a library, add an entry.
+"""One table of everything that the profiler knows about libraries. To add a library, add an entry.
 
 Every pattern is a regular expression that must match the whole name.
 """
@@ -9,54 +9,65 @@ import re
 from functools import lru_cache
 from typing import Any, Callable, Mapping, NamedTuple
 
-# What a function may be doing.
-IMPORTING, STARTING = "importing", "starting"  # Both stand apart from training's time.
-CLOSING = "closing"  # Likewise, if it comes after the last step.
+# Activities: what a function may be doing.
+IMPORTING, STARTING = "importing", "starting"  # Both count as start-up, whenever they happen.
+CLOSING = "closing"  # After the last step, this marks the end of the run.
 STEPPING = "stepping"
 RENDERING = "rendering"
-CAPPING = "capping"  # Holding a frame rate.
+CAPPING = "capping"  # Sleeping to hold a frame rate.
 SLEEPING = "sleeping"
 MESSAGING = "messaging"  # Sending to workers, or waiting for them.
-WAITING = "waiting"  # For a worker or for a simulator: only the context tells which.
+WAITING = "waiting"  # Waiting for a worker or a simulator. Only the context shows which.
 JOINING = "joining"  # Waiting for a process or a thread to end.
-SERVING = "serving"  # The outermost function of a worker.
+SERVING = "serving"  # Running the outermost function of a worker.
 LEARNING = "learning"
 ACTING = "acting"
-NETWORK = "network"  # A forward pass, which is learning or acting by where it is called.
-TENSORS = "tensors"  # Likewise, but too small a thing to say what the code around it does.
-SYNCING = "syncing"  # Copying weights, which after an update is part of it.
-PREPARING = "preparing"  # What Keras does around the forward pass of `predict`.
+NETWORK = "network"  # A forward pass. Its caller decides whether it is learning or acting.
+TENSORS = "tensors"  # Any other tensor operation, which says little about the code around it.
+SYNCING = "syncing"  # Copying weights. Right after an update, this is part of the update.
+PREPARING = "preparing"  # The work that Keras does around the forward pass of `predict`.
 LOGGING = "logging"
 EVALUATING = "evaluating"
 
 
 class Library(NamedTuple):
-    modules: str  # The entry covers these, and their submodules.
-    functions: Mapping[str, str] = {}  # For each activity, the names of the functions that do it.
-    # The same for compiled code, which has no frame: dotted names, as a caller's line spells them.
+    # The entry covers these modules and their submodules.
+    modules: str
+    # For each activity, the functions that do it.
+    functions: Mapping[str, str] = {}
+    # The same for compiled functions. They have no frame, so the calling line's text is matched.
     calls: Mapping[str, str] = {}
-    # Where a forward pass can be read: its functions, and the variables that may hold its input.
+    # The functions of a forward pass, and their variables that may hold the network's input.
     forward: tuple[str, tuple[str, ...]] | None = None
-    epochs: tuple[str, str] | None = None  # A function of the update, and its variable for them.
-    # If it runs functions that it has traced: the calls that make one of those an update.
+    # A function of the update, and its variable that holds the number of epochs.
+    epochs: tuple[str, str] | None = None
+    # The calls that show a traced function, such as a tf.function, to be an update.
     traced_gradients: str = ""
-    skips_autoresets: bool = False  # Its own count leaves out a vector env's steps that reset.
-    has_late_sensors: bool = False  # They report through queues, so a script's wait is for the env.
-    plain_wrappers: tuple[str, ...] = ()  # They pass each step straight on, so need no meter.
-    steps: tuple[str, ...] = ()  # Compiled methods that step a simulator, as module:Class.method.
-    gradients: tuple[str, ...] = ()  # Functions to count as a gradient step, likewise.
-    decisions: Callable[[Any], int] | None = None  # In an env's step, if its result does not say.
-    name: str = ""  # Under which `causes.py` keeps its fixes.
+    # Whether the library's own step count leaves out a vector env's autoreset steps.
+    skips_autoresets: bool = False
+    # Whether sensor data arrives through queues, so that waiting on a queue is the env's time.
+    has_sensor_queues: bool = False
+    # Wrapper classes that only forward each step, and so need no timing of their own.
+    plain_wrappers: tuple[str, ...] = ()
+    # Compiled methods that step a simulator, as module:Class.method.
+    steps: tuple[str, ...] = ()
+    # Functions that count as one gradient step, as module:function.
+    gradients: tuple[str, ...] = ()
+    # Returns the number of steps that an env just made, if the result of `step` does not show it.
+    count_steps: Callable[[Any], int] | None = None
+    # The key of this library's advice in outpace/tools/profile/causes.py.
+    name: str = ""
 
 
-def _unity_decisions(env: Any) -> int:
-    return sum(len(asking) for asking, _ in env._env_state.values())
+def _count_unity_steps(env: Any) -> int:
+    return sum(len(decision_steps) for decision_steps, _ in env._env_state.values())
 
 
-# A class with `step` and `reset` is judged by its name and its bases', or else by its first step.
+# Whether a class with `step` and `reset` is an env depends on its name and its bases' names. If no
+# pattern settles it, the result of its first step does.
 ENV_CLASSES = r".*(Env|Environment)(Base|Wrapper)?"
 LIKELY_ENV_CLASSES = r"(?i).*(env|sim|game|world).*"
-OTHER_CLASSES = (
+NON_ENV_CLASSES = (
     r".*(Agent|Actor|Algorithm|Buffer|Controller|Learner|Model|Module|Noise|Optimizer|Policy"
     r"|Profiler|Runner|Schedule|Scheduler|Trainable|Trainer)"
 )
@@ -66,7 +77,7 @@ RESET_METHODS = ("reset", "reset_async", "reset_wait")
 RENDER_METHODS = ("render",)
 
 ANY = ".*"
-# The script's own functions, by their names. Those that go on to step an env are not judged so.
+# Guesses from the names of the script's own functions.
 OWN_FUNCTIONS = {
     RENDERING: r"(?i:\w*(?<!sur)render\w*|_*draw_?(frame|scene|window|screen))",
     LEARNING: r"_*(learn|train_step|optimize_model|(soft|polyak)_update|compute_(gae|advantages?)"
@@ -79,10 +90,10 @@ OWN_FUNCTIONS = {
     CLOSING: r"_*(close|shutdown|cleanup)",
 }
 
-# Called in the same statement as the update, these are part of it. Other functions are not.
+# Functions with these names are part of an update if the update's statement calls them.
 UPDATE_HELPERS = r"(?i).*(gae|advantage|return|discount|sample|batch|loss|target).*"
-VECTOR_MODULES = r".*\.(vec_env|vector)\..*"  # Their time is spent once for each batch.
-# A sleep on a line, or in a function, that has one of these words holds a frame rate.
+VECTOR_MODULES = r".*\.(vec_env|vector)\..*"  # These run once for each batch of envs.
+# A sleep holds a frame rate if its line, or its function's name, has one of these words.
 PACING_WORDS = r"(?i).*(fps|frame|hz|real_?time|throttle|next_tick|\b1(\.0?)? ?/ ?\d\d).*"
 
 LIBRARIES = (
@@ -132,12 +143,15 @@ LIBRARIES = (
     Library("matplotlib", {RENDERING: "draw|imshow|show|pause", LOGGING: "savefig|plot"}),
     Library(
         "carla",
-        has_late_sensors=True,
+        has_sensor_queues=True,
         steps=("carla:World.tick", "carla:World.wait_for_tick"),
         name="carla",
     ),
     Library(
-        "mlagents_envs.environment", {CLOSING: "close"}, decisions=_unity_decisions, name="mlagents"
+        "mlagents_envs.environment",
+        {CLOSING: "close"},
+        count_steps=_count_unity_steps,
+        name="mlagents",
     ),
     Library("habitat.core.vector_env", {MESSAGING: ".*step.*|reset.*|call.*"}, name="habitat"),
     # Networks.
@@ -192,7 +206,7 @@ LIBRARIES = (
             LOGGING: "_?dump_logs|dump|save",
             CLOSING: "close",
         },
-        plain_wrappers=("DummyVecEnv", "Monitor"),  # VecEnv.step is around both.
+        plain_wrappers=("DummyVecEnv", "Monitor"),  # VecEnv.step, which is timed, calls both.
         name="sb3",
     ),
     Library(r"(stable_baselines3|sb3_contrib|sbx)\.(?!common)\w+", {LEARNING: "train"}),
@@ -221,21 +235,23 @@ LIBRARIES = (
     Library(r"ray\.(actor|remote_function)", {MESSAGING: "_?remote"}),
     Library("outpace.algorithms", {LEARNING: "observe|step"}, name="outpace"),
     Library("outpace.nn", {ACTING: "act"}),
-    Library("outpace.planner", {STARTING: ANY}),
-    Library(r"outpace\.(algorithms|collect)\.factory", {STARTING: ANY}),
-    Library(r"outpace\.(run|training\.run_writer)", {LOGGING: ANY}),
+    Library("outpace.planner|outpace.algorithms.factory|outpace.collect.factory", {STARTING: ANY}),
+    Library("outpace.run|outpace.training.run_writer", {LOGGING: ANY}),
     Library("outpace.evaluation.episodes", {EVALUATING: ANY}),
-    Library(r"outpace\.(processes|tools\.vector)", {MESSAGING: ANY}),
-    Library(r"outpace\.collect\.(env_workers|worker_pool|actor_pool)", {MESSAGING: ANY}),
-    Library("outpace_worker.ipc.connection", {MESSAGING: ANY}),
+    Library(
+        "outpace.processes|outpace.tools.vector|outpace_worker.ipc.connection"
+        "|outpace.collect.env_workers|outpace.collect.worker_pool|outpace.collect.actor_pool",
+        {MESSAGING: ANY},
+    ),
     Library("outpace_worker.ipc.main", {SERVING: "run"}),
 )
-# The packages whose presence changes what a call means, or which fix is given.
+# The probe reports which of these are imported, since that changes what a call means.
 PACKAGES = sorted(
     {re.split(r"[|.]", each.modules)[0] for each in LIBRARIES if each.calls or each.name}
 )
 
 
 @lru_cache(maxsize=4096)
-def covering(module: str) -> list[Library]:
+def libraries_of(module: str) -> list[Library]:
+    """Return the entries that cover a module."""
     return [each for each in LIBRARIES if re.fullmatch(rf"({each.modules})(\..*)?", module)]

@@ -1,4 +1,4 @@
-"""Whose code a file is, and what one of its lines calls."""
+"""Tell library files from the user's files, and find the calls on a line of source."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import re
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-# By its shape, since a profiled script may run under any interpreter, or else as this one has it.
+# A profiled script may run under another interpreter, so its standard library is found by pattern.
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python\d[\d.t]*/|\\Lib\\")
 _OWN_STANDARD = os.path.join(os.path.dirname(linecache.__file__), "")
 
@@ -17,8 +17,8 @@ def is_installed(file: str) -> bool:
 
 
 def is_standard(file: str) -> bool:
-    is_pythons = bool(_STANDARD.search(file)) or file.startswith(_OWN_STANDARD)
-    return is_pythons and not is_installed(file)
+    is_in_stdlib = bool(_STANDARD.search(file)) or file.startswith(_OWN_STANDARD)
+    return is_in_stdlib and not is_installed(file)
 
 
 def text_of(file: str, line: int) -> str:
@@ -26,5 +26,5 @@ def text_of(file: str, line: int) -> str:
 
 
 def calls_at(file: str, line: int) -> list[str]:
-    """Dotted names, as they are spelt."""
+    """Return the dotted names that a line calls, as they are written there."""
     return re.findall(r"([\w.]+)\(", text_of(file, line))

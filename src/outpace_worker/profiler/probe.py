@@ -1,4 +1,4 @@
-"""Start the probe, again in a forked child, and have it report however the process ends."""
+"""Start the probe, restart it in a forked child, and flush its samples when the process exits."""
 
 from __future__ import annotations
 
@@ -11,64 +11,64 @@ import time
 from _thread import get_ident
 from typing import Any
 
-from .counters import Ledger
-from .discovery import Discovery
-from .sampler import Sampler
-from .timers import Meters
+from .class_hook import ClassHook
+from .counters import ThreadCounters
+from .import_hook import ImportHook
+from .sampler import StackSampler
+from .timers import SYS_ATTRIBUTE, EnvTimer
 
-LAUNCHED = "launched"  # A file in the folder, which holds the time at which the clock starts.
+LAUNCH_FILE = "launched"  # It holds the Unix time at which the command was launched.
 
 
 def start(folder: str) -> None:
     try:
-        with open(os.path.join(folder, LAUNCHED)) as file:
+        with open(os.path.join(folder, LAUNCH_FILE)) as file:
             launched = float(file.read())
-    except OSError:  # The process runs as another user.
+    except OSError:  # This process runs as another user, and cannot use the folder.
         return
-    _Probe(folder, time.perf_counter() - (time.time() - launched))
+    _Probe(folder, launch=time.perf_counter() - (time.time() - launched))
 
 
 class _Probe:
-    def __init__(self, folder: str, clock_zero: float) -> None:
-        self._folder, self._clock_zero = folder, clock_zero
-        self._meters = Meters(lambda thread: Ledger(self._ledger_path(thread), clock_zero))
-        self._discovery = Discovery(self._meters)
-        self._begin()
-        vars(sys)["_outpace_meters"] = self._meters
-        vars(builtins)["__build_class__"] = self._discovery
+    def __init__(self, folder: str, launch: float) -> None:
+        self._folder, self._launch = folder, launch
+        self._timer = EnvTimer(lambda thread: ThreadCounters(self._counters_path(thread), launch))
+        self._start_sampler()
+        vars(sys)[SYS_ATTRIBUTE] = self._timer
+        vars(builtins)["__build_class__"] = ClassHook(self._timer)
+        ImportHook(self._timer).install()
         atexit.register(lambda: self._sampler.finish())
-        self._finish_before_hard_exit()
+        self._patch_os_exit()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
-    def _begin(self) -> None:
-        # The time tells apart processes that had the same id.
-        self._path = os.path.join(self._folder, f"{os.getpid()}-{time.time_ns()}")
-        look_at_modules = self._discovery.look_at_modules
-        self._sampler = Sampler(self._path, self._clock_zero, self._meters.ledgers, look_at_modules)
+    def _start_sampler(self) -> None:
+        # The time is in the name because the system reuses process ids.
+        self._prefix = os.path.join(self._folder, f"{os.getpid()}-{time.time_ns()}")
+        self._sampler = StackSampler(self._prefix, self._launch, self._timer.threads)
 
     def _after_fork(self) -> None:
-        ledgers, thread = self._meters.ledgers, get_ident()
-        inherited = ledgers.get(thread)
-        ledgers.clear()
-        self._begin()
-        if inherited:  # The fork may have been inside a meter, which still holds this one.
-            inherited.open(self._ledger_path(thread), self._clock_zero)
-            ledgers[thread] = inherited
+        threads, thread = self._timer.threads, get_ident()
+        inherited = threads.get(thread)
+        threads.clear()
+        self._start_sampler()
+        if inherited:  # Reuse the object: a wrapper further up the stack may still refer to it.
+            inherited.restart(self._counters_path(thread), self._launch)
+            threads[thread] = inherited
 
-    def _ledger_path(self, thread: int) -> str:
-        return f"{self._path}.{thread}.ledger"
+    def _counters_path(self, thread: int) -> str:
+        return f"{self._prefix}.{thread}.counters"
 
-    def _finish_before_hard_exit(self) -> None:
-        """The workers of `multiprocessing` end that way."""
-        leave = os._exit
+    def _patch_os_exit(self) -> None:
+        """Flush on `os._exit` too, since `multiprocessing` workers skip the atexit handlers."""
+        real_exit = os._exit
 
-        @functools.wraps(leave)
+        @functools.wraps(real_exit)
         def _exit(status: Any) -> Any:
             try:
                 self._sampler.finish()
             finally:
-                leave(status)
+                real_exit(status)
 
         _exit.__module__ = "os"
         os._exit = _exit

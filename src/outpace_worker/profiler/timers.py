@@ -1,4 +1,4 @@
-"""What a wrapped method calls: it judges whether the class is an env, and times the call."""
+"""Decide whether a wrapped method belongs to an env, and time the call if it does."""
 
 from __future__ import annotations
 
@@ -10,110 +10,123 @@ from time import perf_counter
 from typing import Any, Callable
 
 from . import libraries, stacks
-from .counters import CALLS, STEP, STEP_BYTES, STEPS, Ledger
-from .decisions import Count, count_for, in_result
+from .counters import CALLS, STEP, STEP_BYTES, STEPS, ThreadCounters
 from .networks import bytes_in
+from .step_counts import CountSteps, step_counter_for, steps_in_result
 
 Function = Callable[..., Any]
 
-_MOST_CLASSES = 1000
-_FLAGS = "bool", "bool_"
+SYS_ATTRIBUTE = "_outpace_timer"  # The probe stores the process's timer in `sys` under this name.
+_MAX_CLASSES = 1000
+_BOOL_TYPES = "bool", "bool_"
 
 
-class Meters:
-    """A process's ledgers, and its verdicts on which classes are envs."""
+class EnvTimer:
+    """Holds the counters of each thread in a process, and knows which classes are envs."""
 
-    def __init__(self, open_ledger: Callable[[int], Ledger]) -> None:
-        self.ledgers: dict[int, Ledger] = {}
-        self._open_ledger = open_ledger
-        self._counts: dict[type, Count | None] = {}
+    def __init__(self, new_counters: Callable[[int], ThreadCounters]) -> None:
+        self.threads: dict[int, ThreadCounters] = {}
+        self._new_counters = new_counters
+        self._step_counters: dict[type, CountSteps | None] = {}  # None if the class is no env.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A script's classes are pickled whole, for workers and into checkpoints. Their methods
-        must then find the meters of the process that loads them, or do without."""
-        return getattr, (sys, "_outpace_meters", None)
+        """Unpickle as the timer of the loading process, or as None if it is not being profiled.
 
-    def own_ledger(self) -> Ledger:
+        cloudpickle sends a script's classes by value, wrappers included, to workers and into files.
+        """
+        return getattr, (sys, SYS_ATTRIBUTE, None)
+
+    def current_counters(self) -> ThreadCounters:
         thread = get_ident()
-        if thread not in self.ledgers:
-            self.ledgers[thread] = self._open_ledger(thread)
-        return self.ledgers[thread]
+        if thread not in self.threads:
+            self.threads[thread] = self._new_counters(thread)
+        return self.threads[thread]
 
     @staticmethod
-    def hide_from(error: BaseException) -> None:
-        """Take our frames off a traceback. Before Python 3.11, `raise` puts them back."""
+    def hide_own_frames(error: BaseException) -> None:
+        """Remove the probe's frames from a traceback. Before Python 3.11 `raise` adds one back."""
         trace = error.__traceback__
-        while trace and trace.tb_frame.f_code.co_filename.startswith(stacks.OWN_FILES):
+        while trace and trace.tb_frame.f_code.co_filename.startswith(stacks.PROBE_FOLDER):
             trace = trace.tb_next
         error.__traceback__ = trace
 
-    def trust(self, kind: type) -> None:
-        self._counts[kind] = in_result
+    def register_env_class(self, cls: type) -> None:
+        self._step_counters[cls] = steps_in_result
 
-    def measure(self, method: Function, section: int, is_counted: bool, args: Any, kw: Any) -> Any:
+    def call(self, method: Function, section: int, is_counted: bool, args: Any, kwargs: Any) -> Any:
         try:
             env = args[0]
-            count, ledger = self._counts[type(env)], self.ledgers[get_ident()]
+            count, counters = self._step_counters[type(env)], self.threads[get_ident()]
         except LookupError:
-            count = ledger = None
-        if ledger is None:  # Outside the handler, or an env's error would be chained to that one.
-            return self._meet(method, section, is_counted, args, kw)
+            count = counters = None
+        # This is outside the handler, or an env's error would be chained to the LookupError.
+        if counters is None:
+            return self._first_call(method, section, is_counted, args, kwargs)
         if count is None:
-            return method(*args, **kw)
-        if section == STEP and not ledger.has_stepped:
-            ledger.begin(perf_counter())
-        result = ledger.time(section, method, args, kw)
+            return method(*args, **kwargs)
+        if section == STEP and not counters.has_stepped:
+            counters.start_first_step(perf_counter())
+        result = counters.time_call(section, method, args, kwargs)
         if is_counted:
-            calls = ledger.count(id(env), count(env, result))
-            if type(result) is tuple and len(result) > 2 and type(result[2]).__name__ in _FLAGS:
-                ledger.hurry(type(env))
-            if not calls & (calls - 1):  # Ever more rarely. A quick step may never be sampled.
-                _note_caller(ledger, result)
+            calls = counters.count_steps(id(env), count(env, result))
+            if (
+                type(result) is tuple
+                and len(result) > 2
+                and type(result[2]).__name__ in _BOOL_TYPES
+            ):
+                counters.allow_fast_path(type(env))
+            # The sampler may never catch a fast step, so save the stack at calls 1, 2, 4, 8...
+            if not calls & (calls - 1):
+                _save_step_stack(counters, result)
         elif section != STEP:
-            ledger.numbers[CALLS + section] += 1
+            counters.values[CALLS + section] += 1
         return result
 
-    def _meet(self, method: Function, section: int, is_counted: bool, args: Any, kw: Any) -> Any:
-        """Judge a class by its name, or else by this step."""
+    def _first_call(
+        self, method: Function, section: int, is_counted: bool, args: Any, kwargs: Any
+    ) -> Any:
+        """Decide whether the class is an env: by its name, or else by what its step returns."""
         if not args:
-            return method(**kw)
-        kind, ledger = type(args[0]), self.own_ledger()
-        if len(self._counts) > _MOST_CLASSES:
-            self._counts.clear()
-        if is_named_as(kind, libraries.ENV_CLASSES):
-            self._counts[kind] = count_for(kind)
-        elif is_named_as(kind, libraries.OTHER_CLASSES):
-            self._counts[kind] = None
-        if kind in self._counts:
-            return self.measure(method, section, is_counted, args, kw)
-        began = perf_counter()
-        steps = ledger.numbers[STEPS]
-        result = method(*args, **kw)
+            return method(**kwargs)
+        cls, counters = type(args[0]), self.current_counters()
+        if len(self._step_counters) > _MAX_CLASSES:
+            self._step_counters.clear()
+        if has_base_named(cls, libraries.ENV_CLASSES):
+            self._step_counters[cls] = step_counter_for(cls)
+        elif has_base_named(cls, libraries.NON_ENV_CLASSES):
+            self._step_counters[cls] = None
+        if cls in self._step_counters:
+            return self.call(method, section, is_counted, args, kwargs)
+        start, steps_before = perf_counter(), counters.values[STEPS]
+        result = method(*args, **kwargs)
         if is_counted:
-            is_innermost = ledger.numbers[STEPS] == steps
-            is_env = isinstance(result, (tuple, list)) and 3 <= len(result) <= 6
-            is_env |= is_innermost and is_named_as(kind, libraries.LIKELY_ENV_CLASSES)
-            self._counts[kind] = in_result if is_env else None
-            if is_env and is_innermost:
-                _backdate(ledger, began, args[0], result)
-            elif is_env:  # A wrapper, so what was counted inside it is taken back.
-                ledger.numbers[STEPS] = steps + in_result(args[0], result)
+            self._classify_by_result(args[0], result, start, steps_before)
         return result
 
+    def _classify_by_result(self, env: Any, result: Any, start: float, steps_before: float) -> None:
+        """Decide from a finished step whether `env` is an env, and count that step if it is."""
+        counters = self.current_counters()
+        is_wrapper = counters.values[STEPS] != steps_before
+        is_env = (isinstance(result, (tuple, list)) and 3 <= len(result) <= 6) or (
+            not is_wrapper and has_base_named(type(env), libraries.LIKELY_ENV_CLASSES)
+        )
+        self._step_counters[type(env)] = steps_in_result if is_env else None
+        if is_env and is_wrapper:  # The wrapper's count replaces the counts made inside it.
+            counters.values[STEPS] = steps_before + steps_in_result(env, result)
+        elif is_env:
+            if not counters.has_stepped:
+                counters.start_first_step(start)
+            counters.end_section(STEP, max(start, counters.section_start), perf_counter())
+            counters.count_steps(id(env), steps_in_result(env, result))
+            _save_step_stack(counters, result)
 
-def is_named_as(kind: type, pattern: str) -> bool:
-    return any(re.fullmatch(pattern, base.__name__) for base in kind.__mro__)
+
+def has_base_named(cls: type, pattern: str) -> bool:
+    """Return whether the name of the class, or of any of its bases, matches."""
+    return any(re.fullmatch(pattern, base.__name__) for base in cls.__mro__)
 
 
-def _backdate(ledger: Ledger, began: float, env: Any, result: Any) -> None:
-    if not ledger.has_stepped:
-        ledger.begin(began)
-    ledger.close(STEP, max(began, ledger.since), perf_counter())
-    ledger.count(id(env), in_result(env, result))
-    _note_caller(ledger, result)
-
-
-def _note_caller(ledger: Ledger, result: Any) -> None:
-    ledger.callers.add(stacks.above(sys._getframe()))
+def _save_step_stack(counters: ThreadCounters, result: Any) -> None:
+    counters.step_stacks.add(stacks.stack_from(sys._getframe()))
     with contextlib.suppress(Exception):
-        ledger.numbers[STEP_BYTES] = bytes_in(result)
+        counters.values[STEP_BYTES] = bytes_in(result)

@@ -1,4 +1,4 @@
-"""Wrap a function in a meter, with no effect on what it does or on how it looks."""
+"""Wrap a function so that it is measured, without changing its behaviour or its signature."""
 
 from __future__ import annotations
 
@@ -10,88 +10,98 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from . import stacks
-from .counters import STEPS, Ledger
-from .timers import Function, Meters
+from .counters import STEPS, ThreadCounters
+from .timers import EnvTimer, Function
 
-_MOST_PLACES = 100
-_HAS_ARGS, _HAS_KEYWORDS = 0x4, 0x8  # A code's flags.
-# It is written out with the method's own parameters, since old code reads `__code__` to tell which
-# API an env has, and since *args is three times as slow. It may be pickled with its class, and run
-# where there is no Outpace, so it uses no globals.
-_METER = """
-def make(_meters, _method, _section, _is_counted, _thread):
-    def outpace_meter({parameters}):
+_MAX_GRADIENT_LINES = 100
+_HAS_ARGS, _HAS_KWARGS = 0x4, 0x8  # Flags of a code object.
+# The wrapper is generated with the method's own parameters, for two reasons: old libraries read
+# `__code__` to detect an env's API, and *args is three times as slow. It uses no globals, because
+# it may be pickled with its class and loaded where Outpace is not installed.
+_WRAPPER = """
+def make(_timer, _method, _section, _is_counted, _thread):
+    def outpace_wrapper({parameters}):
         try:
-            if _meters is not None:
-                _ledger = _meters.ledgers.get(_thread())
-                if _ledger is None or _ledger.section < _section:
-                    if {may_hurry} and _ledger and _ledger.quick_kind is {first}.__class__:
-                        return _ledger.time_quick_step(_method, {positional})
-                    return _meters.measure(
-                        _method, _section, _is_counted, ({positional},), {{{named}}}
+            if _timer is not None:
+                _counters = _timer.threads.get(_thread())
+                if _counters is None or _counters.section < _section:
+                    if {may_be_fast} and _counters and _counters.fast_class is {first}.__class__:
+                        return _counters.time_fast_step(_method, {positional})
+                    return _timer.call(
+                        _method, _section, _is_counted, ({positional},), {{{keyword_items}}}
                     )
             return _method({positional}, {keywords})
         except BaseException as _error:
-            if _meters is not None:
-                _meters.hide_from(_error)
+            if _timer is not None:
+                _timer.hide_own_frames(_error)
             raise
-    return outpace_meter
+    return outpace_wrapper
 """
 
 
-def timed(meters: Meters, method: Any, section: int, is_counted: bool) -> Function:
-    written = method if isinstance(method, FunctionType) else lambda *args, **keywords: None
-    made: dict[str, Any] = {}
-    exec(compile(_source(written.__code__, is_counted), __file__, "exec"), made)
-    meter = made["make"](meters, method, section, is_counted, get_ident)
-    disguised: Any = FunctionType(
-        meter.__code__, written.__globals__, None, written.__defaults__, meter.__closure__
+def timed(timer: EnvTimer, method: Any, section: int, is_counted: bool) -> Function:
+    """Return a wrapper that times `method` as `section`, and counts it as a step if asked."""
+    # A compiled method has no code object to copy the parameters from.
+    model = method if isinstance(method, FunctionType) else lambda *args, **kwargs: None
+    namespace: dict[str, Any] = {}
+    exec(compile(_wrapper_source(model.__code__, is_counted), __file__, "exec"), namespace)
+    generated = namespace["make"](timer, method, section, is_counted, get_ident)
+    wrapper: Any = FunctionType(
+        generated.__code__, model.__globals__, None, model.__defaults__, generated.__closure__
     )
-    disguised.__kwdefaults__ = written.__kwdefaults__
-    disguised.autograph_info__ = None  # Or tf.function would translate the meter's source.
-    return functools.update_wrapper(disguised, method)
-
-
-def _source(code: CodeType, is_counted: bool) -> str:
-    names = iter(code.co_varnames)
-    plain, named = (list(islice(names, n)) for n in (code.co_argcount, code.co_kwonlyargcount))
-    rest = [f"*{next(names)}"] if code.co_flags & _HAS_ARGS else []
-    more = [f"**{next(names)}"] if code.co_flags & _HAS_KEYWORDS else []
-    may_hurry = is_counted and len(plain) == 2 and not (named or rest or more)
-    return _METER.format(
-        parameters=", ".join(plain + (rest or ["*"] * bool(named)) + named + more),
-        positional=", ".join(plain + rest),
-        keywords=", ".join([f"{name}={name}" for name in named] + more),
-        named=", ".join([f"{name!r}: {name}" for name in named] + more),
-        may_hurry=may_hurry,
-        first=plain[0] if plain else "None",
-    )
-
-
-def counting_gradients(meters: Meters, function: Function) -> Function:
-    @functools.wraps(function)
-    def outpace_meter(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == function.__name__:  # A tensor's method of the same name.
-            caller = caller.f_back or caller
-        _count_gradient(meters.own_ledger(), caller)
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            meters.hide_from(error)
-            raise
-
-    return outpace_meter
-
-
-def _count_gradient(ledger: Ledger, caller: FrameType) -> None:
-    place, places = (caller.f_code.co_filename, caller.f_lineno), ledger.gradients
-    if place not in places and len(places) < _MOST_PLACES:
-        places[place] = stacks.above(caller), 0, 0, -1.0
-    if place in places:
-        (stack, count, updates, before), steps = places[place], ledger.numbers[STEPS]
-        places[place] = stack, count + 1, updates + (steps != before), steps
+    wrapper.__kwdefaults__ = model.__kwdefaults__
+    wrapper.autograph_info__ = None  # This stops tf.function from translating the wrapper.
+    return functools.update_wrapper(wrapper, method)
 
 
 def is_timed(method: FunctionType) -> bool:
-    return method.__code__.co_name == "outpace_meter"
+    return method.__code__.co_name == "outpace_wrapper"
+
+
+def _wrapper_source(code: CodeType, is_counted: bool) -> str:
+    names = iter(code.co_varnames)
+    positional = list(islice(names, code.co_argcount))
+    keyword_only = list(islice(names, code.co_kwonlyargcount))
+    args = [f"*{next(names)}"] if code.co_flags & _HAS_ARGS else []
+    kwargs = [f"**{next(names)}"] if code.co_flags & _HAS_KWARGS else []
+    separator = ["*"] if keyword_only and not args else []
+    return _WRAPPER.format(
+        parameters=", ".join(positional + args + separator + keyword_only + kwargs),
+        positional=", ".join(positional + args),
+        keywords=", ".join([f"{name}={name}" for name in keyword_only] + kwargs),
+        keyword_items=", ".join([f"{name!r}: {name}" for name in keyword_only] + kwargs),
+        may_be_fast=is_counted and len(positional) == 2 and not (keyword_only or args or kwargs),
+        first=positional[0] if positional else "None",
+    )
+
+
+def counting_gradients(timer: EnvTimer, function: Function) -> Function:
+    """Return a wrapper that counts each call as a gradient step of the calling line."""
+
+    @functools.wraps(function)
+    def outpace_wrapper(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == function.__name__:  # Tensor.backward calls autograd.backward.
+            caller = caller.f_back or caller
+        _count_gradient_step(timer.current_counters(), caller)
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            timer.hide_own_frames(error)
+            raise
+
+    return outpace_wrapper
+
+
+def _count_gradient_step(counters: ThreadCounters, caller: FrameType) -> None:
+    """Gradient steps with no env step between them belong to one update."""
+    line, lines = (caller.f_code.co_filename, caller.f_lineno), counters.gradients
+    if line not in lines:
+        if len(lines) >= _MAX_GRADIENT_LINES:
+            return
+        lines[line] = stacks.stack_from(caller), 0, 0, -1.0
+    stack, calls, updates, previous_steps = lines[line]
+    steps = counters.values[STEPS]
+    if steps != previous_steps:
+        updates += 1
+    lines[line] = stack, calls + 1, updates, steps

@@ -1,4 +1,4 @@
-"""Findings that ruin learning, however fast it runs."""
+"""Find the env bugs that would ruin learning, however fast it runs."""
 
 from __future__ import annotations
 
@@ -7,83 +7,77 @@ import re
 from collections.abc import Iterator
 
 from outpace.planner.measurements import EnvMeasurements, Machine
-from outpace.tools.doctor.observations import ENDLESS_STEPS, Symptoms
+from outpace.tools.doctor.observations import ENDLESS_STEPS, MemoryLeak, Symptoms
 from outpace.tools.report.findings import Finding, bug
 from outpace.utils.format import counted, rate, size
 from outpace_worker.checks.determinism import NEVER_REPEATS, REPEATS_WITH_HELP
 from outpace_worker.envs.observations import SAID_ONCE
 from outpace_worker.errors import Fault
 
-_TELLING_STEPS = 100  # With the same reward.
-_FAULTS = {
+_MIN_CONSTANT_STEPS = 100  # A reward is called constant only after this many steps.
+_FAULTS = {  # The cause and the fix for each kind of fault.
     Fault.RAISED: ("The env raised an error", "Correct the error at that line."),
     Fault.HUNG: (
         "The env hangs",
-        "See what it waits for there, such as a server that is not running.",
+        "Check what the env waits for there, such as a server that is not running.",
     ),
     Fault.DIED: (
         "The env crashed its process",
         "Run it alone under `python -X faulthandler`, and check its native libraries and memory.",
     ),
 }
-_INVALID = ("The env returned something that cannot be trained on", "Return what its spaces say.")
+_INVALID_OUTPUT = (
+    "The env returned something that cannot be trained on",
+    "Return values that match the env's spaces.",
+)
+_SEEDING_EFFECTS: dict[str | None, str] = {
+    NEVER_REPEATS: "So no run can be repeated.",
+    REPEATS_WITH_HELP: "Outpace makes up for that by seeding every generator that it can reach.",
+}
 
 
-def bugs(symptoms: Symptoms, env: EnvMeasurements, machine: Machine) -> Iterator[Finding]:
-    if symptoms.fault:
-        yield of_fault(symptoms.fault)
+def find_bugs(diagnostics: Symptoms, env: EnvMeasurements, machine: Machine) -> Iterator[Finding]:
+    if diagnostics.fault:
+        yield fault_finding(diagnostics.fault)
     elif env.has_crashed:
         yield bug(
             "The env failed once while it was measured",
-            "A new copy then worked.",
-            "Training restarts a copy that fails, and shows the error each time.",
+            "A new env instance then worked.",
+            "Training restarts an instance that fails, and shows the error each time.",
         )
-    if symptoms.seen:
-        yield from _values(symptoms)
-        yield from _episodes(symptoms, env)
-    if symptoms.leak:
-        grown, steps = symptoms.leak
-        yield bug(
-            "The env leaks memory",
-            f"It gained {size(grown)} in {counted(steps, 'step')}. At that pace the "
-            f"{size(machine.free_bytes)} that is free lasts "
-            f"{rate(machine.free_bytes / grown * steps)} steps.",
-            "Look for a list or a cache that reset() does not clear. Until then, "
-            f"--set recycle_memory={_roomy(env.process_bytes)} replaces a copy as it grows.",
-        )
-    if symptoms.seeding in (NEVER_REPEATS, REPEATS_WITH_HELP):
-        is_helped = symptoms.seeding == REPEATS_WITH_HELP
+    if diagnostics.seen:
+        yield from _invalid_values(diagnostics)
+        yield from _episode_bugs(diagnostics, env)
+    if diagnostics.leak:
+        yield _leak(diagnostics.leak, env, machine)
+    if diagnostics.seeding in _SEEDING_EFFECTS:
         yield bug(
             "The env ignores its seed",
             "reset(seed=1) and the same actions gave two different episodes. "
-            + (
-                "Outpace makes up for that by seeding every generator that it can reach."
-                if is_helped
-                else "So no run can be repeated."
-            ),
-            "Call super().reset(seed=seed), draw only from self.np_random, and pass the seed on "
-            "to the simulator.",
+            + _SEEDING_EFFECTS[diagnostics.seeding],
+            "Call super().reset(seed=seed), take random numbers only from self.np_random, and pass "
+            "the seed on to the simulator.",
         )
 
 
-def of_fault(fault: Fault) -> Finding:
-    cause, fix = _FAULTS.get(fault.kind, _INVALID)
-    places = re.findall(r'File "(.+)", line (\d+),? in (\S+)', fault.stack)
+def fault_finding(fault: Fault) -> Finding:
+    cause, fix = _FAULTS.get(fault.kind, _INVALID_OUTPUT)
+    frames = re.findall(r'File "(.+)", line (\d+),? in (\S+)', fault.stack)
     # Python lists the innermost call last, and faulthandler lists it first.
-    innermost = places[-1:] if fault.kind == Fault.RAISED else places[:1]
+    innermost = frames[-1:] if fault.kind == Fault.RAISED else frames[:1]
     where = "".join(f" It was in {name}, at {file}:{line}." for file, line, name in innermost)
     return bug(cause, f"{str(fault.error()).rstrip('.')}.{where}", fix)
 
 
-def _values(symptoms: Symptoms) -> Iterator[Finding]:
-    for stray in symptoms.seen["strays"]:
-        name, value, step = stray["name"], stray["value"], stray["step"]
+def _invalid_values(diagnostics: Symptoms) -> Iterator[Finding]:
+    for found in diagnostics.seen["strays"]:
+        name, value, step = found["name"], found["value"], found["step"]
         when = f"after {counted(step, 'step')}" if step else "at a reset"
         if math.isfinite(value):
             yield bug(
                 "Observations are outside their space",
                 f"{name} was {value:g} {when}; its bounds are "
-                f"[{stray['low']:g}, {stray['high']:g}].",
+                f"[{found['low']:g}, {found['high']:g}].",
                 "Correct the observation space, or clip the value.",
             )
         else:
@@ -92,34 +86,45 @@ def _values(symptoms: Symptoms) -> Iterator[Finding]:
                 f"{name} was {value} {when}. Training would stop there.",
                 "Look for a division by zero or an unstable simulation.",
             )
-    for warning in symptoms.seen["warnings"]:
+    for warning in diagnostics.seen["warnings"]:
         evidence, fix = warning.removesuffix(SAID_ONCE).rsplit(". ", 1)
         yield bug("Images are outside their space", f"{evidence}.", fix)
 
 
-def _episodes(symptoms: Symptoms, env: EnvMeasurements) -> Iterator[Finding]:
-    steps, episodes = symptoms.seen["steps"], symptoms.seen["episodes"]
+def _episode_bugs(diagnostics: Symptoms, env: EnvMeasurements) -> Iterator[Finding]:
+    steps, episodes = diagnostics.seen["steps"], diagnostics.seen["episodes"]
     is_endless = not (episodes or env.episode_limit or env.episode_steps) and steps >= ENDLESS_STEPS
     if is_endless:
         yield bug(
             "Episodes never end",
             f"None ended in {steps:,} random steps, and the env declares no time limit. "
-            "There would be no return to report, and an agent that is stuck would stay so.",
+            "There would be no return to report, and an agent that is stuck would stay stuck.",
             "Return terminated or truncated, or give --set max_episode_steps=1000.",
         )
-    (least, most), (shortest, longest) = symptoms.seen["rewards"], symptoms.seen["lengths"]
-    # A constant reward still teaches, if the actions decide how long it is paid.
-    is_fixed = least == 0 or is_endless or (episodes > 1 and shortest == longest)
-    if least == most and is_fixed and steps >= _TELLING_STEPS:
-        lengths = f", and every episode took {longest:,}" if episodes and least else ""
+    (lowest, highest), (shortest, longest) = (
+        diagnostics.seen["rewards"],
+        diagnostics.seen["lengths"],
+    )
+    # A constant reward is still a signal if the actions affect the length of the episode.
+    is_return_fixed = lowest == 0 or is_endless or (episodes > 1 and shortest == longest)
+    if lowest == highest and is_return_fixed and steps >= _MIN_CONSTANT_STEPS:
+        lengths = f", and every episode took {longest:,} steps" if episodes and lowest else ""
         yield bug(
             "The reward is constant",
-            f"It was {least:g} at each of {steps:,} random steps{lengths}, so no action looks "
+            f"It was {lowest:g} at each of {steps:,} random steps{lengths}, so no action looks "
             "better than another.",
-            "Check that step() returns the reward. If it is only rare, reward progress too, or "
-            "start nearer the goal.",
+            "Check that step() returns the reward. If the reward is only sparse, reward progress "
+            "too, or start nearer the goal.",
         )
 
 
-def _roomy(process_bytes: int) -> str:
-    return f"{math.ceil(2 * process_bytes / 1e9)}GB"
+def _leak(leak: MemoryLeak, env: EnvMeasurements, machine: Machine) -> Finding:
+    steps_left = machine.free_bytes / leak.bytes * leak.steps
+    limit_gb = math.ceil(2 * env.process_bytes / 1e9)
+    return bug(
+        "The env leaks memory",
+        f"It grew by {size(leak.bytes)} in {counted(leak.steps, 'step')}. At that rate the "
+        f"{size(machine.free_bytes)} of free memory lasts {rate(steps_left)} steps.",
+        "Look for a list or a cache that reset() does not clear. Until then, "
+        f"--set recycle_memory={limit_gb}GB restarts an env instance when it grows too large.",
+    )

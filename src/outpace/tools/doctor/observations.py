@@ -1,78 +1,97 @@
-"""What the doctor observes of an env, beyond the timings that a plan needs."""
+"""Run the doctor's own checks on an env, beyond the timings that the planner takes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements
 from outpace_worker.errors import EnvError, Fault
 
-ENDLESS_STEPS = 1500  # With no ending in so many, an env is taken to have none.
+ENDLESS_STEPS = 1500  # If no episode ends in this many steps, episodes are assumed never to end.
 _ROUND_SECONDS = 0.3
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 10
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 10
 _PROFILE_SECONDS = 0.7
-_LEAST_GROWTH = 1e6  # Bytes in a round.
-_DANGEROUS_GROWTH = 300e6
+_MIN_LEAK_BYTES = 1e6  # In each round.
+_DANGEROUS_LEAK_BYTES = 300e6  # The checks stop here, before they fill the memory.
 _SEED_SECONDS, _SEED_STEPS = 0.15, 30
+
+
+class MemoryLeak(NamedTuple):
+    bytes: int
+    steps: int
 
 
 @dataclass
 class Symptoms:
-    seen: dict[str, Any] = field(default_factory=dict)  # By the check-up.
+    """What the checks found. A field keeps its default if a fault came before its check."""
+
+    seen: dict[str, Any] = field(default_factory=dict)  # Totals from the random steps.
     profile: dict[str, Any] = field(default_factory=dict)
-    leak: tuple[float, int] | None = None  # Bytes gained, in so many steps.
+    leak: MemoryLeak | None = None
     seeding: str | None = None
-    render: float | None = None
+    render_seconds: float | None = None
     fault: Fault | None = None
 
 
-def observe(instances: EnvProbe, env: EnvMeasurements) -> Symptoms:
-    """A fault ends it: what has been seen until then is kept."""
-    symptoms = Symptoms()
-
-    def ask(*question: Any) -> Any:
-        answer = instances.ask(*question)
-        if isinstance(answer, Fault):
-            raise _Stopped(answer)
-        return answer
-
+def run_checks(probe: EnvProbe, env: EnvMeasurements) -> Symptoms:
+    """Stop at the env's first fault, and keep the results up to that point."""
+    found = Symptoms()
     try:
-        footprints: list[tuple[int, int]] = []  # Bytes, after so many steps.
-        while len(footprints) < _LEAST_ROUNDS or _is_undecided(symptoms, env, len(footprints)):
-            symptoms.seen = ask("check_up", _ROUND_SECONDS)
-            if symptoms.seen["fault"]:
-                raise _Stopped(symptoms.seen["fault"])
-            footprints.append((instances.footprint().bytes(), symptoms.seen["steps"]))
-            symptoms.leak = _leak(footprints)
-            if symptoms.leak and symptoms.leak[0] > _DANGEROUS_GROWTH:
-                return symptoms
-        symptoms.render = ask("render_seconds")
-        symptoms.profile = ask("hot_spots", _PROFILE_SECONDS)
-        symptoms.seeding = ask("seeding", int(min(_SEED_STEPS, 2 + _SEED_SECONDS / env.step)))
-    except _Stopped as stopped:
-        symptoms.fault = stopped.args[0]
-    except EnvError as error:  # The env is in this process.
-        symptoms.fault = Fault.of(error)
-    return symptoms
+        _step_randomly(probe, env, found)
+        if found.leak and found.leak.bytes > _DANGEROUS_LEAK_BYTES:
+            return found
+        found.render_seconds = _ask(probe, "render_seconds")
+        found.profile = _ask(probe, "hot_spots", _PROFILE_SECONDS)
+        found.seeding = _ask(probe, "seeding", int(min(_SEED_STEPS, 2 + _SEED_SECONDS / env.step)))
+    except _EnvFailed as failed:
+        found.fault = failed.fault
+    except EnvError as error:  # An env in this process raises, where a worker returns a Fault.
+        found.fault = Fault.of(error)
+    return found
 
 
-class _Stopped(Exception):
-    """Its argument is the Fault."""
+def find_leak(memory: list[tuple[int, int]]) -> MemoryLeak | None:
+    """Look for growth in every round, given the (bytes, steps) after each round.
 
-
-def _is_undecided(symptoms: Symptoms, env: EnvMeasurements, rounds: int) -> bool:
-    """Whether a little longer would tell if episodes ever end."""
-    steps, is_unseen = symptoms.seen["steps"], not (symptoms.seen["episodes"] or env.episode_limit)
-    return is_unseen and steps < ENDLESS_STEPS <= steps * _MOST_ROUNDS / rounds
-
-
-def _leak(footprints: list[tuple[int, int]]) -> tuple[float, int] | None:
-    """The first round is left out, since caches fill then. A leak grows in every later one."""
-    grown = [after[0] - before[0] for before, after in pairwise(footprints)]
-    is_steady = len(grown) > 1 and min(grown) > max(_LEAST_GROWTH, max(grown) / 5)
-    if is_steady or sum(grown) > _DANGEROUS_GROWTH:
-        return sum(grown), footprints[-1][1] - footprints[0][1]
+    Growth during the first round is not measured, since caches fill then.
+    """
+    growth = [after - before for (before, _), (after, _) in pairwise(memory)]
+    is_steady = len(growth) > 1 and min(growth) > max(_MIN_LEAK_BYTES, max(growth) / 5)
+    if is_steady or sum(growth) > _DANGEROUS_LEAK_BYTES:
+        return MemoryLeak(sum(growth), steps=memory[-1][1] - memory[0][1])
     return None
+
+
+class _EnvFailed(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def _ask(probe: EnvProbe, *request: Any) -> Any:
+    answer = probe.ask(*request)
+    if isinstance(answer, Fault):
+        raise _EnvFailed(answer)
+    return answer
+
+
+def _step_randomly(probe: EnvProbe, env: EnvMeasurements, found: Symptoms) -> None:
+    memory: list[tuple[int, int]] = []
+    while len(memory) < _MIN_ROUNDS or _needs_more_steps(found.seen, env, rounds=len(memory)):
+        found.seen = _ask(probe, "check_up", _ROUND_SECONDS)
+        if found.seen["fault"]:
+            raise _EnvFailed(found.seen["fault"])
+        memory.append((probe.footprint().bytes(), found.seen["steps"]))
+        found.leak = find_leak(memory)
+        if found.leak and found.leak.bytes > _DANGEROUS_LEAK_BYTES:
+            return
+
+
+def _needs_more_steps(seen: dict[str, Any], env: EnvMeasurements, rounds: int) -> bool:
+    """Return whether a few more rounds would show if episodes ever end."""
+    if seen["episodes"] or env.episode_limit:
+        return False
+    steps: int = seen["steps"]
+    return steps < ENDLESS_STEPS <= steps * _MAX_ROUNDS / rounds

@@ -1,4 +1,4 @@
-"""The doctor's page."""
+"""The doctor's report as an HTML page."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ class _Histogram(NamedTuple):
     edges: list[float]
 
 
-def doctor_page(report: Report) -> str:
+def render_page(report: Report) -> str:
     steps = _histogram(report.measured.get("step_samples", []))
     return page.render("tools/doctor/page.html", report=report, phases=LIMITS, steps=steps)
 
 
 def _histogram(seconds: list[float]) -> _Histogram | None:
-    """On a scale of logarithms, so that a long tail and the usual step both show."""
+    """The bins are logarithmic, so that both the typical step and a long tail are visible."""
     if not seconds:
         return None
     positive = np.maximum(seconds, 1e-7)

@@ -1,4 +1,4 @@
-"""The doctor's answer: as data, as JSON and on one screen."""
+"""The doctor's report, and its text and JSON forms."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from outpace.planner.explain import LIMITS, best_of_each_kind, measured
 from outpace.planner.measurements import EnvMeasurements, Machine
 from outpace.tools.doctor.observations import Symptoms
 from outpace.tools.report.findings import Finding
-from outpace.tools.report.terminal import place_of, screen
+from outpace.tools.report.terminal import format_hot_spot, format_report
 from outpace.training.banner import engine, place
 from outpace.utils.format import counted, duration, rate, size
 
 FORMAT = 1
-_MOST_CANDIDATES = 6
+_MAX_CANDIDATES = 6
 _SHOWN_FUNCTIONS = 3
 
 
 @dataclass(frozen=True)
 class Report:
-    """All but `env` and `findings` is empty if the env could not be stepped. Times are seconds."""
+    """Times are in seconds. If the env could not be stepped, only `env` and `findings` are set."""
 
     env: str
     findings: list[Finding]
@@ -40,7 +40,7 @@ class Report:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
 
     def __str__(self) -> str:
-        return screen(self._overview(), self.findings, "Nothing to fix was found.")
+        return format_report(self._overview(), self.findings, "Nothing to fix was found.")
 
     def _overview(self) -> list[str]:
         if self.plan is None:
@@ -50,8 +50,9 @@ class Report:
             f"{rate(self.ceiling_steps_per_second or 0):>9} steps/s  the ceiling, with no agent"
         )
         for rank, candidate in enumerate(self.candidates):
-            predicted, chosen = rate(candidate["predicted_steps_per_second"]), " (chosen)"
-            lines.append(f"{predicted:>9} steps/s  {candidate['label']}{'' if rank else chosen}")
+            predicted = rate(candidate["predicted_steps_per_second"])
+            chosen = " (chosen)" if rank == 0 else ""
+            lines.append(f"{predicted:>9} steps/s  {candidate['label']}{chosen}")
         times = [
             f"{device['name']} acts in {duration(device['acting_seconds'])} and takes a gradient "
             f"step in {duration(device['gradient_step_seconds'])}"
@@ -59,21 +60,21 @@ class Report:
         ]
         lines += ["", "; ".join(times) + ("." if len(times) > 1 else "; no GPU was measured.")]
         for spot in self.hot_spots[:_SHOWN_FUNCTIONS]:
-            lines.append(f"{spot['share']:>5.0%} of the env's time  {place_of(spot)}")
+            lines.append(f"{spot['share']:>5.0%} of the env's time  {format_hot_spot(spot)}")
         return lines
 
 
-def report_of(
+def build_report(
     name: str,
     findings: list[Finding],
     decision: Decision,
     env: EnvMeasurements,
     machine: Machine,
-    symptoms: Symptoms,
+    diagnostics: Symptoms,
 ) -> Report:
     chosen = decision.chosen
-    prediction = chosen.prediction
-    render = f"; a render {duration(symptoms.render)}" if symptoms.render else ""
+    prediction, render_seconds = chosen.prediction, diagnostics.render_seconds
+    render = f"; render() takes {duration(render_seconds)}" if render_seconds else ""
     return Report(
         env=name,
         findings=findings,
@@ -83,11 +84,11 @@ def report_of(
         bottleneck=(
             f"The limit is {LIMITS[prediction.limit]}: training would run at about "
             f"{rate(prediction.rate)} steps/s, {prediction.rate / prediction.ceiling:.0%} of what "
-            f"{counted(chosen.plan.envs, 'copy', 'copies')} could give on "
+            f"{counted(chosen.plan.envs, 'env instance')} could give on "
             f"{counted(machine.cores, 'core')}."
         ),
         shares={phase: seconds * prediction.rate for phase, seconds in prediction.phases.items()},
-        candidates=[_candidate(candidate) for candidate in _worth_showing(decision)],
+        candidates=[_describe_candidate(candidate) for candidate in _candidates_to_show(decision)],
         devices=[
             {
                 "name": device.name,
@@ -98,16 +99,16 @@ def report_of(
             }
             for device in machine.devices
         ],
-        hot_spots=[] if env.waits else symptoms.profile.get("functions", []),
+        hot_spots=[] if env.waits else diagnostics.profile.get("functions", []),
         measured={
-            "summary": f"{measured(env)}; {size(env.process_bytes)} a process{render}",
+            "summary": f"{measured(env)}; {size(env.process_bytes)} per process{render}",
             "step_seconds": env.step,
             "step_cpu_seconds": env.step_cpu,
             "step_tail_seconds": env.step_tail,
             "step_samples": env.step_samples,
             "reset_seconds": env.reset,
             "reset_tail_seconds": env.reset_tail,
-            "render_seconds": symptoms.render,
+            "render_seconds": render_seconds,
             "episode_steps": env.episode_steps,
             "step_bytes": env.step_bytes,
             "process_bytes": env.process_bytes,
@@ -118,18 +119,18 @@ def report_of(
     )
 
 
-def _worth_showing(decision: Decision) -> list[Candidate]:
-    """The chosen one, the best of each other kind, and the best on each other pair of devices."""
+def _candidates_to_show(decision: Decision) -> list[Candidate]:
+    """Return the chosen plan, the best of each other kind, and the best on other devices."""
     by_devices: dict[tuple[str, str], Candidate] = {}
     for candidate in decision.ranked:
         by_devices.setdefault((candidate.plan.device, candidate.plan.act_device), candidate)
     others = {c.plan: c for c in (*best_of_each_kind(decision), *by_devices.values())}
     del others[decision.chosen.plan]
     ranked = sorted(others.values(), key=lambda candidate: -candidate.prediction.rate)
-    return [decision.chosen, *ranked][:_MOST_CANDIDATES]
+    return [decision.chosen, *ranked][:_MAX_CANDIDATES]
 
 
-def _candidate(candidate: Candidate) -> dict[str, Any]:
+def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
     plan = candidate.plan
     return asdict(plan) | {
         "label": f"{plan.kind}: {place(plan)}, {engine(plan)}",

@@ -1,175 +1,195 @@
-"""Say what a thread was doing at each look: its phase, and the line that answers for it."""
+"""Give each sampled state of a thread a phase, an activity, and a line to show to the user."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from itertools import takewhile
 
-from outpace.tools.profile.frames import Mark, is_own, is_paced, marks_of
-from outpace.tools.profile.samples import Sight, Track
-from outpace.tools.profile.scopes import Scopes
+from outpace.tools.profile.activities import Activity, activities_in, mentions_frame_rate
+from outpace.tools.profile.breakdown import STARTUP, Breakdown, TimeEntry
+from outpace.tools.profile.samples import StateTimes, ThreadRecord, ThreadState
+from outpace.tools.profile.stacks import WRAPPER, Location, Stack
+from outpace.tools.profile.training_loop import LoopStructure
 from outpace_worker.profiler import counters
-from outpace_worker.profiler import libraries as known
+from outpace_worker.profiler import libraries as lib
 from outpace_worker.profiler.lines import is_standard
-from outpace_worker.profiler.stacks import METER, Site, Stack
 
-PHASES = ("env", "reset", "render", "inference", "learning", "ipc", "other")
-STARTUP = "startup"  # It is in no share.
-SECTION_PHASES = ("other", "env", "reset", "render")
-
-_STEPPING = (*known.STEP_METHODS, *known.SEND_METHODS)
-_WITH_LATE_SENSORS = {each.modules for each in known.LIBRARIES if each.has_late_sensors}
-
-
-class Verdict(NamedTuple):
-    phase: str
-    activity: str = ""
-    site: Site | None = None
-    is_evaluation: bool = False
-    under: str = ""  # The user's function that the loop called, if the site is deeper.
+_STEP_FUNCTIONS = (*lib.STEP_METHODS, *lib.SEND_METHODS)
+_HAVE_SENSOR_QUEUES = {each.modules for each in lib.LIBRARIES if each.has_sensor_queues}
 
 
 @dataclass(frozen=True)
-class Setting:
-    imported: frozenset[str]
-    has_workers: bool
-    has_a_learner: bool  # On another thread of its process.
-    relays: bool  # Its env's step only passes the work on to workers.
+class ThreadContext:
+    """What the rest of the run shows about a thread."""
+
+    imported: frozenset[str] = frozenset()
+    has_workers: bool = False  # Other threads or processes step envs.
+    has_learner_thread: bool = False  # Another thread of its process computes gradients.
+    is_proxy: bool = False  # Its env's step only forwards the work to workers.
 
 
-class Judge:
-    def __init__(self, track: Track, sights: list[Sight], setting: Setting) -> None:
-        self._setting, self._callers = setting, track.callers
-        self._marks = {sight: marks_of(sight.stack, setting.imported) for sight in sights}
-        stepping = [_up_to_step(sight.stack) for sight in sights if sight.section == counters.STEP]
-        # A trainer that steps no env itself goes round by its waits for those who do.
-        waits = self._with(known.MESSAGING, unless=known.LEARNING)
-        self._scopes = Scopes([*track.callers, *stepping] or map(_up_to_library, waits))
-        gradients = [*track.gradients, *self._with(known.LEARNING)]
-        forwards = self._with(known.NETWORK) + self._with(known.PREPARING)
-        self._scopes.find_work(
-            gradients, forwards, *map(self._with, (known.TENSORS, known.SYNCING))
+class Classifier:
+    def __init__(
+        self, record: ThreadRecord, states: list[ThreadState], context: ThreadContext
+    ) -> None:
+        self._context, self._step_stacks, self._states = context, record.step_stacks, states
+        self._found_in = cache(lambda stack: activities_in(stack, context.imported))
+        self.classify = cache(self._classify)
+        steps = [_up_to_step(state.stack) for state in states if state.section == counters.STEP]
+        # If a trainer steps no env itself, its waits for its workers show where its loop is.
+        waits = self._stacks_with(lib.MESSAGING, unless=lib.LEARNING)
+        gradients = [*record.gradients, *self._stacks_with(lib.LEARNING)]
+        self._loop = LoopStructure(
+            steps=[*record.step_stacks, *steps] or map(_up_to_messaging, waits),
+            gradients=gradients,
+            forwards=self._stacks_with(lib.NETWORK) + self._stacks_with(lib.PREPARING),
+            tensor_ops=self._stacks_with(lib.TENSORS),
+            weight_copies=self._stacks_with(lib.SYNCING),
         )
         self.learns = bool(gradients)
-        self._verdicts: dict[Sight, Verdict] = {}
 
-    def __call__(self, sight: Sight) -> Verdict:
-        if sight not in self._verdicts:
-            self._verdicts[sight] = self._judge(sight)
-        return self._verdicts[sight]
-
-    def activities(self, sight: Sight) -> list[str]:
-        """The outermost first. A name or an import on the way to a step says nothing."""
-        stack, scopes = sight.stack, self._scopes
-        if sight not in self._marks:
-            self._marks[sight] = marks_of(stack, self._setting.imported)
-
-        def counts(mark: Mark) -> bool:
-            if mark.activity == known.IMPORTING:
-                return mark.depth >= scopes.depth_of(stack)
-            if not mark.is_guess:
-                return True
-            # But to evaluate is to play: a policy's own `evaluate` is something else.
-            is_in_loop = stack[mark.depth][1:3] in scopes.functions
-            return is_in_loop == (mark.activity == known.EVALUATING)
-
-        return [mark.activity for mark in self._marks[sight] if counts(mark)]
-
-    def _judge(self, sight: Sight) -> Verdict:
-        doing = self.activities(sight)
-        if apart := _first(doing, known.IMPORTING, known.STARTING):
-            return Verdict(STARTUP, apart)
-        phase, activity = (self._in_env if sight.section else self._in_script)(sight, doing)
-        site = self._site(sight, activity)
-        called = sight.stack[self._scopes.depth_of(sight.stack) + 1 :][:1]
-        under = [s[2] for s in called if is_own(*s[:2]) and site and s[2] != site[2] and s != METER]
-        return Verdict(phase, activity, site, known.EVALUATING in doing, "".join(under))
-
-    def _in_env(self, sight: Sight, doing: list[str]) -> tuple[str, str]:
-        is_held = _first(doing, known.CAPPING, known.SLEEPING)
-        if self._setting.relays and _first(doing, known.MESSAGING, known.WAITING):
-            return "ipc", known.MESSAGING
-        if sight.section == counters.RESET:
-            return "reset", ""
-        draws = _first(doing, known.RENDERING, known.CAPPING) and known.LOGGING not in doing
-        if sight.section == counters.RENDER or draws:
-            return "render", known.CAPPING if is_held else known.RENDERING
-        if any(
-            mark.activity == known.LEARNING and not mark.is_guess for mark in self._marks[sight]
-        ):
-            return "learning", ""
-        if is_held and is_paced(sight.stack[-1]):
-            return "env", known.CAPPING
-        return "env", _first(doing, known.LOGGING, known.MESSAGING, known.WAITING, known.SLEEPING)
-
-    def _in_script(self, sight: Sight, doing: list[str]) -> tuple[str, str]:
-        stack, setting = sight.stack, self._setting
-        has_tensors = bool(_first(doing, known.NETWORK, known.TENSORS))
-        if known.STEPPING in doing or (stack[-1:] == (METER,) and stack[:-1] in self._callers):
-            return "ipc" if setting.relays else "env", ""
-        if known.LOGGING in doing:
-            return "other", known.LOGGING
-        if known.LEARNING in doing or self._scopes.is_update(stack, has_tensors):
-            return "learning", ""
-        if _first(doing, known.RENDERING, known.CAPPING):
-            is_held = _first(doing, known.CAPPING, known.SLEEPING)
-            return "render", known.CAPPING if is_held else known.RENDERING
-        waiting = _first(doing, known.JOINING, known.WAITING)
-        if waiting and setting.has_a_learner and not setting.has_workers:
-            return "learning", known.WAITING
-        if known.MESSAGING in doing:
-            return "ipc", known.MESSAGING
-        if known.PREPARING in doing:
-            return "inference", known.PREPARING
-        if has_tensors and self.learns and not self._scopes.functions:
-            return "learning", ""
-        if _first(doing, known.NETWORK, known.ACTING) or self._scopes.is_acting(stack, has_tensors):
-            return "inference", ""
-        is_early = self._scopes.comes_before_a_step(stack) or not self.learns
-        if has_tensors and is_early and not self._is_in_a_trainers_helper(stack):
-            return "inference", ""
-        if (waiting and setting.has_workers) or self._is_idle_worker(sight):
-            return "ipc", waiting
-        if waiting == known.WAITING and setting.imported & _WITH_LATE_SENSORS:
-            return "env", waiting
-        return "other", _first(doing, known.SLEEPING) or waiting
-
-    def _is_in_a_trainers_helper(self, stack: Stack) -> bool:
-        """Such as a rollout buffer, which touches tensors and chooses nothing."""
-        called = stack[self._scopes.depth_of(stack) + 1 :][:1]
-        return any(
-            not is_own(*site[:2])
-            and not any(known.TENSORS in each.functions for each in known.covering(site[0]))
-            for site in called
+    def breakdown(self, times: StateTimes, section: int | None = None) -> Breakdown:
+        """Return the sampled times, of all sections or of one."""
+        return Breakdown(
+            self.classify(state)._replace(seconds=seconds, cpu=cpu)
+            for state, (seconds, cpu) in times.items()
+            if section in (None, state.section) and seconds > 1e-9
         )
 
-    def _is_idle_worker(self, sight: Sight) -> bool:
-        last = len(sight.stack) - 1
-        return any(m.activity == known.SERVING and m.depth == last for m in self._marks[sight])
+    def activities(self, stack: Stack) -> list[str]:
+        """Return the names of the activities that apply, outermost first."""
+        return [each.name for each in self._found_in(stack) if self._applies(each, stack)]
 
-    def _site(self, sight: Sight, activity: str) -> Site | None:
-        """The user's innermost line that is not on the way to a step, or else a library's."""
-        stack, names = sight.stack, [site[2] for site in sight.stack]
+    def _applies(self, activity: Activity, stack: Stack) -> bool:
+        if activity.name == lib.IMPORTING:  # A whole training run may happen inside an import.
+            return activity.depth >= self._loop.depth_of(stack)
+        if not activity.is_guess:
+            return True
+        # A `learn` that steps an env is the whole loop, and not the update. An `evaluate` that
+        # steps none is a method of the policy, and not an evaluation.
+        frame = stack[activity.depth]
+        steps_an_env = (frame.file, frame.function) in self._loop.functions
+        return steps_an_env == (activity.name == lib.EVALUATING)
+
+    def _classify(self, state: ThreadState) -> TimeEntry:
+        doing = self.activities(state.stack)
+        if starting := _first(doing, lib.IMPORTING, lib.STARTING):
+            return TimeEntry(STARTUP, activity=starting, forward=state.forward)
+        if state.section == counters.SCRIPT:
+            phase, activity = self._phase_in_script(state.stack, doing)
+        else:
+            phase, activity = self._phase_in_env(state, doing)
+        location = self._location(state, activity)
+        callee, under = self._callee_of_loop(state.stack), ""
+        if callee and location and callee.is_user_code and callee != WRAPPER:
+            under = callee.function if callee.function != location.function else ""
+        return TimeEntry(
+            phase,
+            activity=activity,
+            location=location,
+            is_evaluation=lib.EVALUATING in doing,
+            under=under,
+            forward=state.forward,
+        )
+
+    def _phase_in_env(self, state: ThreadState, doing: list[str]) -> tuple[str, str]:
+        sleeps = _first(doing, lib.CAPPING, lib.SLEEPING)
+        if self._context.is_proxy and _first(doing, lib.MESSAGING, lib.WAITING):
+            return "ipc", lib.MESSAGING
+        if state.section == counters.RESET:
+            return "reset", ""
+        draws = _first(doing, lib.RENDERING, lib.CAPPING) and lib.LOGGING not in doing
+        if state.section == counters.RENDER or draws:
+            return "render", lib.CAPPING if sleeps else lib.RENDERING
+        if lib.LEARNING in self._certain_activities(state.stack):
+            return "learning", ""
+        if sleeps and mentions_frame_rate(state.stack[-1]):
+            return "env", lib.CAPPING
+        return "env", _first(doing, lib.LOGGING, lib.MESSAGING, lib.WAITING, lib.SLEEPING)
+
+    def _phase_in_script(self, stack: Stack, doing: list[str]) -> tuple[str, str]:
+        """The first rule that matches wins."""
+        context, loop = self._context, self._loop
+        has_tensors = bool(_first(doing, lib.NETWORK, lib.TENSORS))
+        waiting = _first(doing, lib.JOINING, lib.WAITING)
+        if lib.STEPPING in doing or (stack[-1:] == (WRAPPER,) and stack[:-1] in self._step_stacks):
+            return "ipc" if context.is_proxy else "env", ""
+        if lib.LOGGING in doing:
+            return "other", lib.LOGGING
+        if lib.LEARNING in doing or loop.is_update(stack, has_tensors):
+            return "learning", ""
+        if _first(doing, lib.RENDERING, lib.CAPPING):
+            sleeps = _first(doing, lib.CAPPING, lib.SLEEPING)
+            return "render", lib.CAPPING if sleeps else lib.RENDERING
+        if waiting and context.has_learner_thread and not context.has_workers:
+            return "learning", lib.WAITING
+        if lib.MESSAGING in doing:
+            return "ipc", lib.MESSAGING
+        if lib.PREPARING in doing:
+            return "inference", lib.PREPARING
+        if has_tensors and self.learns and not loop.functions:  # This thread only learns.
+            return "learning", ""
+        if _first(doing, lib.NETWORK, lib.ACTING) or loop.is_acting(stack, has_tensors):
+            return "inference", ""
+        may_be_acting = loop.comes_before_a_step(stack) or not self.learns
+        if has_tensors and may_be_acting and not self._is_in_library_helper(stack):
+            return "inference", ""
+        if (waiting and context.has_workers) or self._is_idle_worker(stack):
+            return "ipc", waiting
+        if waiting == lib.WAITING and context.imported & _HAVE_SENSOR_QUEUES:
+            return "env", waiting
+        return "other", _first(doing, lib.SLEEPING) or waiting
+
+    def _callee_of_loop(self, stack: Stack) -> Location | None:
+        """Return the frame that the loop called where the stack leaves the path to a step."""
+        depth = self._loop.depth_of(stack) + 1
+        return stack[depth] if depth < len(stack) else None
+
+    def _is_in_library_helper(self, stack: Stack) -> bool:
+        """An example is SB3's rollout buffer, which uses tensors but chooses no action."""
+        callee = self._callee_of_loop(stack)
+        if callee is None or callee.is_user_code:
+            return False
+        return not any(lib.TENSORS in each.functions for each in lib.libraries_of(callee.module))
+
+    def _is_idle_worker(self, stack: Stack) -> bool:
+        found, innermost = self._found_in(stack), len(stack) - 1
+        return any(each.name == lib.SERVING and each.depth == innermost for each in found)
+
+    def _location(self, state: ThreadState, activity: str) -> Location | None:
+        """Prefer the user's innermost line that is off the path to a step."""
+        stack, functions = state.stack, [frame.function for frame in state.stack]
+        is_in_env = state.section != counters.SCRIPT
         if not stack:
             return None
-        if activity == known.RENDERING and "render" in names[1:]:  # Who asked for it.
-            return stack[names.index("render", 1) - 1]
-        if sight.section and not activity:
-            inner = [s for s in stack if not is_standard(s[1]) and not s[0].startswith("numpy")]
-            return (inner or stack)[-1]
-        off_the_way = stack[min(self._scopes.depth_of(stack), len(stack) - 1) :]
-        own = [site for site in off_the_way if is_own(*site[:2]) and site != METER]
-        return own[-1] if own else stack[-1] if sight.section else off_the_way[0]
+        if activity == lib.RENDERING and "render" in functions[1:]:  # Show who called render().
+            return stack[functions.index("render", 1) - 1]
+        if is_in_env and not activity:
+            env_code = [
+                frame
+                for frame in stack
+                if not is_standard(frame.file) and not frame.module.startswith("numpy")
+            ]
+            return (env_code or stack)[-1]
+        off_path = stack[min(self._loop.depth_of(stack), len(stack) - 1) :]
+        if user_code := [frame for frame in off_path if frame.is_user_code and frame != WRAPPER]:
+            return user_code[-1]
+        return stack[-1] if is_in_env else off_path[0]
 
-    def _with(self, activity: str, unless: str = "") -> list[Stack]:
-        """The script's stacks in which the table, and no guess, found an activity."""
-        found = {
-            sight: {mark.activity for mark in marks if not mark.is_guess}
-            for sight, marks in self._marks.items()
-            if sight.section == counters.SCRIPT
-        }
-        barred = {unless, known.IMPORTING, known.STARTING, known.LOGGING}
-        return [s.stack for s, doing in found.items() if activity in doing and not doing & barred]
+    def _certain_activities(self, stack: Stack) -> set[str]:
+        return {each.name for each in self._found_in(stack) if not each.is_guess}
+
+    def _stacks_with(self, activity: str, unless: str = "") -> list[Stack]:
+        """Return the stacks outside envs in which the table of libraries finds an activity."""
+        excluded = {unless, lib.IMPORTING, lib.STARTING, lib.LOGGING}
+        return [
+            state.stack
+            for state in self._states
+            if state.section == counters.SCRIPT
+            and activity in (found := self._certain_activities(state.stack))
+            and not found & excluded
+        ]
 
 
 def _first(doing: list[str], *wanted: str) -> str:
@@ -177,9 +197,8 @@ def _first(doing: list[str], *wanted: str) -> str:
 
 
 def _up_to_step(stack: Stack) -> Stack:
-    return stack[: next((i for i, site in enumerate(stack) if site[2] in _STEPPING), len(stack))]
+    return tuple(takewhile(lambda frame: frame.function not in _STEP_FUNCTIONS, stack))
 
 
-def _up_to_library(stack: Stack) -> Stack:
-    marks = marks_of(stack, frozenset())
-    return stack[: next(mark.depth for mark in marks if mark.activity == known.MESSAGING)]
+def _up_to_messaging(stack: Stack) -> Stack:
+    return stack[: next(each.depth for each in activities_in(stack) if each.name == lib.MESSAGING)]

@@ -1,22 +1,20 @@
-"""From all that was recorded to the report."""
+"""Build the report from a finished script."""
 
 from __future__ import annotations
 
 import shlex
 from typing import Any
 
-from outpace.tools.profile.attribution import Account, entry_of
-from outpace.tools.profile.classify import PHASES, STARTUP
-from outpace.tools.profile.facts import Facts, facts_of
-from outpace.tools.profile.report import DOING, LEAST_SHOWN, Profile
-from outpace.tools.profile.roles import Cast, Role
-from outpace.tools.profile.rules import findings_of
-from outpace.tools.profile.running import Outcome
-from outpace.tools.profile.timeline import stalls_of, timeline_of
-from outpace.utils.machine import usable_cores
+from outpace.tools.profile.breakdown import PHASES, STARTUP, Breakdown
+from outpace.tools.profile.report import MIN_SHOWN_SHARE, PHASE_LABELS, Profile
+from outpace.tools.profile.roles import RunThreads, ThreadProfile
+from outpace.tools.profile.rules import apply_rules
+from outpace.tools.profile.running import FinishedScript
+from outpace.tools.profile.stats import RunStats, compute_stats
+from outpace.tools.profile.timeline import build_timeline, find_stalls
 from outpace_worker.profiler import libraries
 
-_HOT_SPOTS = 10
+_MAX_HOT_SPOTS = 10
 _NO_PYTHON = (
     "No Python process was seen. The command must start Python 3.7 or newer, on this machine, "
     "without -I, -E or -S, and leave PYTHONPATH set."
@@ -24,74 +22,76 @@ _NO_PYTHON = (
 _NO_ENV = "No env was seen: nothing with step() and reset() was stepped. These are the hot spots."
 
 
-def profile_of(command: list[str], outcome: Outcome, cast: Cast) -> Profile:
-    usage = outcome.monitor.between(cast.begin, cast.end, usable_cores())
-    facts = facts_of(cast, usage, _libraries_of(cast, outcome.recording.imported))
-    time, seconds = facts.time, facts.seconds or 1e-9
-    forward = (time.of("inference") or facts.crew.time.of("inference")).forward
-    nothing_seen = _NO_ENV if outcome.recording.tracks else _NO_PYTHON
+def build_profile(script: FinishedScript, run: RunThreads) -> Profile:
+    usage = script.monitor.between(run.start, run.end)
+    stats = compute_stats(run, usage, _libraries_used(run, script.recording.imported))
+    time, seconds = stats.time, stats.seconds or 1e-9
+    forward = (time.of("inference") or stats.workers.time.of("inference")).forward
+    why_no_steps = _NO_ENV if script.recording.threads else _NO_PYTHON
     return Profile(
-        command=shlex.join(command),
-        exit_status=0 if outcome.stopped_by == "duration" else outcome.status,
-        stopped_by=outcome.stopped_by,
-        steps=cast.steps,
-        seconds=facts.seconds,
-        steps_per_second=cast.steps / seconds,
-        startup_seconds=cast.begin + cast.trainer.account.of(STARTUP).seconds,
-        import_seconds=_importing(cast.trainer),
-        bottleneck=_bottleneck(time.shares()) if cast.steps else nothing_seen,
+        command=shlex.join(script.command),
+        exit_status=0 if script.stopped_by == "duration" else script.status,
+        stopped_by=script.stopped_by,
+        steps=run.steps,
+        seconds=stats.seconds,
+        steps_per_second=run.steps / seconds,
+        startup_seconds=run.start + run.trainer.time.of(STARTUP).seconds,
+        import_seconds=_import_seconds(run.trainer),
+        bottleneck=_describe_bottleneck(time.shares()) if run.steps else why_no_steps,
         shares=time.shares(),
-        waiting={p: max(0.0, time.of(p).seconds - time.of(p).cpu) / seconds for p in PHASES},
-        findings=findings_of(facts),
-        hot_spots=_hot_spots(time.of("other") if cast.steps else time, seconds),
+        waiting={phase: max(0.0, time.of(phase).waited) / seconds for phase in PHASES},
+        findings=apply_rules(stats),
+        hot_spots=_hot_spots(time.of("other") if run.steps else time, seconds),
         inference={"batch": forward.batch, "device": forward.device or None} if forward else None,
-        workers=_workers(cast, facts),
+        workers=_describe_workers(run, stats),
         usage={key: getattr(usage, key) for key in ("cores", "busy_cores", "gpu", "gpu_busy")},
-        libraries=sorted(facts.libraries),
-        stalls=stalls_of(cast),
-        timeline=timeline_of(cast, outcome.monitor.readings),
+        libraries=sorted(stats.libraries),
+        stalls=find_stalls(run),
+        timeline=build_timeline(run, script.monitor),
     )
 
 
-def _bottleneck(shares: dict[str, float]) -> str:
-    phase = max(shares, key=shares.__getitem__)
+def _describe_bottleneck(shares: dict[str, float]) -> str:
+    phase = max(shares, key=lambda phase: shares[phase])
     most = "Most of the time" if shares[phase] > 0.5 else "The largest share"
-    return f"{most}, {shares[phase]:.0%}, goes on {DOING[phase]}."
+    return f"{most}, {shares[phase]:.0%}, goes on {PHASE_LABELS[phase]}."
 
 
-def _importing(role: Role) -> float:
-    samples = [*role.track.before.items(), *role.track.during.items()]
-    time = Account(entry_of(role.judge(sight), *times) for sight, times in samples)
-    return time.of(activity=libraries.IMPORTING).seconds
+def _import_seconds(thread: ThreadProfile) -> float:
+    return sum(
+        thread.classifier.breakdown(samples).of(activity=libraries.IMPORTING).seconds
+        for samples in (thread.record.before, thread.record.during)
+    )
 
 
-def _workers(cast: Cast, facts: Facts) -> dict[str, Any] | None:
-    time = Account(entry for role in cast.workers for entry in role.account)
-    count = round(facts.crew.count) or len(cast.workers)
+def _describe_workers(run: RunThreads, stats: RunStats) -> dict[str, Any] | None:
+    time = Breakdown(entry for thread in run.workers for entry in thread.time)
+    count = round(stats.workers.count) or len(run.workers)
     return {"count": count, "shares": time.shares()} if count else None
 
 
-def _libraries_of(cast: Cast, imported: set[str]) -> frozenset[str]:
-    """Those whose code ran in the loop. A compiled client shows only by being imported."""
-    stacks = [sight.stack for role in (cast.trainer, *cast.workers) for sight in role.tally]
-    stacks += [stack for role in cast.everyone for stack in role.track.callers]
-    modules = {site[0] for stack in stacks for site in stack}
-    seen = [each for module in modules for each in libraries.covering(module)]
+def _libraries_used(run: RunThreads, imported: set[str]) -> frozenset[str]:
+    """Return the libraries seen in the loop. A compiled one has no frames, so an import counts."""
+    stacks = [state.stack for thread in (run.trainer, *run.workers) for state in thread.samples]
+    stacks += [stack for thread in run.all for stack in thread.record.step_stacks]
+    modules = {frame.module for stack in stacks for frame in stack}
+    seen = [each for module in modules for each in libraries.libraries_of(module)]
     compiled = [each for each in libraries.LIBRARIES if each.steps and each.modules in imported]
     return frozenset(library.name for library in seen + compiled if library.name)
 
 
-def _hot_spots(time: Account, seconds: float) -> list[dict[str, Any]]:
-    """Functions, each with its hottest line."""
-    functions = time.by(lambda entry: entry.function and (entry.function, entry.under))
+def _hot_spots(time: Breakdown, seconds: float) -> list[dict[str, Any]]:
+    """Return the hottest functions, each with its hottest line."""
+    functions = time.group_by(lambda entry: entry.function and (entry.function, entry.under))
     return [
         {
-            "function": site[2],
-            "file": site[1],
-            "line": site[3],
+            "function": location.function,
+            "file": location.file,
+            "line": location.line,
             "under": under or None,
             "share": part.seconds / seconds,
         }
-        for (_, under), part in functions[:_HOT_SPOTS]
-        if part.seconds > LEAST_SHOWN * seconds and (site := part.commonest(lambda e: e.site))
+        for (_, under), part in functions[:_MAX_HOT_SPOTS]
+        if part.seconds > MIN_SHOWN_SHARE * seconds
+        and (location := part.most_common(lambda entry: entry.location))
     ]

@@ -1,4 +1,4 @@
-"""A profile: as data, as JSON, on one screen and as a page."""
+"""The profiler's report, and its text, JSON and HTML forms."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from outpace.tools.profile.classify import STARTUP
+from outpace.tools.profile.breakdown import STARTUP
 from outpace.tools.report import page
 from outpace.tools.report.findings import Finding
-from outpace.tools.report.terminal import place_of, screen
+from outpace.tools.report.terminal import format_hot_spot, format_report
 from outpace.utils.format import counted, duration, rate
 
 FORMAT = 1
-DOING = {
+PHASE_LABELS = {
     "env": "stepping envs",
     "reset": "resetting envs",
     "render": "rendering",
@@ -23,13 +23,13 @@ DOING = {
     "other": "other code",
     STARTUP: "imports and set-up",
 }
-LEAST_SHOWN = 0.005  # A share.
-_SPOTS_OF_OTHER, _BAR = 3, 30
+MIN_SHOWN_SHARE = 0.005
+_SHOWN_HOT_SPOTS, _BAR_WIDTH = 3, 30
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Times are seconds, and shares are of `seconds`."""
+    """Times are in seconds, and shares are fractions of `seconds`. See docs/profile.md."""
 
     command: str
     exit_status: int
@@ -55,34 +55,36 @@ class Profile:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
 
     def to_html(self) -> str:
-        return page.render("tools/profile/report.html", report=self, doing=DOING)
+        return page.render("tools/profile/report.html", report=self, labels=PHASE_LABELS)
 
     def __str__(self) -> str:
         lines = ["", f"Outpace profile: {self.command}", self.summary, self.bottleneck, ""]
         for phase, share in sorted(self.shares.items(), key=lambda item: -item[1]):
-            if share >= LEAST_SHOWN and self.steps:
-                waits = round(_BAR * self.waiting[phase])
-                bar = "#" * (round(_BAR * share) - waits) + "-" * waits
-                how = f"{self.waiting[phase] / share:.0%} waiting"
-                lines.append(f"{share:>6.0%}  {phase:<10} {bar:<{_BAR}}  {how}")
+            if share >= MIN_SHOWN_SHARE and self.steps:
+                waits = round(_BAR_WIDTH * self.waiting[phase])
+                bar = "#" * (round(_BAR_WIDTH * share) - waits) + "-" * waits
+                waiting = f"{self.waiting[phase] / share:.0%} waiting"
+                lines.append(f"{share:>6.0%}  {phase:<10} {bar:<{_BAR_WIDTH}}  {waiting}")
         lines += self._hot_spot_lines()
-        verdict = "Nothing to fix was found." if self.steps else ""
-        return screen([*lines, "", *self.notes], self.findings, verdict)
+        if_no_findings = "Nothing to fix was found." if self.steps else ""
+        return format_report([*lines, "", *self.notes], self.findings, if_no_findings)
 
     def _hot_spot_lines(self) -> list[str]:
-        lines = ["", "Of the other code:"] if self.steps and self.hot_spots else []
-        for spot in self.hot_spots[: _SPOTS_OF_OTHER if self.steps else None]:
+        lines = (
+            ["", "The hottest functions in other code:"] if self.steps and self.hot_spots else []
+        )
+        for spot in self.hot_spots[: _SHOWN_HOT_SPOTS if self.steps else None]:
             under = f"  under {spot['under']}" if spot["under"] else ""
-            lines.append(f"{spot['share']:>6.0%}  {place_of(spot)}{under}")
+            lines.append(f"{spot['share']:>6.0%}  {format_hot_spot(spot)}{under}")
         return lines
 
     @property
     def summary(self) -> str:
-        text = f"It ran for {duration(self.seconds)}"
+        text = f"The script ran for {duration(self.seconds)}"
         if self.steps:
             text = f"{counted(self.steps, 'step')} in {duration(self.seconds)}: "
             text += f"{rate(self.steps_per_second)} steps/s"
-        text += f", besides {duration(self.startup_seconds)} of start-up"
+        text += f", plus {duration(self.startup_seconds)} of start-up"
         text += f", {duration(self.import_seconds)} of it imports." if self.import_seconds else "."
         if self.exit_status and self.stopped_by == "exit":
             text += f" The script failed, with status {self.exit_status}."
@@ -95,20 +97,21 @@ class Profile:
             gpu = f"The {usage['gpu']} was {usage['gpu_busy'] or 0:.0%} busy"
         notes = [f"Busy cores: {usage['busy_cores']:.1f} of {usage['cores']}. {gpu}."]
         if self.inference:
-            device = f", on {self.inference['device']}" * bool(self.inference["device"])
+            device = f", on {self.inference['device']}" if self.inference["device"] else ""
             notes.append(f"Inference runs on batches of {self.inference['batch']}{device}.")
         if self.workers:
+            labels = PHASE_LABELS | {"ipc": "waiting on the trainer"}
             parts = [
-                f"{share:.0%} {'waiting on the trainer' if phase == 'ipc' else DOING[phase]}"
+                f"{share:.0%} {labels[phase]}"
                 for phase, share in sorted(self.workers["shares"].items(), key=lambda s: -s[1])
-                if share >= LEAST_SHOWN
+                if share >= MIN_SHOWN_SHARE
             ]
             notes.append(f"{counted(self.workers['count'], 'worker')}: {', '.join(parts)}.")
         if stalls["longest"]:
-            worst = stalls["longest"][0]
+            longest = stalls["longest"][0]
             notes.append(
                 f"{counted(stalls['count'], 'stall')} took {duration(stalls['seconds'])}. The "
-                f"longest was {duration(worst['seconds'])} of {DOING[worst['phase']]}, "
-                f"{duration(max(worst['start'], 0))} in."
+                f"longest was {duration(longest['seconds'])} of {PHASE_LABELS[longest['phase']]}, "
+                f"{duration(max(longest['start'], 0))} into the run."
             )
         return notes

@@ -1,133 +1,153 @@
-"""Tell the trainer from its workers, and count each step once."""
+"""Find the trainer and its workers among the recorded threads, and count each step once."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from outpace.tools.profile.attribution import Account, account_of
-from outpace.tools.profile.classify import PHASES, Judge, Setting
-from outpace.tools.profile.frames import marks_of
+from outpace.tools.profile.activities import has_activity
+from outpace.tools.profile.attribution import attribute_time
+from outpace.tools.profile.breakdown import PHASES, Breakdown
+from outpace.tools.profile.classify import Classifier, ThreadContext
 from outpace.tools.profile.recording import Recording
-from outpace.tools.profile.samples import Tally, Track
-from outpace_worker.profiler import counters, libraries
+from outpace.tools.profile.samples import StateTimes, ThreadRecord
+from outpace_worker.profiler import counters
+from outpace_worker.profiler import libraries as lib
 from outpace_worker.profiler.sampler import FLUSH_SECONDS
 
-_WAITS = {libraries.MESSAGING, libraries.WAITING}
-_STANDING_BY = libraries.JOINING, libraries.SLEEPING
-_MOSTLY, _IDLE, _RELAYING, _WORKING = 0.8, 0.25, 0.1, 0.05  # Shares of a thread's time.
+# Shares of a thread's time.
+_LAUNCHER_SLEEPS, _LAUNCHER_CPU, _PROXY_WAITS, _ACTIVE_CPU = 0.8, 0.25, 0.1, 0.05
 
 
 @dataclass(eq=False)
-class Role:
-    track: Track
-    judge: Judge
-    relays: bool
-    tally: Tally
-    account: Account
+class ThreadProfile:
+    record: ThreadRecord
+    classifier: Classifier
+    is_proxy: bool  # Its env's step only forwards the work to workers.
+    samples: StateTimes
+    time: Breakdown
 
 
 @dataclass(frozen=True)
-class Cast:
-    trainer: Role  # The thread whose wall time is split.
-    workers: list[Role]  # The others that step envs.
-    counted: list[Role]  # Between them, these counted every step once.
-    everyone: list[Role]
-    begin: float
+class RunThreads:
+    trainer: ThreadProfile  # The report splits this thread's wall time.
+    workers: list[ThreadProfile]  # The other threads that step envs.
+    step_counters: list[ThreadProfile]  # Together, these threads counted each step once.
+    all: list[ThreadProfile]
+    start: float
     end: float
 
     @property
     def steps(self) -> int:
-        return sum(role.track.steps for role in self.counted)
+        return sum(thread.record.steps for thread in self.step_counters)
 
 
-def cast_of(recording: Recording) -> Cast:
-    """With no env, the whole life of the command is the run."""
-    tracks = sorted(recording.tracks, key=lambda track: (track.born, not track.is_main_thread))
-    has_env = recording.begin < math.inf
-    roles = [_role(track, tracks, recording, has_env) for track in tracks or [Track("0", 0)]]
-    trainer = _trainer([role for role in roles if role.tally or role.track.calls] or roles)
-    begin = recording.begin if has_env else trainer.track.born
-    end = min(recording.end, trainer.track.ended or math.inf)
-    if has_env:
-        end = _before_closing(trainer, roles, end)
-    trainer.account = account_of(trainer.track, trainer.tally, trainer.judge, end - begin, end)
-    workers = [role for role in roles if role is not trainer and role.track.calls]
-    relays = [role for role in (trainer, *workers) if role.relays]
-    steppers = [role for role in workers if not role.relays]
-    counted = max(relays, steppers, key=lambda group: sum(role.track.steps for role in group))
-    return Cast(trainer, workers, counted + [trainer] * (not trainer.relays), roles, begin, end)
-
-
-def _role(track: Track, tracks: list[Track], recording: Recording, has_env: bool) -> Role:
-    imported, others = frozenset(recording.imported), [t for t in tracks if t is not track]
-    tally = Tally(track.during if has_env else track.before)
-    has_workers = any(other.calls for other in others)
-    relays = has_workers and _only_relays(track, tracks, imported)
-    has_a_learner = any(other.gradients for other in others if other.process == track.process)
-    judge = Judge(track, list(tally), Setting(imported, has_workers, has_a_learner, relays))
-    end = min(recording.end, track.ended or track.last_seen + FLUSH_SECONDS)
-    # One that was killed has lost its last samples, but not its ledger.
-    unsampled = min(track.time_of(counters.SINCE) or 0.0, end) - max(
-        track.last_seen, recording.begin
+def assign_roles(recording: Recording) -> RunThreads:
+    """The run starts at the first step. If there was no step, it is the trainer's whole life."""
+    records = sorted(recording.threads, key=lambda each: (each.started, not each.is_main_thread))
+    threads = [_analyse(record, recording) for record in records or [ThreadRecord("0", 0)]]
+    trainer = _find_trainer([t for t in threads if t.samples or t.record.step_calls] or threads)
+    start, end = trainer.record.started, min(recording.end, trainer.record.ended or math.inf)
+    if recording.has_env:
+        start, end = recording.start, _drop_shutdown(trainer, threads, end)
+    trainer.time = attribute_time(
+        trainer.record, trainer.samples, trainer.classifier, end - start, end
     )
-    seconds = tally.seconds + max(unsampled, 0.0)
-    return Role(track, judge, relays, tally, account_of(track, tally, judge, seconds, end))
-
-
-def _only_relays(track: Track, tracks: list[Track], imported: frozenset[str]) -> bool:
-    """Whether its steps are made again by threads that came after it."""
-    stepping = {s: times[0] for s, times in track.during.items() if s.section == counters.STEP}
-    waiting = sum(
-        seconds
-        for sight, seconds in stepping.items()
-        if any(mark.activity in _WAITS for mark in marks_of(sight.stack, imported))
+    workers = [thread for thread in threads if thread is not trainer and thread.record.step_calls]
+    # Proxies and their workers count the same steps. Take whichever side has seen more.
+    step_counters = max(
+        [thread for thread in (trainer, *workers) if thread.is_proxy],
+        [thread for thread in workers if not thread.is_proxy],
+        key=lambda side: sum(thread.record.steps for thread in side),
     )
-    could_wait = waiting > _RELAYING * sum(stepping.values()) or (track.callers and not stepping)
-    later = [t for t in tracks if t.calls and t.born >= track.born and t is not track]
-    # Its peers may also come later, but they are as wide as it is, and have a parent of their own.
-    is_wider = any(other.steps * track.calls < 0.75 * track.steps * other.calls for other in later)
-    is_worker = not track.is_main_thread or any(
-        mark.activity == libraries.SERVING
-        for stack in track.callers
-        for mark in marks_of(stack, imported)
+    if not trainer.is_proxy:
+        step_counters.append(trainer)
+    return RunThreads(trainer, workers, step_counters, threads, start, end)
+
+
+def _analyse(record: ThreadRecord, recording: Recording) -> ThreadProfile:
+    imported = frozenset(recording.imported)
+    others = [other for other in recording.threads if other is not record]
+    context = ThreadContext(
+        imported,
+        has_workers=any(other.step_calls for other in others),
+        has_learner_thread=any(each.gradients for each in others if each.process == record.process),
+        is_proxy=_is_proxy(record, others, imported),
     )
-    return bool(could_wait and later and (is_wider or not is_worker))
+    samples = StateTimes(record.during if recording.has_env else record.before)
+    classifier = Classifier(record, list(samples), context)
+    end = min(recording.end, record.ended or record.last_sampled + FLUSH_SECONDS)
+    # A killed process loses its last samples, but its counters show that it ran on.
+    sampled_until = max(record.last_sampled, recording.start)
+    unsampled = max(min(record.last_env_call or 0.0, end) - sampled_until, 0.0)
+    time = attribute_time(record, samples, classifier, samples.seconds + unsampled, end)
+    return ThreadProfile(record, classifier, context.is_proxy, samples, time)
 
 
-def _trainer(roles: list[Role]) -> Role:
-    """The first thread, unless it only stands by while others work."""
-    first, *others = roles
-    others = [role for role in others if role.track.calls or role.judge.learns or _works(role)]
-    if first.track.calls or first.judge.learns or not others:
+def _is_proxy(record: ThreadRecord, others: list[ThreadRecord], imported: frozenset[str]) -> bool:
+    """Return whether threads that started later do the real work of this thread's steps."""
+    later = [other for other in others if other.step_calls and other.started >= record.started]
+    if not later:
+        return False
+    stepping = waiting = 0.0
+    for state, (seconds, _) in record.during.items():
+        if state.section == counters.STEP:
+            stepping += seconds
+            if has_activity(state.stack, lib.MESSAGING, lib.WAITING, imported=imported):
+                waiting += seconds
+    may_wait = waiting > _PROXY_WAITS * stepping if stepping else bool(record.step_stacks)
+    # A worker's siblings may start later too, but they make as many steps per call as it does.
+    steps_more_per_call = any(
+        other.steps * record.step_calls < 0.75 * record.steps * other.step_calls for other in later
+    )
+    is_worker = not record.is_main_thread or any(
+        has_activity(stack, lib.SERVING, imported=imported) for stack in record.step_stacks
+    )
+    return may_wait and (steps_more_per_call or not is_worker)
+
+
+def _find_trainer(threads: list[ThreadProfile]) -> ThreadProfile:
+    """Return the first thread, unless it is a launcher that only waits for the others."""
+    first, others = threads[0], list(filter(_is_active, threads[1:]))
+    if first.record.step_calls or first.classifier.learns or not others:
         return first
-    time = first.account.of(*PHASES)
-    standing = sum(time.of(activity=each).seconds for each in _STANDING_BY)
-    learners = [role for role in others if role.judge.learns]
-    is_idle = time.cpu < _IDLE * time.seconds
-    if standing < _MOSTLY * time.seconds and not (
-        is_idle and any(role.track.process != first.track.process for role in learners)
-    ):
+    time = first.time.of(*PHASES)
+    asleep = time.of(activity=lib.JOINING).seconds + time.of(activity=lib.SLEEPING).seconds
+    learners = [thread for thread in others if thread.classifier.learns]
+    learns_elsewhere = any(thread.record.process != first.record.process for thread in learners)
+    is_launcher = asleep >= _LAUNCHER_SLEEPS * time.seconds or (
+        learns_elsewhere and time.cpu < _LAUNCHER_CPU * time.seconds
+    )
+    if not is_launcher:
         return first
-    return max(learners, key=lambda role: role.track.calls > 0) if learners else _trainer(others)
+    if learners:
+        return max(learners, key=lambda thread: thread.record.step_calls > 0)
+    return _find_trainer(others)
 
 
-def _works(role: Role) -> bool:
-    time = role.account.of(*PHASES)
-    return time.cpu > _WORKING * time.seconds or bool(time.of(activity=libraries.MESSAGING))
+def _is_active(thread: ThreadProfile) -> bool:
+    time = thread.time.of(*PHASES)
+    return bool(
+        thread.record.step_calls
+        or thread.classifier.learns
+        or time.cpu > _ACTIVE_CPU * time.seconds
+        or time.of(activity=lib.MESSAGING)
+    )
 
 
-def _before_closing(trainer: Role, roles: list[Role], end: float) -> float:
-    """When it began to shut down, after the last step. Its tally loses what came later."""
-    steppers = [trainer] if trainer.track.calls else roles
-    last_step = max(role.track.time_of(counters.SINCE) or 0.0 for role in steppers)
-    tail = [sample for sample in trainer.track.recent if sample.end - sample.seconds >= last_step]
+def _drop_shutdown(trainer: ThreadProfile, threads: list[ThreadProfile], end: float) -> float:
+    """Remove the trainer's samples from the start of its shutdown on, and return that time."""
+    steppers = [trainer] if trainer.record.step_calls else threads
+    last_step = max(thread.record.last_env_call or 0.0 for thread in steppers)
+    tail = [sample for sample in trainer.record.recent if sample.start >= last_step]
+    classifier = trainer.classifier
     for index, sample in enumerate(tail):
-        doing = trainer.judge.activities(sample.sight)
-        if libraries.LOGGING not in doing and {libraries.CLOSING, libraries.JOINING} & set(doing):
-            if any(trainer.judge(later.sight).phase == "learning" for later in tail[index:]):
-                continue
-            for late in tail[index:]:
-                trainer.tally.add(late.sight, -late.seconds, -late.cpu)
-            return min(end, sample.end - sample.seconds)
+        doing = classifier.activities(sample.state.stack)
+        if lib.LOGGING in doing or not {lib.CLOSING, lib.JOINING} & set(doing):
+            continue
+        if any(classifier.classify(later.state).phase == "learning" for later in tail[index:]):
+            continue
+        for later in tail[index:]:
+            trainer.samples.add(later.state, -later.seconds, -later.cpu)
+        return min(end, sample.start)
     return end

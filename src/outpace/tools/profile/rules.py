@@ -1,4 +1,4 @@
-"""From a run's facts to its findings. A gain is the run's time over what the fix would leave."""
+"""Turn a run's statistics into findings. Each rule estimates the seconds that its fix saves."""
 
 from __future__ import annotations
 
@@ -7,299 +7,297 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from outpace.tools.profile import causes
-from outpace.tools.profile.attribution import Account
-from outpace.tools.profile.facts import Facts
-from outpace.tools.profile.frames import is_own
+from outpace.tools.profile.breakdown import Breakdown
+from outpace.tools.profile.stats import RunStats
 from outpace.tools.report import overheads
 from outpace.tools.report.findings import GPU_GAIN, Finding, ranked
 from outpace.utils.format import counted, duration, size
-from outpace_worker.profiler.libraries import (
-    CAPPING,
-    EVALUATING,
-    LOGGING,
-    PREPARING,
-    SLEEPING,
-    VECTOR_MODULES,
-)
+from outpace_worker.profiler import libraries as lib
 
-_WORTH_SAYING = 1.2  # A smaller gain is within the error of sampled shares.
-# What a vector env adds to each env's step: in one process, and through a pipe.
-_IN_PROCESS, _INSTANCES_IN_PROCESS = 5e-6, 3
-_ROUND_TRIP, _COPIES_IN_A_PIPE = 1.5e-4, 12
+_MIN_SPEEDUP = 1.2  # A smaller one is within the sampling error.
+
+# A vector env adds a fixed time to each step, and copies the step's result several times.
+_IN_PROCESS_SECONDS, _IN_PROCESS_COPIES = 5e-6, 3
+_PIPE_SECONDS, _PIPE_COPIES = 1.5e-4, 12
 _SLOW_STEP = 1e-3
-_COLD_START = 1e-4  # What a step loses to empty caches, in a worker that has just woken.
-_QUEUE = 0.3  # Threads that wait for a core, on average, where there are too few.
-_BATCH, _BATCH_OVERHEAD, _FLOPS = 16, 1.25, 3e10  # A batch's cost is one row's, and its products'.
-_IMAGE_BATCH_GAIN, _LOOP_BATCH_GAIN = 2.5, 8
+_COLD_CACHE_SECONDS = 1e-4  # What a step loses in a process that has just woken up.
+_MANY_QUEUED = 0.3  # The average number of threads that wait for a core when cores are short.
+
+# A batch costs a little more than one row, plus the arithmetic of the other rows.
+_BATCH, _BATCH_OVERHEAD, _FLOPS = 16, 1.25, 3e10
+_IMAGE_BATCH_GAIN, _BOOKKEEPING_BATCH_GAIN = 2.5, 8
+_PREDICT_NETWORK_SHARE = 0.01
+
 _LARGE_NETWORK, _LARGE_BATCH, _CPU_GAIN, _IDLE_GPU = 500_000, 4096, 2, 0.1
-_EPOCHS, _MANY_EPOCHS = 4, 6
-_SHORTEST_ROLLOUT, _MOST_EPOCHS = 16, 200  # Beyond either, the samples come from a replay.
-_RARER, _FAIR_CHORE = (10, 20, 50, 100, 200, 500, 1000), 0.1
-_LARGE_SHARE = 0.25
-_PREDICT_LEFT = 0.01
+_ADVISED_EPOCHS, _MANY_EPOCHS = 4, 6
+_MIN_ROLLOUT, _MAX_EPOCHS = 16, 200  # Beyond either, the script must be using a replay buffer.
+_ROUND_FACTORS = (10, 20, 50, 100, 200, 500, 1000)
+_ACCEPTABLE_SHARE, _HOT_SPOT_SHARE = 0.1, 0.25
 
 
-def findings_of(facts: Facts) -> list[Finding]:
-    if not facts.steps or not facts.seconds:
+def apply_rules(run: RunStats) -> list[Finding]:
+    if not run.steps or not run.seconds:
         return []
     rules = (
-        _wasted_steps, _slow_resets, _subprocesses, _series, _stragglers, _idle_simulator,
-        _batch_of_one, _keras_predict, _device, _threads, _reuse, _chores, _sleep, _hot_spot,
+        _step_overheads, _slow_resets, _subprocesses, _series, _stragglers, _idle_simulator,
+        _batch_of_one, _keras_predict, _device, _threads, _sample_reuse, _logging_and_evaluation,
+        _sleep, _hot_spot,
     )  # fmt: skip
-    found = (finding for rule in rules for finding in rule(facts))
-    return ranked(finding for finding in found if finding.predicted_speedup >= _WORTH_SAYING)
+    found = (finding for rule in rules for finding in rule(run))
+    return ranked(finding for finding in found if finding.predicted_speedup >= _MIN_SPEEDUP)
 
 
-def _wasted_steps(facts: Facts) -> Iterator[Finding]:
-    stepping = facts.training.of("env", "render")
-    rendering, paced = stepping.of("render"), stepping.of("env", activity=CAPPING)
+def _step_overheads(run: RunStats) -> Iterator[Finding]:
+    stepping = run.training.of("env", "render")
     if not stepping.seconds:
         return
-    each = max(facts.envs.of("env", "render").seconds, stepping.seconds) / facts.steps
-    forward = facts.training.of("inference").forward
+    rendering, sleeping = stepping.of("render"), stepping.of("env", activity=lib.CAPPING)
+    per_step = max(run.envs.of("env", "render").seconds, stepping.seconds) / run.steps
+    forward = run.training.of("inference").forward
     step = overheads.Step(
-        seconds=each,
-        cpu=each * stepping.cpu / stepping.seconds,
-        median=facts.step_median,
-        # While nothing else holds it up. Otherwise, the steady time is only what its tick takes.
-        waits=facts.env_waits and facts.share(stepping) > 2 / 3,
+        seconds=per_step,
+        cpu=per_step * stepping.cpu / stepping.seconds,
+        median=run.step_median,
+        # A steady step time suggests a frame cap only if little else slows the loop.
+        waits=run.env_waits and run.share(stepping) > 2 / 3,
         has_images=bool(forward and forward.has_images),
-        rendering=(rendering.seconds / stepping.seconds, rendering.place),
-        sleeping=(paced.seconds / stepping.seconds, paced.place),
+        rendering=(rendering.seconds / stepping.seconds, rendering.hottest_line),
+        sleeping=(sleeping.seconds / stepping.seconds, sleeping.hottest_line),
     )
-    for found in overheads.in_a_step(step):
-        finding = found.finding(facts.gain((1 - found.left) * stepping.seconds))
-        capped = rendering.of(activity=CAPPING).seconds
-        if not found.is_waiting and capped > 0.1 * rendering.seconds:
-            cap = f" A frame cap sleeps for {capped / rendering.seconds:.0%} of that."
+    capped = rendering.of(activity=lib.CAPPING).seconds
+    for overhead in overheads.in_a_step(step):
+        finding = overhead.finding(run.speedup((1 - overhead.left) * stepping.seconds))
+        if not overhead.is_waiting and capped > 0.1 * rendering.seconds:
+            cap = f" A frame cap sleeps for {capped / rendering.seconds:.0%} of that time."
             finding = replace(finding, evidence=finding.evidence + cap)
         yield finding
 
 
-def _slow_resets(facts: Facts) -> Iterator[Finding]:
-    resetting, stepping = facts.envs.of("reset").seconds, facts.envs.of("env").seconds
-    if facts.resets and resetting:
-        reset, step = resetting / facts.resets, stepping / facts.steps
-        share, episode = resetting / facts.envs.seconds, facts.steps / facts.resets
-        for found in overheads.in_resets(reset, step, share, episode):
-            # In lock-step, one worker's reset holds up all of them.
-            held = (facts.crew.any_busy - facts.crew.any_stepping) * facts.seconds
-            lost = max(facts.training.of("reset").seconds, min(held, facts.time.of("ipc").seconds))
-            yield found.finding(facts.gain((1 - found.left) * lost))
-
-
-def _subprocesses(facts: Facts) -> Iterator[Finding]:
-    crew, waited = facts.crew, facts.time.of("ipc").seconds
-    if not crew.count:
+def _slow_resets(run: RunStats) -> Iterator[Finding]:
+    resetting = run.envs.of("reset").seconds
+    if not (run.resets and resetting):
         return
-    # In a quick step, what seems to be waiting is queueing for a core.
-    is_slow = facts.envs.seconds > _SLOW_STEP * facts.steps
-    work = Account(facts.envs + crew.time.of("inference", "learning"))
-    asleep = work.of(activity=SLEEPING)
-    needed = work.seconds if is_slow else work.cpu + asleep.seconds - asleep.cpu
-    cold = min(needed / 2, _COLD_START * facts.steps) if crew.wakes_for_each_step else 0.0
-    # The trainer's own work is spared its queueing too.
-    own = facts.time.of("inference", "learning")
-    queueing = own.seconds - own.cpu if facts.usage.queued > _QUEUE else 0.0
-    if crew.wakes_for_each_step and crew.count >= facts.usage.cores:  # They empty its caches too.
-        cold += min(own.of("inference").cpu / 2, _COLD_START * facts.steps)
-    overhead = facts.steps * (_IN_PROCESS + _INSTANCES_IN_PROCESS * facts.copy_seconds)
-    yield causes.SUBPROCESSES.finding(
-        f"For each step, the trainer spends {duration(waited / facts.steps)} on sending to its "
-        f"workers and waiting for them. The step itself takes {duration(needed / facts.steps)}, "
-        f"and returns {size(facts.step_bytes)}.",
-        facts.gain(waited - needed + cold - overhead + queueing)
-        if waited > needed + overhead
-        else 1.0,
-        facts.libraries,
-    )
+    # In lock-step, one worker's reset holds up all the workers.
+    held_up = (run.workers.any_busy - run.workers.any_stepping) * run.seconds
+    lost = max(run.training.of("reset").seconds, min(held_up, run.time.of("ipc").seconds))
+    for overhead in overheads.in_resets(
+        reset=resetting / run.resets,
+        step=run.envs.of("env").seconds / run.steps,
+        share=resetting / run.envs.seconds,
+        episode_steps=run.steps / run.resets,
+    ):
+        yield overhead.finding(run.speedup((1 - overhead.left) * lost))
 
 
-def _series(facts: Facts) -> Iterator[Finding]:
-    envs, cores = facts.training.of("env", "reset"), facts.usage.cores
-    if not envs.seconds or (facts.crew.count and facts.instances == 1):
+def _subprocesses(run: RunStats) -> Iterator[Finding]:
+    workers, waited = run.workers, run.time.of("ipc").seconds
+    if not workers.count:
         return
-    # Whether a lone simulator can have more than a twin is not known.
-    instances = facts.instances if facts.instances > 1 else 2 if facts.env_waits else cores
-    spare = max(cores / max(facts.crew.count, 1), 1)
-    piping = facts.steps * (_ROUND_TRIP + _COPIES_IN_A_PIPE * facts.copy_seconds)
-    speedup = facts.gain(envs.seconds - max(envs.seconds / instances, envs.cpu / spare) - piping)
+    work = Breakdown(run.envs + workers.time.of("inference", "learning"))
+    if run.envs.seconds > _SLOW_STEP * run.steps:
+        needed = work.seconds
+    else:  # A fast step that seems to wait is only queueing for a core, unless it sleeps.
+        needed = work.cpu + work.of(activity=lib.SLEEPING).waited
+    overhead = run.steps * (_IN_PROCESS_SECONDS + _IN_PROCESS_COPIES * run.copy_seconds)
+    saved = waited - needed - overhead
+    if saved <= 0:
+        return
+    if run.usage.queued > _MANY_QUEUED:  # The trainer would no longer queue for a core either.
+        saved += run.time.of("inference", "learning").waited
+    if workers.wake_for_each_step:
+        saved += min(needed / 2, _COLD_CACHE_SECONDS * run.steps)
+        if workers.count >= run.usage.cores:  # The workers evict the trainer's caches too.
+            saved += min(run.time.of("inference").cpu / 2, _COLD_CACHE_SECONDS * run.steps)
     evidence = (
-        f"takes {duration(facts.envs.seconds / facts.steps)} a step, and waits for "
-        f"{1 - envs.cpu / envs.seconds:.0%} of that. That is {facts.share(envs):.0%} of the time, "
-        f"while {facts.usage.busy_cores:.1f} of {counted(cores, 'core')} are busy."
+        f"For each step, the trainer spends {duration(waited / run.steps)} sending to its workers "
+        f"and waiting for them. The step itself takes {duration(needed / run.steps)}, and returns "
+        f"{size(run.step_bytes)}."
     )
-    if facts.instances > 1:
-        yield causes.SERIES.finding(
-            f"Each of {instances} envs {evidence}", speedup, facts.libraries
-        )
+    yield causes.SUBPROCESSES.finding(run, evidence, saved)
+
+
+def _series(run: RunStats) -> Iterator[Finding]:
+    envs, cores = run.training.of("env", "reset"), run.usage.cores
+    if not envs.seconds or (run.workers.count and run.instances == 1):
+        return
+    instances = run.instances
+    if instances == 1:  # An env that waits has a simulator, of which few may fit on the machine.
+        instances = 2 if run.env_waits else cores
+    cores_available = max(cores / max(run.workers.count, 1), 1)
+    in_parallel = max(envs.seconds / instances, envs.cpu / cores_available)
+    piping = run.steps * (_PIPE_SECONDS + _PIPE_COPIES * run.copy_seconds)
+    saved = envs.seconds - in_parallel - piping
+    cost = (
+        f"takes {duration(run.envs.seconds / run.steps)} per step, and waits for "
+        f"{envs.waited / envs.seconds:.0%} of that. Envs take {run.share(envs):.0%} of the time, "
+        f"while {run.usage.busy_cores:.1f} of {counted(cores, 'core')} are busy."
+    )
+    if run.instances > 1:
+        yield causes.SERIES.finding(run, f"Each of {instances} envs {cost}", saved)
     else:
-        more = " More would add more." if facts.env_waits else ""
-        evidence = f"The env {evidence} The gain is for {instances} copies.{more}"
-        yield causes.ONE_INSTANCE.finding(evidence, speedup, facts.libraries, instances=instances)
+        more = " More would be faster still." if run.env_waits else ""
+        evidence = f"The env {cost} The speed-up is for {instances} instances.{more}"
+        yield causes.ONE_INSTANCE.finding(run, evidence, saved, instances=instances)
 
 
-def _stragglers(facts: Facts) -> Iterator[Finding]:
-    crew = facts.crew
-    if crew.count > 1.5 and crew.any_busy and facts.envs:
-        waited = min(crew.any_busy * facts.seconds, facts.time.of("ipc").seconds)
-        needed = max(crew.mean_busy * facts.seconds, crew.work.cpu / facts.usage.cores)
-        yield causes.STRAGGLERS.finding(
-            f"One of {crew.count:.0f} workers is at work for {crew.any_busy:.0%} of the time, but "
-            f"the average one for only {crew.mean_busy:.0%}. Resets are "
-            f"{facts.envs.of('reset').seconds / facts.envs.seconds:.0%} of their work.",
-            facts.gain(waited - needed),
-            facts.libraries,
+def _stragglers(run: RunStats) -> Iterator[Finding]:
+    workers = run.workers
+    if workers.count > 1.5 and workers.any_busy and run.envs:
+        waited = min(workers.any_busy * run.seconds, run.time.of("ipc").seconds)
+        needed = max(workers.mean_busy * run.seconds, workers.work.cpu / run.usage.cores)
+        evidence = (
+            f"At least one of {workers.count:.0f} workers is busy {workers.any_busy:.0%} of the "
+            f"time, but the average worker only {workers.mean_busy:.0%}. Resets are "
+            f"{run.envs.of('reset').seconds / run.envs.seconds:.0%} of their work."
         )
+        yield causes.STRAGGLERS.finding(run, evidence, waited - needed)
 
 
-def _idle_simulator(facts: Facts) -> Iterator[Finding]:
-    learning, envs = facts.time.of("learning", activity=""), facts.training.of("env", "reset")
-    if facts.crew.count or facts.env_waits:
-        hidden = envs.seconds - envs.cpu
-        if facts.crew.count:  # Workers that are never idle overlap already.
-            hidden = min(envs.seconds, facts.crew.time.of("ipc").seconds / facts.crew.count)
-        least = (facts.time.cpu + facts.crew.time.cpu) / facts.usage.cores
-        yield causes.IDLE_SIMULATOR.finding(
-            f"Updates take {facts.share(learning):.0%} of the time, while no env steps. The envs "
-            f"take {facts.share(envs):.0%}, while nothing learns.",
-            facts.gain(min(learning.seconds, hidden, facts.seconds - least)),
-            facts.libraries,
-        )
-
-
-def _batch_of_one(facts: Facts) -> Iterator[Finding]:
-    acting = facts.training.of("inference", activity="")
-    if acting.forward and acting.forward.batch == 1:
-        _, device, parameters, has_images, _ = acting.forward
-        instances = facts.instances if facts.instances > 1 else _BATCH
-        each = (facts.crew.time.of("inference") or acting).seconds / facts.steps
-        left = _BATCH_OVERHEAD / instances
-        if device == "cpu":
-            left = 1 / _IMAGE_BATCH_GAIN if has_images else left + 2 * parameters / _FLOPS / each
-        # A library's own bookkeeping is also paid once for each batch.
-        looping = (
-            facts.training.of("other", activity="").at(lambda site: not is_own(*site[:2])).seconds
-        )
-        looping += (
-            facts.training.of("env").at(lambda site: re.match(VECTOR_MODULES, site[0])).seconds
-        )
-        yield causes.BATCH_OF_ONE.finding(
-            f"Each action has a forward pass of its own, which takes {duration(each)}, at "
-            f"{acting.place}. That is {facts.share(acting):.0%} of the time.",
-            facts.gain((1 - left) * acting.seconds + (1 - 1 / _LOOP_BATCH_GAIN) * looping),
-            facts.libraries,
-            instances=instances,
-        )
-
-
-def _keras_predict(facts: Facts) -> Iterator[Finding]:
-    # What predict() built is torn down as it returns, on its caller's line.
-    callers = {entry.site for entry in facts.training.of(activity=PREPARING)}
-    predicting = facts.training.of("inference").at(callers.__contains__)
-    yield causes.KERAS_PREDICT.finding(
-        f"At {predicting.place} it spends {duration(predicting.seconds / facts.steps)} a step. "
-        "The gain assumes that a hundredth of that is the network's, and the rest its set-up.",
-        facts.gain((1 - _PREDICT_LEFT) * predicting.seconds),
-        facts.libraries,
+def _idle_simulator(run: RunStats) -> Iterator[Finding]:
+    learning, envs = run.time.of("learning", activity=""), run.training.of("env", "reset")
+    if run.workers.count:  # Workers that are never idle already overlap with learning.
+        can_overlap = min(envs.seconds, run.workers.time.of("ipc").seconds / run.workers.count)
+    elif run.env_waits:
+        can_overlap = envs.waited
+    else:
+        return
+    shortest_run = (run.time.cpu + run.workers.time.cpu) / run.usage.cores
+    evidence = (
+        f"Updates take {run.share(learning):.0%} of the time, while no env steps. The envs take "
+        f"{run.share(envs):.0%}, while nothing learns."
     )
+    saved = min(learning.seconds, can_overlap, run.seconds - shortest_run)
+    yield causes.IDLE_SIMULATOR.finding(run, evidence, saved)
 
 
-def _device(facts: Facts) -> Iterator[Finding]:
-    network, usage = facts.training.of("inference", "learning"), facts.usage
+def _batch_of_one(run: RunStats) -> Iterator[Finding]:
+    acting = run.training.of("inference", activity="")
+    if not (forward := acting.forward) or forward.batch != 1:
+        return
+    instances = run.instances if run.instances > 1 else _BATCH
+    per_step = (run.workers.time.of("inference") or acting).seconds / run.steps
+    left = _BATCH_OVERHEAD / instances
+    if forward.device == "cpu" and forward.has_images:
+        left = 1 / _IMAGE_BATCH_GAIN
+    elif forward.device == "cpu":
+        left += 2 * forward.parameters / _FLOPS / per_step
+    # A library's bookkeeping would also run once for each batch, and not for each step.
+    in_library = run.training.of("other", activity="").at(lambda frame: not frame.is_user_code)
+    in_vector = run.training.of("env").at(lambda frame: re.match(lib.VECTOR_MODULES, frame.module))
+    bookkeeping = in_library.seconds + in_vector.seconds
+    saved = (1 - left) * acting.seconds + (1 - 1 / _BOOKKEEPING_BATCH_GAIN) * bookkeeping
+    evidence = (
+        f"Each action has its own forward pass, which takes {duration(per_step)}, at "
+        f"{acting.hottest_line}. That is {run.share(acting):.0%} of the time."
+    )
+    yield causes.BATCH_OF_ONE.finding(run, evidence, saved, instances=instances)
+
+
+def _keras_predict(run: RunStats) -> Iterator[Finding]:
+    # Take all the time on the calling lines, since predict()'s objects are freed there too.
+    callers = {entry.location for entry in run.training.of(activity=lib.PREPARING)}
+    time = run.training.of("inference").at(lambda frame: frame in callers)
+    evidence = (
+        f"predict() takes {duration(time.seconds / run.steps)} per step, at {time.hottest_line}. "
+        f"The speed-up assumes that the network is {_PREDICT_NETWORK_SHARE:.0%} of that, and that "
+        "the rest is set-up."
+    )
+    yield causes.KERAS_PREDICT.finding(run, evidence, (1 - _PREDICT_NETWORK_SHARE) * time.seconds)
+
+
+def _device(run: RunStats) -> Iterator[Finding]:
+    network, usage = run.training.of("inference", "learning"), run.usage
     learning = network.of("learning")
     if not (forward := learning.forward or network.forward):
         return
-    batch, device, parameters, has_images, _ = forward
-    is_large = has_images or parameters > _LARGE_NETWORK
-    if device in ("cuda", "mps") and not is_large and batch <= _LARGE_BATCH:
-        use = "" if usage.gpu_busy is None else f", and the GPU is {usage.gpu_busy:.0%} busy"
-        yield causes.SMALL_ON_GPU.finding(
-            f"It has {parameters:,} weights and batches of {batch}, so its time goes on launching "
-            f"kernels and copying{use}. The gain assumes a CPU {_CPU_GAIN} times as fast.",
-            facts.gain((1 - 1 / _CPU_GAIN) * network.seconds),
-            facts.libraries,
+    is_large = forward.has_images or forward.parameters > _LARGE_NETWORK
+    if forward.device in ("cuda", "mps") and not is_large and forward.batch <= _LARGE_BATCH:
+        busy = "" if usage.gpu_busy is None else f" The GPU is {usage.gpu_busy:.0%} busy."
+        evidence = (
+            f"The network has {forward.parameters:,} weights and batches of {forward.batch}, so "
+            f"its time goes on launching kernels and copying.{busy} The speed-up assumes that the "
+            f"CPU is {_CPU_GAIN} times as fast."
         )
-    if device == "cpu" and is_large and usage.gpu and (usage.gpu_busy or 0) < _IDLE_GPU:
-        yield causes.LARGE_ON_CPU.finding(
-            f"Learning takes {facts.share(learning):.0%} of the time, while the {usage.gpu} is "
-            f"idle. The gain assumes that it learns {GPU_GAIN} times as fast.",
-            facts.gain((1 - 1 / GPU_GAIN) * learning.seconds),
-            facts.libraries,
+        yield causes.SMALL_ON_GPU.finding(run, evidence, (1 - 1 / _CPU_GAIN) * network.seconds)
+    if forward.device == "cpu" and is_large and usage.gpu and (usage.gpu_busy or 0) < _IDLE_GPU:
+        evidence = (
+            f"Learning takes {run.share(learning):.0%} of the time, while the {usage.gpu} is "
+            f"idle. The speed-up assumes that the GPU learns {GPU_GAIN} times as fast."
         )
+        yield causes.LARGE_ON_CPU.finding(run, evidence, (1 - 1 / GPU_GAIN) * learning.seconds)
 
 
-def _threads(facts: Facts) -> Iterator[Finding]:
-    usage = facts.usage
-    processes = 1 + facts.crew.count
-    if usage.pool >= 1.5 and usage.busy_threads > usage.cores + 0.5 and usage.queued > _QUEUE:
-        computing = facts.training.of(
-            "inference", "learning", *(() if facts.env_waits else ("env",))
-        )
-        yield causes.THREADS.finding(
-            f"{usage.busy_threads:.0f} threads are busy on {counted(usage.cores, 'core')}, up to "
-            f"{usage.pool:.0f} in one process, and on average {usage.queued:.1f} of them queue for "
-            "one. The gain counts queueing and the kernel's time: threads that spin waste more.",
-            facts.gain(computing.seconds - (1 - usage.system) * computing.cpu),
-            facts.libraries,
-            threads=max(1, int(usage.cores // processes)),
-        )
+def _threads(run: RunStats) -> Iterator[Finding]:
+    usage = run.usage
+    is_oversubscribed = usage.busy_threads > usage.cores + 0.5 and usage.queued > _MANY_QUEUED
+    if not is_oversubscribed or usage.largest_pool < 1.5:
+        return
+    phases = ("inference", "learning") if run.env_waits else ("inference", "learning", "env")
+    computing = run.training.of(*phases)
+    evidence = (
+        f"{usage.busy_threads:.0f} threads are busy on {counted(usage.cores, 'core')}, up to "
+        f"{usage.largest_pool:.0f} in one process. On average {usage.queued:.1f} of them wait for "
+        "a core. The speed-up counts that wait and the kernel's time. Spinning threads waste more."
+    )
+    saved = computing.seconds - (1 - usage.kernel_share) * computing.cpu
+    threads = max(1, int(usage.cores // (1 + run.workers.count)))
+    yield causes.THREADS.finding(run, evidence, saved, threads=threads)
 
 
-def _reuse(facts: Facts) -> Iterator[Finding]:
-    learning = facts.time.of("learning")
+def _sample_reuse(run: RunStats) -> Iterator[Finding]:
+    learning = run.time.of("learning")
     if not (forward := learning.forward):
         return
-    batch, share, each = forward.batch, facts.share(learning), facts.gradient_steps / facts.steps
-    epochs = forward.epochs or each * batch
-    cost = f"Learning takes {share:.0%} of the time. The gain is in steps/s: each would teach less."
-    if facts.steps < _SHORTEST_ROLLOUT * facts.updates or epochs > _MOST_EPOCHS:
-        if share > 0.5 and epochs >= _MANY_EPOCHS:
-            evidence = f"Each env step has {each:.2g} gradient steps, on {batch} samples. {cost}"
-            yield causes.UPDATES.finding(
-                evidence, facts.gain(learning.seconds / 2), facts.libraries
+    batch, share, per_step = forward.batch, run.share(learning), run.gradient_steps / run.steps
+    epochs = forward.epochs or per_step * batch
+    if epochs < _MANY_EPOCHS:
+        return
+    cost = (
+        f"Learning takes {share:.0%} of the time. The speed-up is in steps/s: the policy would "
+        "learn less from each step."
+    )
+    uses_replay = run.steps < _MIN_ROLLOUT * run.updates or epochs > _MAX_EPOCHS
+    if not uses_replay:
+        evidence = f"Each sample is used about {epochs:.0f} times, in batches of {batch}. {cost}"
+        saved = (1 - _ADVISED_EPOCHS / epochs) * learning.seconds
+        yield causes.EPOCHS.finding(run, evidence, saved, epochs=_ADVISED_EPOCHS)
+    elif share > 0.5:
+        evidence = f"Each env step has {per_step:.2g} gradient steps, on {batch} samples. {cost}"
+        yield causes.UPDATES.finding(run, evidence, learning.seconds / 2)
+
+
+def _logging_and_evaluation(run: RunStats) -> Iterator[Finding]:
+    if lib.LOGGING not in run.only_at_the_end:
+        yield _do_less_often(run, causes.LOGGING, run.training.of(activity=lib.LOGGING))
+    trains = run.training.of("env", "ipc", "learning").seconds > 0.01 * run.seconds
+    if trains and lib.EVALUATING not in run.only_at_the_end:
+        yield _do_less_often(run, causes.EVALUATION, run.time.of(is_evaluation=True))
+
+
+def _do_less_often(run: RunStats, cause: causes.Cause, time: Breakdown) -> Finding:
+    """Advise the smallest round factor that would bring `time` down to an acceptable share."""
+    needed = time.seconds / max(_ACCEPTABLE_SHARE * (run.seconds - time.seconds), 1e-9)
+    factor = next((each for each in _ROUND_FACTORS if each >= needed), _ROUND_FACTORS[-1])
+    saved = (1 - 1 / factor) * time.seconds
+    return cause.finding(run, _describe_cost(run, time), saved, factor=factor)
+
+
+def _sleep(run: RunStats) -> Iterator[Finding]:
+    time = run.training.of("other", activity=lib.SLEEPING)
+    yield causes.SLEEP.finding(run, _describe_cost(run, time), time.seconds)
+
+
+def _hot_spot(run: RunStats) -> Iterator[Finding]:
+    unexplained = run.training.of("other", activity="")
+    for location, time in unexplained.group_by(lambda entry: entry.function)[:1]:
+        if run.share(time) > _HOT_SPOT_SHARE:
+            evidence = (
+                f"{_describe_cost(run, time)} It is neither the env nor the network. The speed-up "
+                "assumes that it becomes 10 times as fast."
             )
-    elif epochs >= _MANY_EPOCHS:
-        yield causes.EPOCHS.finding(
-            f"Each sample is learnt from about {epochs:.0f} times, in batches of {batch}. {cost}",
-            facts.gain((1 - _EPOCHS / epochs) * learning.seconds),
-            facts.libraries,
-            epochs=_EPOCHS,
-        )
+            name = "that line" if location.function.startswith("<") else f"{location.function}()"
+            yield causes.HOT_SPOT.finding(run, evidence, 0.9 * time.seconds, function=name)
 
 
-def _chores(facts: Facts) -> Iterator[Finding]:
-    trains = facts.training.of("env", "ipc", "learning").seconds > 0.01 * facts.seconds
-    for cause, chore, time in (
-        (causes.LOGGING, LOGGING, facts.training.of(activity=LOGGING)),
-        (causes.EVALUATION, EVALUATING, facts.time.of(is_evaluation=True) if trains else Account()),
-    ):
-        if chore in facts.only_at_the_end:
-            continue
-        # Rarer by a round number, which leaves it a small part of the time.
-        needed = time.seconds / max(_FAIR_CHORE * (facts.seconds - time.seconds), 1e-9)
-        times = next((each for each in _RARER if each >= needed), _RARER[-1])
-        saved = (1 - 1 / times) * time.seconds
-        yield cause.finding(_cost(facts, time), facts.gain(saved), facts.libraries, times=times)
-
-
-def _sleep(facts: Facts) -> Iterator[Finding]:
-    time = facts.training.of("other", activity=SLEEPING)
-    yield causes.SLEEP.finding(_cost(facts, time), facts.gain(time.seconds), facts.libraries)
-
-
-def _cost(facts: Facts, time: Account) -> str:
-    return f"It takes {facts.share(time):.0%} of the time, most of it at {time.place}."
-
-
-def _hot_spot(facts: Facts) -> Iterator[Finding]:
-    unexplained = facts.training.of("other", activity="")
-    for (_, _, function, *_), time in unexplained.by(lambda entry: entry.function)[:1]:
-        if facts.share(time) > _LARGE_SHARE:
-            yield causes.HOT_SPOT.finding(
-                f"{_cost(facts, time)} That is neither the env nor the network. The gain "
-                "assumes that a tenth is left.",
-                facts.gain(0.9 * time.seconds),
-                facts.libraries,
-                function="that line" if function.startswith("<") else f"{function}()",
-            )
+def _describe_cost(run: RunStats, time: Breakdown) -> str:
+    return f"This takes {run.share(time):.0%} of the time, mostly at {time.hottest_line}."

@@ -1,165 +1,185 @@
-"""Run the command with the probe inside, and keep reading until it has ended."""
+"""Run the command with the probe loaded, and read the recording until the command has ended."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from outpace.tools.profile import interrupts
-from outpace.tools.profile.frames import is_getting_ready
+from outpace.tools.profile.activities import has_activity
 from outpace.tools.profile.recording import Recording
-from outpace.tools.profile.samples import Track
-from outpace.tools.profile.usage import Monitor
+from outpace.tools.profile.samples import ThreadRecord, ThreadState
+from outpace.tools.profile.signals import SignalForwarder, send_signal
+from outpace.tools.profile.usage import UsageMonitor
 from outpace.utils import format
 from outpace_worker import profiler
 from outpace_worker.errors import UsageError
+from outpace_worker.profiler import counters, libraries
 from outpace_worker.profiler.sampler import FLUSH_SECONDS
 
-_HOOK = Path(profiler.__file__).with_name("hook")
-_GLANCE = 0.05
-_LONG_RUN, _LATE_PAUSE = 10.0, 1.0
-_GRACE, _LAST_GRACE = 10.0, 3.0  # After an interrupt, and after SIGTERM.
-_LONGEST_START, _ORPHANS_STEP = 120.0, 1.0
+_HOOK_FOLDER = Path(profiler.__file__).with_name("hook")
+_SETUP_FUNCTIONS = re.compile(r"_*(init|make|load|build|setup|create|connect|reset)(_.*)?")
+# All of these are in seconds.
+_POLL_INTERVAL = 0.05
+_LONG_RUN, _LONG_RUN_READ_INTERVAL = 10.0, 1.0  # Reading takes CPU time away from the script.
+_INTERRUPT_GRACE, _TERMINATE_GRACE = 10.0, 3.0
+_MAX_SETUP = 120.0
+_ORPHAN_WAIT = 1.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FinishedScript:
+    command: list[str]
     recording: Recording
-    monitor: Monitor
-    status: int  # As a shell gives it.
-    stopped_by: str  # exit, duration or signal.
+    monitor: UsageMonitor
+    status: int  # As a shell reports it: 128 + N after signal N.
+    stopped_by: str  # "exit", "duration" or "signal".
 
 
-def run(command: list[str], duration: float) -> Outcome:
-    signals = interrupts.Interrupts()
+def run_script(command: list[str], duration: float) -> FinishedScript:
+    signals = SignalForwarder()
     scratch = tempfile.TemporaryDirectory(prefix="outpace-profile-", ignore_cleanup_errors=True)
     with scratch as folder, signals.catching():
         recording = Recording(Path(folder))
-        script = _start(command, folder)
-        monitor = Monitor(script.pid)
-        watch = _Watch(script, recording, monitor, signals)
-        stopped_by = watch.until_it_should_stop(duration)
+        process = _launch(command, folder)
+        script = _RunningScript(process, recording, signals)
+        stopped_by = script.record(duration)
         recording.stop()
-        watch.family = [] if stopped_by == "exit" else monitor.last_seen() + monitor.family()
-        if stopped_by == "duration":
-            _say(f"{format.duration(duration)} are over. Interrupting the script, as Ctrl-C would.")
-            interrupts.send(signal.SIGINT, monitor.family())
-        watch.until_it_ends(is_patient=stopped_by == "signal")
+        if stopped_by != "exit":
+            script.shut_down(stopped_by, duration)
         recording.read()
-    status = script.returncode
-    return Outcome(recording, monitor, 128 - status if status < 0 else status, stopped_by)
+    status = 128 - process.returncode if process.returncode < 0 else process.returncode
+    return FinishedScript(command, recording, script.monitor, status, stopped_by)
 
 
-def _start(command: list[str], folder: str) -> subprocess.Popen[bytes]:
-    path = os.pathsep.join(filter(None, (str(_HOOK), os.environ.get("PYTHONPATH"))))
-    variables = os.environ | {"PYTHONPATH": path, "OUTPACE_PROFILE": folder}
-    variables["OUTPACE_PROFILER"] = str(os.getpid())
+def _launch(command: list[str], folder: str) -> subprocess.Popen[bytes]:
+    paths = filter(None, (str(_HOOK_FOLDER), os.environ.get("PYTHONPATH")))
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "OUTPACE_PROFILE": folder,
+        "OUTPACE_PROFILER": str(os.getpid()),
+    }
     try:
-        # It inherits whatever a shell or a scheduler opened for it.
+        # The script inherits any file descriptors that a shell or a scheduler opened for it.
         return subprocess.Popen(command, env=variables, close_fds=False)
     except OSError as error:
-        is_script = command[0].endswith(".py")
-        example = f"python {command[0] if is_script else 'train.py'}"
+        script = command[0] if command[0].endswith(".py") else "train.py"
         raise UsageError(
             f"{command[0]!r} cannot be run: {error.strerror}. Give the whole command, as in "
-            f"`outpace profile -- {example}`."
+            f"`outpace profile -- python {script}`."
         ) from None
 
 
-@dataclass
-class _Watch:
-    script: subprocess.Popen[bytes]
-    recording: Recording
-    monitor: Monitor
-    signals: interrupts.Interrupts
-    family: list[psutil.Process] = field(default_factory=list)  # As it was when told to stop.
+class _RunningScript:
+    def __init__(
+        self, process: subprocess.Popen[bytes], recording: Recording, signals: SignalForwarder
+    ) -> None:
+        self._process, self._recording, self._signals = process, recording, signals
+        self.monitor = UsageMonitor(process.pid)
 
-    def until_it_should_stop(self, duration: float) -> str:
-        recording = self.recording
+    def record(self, duration: float) -> str:
+        """Read the recording until the run should stop, and return the reason."""
+        recording = self._recording
         while True:
-            # Reading takes a core from the script, and a long run needs no closer watch.
-            is_long = recording.now() - recording.begin > _LONG_RUN
-            pause = _LATE_PAUSE if is_long else FLUSH_SECONDS
-            self._wait(min(pause, recording.begin + duration - recording.now()))
-            if self.signals.is_pending and self.signals.pass_on(self.monitor.family):
+            elapsed = recording.now() - recording.start
+            interval = _LONG_RUN_READ_INTERVAL if elapsed > _LONG_RUN else FLUSH_SECONDS
+            self._wait(min(interval, duration - elapsed))
+            if self._signals.forward(self.monitor.processes):
                 return "signal"
-            if self.script.returncode is not None:
+            if self._process.returncode is not None:
                 return "exit"
             recording.read()
-            self.monitor.read(recording.now())
-            if duration < math.inf and self._seconds_of_work() >= duration:
+            self.monitor.measure_if_due(recording.now())
+            if duration < math.inf and self._seconds_worked() >= duration:
                 return "duration"
 
-    def until_it_ends(self, is_patient: bool) -> None:
-        """A script that has stopped stepping may be saving, which someone's Ctrl-C waits for."""
-        recording, family = self.recording, self.monitor.family
-        since, steps = recording.now(), recording.steps
-        while self.script.returncode is None or self._has_a_stepping_orphan():
+    def shut_down(self, stopped_by: str, duration: float) -> None:
+        """Wait for an interrupted script to end, and terminate it if it does not.
+
+        A script that still steps after the grace period is terminated. One that has stopped may be
+        saving. It gets a second period after --duration, and no limit after a first Ctrl-C.
+        """
+        recording = self._recording
+        known = self.monitor.last_processes() + self.monitor.processes()
+        start, steps, deadline = recording.now(), recording.count_live_steps(), math.inf
+        if stopped_by == "duration":
+            _notify(f"{format.duration(duration)} are over. Interrupting the script, like Ctrl-C.")
+            send_signal(signal.SIGINT, self.monitor.processes())
+            deadline = start + 2 * _INTERRUPT_GRACE
+        while self._process.returncode is None or self._is_still_stepping(known):
             self._wait(FLUSH_SECONDS)
             recording.read()
-            if self.signals.pass_on(family):
-                is_patient, since = False, min(since, recording.now() - 2 * _GRACE + _LAST_GRACE)
-            waited = recording.now() - since
-            if waited < _GRACE / 2:
-                steps = recording.steps
-            elif waited > _GRACE and (
-                recording.steps > steps or (waited > 2 * _GRACE and not is_patient)
-            ):
-                return self._end_it()
-        return None
+            if self._signals.forward(self.monitor.processes):
+                deadline = min(deadline, recording.now() + _TERMINATE_GRACE)
+            waited = recording.now() - start
+            if waited < _INTERRUPT_GRACE / 2:  # The script may finish its episode or its rollout.
+                steps = recording.count_live_steps()
+            still_steps = waited > _INTERRUPT_GRACE and recording.count_live_steps() > steps
+            if still_steps or recording.now() > deadline:
+                self._terminate(known)
+                return
 
-    def _has_a_stepping_orphan(self) -> bool:
-        """A shell's background job ignores SIGINT, and outlives the shell."""
-        steppers = {track.pid for track in self.recording.tracks if track.calls}
-        if not any(each.pid in steppers and each.is_running() for each in self.family):
+    def _is_still_stepping(self, processes: list[psutil.Process]) -> bool:
+        """A shell's background job ignores SIGINT, so it may keep stepping after the shell ends."""
+        steppers = {record.pid for record in self._recording.threads if record.step_calls}
+        if not any(each.pid in steppers and each.is_running() for each in processes):
             return False
-        steps = self.recording.steps
-        time.sleep(_ORPHANS_STEP)
-        return self.recording.steps > steps
+        steps = self._recording.count_live_steps()
+        time.sleep(_ORPHAN_WAIT)
+        return self._recording.count_live_steps() > steps
 
-    def _end_it(self) -> None:
-        _say("The script has not ended. Terminating it.")
-        family = list({*self.family, *self.monitor.family()})
-        interrupts.send(signal.SIGTERM, family)
+    def _terminate(self, known: list[psutil.Process]) -> None:
+        _notify("The script has not ended. Terminating it.")
+        processes = list({*known, *self.monitor.processes()})
+        send_signal(signal.SIGTERM, processes)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.script.wait(_LAST_GRACE)
-        psutil.wait_procs([each for each in family if each.pid != self.script.pid], _ORPHANS_STEP)
-        interrupts.send(getattr(signal, "SIGKILL", signal.SIGTERM), family)
-        self.script.wait()
+            self._process.wait(_TERMINATE_GRACE)
+        descendants = [each for each in processes if each.pid != self._process.pid]
+        psutil.wait_procs(descendants, _ORPHAN_WAIT)
+        send_signal(getattr(signal, "SIGKILL", signal.SIGTERM), processes)
+        self._process.wait()
 
-    def _seconds_of_work(self) -> float:
-        """Since the first step. Until there is one, all but imports and set-up counts."""
-        recording = self.recording
-        if recording.begin < math.inf:
-            return recording.now() - recording.begin
-        alive = [track for track in recording.tracks if track.ended is None]
-        unheard = 0.0 if alive else 2 * FLUSH_SECONDS
-        readying = max((_seconds_getting_ready(t, recording.now()) for t in alive), default=unheard)
-        return recording.now() - min(readying, _LONGEST_START)
+    def _seconds_worked(self) -> float:
+        """Count from the first step. Before it, count all the time except imports and set-up."""
+        recording, now = self._recording, self._recording.now()
+        if recording.has_env:
+            return now - recording.start
+        setups = [_setup_seconds(each, now) for each in recording.threads if each.ended is None]
+        # With no batch from any probe yet, allow the time that the first one needs.
+        return now - min(max(setups, default=2 * FLUSH_SECONDS), _MAX_SETUP)
 
     def _wait(self, seconds: float) -> None:
-        until = self.recording.now() + seconds
-        while self.script.poll() is None and not self.signals.is_pending:
-            if self.recording.now() >= until:
+        """Return early if the script exits, or if a signal arrives."""
+        until = self._recording.now() + seconds
+        while self._process.poll() is None and not self._signals.has_pending:
+            if self._recording.now() >= until:
                 return
-            time.sleep(_GLANCE)
+            time.sleep(_POLL_INTERVAL)
 
 
-def _seconds_getting_ready(track: Track, now: float) -> float:
-    """What has not been reported yet may be that too."""
-    seen = sum(seconds for sight, (seconds, _) in track.before.items() if is_getting_ready(sight))
-    return seen + now - track.last_seen
+def _setup_seconds(record: ThreadRecord, now: float) -> float:
+    """The time since the last sample is counted as set-up too, since it may be."""
+    sampled = sum(seconds for state, (seconds, _) in record.before.items() if _is_setup(state))
+    return sampled + now - record.last_sampled
 
 
-def _say(text: str) -> None:
+def _is_setup(state: ThreadState) -> bool:
+    return (
+        state.section == counters.RESET
+        or has_activity(state.stack, libraries.IMPORTING, libraries.STARTING)
+        or any(_SETUP_FUNCTIONS.fullmatch(frame.function) for frame in state.stack)
+    )
+
+
+def _notify(text: str) -> None:
     print(f"\nOutpace: {text}", file=sys.stderr, flush=True)

@@ -1,52 +1,62 @@
-"""What one thread of the script did, in memory that does not grow with time."""
+"""The record of what one thread of the script did, in memory that does not grow with time."""
 
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outpace.tools.profile.stacks import Stack
+from outpace.tools.profile.time_bins import TimeBins
 from outpace_worker.profiler import counters
-from outpace_worker.profiler.networks import Forward
-from outpace_worker.profiler.stacks import Stack
+from outpace_worker.profiler.networks import ForwardPass
 
-MOST_POINTS = 512  # Of anything that is kept against time.
-_MOST_SIGHTS, _MOST_CALLERS = 4000, 200
+_MAX_STATES, _MAX_STEP_STACKS = 4000, 200
 _RECENT_SAMPLES, _RECENT_SPANS, _LONGEST_STALLS = 6000, 4000, 200
-_SHORTEST_STALL, _STALL_STEPS = 0.1, 5  # In seconds, and in usual times from one step to the next.
-_FIRST_BIN = 0.02
+# A stall lasts at least this long, and at least this many average steps.
+_STALL_SECONDS, _STALL_STEPS = 0.1, 5
 
 
-class Sight(NamedTuple):
-    """What a look at a thread found."""
+class ThreadState(NamedTuple):
+    """What a thread was doing when it was sampled."""
 
     section: int
     stack: Stack
-    forward: Forward | None = None
+    forward: ForwardPass | None = None
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
+    """A state, with the wall time and CPU time since the previous sample."""
+
     end: float
     seconds: float
     cpu: float
-    sight: Sight
+    state: ThreadState
+
+    @property
+    def start(self) -> float:
+        return self.end - self.seconds
 
 
 class Span(NamedTuple):
-    """An unbroken stay in one section, timed exactly. Short ones are not kept."""
+    """An exactly timed, unbroken period in one section. The probe drops those under 1 ms."""
 
     section: int
     start: float
     seconds: float
 
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
 
-class Tally(dict[Sight, tuple[float, float]]):
-    """Seconds, and seconds of CPU."""
 
-    def add(self, sight: Sight, seconds: float, cpu: float) -> None:
-        before = self.get(sight, (0.0, 0.0))
-        self[sight] = before[0] + seconds, before[1] + cpu
+class StateTimes(dict[ThreadState, tuple[float, float]]):
+    """The seconds and the CPU seconds that were sampled in each state."""
+
+    def add(self, state: ThreadState, seconds: float, cpu: float) -> None:
+        old_seconds, old_cpu = self.get(state, (0.0, 0.0))
+        self[state] = old_seconds + seconds, old_cpu + cpu
 
     @property
     def seconds(self) -> float:
@@ -54,29 +64,29 @@ class Tally(dict[Sight, tuple[float, float]]):
 
 
 @dataclass(eq=False)
-class Track:
+class ThreadRecord:
     """All times are seconds since the command was launched."""
 
     process: str
     thread: int
-    born: float = 0.0
+    started: float = 0.0
+    ended: float | None = None  # None if its process is still running, or was killed.
+    last_sampled: float = 0.0
     is_main_thread: bool = True
-    ended: float | None = None  # If its process said goodbye.
-    last_seen: float = 0.0
-    numbers: list[float] = field(default_factory=lambda: [0.0] * counters.FIELDS)
-    before: Tally = field(default_factory=Tally)  # Until any process made a step.
-    during: Tally = field(default_factory=Tally)
-    bin_seconds: float = _FIRST_BIN
-    bins: dict[int, dict[Sight, float]] = field(default_factory=dict)
-    progress: list[tuple[float, float]] = field(default_factory=list)  # A time, and its steps.
-    recent: deque[Sample] = field(default_factory=lambda: deque(maxlen=_RECENT_SAMPLES))
+    values: list[float] = field(default_factory=lambda: [0.0] * counters.FIELDS)  # The counters.
+    before: StateTimes = field(default_factory=StateTimes)  # Until any process's first step.
+    during: StateTimes = field(default_factory=StateTimes)
+    states_over_time: TimeBins[ThreadState] = field(default_factory=TimeBins)
+    steps_over_time: TimeBins[str] = field(default_factory=TimeBins)
+    recent: deque[StackSample] = field(default_factory=lambda: deque(maxlen=_RECENT_SAMPLES))
     spans: deque[Span] = field(default_factory=lambda: deque(maxlen=_RECENT_SPANS))
     stall_count: int = 0
     stalled_seconds: float = 0.0
-    longest_stalls: list[tuple[float, Span]] = field(default_factory=list)
-    callers: set[Stack] = field(default_factory=set)  # Stacks that lead to an env's step.
-    gradients: dict[Stack, tuple[int, int]] = field(default_factory=dict)  # Steps, and bursts.
-    _sights: dict[Sight, Sight] = field(default_factory=dict)
+    longest_stalls: list[tuple[float, Span]] = field(default_factory=list)  # A heap.
+    step_stacks: set[Stack] = field(default_factory=set)  # Stacks that led to an env's step.
+    gradients: dict[Stack, tuple[int, int]] = field(default_factory=dict)  # Calls and updates.
+    _states: dict[ThreadState, ThreadState] = field(default_factory=dict)
+    _counters_read_at: float = 0.0
 
     @property
     def pid(self) -> int:
@@ -84,89 +94,78 @@ class Track:
 
     @property
     def steps(self) -> int:
-        return int(self.numbers[counters.STEPS])
+        return int(self.values[counters.STEPS])
 
     @property
-    def calls(self) -> int:
-        return int(self.numbers[counters.CALLS + counters.STEP])
+    def step_calls(self) -> int:
+        """Calls of `step`. One call of a vector env makes several steps."""
+        return int(self.values[counters.CALLS + counters.STEP])
 
-    def time_of(self, name: int) -> float | None:
-        """One of the ledger's readings of the clock. There are none until the first step."""
-        has_stepped = self.numbers[counters.FIRST_STEP]
-        return self.numbers[name] - self.numbers[counters.CLOCK_ZERO] if has_stepped else None
+    @property
+    def first_step(self) -> float | None:
+        return self._time_of(counters.FIRST_STEP)
 
-    def note_numbers(self, numbers: list[float], now: float) -> None:
-        self.numbers, progress = numbers, self.progress
-        if len(progress) > 1 and progress[-1][0] - progress[-2][0] < now / MOST_POINTS:
-            progress.pop()
-        progress.append((now, numbers[counters.STEPS]))
-        if len(progress) > 2 * MOST_POINTS:
-            self.progress = progress[-1::-2][::-1]
+    @property
+    def last_env_call(self) -> float | None:
+        """When the thread last entered or left an env."""
+        return self._time_of(counters.SECTION_START)
 
-    def note_sample(self, sample: Sample, begin: float) -> None:
-        end, seconds, cpu, sight = sample._replace(sight=self._known(sample.sight))
-        self.last_seen = end
-        share = min(max((end - begin) / seconds, 0.0), 1.0) if seconds > 0 else 0.0
+    def update_counters(self, values: list[float], now: float) -> None:
+        steps_before, self.values = self.steps, values
+        start = max(self._counters_read_at, self.first_step or 0.0)
+        if new_steps := self.steps - steps_before:
+            self.steps_over_time.add(start, self.last_env_call or now, {"steps": new_steps})
+        self._counters_read_at = now
+
+    def add_sample(self, sample: StackSample, run_start: float) -> None:
+        end, seconds, cpu, state = sample = sample._replace(state=self._intern(sample.state))
+        self.last_sampled = end
+        share = min(max((end - run_start) / seconds, 0.0), 1.0)
         if share < 1:
-            self.before.add(sight, (1 - share) * seconds, (1 - share) * cpu)
-        if share:
-            self.during.add(sight, share * seconds, share * cpu)
-        self.recent.append(Sample(end, seconds, cpu, sight))
-        while end > MOST_POINTS * self.bin_seconds:
-            self._widen_bins()
-        for number in range(
-            int((end - seconds) / self.bin_seconds), int(end / self.bin_seconds) + 1
-        ):
-            low, high = number * self.bin_seconds, (number + 1) * self.bin_seconds
-            overlap = min(end, high) - max(end - seconds, low)
-            self.bins.setdefault(number, defaultdict(float))[sight] += overlap
+            self.before.add(state, (1 - share) * seconds, (1 - share) * cpu)
+        if share > 0:
+            self.during.add(state, share * seconds, share * cpu)
+        self.recent.append(sample)
+        self.states_over_time.add(sample.start, end, {state: seconds})
 
-    def note_span(self, span: Span) -> None:
-        began = self.time_of(counters.FIRST_STEP)
-        if began is None or span.start < began - 1e-6:
+    def add_span(self, span: Span) -> None:
+        first, last = self.first_step, self.last_env_call
+        if first is None or last is None or span.start < first - 1e-6:
             return
         self.spans.append(span)
-        usual = ((self.time_of(counters.SINCE) or began) - began - span.seconds) / max(
-            self.calls, 1
-        )
-        if self.calls > 1 and span.seconds > max(_SHORTEST_STALL, _STALL_STEPS * usual):
+        average_step = (last - first - span.seconds) / max(self.step_calls, 1)
+        if self.step_calls > 1 and span.seconds > max(_STALL_SECONDS, _STALL_STEPS * average_step):
             self.stall_count += 1
             self.stalled_seconds += span.seconds
             heapq.heappush(self.longest_stalls, (span.seconds, span))
             if len(self.longest_stalls) > _LONGEST_STALLS:
                 heapq.heappop(self.longest_stalls)
 
-    def note_caller(self, stack: Stack) -> None:
-        if len(self.callers) < _MOST_CALLERS:
-            self.callers.add(stack)
+    def add_step_stack(self, stack: Stack) -> None:
+        if len(self.step_stacks) < _MAX_STEP_STACKS:
+            self.step_stacks.add(stack)
 
-    def absorb(self, other: Track) -> None:
-        """Take over the totals of a thread that has ended."""
-        began = [
-            t for t in (self.time_of(counters.FIRST_STEP), other.time_of(counters.FIRST_STEP)) if t
-        ]
-        if began:
-            self.numbers[counters.FIRST_STEP], self.numbers[counters.CLOCK_ZERO] = min(began), 0.0
-        for name in (*range(counters.SECTION), counters.STEPS):
-            self.numbers[name] += other.numbers[name]
-        for sight, (seconds, cpu) in other.during.items():
-            self.during.add(self._known(sight), seconds, cpu)
-        for stack in other.callers:
-            self.note_caller(stack)
+    def merge(self, other: ThreadRecord) -> None:
+        """Add the totals of a thread that has ended."""
+        if first_steps := [time for time in (self.first_step, other.first_step) if time]:
+            self.values[counters.FIRST_STEP] = min(first_steps)
+            self.values[counters.LAUNCH] = 0.0
+        for index in (*range(counters.SECTION), counters.STEPS):
+            self.values[index] += other.values[index]
+        for state, (seconds, cpu) in other.during.items():
+            self.during.add(self._intern(state), seconds, cpu)
+        for stack in other.step_stacks:
+            self.add_step_stack(stack)
 
-    def _known(self, sight: Sight) -> Sight:
-        """One object for equal sights. When there are too many, new ones lose their detail."""
-        if sight not in self._sights and len(self._sights) >= _MOST_SIGHTS:
-            is_full = len(self._sights) >= 2 * _MOST_SIGHTS
-            stack = sight.stack
-            coarse = (*stack[:4], *((*site[:3], 0) for site in stack[4:12]))
-            sight = Sight(sight.section, () if is_full else coarse)
-        return self._sights.setdefault(sight, sight)
+    def _time_of(self, index: int) -> float | None:
+        """The counters hold no times until the thread's first step."""
+        has_stepped = self.values[counters.FIRST_STEP]
+        return self.values[index] - self.values[counters.LAUNCH] if has_stepped else None
 
-    def _widen_bins(self) -> None:
-        wider: dict[int, dict[Sight, float]] = {}
-        for number, sights in self.bins.items():
-            merged = wider.setdefault(number // 2, defaultdict(float))
-            for sight, seconds in sights.items():
-                merged[sight] += seconds
-        self.bins, self.bin_seconds = wider, 2 * self.bin_seconds
+    def _intern(self, state: ThreadState) -> ThreadState:
+        """Share one object among equal states. Past a limit, new states lose their detail."""
+        if state not in self._states and len(self._states) >= _MAX_STATES:
+            is_full = len(self._states) >= 2 * _MAX_STATES
+            coarse = (*state.stack[:4], *(frame._replace(line=0) for frame in state.stack[4:12]))
+            state = ThreadState(state.section, () if is_full else coarse)
+        return self._states.setdefault(state, state)

@@ -1,4 +1,4 @@
-"""The statements and functions of a script's source."""
+"""Find statements and calls in a script's source."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from outpace_worker.profiler.lines import calls_at
 
 
 def calls_within(file: str, function: str) -> list[str]:
+    """Return the dotted names that a function of this name calls."""
     return [
         call
-        for node in ast.walk(_parsed(file))
+        for node in ast.walk(_parse(file))
         if isinstance(node, ast.FunctionDef) and node.name == function
         for line in lines_of(node)
         for call in calls_at(file, line)
@@ -22,8 +23,8 @@ def calls_within(file: str, function: str) -> list[str]:
 
 
 def statements_around(file: str, line: int) -> Iterator[tuple[list[ast.stmt], int]]:
-    """From the outermost in, each by its place in a body."""
-    return _enclosing(_parsed(file), line)
+    """Yield each statement that contains a line, outermost first, as a body and an index in it."""
+    return _enclosing(_parse(file), line)
 
 
 def lines_of(statement: ast.stmt) -> range:
@@ -41,10 +42,10 @@ def _enclosing(node: ast.AST, line: int) -> Iterator[tuple[list[ast.stmt], int]]
 
 
 @lru_cache(maxsize=64)
-def _parsed(file: str) -> ast.Module:
+def _parse(file: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             return ast.parse("".join(linecache.getlines(file)))
-        except (SyntaxError, ValueError):  # It may be for a newer Python.
+        except (SyntaxError, ValueError):  # The script may need a newer Python.
             return ast.parse("")

@@ -1,87 +1,72 @@
-"""The run against time: phases, steps/s, use of the machine, and stalls."""
+"""The run over time: its phases, steps/s, use of the machine, and stalls."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from typing import Any
 
-from outpace.tools.profile.classify import PHASES, SECTION_PHASES, STARTUP
-from outpace.tools.profile.roles import Cast, Role
-from outpace.tools.profile.samples import Span, Track
-from outpace.tools.profile.usage import Reading
+from outpace.tools.profile.breakdown import PHASES, SECTION_PHASES, STARTUP
+from outpace.tools.profile.roles import RunThreads, ThreadProfile
+from outpace.tools.profile.samples import Span
+from outpace.tools.profile.usage import UsageMonitor
 from outpace_worker.profiler import counters
 
-_COLUMNS, _SHORTEST_COLUMN = 120, 0.1
-_BETWEEN_STEPS = "other", "learning", "inference", "ipc", "render", STARTUP
+_MAX_COLUMNS, _MIN_COLUMN_SECONDS = 120, 0.1
+_PHASES_BETWEEN_STEPS = "other", "learning", "inference", "ipc", "render", STARTUP
 
 
-def timeline_of(cast: Cast, readings: list[Reading]) -> list[dict[str, Any]]:
-    """Equal slices of the run. Their times are from its first step."""
-    seconds = cast.end - cast.begin
-    count = max(1, min(_COLUMNS, math.floor(seconds / _SHORTEST_COLUMN)))
-    columns = []
-    for index in range(count if seconds > 0 else 0):
-        start, end = (cast.begin + seconds * edge / count for edge in (index, index + 1))
-        spent = _phases_between(cast.trainer, start, end)
-        steps = sum(_steps_by(r.track, end) - _steps_by(r.track, start) for r in cast.counted)
-        reading = next((r for r in readings if r.end >= (start + end) / 2), None)
-        reading = reading or next(reversed(readings), None)
-        columns.append(
-            {
-                "start": start - cast.begin,
-                "seconds": end - start,
-                "steps_per_second": steps / (end - start),
-                "shares": {p: each / (sum(spent.values()) or 1) for p, each in spent.items()},
-                "busy_cores": reading.cores if reading else None,
-                "gpu_busy": reading.gpu if reading else None,
-            }
-        )
-    return columns
+def build_timeline(run: RunThreads, monitor: UsageMonitor) -> list[dict[str, Any]]:
+    """Cut the run into equal columns, with times counted from the first step."""
+    seconds = run.end - run.start
+    if seconds <= 0:
+        return []
+    count = max(1, min(_MAX_COLUMNS, math.floor(seconds / _MIN_COLUMN_SECONDS)))
+    width = seconds / count
+    return [_column(run, monitor, run.start + index * width, width) for index in range(count)]
 
 
-def stalls_of(cast: Cast) -> dict[str, Any]:
-    """Times when no step came, for 0.1 s and for five usual steps. They are the trainer's, or
-    its busiest worker's if it steps no env itself."""
-    pacer = max(
-        [cast.trainer, *cast.workers],
-        key=lambda r: (r is cast.trainer and r.track.calls > 0, r.track.steps),
+def find_stalls(run: RunThreads) -> dict[str, Any]:
+    """Return the trainer's long waits for a step, or its busiest worker's if it steps no env."""
+    stepper = run.trainer
+    if not stepper.record.step_calls and run.workers:
+        stepper = max(run.workers, key=lambda thread: thread.record.steps)
+    count, seconds, longest = stepper.record.stall_count, stepper.record.stalled_seconds, []
+    for _, span in sorted(stepper.record.longest_stalls, reverse=True):
+        phase = _phase_of_stall(span, stepper, run.trainer)
+        if phase == STARTUP or span.start >= run.end - 1e-3:  # It is not part of the run.
+            count, seconds = count - 1, seconds - span.seconds
+        else:
+            start = span.start - run.start
+            longest.append({"start": start, "seconds": span.seconds, "phase": phase})
+    return {"count": count, "seconds": max(0.0, seconds), "longest": longest}
+
+
+def _column(run: RunThreads, monitor: UsageMonitor, start: float, seconds: float) -> dict[str, Any]:
+    end = start + seconds
+    phases, usage = _phase_seconds(run.trainer, start, end), monitor.between(start, end)
+    steps = sum(
+        thread.record.steps_over_time.between(start, end).get("steps", 0.0)
+        for thread in run.step_counters
     )
-    track = pacer.track
-    kept = [(span, _phase_of(span, pacer, cast.trainer)) for _, span in track.longest_stalls]
-    apart = [span for span, phase in kept if phase == STARTUP or span.start >= cast.end - 1e-3]
     return {
-        "count": track.stall_count - len(apart),
-        "seconds": max(0.0, track.stalled_seconds - sum(span.seconds for span in apart)),
-        "longest": [
-            {"start": span.start - cast.begin, "seconds": span.seconds, "phase": phase}
-            for span, phase in sorted(kept, key=lambda stall: -stall[0].seconds)
-            if span not in apart
-        ],
+        "start": start - run.start,
+        "seconds": seconds,
+        "steps_per_second": steps / seconds,
+        "shares": {phase: each / (sum(phases.values()) or 1) for phase, each in phases.items()},
+        "busy_cores": usage.busy_cores if monitor.has_data else None,
+        "gpu_busy": usage.gpu_busy,
     }
 
 
-def _phase_of(span: Span, pacer: Role, trainer: Role) -> str:
-    spent = _phases_between(trainer, span.start, span.start + span.seconds)
-    if span.section and spent[STARTUP] < sum(spent.values()) / 2:
-        return "ipc" if pacer.relays else SECTION_PHASES[span.section]
-    return max(_BETWEEN_STEPS, key=spent.__getitem__)
+def _phase_of_stall(span: Span, stepper: ThreadProfile, trainer: ThreadProfile) -> str:
+    phases = _phase_seconds(trainer, span.start, span.end)
+    if span.section != counters.SCRIPT and phases[STARTUP] <= sum(phases.values()) / 2:
+        return "ipc" if stepper.is_proxy else SECTION_PHASES[span.section]
+    return max(_PHASES_BETWEEN_STEPS, key=lambda phase: phases[phase])
 
 
-def _phases_between(role: Role, start: float, end: float) -> dict[str, float]:
-    width, spent = role.track.bin_seconds, dict.fromkeys((*PHASES, STARTUP), 0.0)
-    for number in range(int(start / width), int(end / width) + 1):
-        part = (min(end, (number + 1) * width) - max(start, number * width)) / width
-        for sight, seconds in role.track.bins.get(number, {}).items():
-            spent[role.judge(sight).phase] += part * seconds
-    return spent
-
-
-def _steps_by(track: Track, time: float) -> float:
-    points = [(track.time_of(counters.FIRST_STEP) or 0.0, 0.0), *track.progress]
-    last = track.time_of(counters.SINCE) or math.inf  # It may have been read long after.
-    after = bisect_left(points, time, key=lambda point: min(point[0], last))
-    if after in (0, len(points)):
-        return points[min(after, len(points) - 1)][1]
-    (start, before), (end, steps) = points[after - 1], points[after]
-    return before + (steps - before) * (time - start) / (min(end, last) - start)
+def _phase_seconds(thread: ThreadProfile, start: float, end: float) -> dict[str, float]:
+    phases = dict.fromkeys((*PHASES, STARTUP), 0.0)
+    for state, seconds in thread.record.states_over_time.between(start, end).items():
+        phases[thread.classifier.classify(state).phase] += seconds
+    return phases

@@ -1,4 +1,4 @@
-"""How much of the CPUs and GPUs the script's processes use, as seen from outside."""
+"""Measure, from outside, how much of the CPUs and GPUs the script's processes use."""
 
 from __future__ import annotations
 
@@ -7,97 +7,115 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
-from outpace.tools.profile.samples import MOST_POINTS
+from outpace.tools.profile.time_bins import TimeBins
+from outpace.utils.machine import usable_cores
 
-_MOST_COST = 0.003  # Of a core.
-_WANTS_A_CORE = 0.1  # The share of the time for which a busy thread runs, or queues to.
+_MAX_OWN_CPU = 0.003  # The share of a core that measuring may take.
+_BUSY_THREAD = 0.1  # A thread is busy if it runs, or waits for a core, for this share of the time.
 
-
-class Reading(NamedTuple):
-    end: float
-    seconds: float
-    cores: float  # Busy ones.
-    queued: float  # Threads that wait for a core. Only Linux tells.
-    threads: float  # Busy ones, in all.
-    pool: float  # The most busy threads in one process.
-    system: float  # Cores busy in the kernel.
-    gpu: float | None  # The share of the time for which the busiest one worked.
+_TwoTimes = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Usage:
+class MachineUsage:
+    """Averages over a period. The three about threads are known only on Linux."""
+
     cores: int
     busy_cores: float = 0.0
-    queued: float = 0.0
+    queued: float = 0.0  # Threads that wait for a core.
     busy_threads: float = 0.0
-    pool: float = 0.0
-    system: float = 0.0  # The kernel's share of the CPU time.
+    largest_pool: float = 0.0  # The most busy threads in one process.
+    kernel_share: float = 0.0  # Of the CPU time.
     gpu: str | None = None
-    gpu_busy: float | None = None
+    gpu_busy: float | None = None  # The share of the time for which the busiest GPU worked.
 
 
-class Monitor:
+class UsageMonitor:
     def __init__(self, pid: int) -> None:
-        self.readings: list[Reading] = []
         self._root = psutil.Process(pid)
-        self._gpus = _Gpus()
-        self._cpu: dict[psutil.Process, tuple[float, float]] = {}
-        self._threads: dict[str, tuple[float, float]] = {}
-        self._read_at = self._due = 0.0
+        self._cores, self._gpus = usable_cores(), _NvidiaGpus()
+        self._history: TimeBins[str] = TimeBins()  # Each measurement, times its seconds.
+        self._latest: dict[str, float] = {}
+        self._process_times: dict[psutil.Process, _TwoTimes] = {}  # User and kernel.
+        self._thread_times: dict[str, _TwoTimes] = {}  # Running and queued.
+        self._measured_at = self._due = 0.0
 
-    def family(self) -> list[psutil.Process]:
+    @property
+    def has_data(self) -> bool:
+        return bool(self._latest)
+
+    def processes(self) -> list[psutil.Process]:
+        """Return the command's process, and then its descendants."""
         with contextlib.suppress(psutil.Error):
             return [self._root, *self._root.children(recursive=True)]
         return []
 
-    def last_seen(self) -> list[psutil.Process]:
-        return list(self._cpu)
+    def last_processes(self) -> list[psutil.Process]:
+        """Return the processes at the last measurement. Some may have lost their parent since."""
+        return list(self._process_times)
 
-    def read(self, now: float) -> None:
-        if now < self._due:
+    def measure_if_due(self, now: float) -> None:
+        if now < self._due or now <= self._measured_at:
             return
-        began, seconds = time.thread_time(), now - self._read_at
-        threads: dict[str, tuple[float, float]] = {}
-        cpu, busy, queued = {}, [0], 0.0
-        for process in self.family():
+        own_cpu = time.thread_time()
+        if amounts := self._measure(now - self._measured_at):
+            self._history.add(self._measured_at, now, amounts)
+            self._latest = amounts
+        self._measured_at = now
+        self._due = now + (time.thread_time() - own_cpu) / _MAX_OWN_CPU
+
+    def between(self, start: float, end: float) -> MachineUsage:
+        totals = self._history.between(start, end) or self._latest
+        if not totals:
+            return MachineUsage(self._cores, gpu=self._gpus.name)
+        mean = {name: total / totals["seconds"] for name, total in totals.items()}
+        return MachineUsage(
+            self._cores,
+            busy_cores=min(mean["cpu"], self._cores),
+            queued=mean["queued"],
+            busy_threads=mean["busy_threads"],
+            largest_pool=mean["largest_pool"],
+            kernel_share=mean["kernel"] / (mean["cpu"] or 1),
+            gpu=self._gpus.name,
+            gpu_busy=mean.get("gpu"),
+        )
+
+    def _measure(self, seconds: float) -> dict[str, float]:
+        """Return what was used in the `seconds` since the last measurement."""
+        process_times: dict[psutil.Process, _TwoTimes] = {}
+        thread_times: dict[str, _TwoTimes] = {}
+        busy_threads, queued = [0], 0.0
+        for process in self.processes():
             with contextlib.suppress(psutil.Error, OSError, ValueError):
-                cpu[process] = process.cpu_times()[:2]
-                own = _schedules(process.pid)
-                spent = [_since(times, self._threads.get(name)) for name, times in own.items()]
-                busy.append(sum(sum(times) > _WANTS_A_CORE * seconds for times in spent))
+                process_times[process] = process.cpu_times()[:2]
+                threads = _read_schedstat(process.pid)
+                spent = _increases(threads, self._thread_times)
+                busy_threads.append(sum(sum(times) > _BUSY_THREAD * seconds for times in spent))
                 queued += sum(waited for _, waited in spent)
-                threads |= own
-        used = [_since(times, self._cpu.get(process)) for process, times in cpu.items()]
-        if cpu and seconds > 0:
-            user, system = (sum(column) / seconds for column in zip(*used, strict=True))
-            load = user + system, queued / seconds, sum(busy), max(busy), system
-            self._keep(Reading(now, seconds, *load, self._gpus.busy()))
-        self._cpu, self._threads, self._read_at = cpu, threads, now
-        self._due = now + (time.thread_time() - began) / _MOST_COST
-
-    def between(self, begin: float, end: float, cores: int) -> Usage:
-        if not self.readings:
-            return Usage(cores, gpu=self._gpus.name)
-        inside = [r for r in self.readings if begin <= r.end - r.seconds / 2 <= end]
-        mean = _mean(inside or self.readings[-1:])
-        load = min(mean.cores, cores), mean.queued, mean.threads, mean.pool
-        return Usage(cores, *load, mean.system / (mean.cores or 1), self._gpus.name, mean.gpu)
-
-    def _keep(self, reading: Reading) -> None:
-        readings = self.readings
-        readings.append(reading)
-        if len(readings) > 1 and readings[-2].seconds < reading.end / MOST_POINTS:
-            readings[-2:] = [_mean(readings[-2:])]
-        if len(readings) >= 2 * MOST_POINTS:
-            self.readings = [_mean(readings[i : i + 2]) for i in range(0, len(readings), 2)]
+                thread_times |= threads
+        used = _increases(process_times, self._process_times)
+        self._process_times, self._thread_times = process_times, thread_times
+        if not used:
+            return {}
+        amounts = {
+            "seconds": seconds,
+            "cpu": sum(user + kernel for user, kernel in used),
+            "kernel": sum(kernel for _, kernel in used),
+            "queued": queued,
+            "busy_threads": sum(busy_threads) * seconds,
+            "largest_pool": max(busy_threads) * seconds,
+        }
+        if (gpu := self._gpus.busy_share()) is not None:
+            amounts["gpu"] = gpu * seconds
+        return amounts
 
 
-class _Gpus:
-    """NVIDIA's, among those that the script may use."""
+class _NvidiaGpus:
+    """The NVIDIA GPUs that the script may use."""
 
     def __init__(self) -> None:
         self.name: str | None = None
@@ -115,15 +133,15 @@ class _Gpus:
                     self._handles.append(handle)
                     self.name = self.name or pynvml.nvmlDeviceGetName(handle)
 
-    def busy(self) -> float | None:
+    def busy_share(self) -> float | None:
         with contextlib.suppress(self._nvml.NVMLError, ValueError):
             rates = map(self._nvml.nvmlDeviceGetUtilizationRates, self._handles)
             return float(max(rate.gpu for rate in rates)) / 100
         return None
 
 
-def _schedules(pid: int) -> dict[str, tuple[float, float]]:
-    """For each thread, the seconds that it has run and that it has queued for a core."""
+def _read_schedstat(pid: int) -> dict[str, _TwoTimes]:
+    """Return the seconds that each thread has run, and has waited for a core."""
     found = {}
     for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
         with contextlib.suppress(OSError):
@@ -132,16 +150,6 @@ def _schedules(pid: int) -> dict[str, tuple[float, float]]:
     return found
 
 
-def _since(times: tuple[float, float], before: tuple[float, float] | None) -> tuple[float, float]:
-    return (times[0] - before[0], times[1] - before[1]) if before else times
-
-
-def _mean(readings: list[Reading]) -> Reading:
-    seconds = sum(reading.seconds for reading in readings)
-
-    def mean(name: str) -> float:
-        return float(sum((getattr(r, name) or 0) * r.seconds for r in readings) / seconds)
-
-    gpu = None if readings[-1].gpu is None else mean("gpu")
-    load = mean("cores"), mean("queued"), mean("threads"), mean("pool"), mean("system")
-    return Reading(readings[-1].end, seconds, *load, gpu)
+def _increases(now: dict[Any, _TwoTimes], before: dict[Any, _TwoTimes]) -> list[_TwoTimes]:
+    pairs = [(times, before.get(key, (0.0, 0.0))) for key, times in now.items()]
+    return [(new[0] - old[0], new[1] - old[1]) for new, old in pairs]

@@ -1,1 +1,1 @@
-"""Findings and their display, which the doctor and the profiler share."""
+"""What the doctor and the profiler share: findings, and how they are printed and saved."""

@@ -1,4 +1,4 @@
-"""One thing worth changing, and what that would bring."""
+"""A finding is one problem, with its evidence, its fix and the predicted speed-up."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 SPEED, BUG = "speed", "bug"
-GPU_GAIN = 10  # How much faster a large network is supposed to learn on one.
+GPU_GAIN = 10  # A large network is assumed to learn this many times as fast on a GPU.
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Finding:
     cause: str
     evidence: str
     fix: str
-    predicted_speedup: float = 1.0  # Of this change alone.
+    predicted_speedup: float = 1.0  # From this fix alone.
     kind: str = SPEED
 
 

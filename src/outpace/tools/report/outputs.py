@@ -1,4 +1,4 @@
-"""A file that a report is to be written to."""
+"""Write a report to the file that an option names."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from outpace.utils.files import refuse_to_overwrite, replace_file
 from outpace_worker.errors import UsageError
 
-# Text that every report of the kind has, by its option.
+# For each option, text that its reports contain. An earlier report may be overwritten.
 _SIGNATURES = {
     "--html": b"<title>Outpace ",
     "--json": b'\n  "exit_status": ',
@@ -16,23 +16,23 @@ _SIGNATURES = {
 }
 
 
-class Output:
+class ReportFile:
     def __init__(self, path: str | os.PathLike[str], option: str, example: str) -> None:
-        """It is checked before measuring, so that nothing is lost."""
-        # Absolute, since an env may change directory.
+        """Check the path now, so that a bad one fails before a long measurement."""
+        # The path is made absolute because an env may change the working directory.
         self.path, self._option = Path(path).expanduser().absolute(), option
         if self.path.is_dir():
             raise UsageError(
-                f"{self.path} is a folder. Give {option} a file's name, such as {example}."
+                f"{self.path} is a folder. Give {option} a file name, such as {example}."
             )
-        if not self.path.is_relative_to("/dev"):  # Those are appended to.
+        if not self.path.is_relative_to("/dev"):  # A device is appended to, and not replaced.
             refuse_to_overwrite(self.path, _SIGNATURES[option], option)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():
-                trial = Path(os.path.realpath(self.path))  # A link must outlive the trial.
-                trial.touch()
-                trial.unlink()
+                target = Path(os.path.realpath(self.path))  # Do not delete a symlink below.
+                target.touch()
+                target.unlink()
         except OSError as error:
             raise self._unwritable(error) from None
 

@@ -1,4 +1,4 @@
-"""A report as one HTML file, with no script and nothing to fetch."""
+"""Render a report as one self-contained HTML page, with no JavaScript."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from outpace.utils.format import duration, rate, short_paths
 
 
 def render(template: str, **values: Any) -> str:
-    """`template` is a path from the package's folder. It extends `tools/report/page.html`."""
+    """Render a template that extends `tools/report/page.html`. Its path is within the package."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("outpace", "."),
         autoescape=True,

@@ -1,4 +1,4 @@
-"""An overview and its findings, fitted to one screen."""
+"""Format an overview and its findings so that they fit on one terminal screen."""
 
 from __future__ import annotations
 
@@ -10,40 +10,40 @@ from outpace.tools.report.findings import BUG, SPEED, Finding
 from outpace.utils.format import short_paths
 from outpace_worker.errors import printable
 
-_LEAST_WIDTH, _MOST_WIDTH, _LEAST_HEIGHT = 60, 120, 36
-_MORE = "--html or --json gives the evidence and the fix for each."
+_MIN_WIDTH, _MAX_WIDTH, _MIN_HEIGHT = 60, 120, 36
+_INDENT = " " * 8
+_SEE_MORE = "--html or --json gives the evidence and the fix for each."
 
 
-def screen(overview: list[str], findings: list[Finding], if_none: str) -> str:
-    columns, rows = shutil.get_terminal_size((_MOST_WIDTH, _LEAST_HEIGHT))
-    width = min(max(columns, _LEAST_WIDTH), _MOST_WIDTH)
-    lines = _wrapped(overview, width)
-    # Bugs first: to fail faster helps nobody.
+def format_report(overview: list[str], findings: list[Finding], if_no_findings: str) -> str:
+    """Findings that do not fit on the screen are shown as one line each."""
+    columns, rows = shutil.get_terminal_size((_MAX_WIDTH, _MIN_HEIGHT))
+    width, height = min(max(columns, _MIN_WIDTH), _MAX_WIDTH), max(rows, _MIN_HEIGHT)
+    lines = _wrap(overview, width)
+    if if_no_findings and not findings:
+        lines += ["", if_no_findings]
+    # Bugs come first, since speed is of no use to a run that cannot learn.
     findings = sorted(findings, key=lambda finding: finding.kind != BUG)
-    for shown, finding in enumerate(findings):
-        more = ["", *_wrapped(_told(finding), width)]
-        if shown and len(lines) + len(more) + len(findings) - shown > max(rows, _LEAST_HEIGHT):
-            rest = [_told(each)[0] for each in findings[shown:]]
-            return "\n".join([*lines, "", *_wrapped(rest, width), _MORE])
-        lines += more
-    return "\n".join([*lines, "", if_none] if if_none and not findings else lines)
+    for index, finding in enumerate(findings):
+        details = [_INDENT + finding.evidence, f"{_INDENT}Fix: {finding.fix}"]
+        block = ["", *_wrap([_headline(finding), *details], width)]
+        remaining = findings[index:]
+        if index > 0 and len(lines) + len(block) + len(remaining) > height:
+            lines += ["", *_wrap([_headline(each) for each in remaining], width), _SEE_MORE]
+            break
+        lines += block
+    return "\n".join(lines)
 
 
-def place_of(hot_spot: dict[str, Any]) -> str:
+def format_hot_spot(hot_spot: dict[str, Any]) -> str:
     return f"{hot_spot['function']}  {hot_spot['file']}:{hot_spot['line']}"
 
 
-def _told(finding: Finding) -> list[str]:
-    mark = f"{finding.predicted_speedup:.1f}x" if finding.kind == SPEED else "BUG"
-    return [f"{mark:>6}  {finding.cause}", f"{'':8}{finding.evidence}", f"{'':8}Fix: {finding.fix}"]
+def _headline(finding: Finding) -> str:
+    badge = f"{finding.predicted_speedup:.1f}x" if finding.kind == SPEED else "BUG"
+    return f"{badge:>6}  {finding.cause}"
 
 
-def _wrapped(lines: list[str], width: int) -> list[str]:
-    return [
-        part
-        for line in lines
-        for part in textwrap.wrap(
-            printable(short_paths(line)), width, subsequent_indent=" " * 8, break_on_hyphens=False
-        )
-        or [""]
-    ]
+def _wrap(lines: list[str], width: int) -> list[str]:
+    wrapper = textwrap.TextWrapper(width, subsequent_indent=_INDENT, break_on_hyphens=False)
+    return [part for line in lines for part in wrapper.wrap(printable(short_paths(line))) or [""]]
