@@ -13,7 +13,7 @@ from outpace.tools.profile import causes, recording, samples
 from outpace.tools.profile.explain import build_profile
 from outpace.tools.profile.roles import assign_roles
 from outpace.tools.profile.running import FinishedScript
-from outpace.tools.profile.samples import Span, StackSample, ThreadRecord, ThreadState
+from outpace.tools.profile.samples import SectionSpan, StackSample, ThreadRecord, ThreadState
 from outpace.tools.profile.stacks import Location
 from outpace.tools.profile.time_bins import TimeBins
 from outpace.tools.profile.tracing import build_trace
@@ -286,7 +286,7 @@ def test_hours_of_ever_new_stacks_take_no_more_memory_and_lose_no_time(monkeypat
             record.add_sample(StackSample(now, 2, 1, ThreadState(0, stack)), run_start=0.0)
             values[counters.STEPS], values[counters.SECTION_START] = now, now
             record.update_counters(list(values), now)
-            record.add_span(Span(counters.SCRIPT, now, 0.2))
+            record.add_span(SectionSpan(counters.SCRIPT, now, 0.2))
         sizes.append(len(pickle.dumps(record)))
     assert sizes[2] < 1.05 * sizes[0]
     assert record.during.seconds == now

@@ -62,7 +62,7 @@ def test_sb3s_acting_and_learning_are_told_apart(benchmark):
 
 def test_sb3s_evaluation_is_told_apart_from_its_training(benchmark):
     _, run, _ = benchmark("evaluation", "--steps=2048")
-    for function, is_evaluation in ("evaluate_policy", True), ("train", False):
+    for function, is_evaluation in ("evaluate_policy", True), ("evaluate_actions", False):
         assert {e.is_evaluation for e in entries_inside(run.trainer, function)} == {is_evaluation}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from outpace.tools.profile.samples import Span, StackSample, ThreadRecord, ThreadState
+from outpace.tools.profile.samples import SectionSpan, StackSample, ThreadRecord, ThreadState
 from outpace.tools.profile.stacks import parse_stack
 from outpace_worker.profiler import counters
 from outpace_worker.profiler.networks import ForwardPass
@@ -98,7 +98,7 @@ class Recording:
                 self._record_of(process, thread).add_sample(sample, self.start)
         for thread, data in batch["threads"].items():
             record = self._record_of(process, thread)
-            for span in map(Span._make, data["spans"]):
+            for span in map(SectionSpan._make, data["spans"]):
                 if span.end <= self.end:
                     record.add_span(span)
             for raw_stack in data["step_stacks"]:

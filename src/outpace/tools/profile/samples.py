@@ -39,7 +39,7 @@ class StackSample(NamedTuple):
         return self.end - self.seconds
 
 
-class Span(NamedTuple):
+class SectionSpan(NamedTuple):
     """An exactly timed, unbroken period in one section. The probe drops those under 1 ms."""
 
     section: int
@@ -79,10 +79,10 @@ class ThreadRecord:
     states_over_time: TimeBins[ThreadState] = field(default_factory=TimeBins)
     steps_over_time: TimeBins[str] = field(default_factory=TimeBins)
     recent: deque[StackSample] = field(default_factory=lambda: deque(maxlen=_RECENT_SAMPLES))
-    spans: deque[Span] = field(default_factory=lambda: deque(maxlen=_RECENT_SPANS))
+    spans: deque[SectionSpan] = field(default_factory=lambda: deque(maxlen=_RECENT_SPANS))
     stall_count: int = 0
     stalled_seconds: float = 0.0
-    longest_stalls: list[tuple[float, Span]] = field(default_factory=list)  # A heap.
+    longest_stalls: list[tuple[float, SectionSpan]] = field(default_factory=list)  # A heap.
     step_stacks: set[Stack] = field(default_factory=set)  # Stacks that led to an env's step.
     gradients: dict[Stack, tuple[int, int]] = field(default_factory=dict)  # Calls and updates.
     _states: dict[ThreadState, ThreadState] = field(default_factory=dict)
@@ -128,7 +128,7 @@ class ThreadRecord:
         self.recent.append(sample)
         self.states_over_time.add(sample.start, end, {state: seconds})
 
-    def add_span(self, span: Span) -> None:
+    def add_span(self, span: SectionSpan) -> None:
         first, last = self.first_step, self.last_env_call
         if first is None or last is None or span.start < first - 1e-6:
             return

@@ -11,7 +11,7 @@ from time import perf_counter
 
 from outpace.tools.profile.breakdown import PHASES, Breakdown
 from outpace.tools.profile.roles import RunThreads, ThreadProfile
-from outpace.tools.profile.samples import Span, ThreadRecord
+from outpace.tools.profile.samples import SectionSpan, ThreadRecord
 from outpace.tools.profile.usage import MachineUsage
 from outpace_worker.profiler import counters
 from outpace_worker.profiler.libraries import EVALUATING, LOGGING
@@ -142,7 +142,7 @@ def _worker_stats(workers: list[ThreadProfile], run: RunThreads) -> WorkerStats:
     )
 
 
-def _seconds_covered(spans: Iterable[Span]) -> float:
+def _seconds_covered(spans: Iterable[SectionSpan]) -> float:
     covered = reached = 0.0
     for span in sorted(spans, key=lambda span: span.start):
         covered += max(0.0, span.end - max(reached, span.start))

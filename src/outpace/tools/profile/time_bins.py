@@ -45,6 +45,9 @@ class TimeBins(Generic[Key]):
 
         The first and last bins are only as wide as their data, so that rates do not dip there.
         """
+        start, end = max(start, self._first), min(end, self._last)
+        if start >= end:
+            return
         for index in range(int(start // self.width), int(end // self.width) + 1):
             low = max(index * self.width, self._first)
             high = min((index + 1) * self.width, self._last)

@@ -7,7 +7,7 @@ from typing import Any
 
 from outpace.tools.profile.breakdown import PHASES, SECTION_PHASES, STARTUP
 from outpace.tools.profile.roles import RunThreads, ThreadProfile
-from outpace.tools.profile.samples import Span
+from outpace.tools.profile.samples import SectionSpan
 from outpace.tools.profile.usage import UsageMonitor
 from outpace_worker.profiler import counters
 
@@ -58,7 +58,7 @@ def _column(run: RunThreads, monitor: UsageMonitor, start: float, seconds: float
     }
 
 
-def _phase_of_stall(span: Span, stepper: ThreadProfile, trainer: ThreadProfile) -> str:
+def _phase_of_stall(span: SectionSpan, stepper: ThreadProfile, trainer: ThreadProfile) -> str:
     phases = _phase_seconds(trainer, span.start, span.end)
     if span.section != counters.SCRIPT and phases[STARTUP] <= sum(phases.values()) / 2:
         return "ipc" if stepper.is_proxy else SECTION_PHASES[span.section]
