@@ -33,6 +33,7 @@ _FIXES = {
     "another document": "Remove the line of dashes.",
     "escape": "Put a Windows path in single quotes.",
     r"'\t'": "Use spaces, not tabs.",
+    "'`'": "Remove Markdown's lines of backticks.",
     "'!ArenaConfig'": "Give an arena as --env-arg arena=FILE.",
 }
 

@@ -33,7 +33,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def actions(sample: bool) -> str:
-    return "sampled actions" if sample else "the likeliest actions"
+    return "sampled actions" if sample else "greedy actions"
 
 
 def short_paths(text: str) -> str:
