@@ -86,7 +86,7 @@ def test_an_envs_exception_exits_with_1_and_shows_its_own_traceback_only():
     assert done.returncode == 1
     assert "in explode" in done.stderr
     assert "outpace_worker" not in done.stderr
-    assert "copy 1, at its step 5" in json.loads(done.stdout)["error"]
+    assert "Env 1, at its step 5" in json.loads(done.stdout)["error"]
 
 
 def test_settings_lists_keys_with_defaults_and_meanings():

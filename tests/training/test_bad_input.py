@@ -33,7 +33,7 @@ from outpace import OutpaceError, UsageError
 def test_a_fault_names_its_instance_step_and_field_and_is_never_trained_on(
     train, fault, message, at
 ):
-    with pytest.raises(OutpaceError, match=rf"copy 1, at its step {at} .*{message}"):
+    with pytest.raises(OutpaceError, match=rf"Env 1, at its step {at} .*{message}"):
         train(partial(Faulty, fault, at), envs=2, rollout_steps=20, out="run")
     saved = latest("run")
     assert saved.steps == int(metrics("run")[-1]["steps"]) == 40
@@ -43,10 +43,10 @@ def test_a_fault_names_its_instance_step_and_field_and_is_never_trained_on(
 
 
 def test_a_nan_in_a_vector_env_or_an_image_is_found_too(train):
-    with pytest.raises(OutpaceError, match=r"copy 1, at its step 3 .*\[2\] is nan"):
+    with pytest.raises(OutpaceError, match=r"Env 1, at its step 3 .*\[2\] is nan"):
         train(VectorWrapper(SyncVectorEnv([partial(Faulty, "NaN", 3, i) for i in range(3)])))
     with pytest.raises(
-        OutpaceError, match="copy 0, at its first reset: a pixel of observation is nan"
+        OutpaceError, match="Env 0, at its first reset: a pixel of observation is nan"
     ):
         train(lambda: Quiz(Box(0, 1, (20, 20, 1)), lambda _: np.full((20, 20, 1), np.nan)))
 
