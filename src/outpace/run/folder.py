@@ -124,8 +124,8 @@ class RunFolder:
                 f"checkpoint. To train with that file: outpace train --config {self.config}"
             )
         if missing := [key for key in ("env", "algo") if settings.get(key) is None]:
-            journal_has_config = any("config" in entry for entry in journal.sessions(self.journal))
-            where = f"the last `config` in {self.journal.name}" if journal_has_config else "a backup"
+            in_journal = any("config" in entry for entry in journal.sessions(self.journal))
+            where = f"the last `config` in {self.journal.name}" if in_journal else "a backup"
             problem = f"has no {' and no '.join(missing)}" if settings else "is empty"
             raise UsageError(f"{self.config} {problem}. Restore it from {where}.")
         return settings
