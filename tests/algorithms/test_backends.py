@@ -13,9 +13,9 @@ from envs import MIXED_ACTIONS, Anything, picture_quiz
 from helpers import PPO_SETTINGS, collector_for, open_pool, random_snapshot, same_arrays
 from outpace.algorithms import factory
 from outpace.algorithms.impala import impala
-from outpace.algorithms.on_policy import OnPolicy
+from outpace.algorithms.on_policy import OnPolicyLearner
 from outpace.algorithms.on_policy_compiled import CompiledBackend
-from outpace.algorithms.on_policy_torch import TorchBackend
+from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 from outpace.algorithms.ppo import ppo
 from outpace.config import defaults
 from outpace.config.plan import Plan
@@ -43,7 +43,9 @@ def case(request):
     network, collector = NetworkSpec(pool.spec, hidden), collector_for(pool, hidden=hidden)
     rollout, rng = collector.collect(700), np.random.default_rng(0)
     snapshot = random_snapshot(network)
-    snapshot = replace(snapshot, normalizer=snapshot.normalizer.seeing(rollout, rollout.steps()))
+    snapshot = replace(
+        snapshot, normalizer=snapshot.normalizer.with_observations(rollout, rollout.steps())
+    )
     rollout.invalid_actions[:] = rng.random(rollout.invalid_actions.shape) > 0.7
     rollout.invalid_actions[:, np.cumsum(pool.spec.branches, dtype=int) - 1] = False
     rollout["weight"][:] = rng.uniform(0.5, 1.5, rollout.size)
@@ -54,12 +56,13 @@ def case(request):
 
 
 def learner_for(kind, network, snapshot, state=None, algorithm=ppo, **changes):
+    """`kind` is a number of cores for the compiled back end, or a device for PyTorch's."""
     config = replace(PPO_SETTINGS, **changes)
     if isinstance(kind, int):
         backend = CompiledBackend(network, config, seed=0, cores=Cores(kind, kind))
     else:
-        backend = TorchBackend(network, config, seed=0, device=kind, cores=Cores(1, 1))
-    learner = OnPolicy(algorithm, config, backend, snapshot.normalizer, seed=0)
+        backend = OnPolicyTorchBackend(network, config, device=kind, cores=Cores(1, 1))
+    learner = OnPolicyLearner(algorithm.update, config, backend, snapshot.normalizer)
     learner.restore(snapshot, state)
     return learner
 
@@ -86,36 +89,37 @@ def test_both_policies_give_the_same_actions_log_probabilities_and_values(case, 
 @pytest.mark.parametrize("max_grad_norm", [1e9, 0.01])
 def test_both_learners_find_the_same_gradient(case, max_grad_norm, device):
     network, snapshot, rollout = case
-    rollout["log_prob"][:] += np.resize(
-        [-0.5, -0.1, 0, 0.1, 0.5], rollout.size
-    )  # Clear of the clip.
+    # None of these ratios is near the edge of the clip range.
+    rollout["log_prob"][:] += np.resize([-0.5, -0.1, 0, 0.1, 0.5], rollout.size)
     rollout["log_prob"][rollout.steps()[:3]] -= 100  # Ratios that would overflow.
     one_step = {"epochs": 1, "minibatch": len(rollout.steps()), "max_grad_norm": max_grad_norm}
-    ours, theirs = (learner_for(kind, network, snapshot, **one_step) for kind in (1, device))
-    found, expected = learn(ours, rollout), learn(theirs, rollout)
+    compiled, pytorch = (learner_for(kind, network, snapshot, **one_step) for kind in (1, device))
+    found, expected = learn(compiled, rollout), learn(pytorch, rollout)
     assert 0.2 < found["clip_fraction"] < 0.8
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
     # After one step, Adam's first moment is a tenth of the gradient.
-    assert all(np.abs(moment).max() > 0 for moment in ours.state().values())
-    assert_close(ours.state(), theirs.state(), 1e-4)
+    assert all(np.abs(moment).max() > 0 for moment in compiled.state().values())
+    assert_close(compiled.state(), pytorch.state(), 1e-4)
 
 
 @any_device
-@pytest.mark.parametrize("algorithm", [ppo, impala])
+@pytest.mark.parametrize("algorithm", [ppo, impala], ids=["ppo", "impala"])
 def test_both_learners_reach_the_same_weights_and_can_take_over_from_each_other(
     case, device, algorithm
 ):
     network, snapshot, rollout = case
     settings = {"algorithm": algorithm, "clip": 10.0, "epochs": 2 if algorithm is ppo else 8}
-    ours, theirs = (learner_for(kind, network, snapshot, **settings) for kind in (1, device))
+    compiled, pytorch = (learner_for(kind, network, snapshot, **settings) for kind in (1, device))
     for _ in range(2):
-        assert learn(ours, rollout) == pytest.approx(learn(theirs, rollout), rel=1e-3, abs=1e-5)
-        assert_close(ours.snapshot().weights, theirs.snapshot().weights, 1e-4)
-        ours, theirs = (
-            learner_for(kind, network, other.snapshot(), other.state(), **settings)
-            for kind, other in ((1, theirs), (device, ours))
+        assert learn(compiled, rollout) == pytest.approx(
+            learn(pytorch, rollout), rel=1e-3, abs=1e-5
         )
-    moved = ours.snapshot().weights["actor.0.weight"] - snapshot.weights["actor.0.weight"]
+        assert_close(compiled.snapshot().weights, pytorch.snapshot().weights, 1e-4)
+        compiled, pytorch = (
+            learner_for(kind, network, other.snapshot(), other.state(), **settings)
+            for kind, other in ((1, pytorch), (device, compiled))
+        )
+    moved = compiled.snapshot().weights["actor.0.weight"] - snapshot.weights["actor.0.weight"]
     assert np.abs(moved).max() > 0.01
 
 
@@ -126,14 +130,14 @@ def test_the_ratio_is_one_at_zero_lag(case, kind):
     assert found["clip_fraction"] == found["policy_lag"] == 0
 
 
-def test_a_second_core_changes_nothing_and_neither_does_garbage_in_unused_rows(case):
+def test_a_second_core_and_garbage_in_unused_rows_do_not_change_the_result(case):
     network, snapshot, rollout = case
     one, two = (learner_for(cores, network, snapshot) for cores in (1, 2))
     learn(one, rollout)
-    unlearnt = np.setdiff1d(np.arange(len(rollout.table)), rollout.steps())
-    rollout.observations.vector[rollout.size :] = rollout.actions[unlearnt] = np.nan
+    unused = np.setdiff1d(np.arange(len(rollout.table)), rollout.steps())
+    rollout.observations.vector[rollout.size :] = rollout.actions[unused] = np.nan
     for column in ("reward", "log_prob", "weight"):
-        rollout.table[column][unlearnt] = np.nan
+        rollout.table[column][unused] = np.nan
     learn(two, rollout)
     assert same_arrays(one.snapshot().weights, two.snapshot().weights)
 
@@ -141,7 +145,7 @@ def test_a_second_core_changes_nothing_and_neither_does_garbage_in_unused_rows(c
 def test_minibatches_that_do_not_divide_the_rollout_use_every_step_once_an_epoch(case, monkeypatch):
     network, snapshot, rollout = case
     batches = []
-    monkeypatch.setattr(CompiledBackend, "fit", lambda _, b, rate: batches.append(b) or np.zeros(7))
+    monkeypatch.setattr(CompiledBackend, "fit", lambda _, batch, *rest: batches.append(batch) or {})
     learn(learner_for(1, network, snapshot, minibatch=100), rollout)
     (batch,), steps = batches, rollout.steps()
     assert len(steps) == 702
@@ -167,16 +171,16 @@ def test_samples_follow_the_distribution_that_their_log_probabilities_claim():
     assert np.quantile(noise, [0.025, 0.5, 0.975]) == pytest.approx([-1.96, 0, 1.96], abs=0.04)
     log_prob = normal.log_prob(torch.tensor(actions[:, :3])).sum(1).numpy()
     for picks, logits in zip(actions[:, 3:].T, outputs[3:].split(pool.spec.branches), strict=True):
-        chances = logits.softmax(0).numpy()
-        assert np.bincount(picks.astype(int)) / count == pytest.approx(chances, abs=0.015)
-        log_prob += np.log(chances[picks.astype(int)])
+        probs = logits.softmax(0).numpy()
+        assert np.bincount(picks.astype(int)) / count == pytest.approx(probs, abs=0.015)
+        log_prob += np.log(probs[picks.astype(int)])
     assert rollout.table["log_prob"][:count] == pytest.approx(log_prob, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", [1, "cpu", pytest.param("cuda:0", marks=needs_gpu)])
 def test_a_step_from_an_older_policy_counts_by_its_capped_importance_ratio(case, kind):
     network, snapshot, rollout = case
-    present, weights = rollout["log_prob"].copy(), rollout["weight"].copy()
+    current, weights = rollout["log_prob"].copy(), rollout["weight"].copy()
     ratios = np.random.default_rng(1).uniform(0.3, 4, rollout.size)
     lags = np.arange(rollout.size) % 7
 
@@ -187,17 +191,17 @@ def test_a_step_from_an_older_policy_counts_by_its_capped_importance_ratio(case,
         return learn(learner, rollout), learner.state()
 
     ratios[lags == 0] = 1
-    metrics, lagging = update(snapshot.version - lags, present - np.log(ratios), weights)
-    _, expected = update(snapshot.version, present, weights * np.minimum(ratios, 2) * (lags <= 4))
+    metrics, lagging = update(snapshot.version - lags, current - np.log(ratios), weights)
+    _, expected = update(snapshot.version, current, weights * np.minimum(ratios, 2) * (lags <= 4))
     assert_close(lagging, expected, 2e-3)
     assert metrics["policy_lag"] == pytest.approx(lags[rollout.steps()].mean())
     assert metrics["stale_steps"] == (lags[rollout.steps()] > 4).sum()
 
 
 def test_a_padded_step_on_fixed_inputs_learns_as_a_plain_one(case, monkeypatch):
-    """The stand-in for a CUDA graph rehearses, and then repeats the same call on every replay."""
+    """The stand-in for a CUDA graph warms up, and then repeats the same call on every replay."""
 
-    def record(work, _trajectory):
+    def record(work, _stream):
         result = [work() for _ in range(2)][-1]
         return SimpleNamespace(replay=lambda: result.copy_(work())), result
 
@@ -206,8 +210,8 @@ def test_a_padded_step_on_fixed_inputs_learns_as_a_plain_one(case, monkeypatch):
     network, snapshot, rollout = case
     config, learners = replace(PPO_SETTINGS, minibatch=100), []
     for graphs in (True, False):
-        backend = TorchBackend(network, config, 0, "cpu", Cores(1, 1), graphs)
-        learners.append(OnPolicy(ppo, config, backend, snapshot.normalizer, seed=0))
+        backend = OnPolicyTorchBackend(network, config, "cpu", Cores(1, 1), graphs)
+        learners.append(OnPolicyLearner(ppo.update, config, backend, snapshot.normalizer))
         learners[-1].restore(snapshot, None)
     padded, plain = learners
     assert learn(padded, rollout) == pytest.approx(learn(plain, rollout), rel=1e-3, abs=1e-5)
@@ -226,22 +230,24 @@ def test_a_fast_path_is_kept_only_if_it_matches_the_plain_one(fault, algo, monke
         is_wrong = plan.cuda_graphs and fault == "wrong"
         backend = make(replace(config, entropy=0.5) if is_wrong else config, network, plan, cores)
         if is_wrong and algo == "sac":
-            backend._algorithm.noise = lambda rows, _: np.zeros((rows, 2, 2), np.float32)
+            backend._model.noise = lambda rows, _: np.zeros((rows, 2, 2), np.float32)
         return backend
 
     monkeypatch.setattr(factory, "make_backend", make_backend)
     spec = open_pool(lambda: Anything(None, Box(-1, 1, (2,)) if algo == "sac" else None)).spec
     config = defaults.resolve(defaults.before_launch({"seed": 0, "algo": algo}), spec, None, False)
     plan = Plan("inline", 8, 0, "cpu", "torch", False, "cpu", "torch", 1, 1)
-    checked = fast_paths._checked(plan, plan, config, NetworkSpec.of(spec, config, None))
+    checked = fast_paths._with_verified_paths(
+        plan, plan, config, NetworkSpec.of(spec, config, None)
+    )
     assert checked.cuda_graphs == (fault is None) == ("so it is off" not in caplog.text)
 
 
-def test_a_cnn_sees_what_differs_from_the_mean_picture_and_a_users_encoder_the_picture():
+def test_the_built_in_cnn_gets_images_minus_their_mean_and_a_users_encoder_gets_plain_ones():
     pool = open_pool(picture_quiz, 4)
     rollout = collector_for(pool).collect(60)
     rows = rollout.steps()
-    normalizer = Normalizer.unknown(pool.spec, True).seeing(rollout, rows)
+    normalizer = Normalizer.unknown(pool.spec, True).with_observations(rollout, rows)
     images = rollout.observations.images[0][rows]
     shift, scale = normalizer.image_scale(0, by_pixel=True)
     assert ((images - shift) * scale).mean(axis=0) == pytest.approx(0, abs=1e-9)

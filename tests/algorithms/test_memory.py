@@ -1,4 +1,4 @@
-"""Recurrent policies: the learner sees the states that acting did, and they carry enough."""
+"""Recurrent policies: the learner sees the same GRU states as acting, and they solve tasks."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,8 @@ from backends import any_device
 from envs import Anything, Counter
 from helpers import PPO_SETTINGS, metrics, open_crew, open_pool
 from outpace.algorithms.on_policy import Batch
-from outpace.algorithms.on_policy_torch import TorchBackend
+from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
+from outpace.algorithms.ppo.ppo import PPO_LOSS
 from outpace.collect.actor import ActorConfig
 from outpace.collect.actor_pool import ActorPool
 from outpace.collect.collector import Collector
@@ -20,7 +21,7 @@ from outpace.collect.worker_pool import WorkerPool
 from outpace.data.sequences import along_trajectories, shuffled_in_chunks
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchPolicy
-from outpace.planner.synthetic import stirred
+from outpace.planner.synthetic import perturbed_snapshot
 from outpace.utils.machine import Cores
 from ragged import RaggedPool
 from sims import Sim
@@ -31,8 +32,8 @@ slow = partial(pytest.param, marks=pytest.mark.integration)
 
 def recurrent(spec, device="cpu"):
     network = NetworkSpec(spec, (8,), memory=6)
-    backend = TorchBackend(network, PPO_SETTINGS, 0, device, Cores(1, 1))
-    snapshot = stirred(backend.weights(), network, True)
+    backend = OnPolicyTorchBackend(network, PPO_SETTINGS, device, Cores(1, 1))
+    snapshot = perturbed_snapshot(backend.weights(), network, True)
     backend.restore(snapshot.weights, None)
     return network, backend, snapshot
 
@@ -59,7 +60,7 @@ def assert_states_are_those_of_whole_episodes(source, backend, snapshot, rollout
             )
             assert rollout.memory[row] == pytest.approx(states[trajectory].detach(), abs=1e-5)
             starts += start
-        backend.take(rollout, snapshot.normalizer)
+        backend.load_rollout(rollout, snapshot.normalizer)
         assert backend.log_probs(steps) == pytest.approx(rollout["log_prob"][steps], abs=1e-4)
     assert len(states) < starts < source.steps / 2
 
@@ -74,7 +75,7 @@ def test_states_run_on_across_ragged_rollouts_and_end_with_their_episodes(env, s
 
 
 @pytest.mark.parametrize("plan", ["central", slow("actors")])
-def test_a_restarted_instance_begins_with_an_empty_memory(plan):
+def test_a_restarted_instance_begins_with_a_zero_state(plan):
     with open_crew(Sim, 2, 1, {"fault": "raise", "at": 33}) as crew:
         network, backend, snapshot = recurrent(crew.spec)
         if plan == "central":
@@ -98,14 +99,16 @@ def test_the_gradient_through_packed_sequences_is_that_of_each_sequence_alone(de
     target, ones = rng.normal(size=rollout.size), np.ones(rollout.size)
     rollout.memory[rollout.size :] = rollout.memory[rows] = np.nan  # Only the first is read.
     backend._config = replace(PPO_SETTINGS, entropy=0.0, value_weight=1.0, max_grad_norm=1e9)
-    backend.take(rollout, snapshot.normalizer)
-    backend.fit(Batch(rows[None], np.array([0, len(rows)]), ones, 0 * ones, target, ones), 0.0)
+    backend.load_rollout(rollout, snapshot.normalizer)
+    backend.fit(
+        Batch(rows[None], np.array([0, len(rows)]), ones, 0 * ones, target, ones), PPO_LOSS, 0.0
+    )
 
     net, loss = recurrent(pool.spec)[1]._net, 0
     inputs = torch.from_numpy(snapshot.normalizer.inputs(rollout, 0, rollout.size))
     for last, row in zip([rows[-1], *rows], rows, strict=False):
         if rollout["successor"][last] != row:
-            state = torch.from_numpy(rollout.memory_before(row[None]))
+            state = torch.from_numpy(rollout.rnn_state_before(row[None]))
         features = net.unroll(inputs[row][None], state)
         state, loss = features[:, -6:], loss + (net.values(features) - target[row]).square()
     (loss / len(rows)).backward()
@@ -127,7 +130,7 @@ def test_chunks_hold_every_step_once_and_stay_whole():
 
 @pytest.mark.parametrize("algo", ["ppo", "impala"])
 @pytest.mark.parametrize("plan", ["inline", slow("auto"), slow("central"), slow("actors")])
-def test_memory_masks_and_hybrid_actions_solve_together_what_no_memory_can(train, algo, plan):
+def test_a_gru_masks_and_hybrid_actions_solve_a_task_that_needs_a_gru(train, algo, plan):
     env = partial(Errand, masked=True)
     settings = {"algo": algo, "steps": 60_000, "until_return": 0.95, "lr_schedule": "constant"}
     assert train(env, **settings).mean_return < 0.65
@@ -138,9 +141,9 @@ def test_memory_masks_and_hybrid_actions_solve_together_what_no_memory_can(train
     policy, blank, question = outpace.load(run), [0, 0, 0], [0, 0, 1]
     for bit in (0, 1, 1, 0):
         policy.reset()
-        for seen in ([bit, 1 - bit, 0], blank, blank, blank):
-            policy.act(seen)
-            policy.value([1 - bit, bit, 0])  # A look, which it must not remember.
+        for obs in ([bit, 1 - bit, 0], blank, blank, blank):
+            policy.act(obs)
+            policy.value([1 - bit, bit, 0])  # Asking for a value must not change the state.
         action = policy.act(question, mask={"door": [1, 1, 0, 1]})
         assert (action["door"], action["push"][0] > 0) == (bit, bit)
     policy.reset()

@@ -16,56 +16,60 @@ from backends import any_device, assert_close
 from envs import Anything, Endless, Quiz, picture
 from helpers import collector_for, latest, metrics, open_pool, same_arrays
 from outpace.algorithms import factory, off_policy_torch
-from outpace.algorithms.rainbow import Rainbow, projected
-from outpace.algorithms.sac import SAC
+from outpace.algorithms.rainbow.head import ATOMS, SUPPORT
+from outpace.algorithms.rainbow.rainbow import Rainbow, project
+from outpace.algorithms.sac.head import mean_and_log_std
+from outpace.algorithms.sac.sac import SAC
 from outpace.config import defaults
 from outpace.data.replay import Replay
 from outpace.nn import cuda
 from outpace.nn.compiled.policy import CompiledPolicy
-from outpace.nn.heads import SUPPORT, squashed_log_std
-from outpace.nn.policy import ATOMS, NetworkSpec
+from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchPolicy
-from outpace.planner.synthetic import stirred
+from outpace.planner.synthetic import perturbed_snapshot
 from outpace.utils.machine import Cores
 from tasks import Reach
 
 ACTIONS = {"sac": Box(np.float32([1, -50]), np.float32([3, 10])), "rainbow": Discrete(4, start=-1)}
 SMALL = {"hidden": [32, 32], "minibatch": 32, "learning_starts": 100, "learning_rate": 3e-3}
-either = pytest.mark.parametrize("algo", ACTIONS)
-slow = partial(pytest.param, marks=pytest.mark.integration)
+both_algorithms = pytest.reward_for.parametrize("algo", ACTIONS)
+slow = partial(pytest.param, marks=pytest.reward_for.integration)
 
 
-def mark(bit, action):
+def reward_for(bit, action):
     if np.ndim(action) == 0:
         return float(action == 2 * bit - 1)
     return 1 - float(abs((action - [(1.5, -40), (2.5, 0)][bit]) / [2, 60]).sum())
 
 
-def setting(algo, device="cpu", graphs=False, **given):
+def make_case(algo, device="cpu", graphs=False, **given):
     pool = open_pool(lambda: Anything(action_space=ACTIONS[algo]), 3, frame_stack=2)
     given = defaults.before_launch({"algo": algo, "seed": 0, "hidden": (16, 64), **given})
     config = defaults.resolve(given, pool.spec, None, False)
     network = NetworkSpec.of(pool.spec, config, None)
-    algorithm = (SAC if algo == "sac" else Rainbow)(network, device, 0)
-    backend = off_policy_torch.TorchBackend(algorithm, config.target_rate, Cores(1, 1), graphs)
-    snapshot = stirred(backend.weights(), network, True)
+    model = (SAC if algo == "sac" else Rainbow)(network, device, 0)
+    backend = off_policy_torch.OffPolicyTorchBackend(model, config.target_rate, Cores(1, 1), graphs)
+    snapshot = perturbed_snapshot(backend.weights(), network, True)
     backend.restore(snapshot.weights, None)
     return SimpleNamespace(**locals(), rollout=collector_for(pool).collect(300))
 
 
-def stepped(case, gradient_steps):
+def run_update(case, gradient_steps):
     args = case.config, case.network, case.backend, case.rollout, gradient_steps
     return factory.learner_for_timing(*args).step(1.0)
 
 
-@either
+@both_algorithms
 @any_device
-@pytest.mark.parametrize("greedy", [True, False])
+@pytest.reward_for.parametrize("greedy", [True, False])
 def test_the_compiled_policy_acts_as_pytorchs_does(algo, device, greedy):
-    case, results = setting(algo), []
+    case, results = make_case(algo), []
     snapshot = case.snapshot
     snapshot = replace(
-        snapshot, exploring=case.backend.exploring(snapshot.weights, np.random.default_rng(0))
+        snapshot,
+        exploration_weights=case.backend.exploration_weights(
+            snapshot.weights, np.random.default_rng(0)
+        ),
     )
     case.rollout.invalid_actions[::2, :2] = True
     for kind in (CompiledPolicy, partial(TorchPolicy, device=device)):
@@ -79,12 +83,12 @@ def test_the_compiled_policy_acts_as_pytorchs_does(algo, device, greedy):
 
 
 def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draws_from_it():
-    case, count = setting("sac"), 4000
+    case, count = make_case("sac"), 4000
     features = torch.tensor(case.snapshot.normalizer.inputs(case.rollout, 0, 1)).expand(count, -1)
     with torch.no_grad():
-        action, log_prob = case.algorithm._act(features, torch.randn(count, 2).double())
-        mean, spread = case.algorithm.net.outputs(features).chunk(2, dim=1)
-    normal = torch.distributions.Normal(mean, squashed_log_std(spread, torch.tanh).exp())
+        action, log_prob = case.model._sample_action(features, torch.randn(count, 2).double())
+        mean, log_std = mean_and_log_std(case.model.net.outputs(features), torch.tanh)
+    normal = torch.distributions.Normal(mean, log_std.exp())
     tanh = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
     assert log_prob == pytest.approx(tanh.log_prob(action).sum(1), abs=1e-3)
     policy = CompiledPolicy(case.network, 1, 0)
@@ -96,26 +100,26 @@ def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draw
 
 def test_a_projection_keeps_the_mass_and_the_mean_of_what_fits_the_support():
     torch.manual_seed(0)
-    chances, support = torch.rand(5, ATOMS).softmax(1), torch.from_numpy(SUPPORT)
+    probs, support = torch.rand(5, ATOMS).softmax(1), torch.from_numpy(SUPPORT)
     values = torch.tensor([[0, 1], [0.13, 0.5], [-0.4, 0], [1, 0], [0.7, 0.9]])
     values = values[:, :1] + values[:, 1:] * support
-    found = projected(chances, values)
+    found = project(probs, values)
     assert found.sum(1) == pytest.approx(np.ones(5))
-    assert found @ support == pytest.approx((chances * values.clamp(-1, 1)).sum(1), abs=1e-6)
-    assert found[0] == pytest.approx(chances[0], abs=1e-6)
+    assert found @ support == pytest.approx((probs * values.clamp(-1, 1)).sum(1), abs=1e-6)
+    assert found[0] == pytest.approx(probs[0], abs=1e-6)
     assert (found[2] > 1e-4).sum() == (found[3] > 1e-4).sum() == 1
 
 
-def test_rainbows_online_network_picks_among_the_allowed_and_its_target_judges():
-    algorithm = Rainbow(NetworkSpec(setting("rainbow").pool.spec, (), algo="rainbow"), "cpu", 0)
+def test_rainbows_online_network_picks_an_allowed_action_and_its_target_network_rates_it():
+    model = Rainbow(replace(make_case("rainbow").network, hidden=()), "cpu", 0)
     # By action, the atom that each network is sure of.
-    for net, atoms in ((algorithm.net, [10, 40, 30, 20]), (algorithm.target, [50, 45, 35, 0])):
+    for net, atoms in ((model.net, [10, 40, 30, 20]), (model.target, [50, 45, 35, 0])):
         net.actor[0].bias.data.view(-1, ATOMS)[range(1, 5), atoms] = 200
-    seen, invalid_actions = (
-        [torch.zeros(2, algorithm.net.actor[0].in_features)],
+    obs, invalid_actions = (
+        [torch.zeros(2, model.net.actor[0].in_features)],
         torch.eye(2, 4) > 0,
     )
-    noise = torch.zeros(algorithm.noise(2, np.random.default_rng(0)).shape)
+    noise = torch.zeros(model.noise(2, np.random.default_rng(0)).shape)
     columns = (
         torch.ones(2),
         torch.zeros(2),
@@ -124,13 +128,13 @@ def test_rainbows_online_network_picks_among_the_allowed_and_its_target_judges()
         invalid_actions,
         noise,
     )
-    algorithm.backward(off_policy_torch.Steps(*columns, seen, seen))
-    raised = algorithm.net.actor[0].bias.grad[:ATOMS] < -0.5
+    model.backward(off_policy_torch.Transitions(*columns, obs, obs))
+    raised = model.net.actor[0].bias.grad[:ATOMS] < -0.5
     assert raised.nonzero().ravel().tolist() == [35, 45]
 
 
-def test_rainbows_trajectories_stay_apart_and_its_noise_and_priorities_are_learnt():
-    case = setting("rainbow", update_ratio=0.1, learning_starts=0)
+def test_rainbows_duelling_halves_stay_separate_and_its_noise_and_priorities_are_learnt():
+    case = make_case("rainbow", update_ratio=0.1, learning_starts=0)
     replay, cores = Replay(case.pool.spec, 1000), Cores(1, 1)
     learner = factory.make_learner(case.config, case.network, case.backend, cores, replay)
     learner.observe(case.rollout)
@@ -140,39 +144,41 @@ def test_rainbows_trajectories_stay_apart_and_its_noise_and_priorities_are_learn
         moved = snapshot.weights[name] != before[name]
         assert moved[:ATOMS, :32].mean() > 0.9 < moved[ATOMS:, 32:].mean()
         assert moved[:ATOMS, 32:].sum() == moved[ATOMS:, :32].sum() == 0
-    assert (snapshot.exploring["actor.1.weight"] != snapshot.weights["actor.1.weight"]).all()
+    assert (
+        snapshot.exploration_weights["actor.1.weight"] != snapshot.weights["actor.1.weight"]
+    ).all()
     assert len(set(replay._priorities[np.arange(1000)])) > 200
 
 
 def test_sacs_critics_learn_nothing_from_its_actors_loss():
     found = []
     for scale in (1.0, 3.0):  # Of the noise, which only the actor's side sees when gamma is 0.
-        case = setting("sac", gamma=0.0)
-        noise = case.algorithm.noise
-        case.algorithm.noise = lambda *args, noise=noise, scale=scale: scale * noise(*args)
-        stepped(case, 1)
+        case = make_case("sac", gamma=0.0)
+        noise = case.model.noise
+        case.model.noise = lambda *args, noise=noise, scale=scale: scale * noise(*args)
+        run_update(case, 1)
         found.append(case.backend.optimizer_state())
     changed = {k.split(".")[1] for k, v in found[0].items() if not np.array_equal(v, found[1][k])}
     assert changed == {"actor", "learner"}
     assert all(np.array_equal(v, found[1][k]) for k, v in found[0].items() if "twin" in k)
 
 
-@either
+@both_algorithms
 def test_a_restored_back_end_and_a_graph_both_learn_as_a_plain_one(algo, monkeypatch):
-    def record(work, _trajectory):
+    def record(work, _stream):
         result = [work() for _ in range(2)][-1]
         return SimpleNamespace(replay=lambda: result.detach().copy_(work())), result
 
     monkeypatch.setattr(cuda, "_record", record)
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
-    plain, graphed = setting(algo), setting(algo, graphs=True)
-    stepped(plain, 3)
+    plain, graphed = make_case(algo), make_case(algo, graphs=True)
+    run_update(plain, 3)
     graphed.backend.restore(plain.backend.weights(), plain.backend.optimizer_state())
-    assert stepped(graphed, 3) == pytest.approx(stepped(plain, 3), rel=1e-3)
+    assert run_update(graphed, 3) == pytest.approx(run_update(plain, 3), rel=1e-3)
     assert_close(graphed.backend.optimizer_state(), plain.backend.optimizer_state(), 1e-3)
 
 
-@either
+@both_algorithms
 def test_an_endless_task_under_a_time_limit_is_worth_one_over_one_minus_gamma(train, algo):
     env = Endless(reward=-500.0)
     env.action_space = ACTIONS[algo]
@@ -181,10 +187,10 @@ def test_an_endless_task_under_a_time_limit_is_worth_one_over_one_minus_gamma(tr
     assert outpace.load(run).value(np.zeros(2)) == pytest.approx(-2500, rel=0.05)
 
 
-@either
-@pytest.mark.parametrize("plan", ["inline", "auto", slow("central"), slow("actors")])
-def test_it_learns_resumes_and_evaluates_under_each_plan(train, algo, plan):
-    env = partial(Quiz, Discrete(2), int, ACTIONS[algo], mark)
+@both_algorithms
+@pytest.reward_for.parametrize("plan", ["inline", "auto", slow("central"), slow("actors")])
+def test_an_off_policy_run_learns_resumes_and_evaluates_under_each_plan(train, algo, plan):
+    env = partial(Quiz, Discrete(2), int, ACTIONS[algo], reward_for)
     settings = SMALL | {"lr_schedule": "constant", "update_ratio": 0.25}
     run = train(env, algo=algo, plan=plan, steps=90, envs=2, **settings)
     assert outpace.evaluate(run, env, episodes=40).mean_return < 0.7  # Learning has not begun.
@@ -204,17 +210,17 @@ def test_rainbow_finds_the_best_combination_of_choices_that_a_mask_leaves(train)
     assert policy.value(0, mask=[[1, 1], [1, 1, 0]]) < 0.9 < policy.value(0)
 
 
-@pytest.mark.parametrize("dtype", [bool, np.uint8])
-def test_the_planner_can_rehearse_on_a_grid_of_whole_numbers(train, dtype):
+@pytest.reward_for.parametrize("dtype", [bool, np.uint8])
+def test_the_planner_can_time_a_replay_of_integer_grids(train, dtype):
     env = partial(Quiz, Box(0, 1, (3, 3), dtype), lambda bit: np.full((3, 3), bit, dtype))
     assert train(env, algo="rainbow", plan="auto", steps=64, envs=2).steps == 64
 
 
-@either
-def test_it_reads_images_beside_numbers(train, algo):
+@both_algorithms
+def test_an_off_policy_run_learns_from_images_and_vectors_together(train, algo):
     space = Dict(view=Box(0, 255, (20, 24, 3), np.uint8), speed=Box(0, 1, (1,)))
     show = lambda bit: {"view": picture(bit), "speed": [0.5]}  # noqa: E731
-    env = partial(Quiz, space, show, ACTIONS[algo], mark)
+    env = partial(Quiz, space, show, ACTIONS[algo], reward_for)
     settings = {
         "minibatch": 16,
         "learning_starts": 100,
@@ -225,7 +231,7 @@ def test_it_reads_images_beside_numbers(train, algo):
     assert outpace.evaluate(run, env).mean_return > 0.8
 
 
-@either
+@both_algorithms
 def test_a_deterministic_run_repeats(train, algo):
     env = partial(Anything, action_space=ACTIONS[algo])
     runs = [train(env, algo=algo, steps=400, deterministic=True, **SMALL) for _ in range(2)]
@@ -233,12 +239,12 @@ def test_a_deterministic_run_repeats(train, algo):
     assert np.abs(latest(runs[0]).snapshot.weights["actor.2.weight"]).max() > 0
 
 
-@pytest.mark.parametrize(
+@pytest.reward_for.parametrize(
     ("ratio", "free_for", "taken"),
     [(None, 0, 37), (None, 100, 100), (None, math.inf, 600), (0.01, math.inf, 3)],
 )
 def test_updates_fill_the_time_that_collection_leaves(ratio, free_for, taken):
-    case, cores, fits = setting("rainbow", update_ratio=ratio, learning_starts=0), Cores(1, 1), []
+    case, cores, fits = make_case("rainbow", update_ratio=ratio, learning_starts=0), Cores(1, 1), []
 
     def fit(batch, rng):
         fits.append(1)
@@ -252,13 +258,13 @@ def test_updates_fill_the_time_that_collection_leaves(ratio, free_for, taken):
     assert learner.step(1.0)["update_ratio"] == taken / 300
 
 
-def test_it_learns_while_a_slow_simulator_steps(train):
+def test_extra_gradient_steps_are_taken_while_a_slow_simulator_steps(train):
     env, settings = partial(Endless, delay=0.01), SMALL | {"learning_starts": 0}
     rows = metrics(train(env, algo="rainbow", envs=1, steps=200, **settings))
     assert float(rows[0]["update_ratio"]) > 1 / 8 == float(rows[-1]["update_ratio"])
 
 
-@pytest.mark.integration
+@pytest.reward_for.integration
 def test_hindsight_solves_a_sparse_task_that_is_not_solved_without_it(train):
     settings = {
         "algo": "sac",
@@ -273,22 +279,24 @@ def test_hindsight_solves_a_sparse_task_that_is_not_solved_without_it(train):
     assert found > 0.7 > 0.2 > control
 
 
-@pytest.mark.parametrize(
+@pytest.reward_for.parametrize(
     ("algo", "space", "message"),
     [
         ("sac", Discrete(2), "all continuous.* Use --algo rainbow, ppo or impala"),
         ("sac", Box(0, np.inf, (1,)), "both bounds.* Use --algo ppo or impala"),
-        ("rainbow", Box(0, 1, (1,)), "all choices.* Use --algo sac, ppo or impala"),
+        ("rainbow", Box(0, 1, (1,)), "all discrete.* Use --algo sac, ppo or impala"),
         ("rainbow", MultiDiscrete([20, 13]), "more than 256. Use --algo ppo or impala"),
     ],
 )
-def test_an_algorithm_that_cannot_serve_the_actions_names_one_that_can(train, algo, space, message):
+def test_an_algorithm_that_cannot_handle_the_actions_names_one_that_can(
+    train, algo, space, message
+):
     with pytest.raises(outpace.UsageError, match=message):
         train(partial(Anything, action_space=space), algo=algo, out="run")
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize(
+@pytest.reward_for.parametrize(
     ("algo", "key", "message"),
     [("rainbow", "recurrent", "--algo ppo or impala"), ("ppo", "n_step", "--algo sac or rainbow")],
 )
@@ -298,7 +306,7 @@ def test_a_setting_of_another_algorithm_is_refused(train, algo, key, message):
     assert key not in [setting.key for setting in outpace.settings(algo)]
 
 
-def test_a_run_starts_from_another_of_its_kind_and_its_config_runs_it_again(train):
+def test_a_run_starts_from_another_of_its_algorithm_or_from_its_config(train):
     first = train(Endless, algo="rainbow", steps=200, **SMALL)
     for again in (
         train(None, config=first.path / "config.yaml"),

@@ -40,34 +40,34 @@ def counting(capacity, stack=1, steps=5):
     return filled(collector, pool.spec, capacity, steps=steps), collector
 
 
-def drawn(replay, n_step=3):
+def sampled(replay, n_step=3):
     return replay.sample(4000, np.random.default_rng(0), n_step, GAMMA, math.inf)
 
 
 def distinct_steps(sample):
-    return {tuple(row) for row in sample.before.vectors[:, -1, :LAST_ACTION].tolist()}
+    return {tuple(row) for row in sample.obs.vectors[:, -1, :LAST_ACTION].tolist()}
 
 
 def assert_true_to_the_counter(sample, n_step=3):
-    for seen in (sample.before, sample.after):
-        newest, ages = seen.vectors[:, -1:], np.arange(seen.vectors.shape[1])[::-1]
-        assert (seen.vectors[..., :STEP] == newest[..., :STEP]).all()
-        assert (seen.vectors[..., STEP] == np.maximum(0, newest[..., STEP] - ages)).all()
-    before, after = sample.before.vectors[:, -1], sample.after.vectors[:, -1]
-    assert (before[:, :STEP] == after[:, :STEP]).all()
-    taken = after[:, STEP] - before[:, STEP]
+    for stacked in (sample.obs, sample.next_obs):
+        newest, ages = stacked.vectors[:, -1:], np.arange(stacked.vectors.shape[1])[::-1]
+        assert (stacked.vectors[..., :STEP] == newest[..., :STEP]).all()
+        assert (stacked.vectors[..., STEP] == np.maximum(0, newest[..., STEP] - ages)).all()
+    obs, next_obs = sample.obs.vectors[:, -1], sample.next_obs.vectors[:, -1]
+    assert (obs[:, :STEP] == next_obs[:, :STEP]).all()
+    taken = next_obs[:, STEP] - obs[:, STEP]
     assert 1 <= taken.min() <= taken.max() <= n_step
-    paid = sum((k < taken) * GAMMA**k * (before[:, STEP] + k + 1) for k in range(n_step))
-    assert sample.reward == pytest.approx(paid)
-    terminated = (after[:, STEP] == 3 + after[:, COPY]) & (after[:, EPISODE] % 2 == 0)
+    rewards = sum((k < taken) * GAMMA**k * (obs[:, STEP] + k + 1) for k in range(n_step))
+    assert sample.reward == pytest.approx(rewards)
+    terminated = (next_obs[:, STEP] == 3 + next_obs[:, COPY]) & (next_obs[:, EPISODE] % 2 == 0)
     assert sample.discount == pytest.approx(GAMMA**taken * ~terminated)
-    assert (sample.action[taken == 1, 0] - 1 == after[taken == 1, LAST_ACTION]).all()
+    assert (sample.action[taken == 1, 0] - 1 == next_obs[taken == 1, LAST_ACTION]).all()
 
 
 @given(st.integers(40, 400), st.integers(1, 4), st.integers(1, 4), st.integers(1, 9))
 def test_samples_are_true_across_rollouts_episodes_and_the_rings_end(room, stack, n_step, steps):
     replay, _ = counting(room, stack, steps)
-    assert_true_to_the_counter(drawn(replay, n_step), n_step)
+    assert_true_to_the_counter(sampled(replay, n_step), n_step)
 
 
 @pytest.mark.parametrize("plan", ["inline", "actors"])
@@ -77,13 +77,13 @@ def test_every_step_is_kept_and_every_observation_once(plan):
     else:
         with open_crew(Counter, 3, 2, frame_stack=4) as crew:
             replay = filled(source := gatherer_for(crew), crew.spec, 1000)
-    sample = drawn(replay)
+    sample = sampled(replay)
     assert_true_to_the_counter(sample)
     steps = distinct_steps(sample)
     assert len(steps) == source.steps
     assert len(replay) == source.steps + len({step[:STEP] for step in steps})
-    whole = (sample.after.vectors - sample.before.vectors)[:, -1, STEP] == 3
-    assert whole.mean() > 0.4  # Though a rollout has about two steps of each copy.
+    whole = (sample.next_obs.vectors - sample.obs.vectors)[:, -1, STEP] == 3
+    assert whole.mean() > 0.4  # Though a rollout has about two steps of each instance.
 
 
 def test_100_000_stacked_atari_steps_take_under_a_gigabyte():
@@ -106,11 +106,11 @@ def test_vectors_are_kept_in_the_smallest_type_that_holds_them(space, size):
 
 
 @given(st.lists(st.sampled_from([0.0, 0.0, 1e-3, 1.0, 7.0]), min_size=1, max_size=40).filter(any))
-def test_places_are_drawn_in_proportion_to_their_priorities(wanted):
-    priorities, places = Priorities(len(wanted)), np.arange(len(wanted))
-    priorities[places] = 1e9
-    priorities[places] = np.array(wanted)
-    counts = np.bincount(priorities.draw(10_000, np.random.default_rng(0)), minlength=len(wanted))
+def test_indices_are_sampled_in_proportion_to_their_priorities(wanted):
+    priorities, indices = Priorities(len(wanted)), np.arange(len(wanted))
+    priorities[indices] = 1e9
+    priorities[indices] = np.array(wanted)
+    counts = np.bincount(priorities.sample(10_000, np.random.default_rng(0)), minlength=len(wanted))
     assert counts == pytest.approx(10_000 * np.array(wanted) / sum(wanted), abs=2)
     assert not counts[np.array(wanted) == 0].any()
 
@@ -120,13 +120,13 @@ def test_a_saved_replay_gives_the_same_samples_and_old_parts_are_deleted(monkeyp
     (replay, collector), folder = counting(150, stack=3), Path("replay")
     for _ in range(30):
         replay.add(collector.collect(20))
-        places = drawn(replay).places[::500]
-        replay.prioritize(places, 1 + places / 4)
+        indices = sampled(replay).indices[::500]
+        replay.prioritize(indices, 1 + indices / 4)
         replay.save(folder)
     again = Replay(replay.spec, 150)
     again.load(folder)
-    assert (drawn(again).places == drawn(replay).places).all()
-    assert (drawn(again).after.vectors == drawn(replay).after.vectors).all()
+    assert (sampled(again).indices == sampled(replay).indices).all()
+    assert (sampled(again).next_obs.vectors == sampled(replay).next_obs.vectors).all()
     assert len(list(folder.iterdir())) < 12
 
 
@@ -138,22 +138,22 @@ def test_a_part_that_a_kill_left_half_written_does_not_stay_on_disk():
     assert not torn.exists()
 
 
-@pytest.mark.parametrize("harm", ["cut", "flipped", "deleted", "less room"])
-def test_a_harmed_replay_loses_only_what_was_harmed(harm, monkeypatch, caplog):
+@pytest.mark.parametrize("damage", ["cut", "flipped", "deleted", "less room"])
+def test_a_damaged_replay_loses_only_the_damaged_part(damage, monkeypatch, caplog):
     monkeypatch.setattr(ring_buffer, "_PART_BYTES", 2000)
     (replay, _), folder = counting(1000, stack=3), Path("replay")
     replay.save(folder)
     part = sorted(folder.glob("rows-*"))[2]
     data = part.read_bytes()
-    if harm == "deleted":
+    if damage == "deleted":
         part.unlink()
-    elif harm != "less room":
-        part.write_bytes(data[:-9] if harm == "cut" else data[:-9] + b"x" + data[-8:])
-    again = Replay(replay.spec, len(replay) - 30 if harm == "less room" else 1000)
+    elif damage != "less room":
+        part.write_bytes(data[:-9] if damage == "cut" else data[:-9] + b"x" + data[-8:])
+    again = Replay(replay.spec, len(replay) - 30 if damage == "less room" else 1000)
     again.load(folder)
-    assert_true_to_the_counter(drawn(again))
-    assert 10 < len(distinct_steps(drawn(replay)) - distinct_steps(drawn(again))) < 45
-    assert {"deleted": "", "less room": "the oldest go"}.get(harm, "damaged") in caplog.text
+    assert_true_to_the_counter(sampled(again))
+    assert 10 < len(distinct_steps(sampled(replay)) - distinct_steps(sampled(again))) < 45
+    assert {"deleted": "", "less room": "the oldest go"}.get(damage, "damaged") in caplog.text
 
 
 @pytest.mark.parametrize("plan", ["inline", "central"])
@@ -176,7 +176,7 @@ def test_resume_loses_no_samples_even_after_a_signal(train, plan):
     assert int(metrics(run)[-1]["replay_size"]) == run.steps + 2  # Each session's first row.
 
 
-def test_it_is_sized_against_free_memory_before_it_starts(train, monkeypatch, capsys):
+def test_the_replay_is_sized_to_the_free_memory_before_the_run_starts(train, monkeypatch, capsys):
     with pytest.raises(outpace.UsageError, match=r"needs .*GB of memory.*Lower replay_size"):
         train(picture_quiz, algo="rainbow", replay_size="10B", out="run")
     assert not Path("run").exists()
@@ -194,13 +194,13 @@ def test_a_relabelled_step_has_a_goal_from_later_on_and_the_envs_reward(plan, re
     else:
         with open_crew(Reach, 3, 2, **options) as crew:
             replay = filled(gatherer_for(crew), crew.spec, 150)
-    sample, (achieved, desired) = drawn(replay, n_step=1), goal_spans(replay.spec)
-    before, after = sample.before.vectors[:, 0], sample.after.vectors[:, 0]
-    assert (before[:, desired] == after[:, desired]).all()
-    ticks = np.linspace(before[:, achieved], after[:, achieved], repeat + 1)[1:]
-    paid = Reach().compute_reward(ticks, after[:, desired], {}).sum(axis=0)
-    assert np.mean(sample.reward == paid) > 0.99  # But for rounding, and the walls.
-    assert 0.1 < (after[:, desired] == after[:, achieved]).all(axis=1).mean() < 0.5
+    sample, (achieved, desired) = sampled(replay, n_step=1), goal_spans(replay.spec)
+    obs, next_obs = sample.obs.vectors[:, 0], sample.next_obs.vectors[:, 0]
+    assert (obs[:, desired] == next_obs[:, desired]).all()
+    ticks = np.linspace(obs[:, achieved], next_obs[:, achieved], repeat + 1)[1:]
+    rewards = Reach().compute_reward(ticks, next_obs[:, desired], {}).sum(axis=0)
+    assert np.mean(sample.reward == rewards) > 0.99  # Rounding and the walls change a few.
+    assert 0.1 < (next_obs[:, desired] == next_obs[:, achieved]).all(axis=1).mean() < 0.5
 
 
 def test_fractions_in_a_space_of_bytes_are_refused_and_not_rounded(train):

@@ -93,13 +93,13 @@ def test_v_trace_on_policy_is_gae_and_ragged_is_dense(lengths, trace):
     assert np.stack([advantage, targets]) == pytest.approx(np.stack([gae, values + gae]))
 
 
-def test_v_trace_finds_the_value_of_the_present_policy_from_anothers_steps():
-    """Actions 0 and 1 pay that much for ever. Cut ratios lean the answer by a known amount."""
-    acting, present, gamma = np.array([0.5, 0.5]), np.array([0.2, 0.8]), 0.5
+def test_v_trace_finds_the_value_of_the_current_policy_from_another_policys_steps():
+    """Action a always pays a. Clipped ratios bias the answer by a known amount."""
+    acting, current, gamma = np.array([0.5, 0.5]), np.array([0.2, 0.8]), 0.5
     actions = np.random.default_rng(0).integers(2, size=100_000)
-    ratio, value = np.append(np.minimum(present / acting, 1)[actions], 0), 0.0
+    ratio, value = np.append(np.minimum(current / acting, 1)[actions], 0), 0.0
     for _ in range(20):
         values = np.full(len(ratio), value)
         value = v_trace(chain(actions), values, ratio, gamma, 1.0, math.inf)[0].mean()
-    leaning = np.minimum(acting, present)
-    assert value == pytest.approx(leaning[1] / leaning.sum() / (1 - gamma), rel=0.01)
+    clipped = np.minimum(acting, current)
+    assert value == pytest.approx(clipped[1] / clipped.sum() / (1 - gamma), rel=0.01)

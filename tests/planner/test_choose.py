@@ -62,7 +62,7 @@ def chosen(env, on, spec=VECTORS, **settings):
     return choose(job(spec, **settings), env, on).chosen
 
 
-def told(env, on, **settings):
+def explanation(env, on, **settings):
     return "\n".join(reasons(job(**settings), env, on, choose(job(**settings), env, on)))
 
 
@@ -86,9 +86,14 @@ def test_steps_cheaper_than_a_message_are_never_sent_one_by_one():
 
 
 def test_a_native_vector_env_gets_more_instances_if_they_are_nearly_free():
-    by_the_copy = replace(CHEAP, step=2e-5, step_cpu=2e-5, native_step=1e-5)
-    by_the_tick = replace(by_the_copy, native_step=1e-6, native_tick=72e-6)  # The same for 8.
-    assert chosen(by_the_copy, machine(1)).plan.envs < chosen(by_the_tick, machine(1)).plan.envs
+    cost_per_instance = replace(CHEAP, step=2e-5, step_cpu=2e-5, native_step=1e-5)
+    cost_per_tick = replace(
+        cost_per_instance, native_step=1e-6, native_tick=72e-6
+    )  # The same for 8.
+    assert (
+        chosen(cost_per_instance, machine(1)).plan.envs
+        < chosen(cost_per_tick, machine(1)).plan.envs
+    )
 
 
 def test_a_computing_env_gets_nearly_all_of_64_cores_and_no_more():
@@ -97,7 +102,7 @@ def test_a_computing_env_gets_nearly_all_of_64_cores_and_no_more():
     assert best.prediction.rate > 0.6 * 64 / PHYSICS.step
 
 
-def test_a_short_run_does_not_start_workers_that_it_cannot_repay():
+def test_a_short_run_does_not_start_workers_that_cost_more_than_they_save():
     env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
     assert chosen(env, machine(8), steps=2000).plan.workers <= 1
     assert chosen(replace(CHEAP, launch=2.0), machine(8), until_return=1).plan.kind == "inline"
@@ -132,7 +137,7 @@ def test_waiting_instances_outnumber_the_cores():
 def test_what_may_be_one_server_gets_one_instance_and_a_hint():
     server = replace(WAITING, takes_index=False)
     assert chosen(server, machine(64)).plan.envs == 1
-    assert "--envs 16 would give about 7" in told(server, machine(2))
+    assert "--envs 16 would give about 7" in explanation(server, machine(2))
     assert chosen(server, machine(2), envs=4).plan.envs == 4
 
 
@@ -145,7 +150,7 @@ def test_instances_that_share_state_get_a_process_each(settings):
 def test_memory_limits_the_instances_and_says_so():
     heavy, small = replace(WAITING, process_bytes=2e9, instance_bytes=2e9), machine(16, free=8e9)
     assert 2 <= chosen(heavy, small).plan.envs <= 4
-    assert "limits their number" in told(heavy, small)
+    assert "limits their number" in explanation(heavy, small)
     with pytest.raises(UsageError, match="Lower --envs"):
         chosen(heavy, small, envs=8)
 
@@ -155,7 +160,7 @@ def test_instances_that_do_not_scale_are_not_multiplied():
     assert chosen(locked, machine(16)).plan.envs <= 2
 
 
-def test_dear_samples_get_smaller_rollouts_and_more_passes_within_the_limits():
+def test_expensive_steps_get_smaller_rollouts_and_more_epochs_within_the_limits():
     usual = job().config()
     assert choose(job(), CHEAP, machine(2)).changes == {}
     config = chosen(WAITING, machine(2), envs=1).config
@@ -168,7 +173,7 @@ def test_a_busy_learner_is_given_no_more_work():
     assert "epochs" not in choose(job(PIXELS, envs=1), WAITING, slow).changes
 
 
-def test_no_clock_changes_a_deterministic_runs_learning():
+def test_no_timing_changes_a_deterministic_runs_learning():
     def learning(env, on):
         best = chosen(env, on, deterministic=True)
         return best.config, best.plan.kind, best.plan.overlap
@@ -218,5 +223,5 @@ def test_where_threads_slow_the_learner_no_plan_wins_by_wasting_cores():
 
 def test_a_plan_that_is_not_the_fastest_says_why():
     env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
-    assert "would not repay" in told(env, machine(8), steps=60_000)
-    assert "would not repay" not in told(env, machine(8), steps=10_000_000)
+    assert "would not repay" in explanation(env, machine(8), steps=60_000)
+    assert "would not repay" not in explanation(env, machine(8), steps=10_000_000)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 import outpace
-from outpace.config.algorithms import NAMES
+from outpace.config import algorithms
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -67,14 +67,14 @@ def anchors(page):
 
 
 def settings_table():
-    """What docs/settings.md must hold. `python tests/manual.py` prints it."""
-    served = {}
-    for algo, name in NAMES.items():
+    """What docs/settings.md must hold. `python tests/support/manual.py` prints it."""
+    used_by, count = {}, len(algorithms.REGISTRY)
+    for algo in algorithms.REGISTRY:
         for setting in outpace.settings(algo):
-            served.setdefault(setting, []).append(name)
+            used_by.setdefault(setting, []).append(algorithms.get(algo).title)
     rows = ["| key | default | meaning | only for |", "| --- | --- | --- | --- |"]
-    for setting in sorted(served, key=lambda setting: len(served[setting]) < len(NAMES)):
-        only = ", ".join(served[setting]) if len(served[setting]) < len(NAMES) else ""
+    for setting in sorted(used_by, key=lambda setting: len(used_by[setting]) < count):
+        only = ", ".join(used_by[setting]) if len(used_by[setting]) < count else ""
         rows.append(f"| `{setting.key}` | {setting.default} | {setting.meaning} | {only} |")
     return [row.replace("|  |", "| |") for row in rows]
 

@@ -1,4 +1,4 @@
-"""What a learner is to the training loop."""
+"""What the training loop needs from a learner."""
 
 from __future__ import annotations
 
@@ -14,25 +14,37 @@ from outpace_worker.errors import OutpaceError
 
 class Learner(Protocol):
     def observe(self, rollout: Rollout) -> None:
-        """Take in experience. The rollout must stay as it is until `step` has returned."""
+        """Receive a rollout. The caller must not change it until `step` has returned."""
 
     def step(self, rate_scale: float) -> dict[str, float]:
-        """Learn from what was observed, at this share of the learning rate. Returns metrics."""
+        """Run one update with the learning rate times `rate_scale`, and return its metrics."""
 
     def snapshot(self) -> Snapshot:
-        """A copy that later learning leaves alone."""
+        """A copy of the policy, which later updates do not change."""
 
     def state(self) -> dict[str, Array]:
-        """All that `restore` needs beside a snapshot, to go on as if never stopped."""
+        """What `restore` needs besides a snapshot, such as the optimiser's state."""
 
     def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
-        """Continue from a snapshot; with no state, with a fresh optimiser."""
+        """Continue from a snapshot. If `state` is None, start with a new optimiser."""
+
+
+class Backend(Protocol):
+    """The networks and their optimiser. On-policy and off-policy back ends add to this."""
+
+    def weights(self) -> dict[str, Array]: ...
+
+    def optimizer_state(self) -> dict[str, Array]:
+        """It includes Adam's "steps", and "mean.NAME" and "square.NAME" for each weight."""
+
+    def restore(self, weights: dict[str, Array], optimizer: dict[str, Array] | None) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def require_finite(metrics: Array) -> Array:
     if not np.isfinite(metrics).all():
         raise OutpaceError(
-            "Learning diverged: a loss or a gradient is no longer finite. Lower learning_rate, "
-            "and keep normalize on if observations or rewards are large."
+            "Learning diverged: a loss or a gradient is no longer finite. Lower learning_rate."
         )
     return metrics

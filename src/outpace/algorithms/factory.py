@@ -1,22 +1,19 @@
-"""Build the policy and the learner that a plan names. PyTorch is imported only if it is needed."""
+"""Build the policy and the learner for a plan. PyTorch is imported only if the plan needs it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
-from typing import Any, TypeVar, cast
+from dataclasses import replace
+from pkgutil import resolve_name
+from typing import cast
 
 from threadpoolctl import threadpool_limits
 
-from outpace.algorithms import off_policy, on_policy
-from outpace.algorithms.base import Learner
-from outpace.algorithms.impala import impala
-from outpace.algorithms.off_policy import OffPolicy, OffPolicyConfig
-from outpace.algorithms.on_policy import OnPolicy, OnPolicyConfig
-from outpace.algorithms.ppo import ppo
-from outpace.config import defaults
+from outpace.algorithms.base import Backend, Learner
+from outpace.algorithms.off_policy import OffPolicyBackend, OffPolicyLearner
+from outpace.algorithms.on_policy import OnPolicyBackend, OnPolicyLearner
 from outpace.config.plan import Plan
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
@@ -26,9 +23,6 @@ from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec, Policy
 from outpace.utils.allocator import keeping_freed_memory
 from outpace.utils.machine import Cores, usable_cores
-
-Backend = on_policy.Backend | off_policy.Backend
-LearnerConfig = TypeVar("LearnerConfig", OnPolicyConfig, OffPolicyConfig)
 
 
 def make_policy(
@@ -48,47 +42,48 @@ def make_policy(
     return TorchPolicy(network, trajectories, seed, device, graphs and device.startswith("cuda"))
 
 
+def greedy_policy(
+    network: NetworkSpec, snapshot: Snapshot, trajectories: int, seed: int = 0
+) -> Policy:
+    backend = "compiled" if network.is_plain else "torch"
+    policy = make_policy(network, backend, "cpu", trajectories, seed)
+    policy.load(snapshot.greedy())
+    return policy
+
+
 def make_backend(config: Config, network: NetworkSpec, plan: Plan, cores: Cores) -> Backend:
     graphs = plan.cuda_graphs and plan.device.startswith("cuda")
     if network.is_off_policy:
-        from outpace.algorithms import off_policy_torch, rainbow, sac
+        from outpace.algorithms.off_policy_torch import OffPolicyTorchBackend
 
-        kind = sac.SAC if config.algo == "sac" else rainbow.Rainbow
-        algorithm = kind(network, plan.device, config.seed)
-        return off_policy_torch.TorchBackend(algorithm, config.target_rate, cores, graphs)
-    settings = _part_of(config, OnPolicyConfig)
+        model = resolve_name(network.algorithm.learning)(network, plan.device, config.seed)
+        return OffPolicyTorchBackend(model, config.target_rate, cores, graphs)
     if plan.backend == "compiled":
         from outpace.algorithms.on_policy_compiled import CompiledBackend
 
-        return CompiledBackend(network, settings, config.seed, cores)
-    from outpace.algorithms.on_policy_torch import TorchBackend
+        return CompiledBackend(network, config, config.seed, cores)
+    from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 
-    fast_paths = graphs, plan.mixed_precision
-    return TorchBackend(network, settings, config.seed, plan.device, cores, *fast_paths)
+    return OnPolicyTorchBackend(network, config, plan.device, cores, graphs, plan.mixed_precision)
 
 
 def make_learner(
     config: Config, network: NetworkSpec, backend: Backend, cores: Cores, replay: Replay | None
 ) -> Learner:
-    """Off policy, and only then, it needs a replay."""
+    """Build a learner around a back end. `replay` is None for an on-policy algorithm."""
     normalizer = Normalizer.unknown(network.spec, config.normalize)
-    if replay is None:
-        algorithm = ppo if config.algo == "ppo" else impala
-        own = cast(on_policy.Backend, backend)
-        return OnPolicy(algorithm, _part_of(config, OnPolicyConfig), own, normalizer, config.seed)
-    ratios = defaults.update_ratios(config, network.spec)
-    settings = _part_of(config, OffPolicyConfig, update_ratios=ratios)
-    return OffPolicy(
-        settings, cast(off_policy.Backend, backend), replay, normalizer, config.seed, cores
-    )
+    if replay is not None:
+        return OffPolicyLearner(config, cast(OffPolicyBackend, backend), replay, normalizer, cores)
+    update = resolve_name(network.algorithm.learning)
+    return OnPolicyLearner(update, config, cast(OnPolicyBackend, backend), normalizer)
 
 
 def learner_for_timing(
     config: Config, network: NetworkSpec, backend: Backend, rollout: Rollout, passes: int = 1
 ) -> Learner:
-    """One that has observed this rollout, and whose next `step` takes so many epochs over it.
+    """A learner that has observed the rollout.
 
-    Off policy, it takes so many gradient steps.
+    Its next `step` runs `passes` epochs if it is on-policy, and else `passes` gradient steps.
     """
     ratio = (passes + 0.5) / len(rollout.steps())
     config = replace(config, epochs=passes, update_ratio=ratio, learning_starts=0)
@@ -99,46 +94,48 @@ def learner_for_timing(
 
 
 def warm_up_policy(policy: Policy, snapshot: Snapshot) -> None:
-    """Compile or load its kernels now: a simulator must not wait for that in mid-episode."""
+    """Compile or load the policy's kernels now, so that no simulator waits in mid-episode."""
     policy.load(snapshot)
     policy.act(Rollout(snapshot.normalizer.spec, 1, policy.memory), 0, 0)
 
 
 def warm_up_backend(config: Config, network: NetworkSpec, backend: Backend, will_lag: bool) -> None:
+    """Run one update on a dummy step, and put the weights back."""
     rollout = Rollout(network.spec, 2, network.memory)
     rollout.size = 2
     rollout["successor"][:] = 1, NO_ROW
-    rollout["version"][:] = -will_lag
-    untouched = backend.weights()
+    rollout["version"][:] = -1 if will_lag else 0  # Correcting for lag needs one more kernel.
+    weights = backend.weights()
     learner_for_timing(config, network, backend, rollout).step(0.0)
-    backend.restore(untouched, None)
+    backend.restore(weights, None)
 
 
 @contextmanager
 def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[Cores]:
-    """Set process-wide switches for the length of a run, and put them back."""
-    cores, used = usable_cores(), {plan.backend, plan.act_backend}
+    """Set the thread counts and switches of BLAS and PyTorch, and restore them afterwards."""
+    cores, backends = usable_cores(), {plan.backend, plan.act_backend}
     with ExitStack() as stack:
-        if "compiled" in used:
+        if "compiled" in backends:
             import scipy.linalg.cython_blas  # noqa: F401  A library must be loaded to be limited.
 
-            # These matrices are too small to share between threads; whole networks are shared.
+            # These matrices are too small to split between threads.
             stack.enter_context(threadpool_limits(1, "blas"))
-        if "torch" in used:
-            torchs = stack.enter_context(_tuned_torch(plan, deterministic))
-            cores = min(cores, torchs) if plan.backend == "torch" else cores
+        if "torch" in backends:
+            torch_threads = stack.enter_context(_tuned_torch(plan, deterministic))
+            if plan.backend == "torch":
+                cores = min(cores, torch_threads)
         yield Cores(cores, min(cores, plan.learn_threads))
 
 
 @contextmanager
 def _tuned_torch(plan: Plan, deterministic: bool) -> Iterator[int]:
-    """Gives the most threads that the user lets PyTorch have."""
+    """It yields the number of threads that the user allows PyTorch."""
     import torch
 
-    threads, was_strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    is_strict = deterministic and not was_strict and {plan.device, plan.act_device} != {"cpu"}
+    threads, uses_gpu = torch.get_num_threads(), {plan.device, plan.act_device} != {"cpu"}
+    must_switch = deterministic and uses_gpu and not torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(min(threads, plan.act_threads))
-    if is_strict:
+    if must_switch:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
@@ -146,19 +143,5 @@ def _tuned_torch(plan: Plan, deterministic: bool) -> Iterator[int]:
             yield threads
     finally:
         torch.set_num_threads(threads)
-        if is_strict:
+        if must_switch:
             torch.use_deterministic_algorithms(False)
-
-
-def _part_of(config: Config, kind: type[LearnerConfig], **more: Any) -> LearnerConfig:
-    known = config.all_values() | more
-    return kind(**{entry.name: known[entry.name] for entry in fields(kind)})
-
-
-def greedy_policy(
-    network: NetworkSpec, snapshot: Snapshot, trajectories: int, seed: int = 0
-) -> Policy:
-    backend = "compiled" if network.is_plain else "torch"
-    policy = make_policy(network, backend, "cpu", trajectories, seed)
-    policy.load(snapshot.greedy())
-    return policy

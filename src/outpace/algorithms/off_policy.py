@@ -1,14 +1,15 @@
-"""What SAC and Rainbow share: keep every step, and learn from samples for as long as is free."""
+"""The off-policy learner: it stores every step, and learns from samples while envs are stepping."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from outpace.algorithms.base import require_finite
+from outpace.algorithms.base import Backend, require_finite
+from outpace.config import defaults
+from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
 from outpace.data.replay import Replay
@@ -18,119 +19,101 @@ from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
 from outpace_worker.envs.hindsight import goal_spans
 
-_IMPORTANCE_EXPONENT = 0.5  # How far the bias of prioritised draws is undone.
-_LEAST_ERROR = 1e-6  # So that every step can be drawn again.
-
-
-@dataclass(frozen=True)
-class OffPolicyConfig:
-    learning_rate: float
-    gamma: float
-    n_step: int
-    minibatch: int
-    learning_starts: int
-    reward_clip: float | None
-    update_ratios: tuple[float, float]  # Gradient steps for each step: the least and the most.
+_IMPORTANCE_EXPONENT = 0.5  # Prioritised replay's beta.
+_LEAST_ERROR = 1e-6  # No priority may be zero, or that step would never be sampled again.
 
 
 class Minibatch(NamedTuple):
-    weight: Array  # They add up to 1.
+    weight: Array  # The weights add up to 1.
     reward: Array  # In the critic's units.
     discount: Array
     action: Array
-    invalid_actions: Array
-    before: list[Array]  # The normalised vector, and then the frames.
-    after: list[Array]
+    next_invalid_actions: Array
+    obs: list[Array]  # The normalised vector, followed by the frames.
+    next_obs: list[Array]
 
 
-class Backend(Protocol):
-    """An algorithm's networks, with their optimiser."""
+class OffPolicyBackend(Backend, Protocol):
+    """`Model`, in off_policy_torch.py, explains the attributes and `exploration_weights`."""
 
     metrics: tuple[str, ...]
-    largest_value: float  # What the largest return so far is, in the critic's units.
-    priority_exponent: float  # Zero draws every step alike.
+    largest_value: float
+    priority_exponent: float
 
-    def use(self, normalizer: Normalizer, rate: float) -> None: ...
+    def begin_update(self, normalizer: Normalizer, learning_rate: float) -> None: ...
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
-        """One gradient step. Returns its metrics, and each sample's error."""
+        """Take one gradient step. Returns its metrics, and each sample's error."""
 
-    def weights(self) -> dict[str, Array]: ...
-
-    def exploring(self, weights: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        """What takes the place of some of these weights while collecting."""
-
-    def optimizer_state(self) -> dict[str, Array]: ...
-
-    def restore(self, weights: dict[str, Array], optimizer: dict[str, Array] | None) -> None: ...
-
-    def close(self) -> None: ...
+    def exploration_weights(
+        self, weights: dict[str, Array], rng: np.random.Generator
+    ) -> dict[str, Array]: ...
 
 
-class OffPolicy:
+class OffPolicyLearner:
     def __init__(
         self,
-        config: OffPolicyConfig,
-        backend: Backend,
+        config: Config,
+        backend: OffPolicyBackend,
         replay: Replay,
         normalizer: Normalizer,
-        seed: int,
         cores: Cores,
     ) -> None:
         self._config = config
         self._backend = backend
         self._replay = replay
         self._normalizer = normalizer
-        self._seed = seed
         self._cores = cores
+        self._update_ratios = defaults.update_ratios(config, normalizer.spec)
         self._version = 0
         self._outliers = Outliers(normalizer.spec, config.reward_clip)
-        self._new_steps, self._lag = 0, 0.0
-        self._owed = 0.0  # Gradient steps, and what is left of one.
-        self._earned: dict[int, float] = {}  # By each stream in its episode, discounted.
+        self._new_steps, self._policy_lag = 0, 0.0
+        self._gradient_steps_due = 0.0  # The fraction that the last update left over.
+        self._running_returns: dict[int, float] = {}  # By trajectory id.
 
     def observe(self, rollout: Rollout) -> None:
         rows = rollout.steps()
         self._replay.add(rollout)
         self._new_steps += len(rows)
-        self._lag = float(np.mean(self._version - rollout["version"][rows]))
+        self._policy_lag = float(np.mean(self._version - rollout["version"][rows]))
         normalizer = self._outliers.update(self._normalizer, rollout, rows)
-        if not normalizer.moments["returns"].count:  # The unit is to be found afresh.
-            self._earned.clear()
-        if rollout.spec.has_goals:  # What was achieved will be shown as what was desired.
+        if not normalizer.moments["returns"].count:  # The scale of returns has been reset.
+            self._running_returns.clear()
+        if rollout.spec.has_goals:  # Relabelling will show achieved goals as desired goals.
             achieved, desired = goal_spans(rollout.spec)
-            relabelled = self._outliers.left_out_of(rollout.observations.vector[rows])
+            relabelled = self._outliers.without_outliers(rollout.observations.vector[rows])
             relabelled[:, desired] = relabelled[:, achieved]
-            normalizer = normalizer.seeing_vectors(relabelled)
+            normalizer = normalizer.with_vectors(relabelled)
         unit = self._largest_return(rollout, rows) / self._backend.largest_value
-        self._normalizer = normalizer.with_unit_of_at_least(unit)
+        self._normalizer = normalizer.with_return_unit_of_at_least(unit)
 
     def step(self, rate_scale: float) -> dict[str, float]:
         config, backend = self._config, self._backend
-        steps, self._new_steps, rate = self._new_steps, 0, config.learning_rate * rate_scale
-        rng = np.random.default_rng([self._seed, self._version])
-        fitted: list[Array] = []
-        if self._has_begun:
-            least, most = (self._owed + ratio * steps for ratio in config.update_ratios)
-            backend.use(self._normalizer, rate)
-            # The cores are all ours only once collection has nothing left to do but wait.
-            while len(fitted) + 1 <= (least if self._cores.are_all_free else most):
-                fitted.append(self._gradient_step(rng))
-            self._owed = max(0.0, least - len(fitted))
+        env_steps, self._new_steps = self._new_steps, 0
+        learning_rate = config.learning_rate * rate_scale
+        rng = np.random.default_rng([config.seed, self._version])
+        metrics: list[Array] = []
+        if self._has_started:
+            least, most = (self._gradient_steps_due + r * env_steps for r in self._update_ratios)
+            backend.begin_update(self._normalizer, learning_rate)
+            # All cores are free once collection has its next rollout and is waiting for this one.
+            while len(metrics) + 1 <= (least if self._cores.are_all_free else most):
+                metrics.append(self._gradient_step(rng))
+            self._gradient_steps_due = max(0.0, least - len(metrics))
         self._version += 1
-        means = np.mean(fitted, axis=0).tolist() if fitted else ()
+        means = np.mean(metrics, axis=0).tolist() if metrics else ()
         return dict(zip(backend.metrics, means, strict=False)) | {
-            "update_ratio": len(fitted) / steps,
+            "update_ratio": len(metrics) / env_steps,
             "replay_size": len(self._replay),
-            "learning_rate": rate,
-            "policy_lag": self._lag,
+            "learning_rate": learning_rate,
+            "policy_lag": self._policy_lag,
         }
 
     def snapshot(self) -> Snapshot:
         weights = self._backend.weights()
-        rng = np.random.default_rng([self._seed, self._version, 1])
-        exploring = self._backend.exploring(weights, rng) if self._has_begun else {}
-        return Snapshot(self._version, weights, self._normalizer, exploring)
+        rng = np.random.default_rng([self._config.seed, self._version, 1])
+        noisy = self._backend.exploration_weights(weights, rng) if self._has_started else {}
+        return Snapshot(self._version, weights, self._normalizer, noisy)
 
     def state(self) -> dict[str, Array]:
         return self._backend.optimizer_state() | self._outliers.state()
@@ -141,46 +124,46 @@ class OffPolicy:
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
 
     @property
-    def _has_begun(self) -> bool:
-        """Until then a new policy acts at random."""
-        is_enough = self._replay.steps >= self._config.learning_starts
+    def _has_started(self) -> bool:
+        """Whether learning has started. Until then, a new policy acts at random."""
+        has_enough = self._replay.steps >= self._config.learning_starts
         is_full = len(self._replay) == self._replay.capacity
-        return (is_enough or is_full) and self._replay.has_a_step
+        return (has_enough or is_full) and self._replay.can_sample
 
     def _gradient_step(self, rng: np.random.Generator) -> Array:
         config, normalizer = self._config, self._normalizer
-        # No reward in the unit is over twice the largest return, so this only limits outliers.
+        # No ordinary reward is over twice the largest return, so this only clips outliers.
         largest_return = normalizer.return_scale[1] * self._backend.largest_value
         limit = min(self._outliers.reward_limit, 2 * largest_return)
         sample = self._replay.sample(config.minibatch, rng, config.n_step, config.gamma, limit)
-        importance = sample.chances**-_IMPORTANCE_EXPONENT
+        importance = sample.priority**-_IMPORTANCE_EXPONENT
         batch = Minibatch(
             weight=(importance / importance.sum()).astype(np.float32),
             reward=(sample.reward / normalizer.return_scale[1]).astype(np.float32),
             discount=sample.discount.astype(np.float32),
             action=sample.action,
-            invalid_actions=sample.invalid_actions,
-            before=[normalizer.stacked_inputs(sample.before.vectors), *sample.before.frames],
-            after=[normalizer.stacked_inputs(sample.after.vectors), *sample.after.frames],
+            next_invalid_actions=sample.next_invalid_actions,
+            obs=[normalizer.stacked_inputs(sample.obs.vectors), *sample.obs.frames],
+            next_obs=[normalizer.stacked_inputs(sample.next_obs.vectors), *sample.next_obs.frames],
         )
         metrics, errors = self._backend.fit(batch, rng)
         require_finite(metrics)
         if exponent := self._backend.priority_exponent:
-            self._replay.prioritize(sample.places, np.maximum(errors, _LEAST_ERROR) ** exponent)
+            self._replay.prioritize(sample.indices, np.maximum(errors, _LEAST_ERROR) ** exponent)
         return metrics
 
     def _largest_return(self, rollout: Rollout, rows: Array) -> float:
-        """Of discounted sums that run forward, which need no episode to have ended.
+        """The largest running discounted sum of rewards, without outliers.
 
-        Outliers are left out.
+        The sums run forward in time, so no episode needs to have ended.
         """
         largest, gamma, clip = 0.0, self._config.gamma, self._config.reward_clip or math.inf
-        for trajectory, start, reward in rollout.table[["trajectory", "start", "reward"]][
-            rows
-        ].tolist():
-            earned = 0.0 if start else gamma * self._earned.get(trajectory, 0.0)
+        steps = rollout.table[["trajectory", "start", "reward"]][rows].tolist()
+        for trajectory, is_start, reward in steps:
+            total = 0.0 if is_start else gamma * self._running_returns.get(trajectory, 0.0)
             reward = min(max(reward, -clip), clip)
-            earned += reward if abs(reward) <= self._outliers.reward_limit else 0.0
-            self._earned[trajectory] = earned
-            largest = max(largest, abs(earned))
+            if abs(reward) <= self._outliers.reward_limit:
+                total += reward
+            self._running_returns[trajectory] = total
+            largest = max(largest, abs(total))
         return largest

@@ -1,8 +1,8 @@
-"""Run an off-policy algorithm's gradient step on a device, and keep its target network."""
+"""Run an off-policy algorithm's gradient step on a device, and update its target network."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from threading import current_thread, main_thread
 from typing import NamedTuple, Protocol
 
@@ -12,90 +12,94 @@ from torch import Tensor, nn
 
 from outpace.algorithms.off_policy import Minibatch
 from outpace.data.normalize import Normalizer
-from outpace.data.snapshot import LEARNERS_OWN
+from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.adam import Adam
-from outpace.nn.cuda import GraphedStep, downloaded, uploaded
+from outpace.nn.cuda import GraphedStep, to_device, to_numpy
 from outpace.nn.pytorch import TorchNetwork, load_tensors
 from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
 
-_TARGET = "target."
+_TARGET_PREFIX = "target."
 
 
-class Steps(NamedTuple):
-    """A `Minibatch` on the device, with the algorithm's noise."""
+class Transitions(NamedTuple):
+    """A `Minibatch` on the device, with the model's noise."""
 
     weight: Tensor
     reward: Tensor
     discount: Tensor
     action: Tensor
-    invalid_actions: Tensor
+    next_invalid_actions: Tensor
     noise: Tensor
-    before: Sequence[Tensor]
-    after: Sequence[Tensor]
+    obs: Sequence[Tensor]
+    next_obs: Sequence[Tensor]
 
 
-class Algorithm(Protocol):
+class Model(Protocol):
+    """An off-policy algorithm's networks and loss. It is built from (network, device, seed)."""
+
     metrics: tuple[str, ...]
-    largest_value: float
-    priority_exponent: float
-    net: TorchNetwork  # What the policy has too.
-    own: nn.Module  # What only learning needs.
-    online: nn.Module  # The parts of those two,
-    target: nn.Module  # of which this is a slow copy.
+    largest_value: float  # Rewards are scaled so that the largest return so far has this size.
+    priority_exponent: float  # Prioritised replay's alpha. Zero samples uniformly.
+    net: TorchNetwork  # The weights that acting also has.
+    extra: nn.Module  # The weights that only learning needs.
+    online: nn.Module  # The parts of `net` and `extra` that have a target network.
+    target: nn.Module  # A copy of `online`, which the back end moves slowly toward it.
 
     def noise(self, rows: int, rng: np.random.Generator) -> Array:
-        """All the chance in a step. It is drawn outside, so that a step can be a CUDA graph."""
+        """The random numbers for one step. `backward` may be a CUDA graph, which can draw none."""
 
-    def backward(self, steps: Steps) -> tuple[list[Tensor], Tensor]:
-        """Find the gradients. Returns the metrics, and each sample's error."""
+    def backward(self, batch: Transitions) -> tuple[list[Tensor], Tensor]:
+        """Compute the loss and its gradients. Returns the metrics, and each sample's error."""
 
-    def exploring(
+    def exploration_weights(
         self, weights: dict[str, Array], rng: np.random.Generator
-    ) -> dict[str, Array]: ...
+    ) -> dict[str, Array]:
+        """Noisy weights, which replace those of the same name while collecting."""
 
 
-class TorchBackend:
+class OffPolicyTorchBackend:
     def __init__(
-        self, algorithm: Algorithm, target_rate: float, cores: Cores, graphs: bool = False
+        self, model: Model, target_rate: float, cores: Cores, graphs: bool = False
     ) -> None:
-        self.metrics, self.exploring = algorithm.metrics, algorithm.exploring
-        self.largest_value = algorithm.largest_value
-        self.priority_exponent = algorithm.priority_exponent
-        self._algorithm, self._net = algorithm, algorithm.net
+        self.metrics, self.exploration_weights = model.metrics, model.exploration_weights
+        self.largest_value, self.priority_exponent = model.largest_value, model.priority_exponent
+        self._model, self._net = model, model.net
         self._target_rate, self._cores = target_rate, cores
-        self._own = dict(algorithm.own.named_parameters(LEARNERS_OWN))
-        self._adam = Adam(dict(self._net.named_parameters()) | self._own, self._net.device, graphs)
-        self._online: list[Tensor] = list(algorithm.online.parameters())
-        self._target: list[Tensor] = list(algorithm.target.requires_grad_(False).parameters())
-        self._step: Callable[..., Tensor] = self._learn_from
-        if graphs:
-            self._step = GraphedStep(self._learn_from, 0, self._adam.changed + self._target)
+        self._extra = dict(model.extra.named_parameters(LEARNER_PREFIX))
+        trained = dict(self._net.named_parameters()) | self._extra
+        self._adam = Adam(trained, self._net.device, graphs)
+        self._online: list[Tensor] = list(model.online.parameters())
+        self._target: list[Tensor] = list(model.target.requires_grad_(False).parameters())
+        written = self._adam.written + self._target
+        self._graphed_step = GraphedStep(self._gradient_step, 0, written) if graphs else None
 
-    def use(self, normalizer: Normalizer, rate: float) -> None:
-        self._adam.set_rate(rate)
-        for net in (self._net, self._algorithm.target):
+    def begin_update(self, normalizer: Normalizer, learning_rate: float) -> None:
+        self._adam.set_learning_rate(learning_rate)
+        for net in (self._net, self._model.target):
             if isinstance(net, TorchNetwork):
-                net.use(normalizer)
+                net.set_normalizer(normalizer)
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
-        if (callers_threads := torch.get_num_threads()) != self._cores.for_learning:
-            torch.set_num_threads(self._cores.for_learning)  # For this thread alone.
-        *columns, before, after = batch
-        arrays = *columns, self._algorithm.noise(len(batch.weight), rng), *before, *after
+        if (caller_threads := torch.get_num_threads()) != self._cores.for_learning:
+            torch.set_num_threads(self._cores.for_learning)  # This affects only the calling thread.
+        *columns, obs, next_obs = batch
+        arrays = *columns, self._model.noise(len(batch.weight), rng), *obs, *next_obs
+        step = self._graphed_step or self._gradient_step
         with torch.enable_grad():
-            result = self._step(*(uploaded(array, self._net.device) for array in arrays))
-        if torch.get_num_threads() != callers_threads and current_thread() is main_thread():
-            torch.set_num_threads(callers_threads)  # It is the one that acts, too.
+            result = step(*(to_device(array, self._net.device) for array in arrays))
+        if torch.get_num_threads() != caller_threads and current_thread() is main_thread():
+            torch.set_num_threads(caller_threads)  # The main thread also acts.
         metrics, errors = np.split(result.cpu().numpy(), [len(self.metrics)])
         return metrics, errors
 
-    def _learn_from(self, *tensors: Tensor) -> Tensor:
-        weight, reward, discount, action, invalid_actions, noise, *seen = tensors
-        before, after = seen[: len(seen) // 2], seen[len(seen) // 2 :]
+    def _gradient_step(self, *tensors: Tensor) -> Tensor:
+        """It takes a flat list of tensors and returns one tensor, as a CUDA graph needs."""
+        weight, reward, discount, action, invalid_actions, noise, *both = tensors
+        obs, next_obs = both[: len(both) // 2], both[len(both) // 2 :]
         self._adam.zero_grad()
-        metrics, errors = self._algorithm.backward(
-            Steps(weight, reward, discount, action, invalid_actions, noise, before, after)
+        metrics, errors = self._model.backward(
+            Transitions(weight, reward, discount, action, invalid_actions, noise, obs, next_obs)
         )
         self._adam.step()
         with torch.no_grad():
@@ -103,23 +107,26 @@ class TorchBackend:
             return torch.cat([torch.stack(metrics), errors])
 
     def weights(self) -> dict[str, Array]:
-        return self._net.weights() | downloaded(dict(self._own), self._net.device)
+        return self._net.weights() | to_numpy(dict(self._extra), self._net.device)
 
     def optimizer_state(self) -> dict[str, Array]:
-        return self._adam.state() | downloaded(self._target_tensors(), self._net.device)
+        return self._adam.state() | to_numpy(self._target_tensors(), self._net.device)
 
     def restore(self, weights: dict[str, Array], optimizer: dict[str, Array] | None) -> None:
         self._net.load_weights(weights)
-        load_tensors(self._own, {k: v for k, v in weights.items() if k.startswith(LEARNERS_OWN)})
+        load_tensors(self._extra, _starting_with(LEARNER_PREFIX, weights))
         self._adam.restore(optimizer or {})
-        self._algorithm.target.load_state_dict(self._algorithm.online.state_dict())
+        self._model.target.load_state_dict(self._model.online.state_dict())
         if optimizer:
-            saved = {name: array for name, array in optimizer.items() if name.startswith(_TARGET)}
-            load_tensors(self._target_tensors(), saved)
+            load_tensors(self._target_tensors(), _starting_with(_TARGET_PREFIX, optimizer))
 
     def close(self) -> None:
-        vars(self).pop("_step", None)  # It refers back to us, and would keep the device's memory.
+        self._graphed_step = None  # It refers to this object, and would keep the GPU's memory.
 
     def _target_tensors(self) -> dict[str, Tensor]:
-        tensors = self._algorithm.target.state_dict(prefix=_TARGET)
+        tensors = self._model.target.state_dict(prefix=_TARGET_PREFIX)
         return {name: tensor for name, tensor in tensors.items() if tensor.numel()}
+
+
+def _starting_with(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name: array for name, array in arrays.items() if name.startswith(prefix)}

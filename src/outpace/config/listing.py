@@ -27,7 +27,8 @@ class Listing:
             for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
         ]
         notes = (
-            f"These are for --algo {self._algo}; each other has some of its own. A default that is "
-            '"planned" is chosen by measuring, and one "by spaces" from the env\'s spaces.'
+            f"These are the settings of --algo {self._algo}. Other algorithms have some of their "
+            'own. A "planned" default is chosen by measuring, and one "by spaces" depends on the '
+            "algorithm and the env's spaces."
         )
         return "\n".join([*rows, "", textwrap.fill(notes, width)])

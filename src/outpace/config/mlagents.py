@@ -1,4 +1,4 @@
-"""Turn a trainer file of ML-Agents, in the form of 2019 or today's, into our settings."""
+"""Translate an ML-Agents trainer file into settings. Both the 2019 and the current format work."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from outpace.config.schema import applies
 from outpace_worker.errors import UsageError
 
-# Their keys within one behaviour, by the last part of the name, which both forms share.
+# From the last part of an ML-Agents key, which both formats share, to the setting.
 _SAME_MEANING = {
     "batch_size": "minibatch",
     "beta": "entropy",
@@ -28,11 +28,11 @@ _SAME_MEANING = {
 }
 _OWN_SECTIONS = ("", "hyperparameters", "network_settings", "network_settings.memory")
 _EXTRINSIC, _MEMORY = "reward_signals.extrinsic", "network_settings.memory."
-# Values that ask for what happens anyway.
-_AS_IT_IS = {
+# Values that ask for what Outpace does anyway, and so need no warning.
+_ALREADY_TRUE = {
     "strength": (1,),
-    "vis_encode_type": ("simple", "nature_cnn"),  # Their default, and a small CNN as ours is.
-    "goal_conditioning_type": ("hyper", "none"),  # Their default, and none.
+    "vis_encode_type": ("simple", "nature_cnn"),  # Both are small CNNs, like the built-in one.
+    "goal_conditioning_type": ("hyper", "none"),  # "hyper" is ML-Agents' default.
     "beta_schedule": ("constant",),
     "epsilon_schedule": ("constant",),
     "shared_critic": (False,),
@@ -41,14 +41,14 @@ _AS_IT_IS = {
     "inference": (False,),
     "load_model": (False,),
 }
-# Keys that change nothing of what is learnt. Listing them would hide those that do.
+# Keys that do not affect learning. Warning about them would hide the keys that do.
 _HARMLESS = {
     "summary_freq", "summary_path", "model_path", "threaded", "even_checkpoints",
     "save_replay_buffer", "reward_signal_steps_per_update", "reward_signal_num_update",
     "base_port", "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s",
     "run_id", "results_dir", "force", "train_model", "debug", "no_graphics_monitor",
 }  # fmt: skip
-_LAST_VALUES = {"beta": "1e-5", "epsilon": "0.1"}  # Where their linear schedules end.
+_FINAL_VALUES = {"beta": "1e-5", "epsilon": "0.1"}  # Where ML-Agents' linear schedules end.
 _LEAST_WEIGHT_CUT = 0.1  # A time_horizon matters if it cuts off more of GAE's weight than this.
 _ENGINE = ("width", "height", "quality_level", "target_frame_rate", "capture_frame_rate")
 _ENV_ARGS = {
@@ -58,13 +58,13 @@ _ENV_ARGS = {
     "engine_settings.time_scale": "time_scale",
 }
 _SETTINGS = {"env_settings.num_envs": "envs", "torch_settings.device": "device"}
-_TODAYS_KEYS = {"behaviors", "default_settings", "env_settings", "environment_parameters"}
+_CURRENT_KEYS = {"behaviors", "default_settings", "env_settings", "environment_parameters"}
 _OLD_KEYS = {"trainer", "max_steps", "batch_size", "buffer_size", "hidden_units", "time_horizon"}
 
 
 class Translation(NamedTuple):
     settings: dict[str, Any]
-    ignored: list[str]  # Their keys, in full.
+    ignored: list[str]  # The file's keys that have no effect, or a different one.
 
 
 def is_trainer_file(data: Mapping[str, Any]) -> bool:
@@ -73,7 +73,7 @@ def is_trainer_file(data: Mapping[str, Any]) -> bool:
 
 
 def is_of_today(data: Mapping[str, Any]) -> bool:
-    return bool(_TODAYS_KEYS & data.keys())
+    return bool(_CURRENT_KEYS & data.keys())
 
 
 def has_a_default(data: Mapping[str, Any]) -> bool:
@@ -91,7 +91,7 @@ def translate(
     is_unity: bool,
     which_behavior: Callable[[list[str]], str],
 ) -> Translation:
-    """`algo` wins over the file's. `which_behavior` is given the names that have a section."""
+    """`algo` overrides the file's. `which_behavior` picks one of the behaviours in the file."""
     if is_of_today(data):
         sections, shared = _section(data, "behaviors"), "default_settings"
         rest = {key: value for key, value in data.items() if key not in ("behaviors", shared)}
@@ -109,49 +109,49 @@ def translate(
     inherited = dict(_flat(_section(data, shared)))
     if _section(own, "network_settings").get("memory", True) is None:
         inherited = {key: x for key, x in inherited.items() if not key.startswith(_MEMORY)}
-    trainer = _trainer(inherited | dict(_flat(own)), algo)
-    scene = _scene(rest, is_unity)
-    return Translation(trainer.settings | scene.settings, trainer.ignored + scene.ignored)
+    trainer = _translate_trainer(inherited | dict(_flat(own)), algo)
+    env = _translate_env(rest, is_unity)
+    return Translation(trainer.settings | env.settings, trainer.ignored + env.ignored)
 
 
-def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
-    theirs = {}
+def _translate_trainer(flat: dict[str, Any], algo: str | None) -> Translation:
+    trainer = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
         if section in (*_OWN_SECTIONS, _EXTRINSIC):
-            theirs[name] = value
-    kind = theirs.get("trainer_type", theirs.get("trainer", "ppo"))
+            trainer[name] = value
+    kind = trainer.get("trainer_type", trainer.get("trainer", "ppo"))
     algo = algo or ("sac" if kind == "sac" else "ppo")
     settings: dict[str, Any] = {"algo": algo}
     honoured = {"trainer", "trainer_type"} if kind == algo else set()
 
     def put(key: str, value: Any, *names: str) -> None:
-        if applies(key, algo) and any(name in theirs for name in names):
+        if applies(key, algo) and any(name in trainer for name in names):
             settings[key] = value
             honoured.update(names)
 
     for name, key in _SAME_MEANING.items():
-        put(key, theirs.get(name), name)
+        put(key, trainer.get(name), name)
     if (kind == "sac") == (algo == "sac"):
         buffer = "replay_size" if algo == "sac" else "rollout_steps"
-        put(buffer, theirs.get("buffer_size"), "buffer_size")
-    widths = [theirs.get("hidden_units", 128)] * int(_positive(theirs, "num_layers", 2, least=0))
+        put(buffer, trainer.get("buffer_size"), "buffer_size")
+    widths = [trainer.get("hidden_units", 128)] * int(_positive(trainer, "num_layers", 2, least=0))
     put("hidden", widths, "hidden_units", "num_layers")
-    steps = _positive(theirs, "steps_per_update", 1) * _positive(theirs, "train_interval", 1)
-    ratio = _positive(theirs, "num_update", 1) / steps
+    steps = _positive(trainer, "steps_per_update", 1) * _positive(trainer, "train_interval", 1)
+    ratio = _positive(trainer, "num_update", 1) / steps
     put("update_ratio", ratio, "steps_per_update", "train_interval", "num_update")
     memory = ("use_recurrent", "memory_size", "sequence_length")
-    if theirs.get("use_recurrent") or any(key.startswith(_MEMORY) for key in flat):
-        theirs["use_recurrent"] = True
+    if trainer.get("use_recurrent") or any(key.startswith(_MEMORY) for key in flat):
+        trainer["use_recurrent"] = True
         put("recurrent", True, "use_recurrent")
-        # Theirs counts both halves of an LSTM's state.
-        put("memory_size", max(1, int(_positive(theirs, "memory_size", 128)) // 2), "memory_size")
-        put("memory_steps", theirs.get("sequence_length"), "sequence_length")
+        # ML-Agents counts both halves of an LSTM's state.
+        put("memory_size", max(1, int(_positive(trainer, "memory_size", 128)) // 2), "memory_size")
+        put("memory_steps", trainer.get("sequence_length"), "sequence_length")
     else:
         honoured.update(memory)
-    if kind == "sac" or not _cuts_advantages_short(theirs):
+    if kind == "sac" or not _horizon_matters(trainer):
         honoured.add("time_horizon")
-    differences = {} if kind == "sac" else _differences(theirs)
+    differences = {} if kind == "sac" else _differences(trainer)
     ignored = []
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
@@ -163,28 +163,28 @@ def _trainer(flat: dict[str, Any], algo: str | None) -> Translation:
     return Translation(settings, ignored)
 
 
-def _differences(theirs: Mapping[str, Any]) -> dict[str, str]:
+def _differences(trainer: Mapping[str, Any]) -> dict[str, str]:
     """For keys whose value is taken, but which ML-Agents' PPO uses in another way."""
     notes: dict[str, list[str]] = {"beta": [], "epsilon": []}
-    for name, last in _LAST_VALUES.items():
+    for name, last in _FINAL_VALUES.items():
         # With no schedule of its own, each follows the learning rate's, which is linear by default.
-        follows_the_rate = f"{name}_schedule" not in theirs
-        if follows_the_rate and theirs.get("learning_rate_schedule", "linear") == "linear":
+        follows_the_rate = f"{name}_schedule" not in trainer
+        if follows_the_rate and trainer.get("learning_rate_schedule", "linear") == "linear":
             notes[name].append(f"stays constant and does not fall to {last} with the rate")
     notes["epsilon"].append("clips the whole action's ratio and not each dimension's")
     return {name: "; ".join(lines) for name, lines in notes.items() if lines}
 
 
-def _cuts_advantages_short(theirs: Mapping[str, Any]) -> bool:
-    decay = _positive(theirs, "gamma", 0.99, least=0) * _positive(theirs, "lambd", 0.95, least=0)
-    return bool(min(decay, 1) ** _positive(theirs, "time_horizon", 64) > _LEAST_WEIGHT_CUT)
+def _horizon_matters(trainer: Mapping[str, Any]) -> bool:
+    decay = _positive(trainer, "gamma", 0.99, least=0) * _positive(trainer, "lambd", 0.95, least=0)
+    return bool(min(decay, 1) ** _positive(trainer, "time_horizon", 64) > _LEAST_WEIGHT_CUT)
 
 
 def _is_harmless(name: str, value: Any) -> bool:
-    return name in _HARMLESS or value in _AS_IT_IS.get(name, ())
+    return name in _HARMLESS or value in _ALREADY_TRUE.get(name, ())
 
 
-def _scene(data: Mapping[str, Any], is_unity: bool) -> Translation:
+def _translate_env(data: Mapping[str, Any], is_unity: bool) -> Translation:
     settings: dict[str, Any] = {}
     args: dict[str, Any] = {}
     ignored = []
@@ -218,7 +218,7 @@ def _scene(data: Mapping[str, Any], is_unity: bool) -> Translation:
 
 
 def _flat(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys. A null is as good as no key: the file that a run saves has many."""
+    """Flatten to dotted keys. Nulls are skipped, because a file that ML-Agents saved has many."""
     for key, value in section.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{key}.")
@@ -233,8 +233,8 @@ def _section(data: Mapping[str, Any], key: str) -> Mapping[Any, Any]:
     return section
 
 
-def _positive(theirs: Mapping[str, Any], name: str, usual: float, least: float = 1e-9) -> float:
-    value = theirs.get(name, usual)
+def _positive(trainer: Mapping[str, Any], name: str, default: float, least: float = 1e-9) -> float:
+    value = trainer.get(name, default)
     with contextlib.suppress(TypeError, ValueError):
         if least <= float(value) < 1e9:
             return float(value)

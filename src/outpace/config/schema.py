@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from outpace.config import values
-from outpace.config.algorithms import NAMES, OFF_POLICY, ON_POLICY
+from outpace.config import algorithms, values
+from outpace.config.algorithms import Algorithm
 from outpace.config.values import Parse, count, flag, number, one_of
 from outpace_worker.errors import UsageError, suggest
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 FORMAT = 1
-# What other libraries call our settings, since no spelling check would find these.
+# Other libraries' names for these settings. A spelling check would not find them.
 _KNOWN_ELSEWHERE = {
     "learning_rate": ("lr",),
     "rollout_steps": ("train_batch_size",),
@@ -35,11 +35,10 @@ _KNOWN_ELSEWHERE = {
     "action_repeat": ("frame_skip", "frameskip"),
 }
 # Where the nearest name alone would mislead.
-_FOR_EACH_ENV = " Did you mean 'rollout_steps'? It counts the steps of all envs together."
+_ROLLOUT_HINT = " Did you mean 'rollout_steps'? It counts the steps of all envs together."
 _HINTS = {
-    "n_steps": _FOR_EACH_ENV,
-    "num_steps": _FOR_EACH_ENV,
-    "buffer_size": " Did you mean 'rollout_steps', or for SAC and Rainbow 'replay_size'?",
+    "n_steps": _ROLLOUT_HINT,
+    "num_steps": _ROLLOUT_HINT,
     "behaviours": " ML-Agents spells it 'behaviors'.",
 }
 _NEAREST_ALGO = {"dqn": "rainbow", "qrdqn": "rainbow", "td3": "sac", "ddpg": "sac", "tqc": "sac"}
@@ -49,7 +48,7 @@ _NEAREST_ALGO |= {"a2c": "impala", "appo": "impala", "trpo": "ppo"}
 def _algo(value: Any) -> str:
     if nearest := _NEAREST_ALGO.get(str(value).strip().lower()):
         raise UsageError(f"There is no algo {value!r}. The nearest is --algo {nearest}.")
-    return str(one_of(*NAMES)(value))
+    return str(one_of(*algorithms.REGISTRY)(value))
 
 
 def _setting(
@@ -58,11 +57,12 @@ def _setting(
     default: Any = MISSING,
     *,
     auto: str = "",
-    algos: tuple[str, ...] = tuple(NAMES),
+    algo_specific: bool = False,
 ) -> Any:
-    """`auto` describes a default that `defaults.py` works out."""
-    metadata: dict[str, Any] = {"parse": parse, "meaning": meaning, "auto": auto, "algos": algos}
-    metadata["can_be_off"] = default is None
+    """`auto` describes a computed default. An `algo_specific` setting needs to be in the list of
+    `Algorithm.settings` to apply."""
+    metadata: dict[str, Any] = {"parse": parse, "meaning": meaning, "auto": auto}
+    metadata |= {"can_be_off": default is None, "algo_specific": algo_specific}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=None if default is MISSING else default, metadata=metadata)
@@ -75,196 +75,210 @@ class Settings:
     A default that depends on the env is filled in later, in the `Config`.
     """
 
-    set_keys: frozenset[str] = frozenset()  # To tell a value that was chosen from a default.
+    set_keys: frozenset[str] = frozenset()  # The keys whose values were chosen, not defaults.
 
     env: Any = _setting(
         values.code, "A Gymnasium id, file.py:Name, module:Name, unity:PATH and so on.", None
     )
-    env_args: dict[str, Any] = _setting(values.keywords, "Keywords for the env.", {}, auto="none")
-    algo: str = _setting(_algo, "ppo, impala, sac or rainbow.", "ppo")
+    env_args: dict[str, Any] = _setting(
+        values.keywords, "Keyword arguments for the env.", {}, auto="none"
+    )
+    algo: str = _setting(_algo, f"{algorithms.one_of_these([*algorithms.REGISTRY])}.", "ppo")
     steps: int | None = _setting(
-        count(), "Stop after this many decisions; 1M if nothing else would stop the run.", None
+        count(), "Stop after this many steps. 1M if the run has no other limit.", None
     )
     time: float | None = _setting(values.duration, "Stop after training this long.", None)
     until_return: float | None = _setting(
-        number(), "Stop when the last 100 episodes average this much.", None
+        number(), "Stop at this mean return over the last 100 episodes.", None
     )
     seed: int = _setting(count(0), "Seeds the envs, the weights and the actions.", 0, auto="random")
-    deterministic: bool = _setting(flag, "The same seed gives the same weights.", False)
+    deterministic: bool = _setting(flag, "Make a seed give the same weights.", False)
     init_from: str | None = _setting(
         values.path, "Start from this run's weights and normalisers.", None
     )
 
-    envs: int | None = _setting(count(1, 100_000), "Copies of the env.", auto="planned; 8")
-    max_copies: int | None = _setting(count(), "The most copies that may exist at once.", None)
-    check_copies: bool = _setting(flag, "Test that copies do not disturb each other.", True)
+    envs: int | None = _setting(
+        count(1, 100_000), "The number of env instances.", auto="planned; 8"
+    )
+    max_copies: int | None = _setting(count(), "The most env instances at once.", None)
+    check_copies: bool = _setting(flag, "Check that env instances share no state.", True)
     native_vector: bool = _setting(
-        flag, "Use an id's own vector env, where it gives the same task.", True
+        flag, "Use an id's own vector env, if it is the same task.", True
     )
     plan: str = _setting(
-        one_of("auto", "inline", "central", "actors"), "Who steps and who acts.", "auto"
+        one_of("auto", "inline", "central", "actors"), "auto, inline, central or actors.", "auto"
     )
     workers: int | None = _setting(
-        count(0, 10_000), "Processes that hold the envs.", None, auto="planned"
+        count(0, 10_000), "The number of env processes.", None, auto="planned"
     )
     python: str | None = _setting(values.interpreter, "Run the env under this interpreter.", None)
     ray: str | None = _setting(values.address, "Collect on Ray: HOST:PORT, auto or local.", None)
     overlap: bool | None = _setting(flag, "Learn while collecting.", None, auto="planned")
     env_threads: bool | None = _setting(
-        flag, "Give each of a worker's copies a thread.", None, auto="if they wait"
+        flag, "Give each env instance its own thread.", None, auto="if they wait"
     )
     step_timeout: float | None = _setting(
         values.duration, "Restart a worker whose step or reset takes longer.", None, auto="60s"
     )
     recycle_episodes: int | None = _setting(
-        count(), "Replace a worker when each of its copies has played this many.", None
+        count(), "Restart a worker after this many episodes per env.", None
     )
     recycle_memory: int | None = _setting(
-        values.size, "Replace a worker that holds more, with its children: 4GB.", None
+        values.size, "Restart a worker that uses more memory, counting its children.", None
     )
-    device: str = _setting(values.device, "Where the network runs.", "auto")
-    act_device: str = _setting(values.device, "Where it chooses actions, if elsewhere.", "auto")
+    device: str = _setting(values.device, "cpu, cuda, cuda:N or mps.", "auto")
+    act_device: str = _setting(values.device, "The device for acting, if different.", "auto")
     mixed_precision: bool | None = _setting(
         flag, "Train the CNN in bfloat16 on a GPU.", None, auto="if faster"
     )
     backend: str = _setting(
-        one_of("auto", "compiled", "torch"), "auto is compiled for a plain MLP on the CPU.", "auto"
+        one_of("auto", "compiled", "torch"),
+        "compiled or torch. auto compiles a plain MLP on the CPU.",
+        "auto",
     )
 
     action_repeat: int | None = _setting(
-        count(1, 10_000), "Env steps for each decision.", auto="1; Atari 4"
+        count(1, 10_000), "Repeat each action for this many env steps.", auto="1; Atari 4"
     )
     action_delay: int = _setting(
-        values.zero_or_one, "1: an action takes effect a step late, so the env never waits.", 0
+        values.zero_or_one, "1 applies actions a step late, so the env never waits.", 0
     )
     frame_stack: int | None = _setting(
-        count(1, 1000), "Observations seen at once.", auto="1; Atari 4"
+        count(1, 1000), "Stack this many observations.", auto="1; Atari 4"
     )
     image_size: tuple[int, int] | None = _setting(
         values.image_size, "Resize images to this side, or [height, width].", None, auto="Atari 84"
     )
     max_episode_steps: int | None = _setting(
-        count(), "Cut episodes after this many decisions, in place of an id's own limit.", None
+        count(), "Truncate episodes here, replacing an id's own limit.", None
     )
-    action_masks: bool = _setting(flag, "Honour the env's action masks, if it has any.", True)
+    action_masks: bool = _setting(flag, "Use the env's action masks.", True)
     max_agents: int | None = _setting(
-        count(1, 100_000), "The most agents in a scene at once.", None, auto="by the scene"
+        count(1, 100_000), "The most agents in one env at once.", None, auto="by the env"
     )
     hindsight: bool = _setting(
-        flag, "Relabel goals, if the env has them and compute_reward().", True, algos=("sac",)
+        flag, "Relabel goals, if the env has them and compute_reward().", True, algo_specific=True
     )
     reward_clip: float | None = _setting(
-        number(0, above=True), "Clip rewards to this size for learning only.", None, auto="Atari 1"
+        number(0, above=True), "Clip rewards to this size, for learning only.", None, auto="Atari 1"
     )
     normalize: bool = _setting(flag, "Standardise observations and returns.", True)
     hidden: tuple[int, ...] | None = _setting(
-        values.widths, "Widths of the actor's and of the critic's layers.", auto="by spaces"
+        values.widths, "The widths of the hidden layers.", auto="by spaces"
     )
     encoder: Any = _setting(values.code, "Your own torch.nn.Module, as file.py:Name.", None)
-    recurrent: bool = _setting(flag, "Give the policy a memory: a GRU.", False, algos=ON_POLICY)
+    recurrent: bool = _setting(flag, "Add a GRU to the policy.", False, algo_specific=True)
     memory_size: int = _setting(
-        count(1, 4096), "The GRU's width.", 64, auto="64; images 128", algos=ON_POLICY
+        count(1, 4096), "The GRU's width.", 64, auto="64; images 128", algo_specific=True
     )
     memory_steps: int = _setting(
-        count(), "How far back a gradient reaches through the memory.", 32, algos=("ppo",)
+        count(), "The sequence length for training the GRU.", 32, algo_specific=True
     )
 
-    learning_rate: float | None = _setting(number(0), "Adam's rate at the start.", auto="by spaces")
-    lr_schedule: str = _setting(
-        one_of("linear", "constant"), "linear falls to zero over the steps, or the time.", "linear"
+    learning_rate: float | None = _setting(
+        number(0), "Adam's initial learning rate.", auto="by spaces"
     )
-    gamma: float = _setting(number(0, 1), "The discount.", 0.99)
+    lr_schedule: str = _setting(
+        one_of("linear", "constant"), "constant, or linear decay to zero.", "linear"
+    )
+    gamma: float = _setting(number(0, 1), "The discount factor.", 0.99)
     gae_lambda: float = _setting(
-        number(0, 1), "From trusting the critic (0) to rewards (1).", 0.95, algos=ON_POLICY
+        number(0, 1), "Lambda of GAE or V-trace.", 0.95, algo_specific=True
     )
     clip: float = _setting(
-        number(0, above=True), "How far from 1 the ratio may move.", 0.2, algos=("ppo",)
+        number(0, above=True), "The clip range of the probability ratio.", 0.2, algo_specific=True
     )
     entropy: float = _setting(
-        number(0), "The weight of the entropy bonus.", 0.0, auto="by spaces", algos=ON_POLICY
+        number(0), "The weight of the entropy bonus.", 0.0, auto="by spaces", algo_specific=True
     )
     value_weight: float = _setting(
-        number(0), "The weight of the critic's loss.", 0.5, algos=ON_POLICY
+        number(0), "The weight of the value loss.", 0.5, algo_specific=True
     )
     max_grad_norm: float = _setting(
         number(0, above=True),
-        "Clips the actor's and the critic's gradient, apart.",
+        "Clips the actor's and the critic's gradients separately.",
         0.5,
-        algos=ON_POLICY,
+        algo_specific=True,
     )
     rollout_steps: int | None = _setting(
-        count(), "Steps for one update, in total.", auto="by spaces"
+        count(), "Steps per update, over all envs.", auto="by spaces"
     )
     first_rollout_steps: int | None = _setting(
         count(),
         "Rollouts grow from this to rollout_steps, unless you set only that.",
         auto="256",
-        algos=("ppo",),
+        algo_specific=True,
     )
     minibatch: int | None = _setting(
         count(1, 10**6),
         "The most steps in one gradient step.",
         auto="by spaces",
-        algos=("ppo", *OFF_POLICY),
+        algo_specific=True,
     )
     epochs: int = _setting(
-        count(1, 10_000), "Passes over each rollout.", 1, auto="by spaces", algos=ON_POLICY
+        count(1, 10_000), "Passes over each rollout.", 1, auto="by spaces", algo_specific=True
     )
     max_policy_lag: int = _setting(
         count(),
-        "Leave out steps chosen by a policy more updates old than this.",
+        "Ignore steps from a policy more updates old than this.",
         4,
-        auto="4; IMPALA 32",
-        algos=ON_POLICY,
+        auto="by algorithm",
+        algo_specific=True,
     )
     update_ratio: float | None = _setting(
         number(0, 1000, above=True),
-        "Gradient steps for each step.",
+        "Gradient steps per env step.",
         None,
         auto="fills the time",
-        algos=OFF_POLICY,
+        algo_specific=True,
     )
     replay_size: int | None = _setting(
         count(1000),
         "Observations that the replay holds.",
         None,
         auto="1M, or what fits",
-        algos=OFF_POLICY,
+        algo_specific=True,
     )
     learning_starts: int = _setting(
-        count(0), "Steps to collect before learning.", 1000, algos=OFF_POLICY
+        count(0), "Steps to collect before learning.", 1000, algo_specific=True
     )
     n_step: int = _setting(
         count(1, 10_000),
-        "Rewards in each target, before the critic takes over.",
+        "The n of n-step returns.",
         3,
-        algos=OFF_POLICY,
+        algo_specific=True,
     )
     target_rate: float = _setting(
         number(0, 1, above=True),
-        "How far the target network moves in each gradient step.",
+        "The target network's update rate (tau).",
         0.02,
         auto="by spaces",
-        algos=OFF_POLICY,
+        algo_specific=True,
     )
 
     eval_every: int | str | None = _setting(
-        values.steps_or_duration, "Evaluate this often (5m, 100k), and so pick the best.", None
+        values.steps_or_duration,
+        "Evaluate this often (5m, 100k), to pick the best checkpoint.",
+        None,
     )
-    eval_episodes: int = _setting(count(1, 100_000), "Episodes in each of those evaluations.", 10)
+    eval_episodes: int = _setting(count(1, 100_000), "Episodes per evaluation.", 10)
     video_every: int | str | None = _setting(
         values.steps_or_duration, "Record an episode this often (10m, 500k), into videos/.", None
     )
     watch_share: float = _setting(
-        number(0, 0.5, above=True), "Of training's CPU time, for a live viewer's frames.", 0.04
+        number(0, 0.5, above=True), "The share of CPU time for the live viewer's frames.", 0.04
     )
     callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
     checkpoint_every: int | str = _setting(
         values.steps_or_duration,
-        "How often to keep a checkpoint: a time (60s) or a number of steps (100k).",
+        "Save a checkpoint this often (60s, 100k).",
         "60s",
     )
-    keep_checkpoints: int = _setting(count(), "How many to keep, beside the best.", 3)
+    keep_checkpoints: int = _setting(count(), "Checkpoints to keep, besides the best.", 3)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return algorithms.get(self.algo)
 
     @classmethod
     def of(cls, parsed: Mapping[str, Any]) -> Self:
@@ -274,7 +288,7 @@ class Settings:
         return replace(self, set_keys=self.set_keys.union(changes), **changes)
 
     def without(self, *keys: str) -> Settings:
-        """With these back at their defaults."""
+        """The settings with these keys back at their defaults."""
         return Settings.of({k: v for k, v in self.set_values().items() if k not in keys})
 
     def set_values(self) -> dict[str, Any]:
@@ -307,7 +321,7 @@ class Setting(NamedTuple):
     meaning: str
 
 
-def settings(algo: str = "ppo") -> list[Setting]:
+def settings(algo: str = Settings.algo) -> list[Setting]:
     """Every key that `--set` and a config file take, with its default and its meaning."""
     algo = parse({"algo": algo})["algo"]
     return [
@@ -320,16 +334,16 @@ def settings(algo: str = "ppo") -> list[Setting]:
 
 
 def applies(key: str, algo: str) -> bool:
-    return algo in _FIELDS[key].metadata["algos"]
+    """Whether the algorithm uses this setting."""
+    return not _FIELDS[key].metadata["algo_specific"] or key in algorithms.get(algo).settings
 
 
 def refuse_what_would_be_ignored(settings: Settings) -> None:
-    algo = settings.algo
     for key, value in settings.set_values().items():
-        if not applies(key, algo) and value is not None and value is not False:
+        if not applies(key, settings.algo) and value is not None and value is not False:
             raise UsageError(
-                f"{NAMES[algo]} has no use for {key}. Leave it out, or use --algo "
-                f"{' or '.join(_FIELDS[key].metadata['algos'])}."
+                f"{settings.algorithm.title} has no use for {key}. Leave it out, or use --algo "
+                f"{algorithms.one_of_these(algorithms.using(key))}."
             )
 
 
@@ -345,7 +359,7 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
                 )
         elif key not in _FIELDS:
             raise UsageError(
-                f"There is no setting {written!r}{where}.{_nearest(key)} "
+                f"There is no setting {written!r}{where}.{_suggestion(key)} "
                 "`outpace settings --algo NAME` lists them all."
             )
         elif key in parsed:
@@ -358,6 +372,11 @@ def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     return parsed
 
 
-def _nearest(key: str) -> str:
+def _suggestion(key: str) -> str:
+    if key == "buffer_size":
+        titles = " and ".join(
+            algorithms.get(name).title for name in algorithms.using("replay_size")
+        )
+        return f" Did you mean 'rollout_steps', or for {titles} 'replay_size'?"
     ours = next((ours for ours, theirs in _KNOWN_ELSEWHERE.items() if key in theirs), key)
     return _HINTS.get(key) or suggest(ours, _FIELDS)

@@ -1,7 +1,7 @@
-"""Weigh steps so that each env copy counts the same, however fast it is.
+"""Weight the steps so that each env instance counts the same, however fast it is.
 
-This is the idea of Habitat's variable experience rollout (arXiv 2210.05064), but by a copy's pace
-over many rollouts, not one: a copy that has just been resetting is not a slow one.
+The idea is from Habitat's variable experience rollout (arXiv 2210.05064). Here an instance's speed
+is measured over many rollouts, so one that has just been resetting does not count as slow.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import numpy as np
 
 from outpace.data.rollout import Rollout
 
-_MEMORY = 0.95  # The share of its counts that is kept from one rollout to the next.
-_MOST_WEIGHT = 16.0  # Beyond this, a few steps of a very slow copy would make the update noise.
+_DECAY = 0.95  # The share of the step counts that is kept from one rollout to the next.
+_MOST_WEIGHT = 16.0  # With more, a few steps of a very slow instance would make the update noisy.
 
 
 class EnvWeights:
@@ -23,11 +23,11 @@ class EnvWeights:
         known = max(len(self._counts), instances.max() + 1, max(rollout.newcomers, default=0) + 1)
         counts = np.bincount(instances[rollout.steps()], minlength=known)
         self._counts = np.pad(self._counts, (0, known - len(self._counts)))
-        # A copy that has just joined, or is back from a lost node, is not a slow one.
+        # An instance that has just joined, or is back from a lost node, starts with the mean count.
         is_new = np.isin(np.arange(known), rollout.newcomers)
         if (others := self._counts[~is_new & (counts > 0)]).size:
             self._counts[is_new] = others.mean()
-        self._counts = _MEMORY * self._counts + counts
+        self._counts = _DECAY * self._counts + counts
         even_share = self._counts.mean()
         weights = even_share / np.maximum(self._counts, even_share / _MOST_WEIGHT)
         rollout["weight"][:] = (weights * counts.sum() / (weights @ counts))[instances]

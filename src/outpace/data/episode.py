@@ -10,4 +10,4 @@ class Episode(NamedTuple):
     reward: float
     length: int
     info: dict[str, float]
-    is_last: bool  # False for an agent whose scene's episode goes on.
+    is_last: bool  # False if it is one agent's, and the multi-agent env's own episode goes on.

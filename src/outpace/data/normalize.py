@@ -14,24 +14,24 @@ from outpace.data.rollout import ROW, Rollout
 from outpace.utils.jit import Array, helper, kernel
 from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, Spec
 
-# In standard deviations. Beyond it an input grows only as a logarithm: one wild reading must not
-# swamp a network, and yet different readings must stay different.
+# In standard deviations. Beyond this limit an input grows as a logarithm. An extreme reading then
+# cannot swamp the network, and different readings still give different inputs.
 INPUT_LIMIT = 10.0
 _IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
-_LEAST_CONTRAST = 0.04  # Of a byte image's range. One where little moves is magnified no further.
-# A vector element's recipe: subtract, multiply and compress, or with `choices` make it one-hot.
-_ENV_CONFIG = np.dtype(
+_LEAST_CONTRAST = 0.04  # A share of the range. It limits how much a still image is magnified.
+# For one element of the vector: subtract, multiply and compress, or make it one-hot of `choices`.
+_TRANSFORM = np.dtype(
     [(name, np.float64) for name in ("shift", "scale", "limit", "tail", "choices")]
 )
-_NO_LINKS = np.zeros(0, ROW)
+_NO_TABLE = np.zeros(0, ROW)
 
 
-class Range(NamedTuple):
-    """Which values of each element, or of each channel, the statistics take in."""
+class InlierRange(NamedTuple):
+    """For each element or channel, the values that the statistics accept."""
 
-    center: Array  # It takes the place of those that are
-    reach: Array  # farther than this from it.
-    forget: Array  # True where the statistics so far are to be dropped.
+    center: Array  # The statistics use this in place of an outlier.
+    radius: Array  # A value farther than this from the center is an outlier.
+    reset: Array  # True where the statistics so far must be dropped.
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,23 @@ class Moments:
 
     @property
     def scale(self) -> Array:
-        """One over the standard deviation, but for two cases.
+        """One over the standard deviation, except in two cases.
 
-        What has never varied gets zero: any change at all in it would be a huge input. What varies
-        only seldom is scaled by the size of its changes, which is many standard deviations.
+        An element that has never varied gets zero, or any change would be a huge input. An element
+        that rarely changes is scaled by the size of its changes, which is many standard deviations.
         """
         has_varied = np.sqrt(self.variance) > 1e-14 * np.abs(self.mean) + 1e-12
-        seldom = self.variance / (3 * self.deviation + 1e-300)
-        return np.asarray(has_varied / np.maximum(self.std, seldom))
+        typical_change = self.variance / (3 * self.deviation + 1e-300)
+        return np.asarray(has_varied / np.maximum(self.std, typical_change))
 
-    def including(self, samples: Array, rows: Array, usual: Range | None = None) -> Moments:
+    def including(self, samples: Array, rows: Array, inliers: InlierRange | None = None) -> Moments:
         width, total = samples.shape[1], self.count + len(rows)
-        if usual is None:
-            usual = Range(np.zeros(width), np.full(width, np.inf), np.zeros(width, bool))
-        elif len(usual.center) != width:
-            usual = Range(*(np.resize(each, width) for each in usual))
+        if inliers is None:
+            inliers = InlierRange(np.zeros(width), np.full(width, np.inf), np.zeros(width, bool))
+        elif len(inliers.center) != width:
+            inliers = InlierRange(*(np.resize(each, width) for each in inliers))
         old = self.mean, self.variance, self.deviation
-        return Moments(total, *_updated(*old, len(rows) / total, samples, rows, *usual))
+        return Moments(total, *_updated(*old, len(rows) / total, samples, rows, *inliers))
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Normalizer:
 
     spec: Spec
     enabled: bool
-    moments: dict[str, Moments]  # "vector", "returns", and "image0" and so on by pixel.
+    moments: dict[str, Moments]  # "vector", "returns", and per pixel "image0", "image1", ...
     tail: float = 1.0  # Multiplies the logarithm beyond `INPUT_LIMIT`. Zero clips there.
 
     @classmethod
@@ -86,75 +86,85 @@ class Normalizer:
         return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
 
     def for_a_new_task(self, has_a_unit: bool) -> Normalizer:
-        """The same values, but soon outweighed by new returns, whose scale may be another.
+        """The same statistics, but new returns soon outweigh the old, whose scale may differ.
 
-        A unit only ever grows, so it is forgotten.
+        An off-policy learner's unit of returns can only grow, so it is reset.
         """
         returns = Moments.unknown(1) if has_a_unit else self.moments["returns"]
         lighter = replace(returns, count=min(returns.count, 1.0))
         return replace(self, moments=self.moments | {"returns": lighter})
 
-    def seeing(
-        self, rollout: Rollout, rows: Array, ranges: Mapping[str, Range] | None = None
+    def with_observations(
+        self, rollout: Rollout, rows: Array, ranges: Mapping[str, InlierRange] | None = None
     ) -> Normalizer:
-        """The statistics after these rows' observations too."""
+        """The statistics, updated with these rows' observations."""
         if not self.enabled:
             return self
         samples = {"vector": (rollout.observations.vector, rows)}
         for i, images in enumerate(rollout.observations.images):
             samples[f"image{i}"] = images.reshape(len(images), -1), sampled_images(rows)
-        seen = {
+        updated = {
             name: self.moments[name].including(*each, (ranges or {}).get(name))
             for name, each in samples.items()
         }
-        return replace(self, moments=self.moments | seen)
+        return replace(self, moments=self.moments | updated)
 
-    def seeing_vectors(self, vectors: Array) -> Normalizer:
+    def with_vectors(self, vectors: Array) -> Normalizer:
         if not self.enabled:
             return self
-        seen = self.moments["vector"].including(vectors, np.arange(len(vectors)))
-        return replace(self, moments=self.moments | {"vector": seen})
+        updated = self.moments["vector"].including(vectors, np.arange(len(vectors)))
+        return replace(self, moments=self.moments | {"vector": updated})
 
-    def with_unit_of_at_least(self, unit: float) -> Normalizer:
-        """For critics that only divide returns. It holds with `enabled` off, too."""
+    def with_return_unit_of_at_least(self, unit: float) -> Normalizer:
+        """For off-policy critics, which scale returns but do not shift them. Always enabled."""
         if unit <= (self.return_scale[1] if self.moments["returns"].count else 0.0):
             return self
         returns = Moments(1.0, np.zeros(1), np.full(1, unit**2), np.full(1, unit))
         return replace(self, moments=self.moments | {"returns": returns})
 
-    def seeing_returns(self, returns: Array, rows: Array) -> Normalizer:
+    def with_returns(self, returns: Array, rows: Array) -> Normalizer:
         if not self.enabled:
             return self
-        seen = self.moments["returns"].including(returns.reshape(-1, 1), rows)
-        return replace(self, moments=self.moments | {"returns": seen})
+        updated = self.moments["returns"].including(returns.reshape(-1, 1), rows)
+        return replace(self, moments=self.moments | {"returns": updated})
 
     @cached_property
     def return_scale(self) -> tuple[float, float]:
-        """A critic's output times the second, plus the first, is in the env's reward units."""
+        """The mean and the standard deviation of returns, in the env's reward units."""
         returns = self.moments["returns"]
         return float(returns.mean[0]), float(returns.std[0]) if returns.count else 1.0
 
+    def scale_returns(self, returns: Array) -> Array:
+        """From the env's reward units to the critic's."""
+        mean, std = self.return_scale
+        return (returns - mean) / std
+
+    def unscale_values(self, values: Array) -> Array:
+        """From the critic's units to the env's reward units."""
+        mean, std = self.return_scale
+        return mean + std * values.astype(np.float64)
+
     @cached_property
-    def env_config(self) -> Array:
+    def transforms(self) -> Array:
         """What `write_inputs` does with each element of the observation vector."""
-        env_config = np.zeros(self.spec.vector_size, _ENV_CONFIG)
-        env_config["scale"], env_config["limit"] = 1.0, np.inf
+        transforms = np.zeros(self.spec.vector_size, _TRANSFORM)
+        transforms["scale"], transforms["limit"] = 1.0, np.inf
         moments, start = self.moments["vector"], 0
         for field in self.spec.vectors:
             span = slice(start, start := start + field.size)
-            part = env_config[span]
+            part = transforms[span]
             if field.kind == CATEGORY:
                 part["shift"], part["choices"] = field.low, field.choices
             elif field.kind == NUMBERS and self.enabled:
                 part["shift"], part["scale"] = moments.mean[span], moments.scale[span]
                 part["limit"], part["tail"] = INPUT_LIMIT, self.tail
-        return env_config
+        return transforms
 
     def image_scale(self, index: int, by_pixel: bool) -> tuple[Array, Array]:
         """What to subtract from an image, and then multiply it by.
 
-        `by_pixel` takes away the mean picture. What never changes would else drown out a small
-        thing that moves, and a CNN would need several times the steps to find it.
+        `by_pixel` subtracts the mean image. Otherwise a static background would swamp a small
+        moving object, and a CNN would need several times the steps to find it.
         """
         field, moments = self.spec.images[index], self.moments[f"image{index}"]
         is_bytes, brightest = field.stored_dtype == "uint8", _brightest(field)
@@ -175,14 +185,14 @@ class Normalizer:
         """The network's inputs for the observation vectors of these rows."""
         inputs = np.empty((stop - start, input_size(self.spec)), np.float32)
         vectors = rollout.observations.vector
-        write_inputs(rollout.table, vectors, start, self.env_config, self.spec.frame_stack, inputs)
+        write_inputs(rollout.table, vectors, start, self.transforms, self.spec.frame_stack, inputs)
         return inputs
 
     def stacked_inputs(self, vectors: Array) -> Array:
-        """The same for raw vectors that come by sample, and then by frame."""
+        """The network's inputs for raw vectors of shape (samples, frames, elements)."""
         samples, stack, width = vectors.shape
         inputs = np.empty((samples * stack, input_size(self.spec) // stack), np.float32)
-        write_inputs(_NO_LINKS, vectors.reshape(len(inputs), width), 0, self.env_config, 1, inputs)
+        write_inputs(_NO_TABLE, vectors.reshape(len(inputs), width), 0, self.transforms, 1, inputs)
         return inputs.reshape(samples, stack * inputs.shape[1])
 
     def to_tensors(self) -> dict[str, Array]:
@@ -233,7 +243,7 @@ def _brightest(field: Field) -> float:
 
 @kernel
 def write_inputs(
-    table: Array, vectors: Array, start: int, env_config: Array, stack: int, inputs: Array
+    table: Array, vectors: Array, start: int, transforms: Array, stack: int, inputs: Array
 ) -> None:
     """Fill `inputs` for the rows from `start` on, each with its frames, oldest first."""
     width = inputs.shape[1] // stack
@@ -241,17 +251,17 @@ def write_inputs(
         row = start + i
         for frame in range(stack - 1, -1, -1):
             column = frame * width
-            for j in range(len(env_config)):
-                how = env_config[j]
-                value = (vectors[row, j] - how["shift"]) * how["scale"]
-                if how["choices"] == 0:
-                    if abs(value) > how["limit"]:
-                        beyond = how["tail"] * math.log1p(abs(value) - how["limit"])
-                        value = math.copysign(how["limit"] + beyond, value)
+            for j in range(len(transforms)):
+                transform = transforms[j]
+                value = (vectors[row, j] - transform["shift"]) * transform["scale"]
+                if transform["choices"] == 0:
+                    if abs(value) > transform["limit"]:
+                        beyond = transform["tail"] * math.log1p(abs(value) - transform["limit"])
+                        value = math.copysign(transform["limit"] + beyond, value)
                     inputs[i, column] = value
                     column += 1
                 else:
-                    for choice in range(int(how["choices"])):
+                    for choice in range(int(transform["choices"])):
                         inputs[i, column] = value == choice
                         column += 1
             row = table[row]["previous"] if frame else row
@@ -266,35 +276,35 @@ def _updated(
     samples: Array,
     rows: Array,
     center: Array,
-    reach: Array,
-    forget: Array,
+    radius: Array,
+    reset: Array,
 ) -> tuple[Array, Array, Array]:
-    """The moments after these rows, which are this share of all."""
+    """The updated moments. `share` is these rows' share of all rows so far."""
     width = samples.shape[1]
     mean, shift = np.zeros(width, np.float64), np.zeros(width, np.float64)
     variance, deviation = np.zeros(width, np.float64), np.zeros(width, np.float64)
     # Sums are of distances from the first row, which keeps the detail of values far from zero.
     for j in range(width):
-        mean[j] = _usual(samples[rows[0], j], center[j], reach[j])
+        mean[j] = _inlier(samples[rows[0], j], center[j], radius[j])
     for row in rows:
         for j in range(width):
-            shift[j] += _usual(samples[row, j], center[j], reach[j]) - mean[j]
+            shift[j] += _inlier(samples[row, j], center[j], radius[j]) - mean[j]
     for j in range(width):
         mean[j] += shift[j] / len(rows)
-        if share < 1 and not forget[j]:
+        if share < 1 and not reset[j]:
             mean[j] = old_mean[j] + share * (mean[j] - old_mean[j])
     for row in rows:
         for j in range(width):
-            distance = abs(_usual(samples[row, j], center[j], reach[j]) - mean[j])
+            distance = abs(_inlier(samples[row, j], center[j], radius[j]) - mean[j])
             variance[j] += distance * distance
             deviation[j] += distance
     for j in range(width):
-        old, moved = 0.0 if forget[j] else 1 - share, abs(mean[j] - old_mean[j])
+        old, moved = 0.0 if reset[j] else 1 - share, abs(mean[j] - old_mean[j])
         variance[j] = old * (old_variance[j] + moved * moved) + (1 - old) * variance[j] / len(rows)
         deviation[j] = old * max(old_deviation[j], moved) + (1 - old) * deviation[j] / len(rows)
     return mean, variance, deviation
 
 
 @helper
-def _usual(value: float, center: float, reach: float) -> float:
-    return float(value) if abs(value - center) <= reach else center
+def _inlier(value: float, center: float, radius: float) -> float:
+    return float(value) if abs(value - center) <= radius else center

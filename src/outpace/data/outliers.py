@@ -1,7 +1,7 @@
-"""Tell a glitch from a real value, so that one wild number cannot set a run's scales for good.
+"""Detect outliers, so that one extreme number cannot spoil a run's normalisation for good.
 
-Size alone cannot tell them apart: a goal may really be worth 1,000 steps. So a value is an outlier
-if it is far beyond the largest size that keeps recurring.
+Size alone does not mark a glitch: a goal may really be worth 1,000 steps' rewards. So a value is an
+outlier if it is far beyond the largest size that keeps recurring.
 """
 
 from __future__ import annotations
@@ -12,25 +12,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from outpace.data.normalize import Moments, Normalizer, Range, sampled_images
+from outpace.data.normalize import InlierRange, Moments, Normalizer, sampled_images
 from outpace.data.rollout import Rollout
 from outpace.utils.jit import Array, kernel
 from outpace_worker.spec import NUMBERS, Spec, spans
 
-_PREFIX = "outliers."  # Of our arrays in a learner's state.
+_PREFIX = "outliers."  # It begins the names of these arrays in a learner's state.
 
-# Sizes are counted in buckets, each four times as wide as the last. Anything less is rounding.
+# Sizes are counted in buckets, each four times as wide as the last. Smaller ones are ignored.
 _SIZES = 4.0 ** np.arange(-15, 34)
 _BUCKETS = len(_SIZES) - 1
 _ROWS_COUNTED = 256  # Of each rollout.
-_OBSERVATION_FACTOR = 8.0  # How many times the usual size an outlier is, at least.
+_OBSERVATION_FACTOR = 8.0  # An outlier is at least this many times the usual size.
 _OBSERVATION_SHARE = 0.01  # What is rarer than this is over 10 standard deviations away.
 _REWARD_FACTOR = 32.0
 _REWARD_SHARE = 1e-4  # Of all steps.
-# One large value over and over is a code such as "no reading", and says nothing about the scale.
-_LEAST_CODE = 100.0
-_MOST_MISTAKES = 1000  # Values that were let in more often than this were real.
-_REPORTED_DEVIATIONS = 100.0  # Less is only a heavy tail.
+# A large value that repeats exactly is a sentinel such as "no reading". It does not set the scale.
+_LEAST_SENTINEL = 100.0
+_COUNT_WHEN_REAL = 1000  # Large values that came more often than this were real.
+_REPORTED_DEVIATIONS = 100.0  # A value closer to the mean is only a heavy tail.
 
 log = logging.getLogger("outpace")
 
@@ -52,11 +52,11 @@ class Outliers:
         for field, span in zip(spec.vectors, spans(spec.vectors), strict=True):
             self._is_number[span] = field.kind == NUMBERS
         self._reported: set[str] = set()
-        self._ranges: dict[str, Range] = {}  # As of the last rollout.
+        self._ranges: dict[str, InlierRange] = {}  # As of the last rollout.
 
     def update(self, normalizer: Normalizer, rollout: Rollout, rows: Array) -> Normalizer:
         trajectories = rollout["trajectory"][rows]
-        # A glitch often comes to every copy, as when each meets the same bug after it starts.
+        # A glitch often hits every env instance, for example when each meets the same bug at start.
         recurring = 2 * int(trajectories.max()) + 10
         if self._limit_rewards(rollout["reward"][rows], trajectories, recurring):
             moments = normalizer.moments | {"returns": Moments.unknown(1)}
@@ -72,15 +72,15 @@ class Outliers:
                 pixels = images[sampled_images(rows)].reshape(-1, images.shape[-1])
                 # An odd stride, so that it does not stay in a few columns.
                 samples = pixels[:: 1 + 2 * (len(pixels) // 100_000)].astype(np.float64)
-            ranges[name] = deviations.usual_range(samples, recurring, normalizer.moments[name])
-        normalizer = normalizer.seeing(rollout, rows, ranges)
+            ranges[name] = deviations.inlier_range(samples, recurring, normalizer.moments[name])
+        normalizer = normalizer.with_observations(rollout, rows, ranges)
         self._report_observations(normalizer, rollout, rows, ranges["vector"])
         return normalizer
 
-    def left_out_of(self, vectors: Array) -> Array:
-        """Observation vectors of the last rollout, as the statistics took them in."""
-        center, reach, _ = self._ranges.get("vector", (0.0, np.inf, None))
-        return np.where(np.abs(vectors - center) <= reach, vectors, center)
+    def without_outliers(self, vectors: Array) -> Array:
+        """Observation vectors of the last rollout, with each outlier replaced by the center."""
+        center, radius, _ = self._ranges.get("vector", (0.0, np.inf, None))
+        return np.where(np.abs(vectors - center) <= radius, vectors, center)
 
     def state(self) -> dict[str, Array]:
         arrays = {
@@ -93,7 +93,7 @@ class Outliers:
         return {_PREFIX + name: array for name, array in arrays.items()}
 
     def restore(self, normalizer: Normalizer, state: dict[str, Array] | None) -> None:
-        """With no counts to go on from, the scales that the policy was trained on are trusted.
+        """Restore the counts. If none were saved, trust the scales that the policy was trained on.
 
         With no state at all the task may be a new one, with other rewards.
         """
@@ -110,14 +110,14 @@ class Outliers:
                 deviations.trust(normalizer.moments[name])
         if state and normalizer.moments["returns"].count:
             mean, std = normalizer.return_scale
-            self._reward_counts[0, _bucket(abs(mean) + std)] += _MOST_MISTAKES
+            self._reward_counts[0, _bucket(abs(mean) + std)] += _COUNT_WHEN_REAL
 
     def _limit_rewards(self, rewards: Array, trajectories: Array, recurring: int) -> bool:
         """Set `reward_limit`. True if an earlier reward now proves to have been an outlier."""
         sizes = np.minimum(np.abs(rewards), self._reward_clip)
-        # A size counts once for each stream, so that a burst of glitches is not a recurrence.
-        is_seen, is_paid = np.zeros((trajectories.max() + 1, _BUCKETS), bool), sizes >= _SIZES[0]
-        is_seen[trajectories[is_paid], _bucket(sizes[is_paid])] = True
+        # A size counts once per trajectory, so that a burst of glitches is not a recurrence.
+        is_seen, is_nonzero = np.zeros((trajectories.max() + 1, _BUCKETS), bool), sizes >= _SIZES[0]
+        is_seen[trajectories[is_nonzero], _bucket(sizes[is_nonzero])] = True
         self._reward_counts += is_seen.sum(axis=0)
         self._steps += len(rewards)
         needed = float(max(recurring, _REWARD_SHARE * self._steps))
@@ -128,26 +128,26 @@ class Outliers:
             self._report(
                 "reward",
                 f"A reward was {rewards[np.abs(rewards).argmax()]:g}, far beyond all others. "
-                "The critic takes such rewards at a limited size, unless they keep recurring.",
+                "Such rewards are clipped for the critic, unless they keep recurring.",
             )
-        was_misled = self._largest_reward > 4 * limit  # One bucket less is no surprise.
-        self._largest_reward = max(0.0 if was_misled else self._largest_reward, min(peak, limit))
-        return was_misled
+        must_reset = self._largest_reward > 4 * limit  # Allow a drop of one bucket.
+        self._largest_reward = max(0.0 if must_reset else self._largest_reward, min(peak, limit))
+        return must_reset
 
     def _report_observations(
-        self, normalizer: Normalizer, rollout: Rollout, rows: Array, usual: Range
+        self, normalizer: Normalizer, rollout: Rollout, rows: Array, usual: InlierRange
     ) -> None:
         moments, fields = normalizer.moments["vector"], rollout.spec.vectors
-        reach = np.maximum(usual.reach, _REPORTED_DEVIATIONS * moments.std)
-        reach[~self._is_number] = np.inf
-        row, column = _first_beyond(rollout.observations.vector, rows, usual.center, reach)
+        radius = np.maximum(usual.radius, _REPORTED_DEVIATIONS * moments.std)
+        radius[~self._is_number] = np.inf
+        row, column = _first_beyond(rollout.observations.vector, rows, usual.center, radius)
         for field, span in zip(fields, spans(fields), strict=True):
             if span.start <= column < span.stop:
                 self._report(
                     field.name(),
                     f"{field.element_name(column - span.start)} was "
                     f"{rollout.observations.vector[row, column]:g}, where "
-                    f"{moments.mean[column]:.3g} give or take {moments.std[column]:.3g} is usual. "
+                    f"{moments.mean[column]:.3g} +/- {moments.std[column]:.3g} is usual. "
                     "Such outliers are left out of the running statistics.",
                 )
 
@@ -158,30 +158,31 @@ class Outliers:
 
 
 class _Deviations:
-    """For each element or channel, how often it has been how far from its centre."""
+    """For each element or channel, a histogram of its distances from the center."""
 
     def __init__(self, width: int) -> None:
+        # These attributes' names are keys in checkpoints.
         self.counts = np.zeros((width, _BUCKETS))
-        self.last = np.zeros((width, _BUCKETS))  # The size of the value that each counted last.
+        self.last = np.zeros((width, _BUCKETS))  # The last value that each bucket counted.
         self.center = np.zeros(width)
         self.rollouts = np.zeros(1, np.int64)
 
-    def usual_range(self, samples: Array, recurring: int, moments: Moments) -> Range:
+    def inlier_range(self, samples: Array, recurring: int, moments: Moments) -> InlierRange:
         self.rollouts += 1
-        if int(self.rollouts[0]).bit_count() == 1:  # Ever more seldom, so that drift is counted.
+        if int(self.rollouts[0]).bit_count() == 1:  # Ever more rarely, so that drift is counted.
             self.center[:] = _median_of_distinct(samples[:: 1 + len(samples) // _ROWS_COUNTED])
         _count(samples, self.center, self.counts, self.last)
         size, beyond = _usual_sizes(self.counts, float(recurring), _OBSERVATION_SHARE)
-        reach = _OBSERVATION_FACTOR * size
+        radius = _OBSERVATION_FACTOR * size
         # An element's first change cannot be judged, and may turn out to have been a glitch.
         std = np.sqrt(self._by_channel(moments.variance))
-        was_misled = (std > reach) & (beyond < _MOST_MISTAKES) & (moments.count > 0)
-        return Range(self.center.copy(), reach, was_misled)
+        must_reset = (std > radius) & (beyond < _COUNT_WHEN_REAL) & (moments.count > 0)
+        return InlierRange(self.center.copy(), radius, must_reset)
 
     def trust(self, moments: Moments) -> None:
         std = np.sqrt(self._by_channel(moments.variance))
         varied = np.flatnonzero(std >= _SIZES[0])
-        self.counts[varied, _bucket(std[varied])] += _MOST_MISTAKES
+        self.counts[varied, _bucket(std[varied])] += _COUNT_WHEN_REAL
 
     def _by_channel(self, values: Array) -> Array:
         width = len(self.center)
@@ -193,7 +194,7 @@ def _bucket(sizes: Array | float) -> Array:
 
 
 def _median_of_distinct(samples: Array) -> Array:
-    """Of each column, so that a code cannot be it. Of two in the middle, the nearer to zero."""
+    """Each column's median, with a sentinel counted once. A tie goes to the value nearer zero."""
     ordered = np.sort(samples, axis=0)
     rank = np.cumsum(np.diff(ordered, axis=0, prepend=-np.inf) > 0, axis=0)
     low, high = (
@@ -210,7 +211,7 @@ def _count(samples: Array, center: Array, counts: Array, last: Array) -> None:
             size = abs(samples[i, j] - center[j])
             if size >= _SIZES[0]:
                 bucket = min((math.frexp(size / _SIZES[0])[1] - 1) // 2, _BUCKETS - 1)
-                if size < _LEAST_CODE or abs(samples[i, j]) + 1 != last[j, bucket]:
+                if size < _LEAST_SENTINEL or abs(samples[i, j]) + 1 != last[j, bucket]:
                     counts[j, bucket] += 1
                     last[j, bucket] = abs(samples[i, j]) + 1  # Never 0, which means none yet.
 
@@ -223,7 +224,7 @@ def _usual_sizes(counts: Array, recurring: float, share: float) -> Array:
         total = 0.0
         for bucket in range(_BUCKETS):
             total += counts[j, bucket]
-        needed = min(max(recurring, share * total), total // 2 + 1)  # Of a few, the median.
+        needed = min(max(recurring, share * total), total // 2 + 1)  # At most the median.
         found[0, j] = np.inf
         for bucket in range(_BUCKETS - 1, -1, -1):
             if found[1, j] + counts[j, bucket] >= needed:
@@ -234,9 +235,9 @@ def _usual_sizes(counts: Array, recurring: float, share: float) -> Array:
 
 
 @kernel
-def _first_beyond(vectors: Array, rows: Array, center: Array, reach: Array) -> tuple[int, int]:
+def _first_beyond(vectors: Array, rows: Array, center: Array, radius: Array) -> tuple[int, int]:
     for row in rows:
         for j in range(len(center)):
-            if abs(vectors[row, j] - center[j]) > reach[j]:
+            if abs(vectors[row, j] - center[j]) > radius[j]:
                 return row, j
     return -1, -1

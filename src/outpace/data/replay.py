@@ -23,33 +23,38 @@ from outpace_worker.spec import NUMBERS, Spec, spans
 
 _RELABELLED = {"step": ("i8",), "goal": ("i8",), "reward": ("f4",), "terminated": ("?",)}
 _RELABELLED_SHARE = GOALS_A_STEP / (GOALS_A_STEP + 1)
-_INDEX_BYTES = 40  # For each row: its successor, and its share of the tree of sums.
-_LARGEST_ERROR = 1e-3  # That float32 may add to an observation.
+_INDEX_BYTES = 40  # For each row: its successor, and its share of the sum tree.
+_LARGEST_ERROR = 1e-3  # The most that float32's rounding may change an observation.
 _PRIORITIES = "priorities.safetensors"
 
 log = logging.getLogger("outpace")
 
 
-class Seen(NamedTuple):
-    vectors: Array  # Raw, by sample and then by frame, oldest first.
-    frames: list[Array]  # Image after image, and of each the oldest first.
+class StackedObs(NamedTuple):
+    vectors: Array  # Raw, with shape (samples, frames, elements). The oldest frame is first.
+    frames: list[Array]  # Each image's frames, oldest first.
 
 
 class Sample(NamedTuple):
-    places: Array
-    chances: Array  # In proportion to how likely each was to be drawn.
-    before: Seen
+    indices: Array
+    priority: Array
+    obs: StackedObs
     action: Array
-    reward: Array  # Discounted over the steps between `before` and `after`.
-    discount: Array  # For the value of `after`. Zero if the episode terminated.
-    after: Seen
-    invalid_actions: Array  # After.
+    reward: Array  # The discounted sum between `obs` and `next_obs`, which is up to n steps later.
+    discount: Array  # For the value of `next_obs`. Zero if the episode terminated.
+    next_obs: StackedObs
+    next_invalid_actions: Array
+
+    @property
+    def before(self) -> StackedObs:
+        # To be deleted once tests/worker/envs/test_observed_values.py reads `obs`.
+        return self.obs
 
 
 class Replay:
     def __init__(self, spec: Spec, capacity: int) -> None:
         self.spec, self.capacity = spec, capacity
-        self.steps = 0  # That it has been given, or has loaded.
+        self.steps = 0  # The steps that have been added or loaded.
         self._rows = Ring("rows", capacity, _layout(spec))
         self._columns = self._rows.columns
         self._relabelled = Ring(
@@ -58,19 +63,19 @@ class Replay:
         self._successors = np.zeros(capacity, np.int64)
         self._priorities = Priorities(capacity)  # Zero where no whole step begins.
         self._top_priority = 1.0
-        self._tails: dict[int, int] = {}  # Each stream's last row.
+        self._last_rows: dict[int, int] = {}  # The number of each trajectory's last row.
 
     def __len__(self) -> int:
         return min(self._rows.count, self.capacity)
 
     @property
-    def has_a_step(self) -> bool:
+    def can_sample(self) -> bool:
         return self._priorities.total > 0
 
     @staticmethod
     def row_bytes(spec: Spec) -> int:
         own, relabelled = (Ring("", 1, each).row_bytes for each in (_layout(spec), _RELABELLED))
-        return own + _INDEX_BYTES + GOALS_A_STEP * relabelled * spec.has_goals
+        return own + _INDEX_BYTES + (GOALS_A_STEP * relabelled if spec.has_goals else 0)
 
     @staticmethod
     def stored_rows(folder: Path) -> int:
@@ -78,33 +83,33 @@ class Replay:
         return len(saved["priorities"]) if saved else 0
 
     def add(self, rollout: Rollout) -> None:
-        """Rollouts must come in order: each begins with rows that the one before ended with."""
+        """Add a rollout. They must come in order, since each begins where the last one ended."""
         steps, trajectories = rollout.steps(), rollout["trajectory"]
-        reached = rollout["successor"][steps]
+        successors = rollout["successor"][steps]
         numbers = np.zeros(rollout.size, np.int64)
-        firsts = np.setdiff1d(steps, reached, assume_unique=True)
+        firsts = np.setdiff1d(steps, successors, assume_unique=True)
         for row in firsts[~rollout["start"][firsts]].tolist():
-            numbers[row] = self._tails.get(trajectories[row], 0)
-        new = np.union1d(firsts[~self._rows.holds(numbers[firsts])], reached)
-        numbers[new] = self._rows.upcoming(len(new))
-        self._tails.update(
-            zip(trajectories[reached].tolist(), numbers[reached].tolist(), strict=True)
+            numbers[row] = self._last_rows.get(trajectories[row], 0)
+        new = np.union1d(firsts[~self._rows.holds(numbers[firsts])], successors)
+        numbers[new] = self._rows.next_numbers(len(new))
+        self._last_rows.update(
+            zip(trajectories[successors].tolist(), numbers[successors].tolist(), strict=True)
         )
         previous = np.arange(rollout.size)
-        previous[reached] = steps
-        observed, came_by = rollout.observations, previous[new]
+        previous[successors] = steps
+        observed, source_rows = rollout.observations, previous[new]
 
         vectors = observed.vector[new]
         self._refuse_fractions(vectors)
         if self._columns["vector"].dtype == np.float32 and _needs_float64(vectors):
             self._rows.widen("vector", np.float64)
-        self._give_up(numbers[new] % self.capacity)
+        self._evict(numbers[new] % self.capacity)
         self._rows.append(
             {
-                "previous": numbers[came_by],  # The row itself, where there is none.
-                "action": rollout.actions[came_by],
-                "reward": rollout["reward"][came_by],
-                "terminated": rollout["terminated"][came_by],
+                "previous": numbers[source_rows],  # The row itself, where there is none.
+                "action": rollout.actions[source_rows],
+                "reward": rollout["reward"][source_rows],
+                "terminated": rollout["terminated"][source_rows],
                 "forbidden": observed.invalid_actions[new],
                 "vector": vectors,
                 **{f"image{i}": images[new] for i, images in enumerate(observed.images)},
@@ -117,37 +122,37 @@ class Replay:
     def sample(
         self, count: int, rng: np.random.Generator, n_step: int, gamma: float, reward_clip: float
     ) -> Sample:
-        columns, places = self._columns, self._priorities.draw(count, rng)
-        swapped, records = self._draw_relabelled(count, rng)
+        columns, indices = self._columns, self._priorities.sample(count, rng)
+        swapped, records = self._sample_relabelled(count, rng)
         relabelled = {key: column[records] for key, column in self._relabelled.columns.items()}
-        places[swapped] = relabelled["step"] % self.capacity
-        following = self._successors[places] % self.capacity
-        last, reward, discount = places, np.zeros(count), np.ones(count)
+        indices[swapped] = relabelled["step"] % self.capacity
+        following = self._successors[indices] % self.capacity
+        last, reward, discount = indices, np.zeros(count), np.ones(count)
         for _ in range(n_step):
-            goes_on = self._successors[last] > 0
-            last = np.where(goes_on, self._successors[last] % self.capacity, last)
-            reward += goes_on * discount * columns["reward"][last].clip(-reward_clip, reward_clip)
-            discount *= np.where(goes_on, gamma * ~columns["terminated"][last], 1.0)
+            has_next = self._successors[last] > 0
+            last = np.where(has_next, self._successors[last] % self.capacity, last)
+            reward += has_next * discount * columns["reward"][last].clip(-reward_clip, reward_clip)
+            discount *= np.where(has_next, gamma * ~columns["terminated"][last], 1.0)
         last[swapped] = following[swapped]  # Later steps were aimed at another goal.
         reward[swapped] = relabelled["reward"].clip(-reward_clip, reward_clip)
         discount[swapped] = gamma * ~relabelled["terminated"]
-        before, after = self._seen(places), self._seen(last)
+        obs, next_obs = self._stacked_obs(indices), self._stacked_obs(last)
         if len(swapped):
             achieved, desired = goal_spans(self.spec)
             goals = columns["vector"][relabelled["goal"] % self.capacity, None, achieved]
-            before.vectors[swapped, :, desired] = after.vectors[swapped, :, desired] = goals
+            obs.vectors[swapped, :, desired] = next_obs.vectors[swapped, :, desired] = goals
         action, invalid_actions = columns["action"][following], columns["forbidden"][last]
-        chances = self._priorities[places]
-        return Sample(places, chances, before, action, reward, discount, after, invalid_actions)
+        priority = self._priorities[indices]
+        return Sample(indices, priority, obs, action, reward, discount, next_obs, invalid_actions)
 
-    def prioritize(self, places: Array, priorities: Array) -> None:
-        self._priorities[places] = priorities
+    def prioritize(self, indices: Array, priorities: Array) -> None:
+        self._priorities[indices] = priorities
         self._top_priority = max(self._top_priority, float(priorities.max()))
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        for torn in folder.glob(f"*{PARTIAL}"):  # Left by a kill, and perhaps never named again.
-            torn.unlink()
+        for partial_file in folder.glob(f"*{PARTIAL}"):  # A killed process left these behind.
+            partial_file.unlink()
         self._rows.save(folder)
         self._relabelled.save(folder)
         numbers = np.arange(self._rows.oldest, self._rows.count + 1)
@@ -156,7 +161,7 @@ class Replay:
         sync_folder(folder)
 
     def load(self, folder: Path) -> None:
-        """Into a new replay, whatever of a saved one is whole."""
+        """Load every undamaged part of a saved replay into this empty one."""
         found = self._rows.load(folder)
         self._relabelled.load(folder)
         self._link(np.arange(self._rows.oldest, self._rows.count + 1))
@@ -168,7 +173,7 @@ class Replay:
                     "replay_size leaves room for %s of the %s observations, so the oldest go.",
                     *(f"{count:,}" for count in (self.capacity, min(found, len(numbers)))),
                 )
-            kept = self._can_be_drawn(numbers) & (saved["priorities"] > 0)
+            kept = self._can_be_sampled(numbers) & (saved["priorities"] > 0)
             if kept.any():
                 self.prioritize(numbers[kept] % self.capacity, saved["priorities"][kept])
 
@@ -184,17 +189,18 @@ class Replay:
                 "Declare a float32 Box."
             )
 
-    def _give_up(self, places: Array) -> None:
-        """These are about to be overwritten, and with them the older frames of a few more."""
-        self._priorities[places] = 0.0
-        later = self._successors[places]
+    def _evict(self, indices: Array) -> None:
+        """Stop sampling rows that will be overwritten, and rows whose frame stacks need them."""
+        self._priorities[indices] = 0.0
+        later = self._successors[indices]
         for _ in range(self.spec.frame_stack - 1):
             later = later[later > 0] % self.capacity
             self._priorities[later] = 0.0
             later = self._successors[later]
-        self._successors[places] = 0
+        self._successors[indices] = 0
 
     def _link(self, numbers: Array) -> None:
+        """Make these new rows the successors of their previous rows, which can then be sampled."""
         rows, previous = self._rows, self._columns["previous"]
         numbers = numbers[rows.holds(numbers)]
         steps = previous[numbers % self.capacity]
@@ -202,16 +208,16 @@ class Replay:
         steps = steps[is_linked]
         self.steps += len(steps)
         self._successors[steps % self.capacity] = numbers[is_linked]
-        older, is_whole = steps, np.ones(len(steps), bool)
+        older, is_complete = steps, np.ones(len(steps), bool)
         for _ in range(self.spec.frame_stack - 1):
             older = previous[older % self.capacity]
-            is_whole &= rows.holds(older)
-        self._priorities[steps[is_whole] % self.capacity] = self._top_priority
+            is_complete &= rows.holds(older)
+        self._priorities[steps[is_complete] % self.capacity] = self._top_priority
 
     def _add_relabelled(self, last: int, relabelling: dict[str, Any]) -> None:
-        """Its lists have an entry for each step of the episode that ends in the row `last`."""
+        """Store other goals for each step of the episode that ends in the row `last`."""
         episode = [last]
-        for _ in relabelling["goal"]:  # What is overwritten already becomes 0, which none holds.
+        for _ in relabelling["goal"]:  # An overwritten row becomes 0, which is no row's number.
             is_held = episode[-1] and self._rows.numbers[episode[-1] % self.capacity] == episode[-1]
             episode.append(self._columns["previous"][episode[-1] % self.capacity] if is_held else 0)
         numbers = np.array(episode[::-1])
@@ -223,29 +229,29 @@ class Replay:
             }
         )
 
-    def _draw_relabelled(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Which samples to replace, and the places of the relabelled steps that replace them."""
+    def _sample_relabelled(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Which samples to replace, and the indices of the relabelled steps that replace them."""
         ring = self._relabelled
         if not ring.count:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
         numbers = rng.integers(ring.oldest, ring.count + 1, count)
-        places = numbers % ring.capacity
-        is_whole = ring.holds(numbers) & self._rows.holds(ring.columns["goal"][places])
-        is_whole &= self._can_be_drawn(ring.columns["step"][places])
-        swapped = np.flatnonzero(is_whole & (rng.random(count) < _RELABELLED_SHARE))
-        return swapped, places[swapped]
+        indices = numbers % ring.capacity
+        is_complete = ring.holds(numbers) & self._rows.holds(ring.columns["goal"][indices])
+        is_complete &= self._can_be_sampled(ring.columns["step"][indices])
+        swapped = np.flatnonzero(is_complete & (rng.random(count) < _RELABELLED_SHARE))
+        return swapped, indices[swapped]
 
-    def _can_be_drawn(self, numbers: Array) -> Array:
+    def _can_be_sampled(self, numbers: Array) -> Array:
         has_priority = self._priorities[numbers % self.capacity] > 0
         return np.asarray(self._rows.holds(numbers) & has_priority)
 
-    def _seen(self, places: Array) -> Seen:
-        ages = [places]
+    def _stacked_obs(self, indices: Array) -> StackedObs:
+        stack = [indices]
         for _ in range(self.spec.frame_stack - 1):
-            ages.insert(0, self._columns["previous"][ages[0]] % self.capacity)
+            stack.insert(0, self._columns["previous"][stack[0]] % self.capacity)
         images = (self._columns[f"image{i}"] for i in range(len(self.spec.images)))
-        vectors = self._columns["vector"][np.stack(ages, axis=1)].astype(np.float64)
-        return Seen(vectors, [frames[age] for frames in images for age in ages])
+        vectors = self._columns["vector"][np.stack(stack, axis=1)].astype(np.float64)
+        return StackedObs(vectors, [frames[frame] for frames in images for frame in stack])
 
 
 def _saved_priorities(folder: Path) -> dict[str, Array] | None:
@@ -259,13 +265,13 @@ def _layout(spec: Spec) -> Layout:
         "reward": ("f4",),
         "terminated": ("?",),
         "forbidden": ("?", sum(spec.branches)),
-        "vector": (_narrowest(spec), spec.vector_size),
+        "vector": (_smallest_dtype(spec), spec.vector_size),
         **{f"image{i}": (f.stored_dtype, *f.stored_shape) for i, f in enumerate(spec.images)},
     }
 
 
 def _needs_float64(vectors: Array) -> bool:
-    """Envs return float64 in a float32 space. That matters only far from zero, as for a time."""
+    """Whether float32 would lose detail, as for a timestamp that is declared as float32."""
     errors = np.abs(vectors - vectors.astype(np.float32))
     if not errors.any():
         return False
@@ -273,8 +279,8 @@ def _needs_float64(vectors: Array) -> bool:
     return bool((errors > _LARGEST_ERROR).any() or ((errors > spreads / 16) & (spreads > 0)).any())
 
 
-def _narrowest(spec: Spec) -> str:
-    """The smallest type that holds all that the observation vector is declared to."""
+def _smallest_dtype(spec: Spec) -> str:
+    """The smallest type that holds every value that the observation space declares."""
 
     def fit(numbers: tuple[str, ...], least: int, most: int) -> bool:
         return all(

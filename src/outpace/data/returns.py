@@ -15,7 +15,7 @@ def advantages(
     """Generalised advantage estimates for the rows that `values` covers.
 
     A row with no successor gets zero, which ends the sum there and leaves its value as the
-    bootstrap. So a time limit, a rollout's edge and a lost stream need no case of their own.
+    bootstrap. So a time limit, a rollout's edge and a lost trajectory need no case of their own.
     """
     advantage = np.zeros(len(values), np.float64)
     for row in range(len(values) - 1, -1, -1):
@@ -35,7 +35,7 @@ def v_trace(
 ) -> tuple[Array, Array]:
     """V-trace's targets for the critic, and each step's advantage before its ratio is applied.
 
-    `ratio` is the present policy's probability over the acting one's, cut off at 1. Where it is
+    `ratio` is the current policy's probability over the acting one's, clipped at 1. Where it is
     1 throughout, these are the returns and advantages above, with `trace` as their lambda.
     """
     target, advantage = np.empty(len(values), np.float64), np.zeros(len(values), np.float64)

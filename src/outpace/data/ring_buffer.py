@@ -1,4 +1,4 @@
-"""Columns whose newest rows overwrite the oldest, and which are saved a new part at a time."""
+"""A ring buffer of columns. Saving writes only the new rows, in files called parts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ log = logging.getLogger("outpace")
 
 
 class Ring:
-    """Rows are numbered from 1, for ever. A row never changes, so it is written to disk once."""
+    """Row numbers start at 1 and are never reused. A row never changes, so it is saved once."""
 
     def __init__(self, name: str, capacity: int, layout: Layout) -> None:
         self.capacity = capacity
@@ -33,7 +33,7 @@ class Ring:
         self.columns: dict[str, Array] = {
             key: np.zeros((capacity, *shape), kind) for key, (kind, *shape) in layout.items()
         }
-        self.numbers = np.zeros(capacity, np.int64)  # Of the row in each place, or 0.
+        self.numbers = np.zeros(capacity, np.int64)  # The number of the row at each index, or 0.
         self._name = name
         self._saved = 0
 
@@ -48,19 +48,19 @@ class Ring:
     def holds(self, numbers: Array) -> Array:
         return np.asarray((self.numbers[numbers % self.capacity] == numbers) & (numbers > 0))
 
-    def upcoming(self, rows: int) -> Array:
+    def next_numbers(self, rows: int) -> Array:
         return np.arange(self.count + 1, self.count + 1 + rows)
 
     def append(self, rows: Mapping[str, Array]) -> None:
-        numbers = self.upcoming(len(next(iter(rows.values()))))
-        places = numbers[-self.capacity :] % self.capacity
+        numbers = self.next_numbers(len(next(iter(rows.values()))))
+        indices = numbers[-self.capacity :] % self.capacity
         for key, column in self.columns.items():
-            column[places] = rows[key][-self.capacity :]
-        self.numbers[places] = numbers[-self.capacity :]
+            column[indices] = rows[key][-self.capacity :]
+        self.numbers[indices] = numbers[-self.capacity :]
         self.count += len(numbers)
 
     def widen(self, key: str, dtype: Any) -> None:
-        """Only the rows in use are copied, so that the rest still take no memory."""
+        """Give a column a wider type. Only used rows are copied, so the rest take no memory."""
         narrow = self.columns[key]
         if not np.can_cast(dtype, narrow.dtype):
             self.columns[key] = np.zeros(narrow.shape, dtype)
@@ -70,16 +70,16 @@ class Ring:
         most = max(1, int(_PART_BYTES / self.row_bytes))
         for first in range(max(self._saved + 1, self.oldest), self.count + 1, most):
             last = min(first + most - 1, self.count)
-            places = np.arange(first, last + 1) % self.capacity
+            indices = np.arange(first, last + 1) % self.capacity
             path = folder / f"{self._name}-{first:012d}-{last:012d}.safetensors"
-            write_arrays(path, {key: column[places] for key, column in self.columns.items()})
+            write_arrays(path, {key: column[indices] for key, column in self.columns.items()})
             self._saved = last
         for (_, last), path in self._parts(folder).items():
             if last < self.oldest:
                 path.unlink()
 
     def load(self, folder: Path) -> int:
-        """Into a new ring. Returns how many rows there were, which may be more than it holds."""
+        """Load into an empty ring. Returns the number of saved rows, which may not all fit."""
         found = 0
         for (first, last), path in sorted(self._parts(folder).items()):
             self.count = first - 1
@@ -104,7 +104,7 @@ def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, Array] | None:
-    """None if the file is damaged."""
+    """The file's arrays, or None if the file is damaged."""
     try:
         arrays = safetensors.numpy.load(path.read_bytes())
         version, checksum = (int(arrays.pop(key)[0]) for key in ("format", "crc32"))
@@ -115,7 +115,7 @@ def read_arrays(path: Path) -> dict[str, Array] | None:
     if version != FORMAT:
         raise UsageError(f"{path} has format {version}. Upgrade Outpace to read it.")
     if checksum != _checksum(arrays):
-        log.warning("Passing over the damaged part of the replay %s.", path)
+        log.warning("Skipping the damaged part of the replay %s.", path)
         return None
     return arrays
 

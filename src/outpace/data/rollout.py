@@ -1,9 +1,9 @@
-"""Experience as flat columns: one row for each observation, linked along its stream.
+"""A rollout as flat columns: one row for each observation, linked along its trajectory.
 
 A row that has a successor is a step: an action was taken and its reward is known. A row without
 one only holds an observation: the last of an episode, one to bootstrap from, or an old frame.
-That rule covers time limits, ragged collection and streams that come and go. A successor always
-comes after its row.
+That rule covers time limits, envs that step at different speeds, and agents that come and go.
+A successor always comes after its row.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ ROW = np.dtype(
         ("successor", np.int32),
         ("previous", np.int32),  # The frame before; the row itself where there is none.
         ("weight", np.float32),  # Of this step in the loss.
-        ("terminated", np.bool_),  # The successor is worth nothing.
+        ("terminated", np.bool_),  # The episode ended, so the successor's value is zero.
         ("truncated", np.bool_),  # The episode was cut short; the successor keeps its value.
         ("start", np.bool_),  # The first observation of an episode.
     ],
@@ -42,12 +42,12 @@ class Rollout:
         self.spec = spec
         self.size = 0
         self.table = np.zeros(capacity, ROW)
-        self.observations = Observations(spec, capacity)  # Raw, and each frame once.
+        self.observations = Observations(spec, capacity)  # Raw. Each frame is stored once.
         self.actions = np.zeros((capacity, spec.action_size), np.float32)  # In the policy's units.
         self.invalid_actions = self.observations.invalid_actions
-        self.memory = np.zeros((capacity, memory), np.float32)  # After seeing this row.
+        self.memory = np.zeros((capacity, memory), np.float32)  # The GRU's state after this row.
         self.hindsight: dict[int, dict[str, Any]] = {}  # Other goals, by an episode's last row.
-        self.newcomers: list[int] = []  # Copies whose actor has just joined a cluster, or is back.
+        self.newcomers: list[int] = []  # Env instances whose Ray actor has just joined or rejoined.
 
     def __getitem__(self, column: str) -> Array:
         return self.table[column][: self.size]
@@ -67,25 +67,25 @@ class Rollout:
             stack.append(self.table["previous"][stack[-1]])
         return np.stack(stack[::-1], axis=1)
 
-    def memory_before(self, rows: Array) -> Array:
-        """A recurrent policy's state as it came to these rows. An episode begins with zeros."""
+    def rnn_state_before(self, rows: Array) -> Array:
+        """The GRU's state before these rows. An episode begins with zeros."""
         previous = self.table["previous"][rows]
         return np.where((previous != rows)[:, None], self.memory[previous], np.float32(0))
 
     def begin_with(self, source: Rollout, rows: Array) -> None:
-        """Hold only these rows of the source, last and in this order, and the ones they need."""
+        """Start again with these rows of `source`, after the earlier frames that they need."""
         depth = max(self.spec.frame_stack, 2 if self.memory.shape[1] else 1)
         if depth > 1:
             rows = np.concatenate([np.setdiff1d(source.frames(rows, depth), rows), rows])
         self.hindsight = {}
         self.size = len(rows)
-        places = np.arange(self.size, dtype=np.int32)
-        new_place = np.full(len(source.table), NO_ROW, np.int32)
-        new_place[rows] = places
-        for column, theirs in zip(self.columns, source.columns, strict=True):
-            column[: self.size] = theirs[rows]
-        previous = new_place[self["previous"]]
-        self["previous"][:] = np.where(previous == NO_ROW, places, previous)
+        indices = np.arange(self.size, dtype=np.int32)
+        new_index = np.full(len(source.table), NO_ROW, np.int32)
+        new_index[rows] = indices
+        for column, source_column in zip(self.columns, source.columns, strict=True):
+            column[: self.size] = source_column[rows]
+        previous = new_index[self["previous"]]
+        self["previous"][:] = np.where(previous == NO_ROW, indices, previous)
         self["successor"][:] = NO_ROW
 
     def used(self) -> list[Array]:
@@ -96,26 +96,26 @@ class Rollout:
     ) -> Array:
         """Append the `used` columns of another rollout, and return where each of its rows went.
 
-        For each of its streams, `carried` is the row that it began with, and `tails` that same row
-        here. Where there are both they become one, so that returns run on across the seam.
+        For each trajectory, `carried` is the fragment's first row, and `tails` is that same row in
+        this rollout. The two are merged, so that returns continue from one fragment to the next.
         """
         table = fragment[0]
-        is_joined = (carried != NO_ROW) & (tails != NO_ROW)
-        is_new = ~is_joined[table["trajectory"]]
+        is_merged = (carried != NO_ROW) & (tails != NO_ROW)
+        is_new = ~is_merged[table["trajectory"]]
         is_new[carried.max() + 1 :] = True
-        places = np.where(is_new, self.size + np.cumsum(is_new) - 1, NO_ROW)
-        seams = places[carried[is_joined]] = tails[is_joined]
-        rows, older = np.flatnonzero(places != NO_ROW), self.table["previous"][seams]
-        at = places[rows]
-        for column, theirs in zip(self.columns, fragment, strict=True):
-            column[at] = theirs[rows]
+        indices = np.where(is_new, self.size + np.cumsum(is_new) - 1, NO_ROW)
+        merged = indices[carried[is_merged]] = tails[is_merged]
+        rows, older = np.flatnonzero(indices != NO_ROW), self.table["previous"][merged]
+        at = indices[rows]
+        for column, source_column in zip(self.columns, fragment, strict=True):
+            column[at] = source_column[rows]
         successor = table["successor"][rows]
-        self.table["successor"][at] = np.where(successor == NO_ROW, NO_ROW, places[successor])
-        self.table["previous"][at] = places[table["previous"][rows]]
-        self.table["previous"][seams] = older
+        self.table["successor"][at] = np.where(successor == NO_ROW, NO_ROW, indices[successor])
+        self.table["previous"][at] = indices[table["previous"][rows]]
+        self.table["previous"][merged] = older
         self.table["trajectory"][at] += first_trajectory
         self.size += int(is_new.sum())
-        return places
+        return indices
 
     @staticmethod
     def row_bytes(spec: Spec, memory: int = 0) -> int:
@@ -123,5 +123,5 @@ class Rollout:
 
 
 def rows_needed(steps: int, trajectories: int, frame_stack: int, endings: int) -> int:
-    """Room for the steps, their endings, rows kept from before, and one last full report."""
+    """Rows for the steps, final observations, rows carried over, and one more step of each env."""
     return steps + endings + trajectories * (frame_stack + 5)

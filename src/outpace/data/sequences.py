@@ -13,12 +13,12 @@ from outpace.utils.jit import Array
 class Packed(NamedTuple):
     """Sequences side by side, the longest first, as PyTorch's `PackedSequence` has them."""
 
-    rows: Array  # Every sequence's first, then every second, and so on.
-    widths: Array  # How many have a first row, how many a second.
+    rows: Array  # The first row of every sequence, then the second of every one, and so on.
+    batch_sizes: Array  # How many sequences have a first row, how many a second, and so on.
 
     @property
-    def firsts(self) -> Array:
-        return self.rows[: self.widths[0]]
+    def first_rows(self) -> Array:
+        return self.rows[: self.batch_sizes[0]]
 
 
 def along_trajectories(rollout: Rollout, rows: Array) -> Array:
@@ -29,22 +29,22 @@ def along_trajectories(rollout: Rollout, rows: Array) -> Array:
 def shuffled_in_chunks(
     rollout: Rollout, longest: int, epochs: int, rng: np.random.Generator
 ) -> Array:
-    """For each epoch all steps, in shuffled chunks that follow one episode each."""
+    """For each epoch, all steps in shuffled chunks. A chunk is consecutive steps of one episode."""
     rows = along_trajectories(rollout, rollout.steps())
     firsts, lengths = _sequences(rollout, rows)
     depth = np.arange(len(rows)) - firsts.repeat(lengths)
     chunk = np.cumsum(depth % longest == 0) - 1
-    turns = (rng.permutation(chunk[-1] + 1)[chunk] for _ in range(epochs))
-    return np.stack([rows[np.argsort(turn, kind="stable")] for turn in turns])
+    ranks = (rng.permutation(chunk[-1] + 1)[chunk] for _ in range(epochs))
+    return np.stack([rows[np.argsort(rank, kind="stable")] for rank in ranks])
 
 
 def packed(rollout: Rollout, rows: Array) -> Packed:
-    """A sequence runs on for as long as each of these rows is followed by its successor."""
+    """Pack these rows. A sequence ends where the next row is not the successor."""
     firsts, lengths = _sequences(rollout, rows)
     by_length = np.argsort(-lengths, kind="stable")
     depth = np.arange(lengths.max())[:, None]
-    is_there = depth < lengths[by_length]
-    return Packed(rows[(firsts[by_length] + depth)[is_there]], is_there.sum(axis=1))
+    exists = depth < lengths[by_length]
+    return Packed(rows[(firsts[by_length] + depth)[exists]], exists.sum(axis=1))
 
 
 def _sequences(rollout: Rollout, rows: Array) -> tuple[Array, Array]:

@@ -38,7 +38,7 @@ class Agent:
         has_met_masks: bool,
         sample: bool = False,
     ) -> None:
-        self.sample = sample  # Whether `act` samples, unless it is told.
+        self.sample = sample  # Whether `act` samples, if the call does not say.
         self._is_sampling = False
         spec, self._has_met_masks = network.spec, has_met_masks
         self._network, self._snapshot, self._settings = network, snapshot, settings
@@ -55,23 +55,23 @@ class Agent:
         self.reset()
 
     def __repr__(self) -> str:
-        return f"<{self._network.algo} policy that takes {actions(self.sample)}>"
+        return f"<{self._settings.algo} policy that takes {actions(self.sample)}>"
 
     def reset(self) -> None:
-        """Begin a new episode: forget the memory, the stacked frames and any pending action."""
+        """Begin a new episode: clear the GRU's state, the stacked frames and any pending action."""
         self._last: int | None = None
         self._pending = idle_action(self._network.spec)[None]
 
     def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
-        """An action. `mask` is true for each allowed choice, branch after branch.
+        """Choose an action. `mask` is true for each allowed choice, one branch after another.
 
-        With `action_delay=1` it is the action that is due now, which the call before chose.
+        With `action_delay=1` it returns the action that the previous call chose.
         """
         self._require_mask(mask)
         if (sample := self._samples(sample)) != self._is_sampling:
             self._policy.load(self._snapshot.for_playing(sample))
             self._is_sampling = sample
-        self._last = row = self._stage(observation, mask)
+        self._last = row = self._write_observation(observation, mask)
         action = self._policy.act(self._frames, row, row + 1)
         if self._network.spec.action_delay:
             action, self._pending = self._pending, action.copy()
@@ -79,17 +79,17 @@ class Agent:
 
     def value(self, observation: Any, *, mask: Any = None) -> float:
         """The discounted return that the critic expects from here, in the env's reward units."""
-        if self._network.algo == "rainbow":  # Its value is that of the best allowed action.
+        if self._network.head.value_needs_mask:
             self._require_mask(mask)
-        row, last = self._stage(observation, mask), self._last
+        row, last = self._write_observation(observation, mask), self._last
         spec, observations = self._network.spec, self._frames.observations
         sensed = spec.vector_size - spec.action_delay * spec.action_size
         arrays = [observations.vector[:, :sensed], *observations.images]
         if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
             observations.invalid_actions[last] = observations.invalid_actions[row]
-            row = last  # Asked after `act`, about the same observation: it is stacked already.
-        mean, std = self._snapshot.normalizer.return_scale
-        return mean + std * float(self._policy.values(self._frames, row, row + 1)[0])
+            row = last  # `act` has just stacked this same observation.
+        values = self._policy.values(self._frames, row, row + 1)
+        return float(self._snapshot.normalizer.unscale_values(values)[0])
 
     def _samples(self, sample: bool | None) -> bool:
         return bool(
@@ -103,7 +103,7 @@ class Agent:
                 "forbidden actions. Pass mask=, which is true for each choice that is allowed."
             )
 
-    def _stage(self, observation: Any, mask: Any) -> int:
+    def _write_observation(self, observation: Any, mask: Any) -> int:
         row = 0 if self._last is None else (self._last + 1) % len(self._write)
         if self._network.spec.action_delay:
             self._frames.observations.vector[row, -self._pending.size :] = self._pending[0]
@@ -127,9 +127,9 @@ def load(
 ) -> Agent:
     """The policy of a run, at its "latest" or "best" checkpoint or at a step.
 
-    It unpickles nothing and runs no code from the folder. A run with its own encoder class gets
-    it from where the config says, or from `encoder`. Unless `sample` says otherwise, it acts in
-    the way that the run found to play as well as it trained.
+    It unpickles nothing and runs no code from the folder. If the run has its own encoder, the class
+    comes from `encoder`, or else from where the config says. Unless you pass `sample`, the policy
+    samples or acts greedily as the run's checkpoint recommends.
     """
     folder = RunFolder(run)
     settings = folder.settings()
@@ -156,25 +156,25 @@ def load(
 
 
 def _named_encoder(name: str, folder: Path) -> Any:
-    """A run folder may come from a stranger, so what it names must be a class from outside it."""
+    """Load the encoder. A run folder may be untrusted, so it must name a class outside itself."""
     import torch
 
     stored.require_code({"encoder": name}, ("encoder",))
-    by_hand = f"If you trust it, pass it yourself: outpace.load(run, encoder={name!r})."
-    place = names.split(name)[0]
-    files = [os.path.expanduser(place)]
-    if not names.is_file(place):
+    advice = f"If you trust it, pass it yourself: outpace.load(run, encoder={name!r})."
+    module = names.split(name)[0]
+    files = [os.path.expanduser(module)]
+    if not names.is_file(module):
         top = importlib.machinery.PathFinder.find_spec(
-            place.split(".")[0], [*sys.path, os.getcwd()]
+            module.split(".")[0], [*sys.path, os.getcwd()]
         )
-        inner = place.split(".")[1:]
+        inner = module.split(".")[1:]
         roots = top.submodule_search_locations or [] if top else []
         files = (
             [top.origin or ""] if top and not roots else [os.path.join(r, *inner) for r in roots]
         )
     if any(Path(file).resolve().is_relative_to(folder.resolve()) for file in files):
-        raise UsageError(f"The run's encoder is code inside its own folder. {by_hand}")
+        raise UsageError(f"The run's encoder is code inside its own folder. {advice}")
     found = names.load(name, "encoder")
     if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
-        raise UsageError(f"The run's encoder is not a torch.nn.Module class. {by_hand}")
+        raise UsageError(f"The run's encoder is not a torch.nn.Module class. {advice}")
     return found

@@ -1,4 +1,4 @@
-"""PyTorch's Adam, with its state under our names and in tensors that never move."""
+"""PyTorch's Adam, with its state under the checkpoint's names and at fixed addresses."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from outpace.nn.compiled.mlp import ADAM_BETAS, ADAM_EPSILON
-from outpace.nn.cuda import downloaded
+from outpace.nn.cuda import to_numpy
 from outpace.utils.jit import Array
 
-_MOMENTS = {"mean.": "exp_avg", "square.": "exp_avg_sq"}  # Our names, and PyTorch's.
+_MOMENTS = {
+    "mean.": "exp_avg",
+    "square.": "exp_avg_sq",
+}  # From the checkpoint's names to PyTorch's.
 
 
 class Adam:
@@ -25,27 +28,30 @@ class Adam:
             capturable=graphs,
         )
         self.zero_grad, self.step = self._optimizer.zero_grad, self._optimizer.step
-        self.changed: list[Tensor] = []  # All that a step writes to.
-        for parameter in self.trained.values():  # Made now, for a graph's sake.
+        self.written: list[Tensor] = []  # Every tensor that a step writes to.
+        for parameter in self.trained.values():  # A CUDA graph needs the state to exist.
             # The fused step walks memory in order, so moments need their weight's layout.
             state = {key: torch.zeros_like(parameter) for key in _MOMENTS.values()}
             state["step"] = torch.zeros(
                 (), dtype=torch.float32, device="cpu" if device.type == "mps" else device
             )
             self._optimizer.state[parameter] = state
-            self.changed += [parameter, *state.values()]
+            self.written += [parameter, *state.values()]
 
-    def set_rate(self, rate: float) -> None:
+    def set_learning_rate(self, rate: float) -> None:
         group = self._optimizer.param_groups[0]
         group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def state(self) -> dict[str, Array]:
         steps = torch.stack([state["step"] for state in self._optimizer.state.values()]).max()
-        return downloaded(self._moments() | {"steps": steps.long()[None]}, self._device)
+        return to_numpy(self._moments() | {"steps": steps.long()[None]}, self._device)
 
     def restore(self, saved: dict[str, Array]) -> None:
         for name, moment in self._moments().items():
-            moment.copy_(torch.from_numpy(saved[name])) if name in saved else moment.zero_()
+            if name in saved:
+                moment.copy_(torch.from_numpy(saved[name]))
+            else:
+                moment.zero_()
         for name, parameter in self.trained.items():
             steps = int(saved["steps"][0]) if f"mean.{name}" in saved else 0
             self._optimizer.state[parameter]["step"].fill_(steps)

@@ -1,6 +1,6 @@
-"""What makes small networks fast on a CUDA device: pinned memory, and graphs of whole calls.
+"""Pinned memory and CUDA graphs, which make small networks fast on a GPU.
 
-Their kernels take less time to run than Python takes to launch them. A graph launches all at once.
+A small kernel takes less time to run than Python takes to launch it. A graph launches many at once.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from torch import Tensor
 
 from outpace.utils.jit import Array
 
-_REHEARSALS = 2  # Libraries choose kernels and allocate on first use, which cannot be recorded.
+_WARM_UP_RUNS = 2  # Libraries choose kernels and allocate on first use, which cannot be recorded.
 
 
-def uploaded(array: Array, device: torch.device) -> Tensor:
+def to_device(array: Array, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     if device.type == "cuda" and tensor.numel():
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def downloaded(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Array]:
-    """Copies, with one wait for all of them."""
+def to_numpy(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Array]:
+    """Copy the tensors to the CPU, and wait only once for all of them."""
     is_cuda = device.type == "cuda"
     copies = {k: t.detach().to("cpu", copy=True, non_blocking=is_cuda) for k, t in tensors.items()}
     if is_cuda:
@@ -39,11 +39,11 @@ def downloaded(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Ar
 def _record(
     work: Callable[[], Tensor], stream: torch.cuda.Stream
 ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    """Graphs that run at the same time need a stream each here, or they share cuBLAS's scratch."""
+    """Record a graph. Graphs that run at once need a stream each, or they share cuBLAS's memory."""
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream(stream.device))
     with torch.cuda.stream(stream):
-        for _ in range(_REHEARSALS):
+        for _ in range(_WARM_UP_RUNS):
             work()
         stream.synchronize()
         with _no_garbage_collection():
@@ -57,7 +57,7 @@ def _record(
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """To free an old graph in the middle of a recording would spoil it."""
+    """Freeing an old graph in the middle of a recording would break the recording."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -68,11 +68,11 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class GraphedStep:
-    """A gradient step, with room for `rows` rows. Its first input weighs them: padding has 0."""
+    """A gradient step, padded to `rows` rows. Its first input is the row weights: 0 for padding."""
 
-    def __init__(self, step: Callable[..., Tensor], rows: int, changed: Iterable[Tensor]) -> None:
-        """`changed` is all that a step writes to, which the rehearsals must leave as it was."""
-        self._step, self._rows, self._changed = step, rows, list(changed)
+    def __init__(self, step: Callable[..., Tensor], rows: int, written: Iterable[Tensor]) -> None:
+        """`written` lists the tensors that a step writes to. They are restored after recording."""
+        self._step, self._rows, self._written = step, rows, list(written)
         self._inputs: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -85,19 +85,19 @@ class GraphedStep:
         return self._result.clone()
 
     def _record_for(self, inputs: Sequence[Tensor]) -> None:
-        if self._inputs:  # Rollouts run over by a varying number of steps.
+        if self._inputs:  # Rollouts vary in size, so leave room for a larger one.
             self._rows = len(inputs[0]) * 5 // 4
         padding = max(0, self._rows - len(inputs[0]))
         self._inputs = [t.new_zeros(len(t) + padding, *t.shape[1:]) for t in inputs]
-        before = [tensor.detach().clone() for tensor in self._changed]
+        originals = [tensor.detach().clone() for tensor in self._written]
         stream = torch.cuda.Stream(inputs[0].device)
         self._graph, self._result = _record(partial(self._step, *self._inputs), stream)
-        for tensor, saved in zip(self._changed, before, strict=True):
+        for tensor, saved in zip(self._written, originals, strict=True):
             tensor.detach().copy_(saved)
 
 
 class GraphedForward:
-    """From arrays to an array, both transfers included, with a graph for each of a few sizes."""
+    """A forward pass from NumPy to NumPy, with a graph for each of a few batch sizes."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class GraphedForward:
         outputs: int,
         stream: torch.cuda.Stream,
     ) -> None:
-        """The `examples` have as many rows as a call ever will."""
+        """The `examples` have as many rows as the largest call."""
         most = len(examples[0])
         self._sizes = sorted({min(4**power, most) for power in range(most.bit_length() + 1)})
         self._stream = stream
@@ -121,7 +121,7 @@ class GraphedForward:
         self._inputs, self._result = [tensor.numpy() for tensor in inputs], result.numpy()
 
     def __call__(self, arrays: Sequence[Array]) -> Array:
-        """Call it on its stream. The result is valid until the next call."""
+        """The caller must be on the graph's stream. The result is valid until the next call."""
         rows = len(arrays[0])
         for pinned, array in zip(self._inputs, arrays, strict=True):
             pinned[:rows] = array

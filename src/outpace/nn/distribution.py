@@ -18,9 +18,12 @@ LOG_STD_RANGE = (-5.0, 2.0)
 MASKED_LOGIT = -1e9
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
-# An action's element. The env gets clip(centre + reach * action); `choices` is 0 if continuous.
+# One action dimension. The env gets clip(centre + half_range * action). If continuous, choices = 0.
 _PART = np.dtype(
-    [*((name, np.float64) for name in ("centre", "reach", "low", "high")), ("choices", np.int64)]
+    [
+        *((name, np.float64) for name in ("centre", "half_range", "low", "high")),
+        ("choices", np.int64),
+    ]
 )
 
 
@@ -33,7 +36,7 @@ def action_parts(spec: Spec) -> Array:
             for low, high in zip(field.low, field.high, strict=True):
                 if max(abs(low), abs(high)) < UNBOUNDED:
                     parts.append(((low + high) / 2, (high - low) / 2 + margin, low, high, 0))
-                else:  # Near zero, but clear of the one bound that there may be.
+                else:  # Centre it near zero, but away from its one bound if it has one.
                     parts.append((min(max(0.0, low + 1), high - 1), 1.0, low, high, 0))
         else:
             ends = zip(field.low, field.high, field.choices, strict=True)
@@ -42,7 +45,7 @@ def action_parts(spec: Spec) -> Array:
 
 
 @kernel
-def sample(
+def sample_actions(
     outputs: Array,
     log_std: Array,
     parts: Array,
@@ -54,9 +57,9 @@ def sample(
     start: int,
     env_actions: Array,
 ) -> None:
-    """Choose an action for each row from `start` on. With no generators, the likeliest.
+    """Choose an action for each row from `start` on. With no generators, the choice is greedy.
 
-    It overwrites `outputs`.
+    This overwrites `outputs`.
     """
     continuous, explore = len(log_std), len(generators) > 0
     for i in range(len(outputs)):
@@ -68,7 +71,7 @@ def sample(
                 noise, spare = _two_normals(generators, trajectory)
             std = math.exp(log_std[j])
             actions[row, j] = outputs[i, j] + std * noise
-            noise = (actions[row, j] - outputs[i, j]) / std  # As rounded, which the learner sees.
+            noise = (actions[row, j] - outputs[i, j]) / std  # The learner sees it rounded too.
             log_prob -= 0.5 * noise * noise + log_std[j] + HALF_LOG_TAU
         first = continuous
         for j in range(continuous, len(parts)):
@@ -90,12 +93,12 @@ def sample(
         table[row]["log_prob"], table[row]["version"] = log_prob, version
         for j in range(len(parts)):
             part = parts[j]
-            scaled = part["centre"] + part["reach"] * actions[row, j]
+            scaled = part["centre"] + part["half_range"] * actions[row, j]
             env_actions[i, j] = min(max(scaled, part["low"]), part["high"])
 
 
 @helper
-def score(
+def log_prob_and_entropy(
     outputs: Array,
     log_std: Array,
     branches: Array,
@@ -103,16 +106,16 @@ def score(
     invalid_actions: Array,
     rows: Array,
 ) -> tuple[Array, Array]:
-    """Each row's log-probability and entropy. It leaves in `outputs` what `unscore` needs."""
+    """Each row's log-probability and entropy. `outputs` is left as `log_prob_backward` needs it."""
     continuous = len(log_std)
     log_prob, entropy = np.zeros(len(rows), np.float64), np.zeros(len(rows), np.float64)
-    precision, constant = _inverse(log_std), 0.0
+    inverse_std, constant = _inverse_std(log_std), 0.0
     for j in range(continuous):
         constant += log_std[j] + HALF_LOG_TAU
     for i in range(len(rows)):
         row, squares = rows[i], 0.0
         for j in range(continuous):
-            outputs[i, j] = noise = (actions[row, j] - outputs[i, j]) * precision[j]
+            outputs[i, j] = noise = (actions[row, j] - outputs[i, j]) * inverse_std[j]
             squares += noise * noise
         log_prob[i], entropy[i] = -0.5 * squares - constant, 0.5 * continuous + constant
         first = continuous
@@ -135,13 +138,13 @@ def log_prob_backward(
     d_entropy: Array,
     d_log_std: Array,
 ) -> None:
-    """The backward pass of `score`: turn `outputs` into its derivative, and add to `d_log_std`."""
-    continuous, precision = len(log_std), _inverse(log_std)
+    """The backward pass: replace `outputs` with its derivative, and add to `d_log_std`."""
+    continuous, inverse_std = len(log_std), _inverse_std(log_std)
     for i in range(len(rows)):
         by_log_prob, by_entropy = np.float32(d_log_prob[i]), np.float32(d_entropy[i])
         for j in range(continuous):
             noise = outputs[i, j]
-            outputs[i, j] = by_log_prob * noise * precision[j]
+            outputs[i, j] = by_log_prob * noise * inverse_std[j]
             d_log_std[j] += by_log_prob * (noise * noise - np.float32(1)) + by_entropy
         first = continuous
         for branch in range(len(branches)):
@@ -156,7 +159,7 @@ def log_prob_backward(
 
 
 @helper
-def _inverse(log_std: Array) -> Array:
+def _inverse_std(log_std: Array) -> Array:
     inverse = np.empty(len(log_std), np.float32)
     for j in range(len(log_std)):
         inverse[j] = np.exp(-log_std[j])
@@ -202,5 +205,5 @@ def _two_normals(generators: Array, trajectory: int) -> tuple[float, float]:
         x, y = 2 * _uniform(generators, trajectory) - 1, 2 * _uniform(generators, trajectory) - 1
         square = x * x + y * y
         if 0 < square < 1:
-            stretch = math.sqrt(-2 * math.log(square) / square)
-            return x * stretch, y * stretch
+            scale = math.sqrt(-2 * math.log(square) / square)
+            return x * scale, y * scale

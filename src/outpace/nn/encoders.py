@@ -21,40 +21,42 @@ _NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, strid
 _NATURE_SMALLEST = 36
 _SMALL_LAYERS = ((32, 4, 2), (64, 3, 1))
 _MOST_CELLS = 144  # In the last feature map; each costs 32,768 weights in the layer after it.
-_FEATURES, _FEW_FEATURES = 512, 50
+_FEATURES, _COMPACT_FEATURES = 512, 50
 
 
 class DefaultEncoder(nn.Module):
-    """The Nature CNN for each image, beside the observation vector as it is."""
+    """A Nature CNN for each image. The observation vector is passed through."""
 
     def __init__(self, spec: Spec, is_compact: bool, is_new: bool) -> None:
-        """A compact one gives a few bounded features, which do not drown an action's. Only a new
-        one gets orthogonal weights, which are slow to make."""
+        """A compact encoder gives a few bounded features, which do not swamp a Q critic's action.
+
+        Orthogonal weights are slow to make, so they are skipped unless `is_new`.
+        """
         super().__init__()
         shapes = (_stacked_shape(field, spec) for field in spec.images)
         self.cnns = nn.ModuleList(_cnn(*shape, is_compact, is_new) for shape in shapes)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
-        seen = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
-        return torch.cat([vector, *seen] if vector.shape[1] else seen, dim=1)
+        image_features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
+        return torch.cat([vector, *image_features] if vector.shape[1] else image_features, dim=1)
 
 
-class UsersEncoder(nn.Module):
-    """Gives the user's module one tensor, or a dict of them when the observation has parts."""
+class UserEncoder(nn.Module):
+    """Wraps the user's module, which gets one tensor, or a dict if the observation has parts."""
 
     def __init__(self, spec: Spec, encoder: Any) -> None:
         super().__init__()
         self._spec = spec
         self._widths = [field_width(field) for field in spec.vectors]
         self._keys = [field.key for field in spec.vectors + spec.images]
-        if len(self._keys) > 1:  # A pending action makes a part of even a plain observation.
+        if len(self._keys) > 1:  # With action_delay, even a plain observation has two parts.
             self._keys = [key or "observation" for key in self._keys]
         self._shapes = [_vector_shape(field, spec) for field in spec.vectors]
         self._channels_last = True
         self.module = self._build(encoder)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
-        # By `shape`, since an export would fix a `len`.
+        # This uses `shape`, because an export would turn `len` into a constant.
         frames = vector.reshape(vector.shape[0], self._spec.frame_stack, sum(self._widths))
         parts = frames.split(self._widths, dim=2) if self._widths else ()
         shaped = [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
@@ -65,7 +67,7 @@ class UsersEncoder(nn.Module):
         try:
             features = self.module(given)
         except Exception as error:
-            if images and self._channels_last:  # It is faster, but `view` refuses it.
+            if images and self._channels_last:  # That layout is faster, but `view` refuses it.
                 self._channels_last = False
                 return self.forward(vector, images)
             shapes = {key: tuple(t.shape) for key, t in zip(self._keys, tensors, strict=True)}
@@ -112,7 +114,7 @@ class UsersEncoder(nn.Module):
 
 class _FlattenChannelsLast(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
-        return maps.permute(0, 2, 3, 1).flatten(1)  # The order in memory, so it copies nothing.
+        return maps.permute(0, 2, 3, 1).flatten(1)  # This is the order in memory, so no copy.
 
 
 def _stacked_shape(field: Field, spec: Spec) -> tuple[int, int, int]:
@@ -127,15 +129,15 @@ def _vector_shape(field: Field, spec: Spec) -> tuple[int, ...]:
 
 
 def _cnn(channels: int, height: int, width: int, is_compact: bool, is_new: bool) -> nn.Sequential:
-    plan = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
+    convolutions = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
     layers: list[nn.Module] = []
-    while plan or height * width > _MOST_CELLS:
-        outputs, size, stride = plan.pop(0) if plan else (channels, 3, 2)
+    while convolutions or height * width > _MOST_CELLS:
+        outputs, size, stride = convolutions.pop(0) if convolutions else (channels, 3, 2)
         size_h, size_w = min(size, height), min(size, width)
         layers += [nn.Conv2d(channels, outputs, (size_h, size_w), stride), nn.ReLU(inplace=True)]
         channels = outputs
         height, width = (height - size_h) // stride + 1, (width - size_w) // stride + 1
-    features = _FEW_FEATURES if is_compact else _FEATURES
+    features = _COMPACT_FEATURES if is_compact else _FEATURES
     layers += [_FlattenChannelsLast(), nn.Linear(channels * height * width, features)]
     layers += [nn.LayerNorm(features), nn.Tanh()] if is_compact else [nn.ReLU(inplace=True)]
     for layer in layers if is_new else ():

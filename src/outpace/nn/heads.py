@@ -1,86 +1,102 @@
-"""What SAC's and Rainbow's outputs mean. Their learners call the generic functions on tensors."""
+"""Action heads. A head gives the networks' shapes, and turns their outputs into actions and values.
+
+Training, evaluation, the viewer's values and export all use the algorithm's one head. Tensors are
+typed `Any` here, because this module must not import PyTorch.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from outpace.nn.distribution import LOG_STD_RANGE, MASKED_LOGIT
-from outpace.nn.policy import ATOMS, NetworkSpec
+from outpace.data.rollout import Rollout
+from outpace.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
+from outpace.nn.sampler import Sampler
 from outpace.utils.jit import Array
+from outpace_worker.spec import Spec
 
-SUPPORT = np.linspace(-1, 1, ATOMS, dtype=np.float32)  # In the critic's units.
-_LOG_STD_BIAS = math.atanh(0.4)  # At an output of zero, squashed actions are close to uniform.
-
-
-def squashed_log_std(spread: Any, tanh: Callable[[Any], Any]) -> Any:
-    low, high = LOG_STD_RANGE
-    return low + (high - low) / 2 * (1 + tanh(spread + _LOG_STD_BIAS))
+Forward = Callable[[Array], Array]  # Runs an MLP.
 
 
-@cache
-def combinations(*branches: int) -> Array:
-    """Rainbow's actions, each a row with its pick in every branch."""
-    return np.indices(branches).reshape(len(branches), -1).T.copy()
+class Layout(NamedTuple):
+    """The shape of an algorithm's networks, apart from what the user sets."""
+
+    outputs: int  # The width of the actor's last layer.
+    log_stds: int = 0  # How many log standard deviations are learnt as weights of their own.
+    has_critic: bool = True
+    critic_action_inputs: int = 0  # A Q critic reads this many action values after the features.
+    layer_norm: bool = False  # Hidden layers use layer norm and ReLU if true, and else tanh.
+    compact_features: bool = False  # A CNN ends in a few bounded features if true.
 
 
-@cache
-def choices_made(*branches: int) -> Array:
-    """The same, with a column for each choice as in a mask, and a 1 where it is picked."""
-    picks = zip(branches, combinations(*branches).T, strict=True)
-    return np.hstack([np.eye(count, dtype=np.float32)[picked] for count, picked in picks])
+class Head(Protocol):
+    """A head is built from the env's `Spec`."""
+
+    layout: Layout
+    value_needs_mask: bool  # Whether a state's value depends on which actions are allowed.
+
+    def act(self, outputs: Array, rollout: Rollout, start: int, sampler: Sampler) -> None:
+        """Choose the actions of the rows from `start` on. The sampler writes them."""
+
+    def value(
+        self, features: Array, actor: Forward, critic: Forward, invalid_actions: Array
+    ) -> Array:
+        """Each row's state value, in the critic's units."""
+
+    def export(self, log_std: Any, outputs: Any, allowed: Any, sample: bool) -> tuple[Any, Any]:
+        """What `act` does, on tensors: the continuous actions, and the logits of discrete ones.
+
+        Either may be None if there are no such actions. The caller masks the logits and picks from
+        them. `allowed` is the action mask, or None. Use only operators of ONNX's opset 9.
+        """
 
 
-def duelling_logits(outputs: Any) -> Any:
-    """By action and atom. The outputs are the state's atoms, and then each action's advantage."""
-    parts = outputs.reshape(outputs.shape[0], outputs.shape[1] // ATOMS, ATOMS)
-    value, advantages = parts[:, :1], parts[:, 1:]
-    return value - advantages.mean(1)[:, None] + advantages
+class OnPolicyHead(Head, Protocol):
+    def log_prob_and_entropy(
+        self, log_std: Any, outputs: Any, actions: Any, invalid_actions: Any
+    ) -> tuple[Any, Any]:
+        """Each row's log-probability and entropy, as tensors."""
 
 
-def squashed_actions(outputs: Array, noise: Array | float) -> Array:
-    mean, spread = np.split(outputs, 2, axis=1)
-    return np.asarray(np.tanh(mean + np.exp(squashed_log_std(spread, np.tanh)) * noise))
+class ActorCriticHead:
+    """A Gaussian for the continuous actions, a categorical for each branch, and a V critic.
 
+    The actor outputs the means, and then the logits. `distribution.py` is the compiled form.
+    """
 
-def action_values(outputs: Array, invalid_actions: Array, made: Array) -> Array:
-    logits = duelling_logits(outputs)
-    odds = np.exp(logits - logits.max(axis=2, keepdims=True))
-    # Not a matrix product, which may round equal rows differently and so break a tie.
-    values = (odds * SUPPORT).sum(axis=2) / odds.sum(axis=2)
-    return np.where(invalid_actions @ made.T > 0, -np.inf, values)
+    value_needs_mask = False
 
+    def __init__(self, spec: Spec) -> None:
+        self._continuous, self._branches = spec.continuous_size, spec.branches
+        self.layout = Layout(self._continuous + sum(self._branches), log_stds=self._continuous)
 
-def best_choices(outputs: Array, invalid_actions: Array, made: Array) -> Array:
-    """Those of the best action. For a new policy every action is as good, and so is each choice."""
-    values = action_values(outputs, invalid_actions, made)
-    is_best = values == values.max(axis=1, keepdims=True)
-    is_indifferent = (is_best == np.isfinite(values)).all(axis=1, keepdims=True)
-    return np.where(is_indifferent, ~invalid_actions, made[values.argmax(axis=1)] > 0)
+    def act(self, outputs: Array, rollout: Rollout, start: int, sampler: Sampler) -> None:
+        sampler.sample(outputs, rollout, start)
 
+    def value(
+        self, features: Array, actor: Forward, critic: Forward, invalid_actions: Array
+    ) -> Array:
+        return critic(features)[:, 0]
 
-def epsilon_logits(epsilon: float, branches: list[int]) -> Array | float:
-    """For each choice, its logit if it is not the best one, whose logit is zero."""
-    if not epsilon:
-        return MASKED_LOGIT
-    chances = epsilon / np.repeat(branches, branches)
-    return np.asarray(np.log(chances / (1 - epsilon + chances)))
+    def export(self, log_std: Any, outputs: Any, allowed: Any, sample: bool) -> tuple[Any, Any]:
+        import torch
 
+        action, logits = outputs[:, : self._continuous], outputs[:, self._continuous :]
+        if sample and self._continuous:
+            action = action + log_std.exp() * torch.randn_like(action)
+        return action, logits
 
-def state_values(
-    network: NetworkSpec,
-    features: Array,
-    mlps: list[Callable[[Array], Array]],
-    invalid_actions: Array,
-) -> Array:
-    """Off policy, a state is worth what its greedy action is."""
-    if network.algo == "rainbow":
-        made = choices_made(*network.spec.branches)
-        return np.asarray(action_values(mlps[0](features), invalid_actions, made).max(axis=1))
-    if network.algo == "sac":
-        features = np.concatenate([features, squashed_actions(mlps[0](features), 0.0)], axis=1)
-    return mlps[1](features)[:, 0]
+    def log_prob_and_entropy(
+        self, log_std: Any, outputs: Any, actions: Any, invalid_actions: Any
+    ) -> tuple[Any, Any]:
+        continuous, branches = self._continuous, self._branches
+        noise = (actions[:, :continuous] - outputs[:, :continuous]) * (-log_std).exp()
+        constant = (log_std + HALF_LOG_TAU).sum()
+        log_prob = -0.5 * noise.square().sum(1) - constant
+        entropy = (0.5 * continuous + constant).expand(len(outputs))
+        logits = outputs[:, continuous:].masked_fill(invalid_actions, MASKED_LOGIT)
+        for column, branch in enumerate(logits.split(branches, 1) if branches else (), continuous):
+            log_p = branch.log_softmax(1)
+            log_prob = log_prob + log_p.gather(1, actions[:, column, None].long())[:, 0]
+            entropy = entropy - (log_p.exp() * log_p).sum(1)
+        return log_prob, entropy

@@ -1,4 +1,4 @@
-"""The policy for images, memory, the user's own encoder, and GPUs."""
+"""The network and the policy in PyTorch: for images, a GRU, the user's own encoder, and GPUs."""
 
 from __future__ import annotations
 
@@ -16,17 +16,16 @@ from torch.nn.utils.rnn import PackedSequence
 
 from outpace.data.normalize import Normalizer, compressed, input_size
 from outpace.data.rollout import Rollout
-from outpace.data.snapshot import LEARNERS_OWN, Snapshot
-from outpace.nn import heads
+from outpace.data.snapshot import LEARNER_PREFIX, Snapshot
 from outpace.nn.compiled.mlp import NORM_EPSILON, mlps_of
-from outpace.nn.cuda import GraphedForward, downloaded
-from outpace.nn.encoders import DefaultEncoder, UsersEncoder
+from outpace.nn.cuda import GraphedForward, to_numpy
+from outpace.nn.encoders import DefaultEncoder, UserEncoder
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.sampler import Sampler
 from outpace.utils.jit import Array
 from outpace_worker.errors import UsageError
 
-_LONGEST_FIRST_MEMORY = 4.0  # As the logarithm of a number of steps.
+_LARGEST_UPDATE_GATE_BIAS = 4.0  # A GRU unit with this bias keeps its state for about e**4 steps.
 
 
 @contextlib.contextmanager
@@ -42,18 +41,18 @@ def torch_defaults() -> Iterator[None]:
 
 
 class Layers(nn.ModuleList):
-    """The MLP of `policies.mlp`."""
+    """The MLP of `compiled/mlp.py`, in PyTorch."""
 
-    def __init__(self, sizes: list[int], normalized: bool) -> None:
+    def __init__(self, sizes: list[int], has_layer_norm: bool) -> None:
         super().__init__(nn.Linear(n, m) for n, m in pairwise(sizes))
         self.linears = cast(list[nn.Linear], list(self))
-        self._normalized = normalized
+        self._has_layer_norm = has_layer_norm
 
-    def forward(self, x: Tensor, instead: Sequence[tuple[Tensor, Tensor]] = ()) -> Tensor:
-        """`instead` has weights and biases to use in place of its own."""
+    def forward(self, x: Tensor, weights: Sequence[tuple[Tensor, Tensor]] = ()) -> Tensor:
+        """If `weights` is given, its weights and biases replace the layers' own."""
         own = ((layer.weight, layer.bias) for layer in self.linears)
-        for depth, (weight, bias) in enumerate(instead or own):
-            if depth and self._normalized:
+        for depth, (weight, bias) in enumerate(weights or own):
+            if depth and self._has_layer_norm:
                 x = layer_norm(x, (self.linears[depth].in_features,), eps=NORM_EPSILON).relu()
             elif depth:
                 x = x.tanh()
@@ -62,31 +61,32 @@ class Layers(nn.ModuleList):
 
 
 class TorchNetwork(nn.Module):
-    """Always in eval mode: dropout or batch statistics would make acting and learning differ."""
+    """It stays in eval mode. Dropout or batch statistics would make acting and learning differ."""
 
     @torch_defaults()
     def __init__(self, network: NetworkSpec, device: str, seed: int | None = None) -> None:
-        """With no `seed`, its weights are to be loaded."""
+        """Leave out `seed` if the weights will be loaded."""
         is_new, seed = seed is not None, seed or 0
         super().__init__()
         spec = self.spec = network.spec
+        layout = network.head.layout
         self.device = torch.device(device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            own = network.encoder
             self.encoder = (
-                DefaultEncoder(spec, network.algo == "sac", is_new)
-                if own is None
-                else UsersEncoder(spec, own)
+                DefaultEncoder(spec, layout.compact_features, is_new)
+                if network.encoder is None
+                else UserEncoder(spec, network.encoder)
             )
             self.encoder.eval().cpu()
             features = self._count_features()
             mlps = mlps_of(network, features)
-            layers = [Layers(mlp.sizes.tolist(), network.is_off_policy) for mlp in mlps]
-            self.actor, self.critic, *_ = *layers, Layers([], False)
+            layers = [Layers(mlp.sizes.tolist(), layout.layer_norm) for mlp in mlps]
+            self.actor = layers[0]
+            self.critic = layers[1] if layout.has_critic else Layers([], False)
             self.memory_size = network.memory
             self.memory = _gru(features, network.memory) if network.memory else None
-        self.log_std = nn.Parameter(torch.zeros(network.log_stds))
+        self.log_std = nn.Parameter(torch.zeros(layout.log_stds))
         self.eval().to(self.device)
         if self.memory:
             self.memory.train()  # It has no dropout, and cuDNN has no backward pass in eval mode.
@@ -96,21 +96,22 @@ class TorchNetwork(nn.Module):
             mlp.initialize(flat, rng)
             weights |= mlp.named(flat)
         self.load_weights(weights)
-        # For each image, an offset and a scale. Graphs need them to stay where they are.
+        # For each image, an offset and a scale. CUDA graphs need them at fixed addresses.
         self._image_scales = [
             torch.zeros(2, height, width, channels * spec.frame_stack, device=self.device)
             for height, width, channels in (field.stored_shape for field in spec.images)
         ]
-        self._centres_pixels = own is None  # A user's encoder may have been trained on pictures.
+        # The user's encoder may have been pretrained on ordinary images.
+        self._centres_pixels = network.encoder is None
 
     def weights(self) -> dict[str, Array]:
-        return downloaded({k: t for k, t in self.state_dict().items() if t.numel()}, self.device)
+        return to_numpy({k: t for k, t in self.state_dict().items() if t.numel()}, self.device)
 
     def load_weights(self, weights: dict[str, Array]) -> None:
         own = {name: tensor for name, tensor in self.state_dict().items() if tensor.numel()}
-        load_tensors(own, {k: v for k, v in weights.items() if not k.startswith(LEARNERS_OWN)})
+        load_tensors(own, {k: v for k, v in weights.items() if not k.startswith(LEARNER_PREFIX)})
 
-    def use(self, normalizer: Normalizer) -> None:
+    def set_normalizer(self, normalizer: Normalizer) -> None:
         for index, scales in enumerate(self._image_scales):
             shift, scale = normalizer.image_scale(index, self._centres_pixels)
             both = np.empty((2, *self.spec.images[index].stored_shape), np.float32)
@@ -118,10 +119,10 @@ class TorchNetwork(nn.Module):
             scales.copy_(torch.from_numpy(np.tile(both, self.spec.frame_stack)))
         self._tail = normalizer.tail if normalizer.enabled else None
 
-    def encode(self, observed: Sequence[Tensor]) -> Tensor:
-        """Features from normalised vectors, and then from the frames as stored: image after
-        image, and of each the oldest first."""
-        (vector, *frames), images, depth = observed, [], self.spec.frame_stack
+    def encode(self, obs: Sequence[Tensor]) -> Tensor:
+        """The features. `obs` is the normalised vectors, and then each image's stored frames,
+        oldest first."""
+        (vector, *frames), images, depth = obs, [], self.spec.frame_stack
         for index, (offset, scale) in enumerate(self._image_scales):
             stack = frames[index * depth : (index + 1) * depth]
             stored = stack[0] if depth == 1 else torch.cat(list(stack), dim=3)
@@ -135,15 +136,17 @@ class TorchNetwork(nn.Module):
         features: Tensor = self.encoder(vector, images)
         return features
 
-    def unroll(self, features: Tensor, state: Tensor, widths: Array | None = None) -> Tensor:
-        """The features with the next state after them. With `widths` they are packed sequences."""
+    def unroll(
+        self, features: Tensor, rnn_state: Tensor, batch_sizes: Array | None = None
+    ) -> Tensor:
+        """Append the GRU's next state to the features. With `batch_sizes`, they are packed."""
         assert self.memory is not None
-        if widths is None:
-            after = self.memory(features[None], state[None])[0][0]
+        if batch_sizes is None:
+            next_state = self.memory(features[None], rnn_state[None])[0][0]
         else:
-            after = self.memory(PackedSequence(features, torch.from_numpy(widths)), state[None])
-            after = after[0].data
-        return torch.cat([features, after], dim=1)
+            sequences = PackedSequence(features, torch.from_numpy(batch_sizes))
+            next_state = self.memory(sequences, rnn_state[None])[0].data
+        return torch.cat([features, next_state], dim=1)
 
     def outputs(self, features: Tensor) -> Tensor:
         outputs: Tensor = self.actor(features)
@@ -164,14 +167,14 @@ class TorchNetwork(nn.Module):
 
 
 class TorchPolicy:
-    """The network runs on its device. Sampling is compiled: it beats a dozen small torch calls."""
+    """The network runs in PyTorch. Sampling is compiled, which is faster than small torch calls."""
 
     def __init__(
         self, network: NetworkSpec, trajectories: int, seed: int, device: str, graphs: bool = False
     ) -> None:
         self._net = TorchNetwork(network, device).requires_grad_(False)
-        self.memory, self._network = network.memory, network
-        self._sampler = Sampler(network, trajectories, seed)
+        self.memory, self._head = network.memory, network.head
+        self._sampler = Sampler(network.spec, trajectories, seed)
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
         self._rows_to_graph = trajectories if graphs else 0
         self._graphed: GraphedForward | None = None
@@ -184,11 +187,11 @@ class TorchPolicy:
     def load(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot = snapshot.for_acting()
         self._sampler.load(snapshot)
-        with self._on_its_stream():
+        with self._on_acting_stream():
             self._net.load_weights(snapshot.weights)
-            self._net.use(snapshot.normalizer)
+            self._net.set_normalizer(snapshot.normalizer)
             if self._stream and self._rows_to_graph and not self._graphed:
-                rows, outputs = self._rows_to_graph, self._network.outputs + self.memory
+                rows, outputs = self._rows_to_graph, self._head.layout.outputs + self.memory
                 examples = self._inputs(Rollout(self._net.spec, rows, self.memory), 0, rows)
                 self._graphed = GraphedForward(self._outputs, examples, outputs, self._stream)
 
@@ -197,39 +200,37 @@ class TorchPolicy:
 
     @torch.inference_mode()
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
-        width = self._network.outputs
+        width = self._head.layout.outputs
         outputs = np.zeros((0, width), np.float32)
         if stop > start:
             inputs = self._inputs(rollout, start, stop)
-            with self._on_its_stream():
+            with self._on_acting_stream():
                 if self._graphed:
                     outputs = self._graphed(inputs)
                 else:
-                    outputs = self._outputs(*map(self._upload, inputs)).cpu().numpy()
+                    outputs = self._outputs(*map(self._to_device, inputs)).cpu().numpy()
             if self.memory:
                 outputs, rollout.memory[start:stop] = outputs[:, :width].copy(), outputs[:, width:]
-        return self._sampler(outputs, rollout, start)
+        self._head.act(outputs, rollout, start, self._sampler)
+        return self._sampler.env_actions[: stop - start]
 
     @torch.inference_mode()
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
-        def through(layers: Layers, inputs: Array) -> Array:
-            return np.asarray(layers(self._upload(inputs)).cpu().numpy())
+        def run(layers: Layers, inputs: Array) -> Array:
+            return np.asarray(layers(self._to_device(inputs)).cpu().numpy())
 
-        with self._on_its_stream():
-            features = self._features(*map(self._upload, self._inputs(rollout, start, stop)))
-            return heads.state_values(
-                self._network,
-                features.cpu().numpy(),
-                [partial(through, layers) for layers in (self._net.actor, self._net.critic)],
-                rollout.invalid_actions[start:stop],
-            )
+        with self._on_acting_stream():
+            features = self._features(*map(self._to_device, self._inputs(rollout, start, stop)))
+            actor, critic = partial(run, self._net.actor), partial(run, self._net.critic)
+            invalid_actions = rollout.invalid_actions[start:stop]
+            return self._head.value(features.cpu().numpy(), actor, critic, invalid_actions)
 
     def _inputs(self, rollout: Rollout, start: int, stop: int) -> list[Array]:
         rows = np.arange(start, stop)
-        ages = rollout.frames(rows).T
-        frames = [images[age] for images in rollout.observations.images for age in ages]
-        state = [rollout.memory_before(rows)] if self.memory else []
-        return [self._snapshot.normalizer.inputs(rollout, start, stop), *frames, *state]
+        stacked_rows = rollout.frames(rows).T
+        frames = [images[each] for images in rollout.observations.images for each in stacked_rows]
+        rnn_state = [rollout.rnn_state_before(rows)] if self.memory else []
+        return [self._snapshot.normalizer.inputs(rollout, start, stop), *frames, *rnn_state]
 
     def _features(self, *inputs: Tensor) -> Tensor:
         if self.memory:
@@ -237,15 +238,15 @@ class TorchPolicy:
         return self._net.encode(inputs)
 
     def _outputs(self, *inputs: Tensor) -> Tensor:
-        """The actor's, and after them the next state."""
+        """The actor's outputs, followed by the GRU's next state."""
         features = self._features(*inputs)
         outputs = self._net.outputs(features)
         return torch.cat([outputs, features[:, -self.memory :]], 1) if self.memory else outputs
 
-    def _upload(self, array: Array) -> Tensor:
+    def _to_device(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._net.device)
 
-    def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
+    def _on_acting_stream(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
 
@@ -262,8 +263,8 @@ def load_tensors(own: Mapping[str, Tensor], saved: Mapping[str, Array]) -> None:
 
 
 def _gru(inputs: int, width: int) -> nn.GRU:
-    """Its units start with a range of time scales, or none would keep anything for long."""
+    """A GRU whose units start with a range of time scales, so that some remember for long."""
     gru = nn.GRU(inputs, width)
     update_gates = gru.get_parameter("bias_hh_l0").data[width : 2 * width]
-    update_gates += torch.linspace(0, _LONGEST_FIRST_MEMORY, width)
+    update_gates += torch.linspace(0, _LARGEST_UPDATE_GATE_BIAS, width)
     return gru

@@ -1,4 +1,4 @@
-"""From facts to a plan. Nothing here measures, starts or reads anything."""
+"""Choose a plan from measurements. Nothing here measures, starts or reads anything."""
 
 from __future__ import annotations
 
@@ -27,16 +27,19 @@ from outpace_worker.checks.shared_state import APART
 from outpace_worker.errors import UsageError
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
-MOST_WAITING_INSTANCES = 16  # Or the cores, if more. Each may be a whole simulator.
+MOST_WAITING_INSTANCES = 16  # Or one per core, if that is more. Each may be a whole simulator.
 _MOST_INSTANCES = 256
-_INSTANCES_A_WORKER = (1, 2, 4, 8)
+_INSTANCES_PER_WORKER = (1, 2, 4, 8)
 _MEMORY_SHARE = 0.8
-_ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # Its libraries,
-_ACTOR_LAUNCH = {"compiled": 1.0, "torch": 3.0}  # and the time to import them.
-_LEAST_HORIZON = 60.0  # Seconds. A run that is timed does not count its start, so that weighs less.
-_STEPS_TO_A_RETURN = 200_000  # A guess, on the low side: a slow start is lost for certain.
-_TOO_SLOW_IN_TURN = 3e-3
-_COSTLY_MAKING = 0.2
+_ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # The memory of an actor's libraries.
+_ACTOR_LAUNCH_SECONDS = {
+    "compiled": 1.0,
+    "torch": 3.0,
+}  # The seconds that an actor takes to import them.
+_LEAST_RUN_SECONDS = 60.0  # A time limit does not count start-up, so start-up matters less.
+_STEPS_TO_A_RETURN = 200_000  # A low guess, since the cost of a slow start is certain.
+_SLOW_SERIAL_STEP = 3e-3
+_EXPENSIVE_MAKE_SECONDS = 0.2
 _MANY_ACTIONS = 400
 _UNSUPERVISED_DISCOUNT, _SHORT_RUN_SECONDS = 0.3, 15.0
 
@@ -47,25 +50,25 @@ class Candidate:
     config: Config
     prediction: Prediction
     bytes: float
-    worth: float  # Its rate, less what it costs to start and to learning.
+    score: float  # Its rate, discounted for start-up time and for any harm to learning.
 
 
 @dataclass(frozen=True)
 class Decision:
     chosen: Candidate
-    ranked: list[Candidate]  # All that fit, the best first, with the learning settings untouched.
+    ranked: list[Candidate]  # Those that fit in memory, best first, without `changes`.
     changes: dict[str, int]  # To the learning settings.
     is_short_of_memory: bool
 
 
 def choose(job: Job, env: EnvMeasurements, machine: Machine) -> Decision:
-    every = sorted(_candidates(job, env, machine), key=lambda candidate: -candidate.worth)
-    ranked = [c for c in every if c.bytes <= _MEMORY_SHARE * machine.free_bytes]
+    candidates = sorted(_candidates(job, env, machine), key=lambda candidate: -candidate.score)
+    ranked = [c for c in candidates if c.bytes <= _MEMORY_SHARE * machine.free_bytes]
     if not ranked:
-        least = min(every, key=lambda candidate: candidate.bytes)
-        can_learn_more = least.plan.instances_per_process > 1 and env.sharing == UNTESTED
+        least = min(candidates, key=lambda candidate: candidate.bytes)
+        is_estimate_uncertain = least.plan.instances_per_process > 1 and env.sharing == UNTESTED
         if least.plan.envs > 1 and not (
-            can_learn_more and env.instance_bytes < machine.free_bytes / 2
+            is_estimate_uncertain and env.instance_bytes < machine.free_bytes / 2
         ):
             raise UsageError(
                 f"{counted(least.plan.envs, 'env')} would need about {size(least.bytes)} of "
@@ -78,13 +81,13 @@ def choose(job: Job, env: EnvMeasurements, machine: Machine) -> Decision:
     chosen = replace(
         best, config=config, prediction=predict(best.plan, config, job.network.spec, env, machine)
     )
-    return Decision(chosen, ranked, changes, every[0].plan.envs > best.plan.envs)
+    return Decision(chosen, ranked, changes, candidates[0].plan.envs > best.plan.envs)
 
 
 def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Candidate]:
     base = job.config()
     configs: dict[int, Config] = {}
-    for kind, envs, workers in sorted(set(_shapes(job, base, env, machine.cores))):
+    for kind, envs, workers in sorted(set(_layouts(job, base, env, machine.cores))):
         if envs not in configs:
             configs[envs] = job.config(envs=envs)
         config = configs[envs]
@@ -95,7 +98,7 @@ def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Ca
         overlaps = [True] if job.network.is_off_policy else overlaps  # To fill idle time.
         if base.overlap is not None or base.deterministic:
             overlaps = [bool(base.overlap)]
-        for overlap, (learning, acting) in product(overlaps, _placings(base, kind, machine)):
+        for overlap, (learning, acting) in product(overlaps, _device_pairs(base, kind, machine)):
             plan = Plan(
                 kind, envs, workers, learning.name, learning.backend, overlap,
                 acting.name, acting.act_backend, machine.cores, machine.cores, threaded,
@@ -103,49 +106,57 @@ def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Ca
             )  # fmt: skip
             plan = _with_threads(job, plan, config, env, machine)
             prediction = predict(plan, config, job.network.spec, env, machine)
-            worth = _worth(job, plan, config, prediction.rate, env, machine.cores)
-            yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), worth)
+            score = _worth(job, plan, config, prediction.rate, env, machine.cores)
+            yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), score)
 
 
-def _shapes(
+def _layouts(
     job: Job, base: Config, env: EnvMeasurements, cores: int
 ) -> Iterator[tuple[str, int, int]]:
-    """Kinds, with their numbers of envs and of workers."""
-    if base.plan != "auto":  # As `plan_by_rule` has it.
+    """Each possible kind of plan, with its numbers of envs and of workers."""
+    if base.plan != "auto":  # The same as in `plan_by_rule`.
         most = 1 if job.fixed_count else base.envs
         yield base.plan, base.envs, workers_for(base.plan, most, base.workers, cores)
         return
     counts = _env_counts(job, base, env, cores)
     check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
-    may_pack = env.sharing in (UNTESTED, APART) or job.fixed_count
+    may_share_process = env.sharing in (UNTESTED, APART) or job.fixed_count
     kinds = job.kinds
     may_crash = env.has_crashed or env.runs_as == PROGRAM  # Only a worker can be restarted.
-    if base.deterministic:  # The kinds give other weights, so no clock may choose among them.
-        needs_workers = env.waits or not may_pack or may_crash
+    if base.deterministic:  # Each kind gives different weights, so timings must not decide.
+        needs_workers = env.waits or not may_share_process or may_crash
         kinds = ("central",) if needs_workers and "central" in kinds else kinds[:1]
     elif may_crash and len(kinds) > 1:
         kinds = tuple(kind for kind in kinds if kind != "inline")
-    if not may_pack and (kinds == ("inline",) or base.workers) and job.settings.envs is None:
+    if (
+        not may_share_process
+        and (kinds == ("inline",) or base.workers)
+        and job.settings.envs is None
+    ):
         counts = [base.workers or 1]
-    if kinds == ("inline",) and not may_pack and min(counts) > 1:
+    if kinds == ("inline",) and not may_share_process and min(counts) > 1:
         raise refusal_to_share(env.sharing, env.refusal)
     for kind, envs in product(kinds, counts):
-        # A simulator's crash should cost only its own copy, and none be made just for a test.
-        is_kept_apart = (env.waits or env.has_children) and envs <= max(
+        # A simulator's crash should affect only its own instance, so each gets a process.
+        needs_own_process = (env.waits or env.has_children) and envs <= max(
             MOST_WAITING_INSTANCES, cores
         )
         if kind == "inline":
-            could_win = len(kinds) == 1 or not is_kept_apart or env.step < _TOO_SLOW_IN_TURN
-            options = {0} if (may_pack and (could_win or job.fixed_count)) or envs == 1 else set()
-        elif (base.workers and may_pack) or job.fixed_count:
+            could_win = len(kinds) == 1 or not needs_own_process or env.step < _SLOW_SERIAL_STEP
+            options = (
+                {0}
+                if (may_share_process and (could_win or job.fixed_count)) or envs == 1
+                else set()
+            )
+        elif (base.workers and may_share_process) or job.fixed_count:
             options = {base.workers or 1} if (base.workers or 1) <= envs else set()
-        elif not may_pack or (is_kept_apart and not base.env_threads):
+        elif not may_share_process or (needs_own_process and not base.env_threads):
             options = {envs}
         elif job.settings.envs is not None:
             options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_INSTANCES)}
             options |= {envs} if envs <= _MOST_INSTANCES else set()
         else:
-            options = {envs // each for each in _INSTANCES_A_WORKER if envs % each == 0} | {1}
+            options = {envs // each for each in _INSTANCES_PER_WORKER if envs % each == 0} | {1}
         yield from ((kind, envs, workers) for workers in options)
 
 
@@ -161,12 +172,15 @@ def _env_counts(job: Job, base: Config, env: EnvMeasurements, cores: int) -> lis
         return [least]
     if base.deterministic:
         return [max(least, min(base.envs, most))]
-    steps_each = defaults.LEAST_STEPS_EACH[base.algo] * job.network.spec.usual_agents
-    most = min(most, max(base.envs, base.rollout_steps // steps_each, cores * (base.algo != "ppo")))
+    steps_per_env = base.algorithm.least_steps_per_env * job.network.spec.usual_agents
+    useful = max(base.envs, base.rollout_steps // steps_per_env)
+    if not base.algorithm.splits_rollouts:  # Its rollouts are short, and may grow to use each core.
+        useful = max(useful, cores)
+    most = min(most, useful)
     if env.waits or env.has_children:
         most = min(most, max(MOST_WAITING_INSTANCES, cores))
     workers = [base.workers] if base.workers else _worker_counts(cores)
-    counts = {w * each for w in workers for each in (*_INSTANCES_A_WORKER, 16)}
+    counts = {w * each for w in workers for each in (*_INSTANCES_PER_WORKER, 16)}
     return sorted({count for count in counts if count <= most} | {max(least, most)})
 
 
@@ -175,8 +189,8 @@ def _worker_counts(cores: int) -> list[int]:
     return sorted({count for count in steps if 1 <= count <= cores})
 
 
-def _placings(base: Config, kind: str, machine: Machine) -> Iterator[tuple[Device, Device]]:
-    """A device for learning and one for acting. One that the user named serves both."""
+def _device_pairs(base: Config, kind: str, machine: Machine) -> Iterator[tuple[Device, Device]]:
+    """A device for learning and one for acting. A device that the user named does both."""
 
     def named(name: str) -> list[Device]:
         wanted = "cuda:0" if name == "cuda" else name
@@ -204,13 +218,13 @@ def _with_threads(
         return plan
     acting, cores = machine.device(plan.act_device), machine.cores
     batch = plan.envs if plan.kind == "inline" else 1
-    shares_well = acting.acting.seconds(batch) < 0.9 * acting.acting_alone.seconds(batch)
-    plan = replace(plan, act_threads=cores if shares_well and not plan.overlap else 1)
+    threads_help = acting.acting.seconds(batch) < 0.9 * acting.acting_alone.seconds(batch)
+    plan = replace(plan, act_threads=cores if threads_help and not plan.overlap else 1)
     if not plan.overlap:
         return plan
     learner = machine.device(plan.device)
     if learner.learning.gradient_step > learner.learning_alone.gradient_step:
-        # As on a busy machine. Else a plan would gain by wasting the cores that the threads get.
+        # Threads slow it down, as on a busy machine. A plan must not win by wasting cores.
         return replace(plan, learn_threads=1)
     busy = predict(plan, config, job.network.spec, env, machine).busy_cores
     left = round(cores - busy) if plan.backend == "compiled" else math.floor(cores - max(1, busy))
@@ -220,7 +234,7 @@ def _with_threads(
 def _bytes(job: Job, plan: Plan, config: Config, env: EnvMeasurements) -> float:
     processes = max(1, plan.workers)
     instances = 0 if job.fixed_count else (plan.envs - processes) * env.instance_bytes
-    libraries = plan.workers * _ACTOR_BYTES[plan.act_backend] * (plan.kind == "actors")
+    libraries = plan.workers * _ACTOR_BYTES[plan.act_backend] if plan.kind == "actors" else 0
     trainer = memory.needs(config, job.network, plan.kind, plan.overlap).least_bytes
     return (processes - 1) * env.process_bytes + instances + libraries + trainer
 
@@ -228,38 +242,45 @@ def _bytes(job: Job, plan: Plan, config: Config, env: EnvMeasurements) -> float:
 def _worth(
     job: Job, plan: Plan, config: Config, rate: float, env: EnvMeasurements, cores: int
 ) -> float:
-    """Steps that teach as much as those of the plainest plan, for each second from now on."""
-    # Few copies give correlated steps. Many give short pieces of episode, and larger rollouts.
-    many = plan.envs * job.network.spec.usual_agents / defaults.ENVS
-    worth = min(1.0 if env.most_rate else many**0.03, many**-0.1, 1.15 * many**-0.3)
-    if plan.overlap and not job.network.is_off_policy:
-        # Steps that lag teach less, the more numbers their probability rests on.
-        worth *= 0.95 / (1 + min(1.0, job.network.spec.action_size / _MANY_ACTIONS))
-    # A GPU must earn its place: others may want it.
-    worth *= (1.0 if plan.device == "cpu" else 0.9) * (1.0 if plan.act_device == "cpu" else 0.97)
-    worth /= 1 + 0.003 * plan.workers
-    is_a_simulator = env.waits or env.has_children or env.step > SIMULATOR_STEP
-    # Until a second copy has been made, most of the first one's time is taken for imports.
-    making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
-    lasts = config.steps / rate if config.steps else max(config.time or 0, _LEAST_HORIZON)
+    """A plan's score: its steps per second, discounted for poorer samples, risk and start-up."""
+    run_seconds = config.steps / rate if config.steps else max(config.time or 0, _LEAST_RUN_SECONDS)
     if config.until_return is not None:
-        lasts = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate
+        run_seconds = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate
+    is_a_simulator = env.waits or env.has_children or env.step > SIMULATOR_STEP
+    # Until a second instance has been made, most of the first one's time is assumed to be imports.
+    making = env.making if is_a_simulator or env.sharing != UNTESTED else 0.0
+    discount = _sample_quality(job, plan, env) / (1 + 0.003 * plan.workers)
+    # Others may want the GPU, so it must be clearly faster.
+    discount *= (1.0 if plan.device == "cpu" else 0.9) * (1.0 if plan.act_device == "cpu" else 0.97)
+    is_a_library = env.runs_as == LIBRARY  # It is best stepped in the process that uses its images.
     if plan.kind == "inline":
-        worth *= _crash_discount(job.risk, env, lasts)
-        # Its crash restarts every copy, and the copies that were measured would be made again.
-        if env.runs_as != LIBRARY:  # That is best stepped where its images are wanted.
-            worth *= 0.6 if making > _COSTLY_MAKING else 0.9 if is_a_simulator else 1.0
-        starting = plan.envs * making * (env.runs_as != LIBRARY)
+        discount *= _crash_discount(job.risk, env, run_seconds)
+        # A crash would restart every instance, and the measured instances must be made again.
+        if not is_a_library:
+            discount *= 0.6 if making > _EXPENSIVE_MAKE_SECONDS else 0.9 if is_a_simulator else 1.0
+        start_up = 0.0 if is_a_library else plan.envs * making
     else:
-        worth *= 1.0 if is_a_simulator and env.runs_as != LIBRARY else 0.95
-        launch = env.launch * (plan.workers > 1)
-        launch += _ACTOR_LAUNCH[plan.act_backend] * (plan.kind == "actors")
-        starting = launch * max(1, plan.workers / cores) + (plan.instances_per_process - 1) * making
-    return float(rate * worth * lasts / (lasts + starting))
+        discount *= 1.0 if is_a_simulator and not is_a_library else 0.95
+        launch = env.launch if plan.workers > 1 else 0.0
+        if plan.kind == "actors":
+            launch += _ACTOR_LAUNCH_SECONDS[plan.act_backend]
+        start_up = launch * max(1, plan.workers / cores) + (plan.instances_per_process - 1) * making
+    return rate * discount * run_seconds / (run_seconds + start_up)
+
+
+def _sample_quality(job: Job, plan: Plan, env: EnvMeasurements) -> float:
+    """How much a step helps learning, compared with a step under the default number of envs."""
+    # Few instances give correlated steps. Many give short trajectories and larger rollouts.
+    ratio = plan.envs * job.network.spec.usual_agents / defaults.ENVS
+    quality: float = min(1.0 if env.most_rate else ratio**0.03, ratio**-0.1, 1.15 * ratio**-0.3)
+    if plan.overlap and not job.network.is_off_policy:
+        # Policy lag does more harm when an action has many dimensions.
+        quality *= 0.95 / (1 + min(1.0, job.network.spec.action_size / _MANY_ACTIONS))
+    return quality
 
 
 def _crash_discount(risk: CrashRisk, env: EnvMeasurements, run_seconds: float) -> float:
-    """For `inline`. A run of a few seconds has little to lose, and workers would slow it most."""
+    """The discount for `inline`. A short run has little to lose, and workers slow it most."""
     if risk.has_happened:
         return 0.0
     if not risk.ends_the_run or env.native_step is not None:  # A library's own env is trusted.

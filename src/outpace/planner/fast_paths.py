@@ -1,4 +1,4 @@
-"""Use a GPU's fast paths only after they have matched the plain ones, on this very device."""
+"""Turn on CUDA graphs and bfloat16 only after they have matched plain PyTorch on this device."""
 
 from __future__ import annotations
 
@@ -17,53 +17,54 @@ from outpace.config.schema import Config
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
-from outpace.planner.synthetic import collector_of_noise, stirred
+from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
 from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
 
-_TRAJECTORIES = 7  # Not a size that has a graph, so that padding is tried.
+_TRAJECTORIES = 7  # Not a size that has a graph, so that padding is tested.
 # Relative errors. Convolutions round to ten bits even on the plain path, and bfloat16 to seven.
-_EXACT, _CONVOLVED, _MIXED = 1e-3, 0.03, 0.1
-_WORTHWHILE = 0.9
+_MLP_TOLERANCE, _CNN_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-3, 0.03, 0.1
+_WORTHWHILE_TIME_SHARE = 0.9
 
 log = logging.getLogger("outpace")
 
 
-class _Update(NamedTuple):
+class _UpdateResult(NamedTuple):
     gradients: dict[str, Array]
-    moves: Array
+    weight_changes: Array
     seconds: float
 
 
 def with_fast_paths(plan: Plan, config: Config, network: NetworkSpec) -> Plan:
-    """A user's encoder gets none: a graph would freeze whatever it decides in Python.
+    """The plan with the fast paths that work.
 
-    Nor does a memory, whose sequences change their shape from one minibatch to the next.
+    A user's encoder gets none, because a graph would freeze whatever it decides in Python. Nor does
+    a GRU, because its sequences change shape from one minibatch to the next.
     """
     plain = replace(plan, cuda_graphs=False, mixed_precision=False)
     on_cuda = [name for name in (plan.device, plan.act_device) if name.startswith("cuda")]
     if not on_cuda or network.encoder is not None or network.memory:
         if config.mixed_precision:
-            log.warning(
-                "mixed_precision serves the built-in CNN on CUDA, with no memory, so it is off."
-            )
+            log.warning("mixed_precision needs the built-in CNN on CUDA, and no GRU, so it is off.")
         return plain
     with factory.tuned_libraries(plan, config.deterministic):  # They choose the kernels.
-        return _checked(plan, replace(plain, device=on_cuda[0], backend="torch"), config, network)
+        return _with_verified_paths(
+            plan, replace(plain, device=on_cuda[0], backend="torch"), config, network
+        )
 
 
-def _checked(plan: Plan, trial: Plan, config: Config, network: NetworkSpec) -> Plan:
-    tolerance = _CONVOLVED if network.spec.images else _EXACT
+def _with_verified_paths(plan: Plan, trial: Plan, config: Config, network: NetworkSpec) -> Plan:
+    tolerance = _CNN_TOLERANCE if network.spec.images else _MLP_TOLERANCE
     with closing(factory.make_backend(config, network, trial, Cores(1, 1))) as backend:
-        snapshot = stirred(backend.weights(), network, config.normalize)
-    # Two uneven minibatches, so that padding is tried there too.
-    rollout = _acted(trial, network, snapshot, config.minibatch * 3 // 2 + 1)
-    expected = _updated(trial, config, network, snapshot, rollout)
+        snapshot = perturbed_snapshot(backend.weights(), network, config.normalize)
+    # Two uneven minibatches, so that padding is tested there too.
+    rollout = _collect(trial, network, snapshot, config.minibatch * 3 // 2 + 1)
+    expected = _run_update(trial, config, network, snapshot, rollout)
 
     def seconds_if_alike(name: str, fast: Plan, tolerance: float) -> float | None:
         try:
-            found = _updated(fast, config, network, snapshot, rollout)
-            acted = _acted(fast, network, snapshot, _TRAJECTORIES)
+            found = _run_update(fast, config, network, snapshot, rollout)
+            acted = _collect(fast, network, snapshot, _TRAJECTORIES)
         except RuntimeError as error:  # A driver or a library that cannot do it.
             log.warning("%s failed here, so it is off: %s", name, str(error).splitlines()[0])
             return None
@@ -78,59 +79,71 @@ def _checked(plan: Plan, trial: Plan, config: Config, network: NetworkSpec) -> P
     can_mix = plan.device.startswith("cuda") and bool(network.spec.images) and _has_bfloat16(trial)
     can_mix &= not network.is_off_policy
     if can_mix and (wanted or (wanted is None and not config.deterministic)):
-        mixed = seconds_if_alike("bfloat16", replace(trial, mixed_precision=True), _MIXED)
-        limit = math.inf if wanted else _WORTHWHILE * (graphed or expected.seconds)
+        mixed = seconds_if_alike(
+            "bfloat16", replace(trial, mixed_precision=True), _BFLOAT16_TOLERANCE
+        )
+        limit = math.inf if wanted else _WORTHWHILE_TIME_SHARE * (graphed or expected.seconds)
         is_mixed = mixed is not None and mixed < limit
     elif wanted:
         log.warning(
-            "mixed_precision needs PPO or IMPALA, a CNN and a GPU with bfloat16, so it is off."
+            "mixed_precision needs an on-policy algorithm, a CNN and a GPU with bfloat16, "
+            "so it is off."
         )
     return replace(plan, cuda_graphs=trial.cuda_graphs, mixed_precision=is_mixed)
 
 
-def _acted(plan: Plan, network: NetworkSpec, snapshot: Snapshot, steps: int) -> Rollout:
+def _collect(plan: Plan, network: NetworkSpec, snapshot: Snapshot, steps: int) -> Rollout:
     policy = factory.make_policy(
         network, "torch", plan.device, 2 * _TRAJECTORIES, 0, plan.cuda_graphs
     )
     policy.load(snapshot)
-    return collector_of_noise(network.spec, policy, _TRAJECTORIES, steps).collect(steps)
+    return synthetic_collector(network.spec, policy, _TRAJECTORIES, steps).collect(steps)
 
 
 def _acts_alike(found: Rollout, expected: Rollout, tolerance: float) -> bool:
     pairs = (found["log_prob"], expected["log_prob"]), (found.actions, expected.actions)
     return all(
-        _error(ours[:_TRAJECTORIES], theirs[:_TRAJECTORIES]) < tolerance for ours, theirs in pairs
+        _relative_error(ours[:_TRAJECTORIES], theirs[:_TRAJECTORIES]) < tolerance
+        for ours, theirs in pairs
     )
 
 
-def _updated(
+def _run_update(
     plan: Plan, config: Config, network: NetworkSpec, snapshot: Snapshot, rollout: Rollout
-) -> _Update:
+) -> _UpdateResult:
     # The rate is so low that the second gradient does not inherit the first one's rounding.
     config = replace(config, learning_rate=1e-6)
     with closing(factory.make_backend(config, network, plan, Cores(1, 1))) as backend:
         learner = factory.learner_for_timing(
-            config, network, backend, rollout, 1 + network.is_off_policy
+            config, network, backend, rollout, 2 if network.is_off_policy else 1
         )
         learner.restore(snapshot, None)
         learner.step(1.0)
         gradients = {k: v for k, v in learner.state().items() if k.startswith("mean.")}
         weights = learner.snapshot().weights
-        moves = [np.abs(weights[name] - was).mean() for name, was in snapshot.weights.items()]
+        weight_changes = [
+            np.abs(weights[name] - was).mean() for name, was in snapshot.weights.items()
+        ]
         longer = factory.learner_for_timing(config, network, backend, rollout, 8)
         longer.restore(snapshot, None)
         began = perf_counter()
         longer.step(1.0)
-        return _Update(gradients, np.array(moves), perf_counter() - began)
+        return _UpdateResult(gradients, np.array(weight_changes), perf_counter() - began)
 
 
-def _learns_alike(found: _Update, expected: _Update, tolerance: float) -> bool:
-    errors = [_error(found.gradients[name], wanted) for name, wanted in expected.gradients.items()]
+def _learns_alike(found: _UpdateResult, expected: _UpdateResult, tolerance: float) -> bool:
+    errors = [
+        _relative_error(found.gradients[name], wanted)
+        for name, wanted in expected.gradients.items()
+    ]
     log.debug("A fast path is off by %.2g in its gradients.", np.max(errors))
-    return bool(np.max(errors) < tolerance and _error(found.moves, expected.moves) < _MIXED)
+    return bool(
+        np.max(errors) < tolerance
+        and _relative_error(found.weight_changes, expected.weight_changes) < _BFLOAT16_TOLERANCE
+    )
 
 
-def _error(found: Array, expected: Array) -> float:
+def _relative_error(found: Array, expected: Array) -> float:
     return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-12))
 
 

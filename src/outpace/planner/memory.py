@@ -1,4 +1,4 @@
-"""How much memory a run's rollouts, network and replay take, and a refusal if that is too much."""
+"""Estimate the memory of a run's rollouts, network and replay, and refuse what cannot fit."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from outpace.utils.format import size
 from outpace_worker.errors import UsageError
 
 _MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
-_REPLAY_SHARE, _USUAL_REPLAY, _LEAST_REPLAY = 0.5, 1_000_000, 1000
+_REPLAY_SHARE, _DEFAULT_REPLAY, _LEAST_REPLAY = 0.5, 1_000_000, 1000
 _LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
-_WEIGHT_COPIES = 8  # Gradient, Adam's two, scratch, the policy's, the latest and best snapshots.
-_ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, against its input as floats.
+_WEIGHT_COPIES = 8  # The gradient, Adam's moments, scratch space, the policy and snapshots.
+_ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, as a multiple of its float input.
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     network_bytes: int
     row_bytes: int
     least_rows: int
@@ -32,18 +32,20 @@ class Needs(NamedTuple):
         return self.network_bytes + self.least_rows * self.row_bytes + self.replay_bytes
 
 
-def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> Needs:
+def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> MemoryNeeds:
     spec, steps = network.spec, config.rollout_steps
     trajectories = config.envs * spec.agents
-    steps += steps // 2 if kind == "actors" else 0  # A last piece may run over.
+    steps += steps // 2 if kind == "actors" else 0  # The last fragment may overshoot.
     inputs = input_size(spec)
-    learners = 4 * inputs + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
+    learner_bytes = 4 * inputs + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
     pixels = sum(h * w * c for h, w, c in (field.stored_shape for field in spec.images))
     minibatch = 4 * pixels * spec.frame_stack * config.minibatch * _ACTIVATION_COPIES
-    weights = sum(n * m for n, m in pairwise((inputs, *network.hidden, network.outputs)))
-    return Needs(
+    weights = sum(
+        n * m for n, m in pairwise((inputs, *network.hidden, network.head.layout.outputs))
+    )
+    return MemoryNeeds(
         network_bytes=minibatch + weights * 2 * 4 * _WEIGHT_COPIES,
-        row_bytes=(1 + overlap) * Rollout.row_bytes(spec, network.memory) + learners,
+        row_bytes=(2 if overlap else 1) * Rollout.row_bytes(spec, network.memory) + learner_bytes,
         least_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps // 16),
         most_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps),
         replay_bytes=config.replay_size * Replay.row_bytes(spec) if config.replay_size else 0,
@@ -74,10 +76,10 @@ def rollout_capacity(
 def replay_capacity(
     config: Config, network: NetworkSpec, free_bytes: int, disk_bytes: int, stored: int = 0
 ) -> int:
-    """Observations to make room for, on disk too. By default, no fewer than are `stored`."""
+    """How many observations the replay holds. By default, at least the `stored` ones."""
     row_bytes = Replay.row_bytes(network.spec)
     fitting = int(_REPLAY_SHARE * min(free_bytes, disk_bytes) / row_bytes)
-    wanted = config.replay_size or max(_LEAST_REPLAY, stored, min(_USUAL_REPLAY, fitting))
+    wanted = config.replay_size or max(_LEAST_REPLAY, stored, min(_DEFAULT_REPLAY, fitting))
     for place, room in (("memory", free_bytes), ("disk", disk_bytes)):
         if wanted * row_bytes > _MEMORY_SHARE * room:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""The plan for a kind that the user named, worked out with nothing measured."""
+"""The plan for a kind that the user named, made without measuring anything."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from outpace_worker.errors import UsageError
 def plan_by_rule(
     config: Config, network: NetworkSpec, kind: str, is_one_env: bool, cores: int
 ) -> Plan:
-    """With nothing measured."""
     workers = workers_for(kind, 1 if is_one_env else config.envs, config.workers, cores)
     check_workers(workers, config.envs, is_one_env)
     overlap = config.overlap
     if overlap is None:
         overlap = (kind != "inline" or network.is_off_policy) and not config.deterministic
-    device = usual_device(config, network)
+    device = default_device(config, network)
     act_device = device if config.act_device == "auto" else found_device(config.act_device)
     act_device = "cpu" if kind == "actors" else act_device
     plan = Plan(
@@ -32,11 +31,11 @@ def plan_by_rule(
     return replace(plan, act_threads=1 + left // 4, learn_threads=max(1, left - 1 - left // 4))
 
 
-def usual_device(config: Config, network: NetworkSpec) -> str:
+def default_device(config: Config, network: NetworkSpec) -> str:
     can_compile = network.is_plain and config.device in ("auto", "cpu")
     if config.backend == "compiled" and not can_compile:
         raise UsageError(
-            "backend=compiled serves plain MLPs on the CPU, with no images, memory or encoder. "
+            "backend=compiled is only for plain MLPs on the CPU, with no images, GRU or encoder. "
             "Leave backend unset."
         )
     return "cpu" if can_compile and config.backend != "torch" else found_device(config.device)
@@ -48,11 +47,11 @@ def backend_on(device: str, config: Config, network: NetworkSpec) -> str:
 
 
 def learning_backend_on(device: str, config: Config, network: NetworkSpec) -> str:
-    return "torch" if network.is_off_policy else backend_on(device, config, network)
+    return backend_on(device, config, network) if network.algorithm.has_compiled_loss else "torch"
 
 
 def found_device(wanted: str) -> str:
-    """For "auto", the first GPU if there is one."""
+    """The name of a device that exists. "auto" is the first GPU, if there is one."""
     if wanted == "cpu":
         return wanted
     import torch

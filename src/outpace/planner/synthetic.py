@@ -1,4 +1,4 @@
-"""Made-up envs and weights, on which a run's real policy and learner can be timed and compared."""
+"""Synthetic envs and weights, for timing and comparing a run's real policy and learner."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from outpace_worker.envs.slots import READY, Slots
 from outpace_worker.spec import Spec
 
 
-class NoisePool:
-    """Each stream shows one random observation for ever, and takes no time."""
+class SyntheticPool:
+    """A pool in which each trajectory repeats one random observation, and a step takes no time."""
 
     reset_seconds, restarts = 0.0, 0
 
@@ -47,18 +47,22 @@ class NoisePool:
         return []
 
 
-def collector_of_noise(spec: Spec, policy: Policy, trajectories: int, most_steps: int) -> Collector:
+def synthetic_collector(
+    spec: Spec, policy: Policy, trajectories: int, most_steps: int
+) -> Collector:
     capacity = rows_needed(most_steps + trajectories, trajectories, spec.frame_stack, endings=0)
-    collector = Collector(NoisePool(spec, trajectories), policy, capacity)
+    collector = Collector(SyntheticPool(spec, trajectories), policy, capacity)
     collector.reset(0)
     return collector
 
 
-def stirred(weights: dict[str, Array], network: NetworkSpec, normalize: bool) -> Snapshot:
-    """A new policy's last layer is zero, which would stop every gradient before it."""
+def perturbed_snapshot(
+    weights: dict[str, Array], network: NetworkSpec, normalize: bool
+) -> Snapshot:
+    """Add noise to new weights. Their last layers are zero, which would block every gradient."""
     rng, weights = np.random.default_rng(0), dict(weights)
     for name, weight in weights.items():
-        if name.startswith(("actor.", "critic.", "learner.twin.")) and weight.ndim == 2:
+        if weight.ndim == 2 and (name.startswith(("actor.", "critic.")) or not weight.any()):
             noise = rng.normal(0, 0.5 / math.sqrt(weight.shape[1]), weight.shape)
             weights[name] = weight + noise.astype(np.float32)
     return Snapshot(1, weights, Normalizer.unknown(network.spec, normalize))

@@ -1,9 +1,8 @@
-"""Say, before training starts, how each field is treated and how the run will go."""
+"""The lines printed before training: how each field is treated, and where the work runs."""
 
 from __future__ import annotations
 
 from outpace.config import defaults
-from outpace.config.algorithms import NAMES
 from outpace.config.plan import Plan
 from outpace.config.schema import Config
 from outpace.data.replay import Replay
@@ -13,15 +12,17 @@ from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.errors import printable
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, name_of
 
-_MOST_FIELDS = 24
+_MOST_FIELDS, _MOST_BRANCHES = 24, 12
 
 
 def banner_lines(
     config: Config, network: NetworkSpec, plan: Plan, is_native: bool, replay: Replay | None
 ) -> list[str]:
     spec = network.spec
-    lines = [f"{field.name()}: {_observed(field, config)}" for field in spec.observations]
-    lines += [f"{field.name('action')}: {_acted(field)}" for field in spec.actions]
+    lines = [
+        f"{field.name()}: {_describe_observation(field, config)}" for field in spec.observations
+    ]
+    lines += [f"{field.name('action')}: {_describe_action(field)}" for field in spec.actions]
     if len(lines) > _MOST_FIELDS:
         lines[_MOST_FIELDS:] = [f"and {len(lines) - _MOST_FIELDS} more fields"]
     lines += [
@@ -43,54 +44,58 @@ def banner_lines(
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
     network_words = " + ".join(parts) or "linear"
     lines.append(
-        f"{NAMES[config.algo]}, {place(plan, is_native)}, {network_words}, {engine(plan)}, "
+        f"{config.algorithm.title}, {place(plan, is_native)}, {network_words}, {engine(plan)}, "
         f"seed {config.seed}"
     )
     if replay is not None:
-        lines.append(f"  {_about_replay(config, plan, replay)}")
+        lines.append(f"  {_describe_replay(config, plan, replay)}")
     return [printable(line) for line in lines]
 
 
 def place(plan: Plan, is_native: bool = False) -> str:
-    envs = f"{counted(plan.envs, 'env')}{' (native vector)' * is_native}"
+    """Where the envs step."""
+    envs = counted(plan.envs, "env") + (" (native vector)" if is_native else "")
     if not plan.workers:
-        return f"{envs} in this process{', learning meanwhile' * plan.overlap}"
+        return f"{envs} in this process" + (", learning meanwhile" if plan.overlap else "")
     workers = counted(plan.workers, "actor" if plan.kind == "actors" else "worker")
-    return f"{envs} in {workers}{' (a thread each)' * plan.env_threads}"
+    return f"{envs} in {workers}" + (" (a thread each)" if plan.env_threads else "")
 
 
 def engine(plan: Plan) -> str:
+    """Where the network learns and acts."""
+
     def on(backend: str, device: str) -> str:
         return f"{'compiled for' if backend == 'compiled' else 'PyTorch on'} {device}"
 
-    paths = ["CUDA graphs"] * plan.cuda_graphs + ["bfloat16"] * plan.mixed_precision
+    options = {"CUDA graphs": plan.cuda_graphs, "bfloat16": plan.mixed_precision}
+    paths = [name for name, is_on in options.items() if is_on]
     learning = on(plan.backend, plan.device) + (f" ({', '.join(paths)})" if paths else "")
     is_split = (plan.act_device, plan.act_backend) != (plan.device, plan.backend)
     return f"{learning}, acting {on(plan.act_backend, plan.act_device)}" if is_split else learning
 
 
-def _about_replay(config: Config, plan: Plan, replay: Replay) -> str:
+def _describe_replay(config: Config, plan: Plan, replay: Replay) -> str:
     least, most = defaults.update_ratios(config, replay.spec)
     ratio = f"{least:g} to {most:g}" if plan.overlap and most > least else f"{least:g}"
     held = f", and holds {len(replay):,}" if len(replay) else ""
     return (
         f"The replay has room for {replay.capacity:,} observations "
         f"({size(replay.capacity * Replay.row_bytes(replay.spec))}){held}. "
-        f"Gradient steps for each step: {ratio}."
+        f"Gradient steps per env step: {ratio}."
     )
 
 
-def _observed(field: Field, config: Config) -> str:
+def _describe_observation(field: Field, config: Config) -> str:
     standardised = "standardised by running statistics"
     if field.kind == CATEGORY:
         return f"{_choices(field)}, one-hot"
     if field.kind == FLAGS:
-        return f"{field.size} flags, as they are"
+        return f"MultiBinary({field.size}), unchanged"
     if field.kind != IMAGE:
-        return f"{_numbers(field)}, {standardised if config.normalize else 'as they are'}"
+        return f"{_numbers(field)}, {standardised if config.normalize else 'unchanged'}"
     height, width, channels = field.stored_shape
     order = {"HW": "", "HWC": ", channels last"}.get(field.axes, ", channels first")
-    scaling = "its mean picture subtracted" if config.encoder is None else standardised
+    scaling = "mean image subtracted" if config.encoder is None else standardised
     if not config.normalize or (config.encoder is not None and field.stored_dtype == "uint8"):
         scaling = "scaled to 0-1"
     return (
@@ -99,9 +104,9 @@ def _observed(field: Field, config: Config) -> str:
     )
 
 
-def _acted(field: Field) -> str:
+def _describe_action(field: Field) -> str:
     if field.kind != NUMBERS:
-        return _choices(field) if field.kind == CATEGORY else f"{field.size} flags"
+        return _choices(field) if field.kind == CATEGORY else f"MultiBinary({field.size})"
     if max(map(abs, field.low + field.high), default=0) >= UNBOUNDED:
         return f"{_numbers(field)}, scaled to their bounds where they have both"
     if len(set(zip(field.low, field.high, strict=True))) != 1:
@@ -110,10 +115,14 @@ def _acted(field: Field) -> str:
 
 
 def _numbers(field: Field) -> str:
-    return f"{field.size:,} {field.dtype} number{'s' * (field.size != 1)}"
+    return f"{field.size:,} {field.dtype} {'number' if field.size == 1 else 'numbers'}"
 
 
 def _choices(field: Field) -> str:
     if field.size == 1:
-        return f"one of {field.choices[0]} choices"
-    return f"{field.size} choices among {sum(field.choices)} values"
+        return f"Discrete({field.choices[0]})"
+    return (
+        f"MultiDiscrete({list(field.choices)})"
+        if field.size <= _MOST_BRANCHES
+        else f"MultiDiscrete with {field.size} dimensions"
+    )

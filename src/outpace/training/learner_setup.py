@@ -1,4 +1,4 @@
-"""Build a session's learner: a new one, or one that goes on from a checkpoint."""
+"""Build a session's learner: a new one, or one that continues from a checkpoint."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from outpace.algorithms import factory
 from outpace.algorithms.base import Learner
-from outpace.config.algorithms import ON_POLICY
+from outpace.config import algorithms
 from outpace.config.plan import Plan
 from outpace.config.schema import Config, applies, parse
 from outpace.data.replay import Replay
@@ -38,30 +38,30 @@ def build_learner(
     cores = stack.enter_context(factory.tuned_libraries(plan, config.deterministic))
     backend = stack.enter_context(closing(factory.make_backend(config, network, plan, cores)))
     factory.warm_up_backend(config, network, backend, will_lag)
-    replay = _replay(folder, config, network, steps_left) if network.is_off_policy else None
+    replay = _load_replay(folder, config, network, steps_left) if network.is_off_policy else None
     learner = factory.make_learner(config, network, backend, cores, replay)
     if start is not None:
-        learner.restore(_fitted(start, config, network.spec), start.optimizer)
+        learner.restore(_snapshot_for(start, config, network.spec), start.optimizer)
     return learner, replay, cores
 
 
 def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
-    """The checkpoint to start from, and the settings with the network's shape filled in."""
+    """For `init_from`: the checkpoint to start from, and the settings with its network's shape."""
     parent = RunFolder(given["init_from"])
     encoder = parent.settings().get("encoder")
     start = parent.checkpoints.pick("latest")
-    normalizer = start.snapshot.normalizer.for_a_new_task(
-        start.model_config["algo"] not in ON_POLICY
-    )
-    start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
     model_config = parse(start.model_config)
-    model_config = {
-        k: v for k, v in model_config.items() if applies(k, given.get("algo", model_config["algo"]))
-    }
-    return start, model_config | {"encoder": encoder} | given
+    was_off_policy = algorithms.get(model_config["algo"]).is_off_policy
+    normalizer = start.snapshot.normalizer.for_a_new_task(has_a_unit=was_off_policy)
+    start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
+    algo = given.get("algo", model_config["algo"])
+    inherited = {key: value for key, value in model_config.items() if applies(key, algo)}
+    return start, inherited | {"encoder": encoder} | given
 
 
-def _replay(folder: RunFolder, config: Config, network: NetworkSpec, steps_left: float) -> Replay:
+def _load_replay(
+    folder: RunFolder, config: Config, network: NetworkSpec, steps_left: float
+) -> Replay:
     room = free_memory(), folder.room_for_replay()
     capacity = replay_capacity(config, network, *room, Replay.stored_rows(folder.replay))
     replay = Replay(network.spec, capacity)
@@ -74,14 +74,14 @@ def _replay(folder: RunFolder, config: Config, network: NetworkSpec, steps_left:
     return replay
 
 
-def _fitted(start: Checkpoint, config: Config, spec: Spec) -> Snapshot:
-    """The checkpoint's snapshot for this env, if it fits."""
+def _snapshot_for(start: Checkpoint, config: Config, spec: Spec) -> Snapshot:
+    """The checkpoint's snapshot for this env. It raises an error if the two do not fit."""
     saved, snapshot = parse(start.model_config), start.snapshot
     problem = snapshot.normalizer.spec.mismatch(spec)
     for key in ("hidden", "normalize", "recurrent", "memory_size"):
         if key in saved and saved[key] != getattr(config, key):
             problem = f"the policy has {key}={start.model_config[key]}, not {getattr(config, key)}"
-    if saved["algo"] != config.algo and not {saved["algo"], config.algo} <= set(ON_POLICY):
+    if not _can_share_weights(saved["algo"], config.algo):
         problem = f"the policy has algo={saved['algo']}, not {config.algo}"
     if (saved["encoder"] is None) != (config.encoder is None):
         problem = "only one of the two has an encoder of its own"
@@ -91,3 +91,10 @@ def _fitted(start: Checkpoint, config: Config, spec: Spec) -> Snapshot:
             "Make them agree, or train a new policy."
         )
     return replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
+
+
+def _can_share_weights(algo: str, other_algo: str) -> bool:
+    """An off-policy algorithm has weights of its own, besides those that its head describes."""
+    one, other = algorithms.get(algo), algorithms.get(other_algo)
+    are_on_policy = not (one.is_off_policy or other.is_off_policy)
+    return algo == other_algo or (are_on_policy and one.head == other.head)

@@ -45,7 +45,7 @@ class Random(gymnasium.Env):
 
 
 class Patchwork(Random):
-    """Large patches of black and white. Fine noise shrinks to grey, and so to one same action."""
+    """Large patches of black and white. Fine noise shrinks to grey, and gives one action only."""
 
     def step(self, action):
         noise, *rest = super().step(action)
@@ -58,11 +58,11 @@ class Encoder(torch.nn.Module):
         super().__init__()
         self.conv = torch.nn.Conv2d(3, 2, 8, 8)
 
-    def forward(self, seen):
-        return torch.cat([self.conv(seen["rgb"]).flatten(1).tanh(), seen["state"]], 1)
+    def forward(self, obs):
+        return torch.cat([self.conv(obs["rgb"]).flatten(1).tanh(), obs["state"]], 1)
 
 
-def stirred(run):
+def perturbed(run):
     """The run's policy with weights that are far from zero, so that every input matters."""
     policy, rng = outpace.load(run), np.random.default_rng(0)
     weights = {
@@ -95,7 +95,7 @@ def played(policy, env):
 def assert_acts_alike(policy, env, tolerance=1e-4):
     """Two episodes at a time, one of them twice, which shows that the batch is free."""
     note = outpace.export(policy, "policy.onnx").note
-    session, seen = onnxruntime.InferenceSession("policy.onnx"), set()
+    session, actions_seen = onnxruntime.InferenceSession("policy.onnx"), set()
     inputs = {port["name"]: port for port in note["inputs"]}
     state = {}
     for begins, observation, mask, action in played(policy, env):
@@ -111,8 +111,8 @@ def assert_acts_alike(policy, env, tolerance=1e-4):
         for name, part in expected.items():
             assert (outputs[name].dtype, outputs[name].shape) == (part.dtype, (2, *part.shape))
             np.testing.assert_allclose(outputs[name][1], part, atol=tolerance)
-        seen.add(str(action))
-    assert len(seen) > 1
+        actions_seen.add(str(action))
+    assert len(actions_seen) > 1
 
 
 CASES = {
@@ -136,23 +136,23 @@ def test_actions_on_raw_observations_are_those_of_the_loaded_policy(case, train)
     *spaces, settings = CASES[case]
     run = train(lambda: Random(*spaces), steps=64, envs=2, hidden=[16], **settings)
     # A resized pixel that falls halfway between two bytes may round to either.
-    assert_acts_alike(stirred(run), Random(*spaces), 1e-2 if "image_size" in settings else 1e-4)
+    assert_acts_alike(perturbed(run), Random(*spaces), 1e-2 if "image_size" in settings else 1e-4)
 
 
 @slow
 def test_an_atari_policy_takes_the_screen(train):
-    policy = stirred(train("ALE/Pong-v5", steps=64, envs=2))
+    policy = perturbed(train("ALE/Pong-v5", steps=64, envs=2))
     assert_acts_alike(policy, Patchwork(Box(0, 255, (210, 160, 3), np.uint8), None))
 
 
-@pytest.mark.parametrize("remembers", [False, True])
-def test_the_unity_format_has_what_its_loader_checks(remembers, train):
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_the_unity_format_has_what_its_loader_checks(is_recurrent, train):
     observed = Dict(
         {f"obs_{i}": VECTOR for i in range(11)} | {"obs_2": Box(0, 255, (3, 20, 20), np.uint8)}
     )
     acted = Dict(continuous=Box(-1, 1, (2,)), discrete=MultiDiscrete([3, 2]))
-    settings = {"recurrent": True, "memory_size": 8} if remembers else {}
-    policy = stirred(train(lambda: Random(observed, acted, 5), steps=64, envs=2, **settings))
+    settings = {"recurrent": True, "memory_size": 8} if is_recurrent else {}
+    policy = perturbed(train(lambda: Random(observed, acted, 5), steps=64, envs=2, **settings))
     outpace.export(policy, "brain.onnx", format="unity")
     model, session = onnx.load("brain.onnx"), onnxruntime.InferenceSession("brain.onnx")
     constants = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
@@ -160,7 +160,7 @@ def test_the_unity_format_has_what_its_loader_checks(remembers, train):
     assert not {"GRU", "LSTM", "Loop", "If"} & {node.op_type for node in model.graph.node}
     for name, value in {
         "version_number": [3],
-        "memory_size": [8 * remembers],
+        "memory_size": [8 * is_recurrent],
         "continuous_action_output_shape": [2],
         "discrete_action_output_shape": [[3, 2]],
     }.items():
@@ -168,12 +168,12 @@ def test_the_unity_format_has_what_its_loader_checks(remembers, train):
     assert {port.type for port in session.get_inputs()} == {"tensor(float)"}
     for begins, observation, mask, action in played(policy, Random(observed, acted, 5)):
         if begins:
-            state = {"recurrent_in": np.zeros((1, 1, 8), np.float32)} if remembers else {}
+            state = {"recurrent_in": np.zeros((1, 1, 8), np.float32)} if is_recurrent else {}
         sensed = observation | {"obs_2": observation["obs_2"] / 255, "action_masks": mask}
         feed = {name: np.float32(x)[None] for name, x in sensed.items()}
         names = [port.name for port in session.get_outputs()]
         outputs = dict(zip(names, session.run(None, feed | state), strict=True))
-        state = {"recurrent_in": outputs["recurrent_out"]} if remembers else {}
+        state = {"recurrent_in": outputs["recurrent_out"]} if is_recurrent else {}
         for kind in ("continuous", "discrete"):
             for name in (f"{kind}_actions", f"deterministic_{kind}_actions"):
                 np.testing.assert_allclose(outputs[name], [action[kind]], atol=1e-4)
@@ -182,8 +182,8 @@ def test_the_unity_format_has_what_its_loader_checks(remembers, train):
 @pytest.mark.parametrize(
     "settings", [{"recurrent": True, "memory_size": 8}, {"frame_stack": 3}, {"action_delay": 1}]
 )
-def test_in_unity_every_episode_begins_with_an_empty_memory(settings, train):
-    policy = stirred(train(lambda: Random(VECTOR, PUSH), steps=64, envs=2, **settings))
+def test_in_unity_every_episode_begins_with_a_zero_state(settings, train):
+    policy = perturbed(train(lambda: Random(VECTOR, PUSH), steps=64, envs=2, **settings))
     outpace.export(policy, "brain.onnx", format="unity")
     unity, episodes = ModelRunner("brain.onnx"), np.random.default_rng(0).random((4, 5, 4))
     episodes[1, 2] = episodes[2, :3] = 0  # Real observations that look like an ending's row.
@@ -198,7 +198,7 @@ def test_in_unity_every_episode_begins_with_an_empty_memory(settings, train):
             ending = []
 
 
-def test_the_command_says_how_to_call_the_file_and_the_file_holds_that(train):
+def test_the_command_prints_how_to_call_the_file_and_stores_that_in_it(train):
     run = train("CartPole-v1", steps=64, action_repeat=3)
     done = cli("export", run.path, "--out", "new/folder/policy.onnx", "--checkpoint", "64")
     assert "observation, float32 [batch, 4]" in done.stdout

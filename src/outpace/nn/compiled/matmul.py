@@ -1,8 +1,8 @@
 """Matrix products at the sizes of a small MLP.
 
 BLAS first repacks its operands, which at these sizes takes a quarter of its time. Here a tile of
-the result stays in vector registers and the operands are read where they lie. A narrow result,
-such as a last layer's, is worked out transposed. BLAS serves the other widths that no tile divides.
+the result stays in vector registers and the operands are read in place. A narrow result,
+such as a last layer's, is computed transposed. BLAS handles the other widths that no tile divides.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ from outpace.utils.jit import Array, helper
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # A tile takes half of the vector registers. The rest hold its operands.
 _ROWS, _COLUMNS = 4, 64 if "+avx512f" in _FEATURES else 16
-# Rows of `right` at a time. More of a narrow strip would evict each other from the first cache.
+# Rows of `right` at a time. More of a narrow strip would evict each other from the L1 cache.
 _DEPTH = 32 if _COLUMNS == 16 else 1024
 _NARROW = 8
-LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
+CACHE_LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
 
 
 def aligned_zeros(rows: int, width: int) -> Array:
     """Float32 rows that each begin at a cache line, and are padded to end at one."""
-    width = -(-width // LINE) * LINE
-    memory = np.zeros(rows * width + LINE, np.float32)
-    skip = -memory.ctypes.data // memory.itemsize % LINE
+    width = -(-width // CACHE_LINE) * CACHE_LINE
+    memory = np.zeros(rows * width + CACHE_LINE, np.float32)
+    skip = -memory.ctypes.data // memory.itemsize % CACHE_LINE
     return memory[skip : skip + rows * width].reshape(rows, width)
 
 
@@ -63,12 +63,12 @@ def affine(y: Array, x: Array, weights: Array, bias: Array) -> None:
 
 @helper
 def add_affine_gradient(
-    d_weights: Array, d_bias: Array, x: Array, d_y: Array, spare: Array
+    d_weights: Array, d_bias: Array, x: Array, d_y: Array, scratch: Array
 ) -> None:
-    """d_weights += x.T @ d_y, and d_bias += its rows. `spare` has room for the weights."""
+    """d_weights += x.T @ d_y, and d_bias += d_y.sum(0). `scratch` has room for the weights."""
     n, m = d_weights.shape
     if m <= _NARROW and _is_tiled(n):
-        transposed = spare[: n * m].reshape(m, n)
+        transposed = scratch[: n * m].reshape(m, n)
         _clear(transposed)
         _add_product(transposed, d_y, 1, m, x)
         for j in range(m):
@@ -77,7 +77,7 @@ def add_affine_gradient(
     elif _is_tiled(m):
         _add_product(d_weights, x, 1, n, d_y)
     else:
-        product = spare[: n * m].reshape(n, m)
+        product = scratch[: n * m].reshape(n, m)
         np.dot(x.T, d_y, product)
         for k in range(n):
             for j in range(m):
@@ -88,11 +88,11 @@ def add_affine_gradient(
 
 
 @helper
-def times_transposed(d_x: Array, d_y: Array, weights: Array, spare: Array) -> None:
-    """d_x = d_y @ weights.T. `spare` has room for the weights."""
+def times_transposed(d_x: Array, d_y: Array, weights: Array, scratch: Array) -> None:
+    """d_x = d_y @ weights.T. `scratch` has room for the weights."""
     n, m = weights.shape
     if _is_tiled(n):
-        transposed = spare[: n * m].reshape(m, n)
+        transposed = scratch[: n * m].reshape(m, n)
         _transpose(weights, transposed)
         _clear(d_x)
         _add_product(d_x, d_y, m, 1, transposed)
@@ -110,10 +110,10 @@ def _clear(matrix: Array) -> None:
 @helper
 def _transpose(matrix: Array, result: Array) -> None:
     # A line at a time, or the long stride would evict each line before its next use.
-    for first in range(0, len(matrix), LINE):
-        strip = matrix[first : first + LINE]
+    for first in range(0, len(matrix), CACHE_LINE):
+        strip = matrix[first : first + CACHE_LINE]
         for j in range(matrix.shape[1]):
-            line = result[j][first : first + LINE]
+            line = result[j][first : first + CACHE_LINE]
             for i in range(len(strip)):
                 line[i] = strip[i, j]
 
@@ -142,7 +142,7 @@ def _add_product(
                 _add_row(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
 
 
-def _tile_of(height: int) -> Any:
+def _tile_kernel(height: int) -> Any:
     """A function that adds to `height` rows by `_COLUMNS` of the result, from (i, j) on.
 
     It is written as LLVM instructions because no loop in Python makes the compiler keep the sums
@@ -189,4 +189,4 @@ def _tile_of(height: int) -> Any:
     return intrinsic(add_tile)
 
 
-_add_tile, _add_row = _tile_of(_ROWS), _tile_of(1)
+_add_tile, _add_row = _tile_kernel(_ROWS), _tile_kernel(1)

@@ -2,7 +2,7 @@
 
 `sizes` lists the widths from input to output. Each layer stores its weights, inputs by outputs,
 and then its biases. A `work` array holds every layer's output for one block of rows. Only
-tanh layers have a backward pass: normalised ones learn in PyTorch.
+tanh layers have a backward pass. Networks with layer norm learn in PyTorch.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outpace.nn.compiled.matmul import (
-    LINE,
+    CACHE_LINE,
     add_affine_gradient,
     affine,
     aligned_zeros,
@@ -24,7 +24,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
-_FIRST_LOG_STD = -0.5  # At 0, a third of the first actions would be lost to clipping.
+_INITIAL_LOG_STD = -0.5  # At 0, a third of the first actions would be lost to clipping.
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 NORM_EPSILON = 1e-5
 
@@ -50,7 +50,7 @@ class Trainable(NamedTuple):
 
 
 class Mlp:
-    """Shapes and names for a flat array. The actor's has the log standard deviations at its end."""
+    """The layout of a flat array of parameters. The actor's ends with its `log_std`."""
 
     def __init__(self, name: str, sizes: tuple[int, ...], log_stds: int = 0) -> None:
         self.name = name
@@ -62,7 +62,7 @@ class Mlp:
         return aligned_zeros(1, self.count)[0, : self.count]
 
     def new_work(self, rows: int = BLOCK) -> Array:
-        return aligned_zeros(1, int((rows * self.sizes + LINE).sum())).ravel()
+        return aligned_zeros(1, int((rows * self.sizes + CACHE_LINE).sum())).ravel()
 
     def new_trainable(self, rng: np.random.Generator) -> Trainable:
         parameters, gradient, mean, square = (self.new_parameters() for _ in range(4))
@@ -73,19 +73,19 @@ class Mlp:
 
     def named(self, flat: Array) -> dict[str, Array]:
         """Views of the array, with PyTorch's names and its outputs-by-inputs weights."""
-        views, at = {}, 0
+        views, offset = {}, 0
         for layer, (n, m) in enumerate(pairwise(self.sizes.tolist())):
-            views[f"{self.name}.{layer}.weight"] = flat[at : at + n * m].reshape(n, m).T
-            views[f"{self.name}.{layer}.bias"] = flat[at + n * m : at + (n + 1) * m]
-            at += (n + 1) * m
-        return views | ({"log_std": flat[at:]} if self._log_stds else {})
+            views[f"{self.name}.{layer}.weight"] = flat[offset : offset + n * m].reshape(n, m).T
+            views[f"{self.name}.{layer}.bias"] = flat[offset + n * m : offset + (n + 1) * m]
+            offset += (n + 1) * m
+        return views | ({"log_std": flat[offset:]} if self._log_stds else {})
 
     def initialize(self, flat: Array, rng: np.random.Generator) -> None:
         """Orthogonal hidden layers, and a last layer of zeros.
 
         A new policy therefore ignores its inputs, so the first rollout can set the observation
         statistics without changing any action's probability. The hidden biases are not zero,
-        or a constant observation, which normalises to zero, would leave no gradient at all.
+        or a constant observation, which normalises to zero, would leave no gradient offset all.
         """
         views = self.named(flat)
         for layer, (n, m) in enumerate(pairwise(self.sizes[:-1].tolist())):
@@ -94,41 +94,40 @@ class Mlp:
             views[f"{self.name}.{layer}.weight"][:] = math.sqrt(2) * (q if m >= n else q.T)
             views[f"{self.name}.{layer}.bias"][:] = rng.uniform(-0.1, 0.1, m)
         if self._log_stds:
-            views["log_std"][:] = _FIRST_LOG_STD
+            views["log_std"][:] = _INITIAL_LOG_STD
 
 
 def mlps_of(network: NetworkSpec, features: int) -> list[Mlp]:
     """The actor, and the critic if there is one."""
-    inputs = features + network.memory
-    actor = Mlp("actor", (inputs, *network.hidden, network.outputs), network.log_stds)
-    inputs += network.spec.continuous_size if network.algo == "sac" else 0
-    critic = Mlp("critic", (inputs, *network.hidden, 1))
-    return [actor] if network.algo == "rainbow" else [actor, critic]
+    inputs, layout = features + network.memory, network.head.layout
+    actor = Mlp("actor", (inputs, *network.hidden, layout.outputs), layout.log_stds)
+    critic = Mlp("critic", (inputs + layout.critic_action_inputs, *network.hidden, 1))
+    return [actor, critic] if layout.has_critic else [actor]
 
 
 @helper
 def layer_output(work: Array, sizes: Array, layer: int, rows: int) -> Array:
     """The part of `work` that holds a layer's output. Layer 0 is the input."""
-    at = 0
+    offset = 0
     for earlier in range(layer):
-        at += _whole_lines(rows * sizes[earlier])
-    return work[at : at + rows * sizes[layer]].reshape(rows, sizes[layer])
+        offset += _round_up_to_cache_line(rows * sizes[earlier])
+    return work[offset : offset + rows * sizes[layer]].reshape(rows, sizes[layer])
 
 
 @helper
-def forward(parameters: Array, sizes: Array, work: Array, rows: int, normalized: bool) -> Array:
+def forward(parameters: Array, sizes: Array, work: Array, rows: int, layer_norm: bool) -> Array:
     """Run the inputs that `work` holds through every layer, and return the last one's output."""
     x = layer_output(work, sizes, 0, rows)
-    at = 0
+    offset = 0
     for layer in range(1, len(sizes)):
         n, m = sizes[layer - 1], sizes[layer]
         y = layer_output(work, sizes, layer, rows)
-        affine(y, x, *_weights_and_bias(parameters, at, n, m))
-        if layer < len(sizes) - 1 and normalized:
-            _normalize_and_rectify(y)
+        affine(y, x, *_weights_and_bias(parameters, offset, n, m))
+        if layer < len(sizes) - 1 and layer_norm:
+            _layer_norm_and_relu(y)
         elif layer < len(sizes) - 1:
             _tanh(y.reshape(rows * m))
-        at += (n + 1) * m
+        offset += (n + 1) * m
         x = y
     return x
 
@@ -146,14 +145,14 @@ def forward_rows(net: Trainable, inputs: Array, rows: Array) -> Array:
 def backward(net: Trainable, rows: int) -> None:
     """Add to the gradient, given that the last output has been replaced by its derivative."""
     sizes, parameters, gradient, _, _, work, scratch = net
-    at = _count_weights(sizes)
+    offset = _count_weights(sizes)
     for layer in range(len(sizes) - 1, 0, -1):
         n, m = sizes[layer - 1], sizes[layer]
-        at -= (n + 1) * m
+        offset -= (n + 1) * m
         x, d_y = layer_output(work, sizes, layer - 1, rows), layer_output(work, sizes, layer, rows)
-        add_affine_gradient(*_weights_and_bias(gradient, at, n, m), x, d_y, scratch[0])
+        add_affine_gradient(*_weights_and_bias(gradient, offset, n, m), x, d_y, scratch[0])
         if layer > 1:
-            weights, d_x = _weights_and_bias(parameters, at, n, m)[0], scratch[1][: rows * n]
+            weights, d_x = _weights_and_bias(parameters, offset, n, m)[0], scratch[1][: rows * n]
             times_transposed(d_x.reshape(rows, n), d_y, weights, scratch[0])
             flat = x.reshape(rows * n)
             for k in range(rows * n):
@@ -168,25 +167,25 @@ def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
     for k in range(len(gradient)):
         total += np.float64(gradient[k]) * gradient[k]
     norm = math.sqrt(total)
-    shrink = np.float32(min(1.0, max_norm / (norm + 1e-6)))
-    pace = np.float32(rate / (1 - ADAM_BETAS[0] ** float(step)))
+    clip_scale = np.float32(min(1.0, max_norm / (norm + 1e-6)))
+    step_size = np.float32(rate / (1 - ADAM_BETAS[0] ** float(step)))
     unbias = np.float32(1 / math.sqrt(1 - ADAM_BETAS[1] ** float(step)))
     new_mean, new_square = np.float32(1 - ADAM_BETAS[0]), np.float32(1 - ADAM_BETAS[1])
     for k in range(len(gradient)):
-        g = gradient[k] * shrink
+        g = gradient[k] * clip_scale
         gradient[k] = 0
         # A moment that decays for long enough turns denormal, and those are slow.
         m = mean[k] + new_mean * (g - mean[k])
         m = m if abs(m) > np.float32(1e-30) else np.float32(0)
         v = max(square[k] + new_square * (g * g - square[k]), np.float32(1e-30))
         mean[k], square[k] = m, v
-        parameters[k] -= pace * m / (np.sqrt(v) * unbias + np.float32(ADAM_EPSILON))
+        parameters[k] -= step_size * m / (np.sqrt(v) * unbias + np.float32(ADAM_EPSILON))
     return norm
 
 
 @kernel
 def predict(
-    parameters: Array, sizes: Array, work: Array, inputs: Array, outputs: Array, normalized: bool
+    parameters: Array, sizes: Array, work: Array, inputs: Array, outputs: Array, layer_norm: bool
 ) -> None:
     for first in range(0, len(inputs), BLOCK):
         rows = min(BLOCK, len(inputs) - first)
@@ -194,7 +193,7 @@ def predict(
         for i in range(rows):
             for j in range(x.shape[1]):
                 x[i, j] = inputs[first + i, j]
-        y = forward(parameters, sizes, work, rows, normalized)
+        y = forward(parameters, sizes, work, rows, layer_norm)
         for i in range(rows):
             for j in range(y.shape[1]):
                 outputs[first + i, j] = y[i, j]
@@ -210,7 +209,7 @@ def _tanh(values: Array) -> None:
 
 
 @helper
-def _normalize_and_rectify(rows: Array) -> None:
+def _layer_norm_and_relu(rows: Array) -> None:
     for row in rows:
         mean = variance = np.float32(0)
         for value in row:
@@ -224,18 +223,18 @@ def _normalize_and_rectify(rows: Array) -> None:
 
 
 @helper
-def _weights_and_bias(flat: Array, at: int, n: int, m: int) -> tuple[Array, Array]:
-    return flat[at : at + n * m].reshape(n, m), flat[at + n * m : at + (n + 1) * m]
+def _weights_and_bias(flat: Array, offset: int, n: int, m: int) -> tuple[Array, Array]:
+    return flat[offset : offset + n * m].reshape(n, m), flat[offset + n * m : offset + (n + 1) * m]
 
 
 @helper
-def _whole_lines(floats: int) -> int:
-    return -(-floats // LINE) * LINE
+def _round_up_to_cache_line(floats: int) -> int:
+    return -(-floats // CACHE_LINE) * CACHE_LINE
 
 
 @helper
 def _count_weights(sizes: Array) -> int:
-    """Biases included."""
+    """The number of weights and biases."""
     count = 0
     for layer in range(1, len(sizes)):
         count += (sizes[layer - 1] + 1) * sizes[layer]

@@ -1,4 +1,4 @@
-"""The policy for plain MLPs on the CPU: from raw observations to env actions in one call."""
+"""The policy for plain MLPs on the CPU."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 from outpace.data.normalize import Normalizer, input_size, write_inputs
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
-from outpace.nn import heads
 from outpace.nn.compiled.mlp import Mlp, forward, layer_output, mlps_of, predict
-from outpace.nn.distribution import sample
+from outpace.nn.distribution import sample_actions
+from outpace.nn.heads import ActorCriticHead
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.sampler import Sampler
 from outpace.utils.bound_call import INT, Bundle, bound
@@ -26,14 +26,16 @@ class CompiledPolicy:
     memory = 0
 
     def __init__(self, network: NetworkSpec, trajectories: int, seed: int) -> None:
-        self._network = network
+        self._head = network.head
+        # The kernel `_act` has this head built in, so it goes from observations to actions in one
+        # call. A subclass may act differently.
+        self._has_compiled_head = type(self._head) is ActorCriticHead
         self._mlps = plain_mlps(network)
         self._actor = self._mlps[0]
         self._parameters = self._actor.new_parameters()
         self._views = self._actor.named(self._parameters)
         self._work = self._actor.new_work(trajectories)
-        self._sampler = Sampler(network, trajectories, seed)
-        self._is_off_policy, self._log_stds = network.is_off_policy, network.log_stds
+        self._sampler = Sampler(network.spec, trajectories, seed)
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
         self._bound_to: Rollout | None = None  # None when an array of `_act` has been replaced.
 
@@ -50,16 +52,17 @@ class CompiledPolicy:
 
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         sampler, snapshot = self._sampler, self._snapshot
-        if self._is_off_policy:  # Beside what they learn from a step, a few calls cost nothing.
+        if not self._has_compiled_head:
             inputs = snapshot.normalizer.inputs(rollout, start, stop)
-            outputs = self._through(self._actor, inputs, self._parameters, self._work)
-            return sampler(outputs, rollout, start)
+            outputs = self._predict(self._actor, inputs, self._parameters, self._work)
+            self._head.act(outputs, rollout, start, sampler)
+            return sampler.env_actions[: stop - start]
         if rollout is not self._bound_to:
             arrays = (
                 rollout.table, rollout.observations.vector, rollout.actions,
                 rollout.invalid_actions,
-                snapshot.normalizer.env_config, rollout.spec.frame_stack, snapshot.version,
-                self._parameters, self._actor.sizes, self._work, self._log_stds,
+                snapshot.normalizer.transforms, rollout.spec.frame_stack, snapshot.version,
+                self._parameters, self._actor.sizes, self._work, self._head.layout.log_stds,
                 sampler.parts, sampler.generators, sampler.env_actions,
             )  # fmt: skip
             self._bound_to, self._act = rollout, bound(_act, arrays, INT, INT)
@@ -67,22 +70,20 @@ class CompiledPolicy:
         return sampler.env_actions[: stop - start]
 
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
-        def through(mlp: Mlp, inputs: Array) -> Array:
+        def run(index: int, inputs: Array) -> Array:
+            mlp = self._mlps[index]
             parameters = mlp.new_parameters()
             for name, view in mlp.named(parameters).items():
                 view[...] = self._snapshot.weights[name]
-            return self._through(mlp, inputs, parameters, mlp.new_work())
+            return self._predict(mlp, inputs, parameters, mlp.new_work())
 
-        return heads.state_values(
-            self._network,
-            self._snapshot.normalizer.inputs(rollout, start, stop),
-            [partial(through, mlp) for mlp in self._mlps],
-            rollout.invalid_actions[start:stop],
-        )
+        features = self._snapshot.normalizer.inputs(rollout, start, stop)
+        actor, critic = partial(run, 0), partial(run, 1)
+        return self._head.value(features, actor, critic, rollout.invalid_actions[start:stop])
 
-    def _through(self, mlp: Mlp, inputs: Array, parameters: Array, work: Array) -> Array:
+    def _predict(self, mlp: Mlp, inputs: Array, parameters: Array, work: Array) -> Array:
         outputs = np.empty((len(inputs), mlp.sizes[-1]), np.float32)
-        predict(parameters, mlp.sizes, work, inputs, outputs, self._is_off_policy)
+        predict(parameters, mlp.sizes, work, inputs, outputs, self._head.layout.layer_norm)
         return outputs
 
 
@@ -90,26 +91,17 @@ class CompiledPolicy:
 def _act(arrays: Bundle, start: int, stop: int) -> None:
     (
         table, vectors, actions, invalid_actions,
-        env_config, stack, version,
-        parameters, sizes, work, continuous,
+        transforms, stack, version,
+        parameters, sizes, work, log_stds,
         parts, generators, env_actions,
     ) = arrays.items  # fmt: skip
     if stop == start:
         return
-    write_inputs(
-        table, vectors, start, env_config, stack, layer_output(work, sizes, 0, stop - start)
-    )
+    inputs = layer_output(work, sizes, 0, stop - start)
+    write_inputs(table, vectors, start, transforms, stack, inputs)
     outputs = forward(parameters, sizes, work, stop - start, False)
-    log_std = parameters[len(parameters) - continuous :]
-    sample(
-        outputs,
-        log_std,
-        parts,
-        generators,
-        version,
-        table,
-        actions,
-        invalid_actions,
-        start,
-        env_actions,
-    )
+    log_std = parameters[len(parameters) - log_stds :]
+    sample_actions(
+        outputs, log_std, parts, generators, version,
+        table, actions, invalid_actions, start, env_actions,
+    )  # fmt: skip

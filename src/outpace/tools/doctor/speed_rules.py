@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from outpace.config import defaults
-from outpace.config.algorithms import NAMES, OFF_POLICY, off_policy_for
+from outpace.config import algorithms, defaults
 from outpace.config.plan import allowed_kinds
 from outpace.nn.policy import NetworkSpec
 from outpace.planner import image_size
@@ -23,14 +22,14 @@ from outpace.training.banner import engine, place
 from outpace.utils.format import counted, duration, rate, size
 from outpace_worker.errors import UsageError
 
-_WORTH_SAYING = 1.1
-_EXECUTION = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
-_LEAST_UNDRAWN = 0.02  # Of a step: samples cannot tell a smaller share from none.
-_HEAVY_INFO = 20_000
+_LEAST_SPEEDUP = 1.1
+_PLAN_SETTINGS = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
+_LEAST_REMAINING_SHARE = 0.02  # Sampling cannot tell a smaller share of a step from zero.
+_HEAVY_INFO_BYTES = 20_000
 _LONG_EPISODE = 100
 _SIDES = (84, 64)
-_DEAR_RATE = 1000
-_MOST_FROM_REPLAY = 2.0
+_SLOW_RATE = 1000
+_MOST_REPLAY_SPEEDUP = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Case:
         return replace(self, env=replace(self.env, **facts))
 
     def with_step(self, times: float, cpu_times: float | None = None) -> Case:
-        """As if a step took so many times as long, and so many times the CPU."""
+        """The case with the env's step time, and its CPU time, multiplied by these factors."""
         env, step = self.env, self.env.step * times
         cpu = env.step_cpu * (times if cpu_times is None else cpu_times)
         return self.with_env(
@@ -64,7 +63,7 @@ class Case:
             native_step=env.native_step and env.native_step * times,
             native_tick=env.native_tick * times,
             most_rate=env.most_rate and env.most_rate / times,
-            # What it waited for may be gone, but not what the planner knew of its copies.
+            # The env may no longer wait, but the planner's limit on its instances must stay.
             takes_index=env.takes_index or not env.may_be_one_server,
         )
 
@@ -81,33 +80,34 @@ def remedies(case: Case) -> Iterator[Finding]:
         except UsageError:  # It would not fit.
             return 1.0
 
-    for rule in (_instances, _settings, _waste, _delay, _resets, _repeat, _images, _learning):
+    env_rules = _instances, _settings, _step_overheads, _delay, _resets, _repeat, _images
+    for rule in (*env_rules, _learning, _off_policy):
         found = rule(case, best, gain)
-        yield from (finding for finding in found if finding.predicted_speedup >= _WORTH_SAYING)
+        yield from (finding for finding in found if finding.predicted_speedup >= _LEAST_SPEEDUP)
     yield from _info(case, gain)
 
 
 def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     job, env, envs = case.job, case.env, best.plan.envs
-    singly = replace(job, fixed_count=None), replace(env, is_one_env=False)
-    more = with_more_instances(*singly, case.machine)
+    separate = replace(job, fixed_count=None), replace(env, is_one_env=False)
+    more = with_more_instances(*separate, case.machine)
     if more and more.plan.envs > envs and not env.most_rate:
         wanted, speedup = more.plan.envs, more.prediction.rate / best.prediction.rate
         if job.fixed_count:
-            fix = "Give a function that makes one single env, and Outpace makes the copies."
+            fix = "Give a function that makes one single env, and Outpace makes the instances."
         elif env.most_instances:
             fix = f"Give the env an `index` parameter, and take its port from that: {env.refusal}"
         elif env.may_be_one_server:
             fix = (
-                f"If copies are independent, use --envs {wanted}. If they share one server, start "
-                "a server for each, and pick it by an `index` parameter."
+                f"If instances are independent, use --envs {wanted}. If they share one server, "
+                "start a server for each, and pick it by an `index` parameter."
             )
         else:
             fix = f"Use --envs {wanted}, or leave it and max_copies unset."
     elif env.waits and envs >= MOST_WAITING_INSTANCES and not (job.fixed_count or env.most_rate):
         wanted = 2 * envs
         speedup = gain(case.with_settings(envs=wanted, max_copies=None))
-        fix = f"Use --envs {wanted}, if what they wait for can serve so many."
+        fix = f"Use --envs {wanted}, if the simulator can handle that many."
     else:
         return
     yield Finding(
@@ -122,11 +122,11 @@ def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     settings = case.job.settings
-    named = [key for key in _EXECUTION if getattr(settings, key) not in (None, "auto")]
+    named = [key for key in _PLAN_SETTINGS if getattr(settings, key) not in (None, "auto")]
     if named:
         freed = settings.without(*named)
         changed = replace(case, job=replace(case.job, settings=freed, kinds=allowed_kinds(freed)))
-        if (speedup := gain(changed)) >= _WORTH_SAYING:
+        if (speedup := gain(changed)) >= _LEAST_SPEEDUP:
             plan = changed.best.plan
             yield Finding(
                 "The settings rule out a faster plan",
@@ -136,7 +136,7 @@ def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             )
 
 
-def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _step_overheads(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env, profile = case.env, case.symptoms.profile
     rendering, sleeping = (profile.get(name, (0.0, "")) for name in ("rendering", "sleeping"))
     has_images = bool(case.job.network.spec.images)
@@ -144,7 +144,7 @@ def _waste(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
         env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping
     )
     for found in overheads.in_a_step(step):
-        left = found.left if found.is_waiting else max(found.left, _LEAST_UNDRAWN)
+        left = found.left if found.is_waiting else max(found.left, _LEAST_REMAINING_SHARE)
         cpu = 1.0 if found.is_waiting else min(1.0, left * env.step / max(env.step_cpu, 1e-9))
         yield found.finding(gain(case.with_step(left, cpu)))
 
@@ -157,7 +157,7 @@ def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             "The simulator stands idle while an action is chosen",
             f"It could give {rate(best.prediction.ceiling)} steps/s, and gives "
             f"{rate(best.prediction.rate)}.",
-            "Use --set action_delay=1, if the task can bear actions that land a step late.",
+            "Use --set action_delay=1, if the task allows actions to arrive a step late.",
             gain(replace(delayed, job=replace(delayed.job, kinds=("central",)))),
         )
 
@@ -171,12 +171,12 @@ def _resets(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 def _info(case: Case, gain: Gain) -> Iterator[Finding]:
     info, step = case.symptoms.seen.get("info"), case.env.step
-    if info and info["bytes"] > _HEAVY_INFO:
+    if info and info["bytes"] > _HEAVY_INFO_BYTES:
         yield Finding(
             "info is heavy",
             f"It holds {size(info['bytes'])} a step, most of it in {info['largest']!r}. "
             f"A vector env pickles that, in {duration(info['seconds'])}. Outpace's training does "
-            "not, so the gain assumes that to build it takes as long.",
+            "not, so the gain assumes that building it takes as long.",
             "Return it only at an episode's end, or from a method that is called when needed.",
             max(1.0, gain(case.with_step(max(0.1, 1 - info["seconds"] / step)))),
         )
@@ -233,16 +233,15 @@ def _images(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     prediction, config, machine = best.prediction, best.config, case.machine
-    times = f"Learning takes {duration(prediction.updating)} for each step, and collecting it "
-    times += f"{duration(prediction.collecting)}."
+    times = _step_times(best)
     ratio = defaults.update_ratios(config, case.job.network.spec)[0]
-    if prediction.limit == "learning" and (config.epochs > 2 or config.algo in OFF_POLICY):
+    if prediction.limit == "learning" and (config.epochs > 2 or config.algorithm.is_off_policy):
         key, half = (
             ("epochs", config.epochs // 2) if config.epochs > 2 else ("update_ratio", ratio / 2)
         )
         yield Finding(
             "Learning is the limit",
-            f"{times} The gain is in steps/s: each would teach less.",
+            f"{times} The gain is in steps/s, and less is learnt from each step.",
             f"Try --set {key}={half:g}, and compare the return after the same time.",
             gain(case.with_settings(**{key: half})),
         )
@@ -260,13 +259,24 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
                 )
             ),
         )
+
+
+def _off_policy(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    prediction, config, times = best.prediction, best.config, _step_times(best)
     spare = prediction.collecting / prediction.updating
-    algo = None if config.algo in OFF_POLICY else off_policy_for(case.job.network.spec)
-    if algo and prediction.rate < _DEAR_RATE and spare > 2 and not config.recurrent:
+    if config.algorithm.is_off_policy or config.recurrent:
+        return
+    algo = algorithms.accepting(case.job.network.spec)[0]
+    if algorithms.get(algo).is_off_policy and prediction.rate < _SLOW_RATE and spare > 2:
         yield Finding(
-            "Samples are dear, and an off-policy algorithm would reuse them",
-            f"{times} {NAMES[config.algo]} then drops it. "
+            "Env steps are expensive, and an off-policy algorithm would reuse them",
+            f"{times} {config.algorithm.title} then drops the step. "
             "The gain is a rule of thumb, not a measurement.",
             f"Use --algo {algo}, which learns for as long as the env leaves it time.",
-            min(_MOST_FROM_REPLAY, math.sqrt(spare)),
+            min(_MOST_REPLAY_SPEEDUP, math.sqrt(spare)),
         )
+
+
+def _step_times(best: Candidate) -> str:
+    learning, collecting = best.prediction.updating, best.prediction.collecting
+    return f"Learning takes {duration(learning)} per step, and collecting {duration(collecting)}."

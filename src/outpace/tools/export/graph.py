@@ -1,6 +1,6 @@
-"""All that `Agent.act` does, as one PyTorch module that can be traced.
+"""Everything that `Agent.act` does, as one PyTorch module that can be traced.
 
-It keeps to operators of ONNX's opset 9, and to no recurrent one, which is what Unity can run.
+Unity runs only operators of ONNX's opset 9, and no recurrent one, so it uses no others.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from outpace.data.normalize import compressed, field_width
-from outpace.data.snapshot import EPSILON, Snapshot
-from outpace.nn import heads
+from outpace.data.snapshot import Snapshot
 from outpace.nn.distribution import MASKED_LOGIT, action_parts
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork
@@ -28,14 +27,14 @@ _COARSEST_STEP = 0.25  # Between two neighbouring inputs, in standard deviations
 
 
 class PolicyGraph(nn.Module):
-    """Its state is zeros as an episode begins. It holds a flag that the episode has begun, each
-    field's earlier frames, the pending action and the memory, as far as the policy has them."""
+    """The state is all zeros at the start of an episode. It holds whichever of these the policy
+    needs: a flag that the episode has started, earlier frames, the pending action and GRU state."""
 
     def __init__(self, network: NetworkSpec, snapshot: Snapshot, sample: bool) -> None:
         super().__init__()
         self._sample = sample
         self.spec = spec = network.spec
-        self._algo, self._normalizer = network.algo, snapshot.normalizer
+        self._head, self._normalizer = network.head, snapshot.normalizer
         self._centres_pixels = network.encoder is None
         self.net = TorchNetwork(network, "cpu").requires_grad_(False)
         self.net.load_weights(snapshot.greedy().for_acting().weights)
@@ -50,75 +49,77 @@ class PolicyGraph(nn.Module):
         self.state_size = sum(self._state_sizes)
 
     def forward(
-        self, observed: Sequence[Tensor], allowed: Tensor | None, state: Tensor | None
+        self, obs: Sequence[Tensor], allowed: Tensor | None, state: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Takes a tensor for each of the spec's observations.
+        """Take a tensor for each observation field.
 
-        Gives a row of action, a row of the likeliest action, and the next state.
+        Return the flat action, the flat greedy action, and the next state.
         """
         spec, edges = self.spec, np.cumsum([0, *self._state_sizes]).tolist()
-        begun, *earlier, pending, memory = (
+        has_started, *earlier, pending, rnn_state = (
             state[:, start:stop] if state is not None and stop > start else None
             for start, stop in pairwise(edges)
         )
-        raw = dict(zip(spec.observations, observed, strict=True))
+        raw = dict(zip(spec.observations, obs, strict=True))
         vectors = [raw[field].reshape(-1, field.size) for field in spec.sensed_vectors]
-        if pending is not None and begun is not None:
-            pending = begun * pending + (1 - begun) * _constant(idle_action(spec))
+        if pending is not None and has_started is not None:
+            pending = has_started * pending + (1 - has_started) * _constant(idle_action(spec))
             vectors += [pending[:, span] for span in spans(spec.actions)]
         frames = [
             self._vector(vectors),
             *(self._image(i, raw[f]) for i, f in enumerate(spec.images)),
         ]
-        vector, *pictures = stacks = [
-            now if now is None else self._stacked(now, before, begun)
-            for now, before in zip(frames, earlier, strict=True)
+        vector, *image_stacks = stacks = [
+            now if now is None else self._stacked(now, history, has_started)
+            for now, history in zip(frames, earlier, strict=True)
         ]
-        pictures = [self._unflattened(x, f) for x, f in zip(pictures, spec.images, strict=True)]
-        features = self.net.encoder(torch.zeros(1, 0) if vector is None else vector, pictures)
-        if memory is not None:
-            memory = self._remembered(features, memory)
-            features = torch.cat([features, memory], dim=1)
+        image_stacks = [
+            self._unflattened(x, f) for x, f in zip(image_stacks, spec.images, strict=True)
+        ]
+        features = self.net.encoder(torch.zeros(1, 0) if vector is None else vector, image_stacks)
+        if rnn_state is not None:
+            rnn_state = self._gru_step(features, rnn_state)
+            features = torch.cat([features, rnn_state], dim=1)
         outputs = self.net.outputs(features)
-        likeliest = self._action(outputs, allowed, sample=False)
-        action = self._action(outputs, allowed, sample=True) if self._sample else likeliest
-        kept = [None if begun is None else begun * 0 + 1]
+        greedy = self._action(outputs, allowed, sample=False)
+        action = self._action(outputs, allowed, sample=True) if self._sample else greedy
+        kept = [None if has_started is None else has_started * 0 + 1]
         kept += [
-            None if stack is None or before is None else stack[:, -size:]
-            for stack, before, size in zip(stacks, earlier, self._state_sizes[1:], strict=False)
+            None if stack is None or history is None else stack[:, -size:]
+            for stack, history, size in zip(stacks, earlier, self._state_sizes[1:], strict=False)
         ]
-        kept += [None if pending is None else action, memory]
+        kept += [None if pending is None else action, rnn_state]
         parts = [part for part in kept if part is not None]
         if pending is not None:
-            action = likeliest = pending
-        return action, likeliest, torch.cat(parts, dim=1) if parts else None
+            action = greedy = pending
+        return action, greedy, torch.cat(parts, dim=1) if parts else None
 
     def input_dtype(self, field: Field) -> str:
-        """The declared one, unless that is too coarse for the values that training was given."""
+        """The declared type, or float64 if float32 is too coarse for the values in training."""
         if field.kind != NUMBERS or field.dtype != "float32":
             return field.dtype
         fields = self.spec.vectors
-        env_config = self._normalizer.env_config[spans(fields)[fields.index(field)]]
-        steps = np.spacing(np.abs(env_config["shift"]).astype(np.float32)) * env_config["scale"]
+        transforms = self._normalizer.transforms[spans(fields)[fields.index(field)]]
+        steps = np.spacing(np.abs(transforms["shift"]).astype(np.float32)) * transforms["scale"]
         return "float64" if (steps > _COARSEST_STEP).any() else field.dtype
 
     def _vector(self, parts: list[Tensor]) -> Tensor | None:
         inputs, fields = [], self.spec.vectors
         for field, span, x in zip(fields, spans(fields), parts, strict=True):
-            env_config = self._normalizer.env_config[span]
-            x = _centred(x, env_config["shift"])
+            transforms = self._normalizer.transforms[span]
+            x = _centred(x, transforms["shift"])
             if field.kind == CATEGORY:
                 for column, choices in enumerate(field.choices):
                     distance = x[:, column : column + 1] - _constant(np.arange(choices))
                     inputs.append((1 - distance.abs()).relu())
             elif field.kind == NUMBERS and self._normalizer.enabled:
-                inputs.append(compressed(x * _constant(env_config["scale"]), self._normalizer.tail))
+                inputs.append(compressed(x * _constant(transforms["scale"]), self._normalizer.tail))
             else:
                 inputs.append(x)
         return torch.cat(inputs, dim=1) if inputs else None
 
     def _image(self, index: int, image: Tensor) -> Tensor:
-        """Normalised, with its channels first, and flat."""
+        """The image resized, normalised, with its channels first, and flattened."""
         field, image = self.spec.images[index], image.float()
         if field.screen:
             grey = _rounded((image * _constant(images.LUMA)).sum(3))
@@ -138,17 +139,17 @@ class PolicyGraph(nn.Module):
             image = compressed(image, self._normalizer.tail)
         return image.flatten(1)
 
-    def _stacked(self, now: Tensor, before: Tensor | None, begun: Tensor | None) -> Tensor:
-        if before is None or begun is None:
+    def _stacked(self, now: Tensor, history: Tensor | None, has_started: Tensor | None) -> Tensor:
+        if history is None or has_started is None:
             return now
         filled = torch.cat([now] * (self.spec.frame_stack - 1), dim=1)
-        return torch.cat([begun * before + (1 - begun) * filled, now], dim=1)
+        return torch.cat([has_started * history + (1 - has_started) * filled, now], dim=1)
 
     def _unflattened(self, stack: Any, field: Field) -> Any:
         height, width, channels = field.stored_shape
         return stack.reshape(-1, channels * self.spec.frame_stack, height, width)
 
-    def _remembered(self, features: Tensor, state: Tensor) -> Tensor:
+    def _gru_step(self, features: Tensor, state: Tensor) -> Tensor:
         gru: Any = self.net.memory
         width = self.net.memory_size
         new = linear(features, gru.weight_ih_l0, gru.bias_ih_l0)
@@ -160,40 +161,25 @@ class PolicyGraph(nn.Module):
         )
 
     def _action(self, outputs: Tensor, allowed: Tensor | None, sample: bool) -> Tensor:
-        continuous, chosen = self.spec.continuous_size, []
-        free, scores = outputs[:, :continuous], outputs[:, continuous:]
-        if continuous:
-            if sample:
-                is_sac = self._algo == "sac"
-                log_std = heads.squashed_log_std(scores, torch.tanh) if is_sac else self.net.log_std
-                free = free + log_std.exp() * torch.randn_like(free)
-            chosen.append(free.tanh() if self._algo == "sac" else free)
-        if self._algo == "rainbow":
-            others = heads.epsilon_logits(EPSILON, self.spec.branches)
-            scores = (1 - self._best_choices(outputs, allowed)) * _constant(others)
+        continuous, logits = self._head.export(self.net.log_std, outputs, allowed, sample)
+        chosen = [continuous] if self.spec.continuous_size else []
         if self.spec.branches:
-            if sample:  # The largest of logits with Gumbel noise is a draw from their softmax.
-                scores = scores - (-torch.rand_like(scores).clamp(1e-20, 1 - 1e-7).log()).log()
+            if sample:  # The argmax of logits plus Gumbel noise is a sample from their softmax.
+                logits = logits - (-torch.rand_like(logits).clamp(1e-20, 1 - 1e-7).log()).log()
             if allowed is not None:
-                scores = scores + (1 - allowed.float()) * MASKED_LOGIT
+                logits = logits + (1 - allowed.float()) * MASKED_LOGIT
             for start, stop in pairwise(np.cumsum([0, *self.spec.branches]).tolist()):
-                chosen.append(scores[:, start:stop].argmax(1, keepdim=True).float())
+                chosen.append(logits[:, start:stop].argmax(1, keepdim=True).float())
         parts = action_parts(self.spec)
-        scaled = torch.cat(chosen, dim=1) * _constant(parts["reach"]) + _constant(parts["centre"])
+        scaled = torch.cat(chosen, dim=1) * _constant(parts["half_range"])
+        scaled = scaled + _constant(parts["centre"])
         return torch.min(torch.max(scaled, _constant(parts["low"])), _constant(parts["high"]))
-
-    def _best_choices(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
-        values = (heads.duelling_logits(outputs).softmax(2) * _constant(heads.SUPPORT)).sum(2)
-        made = heads.choices_made(*self.spec.branches)
-        if allowed is not None:
-            values = values + (1 - allowed.float()) @ _constant(made.T) * MASKED_LOGIT
-        return _constant(made).index_select(0, values.argmax(1))
 
 
 def as_declared(field: Field, columns: Tensor) -> Tensor:
     """An action's part, in the shape and type that the env takes."""
-    is_whole = not field.dtype.startswith("float")
-    columns = (columns + 0.5).floor() if is_whole and field.kind == NUMBERS else columns
+    is_integer = not field.dtype.startswith("float")
+    columns = (columns + 0.5).floor() if is_integer and field.kind == NUMBERS else columns
     return columns.to(getattr(torch, field.dtype)).reshape(-1, *field.shape)
 
 
@@ -202,7 +188,7 @@ def _constant(values: Any) -> Tensor:
 
 
 def _centred(x: Tensor, shift: Any) -> Tensor:
-    """With no detail lost of a value that is far from zero."""
+    """Subtract `shift` without losing the detail of a value that is far from zero."""
     if x.dtype in (torch.float64, torch.int64, torch.int32):
         return (x.double() - torch.tensor(shift.copy())).float()
     coarse = shift.astype(np.float32)
@@ -219,5 +205,5 @@ def _resized(image: Tensor, old: Sequence[int], new: Sequence[int], is_bytes: bo
 
 
 def _rounded(x: Tensor) -> Tensor:
-    """Halves go to the even side, which is how float32 rounds once it has no room for them."""
+    """Round halves to even. At 2**23 float32 has no fractions, so the addition rounds."""
     return x + 2.0**23 - 2.0**23

@@ -1,4 +1,4 @@
-"""Trace a policy, and write it with a note of how to use it."""
+"""Trace a policy, and write it as ONNX with a note on how to call it."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
 
 if TYPE_CHECKING:
-    from outpace.tools.export.signatures import Port, Ports
+    from outpace.tools.export.signatures import Port, Signature
 
 FORMATS = ("onnx", "unity")
 NOTE_FORMAT = 1
-_SIGNATURE = b"\n\x07outpace\x12"  # The note's key, as protobuf writes it.
+_NOTE_MARKER = b"\n\x07outpace\x12"  # The note's key, as protobuf writes it.
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def export(
     path = Path(names.full_path(out))
     if format not in FORMATS:
         raise UsageError(f"The format must be {' or '.join(FORMATS)}, not {format!r}.")
-    if path.suffix.lower() != ".onnx":  # Unity needs it, and a slip cannot overwrite a run's files.
+    if path.suffix.lower() != ".onnx":  # Unity needs it, and a typo cannot overwrite a run's files.
         raise UsageError(f"Give --out a file that ends in .onnx, not {path.name!r}.")
-    refuse_to_overwrite(path, _SIGNATURE, "--out")
+    refuse_to_overwrite(path, _NOTE_MARKER, "--out")
     try:
         import onnx
     except ImportError:
@@ -71,17 +71,17 @@ def export(
         raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
     agent = policy if isinstance(policy, Agent) else load(policy, checkpoint=checkpoint)
     sample = agent._samples(sample)
-    ports = _ports(agent, format, sample)
+    signature = _signature(agent, format, sample)
     note = {
         "format": NOTE_FORMAT,
-        "inputs": [_described(port) for port in ports.inputs],
-        "outputs": [_described(port) for port in ports.outputs],
+        "inputs": [_port_as_json(port) for port in signature.inputs],
+        "outputs": [_port_as_json(port) for port in signature.outputs],
         "action_repeat": agent._network.spec.action_repeat,
         "sample": sample,
-        "usage": ports.usage,
+        "usage": signature.usage,
     }
-    model = onnx.load_from_string(_traced(ports))
-    _declare(onnx, model, ports)
+    model = onnx.load_from_string(_traced(signature))
+    _declare(onnx, model, signature)
     onnx.helper.set_model_props(model, {"outpace": json.dumps(note)})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,38 +91,41 @@ def export(
     return Exported(path, note)
 
 
-def _ports(agent: Agent, format: str, sample: bool) -> Ports:
+def _signature(agent: Agent, format: str, sample: bool) -> Signature:
     from outpace.tools.export.graph import PolicyGraph
-    from outpace.tools.export.signatures import PlainPorts, UnityPorts
+    from outpace.tools.export.signatures import OnnxSignature, UnitySignature
 
     graph = PolicyGraph(agent._network, agent._snapshot, sample)
     if format == "unity":
-        return UnityPorts(graph)
-    return PlainPorts(graph, agent._has_met_masks, agent._reads_masks)
+        return UnitySignature(graph)
+    return OnnxSignature(graph, agent._has_met_masks, agent._reads_masks)
 
 
-def _described(port: Port) -> dict[str, Any]:
+def _port_as_json(port: Port) -> dict[str, Any]:
     return port._asdict() | {"shape": ["batch", *port.shape]}
 
 
-def _traced(ports: Ports) -> bytes:
+def _traced(signature: Signature) -> bytes:
     import torch
 
     from outpace.nn.pytorch import torch_defaults
 
-    inputs, outputs = ([port.name for port in side] for side in (ports.inputs, ports.outputs))
+    inputs, outputs = (
+        [port.name for port in side] for side in (signature.inputs, signature.outputs)
+    )
 
     class Traced(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.graph = ports.graph
+            self.graph = signature.graph
 
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            return tuple(ports(dict(zip(inputs, tensors, strict=True))))
+            return tuple(signature(dict(zip(inputs, tensors, strict=True))))
 
-    # A batch of one, so that an encoder whose code fixes the batch still serves one env.
+    # A batch of one, so that an encoder whose code fixes the batch still works for one env.
     examples = tuple(
-        torch.ones(1, *p.shape, dtype=getattr(torch, p.dtype), device="cpu") for p in ports.inputs
+        torch.ones(1, *p.shape, dtype=getattr(torch, p.dtype), device="cpu")
+        for p in signature.inputs
     )
     written: Any = io.BytesIO()
     try:
@@ -131,25 +134,25 @@ def _traced(ports: Ports) -> bytes:
             torch.onnx.export(
                 Traced().eval(), examples, written, input_names=inputs, output_names=outputs,
                 dynamic_axes={name: {0: "batch"} for name in inputs + outputs},
-                opset_version=ports.opset, dynamo=False,
+                opset_version=signature.opset, dynamo=False,
             )  # fmt: skip
     except RuntimeError as error:
         raise OutpaceError(
-            f"PyTorch cannot write this policy in ONNX's opset {ports.opset}: "
+            f"PyTorch cannot write this policy in ONNX's opset {signature.opset}: "
             f"{str(error).splitlines()[0]} Replace that operation in your encoder."
         ) from None
     return bytes(written.getvalue())
 
 
-def _declare(onnx: Any, model: Any, ports: Ports) -> None:
+def _declare(onnx: Any, model: Any, signature: Signature) -> None:
     """Declare what tracing cannot: unused inputs, shapes, and Unity's constants."""
     graph, helper = model.graph, onnx.helper
-    for declared, side in ((graph.input, ports.inputs), (graph.output, ports.outputs)):
+    for declared, side in ((graph.input, signature.inputs), (graph.output, signature.outputs)):
         del declared[:]
         for name, dtype, shape, _ in side:
             kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
             declared.append(helper.make_tensor_value_info(name, kind, ["batch", *shape]))
-    for name, values in ports.constants.items():
+    for name, values in signature.constants.items():
         tensor = onnx.numpy_helper.from_array(np.array(values, np.float32), name)
         graph.initializer.append(tensor)
         graph.output.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))

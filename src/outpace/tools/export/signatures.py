@@ -20,11 +20,11 @@ _ALMOST_ZERO = 1e-12
 class Port(NamedTuple):
     name: str
     dtype: str
-    shape: tuple[int, ...]  # After the batch.
+    shape: tuple[int, ...]  # Without the batch axis.
     meaning: str = ""
 
 
-class Ports(Protocol):
+class Signature(Protocol):
     graph: PolicyGraph
     opset: int
     inputs: list[Port]
@@ -35,8 +35,8 @@ class Ports(Protocol):
     def __call__(self, inputs: dict[str, Tensor]) -> list[Tensor]: ...
 
 
-class PlainPorts:
-    """Observations and actions just as the env has them."""
+class OnnxSignature:
+    """Observations and actions have the env's own shapes and types."""
 
     opset = 13
 
@@ -54,7 +54,7 @@ class PlainPorts:
         if has_masks and not self._mask_is_observed:
             self.inputs.append(Port(KEY, "bool", (sum(spec.branches),), "true where allowed"))
         if size := graph.state_size:
-            meaning = "zeros as an episode begins, and then next_state"
+            meaning = "zeros at the start of an episode, and then next_state"
             self.inputs.append(Port("state", "float32", (size,), meaning))
             self.outputs.append(Port("next_state", "float32", (size,)))
         self.constants: dict[str, list[Any]] = {}
@@ -76,8 +76,8 @@ class PlainPorts:
         return actions if state is None else [*actions, state]
 
 
-class UnityPorts:
-    """As `SentisModelParamLoader.cs` checks them."""
+class UnitySignature:
+    """The inputs, outputs and constants that ML-Agents' `SentisModelParamLoader.cs` checks."""
 
     opset = 9
 
@@ -87,7 +87,7 @@ class UnityPorts:
         is_from_unity = all(re.fullmatch(r"obs_\d+", key) for key in keys)
         self._names = keys if is_from_unity else [f"obs_{index}" for index in range(len(keys))]
         self.inputs = [
-            Port(name, "float32", _sensors_shape(field), "" if is_from_unity else field.name())
+            Port(name, "float32", _sensor_shape(field), "" if is_from_unity else field.name())
             for name, field in zip(self._names, spec.observations, strict=True)
         ]
         self.outputs: list[Port] = []
@@ -96,11 +96,11 @@ class UnityPorts:
             "memory_size": [graph.state_size],
         }
         if size := spec.continuous_size:
-            self.outputs += _twice("continuous_actions", "float32", size)
+            self.outputs += _with_deterministic("continuous_actions", "float32", size)
             self.constants["continuous_action_output_shape"] = [size]
         if branches := spec.branches:
             self.inputs.append(Port("action_masks", "float32", (sum(branches),), "1 where allowed"))
-            self.outputs += _twice("discrete_actions", "int64", len(branches))
+            self.outputs += _with_deterministic("discrete_actions", "int64", len(branches))
             self.constants["discrete_action_output_shape"] = [branches]
         if graph.state_size:
             self.inputs.append(Port("recurrent_in", "float32", (1, graph.state_size)))
@@ -115,25 +115,25 @@ class UnityPorts:
     def __call__(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         graph, spec = self.graph, self.graph.spec
         observed = [
-            _as_observed(inputs[n], f) for n, f in zip(self._names, spec.observations, strict=True)
+            _from_sensor(inputs[n], f) for n, f in zip(self._names, spec.observations, strict=True)
         ]
         state = inputs["recurrent_in"].flatten(1) if graph.state_size else None
-        row, likeliest, state = graph(observed, inputs.get("action_masks"), state)
+        row, greedy, state = graph(observed, inputs.get("action_masks"), state)
         size, outputs = spec.continuous_size, []
-        if size:
-            outputs += [row[:, :size], likeliest[:, :size] * 1]
+        if size:  # Multiplying by 1 gives the greedy output a node of its own in the graph.
+            outputs += [row[:, :size], greedy[:, :size] * 1]
         if spec.branches:
             first = torch.tensor(spec.first_choices)
-            outputs += [(row[:, size:] - first).long(), (likeliest[:, size:] * 1 - first).long()]
+            outputs += [(row[:, size:] - first).long(), (greedy[:, size:] * 1 - first).long()]
         if state is not None:
-            state = _cleared_at_an_ending(
+            state = _cleared_at_episode_end(
                 state, [inputs[n] for n in (*self._names, "recurrent_in")]
             )
             outputs.append(state.reshape(-1, 1, graph.state_size))
         return outputs
 
 
-def _cleared_at_an_ending(state: Tensor, inputs: list[Tensor]) -> Tensor:
+def _cleared_at_episode_end(state: Tensor, inputs: list[Tensor]) -> Tensor:
     """Unity also runs the model at an episode's end, on all-zero observations and memory, and
     gives the resulting state to the next episode.
 
@@ -149,18 +149,18 @@ def _named(root: str, fields: tuple[Field, ...]) -> dict[str, Field]:
     return {".".join(map(str, (root, *field.path))): field for field in fields}
 
 
-def _twice(name: str, dtype: str, size: int) -> list[Port]:
+def _with_deterministic(name: str, dtype: str, size: int) -> list[Port]:
     return [Port(each, dtype, (size,)) for each in (name, f"deterministic_{name}")]
 
 
-def _sensors_shape(field: Field) -> tuple[int, ...]:
+def _sensor_shape(field: Field) -> tuple[int, ...]:
     """Unity's images have their channels first."""
     shape = field.screen or field.shape
     return (shape[2], *shape[:2]) if field.screen or field.axes == "HWC" else shape or (1,)
 
 
-def _as_observed(sensed: Tensor, field: Field) -> Tensor:
+def _from_sensor(sensor: Tensor, field: Field) -> Tensor:
     if field.screen or field.axes == "HWC":
-        sensed = sensed.permute(0, 2, 3, 1)
-    is_a_picture = field.dtype == "uint8" and (field.kind == IMAGE or len(field.shape) == 3)
-    return (sensed * 255 + 0.5).floor() if is_a_picture else sensed
+        sensor = sensor.permute(0, 2, 3, 1)
+    is_byte_image = field.dtype == "uint8" and (field.kind == IMAGE or len(field.shape) == 3)
+    return (sensor * 255 + 0.5).floor() if is_byte_image else sensor

@@ -1,4 +1,4 @@
-"""Which settings are searched, and over what."""
+"""The search space: which settings are searched, and over which values."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from outpace.config import schema
-from outpace.config.algorithms import OFF_POLICY
+from outpace.config.algorithms import Times
 from outpace.config.schema import Config, Settings
 from outpace_worker.errors import UsageError
 
-# They say what the task is, or how it is judged.
+# These settings define the task, or how a trial is scored.
 _NOT_SEARCHED = ("env", "env_args", "algo", "steps", "time", "until_return", "seed", "ray")
 _RATE_FACTOR = 10
-_WIDE = 8  # A span whose ends differ by this factor is searched by ratios.
+_LOG_SCALE_RATIO = 8  # A range whose ends differ by this factor is searched on a log scale.
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Span:
 
     @property
     def is_by_ratios(self) -> bool:
-        return 0 < _WIDE * self.low <= self.high
+        return 0 < _LOG_SCALE_RATIO * self.low <= self.high
 
-    def place_of(self, value: Any) -> float:
+    def position_of(self, value: Any) -> float:
         return min(max(self.low if value is None else value, self.low), self.high)
 
-    def value_at(self, place: float) -> float:
-        return int(place) if self.is_whole else self.place_of(float(f"{place:.3g}"))
+    def value_at(self, position: float) -> float:
+        return int(position) if self.is_whole else self.position_of(float(f"{position:.3g}"))
 
     def __str__(self) -> str:
         return f"{self.low:g}..{self.high:g}"
@@ -43,7 +43,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Ladder:
-    """Neighbours are taken to be alike, so a place is the number of a rung."""
+    """An ordered list of values. The search picks an index, and treats neighbours as similar."""
 
     rungs: tuple[Any, ...]
 
@@ -51,17 +51,17 @@ class Ladder:
     def is_held(self) -> bool:
         return len(self.rungs) == 1
 
-    def place_of(self, value: Any) -> int:
-        def distance(place: int) -> float:
-            rung = self.rungs[place]
+    def position_of(self, value: Any) -> int:
+        def distance(position: int) -> float:
+            rung = self.rungs[position]
             if isinstance(rung, int | float) and isinstance(value, int | float):
                 return abs(rung - value)
             return float(rung != value)
 
         return min(range(len(self.rungs)), key=distance)
 
-    def value_at(self, place: float) -> Any:
-        return self.rungs[int(place)]
+    def value_at(self, position: float) -> Any:
+        return self.rungs[int(position)]
 
     def __str__(self) -> str:
         return f"[{', '.join(map(shown, self.rungs))}]"
@@ -79,45 +79,51 @@ class Space:
         own: dict[str, Dimension],
         is_only_own: bool,
     ) -> None:
-        """`first` is what the given settings come to, and `usual` what our defaults do."""
+        """`first` is the config from the given settings, and `usual` from the defaults."""
         self._given, self._first, self._usual, self._own = given, first, usual, own
-        self.dimensions = ({} if is_only_own else _around(usual, first)) | own
+        self.dimensions = ({} if is_only_own else _built_in_dimensions(usual, first)) | own
 
     def first(self) -> tuple[dict[str, float], dict[str, Any]]:
-        """The place and the settings of the first trial."""
+        """The first trial's position in the space, and its settings."""
         settings = {key: self._given[key] for key in self.dimensions if key in self._given}
         held = {k: d.rungs[0] for k, d in self._own.items() if isinstance(d, Ladder) and d.is_held}
-        return self._place_of(self._first), settings | held
+        return self._position_of(self._first), settings | held
 
     def defaults(self) -> tuple[dict[str, float], dict[str, Any]]:
-        """Likewise for our defaults, as far as the user's own dimensions hold them."""
-        place = self._place_of(self._usual)
-        return place, self.settings_at({key: place[key] for key in self._own})
+        """The same for the defaults, moved to the nearest point of the user's own dimensions."""
+        position = self._position_of(self._usual)
+        return position, self.settings_at({key: position[key] for key in self._own})
 
-    def settings_at(self, place: Mapping[str, float]) -> dict[str, Any]:
-        settings = {key: self.dimensions[key].value_at(at) for key, at in place.items()}
-        if self._first.algo == "ppo" and {"rollout_steps", "minibatch"} & settings.keys():
+    def settings_at(self, position: Mapping[str, float]) -> dict[str, Any]:
+        settings = {key: self.dimensions[key].value_at(at) for key, at in position.items()}
+        if (
+            self._first.algorithm.splits_rollouts
+            and {"rollout_steps", "minibatch"} & settings.keys()
+        ):
             rollout = settings.get("rollout_steps", self._first.rollout_steps)
             minibatch = settings.get("minibatch", self._first.minibatch)
             if minibatch > rollout:
                 minibatch = settings["minibatch"] = rollout
+            grows = schema.applies("first_rollout_steps", self._first.algo)
             # Rollouts that were given a size would otherwise no longer start small.
-            if "rollout_steps" in settings and "first_rollout_steps" not in self._given:
+            if grows and "rollout_steps" in settings and "first_rollout_steps" not in self._given:
                 least = max(minibatch, self._usual.first_rollout_steps)
                 settings.setdefault("first_rollout_steps", min(rollout, least))
         return settings
 
     def whole(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """A trial's settings, with all else that the user gave."""
+        """A trial's settings, with everything else that the user gave."""
         kept = {key: value for key, value in self._given.items() if key not in self.dimensions}
         return kept | schema.parse(settings)
 
-    def _place_of(self, config: Config) -> dict[str, float]:
-        return {key: each.place_of(getattr(config, key)) for key, each in self.dimensions.items()}
+    def _position_of(self, config: Config) -> dict[str, float]:
+        return {
+            key: each.position_of(getattr(config, key)) for key, each in self.dimensions.items()
+        }
 
 
 def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]:
-    """From --space: LOW..HIGH, a list of values, or one value."""
+    """Parse --space. Each entry is LOW..HIGH, a list of values, or one value."""
     dimensions: dict[str, Dimension] = {}
     for written, text in pairs.items():
         is_span = isinstance(text, str) and ".." in text
@@ -142,8 +148,8 @@ def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]
 
 
 def without_the_searched(settings: Settings, first: Config) -> Settings:
-    """What is left to our defaults."""
-    return settings.without(*_around(first, first), "first_rollout_steps")
+    """The settings with every searched key back at its default."""
+    return settings.without(*_built_in_dimensions(first, first), "first_rollout_steps")
 
 
 def shown(value: Any) -> str:
@@ -152,29 +158,15 @@ def shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
-def _around(usual: Config, first: Config) -> dict[str, Dimension]:
-    """It holds both our defaults and what the user gave."""
-
-    def times(key: str, *factors: float) -> list[Any]:
-        return [math.ceil(getattr(usual, key) * factor) for factor in factors]
-
+def _built_in_dimensions(usual: Config, first: Config) -> dict[str, Dimension]:
+    """The built-in space. It includes both the defaults and the values that the user gave."""
     rungs: dict[str, list[Any]] = {"gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]}
-    if usual.algo in OFF_POLICY:
-        rungs["minibatch"] = times("minibatch", 1 / 4, 1 / 2, 2)
-        rungs["n_step"] = [1, 3, 5]
-        rungs["target_rate"] = [0.005, 0.02, 0.08, 0.2]
-    else:
-        rungs["gae_lambda"] = [0.7, 0.8, 0.9, 0.95, 0.98]
-        rungs["entropy"] = [0.0, 0.001, 0.003, 0.01, 0.03]
-    if usual.algo == "ppo":
-        rungs["rollout_steps"] = times("rollout_steps", 1 / 8, 1 / 4, 1 / 2, 2)
-        rungs["minibatch"] = times("minibatch", 1 / 4, 1 / 2, 2, 4)
-        rungs["epochs"] = times("epochs", 1 / 4, 1 / 2, 3 / 4, 3 / 2, 2)
-        rungs["clip"] = [0.1, 0.2, 0.3, 0.4]
-    elif usual.algo == "impala":
-        rungs["rollout_steps"] = times("rollout_steps", 1 / 2, 2, 4, 8)
-        rungs["epochs"] = [1, 2, 4]
-    if first.ray:  # There it follows the cluster's size.
+    for key, values in usual.algorithm.search_space.items():
+        if isinstance(values, Times):
+            rungs[key] = [math.ceil(getattr(usual, key) * factor) for factor in values.factors]
+        else:
+            rungs[key] = list(values)
+    if first.ray:  # On Ray, the rollout's size follows the cluster's.
         rungs.pop("rollout_steps", None)
     if usual.hidden and not first.init_from:
         rungs["hidden"] = [tuple(int(n * by) for n in usual.hidden) for by in (1 / 2, 2)]

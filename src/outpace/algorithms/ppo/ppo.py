@@ -1,0 +1,188 @@
+"""PPO's update and its loss. The loss is here twice: for PyTorch, and compiled for plain MLPs."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from outpace.algorithms.on_policy import (
+    Batch,
+    Experience,
+    Loss,
+    LossInputs,
+    OnPolicyBackend,
+    explained_variance,
+    standardized,
+)
+from outpace.algorithms.on_policy_compiled import (
+    ActionColumns,
+    FitSettings,
+    count_minibatches,
+    minibatch_rows,
+)
+from outpace.config.schema import Config
+from outpace.data.normalize import Normalizer
+from outpace.data.returns import advantages
+from outpace.data.sequences import shuffled_in_chunks
+from outpace.nn.compiled.mlp import BLOCK, Trainable, adam_step, backward, forward_rows
+from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy, log_prob_backward
+from outpace.utils.jit import Array, helper, kernel
+
+_LOG_RATIO_LIMIT = 20.0  # A larger ratio would overflow the gradient, so such a step is ignored.
+_MOST_IMPORTANCE = 2.0  # The largest importance weight of a step from an older policy.
+
+
+def update(
+    backend: OnPolicyBackend,
+    experience: Experience,
+    config: Config,
+    learning_rate: float,
+    rng: np.random.Generator,
+) -> tuple[dict[str, float], Normalizer]:
+    rollout, rows, normalizer = experience.rollout, experience.rows, experience.normalizer
+    values = normalizer.unscale_values(backend.load_rollout(rollout, experience.acting_normalizer))
+    old_log_prob, importance = _correct_for_lag(backend, experience, config.max_policy_lag)
+
+    gae = partial(advantages, rollout.table, values, config.gamma, config.gae_lambda)
+    advantage = gae(experience.reward_clip)
+    returns = values + advantage
+    if experience.critic_reward_clip < experience.reward_clip:
+        returns = values + gae(experience.critic_reward_clip)
+    normalizer = normalizer.with_returns(returns, rows)
+
+    if config.recurrent:
+        order = shuffled_in_chunks(rollout, config.memory_steps, config.epochs, rng)
+    else:
+        order = rng.permuted(np.tile(rows, (config.epochs, 1)), axis=1)
+    minibatches = math.ceil(len(rows) / config.minibatch)
+    batch = Batch(
+        order=order,
+        # Equal parts, so that no step is dropped and no minibatch is a small, noisy remainder.
+        edges=np.arange(minibatches + 1, dtype=np.int64) * len(rows) // minibatches,
+        log_prob=old_log_prob,
+        advantage=standardized(advantage, rows, normalizer),
+        target=normalizer.scale_returns(returns),
+        weight=rollout["weight"] * importance,
+    )
+    metrics = backend.fit(batch, PPO_LOSS, learning_rate)
+    return metrics | {"explained_variance": explained_variance(values, returns, rows)}, normalizer
+
+
+def _correct_for_lag(
+    backend: OnPolicyBackend, experience: Experience, max_policy_lag: int
+) -> tuple[Array, Array]:
+    """Each row's log-probability under the current policy, and its importance weight.
+
+    Clipping around an older policy that acted would pull the update back toward that policy. So
+    the clip is around the current one, and the weight corrects the difference (arXiv 2110.00641).
+    """
+    rollout, rows, lag = experience.rollout, experience.rows, experience.lag
+    log_prob, importance = rollout["log_prob"].copy(), np.ones(rollout.size)
+    old = rows if backend.recompute_log_probs else rows[lag > 0]
+    if len(old):
+        current = backend.log_probs(old)
+        importance[old] = np.exp(np.minimum(current - log_prob[old], math.log(_MOST_IMPORTANCE)))
+        importance[rows[lag > max_policy_lag]] = 0.0
+        log_prob[old] = current
+    return log_prob, importance
+
+
+def ppo_loss(step: LossInputs, config: Config) -> tuple[Any, list[Any]]:
+    """Each step's loss and metrics, as PyTorch tensors."""
+    log_ratio = (step.log_prob - step.old_log_prob).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - config.clip, 1 + config.clip)
+    policy_loss = -(ratio * step.advantage).minimum(clipped_ratio * step.advantage)
+    value_loss = (step.value - step.target).square()
+    loss = policy_loss - config.entropy * step.entropy + config.value_weight * value_loss
+
+    approx_kl = ratio.detach() - 1 - log_ratio.detach()
+    is_clipped = ((ratio.detach() - 1).abs() > config.clip).float()
+    return loss, [policy_loss, step.entropy, approx_kl, is_clipped, value_loss]
+
+
+# The rest of this file is the same loss in Numba, with its gradient written out.
+# tests/algorithms/test_backends.py checks that the two agree.
+
+
+@helper
+def _policy_loss(log_ratio: float, advantage: float, clip: float) -> tuple[float, ...]:
+    """One step's loss, the loss's derivative by the log-probability, and two metrics."""
+    is_in_range = abs(log_ratio) <= _LOG_RATIO_LIMIT
+    log_ratio = min(max(log_ratio, -_LOG_RATIO_LIMIT), _LOG_RATIO_LIMIT)
+    ratio = math.exp(log_ratio)
+    gain = ratio * advantage
+    clipped_gain = min(max(ratio, 1 - clip), 1 + clip) * advantage
+    derivative = -gain if gain <= clipped_gain and is_in_range else 0.0
+    is_clipped = 1.0 if abs(ratio - 1) > clip else 0.0
+    return -min(gain, clipped_gain), derivative, ratio - 1 - log_ratio, is_clipped
+
+
+@kernel
+def _fit_actor(
+    net: Trainable, inputs: Array, batch: Batch, settings: FitSettings, columns: ActionColumns
+) -> tuple[float, ...]:
+    branches, actions, invalid_actions = columns
+    log_std_start = len(net.parameters) - (actions.shape[1] - len(branches))
+    log_std, d_log_std = net.parameters[log_std_start:], net.gradient[log_std_start:]
+    d_log_prob, d_entropy = np.zeros(BLOCK, np.float64), np.zeros(BLOCK, np.float64)
+    total_loss = total_entropy = total_kl = total_clipped = total_norm = 0.0
+    for step in range(count_minibatches(batch)):
+        minibatch = minibatch_rows(batch, step)
+        for first in range(0, len(minibatch), BLOCK):
+            rows = minibatch[first : first + BLOCK]
+            outputs = forward_rows(net, inputs, rows)
+            log_prob, entropy = log_prob_and_entropy(
+                outputs, log_std, branches, actions, invalid_actions, rows
+            )
+            for i, row in enumerate(rows):
+                weight = batch.weight[row] / len(minibatch)
+                loss, derivative, approx_kl, is_clipped = _policy_loss(
+                    log_prob[i] - batch.log_prob[row], batch.advantage[row], settings.clip
+                )
+                d_log_prob[i] = weight * derivative
+                d_entropy[i] = -weight * settings.entropy
+                total_loss += weight * loss
+                total_entropy += weight * entropy[i]
+                total_kl += weight * approx_kl
+                total_clipped += weight * is_clipped
+            log_prob_backward(
+                outputs, log_std, branches, actions, rows, d_log_prob, d_entropy, d_log_std
+            )
+            backward(net, len(rows))
+        adam_steps = settings.adam_steps + step + 1
+        total_norm += adam_step(net, adam_steps, settings.learning_rate, settings.max_grad_norm)
+        for j in range(len(log_std)):
+            log_std[j] = min(max(log_std[j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
+    return total_loss, total_entropy, total_kl, total_clipped, total_norm
+
+
+@kernel
+def _fit_critic(
+    net: Trainable, inputs: Array, batch: Batch, settings: FitSettings
+) -> tuple[float, ...]:
+    total_loss = total_norm = 0.0
+    for step in range(count_minibatches(batch)):
+        minibatch = minibatch_rows(batch, step)
+        for first in range(0, len(minibatch), BLOCK):
+            rows = minibatch[first : first + BLOCK]
+            values = forward_rows(net, inputs, rows)
+            for i, row in enumerate(rows):
+                weight, error = batch.weight[row] / len(minibatch), values[i, 0] - batch.target[row]
+                total_loss += weight * error * error
+                values[i, 0] = weight * settings.value_weight * 2 * error  # The derivative.
+            backward(net, len(rows))
+        adam_steps = settings.adam_steps + step + 1
+        total_norm += adam_step(net, adam_steps, settings.learning_rate, settings.max_grad_norm)
+    return total_loss, total_norm
+
+
+PPO_LOSS = Loss(
+    function=ppo_loss,
+    metrics=("policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"),
+    fit_actor=_fit_actor,
+    fit_critic=_fit_critic,
+)

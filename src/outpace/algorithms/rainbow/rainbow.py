@@ -1,0 +1,124 @@
+"""Rainbow's networks and loss. Prioritised sampling and n-step returns come from the replay."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from outpace.algorithms.off_policy_torch import Transitions
+from outpace.algorithms.rainbow.head import ATOMS, SUPPORT, choices_by_action, duelling_logits
+from outpace.data.snapshot import LEARNER_PREFIX
+from outpace.nn.policy import NetworkSpec
+from outpace.nn.pytorch import TorchNetwork
+from outpace.utils.jit import Array
+
+_INITIAL_SIGMA = 0.5  # It is divided by the square root of a layer's input size.
+_MAX_GRAD_NORM = 10.0
+
+
+class Rainbow:
+    metrics: tuple[str, ...] = ("value_loss", "weight_noise")
+    largest_value = 0.8  # The support ends at 1, which leaves room for a better policy.
+    priority_exponent = 0.5
+
+    def __init__(self, network: NetworkSpec, device: str, seed: int) -> None:
+        self.net = TorchNetwork(network, device, seed)
+        self._target_net = copy.deepcopy(self.net)
+        self.online: nn.Module = self.net
+        self.target: nn.Module = self._target_net
+        self._support = torch.from_numpy(SUPPORT).to(device)
+        branches = network.spec.branches
+        strides = [math.prod(branches[later:]) for later in range(1, len(branches) + 1)]
+        self._strides = torch.tensor(strides, device=device)  # From choices to an action's index.
+        self._choices = torch.from_numpy(choices_by_action(branches)).to(device)
+        layers = self.net.actor.linears
+
+        # Duelling: the value reads one half of the last hidden layer, the advantages the other.
+        outputs, inputs = layers[-1].weight.shape
+        is_value, is_first_half = np.arange(outputs) < ATOMS, np.arange(inputs) < inputs // 2
+        is_connected = (is_value[:, None] == is_first_half) | (len(layers) == 1)
+        self._duelling_mask = torch.from_numpy(is_connected.astype(np.float32)).to(device)
+
+        # Noisy nets: copies of the last two layers hold each weight's sigma. A hidden layer that
+        # reads the observation gets no noise, because the noise would swamp its few inputs.
+        last = len(layers) - 1
+        lowest = 1 if network.is_plain and last > 0 else 0
+        depths = range(max(last - 1, lowest), last + 1)
+        self._sigmas = {depth: copy.deepcopy(layers[depth]) for depth in depths}
+        self.extra: nn.Module = nn.ModuleDict({f"sigma{k}": v for k, v in self._sigmas.items()})
+        for sigma in self._sigmas.values():
+            for parameter in sigma.parameters():
+                nn.init.constant_(parameter, _INITIAL_SIGMA / math.sqrt(sigma.in_features))
+        self._last_sigma = self._sigmas[last]
+        self._last_sigma.weight.data.mul_(self._duelling_mask)
+
+    def noise(self, rows: int, rng: np.random.Generator) -> Array:
+        """Factorised noise: one number for each input and each output of a noisy layer."""
+        count = sum(sum(sigma.weight.shape) for sigma in self._sigmas.values())
+        normal = rng.standard_normal(count, np.float32)
+        return np.asarray(np.sign(normal) * np.sqrt(np.abs(normal)))
+
+    def backward(self, batch: Transitions) -> tuple[list[Tensor], Tensor]:
+        net, target_net = self.net, self._target_net
+        with torch.no_grad():
+            # Double Q-learning: the online network picks the next action, and the target rates it.
+            next_probs = duelling_logits(net.outputs(net.encode(batch.next_obs))).softmax(2)
+            is_invalid = batch.next_invalid_actions.float() @ self._choices.T > 0
+            next_action = (next_probs @ self._support).masked_fill(is_invalid, -math.inf).argmax(1)
+            next_logits = duelling_logits(target_net.outputs(target_net.encode(batch.next_obs)))
+            returns = batch.reward[:, None] + batch.discount[:, None] * self._support
+            target_dist = project(_select(next_logits, next_action).softmax(1), returns)
+
+        logits = duelling_logits(net.actor(net.encode(batch.obs), self._noisy_layers(batch.noise)))
+        action = (batch.action.long() * self._strides).sum(1)
+        log_probs = _select(logits, action).log_softmax(1)
+        kl = (torch.xlogy(target_dist, target_dist) - target_dist * log_probs).sum(1)
+        loss = batch.weight @ kl
+        loss.backward()
+        nn.utils.clip_grad_norm_([*net.parameters(), *self.extra.parameters()], _MAX_GRAD_NORM)
+        return [loss, self._last_sigma.bias.abs().mean()], kl
+
+    def exploration_weights(
+        self, weights: dict[str, Array], rng: np.random.Generator
+    ) -> dict[str, Array]:
+        noisy = {}
+        for depth, out_noise, in_noise in self._noise_by_layer(self.noise(0, rng)):
+            for part, noise in (("weight", np.outer(out_noise, in_noise)), ("bias", out_noise)):
+                name, sigma = f"actor.{depth}.{part}", f"{LEARNER_PREFIX}.sigma{depth}.{part}"
+                noisy[name] = weights[name] + weights[sigma] * noise
+        return noisy
+
+    def _noisy_layers(self, noise: Tensor) -> list[tuple[Tensor, Tensor]]:
+        layers: list[tuple[Tensor, Tensor]] = [(a.weight, a.bias) for a in self.net.actor.linears]
+        for depth, out_noise, in_noise in self._noise_by_layer(noise):
+            (weight, bias), sigma = layers[depth], self._sigmas[depth]
+            weight = weight.addcmul(sigma.weight, out_noise.outer(in_noise))
+            layers[depth] = weight, bias.addcmul(sigma.bias, out_noise)
+        weight, bias = layers.pop()
+        # The masked weights start at zero and get no gradient, so acting needs no mask.
+        return [*layers, (weight * self._duelling_mask, bias)]
+
+    def _noise_by_layer(self, noise: Any) -> Iterator[tuple[int, Any, Any]]:
+        for depth, sigma in self._sigmas.items():
+            outputs, total = sigma.out_features, sum(sigma.weight.shape)
+            yield depth, noise[:outputs], noise[outputs:total]
+            noise = noise[total:]
+
+
+def project(probs: Tensor, returns: Tensor) -> Tensor:
+    """Split each return's probability between the two atoms of the support that are around it."""
+    position = (returns.clamp(-1, 1) + 1) * ((ATOMS - 1) / 2)
+    lower = position.floor().clamp(max=ATOMS - 2)
+    upper_probs = probs * (position - lower)
+    result = torch.zeros_like(probs).scatter_add_(1, lower.long(), probs - upper_probs)
+    return result.scatter_add_(1, lower.long() + 1, upper_probs)
+
+
+def _select(logits: Tensor, action: Tensor) -> Tensor:
+    return logits.take_along_dim(action[:, None, None], dim=1)[:, 0]
