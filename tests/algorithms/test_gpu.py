@@ -28,7 +28,7 @@ def checked(spec, **settings):
 
 
 @pytest.mark.parametrize("spec", [PIXELS, VECTORS])
-def test_graphs_match_plain_calls_and_bfloat16_serves_only_a_cnn(spec):
+def test_graphs_match_plain_calls_and_bfloat16_is_used_only_for_a_cnn(spec):
     plan = checked(spec, mixed_precision=True)
     assert plan.cuda_graphs
     assert plan.mixed_precision == (spec is PIXELS)
@@ -48,7 +48,7 @@ def test_a_graph_that_gives_other_results_is_not_used(spec, graph, monkeypatch):
 
 @pytest.mark.parametrize("plan", ["auto", "inline", "central", "actors"])
 @pytest.mark.parametrize("env", [bit_quiz, picture_quiz])
-def test_it_learns_on_the_fast_paths_and_the_policy_loads_on_the_cpu(train, env, plan):
+def test_ppo_learns_on_the_fast_paths_and_the_policy_loads_on_the_cpu(train, env, plan):
     run = train(env, plan=plan, device="cuda", steps=6000, envs=4)
     assert (run.plan["device"], run.plan["cuda_graphs"]) == ("cuda:0", True)
     policy, show = outpace.load(run), env().show
@@ -59,7 +59,7 @@ def test_it_learns_on_the_fast_paths_and_the_policy_loads_on_the_cpu(train, env,
 @pytest.mark.parametrize(
     "settings", [{"algo": "impala"}, {"algo": "rainbow"}, {"recurrent": True}], ids=str
 )
-def test_the_other_learners_learn_there_too(train, env, settings):
+def test_the_other_learners_learn_on_the_gpu(train, env, settings):
     run = train(env, plan="auto", device="cuda", steps=8000, envs=4, **settings)
     assert run.plan["cuda_graphs"] == ("algo" in settings)
     assert outpace.evaluate(run, env).mean_return == 1
@@ -70,7 +70,7 @@ def test_sacs_graph_matches_plain_calls(observed):
     assert checked(read_spec(observed, Box(-1, 1, (3,))), algo="sac").cuda_graphs
 
 
-def test_it_learns_in_bfloat16(train):
+def test_ppo_learns_in_bfloat16(train):
     run = train(picture_quiz, device="cuda", steps=6000, mixed_precision=True)
     assert run.plan["mixed_precision"]
     assert run.mean_return > 0.9
@@ -81,7 +81,7 @@ def test_a_deterministic_run_repeats(train):
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
 
 
-def test_a_run_goes_on_without_its_gpu(train):
+def test_a_run_resumes_without_its_gpu(train):
     run = train(picture_quiz, device="cuda", steps=500, out="run")
     again = train(picture_quiz, device="cpu", steps=1000, out="run", resume=True)
     assert (run.plan["device"], again.plan["device"], again.steps) == ("cuda:0", "cpu", 1000)

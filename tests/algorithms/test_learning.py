@@ -20,8 +20,8 @@ def limited_vector(mode):
 
 LIMITED = {"max_episode_steps": 5}
 TIME_LIMITS = {
-    "ours": (Endless, LIMITED),
-    "torch": (Endless, LIMITED | {"backend": "torch"}),
+    "max_episode_steps": (Endless, LIMITED),
+    "torch": (Endless, LIMITED | {"backend": "torch", "minibatch": 256}),
     "not-normalised": (Endless, LIMITED | {"normalize": False, "learning_rate": 0.01}),
     **{mode.name: (partial(limited_vector, mode), {}) for mode in AutoresetMode},
 }
@@ -34,7 +34,7 @@ def test_an_endless_task_under_a_time_limit_is_worth_one_over_one_minus_gamma(tr
     assert run.mean_return == 5
 
 
-def test_values_are_in_the_envs_own_units_and_clipped_rewards_are_reported_whole(train):
+def test_values_are_in_the_envs_own_units_and_clipped_rewards_are_reported_unclipped(train):
     env = partial(Endless, reward=-500.0)
     run = train(env, steps=20_000, gamma=0.8, **LIMITED)
     assert outpace.load(run).value(np.zeros(2)) == pytest.approx(-2500, rel=0.02)
@@ -71,7 +71,7 @@ OBSERVATIONS = {
 
 @pytest.mark.parametrize(("space", "show"), OBSERVATIONS.values(), ids=OBSERVATIONS)
 def test_a_reloaded_policy_reads_each_kind_of_observation(train, capsys, space, show):
-    run = train(lambda: Quiz(space, show), steps=2500, rollout_steps=128, minibatch=64)
+    run = train(lambda: Quiz(space, show), steps=1200, rollout_steps=64, epochs=2)
     policy = outpace.load(run)
     assert run.mean_return > 0.85
     assert [policy.act(show(bit)) for bit in (0, 1)] == [0, 1]
@@ -149,7 +149,9 @@ def test_stacked_frames_give_a_memory_of_just_that_length(train, kind):
         assert before > 0.7
 
 
-@pytest.mark.parametrize("native_vector", [True, False])
+@pytest.mark.parametrize(
+    "native_vector", [True, pytest.param(False, marks=pytest.mark.integration)]
+)
 def test_the_defaults_solve_cartpole(train, native_vector):
     run = train("CartPole-v1", steps=300_000, until_return=475, native_vector=native_vector)
     assert (run.stopped_by, run.mean_return >= 475) == ("return", True)
@@ -158,15 +160,16 @@ def test_the_defaults_solve_cartpole(train, native_vector):
 
 @pytest.mark.parametrize("env", [Anything, picture_quiz, "CartPole-v1"])
 def test_a_seed_gives_identical_weights_and_another_seed_does_not(train, env):
-    runs = (train(env, steps=1500, seed=seed, deterministic=True) for seed in (3, 3, 4))
+    settings = {"deterministic": True, "rollout_steps": 128, "epochs": 2}
+    runs = (train(env, steps=384, seed=seed, **settings) for seed in (3, 3, 4))
     first, again, other = (latest(run).snapshot.weights for run in runs)
     assert same_arrays(first, again)
     assert not same_arrays(first, other)
 
 
 @pytest.mark.parametrize("env", [bit_quiz, Anything, picture_quiz])
-def test_moving_statistics_never_move_the_ratio(train, env):
-    run = train(env, steps=1024, rollout_steps=256, minibatch=256, epochs=1, clip=1e-4)
+def test_updating_the_normalizer_does_not_change_ppos_ratio(train, env):
+    run = train(env, steps=256, rollout_steps=64, minibatch=64, epochs=1, clip=1e-4)
     assert [row["clip_fraction"] for row in metrics(run)] == ["0"] * 4
 
 

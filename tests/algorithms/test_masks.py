@@ -1,4 +1,4 @@
-"""No forbidden action reaches an env, whoever chooses it, and learning allows for the masks."""
+"""No masked action reaches an env, under any plan, and learning takes the masks into account."""
 
 import re
 import time
@@ -17,26 +17,32 @@ OFF_POLICY = {"minibatch": 32, "learning_starts": 100, "deterministic": True}
 BEST = 4 * (4 / 2 + 3 / 4 + 2 / 8 + 1 / 8)
 
 
-def vector_of(says, mode):
-    return VectorWrapper(SyncVectorEnv([partial(Shelf, says)] * 3, autoreset_mode=mode))
+def vector_of(mask_in, mode):
+    return VectorWrapper(SyncVectorEnv([partial(Shelf, mask_in)] * 3, autoreset_mode=mode))
 
 
 def regret(run, env):
     return np.mean([row["info"]["regret"] for row in outpace.evaluate(run, env, episodes=50).rows])
 
 
-@pytest.mark.parametrize("says", ["info", "method", "observation"])
+@pytest.mark.parametrize("mask_in", ["info", "method", "observation"])
 @pytest.mark.parametrize("kind", ["single", *AutoresetMode])
-def test_a_mask_is_found_wherever_the_env_puts_it(train, says, kind):
-    env = partial(Shelf, says) if kind == "single" else partial(vector_of, says, kind)
+def test_a_mask_is_found_wherever_the_env_puts_it(train, mask_in, kind):
+    env = partial(Shelf, mask_in) if kind == "single" else partial(vector_of, mask_in, kind)
     assert regret(train(env, steps=8000), env) == 0
 
 
 @pytest.mark.parametrize(
     ("algo", "plan"),
-    [("ppo", "auto"), ("impala", "central"), slow("ppo", "actors"), ("rainbow", "inline")],
+    [
+        ("ppo", "auto"),
+        slow("impala", "central"),
+        ("impala", "inline"),
+        slow("ppo", "actors"),
+        ("rainbow", "inline"),
+    ],
 )
-def test_every_plan_and_algorithm_honours_it(train, algo, plan):
+def test_every_plan_and_algorithm_obeys_the_mask(train, algo, plan):
     settings = OFF_POLICY | {"steps": 4000} if algo == "rainbow" else {"steps": 8000}
     run = train(Shelf, algo=algo, plan=plan, gamma=0.5, **settings)
     assert (regret(run, Shelf), run.restarts) == (0, 0)
@@ -58,15 +64,11 @@ def test_the_learner_scores_an_action_under_its_mask(train):
 
 def test_a_loaded_policy_reads_a_mask_that_is_observed(train):
     policy = outpace.load(train(partial(Shelf, "observation"), steps=16))
-    assert [policy.act({"action_mask": mask, "x": [0]}) for mask in np.eye(4)] == [
-        1,
-        2,
-        3,
-        4,
-    ]
+    actions = [policy.act({"action_mask": mask, "x": [0]}) for mask in np.eye(4)]
+    assert actions == [1, 2, 3, 4]
 
 
-def test_the_doctor_plays_by_the_masks():
+def test_the_doctor_obeys_the_masks():
     class Slow(Shelf):
         def step(self, action):
             time.sleep(0.005)

@@ -14,8 +14,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import outpace
 from backends import any_device, assert_close
 from envs import Anything, Endless, Quiz, picture
-from helpers import collector_for, latest, metrics, open_pool, same_arrays
+from helpers import collector_for, latest, metrics, open_pool, same_arrays, wait_for
 from outpace.algorithms import factory, off_policy_torch
+from outpace.algorithms.off_policy import OffPolicyLearner
 from outpace.algorithms.rainbow.head import ATOMS, SUPPORT
 from outpace.algorithms.rainbow.rainbow import Rainbow, project
 from outpace.algorithms.sac.head import mean_and_log_std
@@ -32,8 +33,8 @@ from tasks import Reach
 
 ACTIONS = {"sac": Box(np.float32([1, -50]), np.float32([3, 10])), "rainbow": Discrete(4, start=-1)}
 SMALL = {"hidden": [32, 32], "minibatch": 32, "learning_starts": 100, "learning_rate": 3e-3}
-both_algorithms = pytest.reward_for.parametrize("algo", ACTIONS)
-slow = partial(pytest.param, marks=pytest.reward_for.integration)
+both_algorithms = pytest.mark.parametrize("algo", ACTIONS)
+slow = partial(pytest.param, marks=pytest.mark.integration)
 
 
 def reward_for(bit, action):
@@ -61,7 +62,7 @@ def run_update(case, gradient_steps):
 
 @both_algorithms
 @any_device
-@pytest.reward_for.parametrize("greedy", [True, False])
+@pytest.mark.parametrize("greedy", [True, False])
 def test_the_compiled_policy_acts_as_pytorchs_does(algo, device, greedy):
     case, results = make_case(algo), []
     snapshot = case.snapshot
@@ -187,8 +188,16 @@ def test_an_endless_task_under_a_time_limit_is_worth_one_over_one_minus_gamma(tr
     assert outpace.load(run).value(np.zeros(2)) == pytest.approx(-2500, rel=0.05)
 
 
-@both_algorithms
-@pytest.reward_for.parametrize("plan", ["inline", "auto", slow("central"), slow("actors")])
+@pytest.mark.parametrize(
+    ("algo", "plan"),
+    [
+        ("sac", "inline"),
+        ("rainbow", "auto"),
+        slow("sac", "central"),
+        slow("sac", "actors"),
+        slow("rainbow", "actors"),
+    ],
+)
 def test_an_off_policy_run_learns_resumes_and_evaluates_under_each_plan(train, algo, plan):
     env = partial(Quiz, Discrete(2), int, ACTIONS[algo], reward_for)
     settings = SMALL | {"lr_schedule": "constant", "update_ratio": 0.25}
@@ -210,7 +219,7 @@ def test_rainbow_finds_the_best_combination_of_choices_that_a_mask_leaves(train)
     assert policy.value(0, mask=[[1, 1], [1, 1, 0]]) < 0.9 < policy.value(0)
 
 
-@pytest.reward_for.parametrize("dtype", [bool, np.uint8])
+@pytest.mark.parametrize("dtype", [slow(bool), np.uint8])
 def test_the_planner_can_time_a_replay_of_integer_grids(train, dtype):
     env = partial(Quiz, Box(0, 1, (3, 3), dtype), lambda bit: np.full((3, 3), bit, dtype))
     assert train(env, algo="rainbow", plan="auto", steps=64, envs=2).steps == 64
@@ -227,19 +236,19 @@ def test_an_off_policy_run_learns_from_images_and_vectors_together(train, algo):
         "update_ratio": 0.25,
         "deterministic": True,
     }
-    run = train(env, algo=algo, steps=900, frame_stack=2, **settings)
+    run = train(env, algo=algo, steps=700, frame_stack=2, **settings)
     assert outpace.evaluate(run, env).mean_return > 0.8
 
 
 @both_algorithms
 def test_a_deterministic_run_repeats(train, algo):
     env = partial(Anything, action_space=ACTIONS[algo])
-    runs = [train(env, algo=algo, steps=400, deterministic=True, **SMALL) for _ in range(2)]
+    runs = [train(env, algo=algo, steps=256, deterministic=True, **SMALL) for _ in range(2)]
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
     assert np.abs(latest(runs[0]).snapshot.weights["actor.2.weight"]).max() > 0
 
 
-@pytest.reward_for.parametrize(
+@pytest.mark.parametrize(
     ("ratio", "free_for", "taken"),
     [(None, 0, 37), (None, 100, 100), (None, math.inf, 600), (0.01, math.inf, 3)],
 )
@@ -258,13 +267,26 @@ def test_updates_fill_the_time_that_collection_leaves(ratio, free_for, taken):
     assert learner.step(1.0)["update_ratio"] == taken / 300
 
 
-def test_extra_gradient_steps_are_taken_while_a_slow_simulator_steps(train):
-    env, settings = partial(Endless, delay=0.01), SMALL | {"learning_starts": 0}
-    rows = metrics(train(env, algo="rainbow", envs=1, steps=200, **settings))
+def test_extra_gradient_steps_are_taken_while_the_env_is_busy(train, monkeypatch):
+    gradient_step, taken = OffPolicyLearner._gradient_step, []
+    monkeypatch.setattr(
+        OffPolicyLearner, "_gradient_step", lambda *args: taken.append(1) or gradient_step(*args)
+    )
+
+    class Busy(Endless):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 100:  # In the second rollout. The first one's floor is 8 steps.
+                wait_for(lambda: len(taken) > 20)
+            return super().step(action)
+
+    rows = metrics(train(Busy, algo="rainbow", envs=1, steps=200, **SMALL | {"learning_starts": 0}))
     assert float(rows[0]["update_ratio"]) > 1 / 8 == float(rows[-1]["update_ratio"])
 
 
-@pytest.reward_for.integration
+@pytest.mark.integration
 def test_hindsight_solves_a_sparse_task_that_is_not_solved_without_it(train):
     settings = {
         "algo": "sac",
@@ -279,7 +301,7 @@ def test_hindsight_solves_a_sparse_task_that_is_not_solved_without_it(train):
     assert found > 0.7 > 0.2 > control
 
 
-@pytest.reward_for.parametrize(
+@pytest.mark.parametrize(
     ("algo", "space", "message"),
     [
         ("sac", Discrete(2), "all continuous.* Use --algo rainbow, ppo or impala"),
@@ -296,7 +318,7 @@ def test_an_algorithm_that_cannot_handle_the_actions_names_one_that_can(
     assert not Path("run").exists()
 
 
-@pytest.reward_for.parametrize(
+@pytest.mark.parametrize(
     ("algo", "key", "message"),
     [("rainbow", "recurrent", "--algo ppo or impala"), ("ppo", "n_step", "--algo sac or rainbow")],
 )

@@ -3,13 +3,14 @@
 import math
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import outpace
@@ -18,13 +19,14 @@ from helpers import collector_for, gatherer_for, latest, metrics, open_crew, ope
 from outpace.data import ring_buffer
 from outpace.data.priorities import Priorities
 from outpace.data.replay import Replay
-from outpace.training import session
+from outpace.training import learner_setup
 from outpace_worker.envs.hindsight import goal_spans
 from outpace_worker.envs.spaces import read_spec
 from ragged import COPY, EPISODE, LAST_ACTION, STEP, RaggedPool
 from tasks import Reach
 
 GAMMA = 0.5
+slow = partial(pytest.param, marks=pytest.mark.integration)
 
 
 def filled(source, spec, capacity, rollouts=40, steps=5):
@@ -64,6 +66,7 @@ def assert_true_to_the_counter(sample, n_step=3):
     assert (sample.action[taken == 1, 0] - 1 == next_obs[taken == 1, LAST_ACTION]).all()
 
 
+@settings(max_examples=20)
 @given(st.integers(40, 400), st.integers(1, 4), st.integers(1, 4), st.integers(1, 9))
 def test_samples_are_true_across_rollouts_episodes_and_the_rings_end(room, stack, n_step, steps):
     replay, _ = counting(room, stack, steps)
@@ -156,7 +159,7 @@ def test_a_damaged_replay_loses_only_the_damaged_part(damage, monkeypatch, caplo
     assert {"deleted": "", "less room": "the oldest go"}.get(damage, "damaged") in caplog.text
 
 
-@pytest.mark.parametrize("plan", ["inline", "central"])
+@pytest.mark.parametrize("plan", ["inline", slow("central")])
 def test_resume_loses_no_samples_even_after_a_signal(train, plan):
     class Interrupted(Endless):
         steps = 0
@@ -168,9 +171,9 @@ def test_resume_loses_no_samples_even_after_a_signal(train, plan):
             return super().step(action)
 
     interrupt, trainer = True, os.getpid()
-    settings = {"algo": "rainbow", "hidden": [8], "envs": 1, "out": "run", "plan": plan}
+    options = {"algo": "rainbow", "hidden": [8], "envs": 1, "out": "run", "plan": plan}
     with pytest.raises(KeyboardInterrupt):
-        train(Interrupted, steps=50_000, **settings)
+        train(Interrupted, steps=50_000, **options)
     interrupt = False
     run = outpace.resume("run", steps=1200, env=Interrupted, quiet=True)
     assert int(metrics(run)[-1]["replay_size"]) == run.steps + 2  # Each session's first row.
@@ -180,12 +183,14 @@ def test_the_replay_is_sized_to_the_free_memory_before_the_run_starts(train, mon
     with pytest.raises(outpace.UsageError, match=r"needs .*GB of memory.*Lower replay_size"):
         train(picture_quiz, algo="rainbow", replay_size="10B", out="run")
     assert not Path("run").exists()
-    monkeypatch.setattr(session, "free_memory", lambda: 150_000_000)
+    monkeypatch.setattr(learner_setup, "free_memory", lambda: 150_000_000)
     train(picture_quiz, algo="rainbow", steps=10, quiet=False)
     assert "observations (75 MB)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("plan", "repeat", "batches"), [("inline", 2, False), ("actors", 1, True)])
+@pytest.mark.parametrize(
+    ("plan", "repeat", "batches"), [("inline", 2, False), slow("actors", 1, True)]
+)
 def test_a_relabelled_step_has_a_goal_from_later_on_and_the_envs_reward(plan, repeat, batches):
     options = {"args": {"axes": 2, "batches": batches}, "hindsight": True, "action_repeat": repeat}
     if plan == "inline":

@@ -1,4 +1,4 @@
-"""Compare the two back ends, on every device that there is."""
+"""Helpers for comparing the two back ends on each available device."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA de
 any_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 
 
-def assert_close(ours, theirs, tolerance):
-    assert ours.keys() == theirs.keys()
-    for name, expected in theirs.items():
+def assert_close(found, wanted, tolerance):
+    assert found.keys() == wanted.keys()
+    for name, expected in wanted.items():
         atol = tolerance * np.abs(expected).max()
-        np.testing.assert_allclose(ours[name], expected, rtol=0, atol=atol, err_msg=name)
+        np.testing.assert_allclose(found[name], expected, rtol=0, atol=atol, err_msg=name)

@@ -1,4 +1,4 @@
-"""Envs that need a memory, a mask, other goals or many agents."""
+"""Envs that need a GRU, an action mask, relabelled goals or many agents."""
 
 import gymnasium
 import numpy as np
@@ -26,11 +26,11 @@ class Errand(gymnasium.Env):
         return np.float32([self.bit, 1 - self.bit, 0]), self.info()
 
     def info(self):
-        self.shut = int(self.np_random.integers(2, 4)) if self.masked else None
-        return {"action_mask": {"door": np.arange(4) != self.shut}} if self.masked else {}
+        self.masked_door = int(self.np_random.integers(2, 4)) if self.masked else None
+        return {"action_mask": {"door": np.arange(4) != self.masked_door}} if self.masked else {}
 
     def step(self, action):
-        assert action["door"] != self.shut
+        assert action["door"] != self.masked_door
         self.steps += 1
         over = self.steps == self.length
         reward = (int(action["door"] == self.bit) + int((action["push"][0] > 0) == self.bit)) / 2
@@ -44,19 +44,19 @@ class Errand(gymnasium.Env):
 
 
 class Shelf(gymnasium.Env):
-    """Item i pays i, but is there only half of the time, and nothing that is observed says when.
+    """Item i pays i, but is there only half of the time, and the observation does not say when.
 
-    `says` is where the mask is. Taking what is not there raises, or costs 10 if `lenient`.
+    `mask_in` is where the mask is. Taking what is not there raises, or costs 10 if `lenient`.
     """
 
     action_space = Discrete(4, start=1)
 
-    def __init__(self, says="info", lenient=False):
-        self.says, self.lenient = says, lenient
+    def __init__(self, mask_in="info", lenient=False):
+        self.mask_in, self.lenient = mask_in, lenient
         self.observation_space = Box(0, 1, (1,))
-        if says == "observation":
+        if mask_in == "observation":
             self.observation_space = Dict(action_mask=Box(0, 1, (4,), np.int8), x=Box(0, 1, (1,)))
-        if says == "method":
+        if mask_in == "method":
             self.action_masks = lambda: self.there.tolist()
 
     def reset(self, *, seed=None, options=None):
@@ -67,9 +67,9 @@ class Shelf(gymnasium.Env):
     def restock(self, over=False):
         self.there = (self.np_random.random(4) < [1, 0.5, 0.5, 0.5]) & (not over)
         seen, mask = np.zeros(1, np.float32), self.there.astype(np.int8)
-        if self.says == "observation":
+        if self.mask_in == "observation":
             return {"action_mask": mask, "x": seen}, {}
-        return seen, {"action_mask": mask} if self.says == "info" else {}
+        return seen, {"action_mask": mask} if self.mask_in == "info" else {}
 
     def step(self, action):
         assert self.there[action - 1] or self.lenient, "it is not there"
@@ -81,7 +81,7 @@ class Shelf(gymnasium.Env):
 
 
 class Dials(Shelf):
-    """Two choices, whose mask is whatever it is given."""
+    """Two discrete branches, with the mask that the test gives."""
 
     action_space = MultiDiscrete([2, 3])
 
@@ -125,8 +125,8 @@ class Reach(gymnasium.Env):
 class Lobby:
     """A parallel env. Agent i joins at tick i, lives for i + 2, and is paid for saying its bit.
 
-    It observes (copy, agent, age, bit). Even agents terminate and odd ones are truncated. With
-    `masked`, a third choice is forbidden. Copy 0 raises at its tick `fails_at`.
+    It observes (instance, agent, age, bit). Even agents terminate and odd ones are truncated. With
+    `masked`, a third choice is forbidden. Instance 0 raises at its tick `fails_at`.
     """
 
     def __init__(self, index=0, agents=4, listed=True, masked=False, fails_at=None):
@@ -170,7 +170,7 @@ class Lobby:
 
 
 class Street:
-    """A crowd, as the Unity adapter gives one. Agent n asks at every (n + 1)th tick."""
+    """Asynchronous agents, like the Unity adapter's. Agent n needs an action every n + 1 ticks."""
 
     usual_agents, seats = 4, 6
     observation_space = gymnasium.spaces.Box(0, 9, (3,))
@@ -190,10 +190,10 @@ class Street:
         for agent in (agent for agent in range(4) if self._ticks % (agent + 1) == 0):
             self._ages[agent] += 1
             action = int(actions.get(agent) or 0)
-            turn = AgentStep([agent, self._ages[agent], action], 10.0 * agent + action, 0, None)
+            step = AgentStep([agent, self._ages[agent], action], 10.0 * agent + action, 0, None)
             if self._ages[agent] == self.span(agent):
                 ending = TRUNCATED if agent % 2 else TERMINATED
-                endings.append((agent, turn._replace(ending=ending, info={"agent": agent})))
-                self._ages[agent], turn = 0, AgentStep([agent, 0, 0], 99.0, 0, None)
-            requests.append((agent, turn))
+                endings.append((agent, step._replace(ending=ending, info={"agent": agent})))
+                self._ages[agent], step = 0, AgentStep([agent, 0, 0], 99.0, 0, None)
+            requests.append((agent, step))
         return endings + requests

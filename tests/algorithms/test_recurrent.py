@@ -128,29 +128,42 @@ def test_chunks_hold_every_step_once_and_stay_whole():
     assert (rollout["successor"][first[:-1]] == first[1:])[within].all()
 
 
-@pytest.mark.parametrize("algo", ["ppo", "impala"])
-@pytest.mark.parametrize("plan", ["inline", slow("auto"), slow("central"), slow("actors")])
-def test_a_gru_masks_and_hybrid_actions_solve_a_task_that_needs_a_gru(train, algo, plan):
+def test_the_task_that_needs_a_gru_is_not_solved_without_one(train):
+    env = partial(Errand, masked=True)
+    assert train(env, steps=30_000, lr_schedule="constant").mean_return < 0.65
+
+
+@pytest.mark.parametrize(
+    ("algo", "plan"),
+    [
+        ("ppo", "inline"),
+        ("impala", "inline"),
+        slow("ppo", "auto"),
+        slow("ppo", "actors"),
+        slow("impala", "central"),
+    ],
+)
+def test_a_gru_with_masks_and_hybrid_actions_solves_a_memory_task(train, algo, plan):
     env = partial(Errand, masked=True)
     settings = {"algo": algo, "steps": 60_000, "until_return": 0.95, "lr_schedule": "constant"}
-    assert train(env, **settings).mean_return < 0.65
     run = train(env, recurrent=True, plan=plan, **settings)
     assert run.stopped_by == "return"
     run = outpace.resume(run, steps=run.steps + 300, env=env, quiet=True)
     assert outpace.evaluate(run, env).mean_return == 1
     policy, blank, question = outpace.load(run), [0, 0, 0], [0, 0, 1]
+    act = partial(policy.act, mask={"door": [1, 1, 0, 1]})
     for bit in (0, 1, 1, 0):
         policy.reset()
         for obs in ([bit, 1 - bit, 0], blank, blank, blank):
-            policy.act(obs)
-            policy.value([1 - bit, bit, 0])  # Asking for a value must not change the state.
-        action = policy.act(question, mask={"door": [1, 1, 0, 1]})
+            act(obs)
+            policy.value([1 - bit, bit, 0])  # Asking for a value must not change the GRU's state.
+        action = act(question)
         assert (action["door"], action["push"][0] > 0) == (bit, bit)
     policy.reset()
-    first = policy.act(question)["push"]
-    policy.act([0, 1, 0])
+    first = act(question)["push"]
+    act([0, 1, 0])
     policy.reset()
-    assert policy.act(question)["push"] == first
+    assert act(question)["push"] == first
 
 
 def test_the_ratio_is_one_at_zero_lag_though_the_weights_moved_in_mid_episode(train):

@@ -12,7 +12,7 @@ from helpers import latest
 
 
 class Sign(gymnasium.Env):
-    """Name the sign of the first number, 20 times. Each copy has one glitch, at the step `at`."""
+    """Name the sign of the first number, 20 times. Each instance has one glitch, at step `at`."""
 
     def __init__(self, at=None, reading=None, reward=None, offset=0.0, continuous=False):
         self.observation_space = Box(-np.inf, np.inf, (2,), np.float64)
@@ -46,18 +46,18 @@ class Scripted(gymnasium.Env):
         self.observation_space = Box(-np.inf, np.inf, shape, np.float64)
         self.observe, self.reward, self.steps = observe, reward, 0
 
-    def look(self):
+    def observation_now(self):
         return np.broadcast_to(
             self.observe(self.steps, self.np_random), self.observation_space.shape
         )
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return self.look(), {}
+        return self.observation_now(), {}
 
     def step(self, action):
         self.steps += 1
-        return self.look(), self.reward(self.steps), self.steps % 10 == 0, False, {}
+        return self.observation_now(), self.reward(self.steps), self.steps % 10 == 0, False, {}
 
 
 class RareAlarm(Scripted):
@@ -73,7 +73,7 @@ class RareAlarm(Scripted):
     def step(self, action):
         reward = bool(self.alarm) * (1.0 if action == self.alarm - 1 else -1.0)
         self.steps += 1
-        return self.look(), reward, False, self.steps % 1000 == 0, {}
+        return self.observation_now(), reward, False, self.steps % 1000 == 0, {}
 
 
 class FarGoal(gymnasium.Env):
@@ -102,7 +102,7 @@ def scripted(train, *args, steps=2000, settings=(), **more):
 
 
 @pytest.mark.parametrize(
-    ("glitch", "said"),
+    ("glitch", "message"),
     [
         ({"at": 305, "reading": 1e6}, "observation[0] was 1e+06"),
         ({"at": 1, "reading": -3e38}, "observation[0] was -3e+38"),
@@ -113,16 +113,16 @@ def scripted(train, *args, steps=2000, settings=(), **more):
 )
 @pytest.mark.parametrize("algo", ["ppo", "impala"])
 def test_a_glitch_in_each_instance_is_reported_once_and_does_no_harm(
-    train, capfd, algo, glitch, said
+    train, capfd, algo, glitch, message
 ):
-    assert train(Sign, env_arg=glitch, algo=algo, steps=20_000).mean_return > 19
-    assert capfd.readouterr().err.count(said) == 1
+    assert train(Sign, env_arg=glitch, algo=algo, steps=12_000).mean_return > 19
+    assert capfd.readouterr().err.count(message) == 1
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize("glitch", [{"reading": 1e6}, {"reward": -1e4}])
 @pytest.mark.parametrize("algo", ["sac", "rainbow"])
-def test_nor_does_it_harm_learning_from_a_replay(train, algo, glitch):
+def test_a_glitch_does_not_harm_off_policy_learning(train, algo, glitch):
     args = glitch | {"at": 3, "continuous": algo == "sac"}
     run = train(Sign, env_arg=args, algo=algo, steps=10_000, deterministic=True)
     assert outpace.evaluate(run, Sign(continuous=algo == "sac")).mean_return > 19
@@ -163,11 +163,11 @@ def test_inputs_far_beyond_the_statistics_stay_in_order_and_small(train):
 
 
 @pytest.mark.parametrize("share", [0.02, 0.7])
-def test_a_code_for_no_reading_does_not_set_the_scale_however_often_it_comes(train, share):
+def test_a_sentinel_for_no_reading_does_not_set_the_scale_however_often_it_comes(train, share):
     run = scripted(train, lambda step, rng: 1e6 if rng.random() < share else rng.normal())
-    low, high, code = inputs(run, -1, 1, 1e6)
+    low, high, sentinel = inputs(run, -1, 1, 1e6)
     assert 1.5 < high - low < 5
-    assert code > 10
+    assert sentinel > 10
 
 
 def test_a_glitch_that_was_an_elements_first_change_is_forgotten(train):
@@ -186,14 +186,14 @@ def test_a_lasting_change_of_scale_is_followed(train):
 
 
 def test_what_was_common_in_the_past_stays_in_the_scale(train):
-    """As when a policy has learnt to keep still. New scales would make it a stranger's."""
+    """As when a policy has learnt to keep still. A new scale would change what its inputs mean."""
     run = scripted(
         train, lambda step, rng: rng.normal() * (1e-4 if step > 200 else 1), steps=30_000
     )
     assert inputs(run, 1) == pytest.approx((30_000 / 1600) ** 0.5, rel=0.7)
 
 
-def test_what_is_usual_survives_a_resume(train):
+def test_the_outlier_counts_survive_a_resume(train):
     def make():
         return Scripted(lambda step, rng: rng.normal())
 
@@ -205,7 +205,7 @@ def test_what_is_usual_survives_a_resume(train):
     assert inputs(run, -1, 1) == pytest.approx([-1, 1], abs=0.2)
 
 
-def test_a_wild_frame_is_left_out_of_a_depth_images_statistics(train):
+def test_an_extreme_frame_is_left_out_of_a_depth_images_statistics(train):
     def depth(step, rng):
         return 1e6 if step in (1, 2, 3, 4, 5) else rng.normal(size=(16, 16, 1))
 
