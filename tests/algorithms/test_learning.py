@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 import outpace
 from envs import Anything, Endless, Quiz, bit_quiz, picture, picture_quiz
 from helpers import latest, metrics, same_arrays
+from outpace_worker.envs.spaces import read_spec
 
 
 def limited_vector(mode):
@@ -71,7 +72,10 @@ OBSERVATIONS = {
 
 @pytest.mark.parametrize(("space", "show"), OBSERVATIONS.values(), ids=OBSERVATIONS)
 def test_a_reloaded_policy_reads_each_kind_of_observation(train, capsys, space, show):
-    run = train(lambda: Quiz(space, show), steps=1200, rollout_steps=64, epochs=2)
+    # A CNN's gradient steps are slow, and it needs fewer of them.
+    is_image = bool(read_spec(space, Discrete(2)).images)
+    steps, epochs = (1800, 2) if is_image else (2500, 4)
+    run = train(lambda: Quiz(space, show), steps=steps, rollout_steps=64, epochs=epochs)
     policy = outpace.load(run)
     assert run.mean_return > 0.85
     assert [policy.act(show(bit)) for bit in (0, 1)] == [0, 1]

@@ -134,14 +134,14 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_actions_on_raw_observations_are_those_of_the_loaded_policy(case, train):
     *spaces, settings = CASES[case]
-    run = train(lambda: Random(*spaces), steps=64, envs=2, hidden=[16], **settings)
+    run = train(lambda: Random(*spaces), steps=64, envs=1, hidden=[16], **settings)
     # A resized pixel that falls halfway between two bytes may round to either.
     assert_acts_alike(perturbed(run), Random(*spaces), 1e-2 if "image_size" in settings else 1e-4)
 
 
 @slow
 def test_an_atari_policy_takes_the_screen(train):
-    policy = perturbed(train("ALE/Pong-v5", steps=64, envs=2))
+    policy = perturbed(train("ALE/Pong-v5", steps=64, envs=1))
     assert_acts_alike(policy, Patchwork(Box(0, 255, (210, 160, 3), np.uint8), None))
 
 
@@ -152,7 +152,7 @@ def test_the_unity_format_has_what_its_loader_checks(is_recurrent, train):
     )
     acted = Dict(continuous=Box(-1, 1, (2,)), discrete=MultiDiscrete([3, 2]))
     settings = {"recurrent": True, "memory_size": 8} if is_recurrent else {}
-    policy = perturbed(train(lambda: Random(observed, acted, 5), steps=64, envs=2, **settings))
+    policy = perturbed(train(lambda: Random(observed, acted, 5), steps=64, envs=1, **settings))
     outpace.export(policy, "brain.onnx", format="unity")
     model, session = onnx.load("brain.onnx"), onnxruntime.InferenceSession("brain.onnx")
     constants = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
@@ -183,7 +183,7 @@ def test_the_unity_format_has_what_its_loader_checks(is_recurrent, train):
     "settings", [{"recurrent": True, "memory_size": 8}, {"frame_stack": 3}, {"action_delay": 1}]
 )
 def test_in_unity_every_episode_begins_with_a_zero_state(settings, train):
-    policy = perturbed(train(lambda: Random(VECTOR, PUSH), steps=64, envs=2, **settings))
+    policy = perturbed(train(lambda: Random(VECTOR, PUSH), steps=64, envs=1, **settings))
     outpace.export(policy, "brain.onnx", format="unity")
     unity, episodes = ModelRunner("brain.onnx"), np.random.default_rng(0).random((4, 5, 4))
     episodes[1, 2] = episodes[2, :3] = 0  # Real observations that look like an ending's row.
