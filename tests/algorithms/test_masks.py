@@ -97,7 +97,7 @@ def test_several_choices_take_one_mask_or_one_each(train, mask):
     ],
 )
 def test_a_mask_that_cannot_be_right_is_refused(train, mask, message):
-    with pytest.raises(outpace.OutpaceError, match=f"copy 0.*{message}"):
+    with pytest.raises(outpace.OutpaceError, match=f"Env 0.*{message}"):
         train(partial(Dials, mask), steps=50)
     assert train(partial(Dials, mask), steps=8, action_masks=False).steps == 8
 

@@ -223,5 +223,5 @@ def test_where_threads_slow_the_learner_no_plan_wins_by_wasting_cores():
 
 def test_a_plan_that_is_not_the_fastest_says_why():
     env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
-    assert "would not repay" in explanation(env, machine(8), steps=60_000)
-    assert "would not repay" not in explanation(env, machine(8), steps=10_000_000)
+    assert "The faster plan" in explanation(env, machine(8), steps=60_000)
+    assert "The faster plan" not in explanation(env, machine(8), steps=10_000_000)

@@ -83,7 +83,7 @@ class OnPolicyBackend(Backend, Protocol):
         """Take a gradient step on each minibatch, and return the means of the metrics."""
 
 
-# It takes the learning rate last but one. It returns the metrics and the next policy's normaliser.
+# The float is the learning rate. An update returns its metrics and the next policy's normaliser.
 UpdateFunction = Callable[
     [OnPolicyBackend, Experience, Config, float, np.random.Generator],
     tuple[dict[str, float], Normalizer],

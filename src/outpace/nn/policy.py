@@ -20,7 +20,7 @@ from outpace_worker.spec import Spec
 class NetworkSpec:
     """An actor MLP and usually a critic MLP, on top of an optional shared encoder and GRU.
 
-    It carries its algorithm, so a worker that receives it can act without the registry.
+    The spec carries its algorithm, so a worker that receives it can act without the registry.
     """
 
     spec: Spec

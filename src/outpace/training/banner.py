@@ -12,7 +12,7 @@ from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.errors import printable
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, name_of
 
-_MOST_FIELDS, _MOST_BRANCHES = 24, 12
+_MOST_FIELDS = 24
 
 
 def banner_lines(
@@ -88,9 +88,9 @@ def _describe_replay(config: Config, plan: Plan, replay: Replay) -> str:
 def _describe_observation(field: Field, config: Config) -> str:
     standardised = "standardised by running statistics"
     if field.kind == CATEGORY:
-        return f"{_choices(field)}, one-hot"
+        return f"{field.describe_space()}, one-hot"
     if field.kind == FLAGS:
-        return f"MultiBinary({field.size}), unchanged"
+        return f"{field.describe_space()}, unchanged"
     if field.kind != IMAGE:
         return f"{_numbers(field)}, {standardised if config.normalize else 'unchanged'}"
     height, width, channels = field.stored_shape
@@ -106,7 +106,7 @@ def _describe_observation(field: Field, config: Config) -> str:
 
 def _describe_action(field: Field) -> str:
     if field.kind != NUMBERS:
-        return _choices(field) if field.kind == CATEGORY else f"MultiBinary({field.size})"
+        return field.describe_space()
     if max(map(abs, field.low + field.high), default=0) >= UNBOUNDED:
         return f"{_numbers(field)}, scaled to their bounds where they have both"
     if len(set(zip(field.low, field.high, strict=True))) != 1:
@@ -116,13 +116,3 @@ def _describe_action(field: Field) -> str:
 
 def _numbers(field: Field) -> str:
     return f"{field.size:,} {field.dtype} {'number' if field.size == 1 else 'numbers'}"
-
-
-def _choices(field: Field) -> str:
-    if field.size == 1:
-        return f"Discrete({field.choices[0]})"
-    return (
-        f"MultiDiscrete({list(field.choices)})"
-        if field.size <= _MOST_BRANCHES
-        else f"MultiDiscrete with {field.size} dimensions"
-    )

@@ -38,7 +38,12 @@ ALGORITHM = Algorithm(
     head="outpace.algorithms.rainbow.head:DistributionalQHead",
     learning="outpace.algorithms.rainbow.rainbow:Rainbow",
     settings=(
-        *("minibatch", "update_ratio", "replay_size", "learning_starts", "n_step", "target_rate"),
+        "minibatch",
+        "update_ratio",
+        "replay_size",
+        "learning_starts",
+        "n_step",
+        "target_rate",
     ),
     defaults=_defaults,
     least_steps_per_env=2,
