@@ -76,13 +76,13 @@ def test_states_run_on_across_ragged_rollouts_and_end_with_their_episodes(env, s
 
 @pytest.mark.parametrize("plan", ["central", slow("actors")])
 def test_a_restarted_instance_begins_with_a_zero_state(plan):
-    with open_crew(Sim, 2, 1, {"fault": "raise", "at": 33}) as crew:
-        network, backend, snapshot = recurrent(crew.spec)
+    with open_crew(Sim, 2, 1, {"fault": "raise", "at": 33}) as workers:
+        network, backend, snapshot = recurrent(workers.spec)
         if plan == "central":
-            source = collector_of(WorkerPool(crew, lock_step=False), network, snapshot)
+            source = collector_of(WorkerPool(workers, lock_step=False), network, snapshot)
         else:
-            order = ActorConfig(range(0), network, "torch", snapshot, 100, False, None)
-            source = ActorPool(crew, order, 500, overlap=True, most_steps=np.inf)
+            config = ActorConfig(network, "torch", snapshot, max_fragment=100)
+            source = ActorPool(workers, config, 500, overlap=True, max_steps=np.inf)
             source.reset(0)
             source.load(snapshot)
         assert_states_are_those_of_whole_episodes(source, backend, snapshot)

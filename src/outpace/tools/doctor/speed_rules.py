@@ -111,8 +111,8 @@ def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     else:
         return
     yield Finding(
-        "More copies of the env would run side by side",
-        f"With {counted(envs, 'copy', 'copies')}, collection keeps "
+        "More instances of the env would run side by side",
+        f"With {counted(envs, 'instance')}, collection keeps "
         f"{best.prediction.busy_cores:.1f} of {counted(case.machine.cores, 'core')} busy. "
         f"{wanted} would give about {rate(speedup * best.prediction.rate)} steps/s.",
         fix,
