@@ -50,7 +50,7 @@ def test_it_trains_resumes_and_evaluates_there(python):
 
 
 @pytest.mark.integration
-def test_it_is_filmed_there(python, train):
+def test_episodes_are_recorded_there(python, train):
     outpace.evaluate(train(SIM, python=python, envs=1, steps=64), episodes=8, record="steps")
     episodes = [np.load(path) for path in Path("steps").iterdir()]
     assert len(episodes) == 8
@@ -89,7 +89,7 @@ def test_a_run_loads_and_evaluates_where_its_interpreter_is_missing(train):
     assert outpace.evaluate(run, python=sys.executable).mean_return == 6
 
 
-def test_an_interpreter_with_no_numpy_is_told_so():
+def test_an_interpreter_with_no_numpy_is_a_clear_error():
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "empty"], check=True)
     done = cli("train", SIM, "--python=empty")
     assert done.returncode == 2

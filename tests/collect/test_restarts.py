@@ -104,6 +104,12 @@ def test_an_idle_worker_is_never_taken_for_hung(workers):
     assert workers.causes == []
 
 
+def test_waiting_for_the_other_workers_to_start_is_no_hang(workers):
+    workers._seed, workers.workers[0].stage = None, protocol.FIRST_RESET
+    run_for(workers, 100 * TIMEOUT)
+    assert workers.causes == []
+
+
 def test_a_worker_that_owes_an_answer_is_restarted_after_the_timeout(workers):
     workers.workers[1].pending = 1
     run_for(workers, 1.2 * TIMEOUT)

@@ -21,7 +21,17 @@ from hypothesis import strategies as st
 
 import outpace
 from envs import Anything, Counter, Endless, Faulty, Quiz, picture_quiz
-from helpers import ENVS, cli, collector_for, command, latest, metrics, open_crew, same_arrays
+from helpers import (
+    ENVS,
+    cli,
+    collector_for,
+    command,
+    latest,
+    metrics,
+    open_crew,
+    same_arrays,
+    wait_for,
+)
 from outpace.collect.worker_pool import WorkerPool
 from outpace.data.env_weights import EnvWeights
 from outpace.data.rollout import NO_ROW, Rollout
@@ -33,7 +43,9 @@ from sims import Disagreeing, GlobalDice, Sim, events
 any_plan = pytest.mark.parametrize("plan", ["central", "actors"])
 
 
-@any_plan
+@pytest.mark.parametrize(
+    ("plan", "transport"), [("central", "portable"), ("actors", "native")], indirect=["transport"]
+)
 def test_it_learns_while_it_collects_and_logs_a_bounded_lag(train, plan, transport):
     run = train("CartPole-v1", plan=plan, workers=2, steps=30_000)
     assert run.mean_return > 60  # At random it is 22.
@@ -101,12 +113,24 @@ def test_deterministic_actors_repeat(train):
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
 
 
+class SlowToReset(Sim):
+    """The second reset of instance 0 lasts until instance 1 has played three more episodes."""
+
+    def reset(self, **options):
+        if self.index == 0 and self.steps == 20:
+            before = len(events(what="episode"))
+            wait_for(lambda: len(events(what="episode")) >= before + 3)
+            self.note("reset ended")
+        return super().reset(**options)
+
+
 @pytest.mark.parametrize(("plan", "workers"), [("central", 2), ("central", 1), ("actors", 2)])
 def test_a_slow_reset_stalls_only_its_own_env(train, plan, workers):
-    args = {"fault": "slow reset", "delay": 0.002}
-    train(Sim, env_arg=args, plan=plan, envs=2, workers=workers, time=3, check_copies=False)
-    began, ended = (events(what=what)[0]["time"] for what in ("reset began", "reset ended"))
-    assert sum(began < e["time"] < ended and e["index"] == 1 for e in events(what="episode")) >= 3
+    run = train(
+        SlowToReset, plan=plan, envs=2, workers=workers, env_threads=True, check_copies=False,
+        rollout_steps=200, callback=lambda update: events(what="reset ended") and update.stop(),
+    )  # fmt: skip
+    assert (run.stopped_by, run.restarts) == ("callback", 0)
 
 
 @pytest.mark.integration
@@ -128,13 +152,13 @@ def test_balanced_trajectories_weigh_the_same_in_total_and_steps_weigh_one_on_av
 
 
 def test_one_short_rollout_does_not_make_a_trajectory_a_slow_one():
-    rollout, balance = Rollout(read_spec(Box(0, 1, (1,)), Box(0, 1, (1,))), 100), EnvWeights(2)
+    rollout, weights = Rollout(read_spec(Box(0, 1, (1,)), Box(0, 1, (1,))), 100), EnvWeights(2)
     rollout.size = 100
     rollout["trajectory"][50:] = 1
     for _ in range(30):
-        balance.weigh(rollout)
+        weights.weigh(rollout)
     rollout["successor"][52:] = NO_ROW
-    balance.weigh(rollout)
+    weights.weigh(rollout)
     assert rollout["weight"].max() < 1.1
 
 
@@ -167,7 +191,7 @@ def test_a_policy_trained_with_action_delay_plays_the_same_loaded_as_in_evaluati
     assert len(set(played)) == 2
 
 
-def test_an_ending_with_no_info_does_not_get_the_one_before():
+def test_an_episode_with_no_final_info_does_not_get_the_previous_episodes():
     class Sometimes(Counter):
         def step(self, action):
             return *super().step(action)[:4], {} if self.now[1] else {"first": 1}
@@ -179,12 +203,12 @@ def test_an_ending_with_no_info_does_not_get_the_one_before():
 
 
 def test_waiting_workers_use_no_cpu(transport):
-    with open_crew(Endless, 1, 1, {"delay": 1.0}) as crew:
+    with open_crew(Endless, 1, 1, {"delay": 0.5}) as crew:
         collector = collector_for(WorkerPool(crew, lock_step=False, may_spin=True))
         worker = crew.workers[0].process.tree.worker
         before = time.thread_time(), sum(worker.cpu_times()[:2])
         collector.collect(1)
-        time.sleep(1)
+        time.sleep(0.5)
         assert time.thread_time() - before[0] < 0.2
         assert sum(worker.cpu_times()[:2]) - before[1] < 0.2
 
@@ -204,8 +228,8 @@ def test_only_indices_cross_the_socket_at_a_step(monkeypatch):
 
 @given(st.lists(st.tuples(st.integers(0, 255), st.binary(max_size=30))), st.integers(1, 40))
 def test_messages_come_out_whole_however_the_bytes_arrive(messages, size):
-    trajectory, inbox = b"".join(protocol.frame(*message) for message in messages), protocol.Inbox()
-    parts = (trajectory[start : start + size] for start in range(0, len(trajectory), size))
+    data, inbox = b"".join(protocol.frame(*message) for message in messages), protocol.Inbox()
+    parts = (data[start : start + size] for start in range(0, len(data), size))
     assert [message for part in parts for message in inbox.feed(part)] == messages
 
 

@@ -1,4 +1,4 @@
-"""Copies share a process, a thread or a server only when they do not disturb each other."""
+"""Env instances share a process, a thread or a server only when they do not disturb each other."""
 
 import random
 from contextlib import closing
@@ -33,7 +33,7 @@ def verdict(env, threads=False, seconds=600, **args):
 
 
 @pytest.mark.parametrize("randomness", REACHABLE)
-def test_shared_state_is_told_from_randomness(randomness):
+def test_shared_state_is_distinguished_from_randomness(randomness):
     assert verdict(Guess, randomness=randomness) == "apart"
     assert verdict(Guess, randomness=randomness, shares=True) == "shared"
 
@@ -91,7 +91,7 @@ def test_instances_that_can_have_no_process_each_are_refused(train):
         train(Guess, env_arg=SHARES, steps=10, envs=2, workers=0)
 
 
-def test_an_env_that_does_not_repeat_shares_a_process_only_on_the_users_word(train):
+def test_an_env_that_does_not_repeat_shares_a_process_only_if_the_user_says_so(train):
     settings = {"env_arg": {"randomness": "system"}, "steps": 10}
     run = train(Guess, **settings)
     assert run.plan["envs"] == 1
@@ -140,7 +140,7 @@ def test_a_named_plan_gives_one_server_one_client(train):
 
 
 @slow
-def test_a_cluster_and_a_study_learn_the_same_of_their_env():
+def test_inspecting_an_env_for_a_cluster_or_a_study_runs_the_same_tests():
     def inspected(env, args, **settings):
         return inspect_env(prepared({"env": env, "env_args": args, **settings})[0]).env
 

@@ -25,13 +25,13 @@ from faulty_envs import (
     indexed_sleeper,
     one_port_for_all,
 )
-from outpace.planner import cache, drift, measure_devices, planner
+from outpace.planner import cache, drift, measure_devices, planner, planning
 from outpace.planner.measurements import CrashRisk, Learning
 from outpace.training.session import prepared
 from outpace.utils.machine import usable_cores
 from sims import Sim
 
-pytestmark = pytest.mark.integration
+slow = pytest.mark.integration
 
 SLEEPS = {"ailment": "sleeps"}
 
@@ -60,6 +60,7 @@ def test_the_plan_is_printed_with_its_reasons_and_a_prediction(train, capsys):
     assert "Measured: a step takes" in reasons(run)
 
 
+@slow
 def test_what_may_be_one_server_is_made_once_and_hardly_stepped(train):
     run = train(Logged, env_arg=SLEEPS, steps=10)
     assert run.plan["envs"] == len(made()) == 1
@@ -82,6 +83,7 @@ def test_it_goes_on_with_one_instance_if_a_second_will_not_start(train, capsys):
     ("when", "blocks"),
     [("made", False), ("reset", False), ("made", True)],
 )
+@slow
 def test_a_computing_env_that_allows_one_instance_gets_one(train, capsys, when, blocks):
     run = train(Exclusive, env_arg={"when": when, "blocks": blocks}, time=0.2)
     assert (run.plan["envs"], run.restarts) == (1, 0)
@@ -92,12 +94,14 @@ def test_shared_state_is_seen_through_noise(train):
     assert train(GlobalEngine, env_arg={"ailment": "noisy"}, steps=500).info["disturbed"] == 0
 
 
+@slow
 def test_instances_that_were_asked_for_must_all_start(train):
-    with pytest.raises(outpace.OutpaceError, match="Only 1 copy would start"):
+    with pytest.raises(outpace.OutpaceError, match="Only 1 instance would start"):
         train(one_port_for_all, steps=20, envs=2)
 
 
 @pytest.mark.parametrize("settings", [{}, {"envs": 3}, {"envs": 2, "deterministic": True}])
+@slow
 def test_instances_that_share_state_never_disturb_each_other(train, settings):
     run = train(GlobalEngine, steps=1000, **settings)
     assert run.info["disturbed"] == 0
@@ -106,6 +110,7 @@ def test_instances_that_share_state_never_disturb_each_other(train, settings):
 
 
 @pytest.mark.parametrize("ailment", ["unseeded", "global seed"])
+@slow
 def test_randomness_is_not_taken_for_shared_state(train, ailment):
     run = train(Walker, env_arg={"ailment": ailment}, steps=100, envs=4, workers=0)
     assert run.plan["envs"] == 4
@@ -128,6 +133,7 @@ def timed(monkeypatch):
     return names
 
 
+@slow
 def test_timings_are_reused_until_the_code_the_network_or_a_library_changes(
     train, timed, monkeypatch
 ):
@@ -147,6 +153,7 @@ def test_timings_are_reused_until_the_code_the_network_or_a_library_changes(
         assert is_timed()
 
 
+@slow
 def test_timings_from_a_busy_machine_are_not_reused(train, monkeypatch):
     names, time_it = [], measure_devices._timed
     monkeypatch.setattr(
@@ -161,6 +168,7 @@ def test_timings_from_a_busy_machine_are_not_reused(train, monkeypatch):
     assert names.count("cpu") == 2
 
 
+@slow
 def test_a_gpu_that_has_gone_is_not_remembered(train, monkeypatch):
     time_it = measure_devices._timed
 
@@ -179,6 +187,7 @@ def test_a_gpu_that_has_gone_is_not_remembered(train, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"format": 2, "sources": {}, "measured": {}}'])
+@slow
 def test_a_damaged_cache_only_means_measuring_again(train, timed, damage):
     train(Walker, steps=10)
     (file,) = Path(os.environ["OUTPACE_CACHE"]).rglob("*.json")
@@ -187,21 +196,24 @@ def test_a_damaged_cache_only_means_measuring_again(train, timed, damage):
     assert timed.count("cpu") == 2
 
 
+@slow
 def test_resume_on_other_hardware_plans_afresh_and_learns_as_before(train, monkeypatch):
     first = train(indexed_sleeper, time=0.3, max_copies=4)
     before = saved(first)
-    monkeypatch.setattr(planner, "free_memory", lambda: 5e6)
+    monkeypatch.setattr(planning, "free_memory", lambda: 5e6)
     second = outpace.resume(first, time=0.1, quiet=True)
     assert second.plan["envs"] == saved(second)["envs"] == 1 < first.plan["envs"]
     for key in ("rollout_steps", "minibatch", "epochs"):
         assert saved(second)[key] == before[key]
 
 
+@slow
 def test_resume_keeps_a_number_of_envs_that_the_user_set(train):
     first = train(indexed_sleeper, steps=20, envs=2)
     assert outpace.resume(first, steps=40, quiet=True).plan["envs"] == 2
 
 
+@slow
 def test_a_run_far_below_its_prediction_says_which_part_changed(train, monkeypatch, capsys):
     monkeypatch.setattr(drift, "_WINDOW_SECONDS", 0.1)
     train(
@@ -211,12 +223,15 @@ def test_a_run_far_below_its_prediction_says_which_part_changed(train, monkeypat
     assert not list(Path(os.environ["OUTPACE_CACHE"]).rglob("*.json"))
 
 
-def test_a_crash_while_measuring_is_told_and_counted_and_keeps_the_env_in_a_worker(train, capsys):
+def test_a_crash_while_measuring_is_reported_and_counted_and_keeps_the_env_in_a_worker(
+    train, capsys
+):
     run = train(Sim, env_arg={"fault": "segfault", "at": 10}, steps=100)
     assert run.plan["workers"] >= run.restarts == 1
     assert "SIGSEGV" in capsys.readouterr().err
 
 
+@slow
 def test_an_env_that_cannot_be_made_again_here_stays_in_its_worker(train):
     trainer = os.getpid()
     run = train(lambda: Walker() if 1 / (os.getpid() - trainer) else None, steps=100, envs=1)
@@ -224,6 +239,7 @@ def test_an_env_that_cannot_be_made_again_here_stays_in_its_worker(train):
 
 
 @pytest.mark.parametrize("settings", [{}, {"envs": 3, "workers": 2, "env_threads": True}])
+@slow
 def test_large_images_are_shrunk_and_the_run_opens_and_goes_on(train, settings):
     for _ in ("measured", "remembered"):
         run = train(Film, steps=20, device="cpu", **settings)
@@ -233,6 +249,7 @@ def test_large_images_are_shrunk_and_the_run_opens_and_goes_on(train, settings):
     assert outpace.resume(run, steps=30, quiet=True).steps >= 30
 
 
+@slow
 def test_images_stay_whole_if_shrinking_would_erase_what_they_show(train):
     class Striped(Film):
         def step(self, action):
@@ -244,6 +261,7 @@ def test_images_stay_whole_if_shrinking_would_erase_what_they_show(train):
     assert saved(train(Striped, steps=20, device="cpu"))["image_size"] is None
 
 
+@slow
 def test_images_stay_whole_if_the_user_says_so_or_the_env_is_slower_still(train):
     class SlowFilm(Film):
         def step(self, action):

@@ -26,22 +26,22 @@ slow = pytest.mark.integration
 SMALL = ("--envs=2", "--set=rollout_steps=100", "--out=run", "--json")
 INLINE = (*SMALL, "--plan=inline", "--set=check_copies=false")  # So that faults come in training.
 # The command, with a time limit for a step that a test can wait for.
-IMPATIENT = (
+SHORT_TIMEOUT = (
     *(sys.executable, "-c"),
     "import outpace.cli, outpace.processes.faults as f; f.STEP_TIMEOUT = 3; outpace.cli.main()",
 )
 
 
-def train_words(name, *options, **args):
+def train_args(name, *options, **args):
     pairs = (f"--env-arg={key}={value}" for key, value in args.items())
     return ["train", f"{crashing.__file__}:{name}", *pairs, *options]
 
 
 @contextmanager
-def running(words, **options):
+def running(arguments, **options):
     with open("out", "w") as out, open("err", "w") as err:
         streams = {"stdout": out, "stderr": err, "start_new_session": True}
-        process = subprocess.Popen(words, **streams | options)
+        process = subprocess.Popen(arguments, **streams | options)
     try:
         yield process
     finally:
@@ -67,19 +67,19 @@ def result():
 
 
 @pytest.fixture
-def no_pause(monkeypatch):
+def no_backoff(monkeypatch):
     monkeypatch.setattr("outpace.processes.restart_policy.backoff", lambda _: 0.0)
 
 
 @pytest.mark.parametrize("plan", ["inline", "central"])
 def test_an_env_never_sees_the_commands_options(plan):
-    done = cli(*train_words("OwnFlags", *SMALL, "--steps=200", f"--plan={plan}"))
+    done = cli(*train_args("OwnFlags", *SMALL, "--steps=200", f"--plan={plan}"))
     assert json.loads(done.stdout)["mean_return"] == 7
 
 
 @slow
-def test_nor_under_any_other_command():
-    env = train_words("OwnFlags")[1]
+def test_an_env_never_sees_the_options_of_the_other_commands():
+    env = train_args("OwnFlags")[1]
     assert cli("train", env, *INLINE, "--steps=100").returncode == 0
     assert json.loads(cli("resume", "run", "--steps=900", "--json").stdout)["mean_return"] == 7
     assert json.loads(cli("eval", "run", "--json").stdout)["mean_return"] == 7
@@ -90,7 +90,7 @@ def test_nor_under_any_other_command():
 @pytest.mark.parametrize("where", [{"plan": "central"}, {"python": sys.executable}], ids=str)
 def test_a_scripts_own_options_reach_its_workers(train, monkeypatch, where):
     monkeypatch.setattr(sys, "argv", ["script.py", "--steps=3"])
-    assert train(train_words("OwnFlags")[1], envs=1, steps=30, **where).mean_return == 3
+    assert train(train_args("OwnFlags")[1], envs=1, steps=30, **where).mean_return == 3
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_scripts_own_options_reach_its_workers(train, monkeypatch, where):
 )
 def test_a_crashed_trainer_goes_on_from_a_recent_checkpoint_with_the_time_that_is_left(how, cause):
     limits = "--steps=1B", "--time=3s"
-    done = cli(*train_words("FailsOnceSaved", *INLINE, *limits, how=how, simulator=True))
+    done = cli(*train_args("FailsOnceSaved", *INLINE, *limits, how=how, simulator=True))
     run, rows = json.loads(done.stdout), metrics("run")
     assert (done.returncode, run["stopped_by"], run["restarts"]) == (0, "time", 1)
     assert float(rows[-2]["seconds"]) < 3 <= run["seconds"]
@@ -119,7 +119,7 @@ def test_a_crashed_trainer_goes_on_from_a_recent_checkpoint_with_the_time_that_i
 
 @slow
 @pytest.mark.parametrize("how", ["segfault", "hang"])
-def test_after_that_the_planner_moves_the_env_to_workers(how):
+def test_after_a_crash_the_planner_moves_the_env_to_workers(how):
     # A callback is loaded before the planning. This one makes `inline` look far the fastest.
     Path("biased.py").write_text(
         "from outpace.planner import choose\n"
@@ -127,7 +127,7 @@ def test_after_that_the_planner_moves_the_env_to_workers(how):
         "choose._worth = lambda j, p, *rest: worth(j, p, *rest) * (1e6 if not p.workers else 1)\n"
     )
     options = "--envs=1", "--time=3s", "--out=run", "--set=callback=biased.py:callback"
-    with running([*IMPATIENT, *train_words("FailsOnceSaved", *options, how=how)]) as process:
+    with running([*SHORT_TIMEOUT, *train_args("FailsOnceSaved", *options, how=how)]) as process:
         assert process.wait(200) == 0
     first, second = (entry["plan"]["workers"] for entry in journalled(journal.SESSION))
     assert first == 0 < second
@@ -169,9 +169,9 @@ def vector_of(name, *args):
 @pytest.mark.parametrize(
     "env",
     [lambda: raising_lobby, lambda: FailsWhenTold("raise"), lambda: vector_of("FailsWhenTold", "")],
-    ids=["scene", "made already", "vector"],
+    ids=["multi-agent", "made already", "vector"],
 )
-def test_so_is_every_other_kind_of_env(train, env, no_pause):
+def test_every_other_kind_of_inline_env_is_made_again_too(train, env, no_backoff):
     callback = lambda update: update.metrics["updates"] == 1 and tell_to_fail()  # noqa: E731
     run = train(env(), rollout_steps=200, steps=1000, callback=callback)
     assert (run.stopped_by, run.restarts) == ("steps", 1)
@@ -181,14 +181,14 @@ def test_so_is_every_other_kind_of_env(train, env, no_pause):
 @pytest.mark.parametrize(
     "plan", ["inline", pytest.param("central", marks=slow), pytest.param("actors", marks=slow)]
 )
-def test_an_env_that_fails_at_every_episodes_end_stops_the_run(train, plan, at, no_pause):
+def test_an_env_that_fails_at_every_episodes_end_stops_the_run(train, plan, at, no_backoff):
     settings = {"plan": plan, "envs": 1, "steps": 300, "out": "run"}
     with pytest.raises(outpace.OutpaceError, match=r"the line dropped.*end of an episode"):
         train(FailsAlways, env_arg={"how": "raise", "at": at}, **settings)
     assert latest("run").progress.restarts == 4
 
 
-def test_so_does_a_vector_env_that_resets_in_the_step_after(train, no_pause):
+def test_a_vector_env_that_fails_at_every_autoreset_stops_the_run(train, no_backoff):
     with pytest.raises(outpace.OutpaceError, match=r"the line dropped.*end of an episode"):
         train(lambda: vector_of("FailsAlways", "raise", "reset"), steps=1000)
 
@@ -196,7 +196,7 @@ def test_so_does_a_vector_env_that_resets_in_the_step_after(train, no_pause):
 @pytest.mark.parametrize(
     "plan", ["inline", pytest.param("central", marks=slow), pytest.param("actors", marks=slow)]
 )
-def test_one_that_fails_in_every_second_episode_does_not(train, plan, no_pause):
+def test_an_env_that_fails_in_every_second_episode_goes_on(train, plan, no_backoff):
     run = train(FailsAlways, env_arg={"how": "raise", "at": 31}, plan=plan, envs=1, steps=200)
     assert (run.steps, run.restarts) == (200, 6)
 
@@ -204,28 +204,30 @@ def test_one_that_fails_in_every_second_episode_does_not(train, plan, no_pause):
 @slow
 @pytest.mark.parametrize(("at", "crashes"), [(LENGTH, 5), ("make", 2)])
 def test_a_trainer_that_keeps_crashing_is_given_up_with_its_stack(at, crashes):
-    done = cli(*train_words("FailsAlways", *INLINE, how="segfault", at=at))
+    done = cli(*train_args("FailsAlways", *INLINE, how="segfault", at=at))
     assert (done.returncode, done.stderr.count("crashed (SIGSEGV)")) == (1, crashes)
     assert "crashed (SIGSEGV)" in json.loads(done.stdout)["error"]
     assert "in fail" in done.stderr.rpartition("Starting it again")[2]
 
 
 def test_a_crash_as_the_env_closes_leaves_a_finished_run():
-    done = cli(*train_words("FailsAlways", *INLINE, "--steps=200", how="segfault", at="close"))
+    done = cli(*train_args("FailsAlways", *INLINE, "--steps=200", how="segfault", at="close"))
     assert (done.returncode, json.loads(done.stdout)["steps"]) == (0, 200)
 
 
 @slow
 def test_a_crash_while_inline_instances_are_tested_moves_them_to_workers():
     options = *SMALL, "--plan=inline", "--steps=200"
-    done = cli(*train_words("FailsAlways", *options, how="segfault", at="close"))
+    done = cli(*train_args("FailsAlways", *options, how="segfault", at="close"))
     assert (done.returncode, json.loads(done.stdout)["plan"]["workers"]) == (0, 2)
 
 
 @pytest.mark.parametrize("how", ["segfault", pytest.param("hang", marks=slow)])
 def test_a_render_that_crashes_an_inline_trainer_is_not_called_again(how):
-    words = train_words("FailsAlways", *INLINE, "--time=99s", "--set=video_every=1k", how=how, at=0)
-    with running([*IMPATIENT, *words]) as process:
+    arguments = train_args(
+        "FailsAlways", *INLINE, "--time=99s", "--set=video_every=1k", how=how, at=0
+    )
+    with running([*SHORT_TIMEOUT, *arguments]) as process:
         wait_for(lambda: any(Path("run/videos").glob("*.mp4")) or process.poll() is not None)
         process.terminate()
         assert process.wait(60) == 130
@@ -263,7 +265,7 @@ def test_frequent_checkpoints_neither_pile_up_nor_push_out_those_that_are_kept(t
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_job_is_one_request_though_it_is_passed_on_too(number):
-    with running(command(*train_words("Steady", *INLINE, "--time=99s"))) as process:
+    with running(command(*train_args("Steady", *INLINE, "--time=99s"))) as process:
         wait_for_a_checkpoint(process)
         os.killpg(process.pid, number)
         assert process.wait(60) == 130
@@ -271,7 +273,7 @@ def test_a_signal_to_the_whole_job_is_one_request_though_it_is_passed_on_too(num
 
 
 def test_no_trainer_outlives_a_command_that_is_killed():
-    with running(command(*train_words("Steady", *INLINE, "--time=100s"))) as process:
+    with running(command(*train_args("Steady", *INLINE, "--time=100s"))) as process:
         wait_for_a_checkpoint(process)
         (trainer,) = psutil.Process(process.pid).children()
         process.kill()
@@ -282,8 +284,8 @@ def test_no_trainer_outlives_a_command_that_is_killed():
 def test_a_closed_terminal_saves_the_run(plan):
     ours, theirs = os.openpty()
     terminal = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
-    words = train_words("Chatty", *SMALL[:-1], f"--plan={plan}", "--time=100s")
-    with running(command(*words), **terminal) as process:
+    arguments = train_args("Chatty", *SMALL[:-1], f"--plan={plan}", "--time=100s")
+    with running(command(*arguments), **terminal) as process:
         os.close(theirs)
         while not Path("run/metrics.csv").exists() or not metrics("run"):
             os.read(ours, 1 << 16)
@@ -299,7 +301,7 @@ def test_a_closed_terminal_saves_the_run(plan):
 
 def test_under_nohup_it_goes_on():
     options = "--plan=central", "--time=99s", "--set=checkpoint_every=500"
-    with running(["nohup", *command(*train_words("Steady", *SMALL, *options))]) as process:
+    with running(["nohup", *command(*train_args("Steady", *SMALL, *options))]) as process:
         wait_for_a_checkpoint(process)
         for each in (*psutil.Process(process.pid).children(recursive=True), process):
             each.send_signal(signal.SIGHUP)
@@ -312,15 +314,15 @@ def test_under_nohup_it_goes_on():
 @pytest.mark.parametrize("plan", ["inline", pytest.param("central", marks=slow)])
 @pytest.mark.parametrize("streams", ["2>&-", "<&- >&- 2>&-", "2>&1 | true"])
 def test_it_trains_and_saves_with_nobody_to_read_its_output(plan, streams):
-    words = command(*train_words("Chatty", *SMALL, f"--plan={plan}", "--steps=300"))
-    shell = ["bash", "-o", "pipefail", "-c", f'"$@" {streams}', "bash", *words]
+    arguments = command(*train_args("Chatty", *SMALL, f"--plan={plan}", "--steps=300"))
+    shell = ["bash", "-o", "pipefail", "-c", f'"$@" {streams}', "bash", *arguments]
     assert subprocess.run(shell, capture_output=True, timeout=100).returncode == 0
     assert (latest("run").steps, latest("run").progress.restarts) == (300, 0)
     assert [row["steps"] for row in metrics("run")] == ["100", "200", "300"]
 
 
 @pytest.mark.parametrize("streams", ["2>&-", "2>&1 | true"])
-def test_so_does_a_script(streams):
+def test_a_script_trains_and_saves_with_nobody_to_read_its_output(streams):
     script = "import outpace; outpace.train('CartPole-v1', plan='inline', steps=256, out='run')"
     shell = [
         "bash",
