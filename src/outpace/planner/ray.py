@@ -48,7 +48,7 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
     if small_size := inspected.image_size if image_size.smaller_sizes(job) else None:
         job = image_size.resized(job, small_size)
 
-    nodes = [cpus for cpus in cluster.cpus_of_each_node() if cpus]
+    nodes = [cpus for cpus in cluster.node_cpus.values() if cpus]
     max_instances = min(_max_instances(job), inspected.env.most_instances or math.inf)
     cpus = max(1, cluster.usable_cpus)
     layout = lay_out(settings, inspected, cpus, max(nodes, default=1), max_instances)

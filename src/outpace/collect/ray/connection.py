@@ -41,17 +41,20 @@ class Cluster:
     def __init__(self, ray: Any) -> None:
         self._ray = ray
         self._is_closed = threading.Event()
-        total = self._total_cpus()
+        self.node_cpus = self._read_node_cpus()
+        self.suspect_nodes: set[str] = set()  # Ray lists a dead node as alive for a while.
+        free = int(ray.available_resources().get("CPU", 0) + 1e-3)
         # If none is free, they may be held by the actors of a run that has only just ended.
-        self.usable_cpus = int(ray.available_resources().get("CPU", 0) + 1e-3) or total
-        self._others_cpus = total - self.usable_cpus
+        self._others_cpus = sum(self.node_cpus.values()) - free if free else 0
         # On a thread, since a head node that hangs must not keep the run from being saved.
         self._watcher = threading.Thread(target=self._watch, name="outpace-cluster", daemon=True)
         self._watcher.start()
 
-    def cpus_of_each_node(self) -> list[int]:
-        nodes = [node for node in self._ray.nodes() if node["Alive"]]
-        return [int(node["Resources"].get("CPU", 0)) for node in nodes]
+    @property
+    def usable_cpus(self) -> int:
+        """All the CPUs but those that other jobs held at the start."""
+        total = sum(cpus for node, cpus in self.node_cpus.items() if node not in self.suspect_nodes)
+        return total - self._others_cpus
 
     def start_actor(
         self, cls: type, argument: Any, cpus: float, threads: int, prefers_this_node: bool
@@ -99,13 +102,14 @@ class Cluster:
         self._is_closed.set()
         self._watcher.join(2 * _CPU_CHECK_SECONDS)
 
-    def _total_cpus(self) -> int:
-        return sum(self.cpus_of_each_node())
+    def _read_node_cpus(self) -> dict[str, int]:
+        nodes = [node for node in self._ray.nodes() if node["Alive"]]
+        return {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes}
 
     def _watch(self) -> None:
         while not self._is_closed.wait(_CPU_CHECK_SECONDS):
             with contextlib.suppress(Exception):  # A lost cluster shows in the actors' replies.
-                self.usable_cpus = self._total_cpus() - self._others_cpus
+                self.node_cpus = self._read_node_cpus()
 
 
 def this_node() -> str:

@@ -79,7 +79,7 @@ class RayHost(EnvWorkers[RayTransport]):
     def poll(self, deadline: float = math.inf) -> None:
         super().poll(deadline)
         added = int(min(self.transport.cluster.usable_cpus, self._max_actors)) - len(self.workers)
-        if self._is_training and added > 0:
+        if self._is_training and added > 0 and all(w.is_running for w in self.workers):
             log.info("The cluster has room: adding %s.", counted(added, "actor"))
             for _ in range(added):
                 first = self._next_instance

@@ -57,15 +57,18 @@ class RayProcess:
         return any(kind != protocol.WEIGHTS for kind, _ in self._outbox)
 
     def receive(self) -> list[Message] | None:
+        cluster = self._transport.cluster
         try:
-            reply = self._transport.cluster.get(self.reply)
+            reply = cluster.get(self.reply)
         except ActorLost:
+            cluster.suspect_nodes.add(self.node)
             return [(protocol.FAULT, pickle.dumps(LOST_ACTOR))]
         except OutpaceError as error:
             return [(protocol.FAULT, pickle.dumps(Fault.of(error)))]
         self.reply = self.actor.receive.remote()
         if not self.node:
             self.node = reply
+            cluster.suspect_nodes.discard(reply)
             return []
         messages: list[Message] | None = reply
         return messages
