@@ -16,7 +16,8 @@ from time import perf_counter
 import numpy as np
 
 from outpace_worker.envs.actions import idle_action
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.factory import EnvFactory
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 from outpace_worker.envs.slots import READY
 

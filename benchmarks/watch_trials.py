@@ -21,7 +21,7 @@ PLANS = {
     "cartpole": {"plan": "actors", "envs": 8, "workers": 1},
     "camera": {"plan": "central", "envs": 1, "overlap": True},
 }
-CAPTURE_THREADS = ("outpace-filming", "outpace-director")
+CAPTURE_THREADS = ("outpace-capture", "outpace-viewer")
 _WARM_UP_SECONDS = 2.5  # The server is still loading its modules.
 
 
@@ -53,8 +53,8 @@ def _meter(folder: str) -> None:
     for method in (
         CaptureHook.before,
         CaptureHook.after,
-        CaptureHook.capture,
-        CaptureHook.last_look,
+        CaptureHook.render_ahead,
+        CaptureHook.render_final_state,
     ):
         setattr(CaptureHook, method.__name__, timed(method))
     threading.Thread(target=keep_writing, daemon=True).start()

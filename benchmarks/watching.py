@@ -46,7 +46,7 @@ def _window(folder: Path, seconds: float) -> dict[str, float]:
     """Measure the run's steps, and capture's share of its CPU time, over `seconds`."""
 
     def reading():
-        pulse = json.loads((folder / "run/.live/pulse.json").read_text())
+        pulse = json.loads((folder / "run/.live/heartbeat.json").read_text())
         meters = [json.loads(path.read_text()) for path in folder.glob("*.meter")]
         return pulse | {key: sum(meter[key] for meter in meters) for key in ("capture", "all")}
 

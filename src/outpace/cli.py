@@ -18,7 +18,7 @@ from typing import Annotated, Any
 import typer
 
 from outpace.utils import logs
-from outpace.utils.console import DONE, FAILED, conclude, status_of_training
+from outpace.utils.console import DONE, FAILED, run_and_exit, status_of_training
 from outpace_worker.std_streams import guard_streams
 
 app = typer.Typer(
@@ -48,7 +48,7 @@ Env = Annotated[
 EnvArg = Annotated[Texts, _option("--env-arg", "KEY=VALUE", "A keyword for the env. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Python = Annotated[Text, _option("--python", "PATH", "Run the env under this interpreter.")]
-Algo = Annotated[Text, _option("--algo", "NAME", "ppo, impala, sac or rainbow.")]
+Algo = Annotated[Text, _option("--algo", "NAME", "The algorithm. `outpace settings` lists them.")]
 Set = Annotated[Texts, _option("--set", "KEY=VALUE", "Any key of `outpace settings`. Repeatable.")]
 StepTimeout = Annotated[
     Text, _option("--step-timeout", "T", "Treat a worker as hung if a step takes longer than T.")
@@ -123,7 +123,7 @@ def _train(ray: str | None, **command: Any) -> None:
     """Run the trainer, under a supervisor unless the envs are in actors that Ray restarts."""
     command["began"] = _STARTED_AT
     if ray in (None, "none"):
-        from outpace.training.supervisor import supervise
+        from outpace.training.parent_process import supervise
 
         supervise(command)
     else:
@@ -179,13 +179,13 @@ def doctor(
     """Say how fast training on ENV would be, what limits it, and what to change."""
 
     def work() -> Any:
-        from outpace.tools.doctor.run import examine
+        from outpace.tools.doctor.run import run_doctor
         from outpace.training.settings import merge_settings
 
         with logs.showing():
-            return examine(merge_settings(*_merge_arguments(options)), html)
+            return run_doctor(merge_settings(*_merge_arguments(options)), html)
 
-    conclude(work, json, lambda report: FAILED if report.plan is None else DONE)
+    run_and_exit(work, json, lambda report: FAILED if report.plan is None else DONE)
 
 
 @app.command(short_help="Search for the settings that train ENV soonest.")
@@ -225,7 +225,7 @@ def tune(
             search = command.Options(space, only, trial_time, jobs)
             return command.tune(user_settings, out, search, _STARTED_AT)
 
-    conclude(work, json, status_of_training)
+    run_and_exit(work, json, status_of_training)
 
 
 @app.command(
@@ -251,7 +251,9 @@ def profile(
         return profile(command, duration, html=html, json=json, trace=trace)
 
     # Standard output and the exit status are the script's.
-    conclude(work, as_json=False, status_of=lambda report: report.exit_status, output=sys.stderr)
+    run_and_exit(
+        work, as_json=False, status_of=lambda report: report.exit_status, output=sys.stderr
+    )
 
 
 @app.command()
@@ -297,7 +299,7 @@ def evaluate(
             run, env, env_arg=env_arg, checkpoint=checkpoint, sample=sample, **keywords
         )
 
-    conclude(work, json)
+    run_and_exit(work, json)
 
 
 @app.command()
@@ -315,7 +317,7 @@ def watch(
 
         server.watch(runs, host, port)
 
-    conclude(work, as_json=False)
+    run_and_exit(work, as_json=False)
 
 
 @app.command(short_help="Write a run's policy as an ONNX file.")
@@ -334,7 +336,7 @@ def export(
 
         return onnx_file.export(run, out, format=format, checkpoint=checkpoint, sample=sample)
 
-    conclude(work, json)
+    run_and_exit(work, json)
 
 
 @app.command()
@@ -356,7 +358,7 @@ def check(
         with logs.showing():
             return conformance.check(merge_settings(None, pairs, env_arg, options))
 
-    conclude(work, json, lambda checked: FAILED if checked.has_failed else DONE)
+    run_and_exit(work, json, lambda checked: FAILED if checked.has_failed else DONE)
 
 
 @app.command()
@@ -369,7 +371,7 @@ def settings(algo: Algo = None, json: Json = False) -> None:
 
         return Listing(algo or Settings().algo)
 
-    conclude(work, json)
+    run_and_exit(work, json)
 
 
 def main() -> None:

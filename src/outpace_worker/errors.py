@@ -59,13 +59,13 @@ class Fault:
     @classmethod
     def of(cls, error: Exception) -> Fault:
         if not isinstance(error, OutpaceError):
-            return cls(cls.RAISED, f"{type(error).__name__}: {error}", None, users_traceback(error))
+            return cls(cls.RAISED, f"{type(error).__name__}: {error}", None, user_traceback(error))
         cause = error.__cause__
         kind = cls.RAISED if cause else cls.INVALID
         if isinstance(error, UsageError):
             kind = cls.USAGE
         problem, instance = getattr(error, "problem", str(error)), getattr(error, "instance", None)
-        stack = users_traceback(cause) if cause else ""
+        stack = user_traceback(cause) if cause else ""
         return cls(kind, problem, instance, stack, getattr(error, "when", ""))
 
     def error(self, advice: str = "") -> OutpaceError:
@@ -78,7 +78,7 @@ class Fault:
         return error
 
 
-def users_traceback(error: BaseException) -> str:
+def user_traceback(error: BaseException) -> str:
     """Format a traceback without Outpace's own frames, unless it has no others."""
     if isinstance(error, WorkerTraceback):
         return str(error)

@@ -14,7 +14,7 @@ from outpace_worker.errors import UsageError
 
 # The kinds of field: a Box, a Discrete or MultiDiscrete, a MultiBinary, and a Box of pixels.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
-LARGEST = float(np.finfo(np.float32).max)  # The largest number that a rollout can hold.
+FLOAT32_MAX = float(np.finfo(np.float32).max)  # The largest number that a rollout can hold.
 _MAX_VALUES_SHOWN = 8
 
 
@@ -96,17 +96,17 @@ class Spec:
     action_delay: int = 0
     is_multi_agent: bool = False
     agents: int = 1  # The agent slots, and so the trajectories, of each env instance.
-    spare_seats: int = 0  # The number of agent slots that are usually empty.
+    spare_slots: int = 0  # The number of agent slots that are usually empty.
     is_endless: bool = False  # Whether only the agents' episodes end, and never the env's.
     has_goals: bool = False  # Whether episodes are relabelled with hindsight goals.
     text_paths: tuple[tuple[str | int, ...], ...] = ()  # Text fields, which are left out.
 
     @property
     def usual_agents(self) -> int:
-        return self.agents - self.spare_seats
+        return self.agents - self.spare_slots
 
     @property
-    def sensed_vectors(self) -> list[Field]:
+    def env_vectors(self) -> list[Field]:
         """The fields of the observation vector that come from the env."""
         return [field for field in self.observations if field.kind != IMAGE]
 
@@ -114,7 +114,7 @@ class Spec:
     def vectors(self) -> list[Field]:
         """All fields of the observation vector, including any pending action."""
         pending = self.actions if self.action_delay else ()
-        return self.sensed_vectors + [replace(f, path=("pending_action", *f.path)) for f in pending]
+        return self.env_vectors + [replace(f, path=("pending_action", *f.path)) for f in pending]
 
     @property
     def images(self) -> list[Field]:
@@ -138,7 +138,7 @@ class Spec:
         return [n for field in self.actions if field.kind != NUMBERS for n in field.choices]
 
     @property
-    def first_choices(self) -> list[float]:
+    def branch_lows(self) -> list[float]:
         """The lowest value of each discrete part of an action."""
         return [low for field in self.actions if field.kind != NUMBERS for low in field.low]
 
@@ -156,7 +156,7 @@ class Spec:
                 return f"the policy has {key}={getattr(self, key)}, not {getattr(env, key)}"
         return None
 
-    def require_alike(self, other: Spec, instance: int) -> None:
+    def require_same_spaces(self, other: Spec, instance: int) -> None:
         """Raise unless `other`, the spec of another instance, matches this one."""
         if self.mismatch(other) or (other.actions, other.agents) != (self.actions, self.agents):
             raise UsageError(

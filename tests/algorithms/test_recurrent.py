@@ -10,7 +10,7 @@ import torch
 import outpace
 from backends import any_device
 from envs import Anything, Counter
-from helpers import PPO_SETTINGS, metrics, open_crew, open_pool
+from helpers import PPO_SETTINGS, metrics, open_pool, open_workers
 from outpace.algorithms.on_policy import Batch
 from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 from outpace.algorithms.ppo.ppo import PPO_LOSS
@@ -76,7 +76,7 @@ def test_states_run_on_across_ragged_rollouts_and_end_with_their_episodes(env, s
 
 @pytest.mark.parametrize("plan", ["central", slow("actors")])
 def test_a_restarted_instance_begins_with_a_zero_state(plan):
-    with open_crew(Sim, 2, 1, {"fault": "raise", "at": 33}) as workers:
+    with open_workers(Sim, 2, 1, {"fault": "raise", "at": 33}) as workers:
         network, backend, snapshot = recurrent(workers.spec)
         if plan == "central":
             source = collector_of(WorkerPool(workers, lock_step=False), network, snapshot)

@@ -27,7 +27,7 @@ ALGORITHM = Algorithm(
         "minibatch": 32,
         "learning_starts": 64,
     },
-    least_steps_per_env=2,
+    min_steps_per_env=2,
     update_ratios=lambda spec: (0.125, 0.125),
     check_actions=lambda spec: (
         None if spec.action_size == len(spec.branches) == 1 else "Toy DQN needs one Discrete action"

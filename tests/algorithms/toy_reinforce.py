@@ -12,7 +12,7 @@ ALGORITHM = Algorithm(
     learning=f"{__name__}:update",
     settings=("max_grad_norm",),
     defaults=lambda spec, given: {"hidden": (32,), "learning_rate": 0.01, "rollout_steps": 64},
-    least_steps_per_env=8,
+    min_steps_per_env=8,
 )
 
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import TransformObservation
 
 from envs import Counter, Endless
-from helpers import collector_for, gatherer_for, open_crew, open_pool, random_snapshot
+from helpers import actor_pool_for, collector_for, open_pool, open_workers, random_snapshot
 from outpace.collect.actor_pool import ActorPool
 from outpace.collect.collector import Collector
 from outpace.collect.worker_pool import WorkerPool
@@ -43,10 +43,10 @@ POOLS = {
     **{mode.name: partial(vector_pool, SyncVectorEnv, mode) for mode in AutoresetMode},
 }
 IN_WORKERS = {
-    "workers": lambda crew: collector_for(WorkerPool(crew, lock_step=False), overlap=True),
-    "threads": lambda crew: collector_for(WorkerPool(crew, lock_step=False, threaded=True)),
-    "lock-step": lambda crew: collector_for(WorkerPool(crew, lock_step=True)),
-    "actors": gatherer_for,
+    "workers": lambda host: collector_for(WorkerPool(host, lock_step=False), overlap=True),
+    "threads": lambda host: collector_for(WorkerPool(host, lock_step=False, threaded=True)),
+    "lock-step": lambda host: collector_for(WorkerPool(host, lock_step=True)),
+    "actors": actor_pool_for,
 }
 
 
@@ -58,8 +58,8 @@ def make_collector(request):
         def make(length=None, **preprocessing):
             if request.param in POOLS:
                 return collector_for(POOLS[request.param](length=length, **preprocessing))
-            crew = open_crew(Counter, 3, 2, {"length": length}, **preprocessing)
-            return IN_WORKERS[request.param](stack.enter_context(crew))
+            host = open_workers(Counter, 3, 2, {"length": length}, **preprocessing)
+            return IN_WORKERS[request.param](stack.enter_context(host))
 
         yield make
 
@@ -112,8 +112,8 @@ def test_so_it_is_with_a_vector_env_in_a_worker(wrap, transport):
     def make():
         return wrap(SyncVectorEnv([partial(Counter, i) for i in range(3)]))
 
-    with open_crew(make, 3, workers=1) as crew:
-        check_counting(collector_for(WorkerPool(crew, lock_step=False)))
+    with open_workers(make, 3, workers=1) as host:
+        check_counting(collector_for(WorkerPool(host, lock_step=False)))
 
 
 def test_a_reused_array_under_same_step_autoreset_is_saved_or_else_warned_of(caplog):
@@ -164,8 +164,8 @@ def test_a_delayed_action_is_observed_at_once_and_takes_effect_a_step_later(make
 
 
 def test_the_fragments_of_an_actor_join_without_a_seam():
-    with open_crew(Endless, 4, workers=2) as crew:
-        rollout = gatherer_for(crew).collect(400)
+    with open_workers(Endless, 4, workers=2) as host:
+        rollout = actor_pool_for(host).collect(400)
     assert rollout.size - len(rollout.steps()) == len(set(rollout["trajectory"]))
 
 

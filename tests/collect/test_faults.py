@@ -18,14 +18,14 @@ import outpace
 from envs import Counter
 from helpers import (
     SIMS,
+    actor_pool_for,
     cli,
     collector_for,
     command,
-    gatherer_for,
     latest,
     living,
     metrics,
-    open_crew,
+    open_workers,
     wait_for,
 )
 from outpace.collect.worker_pool import WorkerPool
@@ -78,7 +78,9 @@ def start_command():
         line = command("train", f"{SIMS}:Sim", "--envs=2", "--out=run", "--json", *pairs, *options)
         with open("out", "w") as out, open("err", "w") as err:
             processes.append(subprocess.Popen(line, stdout=out, stderr=err, start_new_session=True))
-        wait_for(lambda: len(events(what="episode")) > 10)
+        wait_for(Path("run/metrics.csv").exists)
+        played = len(events(what="episode"))
+        wait_for(lambda: len(events(what="episode")) > played + 4)
         return psutil.Process(processes[-1].pid), processes[-1].wait
 
     yield start_command
@@ -108,7 +110,7 @@ def test_a_faulty_worker_is_restarted_while_the_others_go_on(train, plan, fault,
         callback=until(restarted_env_has_played),
     )  # fmt: skip
     stderr = capsys.readouterr().err
-    assert re.search(rf"Env copy 0(, at its step .*\))?: {re.escape(CAUSES[fault])}", stderr)
+    assert re.search(rf"Env 0(, at its step .*\))?: {re.escape(CAUSES[fault])}", stderr)
     assert fault in ("kill", "exit") or "sims.py" in stderr
     assert run.restarts == int(metrics(run)[-1]["restarts"]) == 1
     assert {(row["mean_length"], row["mean_return"]) for row in metrics(run)} == {("20", "20")}
@@ -117,20 +119,20 @@ def test_a_faulty_worker_is_restarted_while_the_others_go_on(train, plan, fault,
 
 @any_plan
 def test_a_worker_reports_after_each_slow_step_so_the_timeout_is_for_one_step(plan, monkeypatch):
-    with open_crew(Sim, 6, 1, {"delay": 0.02}) as crew:
+    with open_workers(Sim, 6, 1, {"delay": 0.02}) as host:
         is_central = plan == "central"
         source = (
-            collector_for(WorkerPool(crew, lock_step=True)) if is_central else gatherer_for(crew)
+            collector_for(WorkerPool(host, lock_step=True)) if is_central else actor_pool_for(host)
         )
-        kinds, on_message = [], crew.on_message
-        monkeypatch.setattr(crew, "on_message", lambda *m: kinds.append(m[1]) or on_message(*m))
+        kinds, on_message = [], host.on_message
+        monkeypatch.setattr(host, "on_message", lambda *m: kinds.append(m[1]) or on_message(*m))
         source.collect(18)
     assert len(kinds) >= 18
 
 
 def test_a_lost_episode_is_cut_at_its_last_good_step_and_bootstrapped(transport):
-    with open_crew(Sim, 1, 1, {"fault": "segfault", "at": 8}) as crew:
-        collector = collector_for(WorkerPool(crew, lock_step=False))
+    with open_workers(Sim, 1, 1, {"fault": "segfault", "at": 8}) as host:
+        collector = collector_for(WorkerPool(host, lock_step=False))
         rollout = collector.collect(27)
     seen = rollout.observations.vector[: rollout.size, 0]
     assert seen[:29].tolist() == [*range(8), *range(21)]
@@ -141,9 +143,9 @@ def test_a_lost_episode_is_cut_at_its_last_good_step_and_bootstrapped(transport)
 
 @pytest.mark.parametrize("fault", ["raise", "segfault"])
 def test_an_actors_lost_episode_does_not_continue_after_the_restart(fault):
-    with open_crew(Sim, 1, 1, {"fault": fault, "at": 12}) as crew:
-        rollout = gatherer_for(crew).collect(60)
-        assert crew.restarts == 1
+    with open_workers(Sim, 1, 1, {"fault": fault, "at": 12}) as host:
+        rollout = actor_pool_for(host).collect(60)
+        assert host.restarts == 1
     seen, rows = rollout.observations.vector[:, 0], rollout.steps()
     assert (seen[rollout["successor"][rows]] == seen[rows] + 1).all()
 
@@ -175,7 +177,7 @@ def test_a_hung_thread_is_found_though_its_worker_still_answers(train, capsys):
     settings = {"envs": 3, "workers": 1, "env_threads": True, "step_timeout": 1}
     settings["check_copies"] = False  # Or the test's copies would take the fault.
     train(Sim, env_arg=args, callback=until(restarted_env_has_played), **settings)
-    assert "copy 1: it did not answer within 1 s" in capsys.readouterr().err
+    assert "Env 1: it did not answer within 1 s" in capsys.readouterr().err
 
 
 @any_plan
@@ -210,7 +212,7 @@ def test_a_fault_that_repeats_at_once_ends_the_run_with_its_traceback_and_a_chec
 
 
 def test_an_env_that_cannot_be_made_fails_at_once_with_its_traceback(train):
-    with pytest.raises(outpace.OutpaceError, match=r"copy 1: making it raised.*licence") as caught:
+    with pytest.raises(outpace.OutpaceError, match=r"Env 1: making it raised.*licence") as caught:
         train(Sim, env_arg={"fault": "make", "victim": 1, "children": True}, workers=2, envs=2)
     assert 'raise RuntimeError("no licence")' in str(caught.value.__cause__)
     assert len(events(what="made")) == 2
@@ -286,17 +288,18 @@ def test_a_crashed_workers_simulators_are_gone_before_its_successor_starts(train
 def test_without_the_resource_limit_tag_simulators_are_found_as_earlier_descendants(monkeypatch):
     monkeypatch.delattr(psutil, "RLIMIT_LOCKS", raising=False)
     monkeypatch.setattr("outpace.processes.reaper._UPDATE_SECONDS", 0.01)
-    with open_crew(Sim, 1, 1, {"fault": "segfault", "children": True, "at": 5}) as crew:
-        collector = collector_for(WorkerPool(crew, lock_step=False))
-        wait_for(lambda: len(crew.workers[0].process.tree.descendants) == 2)
+    with open_workers(Sim, 1, 1, {"fault": "segfault", "children": True, "at": 5}) as host:
+        collector = collector_for(WorkerPool(host, lock_step=False))
+        wait_for(lambda: len(host.workers[0].process.tree.descendants) == 2)
         collector.collect(10)
-        assert crew.restarts == 1
+        assert host.restarts == 1
     assert not living(started())
 
 
 @pytest.mark.parametrize(("plan", "workers"), [("central", 2), ("central", 1), ("actors", 1)])
 def test_instances_are_recycled_at_an_episodes_end_after_so_many(train, plan, workers):
-    run = train(Sim, plan=plan, envs=2, workers=workers, recycle_episodes=3, steps=300)
+    settings = {"recycle_episodes": 3, "check_copies": False}
+    run = train(Sim, plan=plan, envs=2, workers=workers, steps=300, **settings)
     played = [len(episodes_of(made)) for made in events(what="made")]
     assert played[:2] == [3, 3] == [max(played)] * 2
     assert len(events(what="closed")) == len(played) > 4

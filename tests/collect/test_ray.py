@@ -162,9 +162,9 @@ def test_the_summary_names_the_limit(two_nodes):
 @pytest.mark.parametrize(
     ("fault", "options", "told"),
     [
-        ("raise", (), "Env copy 3"),
+        ("raise", (), "Env 3"),
         ("kill", (), "was killed (SIGKILL)"),
-        ("hang", ("--step-timeout=2s",), "Env copy 3: it did not answer"),
+        ("hang", ("--step-timeout=2s",), "Env 3: it did not answer"),
     ],
 )
 def test_a_fault_costs_one_restart(two_nodes, fault, options, told):

@@ -23,13 +23,19 @@ from outpace.collect.ray.runtime_env import pack
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
 from outpace.nn.policy import NetworkSpec
+from outpace.planner.inspection import InspectedEnv
 from outpace.planner.measurements import EnvMeasurements
 from outpace.planner.ray_layout import lay_out
-from outpace.planner.scout import InspectedEnv
-from outpace_worker.checks.shared_state import APART, SHARED
+from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
 
-CHEAP = {"step": 1e-5, "step_cpu": 1e-5, "sharing": APART}
-WAITING = {"step": 0.02, "step_cpu": 1e-4, "waits": True, "sharing": APART, "takes_index": True}
+CHEAP = {"step": 1e-5, "step_cpu": 1e-5, "sharing": INDEPENDENT}
+WAITING = {
+    "step": 0.02,
+    "step_cpu": 1e-4,
+    "waits": True,
+    "sharing": INDEPENDENT,
+    "takes_index": True,
+}
 
 
 def laid_out(measured, cpus=4, most=math.inf, vector_size=None, **settings):

@@ -28,7 +28,7 @@ from helpers import (
     command,
     latest,
     metrics,
-    open_crew,
+    open_workers,
     same_arrays,
     wait_for,
 )
@@ -163,8 +163,8 @@ def test_one_short_rollout_does_not_make_a_trajectory_a_slow_one():
 
 
 def test_with_action_delay_the_simulator_ticks_before_the_next_action_is_chosen():
-    with open_crew(Sim, 1, 1, action_delay=1) as crew:
-        pool = WorkerPool(crew, lock_step=False)
+    with open_workers(Sim, 1, 1, action_delay=1) as host:
+        pool = WorkerPool(host, lock_step=False)
         assert collector_for(pool).collect(5).observations.vector[5, 0] == 5
         assert pool.call("steps") == [6]
 
@@ -196,16 +196,16 @@ def test_an_episode_with_no_final_info_does_not_get_the_previous_episodes():
         def step(self, action):
             return *super().step(action)[:4], {} if self.now[1] else {"first": 1}
 
-    with open_crew(Sometimes, 1, 1) as crew:
-        collector = collector_for(WorkerPool(crew, lock_step=False))
+    with open_workers(Sometimes, 1, 1) as host:
+        collector = collector_for(WorkerPool(host, lock_step=False))
         collector.collect(9)
     assert [episode.info for episode in collector.take_episodes()] == [{"first": 1}, {}, {}]
 
 
 def test_waiting_workers_use_no_cpu(transport):
-    with open_crew(Endless, 1, 1, {"delay": 0.5}) as crew:
-        collector = collector_for(WorkerPool(crew, lock_step=False, may_spin=True))
-        worker = crew.workers[0].process.tree.worker
+    with open_workers(Endless, 1, 1, {"delay": 0.5}) as host:
+        collector = collector_for(WorkerPool(host, lock_step=False, may_spin=True))
+        worker = host.workers[0].process.tree.worker
         before = time.thread_time(), sum(worker.cpu_times()[:2])
         collector.collect(1)
         time.sleep(0.5)
@@ -215,9 +215,9 @@ def test_waiting_workers_use_no_cpu(transport):
 
 def test_only_indices_cross_the_socket_at_a_step(monkeypatch):
     make = lambda: Quiz(Box(0, 255, (64, 64, 3), np.uint8), lambda _: np.ones((64, 64, 3), "u1"))  # noqa: E731
-    with open_crew(make, 1, 1) as crew:
+    with open_workers(make, 1, 1) as host:
         collector, feed, sizes = (
-            collector_for(WorkerPool(crew, lock_step=False)),
+            collector_for(WorkerPool(host, lock_step=False)),
             protocol.Inbox.feed,
             [],
         )
@@ -260,7 +260,7 @@ def test_a_callback_reaches_every_instance_and_can_stop_the_run(train, plan):
 @any_plan
 def test_bad_data_ends_the_run_at_once_and_names_the_instance(train, plan):
     for fault, words in [("NaN", r"\['angles'\]\[2\] is nan"), ("shape", r"has shape \(1,\)")]:
-        with pytest.raises(outpace.OutpaceError, match=f"Env copy 1.*{words}"):
+        with pytest.raises(outpace.OutpaceError, match=f"Env 1.*{words}"):
             train(Faulty, env_arg={"fault": fault}, plan=plan, envs=2, workers=2)
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import outpace
 from envs import Counter, Endless, Quiz, picture_quiz
-from helpers import collector_for, gatherer_for, latest, metrics, open_crew, open_pool
+from helpers import actor_pool_for, collector_for, latest, metrics, open_pool, open_workers
 from outpace.data import ring_buffer
 from outpace.data.priorities import Priorities
 from outpace.data.replay import Replay
@@ -78,8 +78,8 @@ def test_every_step_is_kept_and_every_observation_once(plan):
     if plan == "inline":
         replay, source = counting(1000, stack=4)
     else:
-        with open_crew(Counter, 3, 2, frame_stack=4) as crew:
-            replay = filled(source := gatherer_for(crew), crew.spec, 1000)
+        with open_workers(Counter, 3, 2, frame_stack=4) as host:
+            replay = filled(source := actor_pool_for(host), host.spec, 1000)
     sample = sampled(replay)
     assert_true_to_the_counter(sample)
     steps = distinct_steps(sample)
@@ -197,8 +197,8 @@ def test_a_relabelled_step_has_a_goal_from_later_on_and_the_envs_reward(plan, re
         pool = open_pool(Reach, 3, **options)
         replay = filled(collector_for(pool), pool.spec, 150)
     else:
-        with open_crew(Reach, 3, 2, **options) as crew:
-            replay = filled(gatherer_for(crew), crew.spec, 150)
+        with open_workers(Reach, 3, 2, **options) as host:
+            replay = filled(actor_pool_for(host), host.spec, 150)
     sample, (achieved, desired) = sampled(replay, n_step=1), goal_spans(replay.spec)
     obs, next_obs = sample.obs.vectors[:, 0], sample.next_obs.vectors[:, 0]
     assert (obs[:, desired] == next_obs[:, desired]).all()
@@ -219,6 +219,6 @@ def test_a_resume_with_less_free_memory_keeps_every_saved_row(train, monkeypatch
     saved = Replay(latest(run).snapshot.normalizer.spec, 10_000)
     saved.load(run.path / "replay")
     monkeypatch.setattr("outpace.planner.memory._REPLAY_SHARE", 0.0)
-    monkeypatch.setattr("outpace.planner.memory._LEAST_REPLAY", 100)
+    monkeypatch.setattr("outpace.planner.memory._MIN_REPLAY", 100)
     outpace.resume(run, steps=3008, quiet=True)
     assert int(metrics(run)[-1]["replay_size"]) >= len(saved) > 3000

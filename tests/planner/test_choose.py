@@ -23,7 +23,7 @@ from outpace.planner.measurements import (
     Learning,
     Machine,
 )
-from outpace_worker.checks.shared_state import APART, SHARED
+from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
 from outpace_worker.envs.spaces import read_spec
 
 VECTORS = read_spec(Box(-1, 1, (17,)), Discrete(6))
@@ -43,9 +43,11 @@ MLP_ON_GPU = device("cuda:0", "torch", Acting(9e-5, 1e-7), 5e-4, 64)
 CNN_ON_CPU = device("cpu", "torch", Acting(3e-4, 2e-4), 2e-2, 64, threads_gain=4)
 CNN_ON_GPU = device("cuda:0", "torch", Acting(2e-4, 5e-6), 8e-4, 64)
 
-CHEAP = EnvMeasurements(step=3e-6, step_cpu=3e-6, sharing=APART)
-PHYSICS = EnvMeasurements(step=2e-3, step_cpu=2e-3, sharing=APART)
-WAITING = EnvMeasurements(step=0.02, step_cpu=1e-4, waits=True, takes_index=True, sharing=APART)
+CHEAP = EnvMeasurements(step=3e-6, step_cpu=3e-6, sharing=INDEPENDENT)
+PHYSICS = EnvMeasurements(step=2e-3, step_cpu=2e-3, sharing=INDEPENDENT)
+WAITING = EnvMeasurements(
+    step=0.02, step_cpu=1e-4, waits=True, takes_index=True, sharing=INDEPENDENT
+)
 
 
 def machine(cores, *devices, free=64e9):
@@ -156,7 +158,7 @@ def test_memory_limits_the_instances_and_says_so():
 
 
 def test_instances_that_do_not_scale_are_not_multiplied():
-    locked = replace(WAITING, scaling=(16, 1.0), most_rate=50.0)
+    locked = replace(WAITING, scaling=(16, 1.0), max_rate=50.0)
     assert chosen(locked, machine(16)).plan.envs <= 2
 
 
@@ -202,7 +204,7 @@ def test_any_plan_keeps_what_the_user_set_and_stays_under_the_ceiling(
 ):
     step = 10**exponent
     env = EnvMeasurements(
-        step=step, step_cpu=computing * step, waits=computing < 0.7, sharing=APART
+        step=step, step_cpu=computing * step, waits=computing < 0.7, sharing=INDEPENDENT
     )
     env = replace(env, takes_index=has_index, reset=3 * step)
     best = chosen(env, machine(cores, MLP_ON_CPU, MLP_ON_GPU), **settings)

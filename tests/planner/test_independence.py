@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import outpace
-from outpace.planner.scout import inspect_env
+from outpace.planner.inspection import inspect_env
 from outpace.training.session import prepared
 from outpace_worker.checks.probe import Probe
 from outpace_worker.ipc.serve import EnvConfig
@@ -34,7 +34,7 @@ def verdict(env, threads=False, seconds=600, **args):
 
 @pytest.mark.parametrize("randomness", REACHABLE)
 def test_shared_state_is_distinguished_from_randomness(randomness):
-    assert verdict(Guess, randomness=randomness) == "apart"
+    assert verdict(Guess, randomness=randomness) == "independent"
     assert verdict(Guess, randomness=randomness, shares=True) == "shared"
 
 
@@ -44,7 +44,7 @@ def test_an_env_that_cannot_be_repeated_or_is_too_slow_never_passes():
 
 
 def test_an_instance_may_remember_its_own_episodes():
-    assert verdict(Curriculum) == "apart"
+    assert verdict(Curriculum) == "independent"
 
 
 def test_state_that_shows_only_at_the_end_of_a_long_episode_is_found():
@@ -64,7 +64,7 @@ def test_what_a_thread_would_break_is_found(needs):
 
 
 def test_a_client_that_only_waits_may_have_a_thread():
-    assert verdict(Waiting, threads=True) == "apart"
+    assert verdict(Waiting, threads=True) == "independent"
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,12 @@ def parsed(words):
 
 def options_of(name):
     shown = (each for each in COMMANDS[name].params if not getattr(each, "hidden", False))
-    return {option for each in shown for option in each.opts if option.startswith("--")}
+    return {
+        option
+        for each in shown
+        for option in each.opts + each.secondary_opts
+        if option.startswith("--")
+    }
 
 
 def options_in(text):

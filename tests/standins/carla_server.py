@@ -228,7 +228,7 @@ class Simulator:
         token = self._token(id) if actor.kind.startswith("sensor") else b""
         return [id, actor.parent, actor.description, BOX, b"", token]
 
-    def _send(self, stream, kind, body, most_delay=0.0):
+    def _send(self, stream, kind, body, max_delay=0.0):
         message = struct.pack("<QQd6f", kind, self._frame, self._seconds, *[0] * 6) + body
 
         def send():
@@ -237,8 +237,8 @@ class Simulator:
                     with contextlib.suppress(OSError):
                         listener.sendall(struct.pack("<I", len(message)) + message)
 
-        if most_delay:
-            threading.Timer(random.uniform(0, most_delay), send).start()
+        if max_delay:
+            threading.Timer(random.uniform(0, max_delay), send).start()
         else:
             send()
 

@@ -9,29 +9,30 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from outpace.algorithms.on_policy import OnPolicyConfig
 from outpace.algorithms.on_policy_compiled import CompiledBackend
 from outpace.collect.actor import ActorConfig
 from outpace.collect.actor_pool import ActorPool
 from outpace.collect.collector import Collector
 from outpace.collect.pool import InlinePool
 from outpace.collect.worker_host import WorkerHost
+from outpace.config.schema import Settings
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.nn.compiled.policy import CompiledPolicy
 from outpace.nn.policy import NetworkSpec
-from outpace.processes.group import share_out
+from outpace.processes.group import split_evenly
 from outpace.processes.process_tree import is_alive
 from outpace.run.folder import RunFolder
 from outpace.utils.machine import Cores
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.factory import EnvFactory
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 from outpace_worker.ipc.serve import EnvConfig
 
 ENVS = str(Path(__file__).with_name("envs.py"))
 SIMS = str(Path(__file__).with_name("sims.py"))
-PPO_SETTINGS = OnPolicyConfig(
+PPO_SETTINGS = Settings(
     learning_rate=1e-3,
     gamma=0.9,
     gae_lambda=0.8,
@@ -53,11 +54,11 @@ def open_pool(env, instances=1, *, native=False, args=None, **preprocessing):
 
 
 @contextlib.contextmanager
-def open_crew(env, instances, workers, args=None, **preprocessing):
+def open_workers(env, instances, workers, args=None, **preprocessing):
     env_config = EnvConfig(env, args or {}, preprocessing, seed=0)
-    with contextlib.closing(WorkerHost(env_config)) as crew:
-        crew.spawn(share_out(instances, workers))
-        yield crew
+    with contextlib.closing(WorkerHost(env_config)) as host:
+        host.spawn(split_evenly(instances, workers))
+        yield host
 
 
 def living(pids):
@@ -73,24 +74,24 @@ def random_snapshot(network, seed=0, spread=0.3):
     return Snapshot(1, weights, Normalizer.unknown(network.spec, True))
 
 
-def collector_for(pool, most_steps=2000, hidden=(8,), overlap=False):
+def collector_for(pool, max_steps=2000, hidden=(8,), overlap=False):
     """A collector with a random MLP, which looks at no image."""
     network, trajectories = NetworkSpec(pool.spec, hidden), len(pool.slots.status)
     policy = CompiledPolicy(network, trajectories, seed=0)
     policy.load(random_snapshot(network))
-    capacity = rows_needed(most_steps, trajectories, pool.spec.frame_stack, endings=most_steps)
+    capacity = rows_needed(max_steps, trajectories, pool.spec.frame_stack, endings=max_steps)
     collector = Collector(pool, policy, capacity, overlap)
     collector.reset(seed=0)
     return collector
 
 
-def gatherer_for(crew):
-    network = NetworkSpec(crew.spec, (8,))
+def actor_pool_for(host):
+    network = NetworkSpec(host.spec, (8,))
     order = ActorConfig(network, "compiled", random_snapshot(network), max_fragment=100)
-    gatherer = ActorPool(crew, order, capacity=2000, overlap=True, max_steps=math.inf)
-    gatherer.reset(seed=0)
-    gatherer.load(order.snapshot)
-    return gatherer
+    actor_pool = ActorPool(host, order, capacity=2000, overlap=True, max_steps=math.inf)
+    actor_pool.reset(seed=0)
+    actor_pool.load(order.snapshot)
+    return actor_pool
 
 
 def latest(run):

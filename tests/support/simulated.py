@@ -57,7 +57,7 @@ def assert_conforms_and_is_examined(env, python, args):
 
 
 @contextlib.contextmanager
-def open_crew(env, python, image_size=None, **args):
+def open_workers(env, python, image_size=None, **args):
     """Start one worker with one env instance, for a test to step directly."""
     settings = {"env": env, "env_args": args, "python": python, "seed": 0, "image_size": image_size}
     with contextlib.closing(factory.open_host(Settings.of(settings), "central")) as workers:

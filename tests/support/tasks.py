@@ -172,7 +172,7 @@ class Lobby:
 class Street:
     """Asynchronous agents, like the Unity adapter's. Agent n needs an action every n + 1 ticks."""
 
-    usual_agents, seats = 4, 6
+    usual_agents, agent_slots = 4, 6
     observation_space = gymnasium.spaces.Box(0, 9, (3,))
     action_space = gymnasium.spaces.Discrete(3)
 

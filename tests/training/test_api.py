@@ -73,7 +73,7 @@ def test_init_from_carries_weights_normalisers_and_shape_but_not_counters(train)
     assert (child.steps, metrics(child)[0]["updates"]) == (256, "1")
     with pytest.raises(UsageError, match=r"hidden=\[16\]"):
         train(far, init_from=parent, hidden=[8])
-    with pytest.raises(UsageError, match=r"as 1 numbers, but the env has observation as 3 numbers"):
+    with pytest.raises(UsageError, match=r"as Box\(.*\(1,\).*but the env has .* Box\(.*\(3,\)"):
         train(bit_quiz, init_from=parent)
 
 

@@ -123,8 +123,8 @@ def test_after_a_crash_the_planner_moves_the_env_to_workers(how):
     # A callback is loaded before the planning. This one makes `inline` look far the fastest.
     Path("biased.py").write_text(
         "from outpace.planner import choose\n"
-        "worth, callback = choose._worth, lambda update: None\n"
-        "choose._worth = lambda j, p, *rest: worth(j, p, *rest) * (1e6 if not p.workers else 1)\n"
+        "worth, callback = choose._score, lambda update: None\n"
+        "choose._score = lambda j, p, *rest: worth(j, p, *rest) * (1e6 if not p.workers else 1)\n"
     )
     options = "--envs=1", "--time=3s", "--out=run", "--set=callback=biased.py:callback"
     with running([*SHORT_TIMEOUT, *train_args("FailsOnceSaved", *options, how=how)]) as process:

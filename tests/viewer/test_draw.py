@@ -3,7 +3,8 @@
 from numbered_envs import MARKUP, Numbered
 from outpace.viewer.draw import FrameDrawer
 from outpace_worker.capture.queue import Frame
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.factory import EnvFactory
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 
 

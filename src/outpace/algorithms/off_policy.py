@@ -20,7 +20,7 @@ from outpace.utils.machine import Cores
 from outpace_worker.envs.hindsight import goal_spans
 
 _IMPORTANCE_EXPONENT = 0.5  # Prioritised replay's beta.
-_LEAST_ERROR = 1e-6  # No priority may be zero, or that step would never be sampled again.
+_MIN_ERROR = 1e-6  # No priority may be zero, or that step would never be sampled again.
 
 
 class Minibatch(NamedTuple):
@@ -149,7 +149,7 @@ class OffPolicyLearner:
         metrics, errors = self._backend.fit(batch, rng)
         require_finite(metrics)
         if exponent := self._backend.priority_exponent:
-            self._replay.prioritize(sample.indices, np.maximum(errors, _LEAST_ERROR) ** exponent)
+            self._replay.prioritize(sample.indices, np.maximum(errors, _MIN_ERROR) ** exponent)
         return metrics
 
     def _largest_return(self, rollout: Rollout, rows: Array) -> float:

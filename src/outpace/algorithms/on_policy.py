@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from outpace.algorithms.base import Backend, require_finite
-from outpace.config.schema import Config, Settings
+from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.utils.jit import Array
-
-OnPolicyConfig = Settings  # To be deleted once tests/support/helpers.py uses `Settings`.
 
 
 class Experience(NamedTuple):

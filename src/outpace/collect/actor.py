@@ -89,9 +89,9 @@ class Actor:
         self._connection, self._config, self._recyclable = connection, config, recyclable
         self._first = config.instances.start
         self._is_fresh = True  # Its next fragment continues nothing that the trainer has.
-        self._may_retire = bool(recyclable and config.recycle_episodes)
+        self._may_recycle = bool(recyclable and config.recycle_episodes)
         if recyclable:
-            recyclable.retire_after(config.recycle_episodes)
+            recyclable.recycle_after(config.recycle_episodes)
         network = replace(config.network, encoder=stored.loaded(config.network.encoder, "encoder"))
         trajectories, steps = len(config.instances) * network.spec.agents, config.max_fragment
         self._policy = factory.make_policy(network, config.backend, "cpu", trajectories, seed=0)
@@ -123,9 +123,9 @@ class Actor:
             self._is_fresh = True
         elif kind == protocol.CALL:
             answer_calls(self._connection, self._collector, self._first, payload)
-        elif kind == protocol.RETIRE and self._recyclable:
-            self._recyclable.retire_after(1)
-            self._may_retire = True
+        elif kind == protocol.RECYCLE and self._recyclable:
+            self._recyclable.recycle_after(1)
+            self._may_recycle = True
         elif kind == protocol.ALIVE:
             self._connection.send(kind, payload)
 
@@ -134,22 +134,24 @@ class Actor:
         steps_before = collector.steps
         deadline = math.inf if config.lock_step else perf_counter() + config.fragment_seconds
         # Only where it can matter, since even this check slows a cheap step.
-        between_steps = self._halt_if_retired if self._may_retire else None
+        between_steps = self._halt_for_recycling if self._may_recycle else None
         try:
             with numbered_from(self._first):
                 collector.collect(steps, deadline, between_steps)
         except EnvError:
             self._send_fragment(collector.steps - steps_before)  # Those steps are good.
             raise
-        self._halt_if_retired()
+        self._halt_for_recycling()
         self._send_fragment(collector.steps - steps_before)
 
-    def _halt_if_retired(self) -> None:
+    def _halt_for_recycling(self) -> None:
         if self._recyclable and self._recyclable.are_all_parked:
             self._collector.halt = True
 
     def _send_fragment(self, steps: int) -> None:
-        self._connection.tell(protocol.REPORT, Fragment.of(self._collector, steps, self._is_fresh))
+        self._connection.send_object(
+            protocol.REPORT, Fragment.of(self._collector, steps, self._is_fresh)
+        )
         self._is_fresh = False
 
 

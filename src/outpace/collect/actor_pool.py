@@ -199,7 +199,7 @@ class ActorPool:
             fragment.note_episode_ends(worker.restart_policy, len(worker.instances))
             self.totals.steps += fragment.steps
             self.totals.actor_seconds += sum(fragment.seconds.values())
-            if fragment.is_retired:
+            if fragment.wants_recycling:
                 self._actors.recycle(worker)
 
     def _merge_arrived(self, rollout: Rollout, goal: int) -> bool:

@@ -18,10 +18,17 @@ from outpace.nn.policy import Policy
 from outpace.utils.bound_call import INT, INTS, Bundle, bound
 from outpace.utils.jit import Array, helper, kernel
 from outpace_worker.envs.compat import HINDSIGHT
-from outpace_worker.envs.observations import not_finite
-from outpace_worker.envs.slots import ENDED, FRESH, NOT_LAST, READY, TERMINATED, TRUNCATED
+from outpace_worker.envs.observation_checks import not_finite
+from outpace_worker.envs.slots import (
+    ENDED,
+    ENV_CONTINUES,
+    READY,
+    STEP_DROPPED,
+    TERMINATED,
+    TRUNCATED,
+)
 from outpace_worker.errors import EnvError
-from outpace_worker.spec import LARGEST
+from outpace_worker.spec import FLOAT32_MAX
 
 _TRAJECTORY = np.dtype(
     [
@@ -180,7 +187,7 @@ class Collector:
                 info = slots.final_info[trajectory]
                 if HINDSIGHT in info:
                     rollout.hindsight[row] = info.pop(HINDSIGHT)
-                is_last = not slots.status[trajectory] & NOT_LAST
+                is_last = not slots.status[trajectory] & ENV_CONTINUES
                 self._episodes.append(Episode(trajectory, reward, length, info, is_last))
         if slots.current.images:
             ready = self._waiting_ids[: self._waiting]
@@ -193,8 +200,10 @@ class Collector:
         slots = self._pool.slots
         for trajectory in ids.tolist():
             instance = trajectory // self._pool.spec.agents
-            stepped = self.heads[trajectory] != NO_ROW and not slots.status[trajectory] & FRESH
-            if stepped and not abs(slots.reward[trajectory]) < LARGEST:
+            stepped = (
+                self.heads[trajectory] != NO_ROW and not slots.status[trajectory] & STEP_DROPPED
+            )
+            if stepped and not abs(slots.reward[trajectory]) < FLOAT32_MAX:
                 raise EnvError(not_finite("the reward", slots.reward[trajectory]), instance)
             final = slots.final.vector[trajectory]
             if slots.status[trajectory] & TERMINATED and not self._bounds.can_encode(final):
@@ -239,9 +248,9 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
     ) = arrays.items  # fmt: skip
     steps = endings = waiting = 0
     for i in ids:
-        stepped = trajectories[i]["head"] != NO_ROW and not status[i] & FRESH
+        stepped = trajectories[i]["head"] != NO_ROW and not status[i] & STEP_DROPPED
         if (
-            (stepped and not abs(rewards[i]) < LARGEST)
+            (stepped and not abs(rewards[i]) < FLOAT32_MAX)
             or (status[i] & ENDED and not _within(final, i, limits))
             or (status[i] & READY and not _within(current, i, limits))
         ):
@@ -252,7 +261,7 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
     for i in ids:
         trajectory = trajectories[i]
         # After a crash the last row gets no successor, so the episode is cut and bootstrapped.
-        head = NO_ROW if status[i] & FRESH else trajectory["head"]
+        head = NO_ROW if status[i] & STEP_DROPPED else trajectory["head"]
         if head != NO_ROW:
             table[head]["reward"] = rewards[i]
             trajectory["steps"] += 1
@@ -272,7 +281,7 @@ def _append_reports(arrays: Bundle, ids: Array, size: int) -> tuple[int, int, in
                 head = NO_ROW
         if head == NO_ROW:
             trajectory["length"], trajectory["reward"] = 0, 0.0
-            if status[i] & FRESH:
+            if status[i] & STEP_DROPPED:
                 trajectory["steps"] = 0
         if status[i] & READY:
             row = size + endings + waiting

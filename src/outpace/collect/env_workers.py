@@ -203,7 +203,7 @@ class EnvWorkers(Generic[T]):
         self.faults.report(faults.located(fault, in_the_run), outcome)
 
     def _on_env_info(self, worker: EnvWorker, info: EnvInfo) -> None:
-        self.spec.require_alike(Spec.from_json(info.spec), worker.instances.start)
+        self.spec.require_same_spaces(Spec.from_json(info.spec), worker.instances.start)
 
     def _is_starting(self, worker: EnvWorker) -> bool:
         return worker.process is None or worker.stage == protocol.MAKING

@@ -13,7 +13,7 @@ from outpace.config.plan import workers_for
 from outpace.config.schema import Settings
 from outpace.processes.group import threads_each
 from outpace.utils.machine import usable_cores
-from outpace_worker.envs.factory import Preprocessing
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.errors import UsageError
 from outpace_worker.ipc.serve import EnvConfig
 
@@ -63,5 +63,5 @@ def env_config_for(
                 "Another interpreter can only be given the env by name. Put it in a file of its "
                 "own, and name it as file.py:Name."
             )
-    preprocessing = Preprocessing.among(settings.set_values())
+    preprocessing = Preprocessing.select(settings.set_values())
     return EnvConfig(env, args, preprocessing, settings.seed, first_instance, evaluates)

@@ -26,7 +26,7 @@ class Fragment(NamedTuple):
     steps: int
     episodes: list[Episode]
     seconds: dict[str, float]
-    is_retired: bool  # Every env instance is waiting to be recycled.
+    wants_recycling: bool  # Every env instance is waiting to be recycled.
 
     @classmethod
     def of(cls, collector: Collector, steps: int, is_fresh: bool) -> Fragment:
@@ -34,7 +34,7 @@ class Fragment(NamedTuple):
         carried = np.full_like(collector.carried, NO_ROW) if is_fresh else collector.carried
         return cls(
             collector.rollout.used(), carried, collector.heads, collector.rollout.hindsight, steps,
-            collector.take_episodes(), collector.take_seconds(), is_retired=collector.halt,
+            collector.take_episodes(), collector.take_seconds(), wants_recycling=collector.halt,
         )  # fmt: skip
 
     def note_episode_ends(self, restart_policy: RestartPolicy, instances: int) -> None:

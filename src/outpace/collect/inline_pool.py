@@ -18,8 +18,8 @@ from outpace.processes.restart_policy import RestartPolicy
 from outpace.utils.jit import Array
 from outpace_worker.envs.factory import EnvFactory, Envs
 from outpace_worker.envs.seeds import instance_seed
-from outpace_worker.envs.slots import ENDED, FRESH, NOT_LAST, Slots
-from outpace_worker.errors import EnvError, Fault, users_traceback
+from outpace_worker.envs.slots import ENDED, ENV_CONTINUES, STEP_DROPPED, Slots
+from outpace_worker.errors import EnvError, Fault, user_traceback
 
 _NONE = np.zeros(0, np.int64)
 _MAX_SLEEP = 0.1  # So that a signal is acted on.
@@ -90,7 +90,7 @@ class RestartingPool(InlinePool):
         """Called only until the envs have shown that they work, since it slows a cheap step."""
         self._steps += len(ids)
         status = self.slots.status[ids]
-        if status.max(initial=0) > 1 and (status[status & NOT_LAST == 0] & ENDED).any():
+        if status.max(initial=0) > 1 and (status[status & ENV_CONTINUES == 0] & ENDED).any():
             self._policy.note_episode_end(self._steps)
         self._is_counting = not self._policy.has_worked(self._steps, len(self._instances))
 
@@ -98,7 +98,7 @@ class RestartingPool(InlinePool):
         if isinstance(error, SystemExit):
             problem = f"it called sys.exit({error.code!r})"
             self._fault, self._cause = (
-                Fault(Fault.DIED, problem, None, users_traceback(error)),
+                Fault(Fault.DIED, problem, None, user_traceback(error)),
                 None,
             )
         elif error.__cause__ is None or isinstance(error.__cause__, bdb.BdbQuit):
@@ -132,14 +132,14 @@ class RestartingPool(InlinePool):
         except (EnvError, SystemExit) as error:
             self._fail(error)
             return _NONE
-        status = np.full_like(self.slots.status, FRESH)  # For empty agent slots too.
+        status = np.full_like(self.slots.status, STEP_DROPPED)  # For empty agent slots too.
         status[ready] |= self.slots.status[ready]
         self.slots.status[:] = status
         return np.arange(len(status), dtype=np.int64)
 
     def _make_instances(self) -> Array:
         reset_seconds = self.reset_seconds
-        self._env_factory.make_again()
+        self._env_factory.remake()
         self._envs = self._start(self.slots)
         self._earlier_reset_seconds = reset_seconds
         seed = instance_seed(self._seed, self.restarts)  # Or the fault could repeat.

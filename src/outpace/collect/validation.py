@@ -7,9 +7,9 @@ import logging
 import numpy as np
 
 from outpace.utils.jit import Array
-from outpace_worker.envs.observations import not_finite, out_of_bounds, with_slack
+from outpace_worker.envs.observation_checks import not_finite, out_of_bounds, with_tolerance
 from outpace_worker.errors import EnvError
-from outpace_worker.spec import CATEGORY, LARGEST, Field, Spec, spans
+from outpace_worker.spec import CATEGORY, FLOAT32_MAX, Field, Spec, spans
 
 log = logging.getLogger("outpace")
 
@@ -31,12 +31,12 @@ class Bounds:
         )
         self._has_categories = self._is_category.any()
         self.limits = np.stack(
-            [*with_slack(low, high), self._is_category, np.full(len(low), np.nan)]
+            [*with_tolerance(low, high), self._is_category, np.full(len(low), np.nan)]
         )
 
     def can_encode(self, vector: Array) -> bool:
         is_unknown = self._is_category & ~self._fits(vector)
-        return bool((np.abs(vector) <= LARGEST).all() and not is_unknown.any())
+        return bool((np.abs(vector) <= FLOAT32_MAX).all() and not is_unknown.any())
 
     def check(self, vector: Array, instance: int | None = None) -> None:
         fits = self._fits(vector)
@@ -44,7 +44,7 @@ class Bounds:
             return
         for field, span in self._fields:
             values, (low, high, _, extra) = vector[span], self.limits[:, span]
-            for i in np.flatnonzero(~(np.abs(values) <= LARGEST))[:1]:
+            for i in np.flatnonzero(~(np.abs(values) <= FLOAT32_MAX))[:1]:
                 raise EnvError(not_finite(field.element_name(i), values[i]), instance)
             outside = np.flatnonzero(~fits[span])
             if not len(outside):
@@ -55,7 +55,7 @@ class Bounds:
                 is_first_time = np.isnan(extra).all()
                 extra[outside] = values[outside]
             else:
-                is_first_time, low[:], high[:] = True, -LARGEST, LARGEST
+                is_first_time, low[:], high[:] = True, -FLOAT32_MAX, FLOAT32_MAX
             for i in outside[:1] if is_first_time else ():
                 message = out_of_bounds(
                     field.element_name(i), values[i], field.low[i], field.high[i]

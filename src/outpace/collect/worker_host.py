@@ -15,7 +15,7 @@ from outpace.collect.env_workers import MIN_START_SECONDS, EnvWorker, EnvWorkers
 from outpace.collect.host import CollectorConfig
 from outpace.collect.worker_pool import WorkerPool
 from outpace.processes import faults
-from outpace.processes.group import WorkerGroup, share_out
+from outpace.processes.group import WorkerGroup, split_evenly
 from outpace.processes.process_usage import ProcessUsage
 from outpace.processes.supervisor import Exit
 from outpace.utils.machine import usable_cores
@@ -105,7 +105,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         self._set_env_config(self._env_config._replace(preprocessing=preprocessing))
 
     def place(self, envs: int, workers: int, threaded: bool = False) -> None:
-        self.spawn(share_out(envs, workers), threaded)
+        self.spawn(split_evenly(envs, workers), threaded)
 
     def spawn(self, shares: Sequence[range], threaded: bool = False) -> None:
         """Have one worker for each share of the env instances.
@@ -174,7 +174,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
             self._memory_checked_at = perf_counter()
             for worker, process in self.transport.running.items():
                 if self._job and worker.is_running and process.tree.memory() > self._memory_limit:
-                    self.send(worker, protocol.RETIRE)
+                    self.send(worker, protocol.RECYCLE)
 
     def time_limit(self, worker: EnvWorker) -> float:
         limit = super().time_limit(worker)

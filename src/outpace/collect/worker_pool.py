@@ -16,7 +16,7 @@ from outpace.collect.agent_status import AgentStatus
 from outpace.collect.env_workers import STOPPED, EnvWorker, EnvWorkers
 from outpace.processes.group import WorkerGroup
 from outpace.utils.jit import Array
-from outpace_worker.envs.slots import ENDED, FRESH, PARKED, READY, STATUS_BITS, shared_layout
+from outpace_worker.envs.slots import ENDED, PARKED, READY, STATUS_BITS, STEP_DROPPED, shared_layout
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.step_server import WorkerConfig
 
@@ -114,7 +114,7 @@ class WorkerPool:
             ids = ids[: int(at_most)]
         if self._agents:
             fresh, status = (
-                (bool(reported.pop(instance) & FRESH) for instance in ids),
+                (bool(reported.pop(instance) & STEP_DROPPED) for instance in ids),
                 self.slots.status,
             )
             trajectories = np.concatenate(
@@ -169,7 +169,7 @@ class WorkerPool:
         earlier = self._reported.get(trajectory, 0)
         if self._is_new[trajectory]:
             self._is_new[trajectory] = False
-            self._reported[trajectory] = status | (earlier or FRESH)
+            self._reported[trajectory] = status | (earlier or STEP_DROPPED)
             return
         self._reported[trajectory] = status | earlier
         if status & ENDED:

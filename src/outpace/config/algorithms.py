@@ -50,7 +50,7 @@ class Algorithm:
     # `hidden`, `learning_rate`, `rollout_steps`, and `minibatch` if the algorithm uses it.
     defaults: Callable[[Spec, Mapping[str, Any]], dict[str, Any]]
     # The fewest steps of each env instance in a rollout.
-    least_steps_per_env: int
+    min_steps_per_env: int
     # The least and the most gradient steps per env step. Only an off-policy algorithm has these.
     update_ratios: Callable[[Spec], tuple[float, float]] | None = None
     # Returns the reason why the algorithm cannot handle an env's actions, or None if it can.
@@ -97,10 +97,3 @@ def one_of_these(names: list[str]) -> str:
     """The names in the form "a, b or c"."""
     *others, last = names
     return f"{', '.join(others)} or {last}" if others else last
-
-
-def __getattr__(name: str) -> dict[str, str]:
-    # To be deleted once viewer/status.py calls `get(algo).title`.
-    if name != "NAMES":
-        raise AttributeError(name)
-    return {algo: get(algo).title for algo in REGISTRY}

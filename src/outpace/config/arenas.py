@@ -33,15 +33,15 @@ class _ArenaError(Exception):
     """A mistake in the file. The message completes the sentence "The arena file NAME ..."."""
 
 
-class _Loader(yaml.SafeLoader):
+class _ArenaLoader(yaml.SafeLoader):
     pass
 
 
-_Loader.add_multi_constructor("!", lambda loader, _, node: _construct_untagged(loader, node))
+_ArenaLoader.add_multi_constructor("!", lambda loader, _, node: _construct_untagged(loader, node))
 
 
 def read(path: Path) -> ArenaFile:
-    text, data = files.load_file(path, _Loader, "arena file")
+    text, data = files.load_file(path, _ArenaLoader, "arena file")
     try:
         if arenas := _arenas((data or {}).get("arenas") or {}):
             _check_keys(data, _FILE_KEYS)
@@ -156,7 +156,7 @@ def _check_keys(data: dict[str, Any], known: tuple[str, ...]) -> None:
 
 def _fragments(text: str, count: int) -> tuple[str, ...]:
     """Split the text at the arena numbers. Update old key names and turn `randomizeArenas` off."""
-    root: Any = yaml.compose(text, _Loader)
+    root: Any = yaml.compose(text, _ArenaLoader)
     sections = {key.value: value for key, value in root.value}
     numbered = sections["arenas"].value
     if len(numbered) != count:

@@ -12,15 +12,13 @@ from outpace.config import algorithms, simulators
 from outpace.config.algorithms import Algorithm
 from outpace.config.schema import Config, Settings, applies, refuse_what_would_be_ignored
 from outpace_worker.envs import atari
-from outpace_worker.envs.factory import Preprocessing
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
 ENVS = 8
 _STEPS = 1_000_000
 _FIRST_ROLLOUT_STEPS = 256
-# To be deleted once planner/ray.py reads `algorithm.least_steps_per_env`.
-LEAST_STEPS_EACH = {name: algorithms.get(name).least_steps_per_env for name in algorithms.REGISTRY}
 
 
 def before_launch(parsed: Mapping[str, Any]) -> Settings:
@@ -28,7 +26,7 @@ def before_launch(parsed: Mapping[str, Any]) -> Settings:
     settings = Settings.of({"seed": secrets.randbelow(2**31), **parsed})
     refuse_what_would_be_ignored(settings)
     settings = settings.updated(**simulators.instances_for(settings))
-    if (most := simulators.most_instances(settings.env)) and settings.envs is None:
+    if (most := simulators.max_instances(settings.env)) and settings.envs is None:
         settings = settings.updated(envs=for_training(settings) or most)
     if applies("hindsight", settings.algo):  # The env's process is only sent the keys that are set.
         settings = settings.updated(hindsight=settings.hindsight)
@@ -39,22 +37,24 @@ def before_launch(parsed: Mapping[str, Any]) -> Settings:
 
 def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
     """The settings with every default filled in. `fixed_envs` is the size of a ready-made env."""
-    algorithm, given = user.algorithm, user.set_values()
+    algorithm, user_settings = user.algorithm, user.set_values()
     algorithms.require_accepted_actions(algorithm, spec)
-    settings = algorithm.defaults(spec, given) | asdict(Preprocessing())
-    settings |= (atari.DEFAULTS if is_atari else {}) | given
+    settings = algorithm.defaults(spec, user_settings) | asdict(Preprocessing())
+    settings |= (atari.DEFAULTS if is_atari else {}) | user_settings
     envs = _env_count(user, spec, fixed_envs, settings["rollout_steps"])
     if user.max_copies and envs > user.max_copies:
         raise UsageError(f"{envs} envs is more than max_copies={user.max_copies}. Change one.")
-    least_steps = algorithm.least_steps_per_env * envs * spec.usual_agents
-    first_steps, steps = _rollout_sizes(algorithm, given, settings["rollout_steps"], least_steps)
+    min_steps = algorithm.min_steps_per_env * envs * spec.usual_agents
+    first_steps, steps = _rollout_sizes(
+        algorithm, user_settings, settings["rollout_steps"], min_steps
+    )
     settings |= {"envs": envs, "first_rollout_steps": first_steps, "rollout_steps": steps}
     if not applies("minibatch", user.algo):
         settings["minibatch"] = steps
     elif algorithm.splits_rollouts and settings["minibatch"] > steps:
-        if "minibatch" in given:
+        if "minibatch" in user_settings:
             raise UsageError(
-                f"minibatch={given['minibatch']} is more than rollout_steps={steps}, "
+                f"minibatch={user_settings['minibatch']} is more than rollout_steps={steps}, "
                 "which counts the steps of all envs together. Change one."
             )
         settings["minibatch"] = steps
@@ -93,15 +93,15 @@ def _env_count(user: Settings, spec: Spec, fixed_envs: int | None, rollout_steps
 
 
 def _rollout_sizes(
-    algorithm: Algorithm, given: Mapping[str, Any], default: int, least: int
+    algorithm: Algorithm, user_settings: Mapping[str, Any], default: int, least: int
 ) -> tuple[int, int]:
     """The steps in the first rollout, and in the largest one."""
-    if steps := given.get("rollout_steps"):
-        return given.get("first_rollout_steps", steps), steps
+    if steps := user_settings.get("rollout_steps"):
+        return user_settings.get("first_rollout_steps", steps), steps
     if algorithm.splits_rollouts:
-        least = max(least, given.get("minibatch", 0))
+        least = max(least, user_settings.get("minibatch", 0))
     if "first_rollout_steps" in algorithm.settings:
-        first = given.get("first_rollout_steps", max(_FIRST_ROLLOUT_STEPS, least))
+        first = user_settings.get("first_rollout_steps", max(_FIRST_ROLLOUT_STEPS, least))
     else:
         first = max(default, least)
     return first, max(default, first)

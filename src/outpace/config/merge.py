@@ -55,7 +55,7 @@ def _from_trainer_file(
     env, env_args = overrides.get("env") or mlagents.env_of(data), overrides.get("env_args", {})
     is_unity = simulators.prefix_of(env) == "unity"
     # The Unity editor is not asked, because the user would have to press Play twice.
-    can_ask_player = is_unity and not simulators.most_instances(env)
+    can_ask_player = is_unity and not simulators.max_instances(env)
     chosen_args = {}
 
     def choose_behavior(names: list[str]) -> str:
@@ -77,7 +77,7 @@ def _from_trainer_file(
     if ignored:
         log.warning("%s", printable(f"Not honoured in {path}: {', '.join(ignored)}."))
     uses_max_steps = "steps" in settings and "steps" not in overrides
-    if is_unity and uses_max_steps and not mlagents.is_of_today(data):
+    if is_unity and uses_max_steps and not mlagents.is_current_format(data):
         log.warning(
             "max_steps is read as the steps of all agents together. In 2019 it counted the env's "
             "steps. To train as long as then, set --steps to max_steps times the number of agents."

@@ -49,7 +49,7 @@ _HARMLESS = {
     "run_id", "results_dir", "force", "train_model", "debug", "no_graphics_monitor",
 }  # fmt: skip
 _FINAL_VALUES = {"beta": "1e-5", "epsilon": "0.1"}  # Where ML-Agents' linear schedules end.
-_LEAST_WEIGHT_CUT = 0.1  # A time_horizon matters if it cuts off more of GAE's weight than this.
+_MIN_WEIGHT_CUT = 0.1  # A time_horizon matters if it cuts off more of GAE's weight than this.
 _ENGINE = ("width", "height", "quality_level", "target_frame_rate", "capture_frame_rate")
 _ENV_ARGS = {
     "env_settings.env_args": "args",
@@ -69,15 +69,15 @@ class Translation(NamedTuple):
 
 def is_trainer_file(data: Mapping[str, Any]) -> bool:
     sections = (x for key, x in data.items() if isinstance(x, Mapping) and key != "env_args")
-    return is_of_today(data) or any(_OLD_KEYS & x.keys() for x in sections)
+    return is_current_format(data) or any(_OLD_KEYS & x.keys() for x in sections)
 
 
-def is_of_today(data: Mapping[str, Any]) -> bool:
+def is_current_format(data: Mapping[str, Any]) -> bool:
     return bool(_CURRENT_KEYS & data.keys())
 
 
 def has_a_default(data: Mapping[str, Any]) -> bool:
-    return bool(data.get("default_settings" if is_of_today(data) else "default"))
+    return bool(data.get("default_settings" if is_current_format(data) else "default"))
 
 
 def env_of(data: Mapping[str, Any]) -> str | None:
@@ -92,7 +92,7 @@ def translate(
     which_behavior: Callable[[list[str]], str],
 ) -> Translation:
     """`algo` overrides the file's. `which_behavior` picks one of the behaviours in the file."""
-    if is_of_today(data):
+    if is_current_format(data):
         sections, shared = _section(data, "behaviors"), "default_settings"
         rest = {key: value for key, value in data.items() if key not in ("behaviors", shared)}
     else:
@@ -177,7 +177,7 @@ def _differences(trainer: Mapping[str, Any]) -> dict[str, str]:
 
 def _horizon_matters(trainer: Mapping[str, Any]) -> bool:
     decay = _positive(trainer, "gamma", 0.99, least=0) * _positive(trainer, "lambd", 0.95, least=0)
-    return bool(min(decay, 1) ** _positive(trainer, "time_horizon", 64) > _LEAST_WEIGHT_CUT)
+    return bool(min(decay, 1) ** _positive(trainer, "time_horizon", 64) > _MIN_WEIGHT_CUT)
 
 
 def _is_harmless(name: str, value: Any) -> bool:

@@ -347,10 +347,10 @@ def refuse_what_would_be_ignored(settings: Settings) -> None:
             )
 
 
-def parse(given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+def parse(user_settings: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     """Check and convert settings. None switches off what can be off, and otherwise means unset."""
     parsed: dict[str, Any] = {}
-    for written, value in given.items():
+    for written, value in user_settings.items():
         key = written.strip().lower().replace("-", "_")
         if key == "format":
             if value not in (FORMAT, str(FORMAT)):

@@ -27,7 +27,7 @@ def absolute(env: str) -> str | None:
     prefix, location = split(env)
     path = names.full_path(location)
     is_builtin_habitat_config = prefix == "habitat" and not os.path.exists(path)
-    if most_instances(env) or is_builtin_habitat_config or not location:
+    if max_instances(env) or is_builtin_habitat_config or not location:
         return env if prefix else None
     return f"{prefix}:{path}"
 
@@ -48,7 +48,7 @@ def with_absolute_args(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"env_args": args}
 
 
-def most_instances(env: Any) -> int | None:
+def max_instances(env: Any) -> int | None:
     """Return the number of simulators if `env` names ones that are already running."""
     prefix, location = split(env)
     if prefix == "carla":
@@ -62,7 +62,7 @@ def most_instances(env: Any) -> int | None:
 def instances_for(settings: Settings) -> dict[str, Any]:
     """Return the simulator's own limit on env instances, or its default number of them."""
     prefix, plan = prefix_of(settings.env), settings.plan
-    if limit := most_instances(settings.env):
+    if limit := max_instances(settings.env):
         if max(settings.envs or 0, settings.workers or 0) > limit:
             fix = "List more servers" if prefix == "carla" else "Build a player"
             raise UsageError(f"{settings.env} can serve {limit} at most. {fix}, or lower --envs.")

@@ -11,7 +11,7 @@ import numpy as np
 from outpace.data.rollout import Rollout
 
 _DECAY = 0.95  # The share of the step counts that is kept from one rollout to the next.
-_MOST_WEIGHT = 16.0  # With more, a few steps of a very slow instance would make the update noisy.
+_MAX_WEIGHT = 16.0  # With more, a few steps of a very slow instance would make the update noisy.
 
 
 class EnvWeights:
@@ -29,5 +29,5 @@ class EnvWeights:
             self._counts[is_new] = others.mean()
         self._counts = _DECAY * self._counts + counts
         even_share = self._counts.mean()
-        weights = even_share / np.maximum(self._counts, even_share / _MOST_WEIGHT)
+        weights = even_share / np.maximum(self._counts, even_share / _MAX_WEIGHT)
         rollout["weight"][:] = (weights * counts.sum() / (weights @ counts))[instances]

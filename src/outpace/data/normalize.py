@@ -12,13 +12,13 @@ import numpy as np
 
 from outpace.data.rollout import ROW, Rollout
 from outpace.utils.jit import Array, helper, kernel
-from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, Spec
+from outpace_worker.spec import CATEGORY, FLOAT32_MAX, NUMBERS, Field, Spec
 
 # In standard deviations. Beyond this limit an input grows as a logarithm. An extreme reading then
 # cannot swamp the network, and different readings still give different inputs.
 INPUT_LIMIT = 10.0
 _IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
-_LEAST_CONTRAST = 0.04  # A share of the range. It limits how much a still image is magnified.
+_MIN_CONTRAST = 0.04  # A share of the range. It limits how much a still image is magnified.
 # For one element of the vector: subtract, multiply and compress, or make it one-hot of `choices`.
 _TRANSFORM = np.dtype(
     [(name, np.float64) for name in ("shift", "scale", "limit", "tail", "choices")]
@@ -173,7 +173,7 @@ class Normalizer:
         means = moments.mean.reshape(field.stored_shape)
         variance = moments.variance.reshape(field.stored_shape).mean(axis=(0, 1))
         if is_bytes:
-            return means, 1 / np.maximum(np.sqrt(variance), _LEAST_CONTRAST * brightest)
+            return means, 1 / np.maximum(np.sqrt(variance), _MIN_CONTRAST * brightest)
         deviation = moments.deviation.reshape(field.stored_shape).mean(axis=(0, 1))
         if not by_pixel:
             variance += means.var(axis=(0, 1))
@@ -225,7 +225,7 @@ def compressed(inputs: Any, tail: float) -> Any:
     within = inputs.clamp(-INPUT_LIMIT, INPUT_LIMIT)
     if not tail:
         return within
-    beyond = (inputs - within).abs().clamp(max=LARGEST)  # Scaling may have overflowed.
+    beyond = (inputs - within).abs().clamp(max=FLOAT32_MAX)  # Scaling may have overflowed.
     return within + tail * (1 + beyond).log() * within / INPUT_LIMIT
 
 

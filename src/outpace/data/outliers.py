@@ -28,7 +28,7 @@ _OBSERVATION_SHARE = 0.01  # What is rarer than this is over 10 standard deviati
 _REWARD_FACTOR = 32.0
 _REWARD_SHARE = 1e-4  # Of all steps.
 # A large value that repeats exactly is a sentinel such as "no reading". It does not set the scale.
-_LEAST_SENTINEL = 100.0
+_MIN_SENTINEL = 100.0
 _COUNT_WHEN_REAL = 1000  # Large values that came more often than this were real.
 _REPORTED_DEVIATIONS = 100.0  # A value closer to the mean is only a heavy tail.
 
@@ -211,7 +211,7 @@ def _count(samples: Array, center: Array, counts: Array, last: Array) -> None:
             size = abs(samples[i, j] - center[j])
             if size >= _SIZES[0]:
                 bucket = min((math.frexp(size / _SIZES[0])[1] - 1) // 2, _BUCKETS - 1)
-                if size < _LEAST_SENTINEL or abs(samples[i, j]) + 1 != last[j, bucket]:
+                if size < _MIN_SENTINEL or abs(samples[i, j]) + 1 != last[j, bucket]:
                     counts[j, bucket] += 1
                     last[j, bucket] = abs(samples[i, j]) + 1  # Never 0, which means none yet.
 

@@ -17,12 +17,12 @@ from outpace.data.ring_buffer import Layout, Ring, read_arrays, write_arrays
 from outpace.data.rollout import Rollout
 from outpace.utils.files import PARTIAL, sync_folder
 from outpace.utils.jit import Array
-from outpace_worker.envs.hindsight import GOALS_A_STEP, goal_spans
+from outpace_worker.envs.hindsight import GOALS_PER_STEP, goal_spans
 from outpace_worker.errors import EnvError
 from outpace_worker.spec import NUMBERS, Spec, spans
 
 _RELABELLED = {"step": ("i8",), "goal": ("i8",), "reward": ("f4",), "terminated": ("?",)}
-_RELABELLED_SHARE = GOALS_A_STEP / (GOALS_A_STEP + 1)
+_RELABELLED_SHARE = GOALS_PER_STEP / (GOALS_PER_STEP + 1)
 _INDEX_BYTES = 40  # For each row: its successor, and its share of the sum tree.
 _LARGEST_ERROR = 1e-3  # The most that float32's rounding may change an observation.
 _PRIORITIES = "priorities.safetensors"
@@ -45,11 +45,6 @@ class Sample(NamedTuple):
     next_obs: StackedObs
     next_invalid_actions: Array
 
-    @property
-    def before(self) -> StackedObs:
-        # To be deleted once tests/worker/envs/test_observed_values.py reads `obs`.
-        return self.obs
-
 
 class Replay:
     def __init__(self, spec: Spec, capacity: int) -> None:
@@ -58,7 +53,7 @@ class Replay:
         self._rows = Ring("rows", capacity, _layout(spec))
         self._columns = self._rows.columns
         self._relabelled = Ring(
-            "relabelled", GOALS_A_STEP * capacity if spec.has_goals else 1, _RELABELLED
+            "relabelled", GOALS_PER_STEP * capacity if spec.has_goals else 1, _RELABELLED
         )
         self._successors = np.zeros(capacity, np.int64)
         self._priorities = Priorities(capacity)  # Zero where no whole step begins.
@@ -75,7 +70,7 @@ class Replay:
     @staticmethod
     def row_bytes(spec: Spec) -> int:
         own, relabelled = (Ring("", 1, each).row_bytes for each in (_layout(spec), _RELABELLED))
-        return own + _INDEX_BYTES + (GOALS_A_STEP * relabelled if spec.has_goals else 0)
+        return own + _INDEX_BYTES + (GOALS_PER_STEP * relabelled if spec.has_goals else 0)
 
     @staticmethod
     def stored_rows(folder: Path) -> int:
@@ -223,7 +218,7 @@ class Replay:
         numbers = np.array(episode[::-1])
         self._relabelled.append(
             {
-                "step": numbers[:-1].repeat(GOALS_A_STEP),
+                "step": numbers[:-1].repeat(GOALS_PER_STEP),
                 "goal": numbers[1:][np.ravel(relabelling["goal"])],
                 **{key: np.ravel(relabelling[key]) for key in ("reward", "terminated")},
             }

@@ -22,9 +22,9 @@ class Snapshot:
     is_evaluating: bool = False  # False while the policy collects steps for training.
 
     def greedy(self) -> Snapshot:
-        return self.for_playing(sample=False)
+        return self.for_evaluation(sample=False)
 
-    def for_playing(self, sample: bool) -> Snapshot:
+    def for_evaluation(self, sample: bool) -> Snapshot:
         return replace(self, exploration_weights={}, is_greedy=not sample, is_evaluating=True)
 
     def for_acting(self) -> Snapshot:

@@ -69,7 +69,7 @@ class Agent:
         """
         self._require_mask(mask)
         if (sample := self._samples(sample)) != self._is_sampling:
-            self._policy.load(self._snapshot.for_playing(sample))
+            self._policy.load(self._snapshot.for_evaluation(sample))
             self._is_sampling = sample
         self._last = row = self._write_observation(observation, mask)
         action = self._policy.act(self._frames, row, row + 1)

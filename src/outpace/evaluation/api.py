@@ -21,7 +21,7 @@ from outpace.evaluation.agent import Agent, load
 from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, run_episodes
 from outpace.run.folder import RunFolder
 from outpace.utils import logs
-from outpace_worker.envs.factory import Preprocessing
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.vector import is_vector
 from outpace_worker.errors import UsageError
 
@@ -67,8 +67,10 @@ def evaluate(
         if not isinstance(policy, Agent):
             # Evaluation already runs the env that the config names, so trust its encoder too.
             folder = RunFolder(policy)
-            stack.enter_context(folder.naming_its_directory())
-            encoder = (folder.whole_settings() if env is None else folder.settings()).get("encoder")
+            stack.enter_context(folder.hinting_at_directory())
+            encoder = (folder.runnable_settings() if env is None else folder.settings()).get(
+                "encoder"
+            )
             stored.require_code({"encoder": encoder}, ("encoder",))
             policy = load(policy, checkpoint=checkpoint, encoder=encoder)
         elif checkpoint != "latest":
@@ -85,7 +87,7 @@ def evaluate(
         elif is_vector(env) and time_limit:  # A vector env may be unable to reset one instance.
             eval_spec = eval_spec._replace(max_steps=min(eval_spec.max_steps, time_limit))
             time_limit = None
-        settings = Settings.of(Preprocessing.among(run_settings.set_values())).updated(
+        settings = Settings.of(Preprocessing.select(run_settings.set_values())).updated(
             env=env,
             env_args=args,
             seed=eval_spec.seed,

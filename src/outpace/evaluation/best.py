@@ -13,7 +13,7 @@ from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import Progress
 from outpace_worker.errors import OutpaceError
 
-FEWEST_EPISODES = 10  # With fewer, training's mean return is too noisy to use.
+MIN_EPISODES = 10  # With fewer, training's mean return is too noisy to use.
 _CLEAR_RISE = 4.0  # In standard errors.
 _MIN_CHECK_EPISODES = 8
 # The final check is skipped if one evaluation would exceed both of these.
@@ -33,7 +33,7 @@ class Peak:
 
     def is_better(self, progress: Progress, best: Checkpoint | None) -> bool:
         mean_return = progress.mean_return
-        if mean_return is None or progress.episodes < FEWEST_EPISODES:
+        if mean_return is None or progress.episodes < MIN_EPISODES:
             return False
         if not self._has_risen:
             self._lowest = min(self._lowest, mean_return)
@@ -60,7 +60,7 @@ def final_check(
     """
     episodes = instances * math.ceil(_MIN_CHECK_EPISODES / instances)
     agent_episodes = episodes * latest.snapshot.normalizer.spec.usual_agents
-    if progress.episodes < FEWEST_EPISODES or _is_too_expensive(agent_episodes, source, progress):
+    if progress.episodes < MIN_EPISODES or _is_too_expensive(agent_episodes, source, progress):
         return None
     # Greedy actions may loop forever.
     eval_spec = EvalSpec(episodes, seed, 2 * max(progress.lengths), _ROLLOUT_STEPS)

@@ -113,7 +113,7 @@ def run_episodes(
     counter = counter_class(instances, spec.agents, eval_spec.episodes, eval_spec.max_steps)
     for attempt in itertools.count():
         source.reset(eval_spec.seed + attempt)
-        source.load(snapshot.for_playing(eval_spec.sample))
+        source.load(snapshot.for_evaluation(eval_spec.sample))
         counter.reset()
         if observer:
             observer.on_reset()

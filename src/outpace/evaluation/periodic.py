@@ -19,7 +19,7 @@ from outpace.config.plan import Plan, acting_only
 from outpace.config.schema import Config, Settings
 from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
-from outpace.evaluation.best import FEWEST_EPISODES
+from outpace.evaluation.best import MIN_EPISODES
 from outpace.evaluation.episodes import (
     EvalSpec,
     Evaluation,
@@ -30,11 +30,12 @@ from outpace.evaluation.episodes import (
 )
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.rules import backend_on
-from outpace.run.budget import Every
+from outpace.run.budget import IntervalTimer
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import Progress
 from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import OutpaceError, UsageError, printable
+from outpace_worker.ipc.serve import numbered_from
 
 _ROLLOUT_STEPS = 32
 _SEED = 2**40  # Sessions derive their seeds from a step count, and never reach this one.
@@ -64,7 +65,7 @@ class Evaluator:
         self.results: deque[EvalResult] = deque()
         self._config, self._network, self._plan = config, network, plan
         self._training_source = training
-        self._every = Every(config.eval_every, progress.steps)
+        self._every = IntervalTimer(config.eval_every, progress.steps)
         self._progress, self._best = progress, best if best and best.is_evaluated else None
         self._calls: deque[tuple[str, Any, Any]] = deque()  # To repeat before the next evaluation.
         seed, steps = instance_seed(config.seed, _SEED), min(_ROLLOUT_STEPS, config.rollout_steps)
@@ -87,7 +88,8 @@ class Evaluator:
         """`resolved_env_args` are the env arguments that training's first instance worked out."""
         if is_allowed:
             try:
-                self._own_source = self._open_own_source(snapshot, resolved_env_args)
+                with numbered_from(self._plan.envs):
+                    self._own_source = self._open_own_source(snapshot, resolved_env_args)
             except OutpaceError as error:
                 self._drop_own_env(error)
         if not (self._own_source or self._can_share_envs):
@@ -114,7 +116,7 @@ class Evaluator:
     def needs_training_envs(self, steps: int) -> bool:
         return self._can_share_envs and not self._own_source and self._every.is_due(steps)
 
-    def borrow(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
+    def evaluate_on_training_envs(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
         """Evaluate on training's envs, between rollouts. This cuts their current episodes."""
         source, training_steps = self._training_source, self._training_source.steps
         try:
@@ -137,7 +139,7 @@ class Evaluator:
             self._start_in_background(snapshot, steps)
             self._wait(deadline)
         if self._can_share_envs and not self._own_source and is_unevaluated():
-            self.borrow(snapshot, steps, deadline)
+            self.evaluate_on_training_envs(snapshot, steps, deadline)
         if is_unevaluated():
             log.warning("There was no time left to evaluate the last policy. Use `outpace eval`.")
 
@@ -193,7 +195,9 @@ class Evaluator:
         assert self._own_source is not None
         assert self._host is not None
         try:
-            self._evaluate(self._own_source, self._host.fixed_count or 1, snapshot, steps, training)
+            with numbered_from(self._plan.envs):
+                instances = self._host.fixed_count or 1
+                self._evaluate(self._own_source, instances, snapshot, steps, training)
         except OutpaceError as error:
             if not self._host.is_cancelled:
                 self._drop_own_env(error)
@@ -250,7 +254,7 @@ class Evaluator:
         return replace(best, mean_return=again.mean_return)
 
     def _training_returns(self) -> ReturnStats | None:
-        is_known = self._progress.episodes >= FEWEST_EPISODES
+        is_known = self._progress.episodes >= MIN_EPISODES
         return ReturnStats.of(self._progress.returns) if is_known else None
 
     def _is_busy(self) -> bool:

@@ -90,7 +90,7 @@ class _RecordedEpisode:
         if frame.rendered is not None:
             images["scene"] = frame.rendered
         if frame.action is None:
-            final = images | _by_field("observation", self._spec.sensed_vectors, vector)
+            final = images | _by_field("observation", self._spec.env_vectors, vector)
             self._final = {f"final_{key}": array for key, array in final.items()}
             return
         for key, image in images.items():
@@ -123,7 +123,7 @@ class _RecordedEpisode:
         vectors = np.array([step.obs[0] for step in steps])
         arrays = {
             "format": np.array(FORMAT),
-            **_by_field("observation", spec.sensed_vectors, vectors),
+            **_by_field("observation", spec.env_vectors, vectors),
             **_by_field("action", list(spec.actions), np.array([step.action for step in steps])),
             "reward": np.array([step.reward for step in steps], np.float64),
             "value": np.array(self._values, np.float64),

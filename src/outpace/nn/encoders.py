@@ -20,7 +20,7 @@ from outpace_worker.spec import Field, Spec
 _NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
 _NATURE_SMALLEST = 36
 _SMALL_LAYERS = ((32, 4, 2), (64, 3, 1))
-_MOST_CELLS = 144  # In the last feature map; each costs 32,768 weights in the layer after it.
+_MAX_CELLS = 144  # In the last feature map; each costs 32,768 weights in the layer after it.
 _FEATURES, _COMPACT_FEATURES = 512, 50
 
 
@@ -131,7 +131,7 @@ def _vector_shape(field: Field, spec: Spec) -> tuple[int, ...]:
 def _cnn(channels: int, height: int, width: int, is_compact: bool, is_new: bool) -> nn.Sequential:
     convolutions = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
     layers: list[nn.Module] = []
-    while convolutions or height * width > _MOST_CELLS:
+    while convolutions or height * width > _MAX_CELLS:
         outputs, size, stride = convolutions.pop(0) if convolutions else (channels, 3, 2)
         size_h, size_w = min(size, height), min(size, width)
         layers += [nn.Conv2d(channels, outputs, (size_h, size_w), stride), nn.ReLU(inplace=True)]

@@ -11,6 +11,7 @@ from outpace.config import defaults
 from outpace.config.plan import Plan, check_workers, workers_for
 from outpace.config.schema import Config
 from outpace.planner import memory, slow_env_settings
+from outpace.planner.independence_messages import refusal_to_share
 from outpace.planner.measurements import (
     SIMULATOR_STEP,
     UNTESTED,
@@ -21,14 +22,13 @@ from outpace.planner.measurements import (
     Machine,
 )
 from outpace.planner.predict import Prediction, predict
-from outpace.planner.verdicts import refusal_to_share
 from outpace.utils.format import counted, size
-from outpace_worker.checks.shared_state import APART
+from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.errors import UsageError
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
-MOST_WAITING_INSTANCES = 16  # Or one per core, if that is more. Each may be a whole simulator.
-_MOST_INSTANCES = 256
+MAX_WAITING_INSTANCES = 16  # Or one per core, if that is more. Each may be a whole simulator.
+_MAX_INSTANCES = 256
 _INSTANCES_PER_WORKER = (1, 2, 4, 8)
 _MEMORY_SHARE = 0.8
 _ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # The memory of an actor's libraries.
@@ -36,7 +36,7 @@ _ACTOR_LAUNCH_SECONDS = {
     "compiled": 1.0,
     "torch": 3.0,
 }  # The seconds that an actor takes to import them.
-_LEAST_RUN_SECONDS = 60.0  # A time limit does not count start-up, so start-up matters less.
+_MIN_RUN_SECONDS = 60.0  # A time limit does not count start-up, so start-up matters less.
 _STEPS_TO_A_RETURN = 200_000  # A low guess, since the cost of a slow start is certain.
 _SLOW_SERIAL_STEP = 3e-3
 _EXPENSIVE_MAKE_SECONDS = 0.2
@@ -106,7 +106,7 @@ def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Ca
             )  # fmt: skip
             plan = _with_threads(job, plan, config, env, machine)
             prediction = predict(plan, config, job.network.spec, env, machine)
-            score = _worth(job, plan, config, prediction.rate, env, machine.cores)
+            score = _score(job, plan, config, prediction.rate, env, machine.cores)
             yield Candidate(plan, config, prediction, _bytes(job, plan, config, env), score)
 
 
@@ -120,7 +120,7 @@ def _layouts(
         return
     counts = _env_counts(job, base, env, cores)
     check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
-    may_share_process = env.sharing in (UNTESTED, APART) or job.fixed_count
+    may_share_process = env.sharing in (UNTESTED, INDEPENDENT) or job.fixed_count
     kinds = job.kinds
     may_crash = env.has_crashed or env.runs_as == PROGRAM  # Only a worker can be restarted.
     if base.deterministic:  # Each kind gives different weights, so timings must not decide.
@@ -139,7 +139,7 @@ def _layouts(
     for kind, envs in product(kinds, counts):
         # A simulator's crash should affect only its own instance, so each gets a process.
         needs_own_process = (env.waits or env.has_children) and envs <= max(
-            MOST_WAITING_INSTANCES, cores
+            MAX_WAITING_INSTANCES, cores
         )
         if kind == "inline":
             could_win = len(kinds) == 1 or not needs_own_process or env.step < _SLOW_SERIAL_STEP
@@ -153,8 +153,8 @@ def _layouts(
         elif not may_share_process or (needs_own_process and not base.env_threads):
             options = {envs}
         elif job.settings.envs is not None:
-            options = {min(envs, w) for w in (*_worker_counts(cores), MOST_WAITING_INSTANCES)}
-            options |= {envs} if envs <= _MOST_INSTANCES else set()
+            options = {min(envs, w) for w in (*_worker_counts(cores), MAX_WAITING_INSTANCES)}
+            options |= {envs} if envs <= _MAX_INSTANCES else set()
         else:
             options = {envs // each for each in _INSTANCES_PER_WORKER if envs % each == 0} | {1}
         yield from ((kind, envs, workers) for workers in options)
@@ -165,20 +165,20 @@ def _env_counts(job: Job, base: Config, env: EnvMeasurements, cores: int) -> lis
         return [base.envs]
     least = base.workers or 1
     most = min(
-        defaults.for_training(job.settings) or _MOST_INSTANCES,
-        env.most_instances or _MOST_INSTANCES,
+        defaults.for_training(job.settings) or _MAX_INSTANCES,
+        env.max_instances or _MAX_INSTANCES,
     )
     if env.may_be_one_server:
         return [least]
     if base.deterministic:
         return [max(least, min(base.envs, most))]
-    steps_per_env = base.algorithm.least_steps_per_env * job.network.spec.usual_agents
+    steps_per_env = base.algorithm.min_steps_per_env * job.network.spec.usual_agents
     useful = max(base.envs, base.rollout_steps // steps_per_env)
     if not base.algorithm.splits_rollouts:  # Its rollouts are short, and may grow to use each core.
         useful = max(useful, cores)
     most = min(most, useful)
     if env.waits or env.has_children:
-        most = min(most, max(MOST_WAITING_INSTANCES, cores))
+        most = min(most, max(MAX_WAITING_INSTANCES, cores))
     workers = [base.workers] if base.workers else _worker_counts(cores)
     counts = {w * each for w in workers for each in (*_INSTANCES_PER_WORKER, 16)}
     return sorted({count for count in counts if count <= most} | {max(least, most)})
@@ -235,15 +235,15 @@ def _bytes(job: Job, plan: Plan, config: Config, env: EnvMeasurements) -> float:
     processes = max(1, plan.workers)
     instances = 0 if job.fixed_count else (plan.envs - processes) * env.instance_bytes
     libraries = plan.workers * _ACTOR_BYTES[plan.act_backend] if plan.kind == "actors" else 0
-    trainer = memory.needs(config, job.network, plan.kind, plan.overlap).least_bytes
+    trainer = memory.needs(config, job.network, plan.kind, plan.overlap).min_bytes
     return (processes - 1) * env.process_bytes + instances + libraries + trainer
 
 
-def _worth(
+def _score(
     job: Job, plan: Plan, config: Config, rate: float, env: EnvMeasurements, cores: int
 ) -> float:
     """A plan's score: its steps per second, discounted for poorer samples, risk and start-up."""
-    run_seconds = config.steps / rate if config.steps else max(config.time or 0, _LEAST_RUN_SECONDS)
+    run_seconds = config.steps / rate if config.steps else max(config.time or 0, _MIN_RUN_SECONDS)
     if config.until_return is not None:
         run_seconds = min(config.steps or math.inf, _STEPS_TO_A_RETURN) / rate
     is_a_simulator = env.waits or env.has_children or env.step > SIMULATOR_STEP
@@ -272,7 +272,7 @@ def _sample_quality(job: Job, plan: Plan, env: EnvMeasurements) -> float:
     """How much a step helps learning, compared with a step under the default number of envs."""
     # Few instances give correlated steps. Many give short trajectories and larger rollouts.
     ratio = plan.envs * job.network.spec.usual_agents / defaults.ENVS
-    quality: float = min(1.0 if env.most_rate else ratio**0.03, ratio**-0.1, 1.15 * ratio**-0.3)
+    quality: float = min(1.0 if env.max_rate else ratio**0.03, ratio**-0.1, 1.15 * ratio**-0.3)
     if plan.overlap and not job.network.is_off_policy:
         # Policy lag does more harm when an action has many dimensions.
         quality *= 0.95 / (1 + min(1.0, job.network.spec.action_size / _MANY_ACTIONS))

@@ -15,7 +15,7 @@ from outpace.config import simulators
 from outpace.config.plan import Plan, allowed_kinds
 from outpace.config.schema import Settings
 from outpace.planner.measurements import EnvMeasurements
-from outpace.processes.group import share_out
+from outpace.processes.group import split_evenly
 from outpace.processes.process_usage import ProcessUsage
 from outpace_worker.errors import Fault, OutpaceError, UsageError
 
@@ -32,17 +32,19 @@ class EnvProbe:
         self,
         settings: Settings,
         expects_inline: bool = False,
-        usual_timeout: float | None = None,
+        default_timeout: float | None = None,
         has_crashed: bool = False,
     ) -> None:
         """If the trainer `has_crashed`, even an `inline` plan's env is tested in a worker."""
         self.kinds = allowed_kinds(settings)
-        self.why_stuck = ""  # Why the env must stay in this process, though workers are allowed.
+        self.worker_problem = (
+            ""  # Why the env must stay in this process, though workers are allowed.
+        )
         self.launch_seconds = 0.0
         self.faults: list[Fault] = []  # The instance was replaced after each.
         self._workers: WorkerHost | None = None  # The host, unless the envs are in this process.
         self._is_open = False
-        self._settings, self._default_timeout = settings, usual_timeout
+        self._settings, self._default_timeout = settings, default_timeout
         simulator = simulators.prefix_of(settings.env)
         expects_inline |= simulator == "habitat" and settings.envs == 1
         kind = "inline" if expects_inline and "inline" in self.kinds else self.kinds[-1]
@@ -56,8 +58,8 @@ class EnvProbe:
             may_work_inline = may_need_script or (isinstance(error, UsageError) and not simulator)
             if not (may_work_inline and len(self.kinds) > 1 and "inline" in self.kinds):
                 raise
-            self.kinds, self.why_stuck = ("inline",), str(error)
-        if self.why_stuck:
+            self.kinds, self.worker_problem = ("inline",), str(error)
+        if self.worker_problem:
             self._open("inline")
 
     @property
@@ -76,14 +78,14 @@ class EnvProbe:
         workers = self._open_workers("central")
         return workers.ask(workers.workers, *question)
 
-    def footprint(self) -> ProcessUsage:
+    def process_usage(self) -> ProcessUsage:
         return self.host.process_usage()
 
     def resize(self, image_size: tuple[int, int] | None) -> None:
         self._settings = self._settings.updated(image_size=image_size)
         self.host.resize(image_size)
 
-    def keep_apart(self) -> None:
+    def replace_first_instance(self) -> None:
         """Drop a first instance that has shared its process. Closing the other might break it."""
         if self._workers:
             self._workers.stop(self._workers.workers[0])
@@ -104,7 +106,7 @@ class EnvProbe:
 
     def try_second_instance(self, plan: Plan) -> Fault | None:
         """Take a step in a second worker. A simulator may connect only at its first reset."""
-        host, shares = self._open_workers(plan.kind), share_out(plan.envs, plan.workers)
+        host, shares = self._open_workers(plan.kind), split_evenly(plan.envs, plan.workers)
         for count in (1, 2):
             host.spawn(shares[:count], plan.env_threads)
             (answer,) = host.ask(host.workers[-1:], "play", 0.0, 1, 1)
@@ -145,7 +147,7 @@ class EnvProbe:
             self.host.close()
 
     def _make_in_workers(self, plan: Plan) -> tuple[int, Fault] | None:
-        host, shares = self._open_workers(plan.kind), share_out(plan.envs, plan.workers)
+        host, shares = self._open_workers(plan.kind), split_evenly(plan.envs, plan.workers)
         counts = [1 if plan.env_threads else len(share) for share in shares]
         first = host.workers[0]
         if len(shares) > 1 and not (first.process and first.instances_made <= counts[0]):
@@ -189,4 +191,4 @@ class EnvProbe:
         spec = self.host.spec
         self.close()  # First, so that there is never one instance too many.
         self._open(kind)
-        spec.require_alike(self.host.spec, 0)
+        spec.require_same_spaces(self.host.spec, 0)

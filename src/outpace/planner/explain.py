@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from outpace.planner.choose import MOST_WAITING_INSTANCES, Candidate, Decision, choose
+from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, Decision, choose
+from outpace.planner.independence_messages import NO_THREADS, ONE_SERVER, why_not_shared
 from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job, Machine
-from outpace.planner.verdicts import NO_THREADS, ONE_SERVER, why_not_shared
 from outpace.utils.format import counted, duration, rate, size
-from outpace_worker.checks.shared_state import APART
+from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.errors import UsageError, printable
 
 LIMITS = {
@@ -21,13 +21,13 @@ LIMITS = {
 
 
 def reasons(
-    job: Job, env: EnvMeasurements, machine: Machine, decision: Decision, why_stuck: str = ""
+    job: Job, env: EnvMeasurements, machine: Machine, decision: Decision, worker_problem: str = ""
 ) -> list[str]:
     chosen = decision.chosen
     lines = [f"Measured: {measured(env)}.", *_about_instances(job, env, machine, decision)]
-    if why_stuck:
+    if worker_problem:
         lines.append(
-            f"The env stays in this process, since a worker could not take it. {why_stuck}"
+            f"The env stays in this process, since a worker could not take it. {worker_problem}"
         )
     if env.has_crashed and chosen.plan.workers:
         lines.append("It failed once while it was measured, so it runs where it can be restarted.")
@@ -84,11 +84,11 @@ def with_more_instances(job: Job, env: EnvMeasurements, machine: Machine) -> Can
     # A short trial would not pay for their start-up; the real run would.
     settings = job.settings.without("envs", "max_copies", "workers", "steps")
     try:
-        freed = replace(env, takes_index=True, most_instances=None)
+        freed = replace(env, takes_index=True, max_instances=None)
         more = choose(replace(job, settings=settings), freed, machine).chosen
     except UsageError:
         return None
-    return more if more.plan.envs <= max(MOST_WAITING_INSTANCES, 8 * machine.cores) else None
+    return more if more.plan.envs <= max(MAX_WAITING_INSTANCES, 8 * machine.cores) else None
 
 
 def _about_instances(
@@ -112,15 +112,15 @@ def _about_instances(
                 f" If instances are independent, --envs {more.plan.envs} would give about "
                 f"{rate(more.prediction.rate)} steps/s."
             )
-    if env.most_instances and env.refusal == ONE_SERVER:
+    if env.max_instances and env.refusal == ONE_SERVER:
         lines.append(f"{ONE_SERVER}: one instance.")
-    elif env.most_instances:
-        lines.append(f"Only {counted(env.most_instances, 'instance')} would start.")
-    elif env.sharing not in (UNTESTED, APART):
+    elif env.max_instances:
+        lines.append(f"Only {counted(env.max_instances, 'instance')} would start.")
+    elif env.sharing not in (UNTESTED, INDEPENDENT):
         lines.append(f"{why_not_shared(env.sharing, env.refusal)} So no two share one.")
     elif env.needs_main_thread and plan.envs > 1:
         lines.append(NO_THREADS)
-    if env.most_rate and env.scaling:
+    if env.max_rate and env.scaling:
         at_once, gain = env.scaling
         lines.append(f"{at_once} instances at once gave only {gain:.1f} times the steps of one.")
     if decision.is_short_of_memory:

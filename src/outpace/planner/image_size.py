@@ -9,9 +9,9 @@ from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import Acting, Device, EnvMeasurements, Job, Learning, Machine
 from outpace_worker.errors import Fault, UsageError
 
-_LEAST_SIDE = 60
-_LEAST_PIXELS = 128 * 128  # An image with no more is never shrunk.
-LEAST_GAIN = 2.0
+_MIN_SIDE = 60
+_MIN_PIXELS = 128 * 128  # An image with no more is never shrunk.
+MIN_GAIN = 2.0
 
 
 def full_size(job: Job) -> tuple[int, int] | None:
@@ -26,17 +26,17 @@ def smaller_sizes(job: Job) -> list[tuple[int, int]]:
     is_fixed = "image_size" in settings.set_keys or settings.deterministic or job.is_atari
     if is_fixed or settings.plan != "auto" or job.network.encoder is not None:
         return []
-    if size is None or size[0] * size[1] <= _LEAST_PIXELS:
+    if size is None or size[0] * size[1] <= _MIN_PIXELS:
         return []
-    factors = range(min(size) // _LEAST_SIDE, 1, -1)
+    factors = range(min(size) // _MIN_SIDE, 1, -1)
     return [(size[0] // factor, size[1] // factor) for factor in factors]
 
 
-def harmless_size(probe: EnvProbe, job: Job) -> tuple[int, int] | None:
+def safe_size(probe: EnvProbe, job: Job) -> tuple[int, int] | None:
     """The smallest of those at which sampled frames lose little."""
     sizes = smaller_sizes(job)
     for _ in range(2 if sizes else 0):  # Simulators often fail once as they start.
-        if not isinstance(size := probe.ask("first_harmless_size", sizes), Fault):
+        if not isinstance(size := probe.ask("first_safe_size", sizes), Fault):
             return size and (size[0], size[1])
     return None
 

@@ -13,12 +13,12 @@ from outpace.config.plan import Plan
 from outpace.config.schema import Settings
 from outpace.planner import interference
 from outpace.planner.env_probe import EnvProbe
+from outpace.planner.independence_messages import ONE_SERVER
 from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
-from outpace.planner.verdicts import ONE_SERVER
 from outpace.utils.machine import free_memory
 from outpace_worker.checks import shared_state
 from outpace_worker.checks.shared_state import (
-    APART,
+    INDEPENDENT,
     NEEDS_MAIN_THREAD,
     SHARED,
     TOO_SLOW_TO_TEST,
@@ -34,7 +34,7 @@ def check_sharing(
     if plan.instances_per_process == 1 or env.sharing != UNTESTED or job.fixed_count:
         return None
     seconds, threads = _time_allowed(job, env), env.wants_threads(job.settings.env_threads)
-    if (shared_state.LEAST_STEPS * env.step + env.reset) * shared_state.PLAYS > seconds:
+    if (shared_state.MIN_STEPS * env.step + env.reset) * shared_state.ROLLOUTS > seconds:
         return replace(env, sharing=TOO_SLOW_TO_TEST)
 
     def ask(*question: Any) -> Any:
@@ -43,23 +43,23 @@ def check_sharing(
             raise EnvError(probe.faults.pop().problem)
         return answer
 
-    bytes_before = probe.footprint().bytes()
+    bytes_before = probe.process_usage().bytes()
     try:
         with probe.short_timeout(env):
             _, making, problem = ask("grow", 2)
             if problem:
                 raise EnvError(problem)
-            instance_bytes = max(0, probe.footprint().bytes() - bytes_before)
-            seconds -= (shared_state.PLAYS + 1) * making
+            instance_bytes = max(0, probe.process_usage().bytes() - bytes_before)
+            seconds -= (shared_state.ROLLOUTS + 1) * making
             verdict = ask("sharing", seconds, threads) if seconds > 0 else TOO_SLOW_TO_TEST
     except EnvError as error:
-        probe.keep_apart()
+        probe.replace_first_instance()
         return replace(env, sharing=SHARED, refusal=error.problem)
-    if verdict not in (APART, NEEDS_MAIN_THREAD):
-        probe.keep_apart()
+    if verdict not in (INDEPENDENT, NEEDS_MAIN_THREAD):
+        probe.replace_first_instance()
         return replace(env, sharing=verdict)
     env = replace(env, needs_main_thread=verdict == NEEDS_MAIN_THREAD)
-    return replace(env, sharing=APART, instance_bytes=instance_bytes, making=making)
+    return replace(env, sharing=INDEPENDENT, instance_bytes=instance_bytes, making=making)
 
 
 def check_interference(
@@ -67,13 +67,13 @@ def check_interference(
 ) -> EnvMeasurements | None:
     """Test two instances in two workers. Raises if they interfere and the user asked for many."""
     has_shared_state = env.sharing in (SHARED, UNREPEATABLE) and not env.runs_as
-    may_interfere = env.sharing != APART and (env.may_be_one_server or has_shared_state)
+    may_interfere = env.sharing != INDEPENDENT and (env.may_be_one_server or has_shared_state)
     if plan.workers < 2 or env.is_interference_tested or not may_interfere:
         return None
     env = replace(env, is_interference_tested=True)
     probe.place(plan)
     if _needs_one_instance(probe, job.settings, env):
-        return replace(env, most_instances=1, refusal=ONE_SERVER)
+        return replace(env, max_instances=1, refusal=ONE_SERVER)
     if job.settings.deterministic:  # Only two of the instances have taken steps.
         probe.stop_workers()
     probe.place(plan)  # Replaces any worker that failed.
@@ -102,7 +102,7 @@ def _needs_one_instance(probe: EnvProbe, settings: Settings, env: EnvMeasurement
             f"{ONE_SERVER}, so their episodes would be mixed up. Start a server for each instance "
             "and pick it by an `index` parameter of the env, or leave --envs and --workers unset."
         )
-    return verdict == SHARED or (needs_proof and verdict != APART)
+    return verdict == SHARED or (needs_proof and verdict != INDEPENDENT)
 
 
 def _time_allowed(job: Job, env: EnvMeasurements) -> float:

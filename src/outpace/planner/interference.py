@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from outpace.utils.jit import Array
-from outpace_worker.checks.shared_state import APART, SHARED, UNREPEATABLE
+from outpace_worker.checks.shared_state import INDEPENDENT, SHARED, UNREPEATABLE
 
 _REPLAYED_STEPS = 12
-_LEAST_STEPS, _MOST_STEPS, _SECONDS = 48, 288, 8.0
+_MIN_STEPS, _MAX_STEPS, _SECONDS = 48, 288, 8.0
 _SLOW_RESET = 0.05
-_LEAST_Z = 5.0  # By chance, about once in three million tries for each number that is observed.
-_MOST_COLUMNS = 64
+_MIN_Z = 5.0  # By chance, about once in three million tries for each number that is observed.
+_MAX_COLUMNS = 64
 
 Ask = Callable[..., Any]  # Puts a question to the instance with this index.
 
 
 def verdict(ask: Ask, is_thorough: bool) -> str:
-    """APART is shown by a replay. An env that does not repeat can only be shown to be SHARED."""
+    """A replay proves independence. An env that does not repeat can only be proved SHARED."""
 
     def replay(is_disturbed: bool) -> list[Array]:
         ask(0, "begin", 1)
@@ -35,7 +35,7 @@ def verdict(ask: Ask, is_thorough: bool) -> str:
         return seen
 
     if np.array_equal(replay(False), replay(True), equal_nan=True):
-        return APART
+        return INDEPENDENT
     return SHARED if is_thorough and _is_disturbed(ask) else UNREPEATABLE
 
 
@@ -47,8 +47,8 @@ def _is_disturbed(ask: Ask) -> bool:
     resets = durations[0] < _SLOW_RESET
     transitions = []
     treated: list[bool] = []
-    while len(treated) < _MOST_STEPS:
-        for is_treated in rng.permutation(_LEAST_STEPS) % 2 == 1:
+    while len(treated) < _MAX_STEPS:
+        for is_treated in rng.permutation(_MIN_STEPS) % 2 == 1:
             now = time.perf_counter()
             until = now + 1.2 * median(durations)
             if is_treated:
@@ -61,7 +61,7 @@ def _is_disturbed(ask: Ask) -> bool:
             transitions.append(ask(0, "transition"))
             treated.append(is_treated)
         inputs, outputs = map(np.array, zip(*transitions, strict=True))
-        if z_score(inputs, outputs, np.array(treated)) > _LEAST_Z:
+        if z_score(inputs, outputs, np.array(treated)) > _MIN_Z:
             return True
         if time.perf_counter() - began > _SECONDS:
             break
@@ -94,5 +94,5 @@ def _varying(table: Array) -> Array:
     """Standardised, and with its last columns kept if there are too many."""
     table = np.nan_to_num(table, posinf=0, neginf=0)
     table = table[:, table.std(axis=0) > 0]
-    table = table[:, :: -(1 + table.shape[1] // _MOST_COLUMNS)]
+    table = table[:, :: -(1 + table.shape[1] // _MAX_COLUMNS)]
     return np.asarray(table / table.std(axis=0))

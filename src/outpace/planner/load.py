@@ -7,8 +7,8 @@ import time
 
 import psutil
 
-_LEAST_CORES, _SHARE = 0.3, 0.1  # Other programs may use the larger of these.
-_LEAST_OWN_SHARE = 0.8
+_MIN_CORES, _SHARE = 0.3, 0.1  # Other programs may use the larger of these.
+_MIN_OWN_SHARE = 0.8
 
 
 class Load:
@@ -20,8 +20,8 @@ class Load:
     def was_busy(self, cores: int) -> bool:
         wall, own, total = (now - then for now, then in zip(_clocks(), self._began, strict=True))
         # A container's quota shows only as time in which this process did not run.
-        was_throttled = own < _LEAST_OWN_SHARE * wall
-        return was_throttled or total - own > max(_LEAST_CORES, _SHARE * cores) * wall
+        was_throttled = own < _MIN_OWN_SHARE * wall
+        return was_throttled or total - own > max(_MIN_CORES, _SHARE * cores) * wall
 
 
 def _clocks() -> tuple[float, float, float]:

@@ -30,7 +30,7 @@ from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
 _BATCH = 8
 _SHORTEST_TIMING = 1e-3
 _LONGEST_TIMING = 0.06  # A minibatch that would take longer is timed in part.
-_MOST_ROLLOUT_BYTES = 64e6
+_MAX_ROLLOUT_BYTES = 64e6
 # If a gradient step on the CPU is quicker than this, a GPU is not worth its start-up time.
 _QUICKER_THAN_A_GPU = 1e-3
 
@@ -123,7 +123,7 @@ def _timed(name: str, config: Config, network: NetworkSpec, cores: int) -> Devic
 
 def _time_acting(network: NetworkSpec, policy: Policy, batch: int) -> Acting:
     def round_seconds(trajectories: int) -> float:
-        most = max(1, min(128, _most_rows(network) // trajectories))
+        most = max(1, min(128, _max_rows(network) // trajectories))
         collector = synthetic_collector(network.spec, policy, trajectories, most * trajectories)
         collector.collect(trajectories)
         once = _seconds(lambda: collector.collect(trajectories))
@@ -140,7 +140,7 @@ def _synthetic_rollout(
 ) -> Rollout:
     """A rollout of up to four minibatches, or of as much of one as there is time for."""
     learning_each = 3 * max(acting.each, 1e-7)  # A backward pass costs two forward ones.
-    rows = int(min(_LONGEST_TIMING / learning_each, _most_rows(network)))
+    rows = int(min(_LONGEST_TIMING / learning_each, _max_rows(network)))
     whole = min(4, rows // config.minibatch, int(0.01 / learning_each / config.minibatch) + 1)
     whole = whole if network.algorithm.splits_rollouts else min(whole, 1)
     rows = whole * config.minibatch or min(config.minibatch, max(batch, rows))
@@ -191,8 +191,8 @@ def _time_learning(
     return Learning(fitting / epochs * whole / rows, median(preparing) / rollout.size)
 
 
-def _most_rows(network: NetworkSpec) -> int:
-    return int(_MOST_ROLLOUT_BYTES / Rollout.row_bytes(network.spec))
+def _max_rows(network: NetworkSpec) -> int:
+    return int(_MAX_ROLLOUT_BYTES / Rollout.row_bytes(network.spec))
 
 
 def _median_seconds(work: Callable[[], Any]) -> float:

@@ -12,7 +12,7 @@ from outpace.config.plan import tries_native
 from outpace.data.rollout import Rollout
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
-from outpace_worker.checks.shared_state import APART, SHARED
+from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
 from outpace_worker.errors import Fault
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
@@ -28,7 +28,7 @@ _USUAL_ROUND_TRIP = 100e-6
 
 def measure(probe: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
     timings, has_crashed = first_timings(probe)
-    usage, making = probe.footprint(), probe.ask("making")
+    usage, making = probe.process_usage(), probe.ask("making")
     has_children, is_connected = bool(usage.children()), usage.is_connected()
     process_bytes, children_cpu = usage.bytes(), 0.0
     least, most = (3 * each if thorough else each for each in _PLAY_SECONDS)
@@ -65,7 +65,7 @@ def measure_briefly(probe: EnvProbe, job: Job, takes_steps: bool) -> EnvMeasurem
     timings: dict[str, Any] = {"step": 0.0, "step_cpu": 0.0}
     for _ in range(2 if takes_steps else 0):  # Simulators often fail once as they start.
         if not isinstance(answer := probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS), Fault):
-            usage = probe.footprint()
+            usage = probe.process_usage()
             timings = answer | {"is_connected": usage.is_connected()}
             timings |= {"has_children": bool(usage.children())}
             timings |= {"process_bytes": usage.bytes()}
@@ -79,7 +79,7 @@ def _known_sharing(job: Job, runs_as: str) -> str:
     if runs_as == LIBRARY:
         return SHARED
     is_known = runs_as == PROGRAM or job.is_atari or not job.settings.check_copies
-    return APART if is_known else UNTESTED
+    return INDEPENDENT if is_known else UNTESTED
 
 
 def _with_native(probe: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
@@ -140,4 +140,4 @@ def with_scaling(
         gain = max(gain, sum(alone / pace for pace in paces))
         if gain >= _POOR_SCALING * expected:
             return replace(env, scaling=(workers, gain))
-    return replace(env, scaling=(workers, gain), most_rate=gain / env.seconds)
+    return replace(env, scaling=(workers, gain), max_rate=gain / env.seconds)

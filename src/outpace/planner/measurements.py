@@ -50,10 +50,10 @@ class EnvMeasurements:
     sharing: str = UNTESTED
     needs_main_thread: bool = False
     is_interference_tested: bool = False
-    most_instances: int | None = None  # Set if only so many would start, or work together.
+    max_instances: int | None = None  # Set if only so many would start, or work together.
     refusal: str = ""  # Why there can be no more, or why two cannot share a process.
     scaling: tuple[int, float] | None = None  # The instances stepped at once, and their speed-up.
-    most_rate: float | None = None  # Steps/s. Set if the speed-up was poor.
+    max_rate: float | None = None  # Steps/s. Set if the speed-up was poor.
 
     def for_ticks_of(self, agents: int) -> EnvMeasurements:
         """As if one step were that of so many agents."""
@@ -79,7 +79,7 @@ class EnvMeasurements:
         return is_outside and not (self.takes_index or self.runs_as)
 
     @property
-    def reset_a_step(self) -> float:
+    def reset_per_step(self) -> float:
         guess = min(self.episode_limit or float("inf"), max(_UNSEEN_EPISODE, 2 * self.steps_seen))
         share = self.reset / (self.episode_steps or guess)
         return share if self.resets_seen > 1 else min(share, _UNSEEN_RESET_SHARE * self.step)
@@ -87,12 +87,12 @@ class EnvMeasurements:
     @property
     def seconds(self) -> float:
         """What one instance takes for a step, resets included."""
-        return self.step + self.reset_a_step
+        return self.step + self.reset_per_step
 
     @property
     def cpu_seconds(self) -> float:
         reset_waits = self.reset_waiting > self.reset_tail / 2 and not self.has_children
-        return self.step_cpu + (0.0 if reset_waits else self.reset_a_step)
+        return self.step_cpu + (0.0 if reset_waits else self.reset_per_step)
 
 
 @dataclass(frozen=True)

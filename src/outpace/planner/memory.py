@@ -14,7 +14,7 @@ from outpace.utils.format import size
 from outpace_worker.errors import UsageError
 
 _MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
-_REPLAY_SHARE, _DEFAULT_REPLAY, _LEAST_REPLAY = 0.5, 1_000_000, 1000
+_REPLAY_SHARE, _DEFAULT_REPLAY, _MIN_REPLAY = 0.5, 1_000_000, 1000
 _LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
 _WEIGHT_COPIES = 8  # The gradient, Adam's moments, scratch space, the policy and snapshots.
 _ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, as a multiple of its float input.
@@ -23,13 +23,13 @@ _ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, as a multiple 
 class MemoryNeeds(NamedTuple):
     network_bytes: int
     row_bytes: int
-    least_rows: int
-    most_rows: int  # Enough for an ending after every step.
+    min_rows: int
+    max_rows: int  # Enough for an ending after every step.
     replay_bytes: int  # If the user has chosen its size.
 
     @property
-    def least_bytes(self) -> int:
-        return self.network_bytes + self.least_rows * self.row_bytes + self.replay_bytes
+    def min_bytes(self) -> int:
+        return self.network_bytes + self.min_rows * self.row_bytes + self.replay_bytes
 
 
 def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> MemoryNeeds:
@@ -46,8 +46,8 @@ def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> Mem
     return MemoryNeeds(
         network_bytes=minibatch + weights * 2 * 4 * _WEIGHT_COPIES,
         row_bytes=(2 if overlap else 1) * Rollout.row_bytes(spec, network.memory) + learner_bytes,
-        least_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps // 16),
-        most_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps),
+        min_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps // 16),
+        max_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps),
         replay_bytes=config.replay_size * Replay.row_bytes(spec) if config.replay_size else 0,
     )
 
@@ -63,14 +63,14 @@ def rollout_capacity(
             f"A replay of {config.replay_size:,} observations needs {size(need.replay_bytes)} of "
             f"memory, and {size(free_bytes)} is free. Lower replay_size, or leave it unset."
         )
-    if affordable < need.least_rows:
+    if affordable < need.min_rows:
         raise UsageError(
             f"This run needs more than the {size(free_bytes)} of memory that is free: "
-            f"{size(need.least_rows * need.row_bytes)} for a rollout of {config.rollout_steps:,} "
+            f"{size(need.min_rows * need.row_bytes)} for a rollout of {config.rollout_steps:,} "
             f"steps and {size(need.network_bytes)} for the network. Lower rollout_steps"
             + (" and minibatch, or set image_size=84." if network.spec.images else " or hidden.")
         )
-    return min(affordable, need.most_rows)
+    return min(affordable, need.max_rows)
 
 
 def replay_capacity(
@@ -79,7 +79,7 @@ def replay_capacity(
     """How many observations the replay holds. By default, at least the `stored` ones."""
     row_bytes = Replay.row_bytes(network.spec)
     fitting = int(_REPLAY_SHARE * min(free_bytes, disk_bytes) / row_bytes)
-    wanted = config.replay_size or max(_LEAST_REPLAY, stored, min(_DEFAULT_REPLAY, fitting))
+    wanted = config.replay_size or max(_MIN_REPLAY, stored, min(_DEFAULT_REPLAY, fitting))
     for place, room in (("memory", free_bytes), ("disk", disk_bytes)):
         if wanted * row_bytes > _MEMORY_SHARE * room:
             raise UsageError(

@@ -6,12 +6,12 @@ import logging
 from dataclasses import replace
 
 from outpace.config.plan import Plan, allowed_kinds
-from outpace.planner import independence, measure_env, verdicts
+from outpace.planner import independence, independence_messages, measure_env
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements, Job
 from outpace.planner.rules import plan_by_rule
 from outpace.utils.machine import usable_cores
-from outpace_worker.checks.shared_state import APART
+from outpace_worker.checks.shared_state import INDEPENDENT
 
 log = logging.getLogger("outpace")
 
@@ -24,7 +24,7 @@ def named_plan(probe: EnvProbe, job: Job) -> tuple[Plan, list[str]]:
     can_use_threads = wanted.instances_per_process > 1 and wanted.kind == "central"
     can_use_threads &= not settings.deterministic
     env = measure_env.measure_briefly(probe, job, takes_steps=False)
-    may_be_a_client = not (env.takes_index or env.runs_as or env.sharing == APART)
+    may_be_a_client = not (env.takes_index or env.runs_as or env.sharing == INDEPENDENT)
     if (can_use_threads and settings.env_threads is None) or (
         wanted.workers > 1 and may_be_a_client
     ):
@@ -35,9 +35,9 @@ def named_plan(probe: EnvProbe, job: Job) -> tuple[Plan, list[str]]:
     env = independence.check_sharing(probe, with_threads, env, wanted) or env
     plan, reasons = _as_sharing_allows(job, wanted, env, threads)
     env = independence.check_interference(probe, job, env, plan) or env
-    if env.most_instances == 1:
+    if env.max_instances == 1:
         plan = _by_rule(job.with_settings(envs=1, workers=1))
-        reasons = [verdicts.MAY_BE_ONE_SERVER]
+        reasons = [independence_messages.MAY_BE_ONE_SERVER]
     if settings.deterministic and env.steps_seen:  # Or the number of workers could matter.
         probe.stop_workers()
     return plan, reasons
@@ -47,15 +47,15 @@ def _as_sharing_allows(
     job: Job, wanted: Plan, env: EnvMeasurements, threads: bool
 ) -> tuple[Plan, list[str]]:
     settings = job.settings
-    if wanted.instances_per_process > 1 and env.sharing != APART:
+    if wanted.instances_per_process > 1 and env.sharing != INDEPENDENT:
         plan = _with_a_process_each(job, wanted, env)
-        reason = verdicts.process_each(env.sharing, env.refusal, plan.envs)
+        reason = independence_messages.process_each(env.sharing, env.refusal, plan.envs)
         if settings.envs is not None and (settings.workers is not None or job.kinds == ("inline",)):
             log.warning("%s", reason)  # There are more workers than the user asked for.
         return plan, [reason]
     if threads and env.needs_main_thread:
         plan = _by_rule(job.with_settings(workers=settings.workers or wanted.envs))
-        return plan, [verdicts.NO_THREADS]
+        return plan, [independence_messages.NO_THREADS]
     return replace(wanted, env_threads=threads), []
 
 
@@ -65,7 +65,7 @@ def _with_a_process_each(job: Job, plan: Plan, env: EnvMeasurements) -> Plan:
     if plan.kind != "inline":
         return _by_rule(job.with_settings(workers=plan.envs))
     if "central" not in allowed_kinds(job.settings.without("plan")):
-        raise verdicts.refusal_to_share(env.sharing, env.refusal)
+        raise independence_messages.refusal_to_share(env.sharing, env.refusal)
     return _by_rule(replace(job.with_settings(workers=plan.envs), kinds=("central",)))
 
 

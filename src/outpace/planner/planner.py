@@ -20,12 +20,12 @@ from outpace.planner.drift import Drift
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.explain import about_shrinking, reasons
 from outpace.planner.fast_paths import with_fast_paths
+from outpace.planner.independence_messages import process_each
 from outpace.planner.measurements import CrashRisk, EnvMeasurements, Job
 from outpace.planner.named import named_plan
 from outpace.planner.planned_run import ROLLOUT_SIZES, PlannedRun
 from outpace.planner.planning import Planning
 from outpace.planner.ray import plan_on_ray
-from outpace.planner.verdicts import process_each
 from outpace.utils.machine import free_memory
 from outpace_worker.envs.resolve import is_instance
 from outpace_worker.errors import Fault, UsageError
@@ -72,7 +72,7 @@ def _by_prediction(probe: EnvProbe, job: Job, cache: Cache, cached: Measured) ->
         cache.write(measured, planning.source_files)
     if plan.workers > (job.settings.workers or math.inf):
         log.warning("%s", process_each(env.sharing, env.refusal, plan.envs))
-    lines = reasons(job, env, planning.machine, decision, probe.why_stuck)
+    lines = reasons(job, env, planning.machine, decision, probe.worker_problem)
     if planning.shrinking_gain:
         lines.insert(1, about_shrinking(job, planning.shrinking_gain))
     config = replace(decision.chosen.config, overlap=plan.overlap)
@@ -111,7 +111,7 @@ def _allows_another_instance(
     job: Job, plan: Plan, config: Config, env: EnvMeasurements | None
 ) -> bool:
     """False where the new instance might be a second client of a single server."""
-    limits = config.max_copies, env.most_instances if env else None
+    limits = config.max_copies, env.max_instances if env else None
     wanted = plan.envs + (job.fixed_count or 1)
     if is_instance(config.env) or any(limit and wanted > limit for limit in limits):
         return False

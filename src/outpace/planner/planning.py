@@ -35,7 +35,7 @@ class Planning:
         self.cpu = dict(cpu or {})  # The CPU timings that are good enough to cache.
         self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
         self._has_tried_second_instance = False
-        small_size = image_size.harmless_size(probe, job)
+        small_size = image_size.safe_size(probe, job)
         if small_size:
             self.job = image_size.resized(job, small_size)
             probe.resize(small_size)
@@ -64,7 +64,7 @@ class Planning:
 
     def _keep_small_images_if_faster(self, full_size: Job) -> None:
         gain = image_size.gain(full_size, self.job, self.env, self.machine)
-        if gain >= image_size.LEAST_GAIN:
+        if gain >= image_size.MIN_GAIN:
             self.shrinking_gain = gain
             return
         self._probe.resize(None)
@@ -86,7 +86,7 @@ class Planning:
         if plan.workers > 1 and env.scaling is None and not config.deterministic:
             self.env = measure_env.with_scaling(probe, env, plan.workers, self.machine.cores)
             probe.place(plan)  # Replaces any worker that failed.
-            if self.env.most_rate:
+            if self.env.max_rate:
                 return self.env
         return None
 
@@ -121,4 +121,4 @@ class Planning:
             printable(fault.problem.rstrip(".")),
             "one" if started == 1 else f"at most {started}",
         )
-        return replace(self.env, most_instances=started, refusal=fault.problem)
+        return replace(self.env, max_instances=started, refusal=fault.problem)

@@ -62,7 +62,7 @@ def predict(
         )
         acting = Acting(slowdown * acting.fixed, slowdown * acting.each)
     collection = _collection(plan, config, spec.usual_agents, env, acting, machine)
-    collecting = max(collection.seconds, 1 / (env.most_rate or math.inf))
+    collecting = max(collection.seconds, 1 / (env.max_rate or math.inf))
     updating = update_seconds(plan, config, spec, machine, machine.cores)
     seconds = collecting + updating
     if plan.overlap:
@@ -115,7 +115,7 @@ def ceiling(instances: int, config: Config, env: EnvMeasurements, cores: int) ->
         (1 if env.is_one_env else instances) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
     )
     native = env.native_seconds(instances) if tries_native(config) else None
-    return min(max(separate_rate, 1 / native if native else 0.0), env.most_rate or math.inf)
+    return min(max(separate_rate, 1 / native if native else 0.0), env.max_rate or math.inf)
 
 
 def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, threads: int) -> float:
@@ -131,13 +131,13 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
     fastest = seconds(device.learning.gradient_step, device.learning.each)
-    most = _most_threads(device, machine.cores)
+    most = _max_threads(device, machine.cores)
     if threads >= most:
         return fastest
     return fastest + (slowest - fastest) * (1 / threads - 1 / most) / (1 - 1 / most)  # Amdahl.
 
 
-def _most_threads(device: Device, cores: int) -> int:
+def _max_threads(device: Device, cores: int) -> int:
     return min(cores, _COMPILED_THREADS) if device.backend == "compiled" else cores
 
 
@@ -157,7 +157,7 @@ def _collection(
 
 
 def _inline(plan: Plan, config: Config, env: EnvMeasurements, acting: Acting) -> _Collection:
-    causes = {"env": env.step, "reset": env.reset_a_step}
+    causes = {"env": env.step, "reset": env.reset_per_step}
     cpu = env.cpu_seconds
     if (native := env.native_seconds(plan.envs)) and plan.envs > 1 and tries_native(config):
         causes, cpu = {"env": native, "reset": 0.0}, native
@@ -172,7 +172,7 @@ def _actors(
     fragment = max(instances, config.rollout_steps / (plan.workers * _FRAGMENTS_PER_UPDATE))
     sending = _FRAGMENT_ROUND_TRIPS * machine.round_trip / fragment + env.step_bytes / _COPY_RATE
     inference = acting.seconds(instances) / instances
-    causes = {"env": env.step, "reset": env.reset_a_step, "inference": inference}
+    causes = {"env": env.step, "reset": env.reset_per_step, "inference": inference}
     causes["messages"] = sending
     cpu = env.cpu_seconds + inference + 2 * sending
     seconds = max(sum(causes.values()) / plan.workers, _spread_over_cores(cpu, machine), sending)
@@ -196,7 +196,9 @@ def _central(
     stepping = group * (env.seconds + workers_part)
     if config.deterministic:  # Every round waits for its slowest instance.
         slowest = env.step + (env.step_tail - env.step) * min(1.0, (threads - 1) / 10)
-        seconds = per_thread * (max(slowest, env.step) + plan.envs / per_thread * env.reset_a_step)
+        seconds = per_thread * (
+            max(slowest, env.step) + plan.envs / per_thread * env.reset_per_step
+        )
         seconds = (seconds + trip + fixed + each * plan.envs) / plan.envs
         batch: float = plan.envs
     else:
@@ -215,7 +217,7 @@ def _central(
     messages = workers_part + (fixed - acting.fixed) / batch + each - acting.each
     cpu = env.cpu_seconds + inference + messages
     at_once = min(threads, machine.cores * env.seconds / max(env.cpu_seconds, 1e-9))
-    causes = {"env": env.step / at_once, "reset": env.reset_a_step / at_once}
+    causes = {"env": env.step / at_once, "reset": env.reset_per_step / at_once}
     causes |= {"inference": inference, "messages": messages}
     return _Collection(max(seconds, _spread_over_cores(cpu, machine)), cpu, causes)
 

@@ -21,11 +21,11 @@ from outpace.config import defaults
 from outpace.config.schema import Config, Settings
 from outpace.planner import image_size, memory
 from outpace.planner.fast_paths import with_fast_paths
+from outpace.planner.inspection import InspectedEnv, inspect_env
 from outpace.planner.measurements import Job
 from outpace.planner.planned_run import ROLLOUT_SIZES, PlannedRun
 from outpace.planner.ray_layout import lay_out
 from outpace.planner.rules import plan_by_rule
-from outpace.planner.scout import InspectedEnv, inspect_env
 from outpace.processes import serialization
 from outpace.processes.supervisor import ask_once
 from outpace.run.progress import Progress
@@ -49,7 +49,7 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
         job = image_size.resized(job, small_size)
 
     nodes = [cpus for cpus in cluster.node_cpus.values() if cpus]
-    max_instances = min(_max_instances(job), inspected.env.most_instances or math.inf)
+    max_instances = min(_max_instances(job), inspected.env.max_instances or math.inf)
     cpus = max(1, cluster.usable_cpus)
     layout = lay_out(settings, inspected, cpus, max(nodes, default=1), max_instances)
     envs, actors = layout.shares[-1].stop, len(layout.shares)
@@ -69,7 +69,7 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
     def on_metrics(row: dict[str, Any], progress: Progress) -> None:
         progress.cluster = bottleneck.update(row) or progress.cluster
 
-    is_alone = envs == 1 and bool(inspected.env.may_be_one_server or inspected.env.most_instances)
+    is_alone = envs == 1 and bool(inspected.env.may_be_one_server or inspected.env.max_instances)
     return PlannedRun(
         host=host,
         network=job.network,
@@ -114,7 +114,7 @@ def _max_instances(job: Job) -> float:
     steps = _ROLLOUT_MEMORY_SHARE * free_memory() / (row_bytes * _ROWS_PER_STEP)
     trajectories = steps // MIN_STEPS_EACH
     if settings.rollout_steps:
-        trajectories = settings.rollout_steps // defaults.LEAST_STEPS_EACH[settings.algo]
+        trajectories = settings.rollout_steps // settings.algorithm.min_steps_per_env
     allowed = defaults.for_training(settings) or math.inf
     return min(trajectories // network.spec.usual_agents, allowed)
 

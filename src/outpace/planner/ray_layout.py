@@ -8,11 +8,11 @@ from outpace.collect.ray.layout import ActorLayout, ClusterLayout
 from outpace.config import defaults
 from outpace.config.plan import NEED_WORKERS, check_workers
 from outpace.config.schema import Settings
-from outpace.planner.choose import MOST_WAITING_INSTANCES
+from outpace.planner.choose import MAX_WAITING_INSTANCES
+from outpace.planner.inspection import InspectedEnv
 from outpace.planner.measurements import EnvMeasurements
-from outpace.planner.scout import InspectedEnv
-from outpace.processes.group import share_out
-from outpace_worker.checks.shared_state import APART
+from outpace.processes.group import split_evenly
+from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.errors import UsageError
 
 _CHEAP_STEP = 1e-3  # Seconds. Below it, a message to a worker would cost a tenth of the step.
@@ -45,16 +45,16 @@ def lay_out(
             actors = max(1, int(min(cpus, max_actors)))
         envs = actors * each
     check_workers(actors, envs, is_one_env=False)
-    return ClusterLayout(share_out(envs, actors), max_actors, _actor_layout(settings, inspected))
+    return ClusterLayout(split_evenly(envs, actors), max_actors, _actor_layout(settings, inspected))
 
 
 def _instances_each(inspected: InspectedEnv, node_cpus: int) -> int:
     env, each = inspected.env, 1
-    if _is_cheap(env) and env.sharing == APART:
+    if _is_cheap(env) and env.sharing == INDEPENDENT:
         each = math.ceil(defaults.ENVS / inspected.spec.usual_agents)
     elif env.waits and not _is_a_simulator(env):
         to_fill_a_cpu = env.seconds / max(env.cpu_seconds, 1e-9)
-        each = math.ceil(min(to_fill_a_cpu, MOST_WAITING_INSTANCES / node_cpus))
+        each = math.ceil(min(to_fill_a_cpu, MAX_WAITING_INSTANCES / node_cpus))
     memory = _MEMORY_SHARE * inspected.free_bytes / node_cpus
     return min(each, int(memory / max(env.instance_bytes, 1)))
 
@@ -63,12 +63,14 @@ def _actor_layout(settings: Settings, inspected: InspectedEnv) -> ActorLayout:
     env, is_one_env = inspected.env, bool(inspected.fixed_count)
     keys = {*NEED_WORKERS, "env_threads", "action_delay"} - {"workers"}
     needs_workers = any(getattr(settings, key) for key in keys)
-    can_use_threads = env.sharing == APART and not is_one_env
+    can_use_threads = env.sharing == INDEPENDENT and not is_one_env
     wants_threads = env.gets_threads(settings.env_threads) and (
         bool(settings.env_threads) or not _is_a_simulator(env)
     )
     return ActorLayout(
-        is_inline=_is_cheap(env) and (env.sharing == APART or is_one_env) and not needs_workers,
+        is_inline=_is_cheap(env)
+        and (env.sharing == INDEPENDENT or is_one_env)
+        and not needs_workers,
         is_threaded=can_use_threads and wants_threads,
         is_one_env=is_one_env,
         python=settings.python,

@@ -11,7 +11,7 @@ _EXPENSIVE_STEP = 1e-3  # Collection takes at least this long for each step.
 _SMALLEST_ROLLOUT, _SMALLEST_MINIBATCH = 128, 64
 _ROLLOUT_SHRINKS, _EPOCHS_GROW = 4, 2  # The largest factors.
 _FREE_SHARE = 0.5  # An overlapping update may take this share of collection's time.
-_LEAST_RATE_KEPT = 0.97
+_MIN_RATE_KEPT = 0.97
 
 
 def changes(
@@ -24,7 +24,7 @@ def changes(
         return {}
     least = max(
         _SMALLEST_ROLLOUT,
-        algorithm.least_steps_per_env * plan.envs * job.network.spec.usual_agents,
+        algorithm.min_steps_per_env * plan.envs * job.network.spec.usual_agents,
     )
     least = max(least, job.settings.minibatch or 0, job.settings.first_rollout_steps or 0)
     shorter_rollouts = {}
@@ -47,7 +47,7 @@ def changes(
         updating = update_seconds(plan, config, job.network.spec, machine, plan.learn_threads)
         is_free = (
             predict(plan, config, job.network.spec, env, machine).rate
-            >= _LEAST_RATE_KEPT * baseline.rate
+            >= _MIN_RATE_KEPT * baseline.rate
         )
         if is_free and updating <= max(_FREE_SHARE * baseline.collecting, 1.05 * baseline.updating):
             return found

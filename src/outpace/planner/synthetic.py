@@ -47,10 +47,8 @@ class SyntheticPool:
         return []
 
 
-def synthetic_collector(
-    spec: Spec, policy: Policy, trajectories: int, most_steps: int
-) -> Collector:
-    capacity = rows_needed(most_steps + trajectories, trajectories, spec.frame_stack, endings=0)
+def synthetic_collector(spec: Spec, policy: Policy, trajectories: int, max_steps: int) -> Collector:
+    capacity = rows_needed(max_steps + trajectories, trajectories, spec.frame_stack, endings=0)
     collector = Collector(SyntheticPool(spec, trajectories), policy, capacity)
     collector.reset(0)
     return collector

@@ -28,7 +28,7 @@ _THREAD_VARIABLES = (
 _FLUSH_SECONDS = 0.001
 
 
-def share_out(envs: int, workers: int) -> list[range]:
+def split_evenly(envs: int, workers: int) -> list[range]:
     """Divide the env instances among the workers as evenly as possible."""
     edges = [math.ceil(envs * i / workers) for i in range(workers + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]

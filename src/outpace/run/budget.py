@@ -56,7 +56,7 @@ class Budget:
         return 1 - progress.seconds / self.seconds
 
 
-class Every:
+class IntervalTimer:
     """A timer for periodic work. The interval is a number of steps, or seconds as in "60s"."""
 
     def __init__(self, interval: int | str, steps: int) -> None:

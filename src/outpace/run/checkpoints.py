@@ -25,7 +25,7 @@ FORMAT = 2
 _TENSORS, _DETAILS = "tensors.safetensors", "checkpoint.json"
 _MODEL_CONFIG_KEY = "shaping"  # The key under which checkpoint.json stores `model_config`.
 # The fields of `Spec` that checkpoint.json stores under another key.
-_SPEC_KEYS = {"is_multi_agent": "is_scene"}
+_SPEC_KEYS = {"is_multi_agent": "is_scene", "spare_slots": "spare_seats"}
 _SPEC_FIELDS = {key: name for name, key in _SPEC_KEYS.items()}
 
 

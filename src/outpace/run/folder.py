@@ -115,7 +115,7 @@ class RunFolder:
             raise UsageError(f"{self.path} is not a run folder: {self._why_not_a_run()}")
         return stored.read(self.config)
 
-    def whole_settings(self) -> dict[str, Any]:
+    def runnable_settings(self) -> dict[str, Any]:
         """Return the settings, after checking that they are enough to run the env again."""
         settings = self.settings()
         if not self.holds_a_run():
@@ -145,7 +145,7 @@ class RunFolder:
         replace_file(self.config, config)
 
     @contextmanager
-    def naming_its_directory(self) -> Iterator[None]:
+    def hinting_at_directory(self) -> Iterator[None]:
         """Add the working directory of training to errors that a relative path could cause."""
         current, sessions = os.getcwd(), journal.sessions(self.journal)
         trained_in = sessions[-1].get("directory") if sessions else None

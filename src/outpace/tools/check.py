@@ -13,7 +13,7 @@ from outpace.planner.env_probe import EnvProbe
 from outpace.processes.process_tree import is_alive
 from outpace.training.session import prepared
 from outpace_worker.checks.conformance import NAMES
-from outpace_worker.envs.observations import SAID_ONCE
+from outpace_worker.envs.observation_checks import SHOWN_ONCE
 from outpace_worker.errors import EnvError, Fault, UsageError, printable
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -51,11 +51,11 @@ def check(user_settings: dict[str, Any]) -> ConformanceReport:
     with closing(EnvProbe(prepared(user_settings)[0])) as probe:
         results = [_run_check(probe, name) for name in NAMES if name != _CLOSE]
         _run_check(probe, _RESET)  # A new env may start its processes only at its first reset.
-        children = probe.footprint().children()
+        children = probe.process_usage().children()
         closed = _run_check(probe, _CLOSE)
         results.append(closed if closed.outcome == FAILED else _check_ended(children))
         results.append(_run_check(probe, _CLOSE, label="can be closed twice"))
-        probe.keep_apart()
+        probe.replace_first_instance()
         results.append(_run_check(probe, _RESET, label="starts again, with the same spaces"))
     return ConformanceReport(results)
 
@@ -67,7 +67,7 @@ def _run_check(probe: EnvProbe, name: str, label: str = "") -> CheckResult:
     except (EnvError, UsageError) as error:
         answer = Fault.of(error)
     if isinstance(answer, Fault):
-        return CheckResult(label, FAILED, answer.problem.removesuffix(SAID_ONCE))
+        return CheckResult(label, FAILED, answer.problem.removesuffix(SHOWN_ONCE))
     return CheckResult(label, SKIPPED, reason=answer) if answer else CheckResult(label, PASSED)
 
 

@@ -44,7 +44,7 @@ def train(
     With `resume`, a run already in `out` is continued, or returned if it is done. `watch` serves
     a live page and prints its address. A signal saves the run and raises KeyboardInterrupt.
     """
-    options = SessionOptions(perf_counter(), watch, is_in_a_script=True)
+    options = SessionOptions(perf_counter(), watch, is_in_script=True)
     with logs.showing(quiet):
         user_settings = merge_settings(config, set, env_arg, {"env": env, **settings})
         return _report(start(user_settings, out, resume, options))
@@ -69,7 +69,7 @@ def resume(
     `encoder` supply the objects that the run's config.yaml cannot name. `ray` moves the run to
     another cluster, or with "none" to this machine.
     """
-    options = SessionOptions(perf_counter(), watch, is_in_a_script=True)
+    options = SessionOptions(perf_counter(), watch, is_in_script=True)
     keywords = {"steps": steps, "time": time, "ray": ray}
     keywords |= {"env": env, "callback": callback, "encoder": encoder}
     with logs.showing(quiet):
@@ -93,8 +93,8 @@ def start(
 
 def resume_run(run: PathLike, user_settings: dict[str, Any], options: SessionOptions) -> Run:
     folder = RunFolder(run)
-    saved = folder.whole_settings()
-    with folder.locked(), folder.naming_its_directory():
+    saved = folder.runnable_settings()
+    with folder.locked(), folder.hinting_at_directory():
         checkpoint, progress = _latest_checkpoint(folder)
         settings = resume_settings.for_resume(saved, user_settings, progress)
         if reason := Budget.of(Settings.of(settings), progress).spent(progress):
@@ -102,7 +102,7 @@ def resume_run(run: PathLike, user_settings: dict[str, Any], options: SessionOpt
         return run_session(folder, settings, checkpoint, options, new=False)
 
 
-def after_a_crash(run: PathLike, planned: dict[str, Any], options: SessionOptions) -> Run:
+def resume_after_crash(run: PathLike, planned: dict[str, Any], options: SessionOptions) -> Run:
     """Continue the session that crashed. `planned` holds the settings that its planner chose."""
     restart = options.restart
     assert restart is not None
@@ -119,9 +119,9 @@ def after_a_crash(run: PathLike, planned: dict[str, Any], options: SessionOption
 
 def _rerun(folder: RunFolder, user_settings: dict[str, Any], options: SessionOptions) -> Run:
     """Continue a run whose `train` command is run again, as when a cluster requeues a job."""
-    saved = folder.whole_settings()
+    saved = folder.runnable_settings()
     resume_settings.require_same_run(folder.path, saved, user_settings)
-    with folder.locked(), folder.naming_its_directory():
+    with folder.locked(), folder.hinting_at_directory():
         checkpoint, progress = _latest_checkpoint(folder)
         settings = resume_settings.for_rerun(saved, user_settings, progress)
         reason = Budget.of(Settings.of(settings), progress).spent(progress)

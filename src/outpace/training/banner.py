@@ -12,7 +12,7 @@ from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.errors import printable
 from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, name_of
 
-_MOST_FIELDS = 24
+_MAX_FIELDS = 24
 
 
 def banner_lines(
@@ -23,8 +23,8 @@ def banner_lines(
         f"{field.name()}: {_describe_observation(field, config)}" for field in spec.observations
     ]
     lines += [f"{field.name('action')}: {_describe_action(field)}" for field in spec.actions]
-    if len(lines) > _MOST_FIELDS:
-        lines[_MOST_FIELDS:] = [f"and {len(lines) - _MOST_FIELDS} more fields"]
+    if len(lines) > _MAX_FIELDS:
+        lines[_MAX_FIELDS:] = [f"and {len(lines) - _MAX_FIELDS} more fields"]
     lines += [
         f"{name_of(path)}: text, left out: the policy does not see it" for path in spec.text_paths
     ]
@@ -35,7 +35,7 @@ def banner_lines(
             "action_delay 1: an action takes effect a step late, and is observed meanwhile"
         )
     if spec.is_multi_agent and spec.agents > 1:
-        usual = f"about {spec.usual_agents} and " if spec.spare_seats else ""
+        usual = f"about {spec.usual_agents} and " if spec.spare_slots else ""
         lines.append(f"{usual}up to {spec.agents} agents in each env, which share the policy")
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")

@@ -45,18 +45,18 @@ def build_learner(
     return learner, replay, cores
 
 
-def inherit(given: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     """For `init_from`: the checkpoint to start from, and the settings with its network's shape."""
-    parent = RunFolder(given["init_from"])
+    parent = RunFolder(user_settings["init_from"])
     encoder = parent.settings().get("encoder")
     start = parent.checkpoints.pick("latest")
     model_config = parse(start.model_config)
     was_off_policy = algorithms.get(model_config["algo"]).is_off_policy
     normalizer = start.snapshot.normalizer.for_a_new_task(has_a_unit=was_off_policy)
     start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
-    algo = given.get("algo", model_config["algo"])
+    algo = user_settings.get("algo", model_config["algo"])
     inherited = {key: value for key, value in model_config.items() if applies(key, algo)}
-    return start, inherited | {"encoder": encoder} | given
+    return start, inherited | {"encoder": encoder} | user_settings
 
 
 def _load_replay(

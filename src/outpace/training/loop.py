@@ -141,7 +141,7 @@ class Loop:
     def _evaluate_on_training_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self.snapshot(), self.progress.steps
         self._is_evaluating, began = True, perf_counter()
-        evaluator.borrow(snapshot, steps, self._deadline)
+        evaluator.evaluate_on_training_envs(snapshot, steps, self._deadline)
         self._trace("evaluation", began)
         self._is_evaluating = False
         if not self.collector.halt:
@@ -283,7 +283,7 @@ class Loop:
         # On Ray, actors come and go, so the episodes could not be shared out among them.
         elif not self.config.ray and progress.stopped_by != "pruned":
             seed, instances = instance_seed(self.config.seed, progress.steps), progress.plan["envs"]
-            self.writer.check_by_playing(
+            self.writer.run_final_check(
                 partial(final_check, self.collector, instances, progress, seed, deadline)
             )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from outpace.training.loop import Loop
 from outpace.utils.format import duration
-from outpace.utils.logs import say
+from outpace.utils.logs import print_line
 
 _FIRST_GAP = 1.0  # Seconds between plain lines. The gap grows, to keep a long run's log short.
 _MAX_GAP = 300.0
@@ -60,7 +60,7 @@ def _lines(status: _ProgressText) -> Iterator[None]:
     def report() -> None:
         gap = _FIRST_GAP
         while not done.wait(gap):
-            say(status.read()[1])
+            print_line(status.read()[1])
             gap = min(gap + 1, _MAX_GAP)
 
     thread = threading.Thread(target=report, name="outpace-progress", daemon=True)

@@ -12,10 +12,10 @@ from outpace.config import stored
 from outpace.config.schema import Config, applies
 from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
-from outpace.evaluation.best import FEWEST_EPISODES, Peak
+from outpace.evaluation.best import MIN_EPISODES, Peak
 from outpace.evaluation.episodes import Evaluation, means_of
 from outpace.processes import trainer_state
-from outpace.run.budget import Every
+from outpace.run.budget import IntervalTimer
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.events import EventsWriter
 from outpace.run.folder import RunFolder
@@ -55,7 +55,7 @@ class RunWriter:
         self._progress = progress
         self._model_config = stored.model_config(config)
         self.spans = Spans()
-        self._permanent_timer = Every(config.checkpoint_every, progress.steps)
+        self._permanent_timer = IntervalTimer(config.checkpoint_every, progress.steps)
         self._saved_steps, self._saved_in = progress.steps, folder.path
         self._temporary_due_at = perf_counter() + _FIRST_CHECKPOINT_SECONDS
         self._first_events_at = perf_counter() + _FIRST_EVENTS_SECONDS
@@ -144,7 +144,7 @@ class RunWriter:
             latest, "step", self._config.keep_checkpoints, not is_permanent
         )
 
-    def check_by_playing(self, check: FinalCheck) -> None:
+    def run_final_check(self, check: FinalCheck) -> None:
         """Evaluate the policies after the last checkpoint. `finish` saves the result."""
         assert self._latest is not None
         if checked := check(self._policy_only(self._latest.snapshot), self._best):
@@ -196,7 +196,7 @@ class RunWriter:
             return True
         is_stochastic = applies("entropy", self._config.algo)
         is_discrete = bool(snapshot.normalizer.spec.branches)
-        return is_stochastic and is_discrete and self._progress.episodes >= FEWEST_EPISODES
+        return is_stochastic and is_discrete and self._progress.episodes >= MIN_EPISODES
 
     def _write_with_retry(self, write: Callable[[], None]) -> None:
         with self._writing():

@@ -59,7 +59,7 @@ class SessionOptions(NamedTuple):
     began: float
     watch: bool = False
     is_hopeless: Callable[[dict[str, Any]], bool] | None = None  # Called with each row of metrics.
-    is_in_a_script: bool = False  # Then nothing starts the trainer again after a crash.
+    is_in_script: bool = False  # Then nothing starts the trainer again after a crash.
     has_crashed: bool = False
     restart: Restart | None = None  # Set if it crashed after training had begun.
 
@@ -72,7 +72,7 @@ def run_session(
     new: bool,
 ) -> Run:
     """Train until the budget is spent. A `new` run's folder appears only once it can start."""
-    if options.is_in_a_script and not faulthandler.is_enabled():
+    if options.is_in_script and not faulthandler.is_enabled():
         faulthandler.enable(2)  # Never disabled, since that would undo a simulator's handlers.
     start, directory = resumed, os.getcwd()  # Read before an env can change it.
     if start is None and user_settings.get("init_from"):
@@ -80,7 +80,7 @@ def run_session(
     settings, encoder = prepared(user_settings)
     callback = None if settings.callback is None else Callback(settings.callback)
     will_render = bool(options.watch or settings.video_every)
-    risk = CrashRisk(options.is_in_a_script, will_render, options.has_crashed)
+    risk = CrashRisk(options.is_in_script, will_render, options.has_crashed)
 
     with ExitStack() as stack:
         planned = plan_run(settings, encoder, stack, risk)

@@ -15,7 +15,7 @@ import psutil
 from outpace.processes import trainer_state
 from outpace.processes.process_tree import tag_variable
 from outpace.utils import logs
-from outpace.utils.console import FAILED, conclude, status_of_training
+from outpace.utils.console import FAILED, run_and_exit, status_of_training
 from outpace.utils.signals import expect_repeats
 from outpace_worker.std_streams import guard_streams
 
@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(descriptor: int, size: int) -> NoReturn:
-    """Started by `supervisor.py`, with the file that the two share."""
+    """Started by `parent_process.py`, with the file that the two share."""
     expect_repeats()
     if sys.platform == "win32":
         import msvcrt
@@ -65,13 +65,13 @@ def run(command: dict[str, Any], state: dict[str, Any]) -> NoReturn:
                 saved = state["saved"]
                 restart = Restart(session["seconds"], saved["restarts"], saved["stopped_by"])
                 options = options._replace(restart=restart)
-                return api.after_a_crash(saved["run"], session["planned"], options)
+                return api.resume_after_crash(saved["run"], session["planned"], options)
             user_settings = merge_settings(*command["settings"])
             if "run" in command:
                 return api.resume_run(command["run"], user_settings, options)
             return api.start(user_settings, command["out"], command["resume"], options)
 
-    conclude(work, command["json"], status_of_training)
+    run_and_exit(work, command["json"], status_of_training)
 
 
 def _exit_with_parent(parent_pid: int) -> None:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn, Protocol, TextIO, TypeVar
 
-from outpace.utils.logs import say
-from outpace_worker.errors import OutpaceError, UsageError, users_traceback
+from outpace.utils.logs import print_line
+from outpace_worker.errors import OutpaceError, UsageError, user_traceback
 from outpace_worker.std_streams import guarded
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
@@ -27,7 +27,7 @@ class Stoppable(Protocol):
 Result = TypeVar("Result", bound=Printable)
 
 
-def conclude(
+def run_and_exit(
     work: Callable[[], Result],
     as_json: bool,
     status_of: Callable[[Result], int] = lambda _: DONE,
@@ -56,9 +56,9 @@ def fail(
         problem, status = f"The env or the callback called sys.exit({error.code!r}).", FAILED
     else:
         if error.__cause__ is not None:
-            say(users_traceback(error.__cause__))
+            print_line(user_traceback(error.__cause__))
         problem, status = str(error), BAD_USAGE if isinstance(error, UsageError) else FAILED
-    say(problem if status == INTERRUPTED else f"Error: {problem}")
+    print_line(problem if status == INTERRUPTED else f"Error: {problem}")
     if json_output:
         print(json.dumps({"error": problem}), file=json_output, flush=True)
     sys.exit(status)

@@ -14,7 +14,7 @@ log = logging.getLogger("outpace")
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        print_line(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def showing(quiet: bool = False) -> Iterator[None]:
         log.setLevel(level)
 
 
-def say(text: str) -> None:
+def print_line(text: str) -> None:
     """Print a line to standard error."""
     with contextlib.suppress(OSError, ValueError):  # A full disk must not end the training.
         print(text, file=sys.stderr, flush=True)

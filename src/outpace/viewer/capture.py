@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from outpace.config.schema import Config
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
-from outpace.run.budget import Every
+from outpace.run.budget import IntervalTimer
 from outpace.run.folder import RunFolder
 from outpace.viewer.live import LiveFrames
 from outpace.viewer.mailbox import Mailbox
@@ -99,7 +99,7 @@ class _CaptureScheduler:
         self._mailbox.write_spec(self._network.spec)
         if interval := self._loop.config.video_every:
             with _warn_on_error("No videos will be recorded"):
-                self._start_videos(Every(interval, self._loop.position()[0]))
+                self._start_videos(IntervalTimer(interval, self._loop.position()[0]))
         self._start_thread(self._serve_viewers)
 
     def stop(self) -> None:
@@ -111,7 +111,7 @@ class _CaptureScheduler:
             for _ in range(2):  # A last batch may arrive while the folder is being emptied.
                 shutil.rmtree(self._folder.live, ignore_errors=True)
 
-    def _start_videos(self, every: Every) -> None:
+    def _start_videos(self, every: IntervalTimer) -> None:
         from outpace.viewer.periodic_video import PeriodicVideo  # Imports OpenCV and Pillow.
 
         spec, estimator = self._network.spec, _LatestEstimator(self._network, self._loop)
@@ -120,7 +120,7 @@ class _CaptureScheduler:
         self._start_thread(lambda: self._record_videos(video))
 
     def _start_thread(self, target: Callable[[], None]) -> None:
-        thread = threading.Thread(target=target, name="outpace-director", daemon=True)
+        thread = threading.Thread(target=target, name="outpace-viewer", daemon=True)
         thread.start()
         self._threads.append(thread)
 

@@ -31,7 +31,7 @@ class FrameDrawer:
     def __init__(self, spec: Spec) -> None:
         self._image_fields = spec.images
         self._ranges: dict[str, tuple[float, float]] = {}
-        self.bars = _bars(spec.sensed_vectors)
+        self.bars = _bars(spec.env_vectors)
 
     def obs_images(self, frame: Frame) -> dict[str, RgbImage]:
         """Return the images in the observation, by name."""

@@ -13,7 +13,7 @@ from outpace_worker.spec import Spec
 
 _WATCH_TIMEOUT = 3.0  # Seconds. A viewer that has not asked for this long has left.
 _HEARTBEAT_TIMEOUT = 20.0  # Seconds. An env that holds the GIL can delay a heartbeat.
-_HEARTBEAT, _SPEC = "pulse.json", "spec.json"
+_HEARTBEAT, _SPEC = "heartbeat.json", "spec.json"
 _WATCH_PREFIX = "watch-"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from outpace.run.budget import Every
+from outpace.run.budget import IntervalTimer
 from outpace.viewer.values import ValueEstimator
 from outpace.viewer.video import Video
 from outpace_worker.capture.queue import EPISODE, FrameQueue, read_batch
@@ -20,7 +20,7 @@ class PeriodicVideo:
         frame_queue: FrameQueue,
         folder: Path,
         spec: Spec,
-        every: Every,
+        every: IntervalTimer,
         estimator: Callable[[], ValueEstimator],
     ) -> None:
         self.episode_number = 1  # For `CaptureRequests`. It is zero between episodes.

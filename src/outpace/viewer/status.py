@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from outpace.config.algorithms import NAMES
+from outpace.config import algorithms
 from outpace.run import journal
 from outpace.run.folder import RunFolder
 from outpace.run.phases import PHASES
@@ -44,19 +44,19 @@ class WatchedRun:
         faults = [entry for entry in entries if entry.get("event") == journal.FAULT]
         last = history.latest[-1] if history.latest else {}
         rate, shares = _recent_speed(history.latest, last.get("seconds", 0.0) - _RECENT_SECONDS)
-        if (
-            rate is None and heartbeat and heartbeat["steps"]
-        ):  # The first update may be minutes away.
+        # The first update may be minutes away.
+        if rate is None and heartbeat and heartbeat["steps"]:
             rate = heartbeat["steps"] / max(heartbeat["seconds"], 1e-9)
         if summary:
             rate, shares = summary.get("steps_per_second"), summary.get("shares") or {}
         revision = f"{last.get('steps')}-{last.get('seconds')}"
         state = "finished" if summary else "training" if heartbeat else "stopped"
         position = heartbeat if heartbeat and not summary else {}
+        algo = str(settings.get("algo"))
         return {
             "name": self.name,
             "env": str(settings.get("env") or ""),
-            "algo": NAMES.get(str(settings.get("algo"))),
+            "algo": algorithms.get(algo).title if algo in algorithms.REGISTRY else None,
             "state": state,
             "stopped_by": summary.get("stopped_by"),
             "budget": {key: settings.get(key) for key in ("steps", "time")},

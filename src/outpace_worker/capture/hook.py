@@ -13,7 +13,7 @@ from outpace_worker.capture.clips import FRAMES_PER_BATCH, Clip
 from outpace_worker.capture.queue import EVERY_STEP, Frame
 from outpace_worker.capture.render import Renderer
 from outpace_worker.envs.compat import info_numbers
-from outpace_worker.envs.slots import ENDED, FRESH, READY, Observations
+from outpace_worker.envs.slots import ENDED, READY, STEP_DROPPED, Observations
 
 if TYPE_CHECKING:
     from outpace_worker.envs.serial import SerialRunner
@@ -88,13 +88,13 @@ class CaptureHook:
         if should_flush:
             self._flush()
 
-    def capture(self, trajectory: int) -> PendingFrame | None:
+    def render_ahead(self, trajectory: int) -> PendingFrame | None:
         """Render before a step that the runner takes early, and will report later."""
         step = self._envs.age(trajectory)
         clips = [clip for clip in self.clips if clip.trajectory == trajectory and clip.wants(step)]
         return self._render(clips[0]) if clips else None
 
-    def last_look(self, instance: int) -> None:
+    def render_final_state(self, instance: int) -> None:
         """Render an episode's final state, before the env instance is reset."""
         for clip in self.clips:
             if clip.pending and clip.trajectory // self._agents == instance:
@@ -105,7 +105,7 @@ class CaptureHook:
         envs = self._envs
         status = int(envs.slots.status[trajectory])
         is_new_agent = envs.spec.is_multi_agent and not (status & ENDED or envs.age(trajectory))
-        return bool(status & FRESH) or is_new_agent
+        return bool(status & STEP_DROPPED) or is_new_agent
 
     def _complete(self, clip: Clip, frame: Frame, renders: dict[int, PendingFrame]) -> list[Frame]:
         """Return `frame` with its result, and then the final frame if the episode has ended."""
@@ -119,7 +119,7 @@ class CaptureHook:
         frame = frame._replace(reward=reward, end_flags=end_flags, info=info)
         if not end_flags:
             return [frame]
-        has_reset_itself = envs.resets_unseen and status & READY
+        has_reset_itself = envs.resets_before_render and status & READY
         rendered = None if has_reset_itself else self._render_once(clip, renders).rendered
         final_obs = _copy_obs(envs.slots.final, trajectory)
         return [frame, Frame(frame.step + 1, time.time(), final_obs, rendered, end_flags=end_flags)]

@@ -36,7 +36,7 @@ class Renderer:
 
     def __init__(self, envs: Sequence[Any], is_vector: bool, is_native: bool, marker: Path) -> None:
         """`envs` holds one env for each instance, or a single vector env."""
-        self.why_not = ""  # Why the env cannot render.
+        self.render_problem = ""  # Why the env cannot render.
         inner = getattr(unwrapped(envs[0]), "envs", None) if is_vector else None
         self._envs, self._is_vector = inner or envs, is_vector and not inner
         self._is_native, self._marker_path = is_native, marker
@@ -52,7 +52,7 @@ class Renderer:
         return float(fps) if isinstance(fps, (int, float, np.number)) and fps > 0 else None
 
     def render(self, instance: int, preserve_rng: bool) -> np.ndarray[Any, Any] | None:
-        if self.why_not:
+        if self.render_problem:
             return None
         restore_rng = save_globals() if preserve_rng else None
         try:
@@ -63,13 +63,13 @@ class Renderer:
                 return _to_image(_render(self._envs[instance]))
         except _CannotRender as reason:
             is_missing = self._is_native and str(reason) == _NO_METHOD
-            self.why_not = _NOT_NATIVE if is_missing else str(reason)
+            self.render_problem = _NOT_NATIVE if is_missing else str(reason)
         except (Exception, SystemExit) as error:
-            self.why_not = (
+            self.render_problem = (
                 f"render() raised {type(error).__name__}: {str(error)[:300].rstrip('.')}."
             )
             if not self._has_rendered and getattr(self._envs[0], "render_mode", _MODE) is None:
-                self.why_not += _MODE_HINT
+                self.render_problem += _MODE_HINT
         finally:
             self._marker[0] = 0
             if restore_rng:

@@ -39,7 +39,7 @@ class CaptureThread:
         self._limiters: dict[int, RateLimiter] = {}
         self._episode_number = 0
         self._wake, self._is_closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="outpace-filming", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="outpace-capture", daemon=True)
         requests = frame_queue.read_requests()
         if requests.every_step_trajectories:
             # An evaluation reads each frame as soon as its step returns, so the stepping thread
@@ -132,7 +132,7 @@ class CaptureThread:
                 playback_fps=limiter.playback_fps,
                 is_real_time=limiter.is_real_time,
                 frame_seconds=limiter.frame_seconds,
-                render_problem=self._renderer.why_not,
+                render_problem=self._renderer.render_problem,
                 is_last=is_over and not remaining,
                 frames=frames,
             )

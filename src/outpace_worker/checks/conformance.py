@@ -31,7 +31,7 @@ class ConformanceChecks:
 
     def returns_what_its_spaces_say(self) -> None:
         findings = self._step_until(lambda findings: findings["steps"] > _FEW_STEPS)
-        for bad in findings["strays"]:
+        for bad in findings["bad_values"]:
             if not math.isfinite(bad["value"]):
                 raise EnvError(not_finite(bad["name"], bad["value"]))
             raise EnvError(out_of_bounds(*(bad[key] for key in ("name", "value", "low", "high"))))

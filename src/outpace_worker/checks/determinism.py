@@ -13,7 +13,7 @@ from outpace_worker.envs.masks import replace_invalid_actions
 from outpace_worker.envs.slots import ENDED, READY, Slots
 from outpace_worker.ipc import protocol
 
-REPEATS, REPEATS_WITH_HELP, NEVER_REPEATS = "repeats", "repeats with help", "never repeats"
+REPEATS, REPEATS_IF_GLOBALS_SEEDED, NEVER_REPEATS = "repeats", "repeats with help", "never repeats"
 _MAX_VALUES = 4096
 _ACTION_ROWS = 331
 
@@ -88,15 +88,15 @@ def same(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
 def seeding(env_factory: EnvFactory, steps: int, heartbeat: Callable[[bytes], None]) -> str | None:
     """Return a verdict, or None if the env cannot be seeded again.
 
-    REPEATS_WITH_HELP means that the env repeats only if the global generators are seeded too, as
-    they are in training.
+    REPEATS_IF_GLOBALS_SEEDED means that the env repeats only if the global generators are seeded
+    too, as they are in training.
     """
     if env_factory.ticks_together or (
         env_factory.adapter and not env_factory.adapter.accepts_reset_seed
     ):
         return None
     episode = RepeatedEpisode(env_factory, steps, heartbeat)
-    for seed_all, verdict in ((False, REPEATS), (True, REPEATS_WITH_HELP)):
+    for seed_all, verdict in ((False, REPEATS), (True, REPEATS_IF_GLOBALS_SEEDED)):
         episode.envs.instances[0].seed_all_generators = seed_all
         if same(episode(), episode()):
             return verdict

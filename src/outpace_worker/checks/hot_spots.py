@@ -28,7 +28,7 @@ _NUMPY = os.path.join(os.path.dirname(np.__file__), "")
 
 def profiled(run: Callable[[], Any]) -> dict[str, Any]:
     """Return the env's hottest functions, and the shares of a step spent rendering and sleeping."""
-    samples, stop, thread_id = _Tally(), threading.Event(), threading.get_ident()
+    samples, stop, thread_id = _StackSamples(), threading.Event(), threading.get_ident()
 
     def sample() -> None:
         last = perf_counter()
@@ -49,7 +49,7 @@ def profiled(run: Callable[[], Any]) -> dict[str, Any]:
     return samples.summary()
 
 
-class _Tally:
+class _StackSamples:
     def __init__(self) -> None:
         self._lines: dict[tuple[str, str, int], dict[int, float]] = {}
         self._overheads: dict[str, dict[str, float]] = {"rendering": {}, "sleeping": {}}

@@ -23,7 +23,7 @@ _TILE = 4  # The side of a tile, in pixels of the small image.
 _CONTRAST, _MIN_TILE_VARIANCE = 0.2, 0.1
 
 
-def first_harmless_size(
+def first_safe_size(
     env_factory: EnvFactory, sizes: list[tuple[int, int]], heartbeat: Callable[[bytes], None]
 ) -> tuple[int, int] | None:
     """Return the first of these sizes at which frames from random steps lose little detail."""

@@ -12,7 +12,7 @@ from outpace_worker.checks import shared_state
 from outpace_worker.checks.conformance import ConformanceChecks
 from outpace_worker.checks.determinism import RandomTransitions, seeding
 from outpace_worker.checks.hot_spots import profiled
-from outpace_worker.checks.image_detail import first_harmless_size
+from outpace_worker.checks.image_detail import first_safe_size
 from outpace_worker.checks.sanity import SanityCheck, render_seconds
 from outpace_worker.checks.timing import StepTimer
 from outpace_worker.envs.compat import close_env, unwrapped
@@ -108,11 +108,11 @@ class Probe:
         """Take one random step."""
         return self._transitions.step()
 
-    def first_harmless_size(self, sizes: list[tuple[int, int]]) -> tuple[int, int] | None:
+    def first_safe_size(self, sizes: list[tuple[int, int]]) -> tuple[int, int] | None:
         self._timer = None
-        return first_harmless_size(self._env_factory, sizes, self._heartbeat)
+        return first_safe_size(self._env_factory, sizes, self._heartbeat)
 
-    def check_up(self, seconds: float) -> dict[str, Any]:
+    def sanity_check(self, seconds: float) -> dict[str, Any]:
         self._timer = None
         self._sanity_check = self._sanity_check or SanityCheck(self._env_factory, self._heartbeat)
         return self._sanity_check.run(seconds)

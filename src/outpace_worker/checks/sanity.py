@@ -15,7 +15,7 @@ import numpy as np
 from outpace_worker.envs.actions import random_rows
 from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.masks import replace_invalid_actions
-from outpace_worker.envs.observations import with_slack
+from outpace_worker.envs.observation_checks import with_tolerance
 from outpace_worker.envs.slots import ENDED, READY, TERMINATED
 from outpace_worker.errors import EnvError, Fault
 from outpace_worker.ipc import protocol
@@ -34,8 +34,8 @@ class SanityCheck:
     def __init__(self, env_factory: EnvFactory, heartbeat: Callable[[bytes], None]) -> None:
         self._env_factory, self._heartbeat = env_factory, heartbeat
         self._envs = env_factory.first_runner()
-        self._fields = fields = env_factory.spec.sensed_vectors
-        self._low, self._high = with_slack(
+        self._fields = fields = env_factory.spec.env_vectors
+        self._low, self._high = with_tolerance(
             *([x for field in fields for x in getattr(field, bound)] for bound in ("low", "high"))
         )
         self._is_category = np.array([f.kind == CATEGORY for f in fields for _ in f.low], bool)
@@ -65,7 +65,7 @@ class SanityCheck:
             "episodes": self._episodes,
             "lengths": (self._min_length, self._max_length),
             "rewards": (self._min_reward, self._max_reward),
-            "strays": list(self._bad_values.values()),
+            "bad_values": list(self._bad_values.values()),
             "warnings": self._warnings,
             "info": max(self._infos, key=lambda info: info["bytes"], default=None),
             "fault": fault,

@@ -23,12 +23,17 @@ from outpace_worker.envs.slots import ENDED
 from outpace_worker.errors import EnvError
 from outpace_worker.ipc import protocol
 
-APART, SHARED, UNREPEATABLE, TOO_SLOW_TO_TEST = "apart", "shared", "unrepeatable", "too slow"
+INDEPENDENT, SHARED, UNREPEATABLE, TOO_SLOW_TO_TEST = (
+    "independent",
+    "shared",
+    "unrepeatable",
+    "too slow",
+)
 # The instances are independent, but only on the main thread.
 NEEDS_MAIN_THREAD = "needs the main thread"
 # The time limits in seconds. The quick one is for when a process per instance would be as fast.
 QUICK_TEST, LONG_TEST = 2.0, 20.0
-PLAYS, LEAST_STEPS = 4, 64
+ROLLOUTS, MIN_STEPS = 4, 64
 _ENOUGH_EPISODES, _ENOUGH_STEPS = 8, 256
 # A fast env with long episodes runs on, up to these limits, until two episodes have ended.
 _MAX_STEPS, _EXTRA_SECONDS = 2048, 0.05
@@ -52,9 +57,9 @@ def verdict(
     """Run the test, unless it would take over `seconds`. With `threads`, also try a thread each."""
     with _without_warnings(), repeatable_randomness(seed) as randomness:
         test = _Comparison(rollout, randomness, heartbeat)
-        first = test.run_first_alone(seconds / PLAYS)
+        first = test.run_first_alone(seconds / ROLLOUTS)
         if first and randomness.find_used_generators():
-            first = test.run_first_alone(seconds / PLAYS)
+            first = test.run_first_alone(seconds / ROLLOUTS)
         if not first:
             return TOO_SLOW_TO_TEST
         alone = first, test.run_alone(1, len(first))
@@ -62,7 +67,7 @@ def verdict(
         if differing is not None:
             is_repeatable = test.run_alone(differing, len(first)) == alone[differing]
             return SHARED if is_repeatable else UNREPEATABLE
-        return NEEDS_MAIN_THREAD if threads and not test.is_same_on_threads(alone) else APART
+        return NEEDS_MAIN_THREAD if threads and not test.is_same_on_threads(alone) else INDEPENDENT
 
 
 def random_rollout(env_factory: EnvFactory, instance: int) -> Steps:
@@ -110,12 +115,12 @@ class _Comparison:
                 results.append(next(steps))
                 episodes += results[-1][1]
                 spent, length = perf_counter() - start, len(results)
-                if length >= LEAST_STEPS and episodes >= _ENOUGH_EPISODES:
+                if length >= MIN_STEPS and episodes >= _ENOUGH_EPISODES:
                     return results
                 if length >= _ENOUGH_STEPS:
                     if episodes > 1 or spent > _EXTRA_SECONDS or length >= _MAX_STEPS:
                         return results
-                elif spent > seconds * min(1.0, 2 * length / LEAST_STEPS):
+                elif spent > seconds * min(1.0, 2 * length / MIN_STEPS):
                     return None
 
     def run_alone(self, instance: int, length: int) -> list[StepDigest]:

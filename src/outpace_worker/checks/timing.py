@@ -39,7 +39,7 @@ class StepTimer:
     ) -> None:
         self._envs, self._limit, self._heartbeat = envs, episode_limit, heartbeat
         self._trajectories = len(envs.slots.status)
-        self._usual_trajectories = self._trajectories - envs.spec.spare_seats
+        self._usual_trajectories = self._trajectories - envs.spec.spare_slots
         self._rows = random_rows(
             envs.spec.actions, _ACTION_ROWS * max(self._trajectories, _FAST_GROUP), 0
         )

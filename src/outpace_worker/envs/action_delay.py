@@ -11,7 +11,7 @@ from outpace_worker.envs.runner import Runner
 from outpace_worker.envs.slots import ENDED
 
 
-class Delayed:
+class DelayedRunner:
     """Wraps a runner, and applies each action one step after it was chosen."""
 
     def __init__(self, envs: Runner) -> None:
@@ -47,5 +47,5 @@ class Delayed:
         return reported
 
 
-def undelayed(envs: Runner | Delayed) -> Runner:
-    return envs.inner if isinstance(envs, Delayed) else envs
+def undelayed(envs: Runner | DelayedRunner) -> Runner:
+    return envs.inner if isinstance(envs, DelayedRunner) else envs

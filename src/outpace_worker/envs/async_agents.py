@@ -1,7 +1,7 @@
 """Multi-agent envs that never end, and whose agents each request a decision at their own time.
 
-Unity's envs work this way. Such an env has `usual_agents` and `seats`, the number of agent slots
-that it needs. Its `reset()` and `step(actions)` return `AgentSteps`.
+Unity's envs work this way. Such an env has `usual_agents` and `agent_slots`, the number of
+slots that it needs. Its `reset()` and `step(actions)` return `AgentSteps`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, List, Tuple
 
 from outpace_worker.envs.pettingzoo import AgentStep
-from outpace_worker.envs.slots import FRESH, TRUNCATED
+from outpace_worker.envs.slots import STEP_DROPPED, TRUNCATED
 from outpace_worker.envs.spaces import read_spec
 from outpace_worker.spec import Spec
 
@@ -23,14 +23,14 @@ log = logging.getLogger("outpace")
 
 
 def has_async_agents(env: Any) -> bool:
-    return hasattr(env, "usual_agents") and hasattr(env, "seats")
+    return hasattr(env, "usual_agents") and hasattr(env, "agent_slots")
 
 
 def async_agents_spec(env: Any, image_size: tuple[int, int] | None, max_agents: int | None) -> Spec:
     spec = read_spec(env.observation_space, env.action_space, image_size)
-    slots = max_agents or env.seats
+    slots = max_agents or env.agent_slots
     spare = max(0, slots - env.usual_agents)
-    return replace(spec, is_multi_agent=True, is_endless=True, agents=slots, spare_seats=spare)
+    return replace(spec, is_multi_agent=True, is_endless=True, agents=slots, spare_slots=spare)
 
 
 class _AgentEpisode:
@@ -65,8 +65,10 @@ class AsyncAgentsAdapter:
         results = self._tick_until_request(self._tick())
         if not self.end_all_episodes:
             return results
-        # An action that is still in progress has no result, so FRESH drops its step.
-        last = {each: results.get(each, AgentStep(None, 0.0, FRESH, None)) for each in running}
+        # An action that is still in progress has no result, so STEP_DROPPED drops its step.
+        last = {
+            each: results.get(each, AgentStep(None, 0.0, STEP_DROPPED, None)) for each in running
+        }
         return {each: step._replace(ending=step.ending or TRUNCATED) for each, step in last.items()}
 
     def _reset_env(self) -> AgentSteps:

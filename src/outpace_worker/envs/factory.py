@@ -13,7 +13,7 @@ from outpace_worker.capture.queue import FrameQueue
 from outpace_worker.capture.render import Renderer
 from outpace_worker.capture.thread import CaptureThread
 from outpace_worker.envs import atari
-from outpace_worker.envs.action_delay import Delayed
+from outpace_worker.envs.action_delay import DelayedRunner
 from outpace_worker.envs.async_agents import AsyncAgentsAdapter
 from outpace_worker.envs.compat import EnvAdapter, close_env, method_of, unwrapped
 from outpace_worker.envs.hindsight import GoalEnvAdapter
@@ -33,9 +33,7 @@ from outpace_worker.envs.vector_api import is_bare_sync_vector
 from outpace_worker.errors import UsageError
 from outpace_worker.simulators.adapter import Adapter
 
-__all__ = ["EnvFactory", "Envs", "Preprocessing"]
-
-Envs = Union[Runner, Delayed]
+Envs = Union[Runner, DelayedRunner]
 
 
 class EnvFactory:
@@ -101,13 +99,13 @@ class EnvFactory:
         count: int,
         try_native: bool,
         slots: Slots | None = None,
-        show_life: Callable[[], None] = lambda: None,
-        among: int | None = None,
+        heartbeat: Callable[[], None] = lambda: None,
+        total_instances: int | None = None,
         frame_queue: str | None = None,
     ) -> Envs:
         """Make `count` instances, and return the runner that steps them.
 
-        `show_life` is a heartbeat, called after each instance is made, reset or called. `among` is
+        `heartbeat` is called after each instance is made, reset or called. `total_instances` is
         the number of instances in the whole run. `frame_queue` is the folder for captured frames.
         """
         runner: SerialRunner | VectorRunner
@@ -116,17 +114,17 @@ class EnvFactory:
             self._close_envs()
             runner, self._envs, self.is_native = native, [native.env], True
         else:
-            self.grow(count, show_life)
+            self.grow(count, heartbeat)
             if self.adapter:
                 for env in self._envs:
-                    env.prepare_for_training(among or count)
+                    env.prepare_for_training(total_instances or count)
             if self.ticks_together:
                 runner = self._vector_runner(self._first, slots, self._tick_limit)
             else:
-                runner = self.serial_runner(self.made, slots, show_life)
+                runner = self.serial_runner(self.made, slots, heartbeat)
         if frame_queue:
             self._capture = self._start_capture(runner, FrameQueue(frame_queue))
-        return Delayed(runner) if self.spec.action_delay else runner
+        return DelayedRunner(runner) if self.spec.action_delay else runner
 
     def grow(self, count: int, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Make instances until there are `count`."""
@@ -173,9 +171,9 @@ class EnvFactory:
         """Close every instance, and make a new first one when the block ends."""
         self._close_envs()
         yield
-        self.make_again()
+        self.remake()
 
-    def make_again(self) -> None:
+    def remake(self) -> None:
         """Close every instance and make a new first one, ready for `start`."""
         self._close_envs()
         self._first = self._make(self._first_index)
@@ -223,7 +221,9 @@ class EnvFactory:
             marker=frame_queue.render_marker(self._first_index),
         )
         if self.adapter and not method_of(self._first, "render"):
-            renderer.why_not = "This simulator's client gives no picture beyond the agent's own."
+            renderer.render_problem = (
+                "This simulator's client gives no picture beyond the agent's own."
+            )
         fps = atari.FPS if self.is_atari else renderer.declared_fps
         first_trajectory = self._first_index * self.spec.agents
         return CaptureThread(runner, renderer, frame_queue, first_trajectory, fps)
@@ -259,4 +259,4 @@ class EnvFactory:
         with contextlib.suppress(ValueError):  # Custom spaces may not support comparison.
             if spaces == (self._first.observation_space, self._first.action_space):
                 return
-        self.spec.require_alike(spec_of(env, self._preprocessing, self.is_atari), index)
+        self.spec.require_same_spaces(spec_of(env, self._preprocessing, self.is_atari), index)

@@ -16,12 +16,12 @@ from outpace_worker.envs.compat import HINDSIGHT, EnvAdapter, method_of
 from outpace_worker.errors import EnvError, raise_env_error
 from outpace_worker.spec import Spec, spans
 
-GOALS_A_STEP = 4
+GOALS_PER_STEP = 4
 _PATHS = ("achieved_goal",), ("desired_goal",)
 
 
 def has_goals(env: Any, spec: Spec) -> bool:
-    shapes = [field.shape for field in spec.sensed_vectors if field.path in _PATHS]
+    shapes = [field.shape for field in spec.env_vectors if field.path in _PATHS]
     has_goal_fields = len(shapes) == 2 and shapes[0] == shapes[1]
     return has_goal_fields and method_of(env, "compute_reward") is not None
 
@@ -72,13 +72,15 @@ class GoalEnvAdapter(EnvAdapter):
         first_ticks = np.arange(0, ticks, self._repeat)
         last_ticks = np.append(first_ticks[1:], ticks) - 1
         later = self._rng.randint(
-            np.arange(len(first_ticks))[:, None], len(first_ticks), (len(first_ticks), GOALS_A_STEP)
+            np.arange(len(first_ticks))[:, None],
+            len(first_ticks),
+            (len(first_ticks), GOALS_PER_STEP),
         )
         goals = achieved[last_ticks[later]][np.arange(ticks) // self._repeat]
-        pairs = achieved.repeat(GOALS_A_STEP, axis=0), goals.reshape(-1, *achieved.shape[1:])
+        pairs = achieved.repeat(GOALS_PER_STEP, axis=0), goals.reshape(-1, *achieved.shape[1:])
         infos = np.empty(ticks, object)
         infos[:] = self._infos
-        args = (*pairs, infos.repeat(GOALS_A_STEP))
+        args = (*pairs, infos.repeat(GOALS_PER_STEP))
 
         rewards = self._call_goal_method("compute_reward", *args).reshape(ticks, -1)
         if not np.isfinite(rewards).all():

@@ -12,12 +12,12 @@ from outpace_worker.envs.observation_checks import (
     as_array,
     not_finite,
     out_of_bounds,
-    with_slack,
+    with_tolerance,
     wrong_shape,
 )
 from outpace_worker.envs.rounding import PATIENCE, RoundingCheck
 from outpace_worker.errors import EnvError
-from outpace_worker.spec import LARGEST, Field
+from outpace_worker.spec import FLOAT32_MAX, Field
 
 _BYTE_TOLERANCE = 1e-3  # Float arithmetic may leave a pixel just outside 0 to 255.
 
@@ -29,7 +29,7 @@ class ImageWriter:
 
     def __init__(self, field: Field) -> None:
         self._field = field
-        self._low, self._high = with_slack(field.low[0], field.high[0])
+        self._low, self._high = with_tolerance(field.low[0], field.high[0])
         self._has_warned = False
         if field.stored_dtype == "uint8":
             # If the space's `high` is 1 or less, there is no brighter frame to wait for.
@@ -97,7 +97,7 @@ class ImageWriter:
 
     def _check_pixel(self, value: float, to_bytes: bool) -> None:
         field = self._field
-        if not abs(value) <= LARGEST:
+        if not abs(value) <= FLOAT32_MAX:
             raise EnvError(not_finite("a pixel of " + field.name(), value))
         if to_bytes and not -_BYTE_TOLERANCE <= value <= 255 + _BYTE_TOLERANCE:
             raise EnvError(

@@ -105,7 +105,7 @@ def replace_invalid_actions(
     if not invalid_actions.any():
         return np.asarray(rows)
     rows, first = np.array(rows), 0
-    branches = zip(spec.first_choices, spec.branches)
+    branches = zip(spec.branch_lows, spec.branches)
     for column, (low, choices) in enumerate(branches, spec.continuous_size):
         candidates = (rows[:, column, None] - low + np.arange(choices)).astype(np.int64) % choices
         nearest = np.take_along_axis(invalid_actions, first + candidates, 1).argmin(axis=1)

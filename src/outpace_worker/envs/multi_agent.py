@@ -13,7 +13,7 @@ from outpace_worker.envs.compat import info_numbers
 from outpace_worker.envs.masks import call_mask_method
 from outpace_worker.envs.pettingzoo import AgentStep
 from outpace_worker.envs.serial import SerialRunner
-from outpace_worker.envs.slots import ENDED, NOT_LAST, READY, TERMINATED
+from outpace_worker.envs.slots import ENDED, ENV_CONTINUES, READY, TERMINATED
 from outpace_worker.errors import EnvError, raise_env_error, raise_read_error
 
 
@@ -64,7 +64,7 @@ class MultiAgentRunner(SerialRunner):
                 raise_read_error(error, "step()", instance)
             ended = trajectories.start + np.flatnonzero(status[trajectories] & ENDED)
             if not self.spec.is_endless:
-                status[ended if agents else ended[:-1]] |= NOT_LAST
+                status[ended if agents else ended[:-1]] |= ENV_CONTINUES
             elif agents:
                 self._count_agent_episodes(instance, len(ended))
             if not agents:

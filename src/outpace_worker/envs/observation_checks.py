@@ -8,17 +8,17 @@ import numpy as np
 
 from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.errors import EnvError
-from outpace_worker.spec import LARGEST, Field
+from outpace_worker.spec import FLOAT32_MAX, Field
 
-SAID_ONCE = " This warning is shown only once."  # Reports that quote a warning remove this.
+SHOWN_ONCE = " This warning is shown only once."  # Reports that quote a warning remove this.
 
 
-def with_slack(low: Any, high: Any) -> tuple[Any, Any]:
+def with_tolerance(low: Any, high: Any) -> tuple[Any, Any]:
     """Widen bounds to allow for float32 rounding, and make them finite so that infinity fails."""
     low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
     return (
-        np.maximum(low - 1e-6 * np.abs(low), -LARGEST),
-        np.minimum(high + 1e-6 * np.abs(high), LARGEST),
+        np.maximum(low - 1e-6 * np.abs(low), -FLOAT32_MAX),
+        np.minimum(high + 1e-6 * np.abs(high), FLOAT32_MAX),
     )
 
 
@@ -45,7 +45,7 @@ def not_finite(name: str, value: float) -> str:
 def out_of_bounds(name: str, value: float, low: float, high: float) -> str:
     return (
         f"{name} is {value:g}, outside its declared bounds [{low:g}, {high:g}]. "
-        f"Correct the observation space or the value.{SAID_ONCE}"
+        f"Correct the observation space or the value.{SHOWN_ONCE}"
     )
 
 

@@ -11,19 +11,13 @@ import numpy as np
 
 from outpace_worker.envs.image_writer import ImageWriter
 from outpace_worker.envs.observation_checks import (
-    SAID_ONCE,
     as_array,
-    not_finite,
-    out_of_bounds,
-    with_slack,
     wrong_shape,
 )
 from outpace_worker.envs.rounding import RoundingCheck
 from outpace_worker.envs.slots import Observations, Slots
 from outpace_worker.errors import EnvError
 from outpace_worker.spec import NUMBERS, Field, Spec, name_of, spans
-
-__all__ = ["SAID_ONCE", "ObservationWriter", "not_finite", "out_of_bounds", "with_slack"]
 
 Write = Callable[[Any], None]
 _MAX_EXACT_INTEGER = 2.0**53  # Float64 rounds larger integers.
@@ -36,9 +30,9 @@ class ObservationWriter:
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._vectors = list(zip(spec.sensed_vectors, spans(spec.sensed_vectors)))
+        self._vectors = list(zip(spec.env_vectors, spans(spec.env_vectors)))
         self._images = [ImageWriter(field) for field in spec.images]
-        self._rounding = {field.path: RoundingCheck(field.name()) for field in spec.sensed_vectors}
+        self._rounding = {field.path: RoundingCheck(field.name()) for field in spec.env_vectors}
         self._first_texts: dict[tuple[str | int, ...], str] = {}
         self._changed_texts: set[tuple[str | int, ...]] = set()
 
@@ -86,7 +80,7 @@ class ObservationWriter:
         return write_final
 
     def _combine(self, writes: list[Write]) -> Write:
-        fields = self._spec.sensed_vectors + self._spec.images
+        fields = self._spec.env_vectors + self._spec.images
         if not fields[0].path:
             return writes[0]
 

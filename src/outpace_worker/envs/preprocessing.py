@@ -29,10 +29,10 @@ class Preprocessing:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], is_atari: bool) -> Preprocessing:
-        return cls(**cls.among({**(atari.DEFAULTS if is_atari else {}), **settings}))
+        return cls(**cls.select({**(atari.DEFAULTS if is_atari else {}), **settings}))
 
     @classmethod
-    def among(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def select(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Return the entries of `settings` that are preprocessing settings."""
         return {field.name: settings[field.name] for field in fields(cls) if field.name in settings}
 

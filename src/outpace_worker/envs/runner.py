@@ -24,7 +24,7 @@ from outpace_worker.spec import Spec
 class Runner(ABC):
     """Steps some env instances, and writes their results into `slots`."""
 
-    resets_unseen = False  # Whether an env may reset before its last state can be rendered.
+    resets_before_render = False  # Whether an env may reset before its last state can be rendered.
     accepts_repeated_ids = False  # Whether one call of `step` can step a trajectory several times.
 
     def __init__(self, spec: Spec, slots: Slots, masks: MaskReader | None) -> None:

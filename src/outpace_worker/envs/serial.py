@@ -66,7 +66,7 @@ class SerialRunner(Runner):
     def are_all_parked(self) -> bool:
         return not any(self._episodes_left)
 
-    def retire_after(self, episodes: int | None) -> None:
+    def recycle_after(self, episodes: int | None) -> None:
         """Stop each instance, for recycling, after at most this many more episodes."""
         self._episodes_left = [min(left, episodes or math.inf) for left in self._episodes_left]
 
@@ -158,7 +158,7 @@ class SerialRunner(Runner):
         """
         results, capture_hook = self._results_ahead[trajectory], self.capture_hook
         self._steps[trajectory] = lambda _: results.popleft()[:-1]
-        frame = capture_hook.capture(trajectory) if capture_hook else None
+        frame = capture_hook.render_ahead(trajectory) if capture_hook else None
         try:
             obs, *rest = self._real_steps[trajectory](self._decode(row[None])[0])
             # The env may overwrite its arrays before this observation has been read.
@@ -192,7 +192,7 @@ class SerialRunner(Runner):
         """Reset or park an instance whose episode has ended, and return its new status bits."""
         capture_hook = self.capture_hook
         if capture_hook:
-            capture_hook.last_look(instance)
+            capture_hook.render_final_state(instance)
         self.episodes_ended += 1
         self._episodes_left[instance] = max(0, self._episodes_left[instance] - 1)
         if not self._episodes_left[instance]:

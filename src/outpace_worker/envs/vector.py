@@ -36,7 +36,7 @@ class VectorRunner(Runner):
     its status lacks READY.
     """
 
-    resets_unseen = True
+    resets_before_render = True
 
     def __init__(
         self,
@@ -195,7 +195,7 @@ class VectorRunner(Runner):
     def _replace_if_overwritten(self, i: int, terminated: Any) -> None:
         """Use the previous observation if the final one equals the next episode's first."""
         final, current = self.slots.final, self.slots.current
-        from_env = slice(sum(field.size for field in self.spec.sensed_vectors))
+        from_env = slice(sum(field.size for field in self.spec.env_vectors))
         pairs = [(final.vector[:, from_env], current.vector[:, from_env])]
         pairs += zip(final.images, current.images)
         self._may_overwrite = all(np.array_equal(a[i], b[i]) for a, b in pairs)

@@ -38,7 +38,7 @@ class Connection:
         except OSError:
             self.disconnect()
 
-    def tell(self, kind: int, value: Any) -> None:
+    def send_object(self, kind: int, value: Any) -> None:
         self.send(kind, self.pack(value))
 
     def pack(self, value: Any) -> bytes:
@@ -84,5 +84,5 @@ class Connection:
         try:
             yield
         except Exception as error:
-            self.tell(protocol.FAULT, Fault.of(error))
+            self.send_object(protocol.FAULT, Fault.of(error))
             self.disconnect()

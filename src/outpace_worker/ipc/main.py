@@ -70,7 +70,7 @@ def _forward_logs(connection: Connection) -> None:
         def emit(self, record: logging.LogRecord) -> None:
             text = record.getMessage()
             with contextlib.suppress(Disconnected):
-                connection.tell(LOG, (getattr(record, "topic", text), text))
+                connection.send_object(LOG, (getattr(record, "topic", text), text))
 
     log = logging.getLogger("outpace")
     log.addHandler(Forward(logging.WARNING))

@@ -16,7 +16,7 @@ import numpy as np
 Message = Tuple[int, bytes]
 
 # To a worker.
-SETUP, OPEN, PROBE, START, RESET, STEP, CALL, RETIRE, WEIGHTS = range(9)
+SETUP, OPEN, PROBE, START, RESET, STEP, CALL, RECYCLE, WEIGHTS = range(9)
 # From a worker.
 ALIVE, ENV_INFO, ANSWER, REPORT, INFO, AGENT_STATUS, REPLY, LOG, FAULT, RESTARTED = range(9, 19)
 # The stages that an ALIVE message can report. Each stage has a time limit of its own.

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, Iterator, NamedTuple
 
 from outpace_worker.checks.probe import Probe
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.factory import EnvFactory
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 from outpace_worker.errors import EnvError, Fault, UsageError
 from outpace_worker.ipc import protocol
@@ -34,7 +35,7 @@ class EnvConfig(NamedTuple):
         preprocessing = Preprocessing.of(self.preprocessing, source.is_atari)
         env_factory = EnvFactory(source, preprocessing, self.seed, self.offset + first)
         if self.evaluates and env_factory.adapter:
-            env_factory.adapter.sample_widely()
+            env_factory.adapter.prepare_for_evaluation()
         return env_factory
 
 
@@ -56,13 +57,13 @@ def serve(connection: Connection) -> None:
     packed, first = connection.expect(protocol.OPEN)
     env_config = unpack(packed, "the env and its arguments")
     with contextlib.closing(env_config.launch(first)) as env_factory, connection.reporting_faults():
-        connection.tell(protocol.ENV_INFO, EnvInfo.of(env_factory))
+        connection.send_object(protocol.ENV_INFO, EnvInfo.of(env_factory))
         probe = Probe(env_factory, partial(connection.send, protocol.ALIVE))
         kind, payload = connection.next()
         while kind == protocol.PROBE:
             with numbered_from(first):
                 answer = probe.answer(*pickle.loads(payload))
-            connection.tell(protocol.ANSWER, (answer, len(env_factory.made)))
+            connection.send_object(protocol.ANSWER, (answer, len(env_factory.made)))
             kind, payload = connection.next()
         connection.send(protocol.ALIVE, protocol.MAKING)
         # A probe may have changed the image size.
@@ -103,7 +104,7 @@ def answer_calls(connection: Connection, envs: Any, first: int, payload: bytes) 
     except Exception as error:
         problem = f"The call's result cannot leave its worker: {error}. Return plain values."
         reply = connection.pack(Fault.of(UsageError(problem)))
-    connection.tell(protocol.REPLY, (call_id, first, reply))
+    connection.send_object(protocol.REPLY, (call_id, first, reply))
 
 
 @contextlib.contextmanager

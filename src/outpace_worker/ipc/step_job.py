@@ -56,7 +56,7 @@ class _EnvThread:
         with contextlib.suppress(Disconnected), connection.reporting_faults():
             env_factory = env_config.launch(self.instance)
             with contextlib.closing(env_factory), connection.reporting_faults():
-                spec.require_alike(env_factory.spec, self.instance)
+                spec.require_same_spaces(env_factory.spec, self.instance)
                 try:
                     self.run(env_factory)
                 except SystemExit as exit:  # It would silently end only this thread.
@@ -136,7 +136,7 @@ def _dispatch(connection: Connection, env_threads: list[_EnvThread], config: Wor
                 if not env_thread.is_busy or env_thread.handled != last_progress[i][0]:
                     last_progress[i] = env_thread.handled, now
                 elif now - last_progress[i][1] > limit:
-                    connection.tell(
+                    connection.send_object(
                         protocol.FAULT,
                         Fault(Fault.HUNG, protocol.overdue(limit), env_thread.instance),
                     )

@@ -60,8 +60,8 @@ class StepServer:
             len(instances),
             try_native=False,
             slots=self._slots,
-            show_life=lambda: connection.send(protocol.ALIVE),
-            among=config.total_instances,
+            heartbeat=lambda: connection.send(protocol.ALIVE),
+            total_instances=config.total_instances,
             frame_queue=config.frame_queue,
         )
         self._is_quick = False
@@ -71,7 +71,7 @@ class StepServer:
         self._resizer = None  # A thread that shrinks one tick's images during the next.
         if self._serial:
             self._serial.autoreset = False  # To report an episode's end before a slow reset.
-            self._serial.retire_after(config.recycle_episodes)
+            self._serial.recycle_after(config.recycle_episodes)
             if config.lock_step:
                 self._serial.separate_global_generators()
         if self._ticks_ahead and any(field.resize for field in spec.images):
@@ -86,8 +86,8 @@ class StepServer:
                 self._step(np.frombuffer(payload, np.int64) - self._first)
             elif kind == protocol.RESET:
                 self._reset(*pickle.loads(payload))
-            elif kind == protocol.RETIRE and self._serial:
-                self._serial.retire_after(1)
+            elif kind == protocol.RECYCLE and self._serial:
+                self._serial.recycle_after(1)
 
     def _reset(self, seed: int, is_silent: bool) -> None:
         """A silent reset is not reported. It gives replayed calls an episode to act on."""

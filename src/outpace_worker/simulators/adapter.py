@@ -32,7 +32,7 @@ class Adapter:
     def prepare_for_training(self, instances: int) -> None:
         """Called before training begins, with the number of instances in the whole run."""
 
-    def sample_widely(self) -> None:
+    def prepare_for_evaluation(self) -> None:
         """Called on an evaluation instance, whose few episodes must represent the whole task."""
 
 

@@ -96,7 +96,7 @@ class AnimalAI(UnityAgents):
         ]
         super().__init__(unity, without_team(next(iter(unity.behavior_specs))), keys)
         self._file, self._arena_index = arena, 0
-        self.usual_agents = self.seats = max(each.agents for each in arena.arenas)
+        self.usual_agents = self.agent_slots = max(each.agents for each in arena.arenas)
         self._step_seconds = decision_period * _TICK_SECONDS
         self._keeps_logs, self._steps = bool(csv_log), 0
         self._states: dict[int, Any] = {}

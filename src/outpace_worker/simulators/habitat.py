@@ -134,7 +134,7 @@ class Habitat(Adapter):
             self._episodes = self._load_episodes(self._scenes[first::instances])
             self._core.episodes = list(self._episodes)
 
-    def sample_widely(self) -> None:
+    def prepare_for_evaluation(self) -> None:
         """Mix the scenes. By default Habitat runs all the episodes of one scene before the next."""
         with import_client("habitat", _INSTALL).config.read_write(self._core._config) as config:
             config.environment.iterator_options.group_by_scene = False

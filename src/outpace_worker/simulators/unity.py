@@ -84,7 +84,7 @@ class Unity(UnityAgents):
             self.close()
             self._graphics = True
             self._start(options, self.behavior, self.usual_agents)
-        self.seats = self.usual_agents + max(self.usual_agents, _MIN_SPARE_SLOTS)
+        self.agent_slots = self.usual_agents + max(self.usual_agents, _MIN_SPARE_SLOTS)
 
     @property
     def resolved_env_args(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class UnityAgents(Adapter):
     """Steps the agents of one behaviour. The agents of other behaviours get idle actions."""
 
     accepts_reset_seed = False
-    usual_agents = seats = 1
+    usual_agents = agent_slots = 1
 
     def __init__(self, unity: Any, behavior: str, keys: Sequence[str] = ()) -> None:
         """`keys` name the sensors. The defaults are obs_0, obs_1 and so on."""

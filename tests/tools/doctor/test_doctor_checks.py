@@ -12,7 +12,7 @@ from faulty_envs import Film, Walker
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements
 from outpace.tools.doctor.bug_rules import find_bugs
-from outpace.tools.doctor.observations import ENDLESS_STEPS, find_leak, run_checks
+from outpace.tools.doctor.checks import ENDLESS_STEPS, find_leak, run_checks
 from outpace.training.session import prepared
 from outpace.training.settings import merge_settings
 from outpace_worker.checks import hot_spots
@@ -26,10 +26,10 @@ class CountingProbe:
 
     def __init__(self, probe, steps_per_round):
         self._probe, self._steps_per_round, self._steps = probe, steps_per_round, 0
-        self.footprint = probe.footprint
+        self.process_usage = probe.process_usage
 
     def ask(self, name, *args):
-        if name != "check_up":
+        if name != "sanity_check":
             return self._probe.ask(name, *([0.01] if name == "hot_spots" else args))
         goal = self._steps + self._steps_per_round
         while True:
@@ -133,7 +133,7 @@ def test_a_leak_is_steady_or_huge_growth_and_not_a_cache_that_fills(megabytes, l
 def test_a_sample_between_two_lines_counts_for_its_function():
     code = sys._getframe().f_code
     profiled = SimpleNamespace(f_code=hot_spots.profiled.__code__)
-    tally = hot_spots._Tally()
+    tally = hot_spots._StackSamples()
     tally.add(SimpleNamespace(f_code=code, f_lineno=None, f_back=profiled), 1.0)
     (spot,) = tally.summary()["functions"]
     assert (spot["function"], spot["line"]) == (code.co_name, code.co_firstlineno)

@@ -9,19 +9,19 @@ from gymnasium.spaces import Box, Discrete
 from outpace.config import defaults
 from outpace.config.plan import allowed_kinds
 from outpace.planner.measurements import Acting, Device, EnvMeasurements, Job, Learning, Machine
-from outpace.tools.doctor.observations import Symptoms
-from outpace.tools.doctor.speed_rules import Case, remedies
-from outpace_worker.checks.shared_state import APART
+from outpace.tools.doctor.checks import Diagnostics
+from outpace.tools.doctor.speed_rules import Scenario, find_speedups
+from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.envs.spaces import read_spec
 
 VECTORS = read_spec(Box(-1, 1, (2,)), Discrete(2))
 PIXELS = read_spec(Box(0, 255, (160, 160, 3), np.uint8), Discrete(2))
-FAST = EnvMeasurements(step=2e-5, step_cpu=2e-5, episode_steps=50, sharing=APART)
+FAST = EnvMeasurements(step=2e-5, step_cpu=2e-5, episode_steps=50, sharing=INDEPENDENT)
 COMPUTES = replace(FAST, step=2e-3, step_cpu=2e-3)
 WAITS = replace(FAST, step=0.01, step_median=0.01, waits=True)
-RENDERS = Symptoms(profile={"rendering": (0.99, "env.py:7")})
-SLEEPS = Symptoms(profile={"sleeping": (0.99, "env.py:7")})
-HEAVY_INFO = Symptoms(seen={"info": {"bytes": 400_000, "largest": "map", "seconds": 1e-5}})
+RENDERS = Diagnostics(profile={"rendering": (0.99, "env.py:7")})
+SLEEPS = Diagnostics(profile={"sleeping": (0.99, "env.py:7")})
+HEAVY_INFO = Diagnostics(seen={"info": {"bytes": 400_000, "largest": "map", "seconds": 1e-5}})
 
 
 def cpu(backend, acting, gradient_step):
@@ -49,7 +49,9 @@ def findings_for(env, found=None, spec=VECTORS, **settings):
     settings = defaults.before_launch({"env": "an id", "seed": 0, **settings})
     job = Job.of(settings, None, spec, allowed_kinds(settings), None, False)
     machine = Machine(cores=2, free_bytes=8e9, round_trip=6e-5, devices=time_network(job.network))
-    return list(remedies(Case(job, env, machine, found or Symptoms(), time_network, None)))
+    return list(
+        find_speedups(Scenario(job, env, machine, found or Diagnostics(), time_network, None))
+    )
 
 
 def named(cause, findings):

@@ -8,12 +8,12 @@ import pytest
 
 import outpace
 from outpace.config.schema import Settings
+from outpace.planner.inspection import InspectedEnv
 from outpace.planner.measurements import EnvMeasurements
-from outpace.planner.scout import InspectedEnv
 from outpace.tools.tune import parallel
 from outpace.tools.tune.report import StudyReport
 from outpace.tools.tune.schedule import Schedule
-from outpace.tools.tune.space import Ladder, Span
+from outpace.tools.tune.space import Choices, Range
 from outpace.tools.tune.study import Study
 from outpace.tools.tune.trials import (
     CONFIRMATION,
@@ -25,12 +25,12 @@ from outpace.tools.tune.trials import (
     SEARCH,
     Objective,
     Outcome,
-    Progress,
     Trial,
+    TrialProgress,
 )
 
 SOONEST = Objective(target=1.0, trial_seconds=100.0)
-DIMENSIONS = {"x": Span(0.1, 10.0), "y": Ladder((1, 2))}
+DIMENSIONS = {"x": Range(0.1, 10.0), "y": Choices((1, 2))}
 
 
 def reached_in(seconds):
@@ -115,7 +115,7 @@ def test_only_a_search_trial_that_lags_after_the_warm_up_is_pruned():
     def pruned_after(role, return_per_second):
         trial = ask(study, role)
         for seconds in (1.0, 6.0, 9.0):
-            progress = Progress(seconds, return_per_second * seconds)
+            progress = TrialProgress(seconds, return_per_second * seconds)
             if study.should_prune(trial, progress, expected_seconds=10):
                 study.end(trial, pruned_at(*progress), SOONEST)
                 return seconds

@@ -7,7 +7,7 @@ import outpace
 from helpers import ENVS, open_pool
 from outpace.config import defaults
 from outpace.config.schema import Settings
-from outpace.tools.tune.space import Ladder, Space, Span, read_dimensions, without_the_searched
+from outpace.tools.tune.space import Choices, Range, Space, read_dimensions, without_the_searched
 
 
 def space_for(env, own=(), only=False, **settings):
@@ -33,7 +33,7 @@ def test_every_point_in_a_space_can_be_trained(env, algo):
     (space, spec), rng = space_for(env, algo=algo), np.random.default_rng(0)
     for _ in range(50):
         params = {
-            key: rng.integers(len(each.rungs)) if isinstance(each, Ladder) else each.high
+            key: rng.integers(len(each.values)) if isinstance(each, Choices) else each.high
             for key, each in space.dimensions.items()
         }
         settings = defaults.before_launch(space.whole(space.settings_at(params)))
@@ -45,8 +45,8 @@ def test_every_point_in_a_space_can_be_trained(env, algo):
 def test_the_space_includes_given_values_and_the_users_dimensions_replace_ours():
     own = {"gamma": 0.5, "Epochs": "1..3", "hidden": ["8x8", [4]]}
     space, _ = space_for("CartPole-v1", own, learning_rate=0.5, clip=0.25, envs=3)
-    assert space.dimensions["learning_rate"] == Span(1e-4, 0.5)
-    assert 0.25 in space.dimensions["clip"].rungs
+    assert space.dimensions["learning_rate"] == Range(1e-4, 0.5)
+    assert 0.25 in space.dimensions["clip"].values
     assert space.first()[1] == {"learning_rate": 0.5, "clip": 0.25, "gamma": 0.5}
     default = space.whole(space.defaults()[1])
     assert default.keys() == {"env", "seed", "envs", "gamma", "epochs", "hidden"}

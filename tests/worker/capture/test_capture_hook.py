@@ -7,7 +7,8 @@ from helpers import collector_for
 from numbered_envs import Numbered, numbered_vector
 from outpace.collect.pool import InlinePool
 from outpace_worker.capture.queue import EVERY_STEP, CaptureRequests, FrameQueue, read_batch
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.envs.factory import EnvFactory
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 from tasks import Lobby
 

@@ -29,7 +29,7 @@ def renderer_for(env):
 def test_a_failed_render_gives_its_reason(env, reason):
     renderer = renderer_for(env)
     assert renderer.render(0, preserve_rng=False) is None
-    assert reason in renderer.why_not
+    assert reason in renderer.render_problem
 
 
 def test_an_env_with_no_render_mode_gets_one_only_for_the_call():

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import outpace
-from helpers import collector_for, gatherer_for, open_crew, open_pool
+from helpers import actor_pool_for, collector_for, open_pool, open_workers
 from outpace.collect.worker_pool import WorkerPool
 from outpace_worker.envs.async_agents import AsyncAgentsAdapter
 from outpace_worker.envs.pettingzoo import AgentStep
@@ -20,9 +20,9 @@ def source_for(plan, **preprocessing):
     if plan == "inline":
         yield collector_for(open_pool(Street, 2, **preprocessing))
         return
-    with open_crew(Street, 2, 2, **preprocessing) as workers:
+    with open_workers(Street, 2, 2, **preprocessing) as workers:
         if plan == "actors":
-            yield gatherer_for(workers)
+            yield actor_pool_for(workers)
         else:
             recycle = 2 if plan == "recycled" else None
             yield collector_for(

@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete
 from pettingzoo.classic.rps import rps
 
 import outpace
-from helpers import collector_for, gatherer_for, latest, open_crew, open_pool, same_arrays
+from helpers import actor_pool_for, collector_for, latest, open_pool, open_workers, same_arrays
 from outpace.collect.worker_pool import WorkerPool
 from outpace_worker.envs.pettingzoo import ParallelEnvAdapter
 from tasks import Lobby
@@ -25,9 +25,9 @@ def source_for(plan, args=None, **preprocessing):
     if plan == "inline":
         yield collector_for(open_pool(Lobby, 3, args=args, **preprocessing))
         return
-    with open_crew(Lobby, 3, 2, args, **preprocessing) as workers:
+    with open_workers(Lobby, 3, 2, args, **preprocessing) as workers:
         if plan == "actors":
-            yield gatherer_for(workers)
+            yield actor_pool_for(workers)
         else:
             options = {"lock_step": plan == "lock-step", "threaded": plan == "threads"}
             recycle = 2 if plan == "recycled" else None

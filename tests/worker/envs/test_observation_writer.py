@@ -15,8 +15,9 @@ from helpers import collector_for, open_pool
 from outpace import OutpaceError, UsageError
 from outpace.data.replay import Replay
 from outpace_worker.checks.probe import Probe
-from outpace_worker.checks.shared_state import APART
-from outpace_worker.envs.factory import EnvFactory, Preprocessing
+from outpace_worker.checks.shared_state import INDEPENDENT
+from outpace_worker.envs.factory import EnvFactory
+from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource
 
 BYTES = Box(0, 255, (20, 24, 3), np.uint8)
@@ -148,7 +149,7 @@ def test_a_replay_keeps_float64_values_of_a_float32_space_apart(tmp_path, offset
     loaded.load(tmp_path)
     for each in (replay, loaded):
         sample = each.sample(64, np.random.default_rng(0), 1, 0.9, np.inf)
-        assert np.unique(sample.before.vectors).tolist() == [stored(offset), stored(offset + 1)]
+        assert np.unique(sample.obs.vectors).tolist() == [stored(offset), stored(offset + 1)]
 
 
 @pytest.mark.parametrize("declared", [np.float32, np.float64])
@@ -227,7 +228,7 @@ def test_a_terminated_step_needs_no_observation(wrap, last, caplog):
 def test_a_missing_final_observation_is_not_mistaken_for_shared_state():
     env = partial(ScriptedEnv, Discrete(2), lambda _: 0, "terminated")
     with closing(EnvFactory(EnvSource(env, {}), Preprocessing(), seed=0)) as env_factory:
-        assert Probe(env_factory, lambda _: None).sharing(np.inf, threads=False) == APART
+        assert Probe(env_factory, lambda _: None).sharing(np.inf, threads=False) == INDEPENDENT
 
 
 def test_a_truncated_step_needs_its_observation():

@@ -15,7 +15,7 @@ from simulated import (
     assert_none_is_left,
     killing_at,
     logged,
-    open_crew,
+    open_workers,
     real_client,
     stepped,
 )
@@ -46,7 +46,7 @@ def test_the_top_down_view_shows_the_current_arena_and_step(animal):
     env, python, _ = animal
     second = standins.ARENA.partition("arenas:\n")[2].replace("0: !", "1: !").replace("20", "8")
     Path("arena.yml").write_text(standins.ARENA + second)
-    with open_crew(env, python, arena="arena.yml", rays=3) as workers:
+    with open_workers(env, python, arena="arena.yml", rays=3) as workers:
         shapes = {field.path[0]: field.shape for field in workers.spec.observations}
         assert shapes == {"camera": (3, 84, 84), "rays": (14,), "state": (7,)}
         pool, foods = WorkerPool(workers, lock_step=True), set()
@@ -87,7 +87,7 @@ def arena_file(*arenas, header=""):
 def test_the_view_and_the_pass_mark_follow_the_current_arena(arenas, header, animal):
     env, python, _ = animal
     Path("arena.yml").write_text(arena_file(*arenas, header=header))
-    with open_crew(env, python, arena="arena.yml", camera=False, args="--aimed") as workers:
+    with open_workers(env, python, arena="arena.yml", camera=False, args="--aimed") as workers:
         pool, played = WorkerPool(workers, lock_step=True), set()
         pool.reset(0)
         for _ in range(80):

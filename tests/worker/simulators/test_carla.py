@@ -19,7 +19,7 @@ from simulated import (
     assert_none_is_left,
     killing_at,
     logged,
-    open_crew,
+    open_workers,
     real_client,
     stepped,
 )
@@ -71,7 +71,7 @@ def test_lane_following_is_learnt_and_a_crashed_server_is_relaunched(python, tra
 def test_each_frame_has_the_right_tick_and_size_and_a_collision_ends_the_episode(python):
     with (
         carla_server("--jitter=0.02") as server,
-        open_crew(name_of(server), python, image_size=(18, 32)) as workers,
+        open_workers(name_of(server), python, image_size=(18, 32)) as workers,
     ):
         pool = WorkerPool(workers, lock_step=True)
         pool.reset(0)
@@ -92,7 +92,7 @@ def test_each_frame_has_the_right_tick_and_size_and_a_collision_ends_the_episode
 
 
 def test_drifting_into_the_next_lane_ends_the_episode(python):
-    with carla_server() as server, open_crew(name_of(server), python, sensors={}) as workers:
+    with carla_server() as server, open_workers(name_of(server), python, sensors={}) as workers:
         pool = WorkerPool(workers, lock_step=True)
         pool.reset(0)
         next(step for step in range(200) if stepped(pool, [-0.15, 0.5]) & ENDED)
@@ -103,7 +103,7 @@ def test_drifting_into_the_next_lane_ends_the_episode(python):
 
 def test_a_large_map_has_ground_under_the_car(python):
     args = {"sensors": {}, "town": "Town12"}
-    with carla_server() as server, open_crew(name_of(server), python, **args) as workers:
+    with carla_server() as server, open_workers(name_of(server), python, **args) as workers:
         pool = WorkerPool(workers, lock_step=True)
         pool.reset(0)
         stepped(pool, [0, 1.0])
@@ -112,14 +112,14 @@ def test_a_large_map_has_ground_under_the_car(python):
 
 def test_a_server_that_answers_before_its_world_runs_is_waited_for(python):
     env = "carla:" + standins.program("CarlaUE4.sh", "carla", "carla_server.py", "--loading=6")
-    with open_crew(env, python, sensors={}, timeout=2) as workers:
+    with open_workers(env, python, sensors={}, timeout=2) as workers:
         assert workers.spec.observations[0].shape == (6,)
 
 
 def test_the_reward_and_the_sensors_can_be_replaced(python):
     Path("task.py").write_text(TASK)
     args = {"sensors": "task.py:SENSORS", "reward": "task.py:pay", "town": "Loop"}
-    with carla_server() as server, open_crew(name_of(server), python, **args) as workers:
+    with carla_server() as server, open_workers(name_of(server), python, **args) as workers:
         shapes = {field.path[0]: field.shape for field in workers.spec.observations}
         assert shapes == {"far": (84, 40, 1), "own": (1,), "state": (6,)}
         pool = WorkerPool(workers, lock_step=True)
@@ -195,7 +195,7 @@ def test_a_failed_start_names_the_fix_and_leaves_the_server_unchanged(python, tr
         bad_position = {"a": {"type": "sensor.camera.rgb", "at": [1, 2]}}
         assert "Give 3 numbers" in error_from(env, sensors=bad_position)
         assert is_restored(server)
-        with open_crew(env, python):
+        with open_workers(env, python):
             assert "Another client is driving" in error_from(env)
             assert len(carla_facts(server.port)["actors"]) == 4
 

@@ -18,7 +18,7 @@ from simulated import (
     assert_conforms_and_is_examined,
     killing_at,
     logged,
-    open_crew,
+    open_workers,
     real_client,
     stepped,
 )
@@ -72,7 +72,7 @@ def test_a_short_evaluation_visits_several_scenes(python, train):
 def test_stop_terminates_and_the_time_limit_truncates_in_the_users_own_env(python):
     Path("walk.py").write_text(OWN_ENV)
     args = {"config": standins.POINTNAV, "overrides": standins.habitat_overrides(".")}
-    with open_crew("walk.py:Walk", python, **args) as workers:
+    with open_workers("walk.py:Walk", python, **args) as workers:
         kinds = {field.path[0]: field.kind for field in workers.spec.observations}
         assert kinds == {"rgb": "image", "depth": "image", "pointgoal_with_gps_compass": "numbers"}
         pool = WorkerPool(workers, lock_step=True)
@@ -112,7 +112,7 @@ def test_the_configs_action_keys_and_goal_keys_are_honoured(python):
         "habitat.gym.desired_goal_keys=[pointgoal_with_gps_compass]",
         "habitat.gym.action_keys=[turn_left,move_forward]",
     ]
-    with open_crew(ENV, python, overrides=[*standins.habitat_overrides("."), *keys]) as workers:
+    with open_workers(ENV, python, overrides=[*standins.habitat_overrides("."), *keys]) as workers:
         observed = {field.path[0] for field in workers.spec.observations}
         assert (observed, workers.spec.branches) == ({"depth", "pointgoal_with_gps_compass"}, [2])
         pool = WorkerPool(workers, lock_step=True)

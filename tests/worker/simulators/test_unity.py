@@ -19,7 +19,7 @@ from simulated import (
     assert_none_is_left,
     killing_at,
     logged,
-    open_crew,
+    open_workers,
     real_client,
 )
 
@@ -114,7 +114,7 @@ def test_each_statistic_is_aggregated_as_the_scene_asks(python, train):
     ],
 )
 def test_only_a_camera_needs_graphics(flags, has_graphics, python):
-    with open_crew(player("--matchers", *flags), python) as workers:
+    with open_workers(player("--matchers", *flags), python) as workers:
         assert workers.resolved_env_args["graphics"] == has_graphics
     assert len(logged("args")) == 1 + has_graphics
 

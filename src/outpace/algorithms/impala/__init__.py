@@ -9,7 +9,7 @@ from outpace.config.algorithms import Algorithm, Times
 from outpace_worker.spec import Spec
 
 
-def _defaults(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"rollout_steps": 128, "epochs": 1, "max_policy_lag": 32}
     settings["entropy"] = 0.0 if spec.continuous_size else 0.01
     if spec.images:
@@ -27,7 +27,7 @@ ALGORITHM = Algorithm(
         *("epochs", "recurrent", "memory_size"),
     ),
     defaults=_defaults,
-    least_steps_per_env=16,  # With fewer, a V-trace target would be mostly the bootstrap value.
+    min_steps_per_env=16,  # With fewer, a V-trace target would be mostly the bootstrap value.
     search_space={
         "gae_lambda": (0.7, 0.8, 0.9, 0.95, 0.98),
         "entropy": (0.0, 0.001, 0.003, 0.01, 0.03),

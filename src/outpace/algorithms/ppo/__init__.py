@@ -11,7 +11,7 @@ from outpace_worker.spec import Spec
 _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noise.
 
 
-def _defaults(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     # A Gaussian's entropy has no maximum, so a bonus would only push actions past their bounds.
     settings: dict[str, Any] = {"entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
@@ -19,9 +19,9 @@ def _defaults(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
         return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4, "memory_size": 128}
     settings |= {"hidden": (64, 64), "learning_rate": 1e-3}
     settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
-    if given.get("recurrent"):  # A gradient step through a GRU is far more expensive.
+    if user_settings.get("recurrent"):  # A gradient step through a GRU is far more expensive.
         settings["epochs"] = 4
-    elif given.get("encoder") is None:
+    elif user_settings.get("encoder") is None:
         # Many small gradient steps learn fastest, and only compiled code makes them cheap.
         if 0 < spec.continuous_size <= _FEW_ACTIONS:
             settings |= {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
@@ -39,7 +39,7 @@ ALGORITHM = Algorithm(
         *("first_rollout_steps", "minibatch", "epochs", "recurrent", "memory_size", "memory_steps"),
     ),
     defaults=_defaults,
-    least_steps_per_env=16,  # With fewer, an advantage would be mostly the bootstrap value.
+    min_steps_per_env=16,  # With fewer, an advantage would be mostly the bootstrap value.
     search_space={
         "gae_lambda": (0.7, 0.8, 0.9, 0.95, 0.98),
         "entropy": (0.0, 0.001, 0.003, 0.01, 0.03),

@@ -32,7 +32,7 @@ from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy, log_pro
 from outpace.utils.jit import Array, helper, kernel
 
 _LOG_RATIO_LIMIT = 20.0  # A larger ratio would overflow the gradient, so such a step is ignored.
-_MOST_IMPORTANCE = 2.0  # The largest importance weight of a step from an older policy.
+_MAX_IMPORTANCE = 2.0  # The largest importance weight of a step from an older policy.
 
 
 def update(
@@ -84,7 +84,7 @@ def _correct_for_lag(
     old = rows if backend.recompute_log_probs else rows[lag > 0]
     if len(old):
         current = backend.log_probs(old)
-        importance[old] = np.exp(np.minimum(current - log_prob[old], math.log(_MOST_IMPORTANCE)))
+        importance[old] = np.exp(np.minimum(current - log_prob[old], math.log(_MAX_IMPORTANCE)))
         importance[rows[lag > max_policy_lag]] = 0.0
         log_prob[old] = current
     return log_prob, importance

@@ -9,10 +9,10 @@ from typing import Any
 from outpace.config.algorithms import Algorithm, Times
 from outpace_worker.spec import Spec
 
-_MOST_COMBINATIONS = 256
+_MAX_COMBINATIONS = 256
 
 
-def _defaults(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     if spec.images:
         return {"hidden": (256,), "learning_rate": 5e-4, "rollout_steps": 64, "minibatch": 64}
     return {"hidden": (128, 128), "learning_rate": 3e-3, "rollout_steps": 64, "minibatch": 128}
@@ -25,10 +25,10 @@ def _update_ratios(spec: Spec) -> tuple[float, float]:
 def _check_actions(spec: Spec) -> str | None:
     if spec.continuous_size:
         return "Rainbow needs actions that are all discrete, and this env has continuous ones"
-    if math.prod(spec.branches) > max(_MOST_COMBINATIONS, *spec.branches):
+    if math.prod(spec.branches) > max(_MAX_COMBINATIONS, *spec.branches):
         return (
             "Rainbow learns a value for each combination of choices, and this env has more than "
-            f"{_MOST_COMBINATIONS}"
+            f"{_MAX_COMBINATIONS}"
         )
     return None
 
@@ -46,7 +46,7 @@ ALGORITHM = Algorithm(
         "target_rate",
     ),
     defaults=_defaults,
-    least_steps_per_env=2,
+    min_steps_per_env=2,
     update_ratios=_update_ratios,
     check_actions=_check_actions,
     search_space={

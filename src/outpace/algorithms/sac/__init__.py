@@ -10,7 +10,7 @@ from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.spec import Spec
 
 
-def _defaults(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     if spec.images:
         return {"hidden": (256, 256), "learning_rate": 5e-4, "rollout_steps": 64, "minibatch": 64}
     # A few large gradient steps learn as much as many small ones, in less time.
@@ -39,7 +39,7 @@ ALGORITHM = Algorithm(
         "hindsight",
     ),
     defaults=_defaults,
-    least_steps_per_env=2,  # The replay joins rollouts again, so short ones lose nothing.
+    min_steps_per_env=2,  # The replay joins rollouts again, so short ones lose nothing.
     update_ratios=_update_ratios,
     check_actions=_check_actions,
     search_space={

@@ -43,7 +43,7 @@ def serve(connection: Connection) -> None:
             encoder=local_path(settings.encoder),
             env_args=local_args(settings.env_args),
         )
-        connection.tell(protocol.ANSWER, inspect(settings))
+        connection.send_object(protocol.ANSWER, inspect(settings))
         connection.next()  # Until the trainer disconnects.
 
     packed, first = pickle.loads(payload)
@@ -55,7 +55,7 @@ def serve(connection: Connection) -> None:
     config = config._replace(network=replace(config.network, encoder=encoder))
     if layout.is_inline:
         with closing(env.launch(first)) as env_factory, connection.reporting_faults():
-            connection.tell(protocol.ENV_INFO, EnvInfo.of(env_factory))
+            connection.send_object(protocol.ENV_INFO, EnvInfo.of(env_factory))
             actor.serve(connection, env, env_factory, config)
     else:
         _serve_with_workers(connection, env._replace(offset=first), config, layout)
@@ -73,7 +73,7 @@ def _serve_with_workers(
         with ExitStack() as stack:
             with numbered_from(env.offset):
                 host = stack.enter_context(closing(WorkerHost(env, layout.python, 1, *limits)))
-                connection.tell(protocol.ENV_INFO, EnvInfo.of(host))
+                connection.send_object(protocol.ENV_INFO, EnvInfo.of(host))
                 host.faults.listen(
                     lambda cause: connection.send(protocol.RESTARTED, cause.encode())
                 )
@@ -91,7 +91,7 @@ def _serve_with_workers(
             Actor(connection, pool, config).run()
     except EnvError as error:
         # The workers have been restarted as often as is useful, so this actor is not.
-        connection.tell(protocol.FAULT, replace(Fault.of(error), kind=Fault.INVALID))
+        connection.send_object(protocol.FAULT, replace(Fault.of(error), kind=Fault.INVALID))
 
 
 class _ActorsWorkerPool(WorkerPool):

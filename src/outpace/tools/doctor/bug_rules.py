@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 
 from outpace.planner.measurements import EnvMeasurements, Machine
-from outpace.tools.doctor.observations import ENDLESS_STEPS, MemoryLeak, Symptoms
+from outpace.tools.doctor.checks import ENDLESS_STEPS, Diagnostics, MemoryLeak
 from outpace.tools.report.findings import Finding, bug
 from outpace.utils.format import counted, rate, size
-from outpace_worker.checks.determinism import NEVER_REPEATS, REPEATS_WITH_HELP
-from outpace_worker.envs.observations import SAID_ONCE
+from outpace_worker.checks.determinism import NEVER_REPEATS, REPEATS_IF_GLOBALS_SEEDED
+from outpace_worker.envs.observation_checks import SHOWN_ONCE
 from outpace_worker.errors import Fault
 
 _MIN_CONSTANT_STEPS = 100  # A reward is called constant only after this many steps.
@@ -32,11 +32,13 @@ _INVALID_OUTPUT = (
 )
 _SEEDING_EFFECTS: dict[str | None, str] = {
     NEVER_REPEATS: "So no run can be repeated.",
-    REPEATS_WITH_HELP: "Outpace makes up for that by seeding every generator that it can reach.",
+    REPEATS_IF_GLOBALS_SEEDED: "Outpace seeds the global generators to make up for that.",
 }
 
 
-def find_bugs(diagnostics: Symptoms, env: EnvMeasurements, machine: Machine) -> Iterator[Finding]:
+def find_bugs(
+    diagnostics: Diagnostics, env: EnvMeasurements, machine: Machine
+) -> Iterator[Finding]:
     if diagnostics.fault:
         yield fault_finding(diagnostics.fault)
     elif env.has_crashed:
@@ -69,8 +71,8 @@ def fault_finding(fault: Fault) -> Finding:
     return bug(cause, f"{str(fault.error()).rstrip('.')}.{where}", fix)
 
 
-def _invalid_values(diagnostics: Symptoms) -> Iterator[Finding]:
-    for found in diagnostics.seen["strays"]:
+def _invalid_values(diagnostics: Diagnostics) -> Iterator[Finding]:
+    for found in diagnostics.seen["bad_values"]:
         name, value, step = found["name"], found["value"], found["step"]
         when = f"after {counted(step, 'step')}" if step else "at a reset"
         if math.isfinite(value):
@@ -87,11 +89,11 @@ def _invalid_values(diagnostics: Symptoms) -> Iterator[Finding]:
                 "Look for a division by zero or an unstable simulation.",
             )
     for warning in diagnostics.seen["warnings"]:
-        evidence, fix = warning.removesuffix(SAID_ONCE).rsplit(". ", 1)
+        evidence, fix = warning.removesuffix(SHOWN_ONCE).rsplit(". ", 1)
         yield bug("Images are outside their space", f"{evidence}.", fix)
 
 
-def _episode_bugs(diagnostics: Symptoms, env: EnvMeasurements) -> Iterator[Finding]:
+def _episode_bugs(diagnostics: Diagnostics, env: EnvMeasurements) -> Iterator[Finding]:
     steps, episodes = diagnostics.seen["steps"], diagnostics.seen["episodes"]
     is_endless = not (episodes or env.episode_limit or env.episode_steps) and steps >= ENDLESS_STEPS
     if is_endless:

@@ -9,7 +9,7 @@ from typing import Any
 from outpace.planner.choose import Candidate, Decision
 from outpace.planner.explain import LIMITS, best_of_each_kind, measured
 from outpace.planner.measurements import EnvMeasurements, Machine
-from outpace.tools.doctor.observations import Symptoms
+from outpace.tools.doctor.checks import Diagnostics
 from outpace.tools.report.findings import Finding
 from outpace.tools.report.terminal import format_hot_spot, format_report
 from outpace.training.banner import engine, place
@@ -70,7 +70,7 @@ def build_report(
     decision: Decision,
     env: EnvMeasurements,
     machine: Machine,
-    diagnostics: Symptoms,
+    diagnostics: Diagnostics,
 ) -> Report:
     chosen = decision.chosen
     prediction, render_seconds = chosen.prediction, diagnostics.render_seconds

@@ -18,10 +18,10 @@ from outpace.planner.measurements import Device
 from outpace.planner.planner import job_for
 from outpace.planner.planning import Planning
 from outpace.tools.doctor.bug_rules import fault_finding, find_bugs
-from outpace.tools.doctor.observations import run_checks
+from outpace.tools.doctor.checks import run_checks
 from outpace.tools.doctor.page import render_page
 from outpace.tools.doctor.report import Report, build_report
-from outpace.tools.doctor.speed_rules import Case, remedies
+from outpace.tools.doctor.speed_rules import Scenario, find_speedups
 from outpace.tools.report.findings import ranked
 from outpace.tools.report.outputs import ReportFile
 from outpace.training.learner_setup import inherit
@@ -50,10 +50,10 @@ def doctor(
     An env that raises, crashes or hangs gives a report too, with no plan.
     """
     with logs.showing(quiet=True):
-        return examine(merge_settings(config, set, env_arg, {"env": env, **settings}), html)
+        return run_doctor(merge_settings(config, set, env_arg, {"env": env, **settings}), html)
 
 
-def examine(user_settings: dict[str, Any], html: PathLike | None) -> Report:
+def run_doctor(user_settings: dict[str, Any], html: PathLike | None) -> Report:
     if user_settings.get("env") is None:
         raise UsageError("Say which env to check: a Gymnasium id, or file.py:Name.")
     output = None if html is None else ReportFile(html, "--html", "doctor.html")
@@ -87,9 +87,9 @@ def _name_of(env: Any) -> str:
 def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
     # Whatever the plan, run the env in a worker, so that a hang or a crash can be reported.
     unrestricted = settings.without("plan", "workers")
-    with closing(EnvProbe(unrestricted, usual_timeout=STEP_TIMEOUT)) as probe:
+    with closing(EnvProbe(unrestricted, default_timeout=STEP_TIMEOUT)) as probe:
         job = job_for(settings, encoder, probe)
-        job = job if probe.why_stuck else replace(job, kinds=allowed_kinds(settings))
+        job = job if probe.worker_problem else replace(job, kinds=allowed_kinds(settings))
         planning = Planning(probe, job, thorough=True)
         diagnostics = run_checks(probe, planning.env)
         decision = planning.settle(is_sound=not (diagnostics.fault or diagnostics.leak))
@@ -98,6 +98,6 @@ def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
     def time_network(network: NetworkSpec) -> tuple[Device, ...]:
         return time_devices(job.config(), network, machine.cores, every=False)
 
-    case = Case(job, env, machine, diagnostics, time_network, planning.shrinking_gain)
-    findings = ranked([*remedies(case), *find_bugs(diagnostics, env, machine)])
+    case = Scenario(job, env, machine, diagnostics, time_network, planning.shrinking_gain)
+    findings = ranked([*find_speedups(case), *find_bugs(diagnostics, env, machine)])
     return build_report(name, findings, decision, env, machine, diagnostics)

@@ -12,32 +12,32 @@ from outpace.config import algorithms, defaults
 from outpace.config.plan import allowed_kinds
 from outpace.nn.policy import NetworkSpec
 from outpace.planner import image_size
-from outpace.planner.choose import MOST_WAITING_INSTANCES, Candidate, choose
+from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, choose
 from outpace.planner.explain import with_more_instances
 from outpace.planner.measurements import Device, EnvMeasurements, Job, Learning, Machine
-from outpace.tools.doctor.observations import Symptoms
+from outpace.tools.doctor.checks import Diagnostics
 from outpace.tools.report import overheads
 from outpace.tools.report.findings import GPU_GAIN, Finding
 from outpace.training.banner import engine, place
 from outpace.utils.format import counted, duration, rate, size
 from outpace_worker.errors import UsageError
 
-_LEAST_SPEEDUP = 1.1
+_MIN_SPEEDUP = 1.1
 _PLAN_SETTINGS = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
-_LEAST_REMAINING_SHARE = 0.02  # Sampling cannot tell a smaller share of a step from zero.
+_MIN_REMAINING_SHARE = 0.02  # Sampling cannot tell a smaller share of a step from zero.
 _HEAVY_INFO_BYTES = 20_000
 _LONG_EPISODE = 100
 _SIDES = (84, 64)
 _SLOW_RATE = 1000
-_MOST_REPLAY_SPEEDUP = 2.0
+_MAX_REPLAY_SPEEDUP = 2.0
 
 
 @dataclass(frozen=True)
-class Case:
+class Scenario:
     job: Job
     env: EnvMeasurements
     machine: Machine
-    symptoms: Symptoms
+    diagnostics: Diagnostics
     time_network: Callable[[NetworkSpec], tuple[Device, ...]]
     shrinking_gain: float | None  # If the planner has shrunk the images itself.
 
@@ -45,13 +45,13 @@ class Case:
     def best(self) -> Candidate:
         return choose(self.job, self.env, self.machine).ranked[0]
 
-    def with_settings(self, **changes: Any) -> Case:
+    def with_settings(self, **changes: Any) -> Scenario:
         return replace(self, job=self.job.with_settings(**changes))
 
-    def with_env(self, **facts: Any) -> Case:
+    def with_env(self, **facts: Any) -> Scenario:
         return replace(self, env=replace(self.env, **facts))
 
-    def with_step(self, times: float, cpu_times: float | None = None) -> Case:
+    def with_step(self, times: float, cpu_times: float | None = None) -> Scenario:
         """The case with the env's step time, and its CPU time, multiplied by these factors."""
         env, step = self.env, self.env.step * times
         cpu = env.step_cpu * (times if cpu_times is None else cpu_times)
@@ -62,19 +62,19 @@ class Case:
             waits=env.waits and cpu < 0.75 * step,
             native_step=env.native_step and env.native_step * times,
             native_tick=env.native_tick * times,
-            most_rate=env.most_rate and env.most_rate / times,
+            max_rate=env.max_rate and env.max_rate / times,
             # The env may no longer wait, but the planner's limit on its instances must stay.
             takes_index=env.takes_index or not env.may_be_one_server,
         )
 
 
-Gain = Callable[[Case], float]
+Gain = Callable[[Scenario], float]
 
 
-def remedies(case: Case) -> Iterator[Finding]:
+def find_speedups(case: Scenario) -> Iterator[Finding]:
     best = case.best
 
-    def gain(changed: Case) -> float:
+    def gain(changed: Scenario) -> float:
         try:
             return changed.best.prediction.rate / best.prediction.rate
         except UsageError:  # It would not fit.
@@ -83,19 +83,19 @@ def remedies(case: Case) -> Iterator[Finding]:
     env_rules = _instances, _settings, _step_overheads, _delay, _resets, _repeat, _images
     for rule in (*env_rules, _learning, _off_policy):
         found = rule(case, best, gain)
-        yield from (finding for finding in found if finding.predicted_speedup >= _LEAST_SPEEDUP)
+        yield from (finding for finding in found if finding.predicted_speedup >= _MIN_SPEEDUP)
     yield from _info(case, gain)
 
 
-def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _instances(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     job, env, envs = case.job, case.env, best.plan.envs
     separate = replace(job, fixed_count=None), replace(env, is_one_env=False)
     more = with_more_instances(*separate, case.machine)
-    if more and more.plan.envs > envs and not env.most_rate:
+    if more and more.plan.envs > envs and not env.max_rate:
         wanted, speedup = more.plan.envs, more.prediction.rate / best.prediction.rate
         if job.fixed_count:
             fix = "Give a function that makes one single env, and Outpace makes the instances."
-        elif env.most_instances:
+        elif env.max_instances:
             fix = f"Give the env an `index` parameter, and take its port from that: {env.refusal}"
         elif env.may_be_one_server:
             fix = (
@@ -104,7 +104,7 @@ def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             )
         else:
             fix = f"Use --envs {wanted}, or leave it and max_copies unset."
-    elif env.waits and envs >= MOST_WAITING_INSTANCES and not (job.fixed_count or env.most_rate):
+    elif env.waits and envs >= MAX_WAITING_INSTANCES and not (job.fixed_count or env.max_rate):
         wanted = 2 * envs
         speedup = gain(case.with_settings(envs=wanted, max_copies=None))
         fix = f"Use --envs {wanted}, if the simulator can handle that many."
@@ -120,13 +120,13 @@ def _instances(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     )
 
 
-def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _settings(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     settings = case.job.settings
     named = [key for key in _PLAN_SETTINGS if getattr(settings, key) not in (None, "auto")]
     if named:
         freed = settings.without(*named)
         changed = replace(case, job=replace(case.job, settings=freed, kinds=allowed_kinds(freed)))
-        if (speedup := gain(changed)) >= _LEAST_SPEEDUP:
+        if (speedup := gain(changed)) >= _MIN_SPEEDUP:
             plan = changed.best.plan
             yield Finding(
                 "The settings rule out a faster plan",
@@ -136,20 +136,20 @@ def _settings(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             )
 
 
-def _step_overheads(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
-    env, profile = case.env, case.symptoms.profile
+def _step_overheads(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
+    env, profile = case.env, case.diagnostics.profile
     rendering, sleeping = (profile.get(name, (0.0, "")) for name in ("rendering", "sleeping"))
     has_images = bool(case.job.network.spec.images)
     step = overheads.Step(
         env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping
     )
     for found in overheads.in_a_step(step):
-        left = found.left if found.is_waiting else max(found.left, _LEAST_REMAINING_SHARE)
+        left = found.left if found.is_waiting else max(found.left, _MIN_REMAINING_SHARE)
         cpu = 1.0 if found.is_waiting else min(1.0, left * env.step / max(env.step_cpu, 1e-9))
         yield found.finding(gain(case.with_step(left, cpu)))
 
 
-def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _delay(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     may_delay = "central" in case.job.kinds and not case.env.has_masks
     if case.env.waits and not best.config.action_delay and may_delay:
         delayed = case.with_settings(action_delay=1, envs=best.plan.envs)
@@ -162,15 +162,15 @@ def _delay(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
         )
 
 
-def _resets(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _resets(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env = case.env
-    share = env.reset_a_step / env.seconds
+    share = env.reset_per_step / env.seconds
     for found in overheads.in_resets(env.reset, env.step, share, env.episode_steps):
         yield found.finding(gain(case.with_env(reset=found.left * env.reset)))
 
 
-def _info(case: Case, gain: Gain) -> Iterator[Finding]:
-    info, step = case.symptoms.seen.get("info"), case.env.step
+def _info(case: Scenario, gain: Gain) -> Iterator[Finding]:
+    info, step = case.diagnostics.seen.get("info"), case.env.step
     if info and info["bytes"] > _HEAVY_INFO_BYTES:
         yield Finding(
             "info is heavy",
@@ -182,7 +182,7 @@ def _info(case: Case, gain: Gain) -> Iterator[Finding]:
         )
 
 
-def _repeat(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _repeat(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env, spec = case.env, case.job.network.spec
     is_long = (env.episode_steps or env.episode_limit or math.inf) >= _LONG_EPISODE
     if best.config.action_repeat == 1 and is_long and not env.has_masks:
@@ -198,7 +198,7 @@ def _repeat(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
         )
 
 
-def _images(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _images(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     network, env = case.job.network, case.env
     height, width = max((f.stored_shape[:2] for f in network.spec.images), default=(0, 0))
     if case.shrinking_gain:
@@ -231,7 +231,7 @@ def _images(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
     )
 
 
-def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _learning(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     prediction, config, machine = best.prediction, best.config, case.machine
     times = _step_times(best)
     ratio = defaults.update_ratios(config, case.job.network.spec)[0]
@@ -261,7 +261,7 @@ def _learning(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
         )
 
 
-def _off_policy(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _off_policy(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     prediction, config, times = best.prediction, best.config, _step_times(best)
     spare = prediction.collecting / prediction.updating
     if config.algorithm.is_off_policy or config.recurrent:
@@ -273,7 +273,7 @@ def _off_policy(case: Case, best: Candidate, gain: Gain) -> Iterator[Finding]:
             f"{times} {config.algorithm.title} then drops the step. "
             "The gain is a rule of thumb, not a measurement.",
             f"Use --algo {algo}, which learns for as long as the env leaves it time.",
-            min(_MOST_REPLAY_SPEEDUP, math.sqrt(spare)),
+            min(_MAX_REPLAY_SPEEDUP, math.sqrt(spare)),
         )
 
 

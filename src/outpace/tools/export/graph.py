@@ -21,7 +21,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork
 from outpace_worker.envs import images
 from outpace_worker.envs.actions import idle_action
-from outpace_worker.spec import CATEGORY, LARGEST, NUMBERS, Field, spans
+from outpace_worker.spec import CATEGORY, FLOAT32_MAX, NUMBERS, Field, spans
 
 _COARSEST_STEP = 0.25  # Between two neighbouring inputs, in standard deviations.
 
@@ -61,7 +61,7 @@ class PolicyGraph(nn.Module):
             for start, stop in pairwise(edges)
         )
         raw = dict(zip(spec.observations, obs, strict=True))
-        vectors = [raw[field].reshape(-1, field.size) for field in spec.sensed_vectors]
+        vectors = [raw[field].reshape(-1, field.size) for field in spec.env_vectors]
         if pending is not None and has_started is not None:
             pending = has_started * pending + (1 - has_started) * _constant(idle_action(spec))
             vectors += [pending[:, span] for span in spans(spec.actions)]
@@ -184,7 +184,7 @@ def as_declared(field: Field, columns: Tensor) -> Tensor:
 
 
 def _constant(values: Any) -> Tensor:
-    return torch.tensor(np.clip(values, -LARGEST, LARGEST), dtype=torch.float32)
+    return torch.tensor(np.clip(values, -FLOAT32_MAX, FLOAT32_MAX), dtype=torch.float32)
 
 
 def _centred(x: Tensor, shift: Any) -> Tensor:

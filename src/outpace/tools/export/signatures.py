@@ -123,7 +123,7 @@ class UnitySignature:
         if size:  # Multiplying by 1 gives the greedy output a node of its own in the graph.
             outputs += [row[:, :size], greedy[:, :size] * 1]
         if spec.branches:
-            first = torch.tensor(spec.first_choices)
+            first = torch.tensor(spec.branch_lows)
             outputs += [(row[:, size:] - first).long(), (greedy[:, size:] * 1 - first).long()]
         if state is not None:
             state = _cleared_at_episode_end(

@@ -15,7 +15,7 @@ from typing import Any
 from outpace.config import defaults, files, stored, values
 from outpace.config.files import PathLike
 from outpace.config.schema import Config, Settings
-from outpace.planner.scout import InspectedEnv
+from outpace.planner.inspection import InspectedEnv
 from outpace.run.folder import LOCK, RunFolder
 from outpace.tools.tune.parallel import assign_cores
 from outpace.tools.tune.pool import TrialPool
@@ -51,21 +51,23 @@ class Options:
 
 
 def tune(
-    given: dict[str, Any], out: PathLike | None, options: Options, began: float
+    user_settings: dict[str, Any], out: PathLike | None, options: Options, began: float
 ) -> StudyReport:
-    given, budget = _settings_and_budget(given)
+    user_settings, budget = _settings_and_budget(user_settings)
     trial_seconds, jobs = _trial_seconds_and_jobs(options, budget)
-    settings = prepared(inherit(given)[1] if given.get("init_from") else given)[0]
+    settings = prepared(
+        inherit(user_settings)[1] if user_settings.get("init_from") else user_settings
+    )[0]
     dimensions = read_dimensions(files.pairs(options.space, "--space"), settings.algo)
     if options.only and not dimensions:
         raise UsageError("--only searches the settings that --space names. Name at least one.")
     import_optuna()
-    folder = RunFolder.new_for(given["env"], "-tuning") if out is None else RunFolder(out)
+    folder = RunFolder.new_for(user_settings["env"], "-tuning") if out is None else RunFolder(out)
     _refuse_if_occupied(folder)
 
-    asked = {key: value for key, value in given.items() if key not in _MAY_CHANGE_ON_RESUME}
+    asked = {key: value for key, value in user_settings.items() if key not in _MAY_CHANGE_ON_RESUME}
     asked |= {"--space": {key: str(d) for key, d in dimensions.items()}, "--only": options.only}
-    trials = _TRIALS if given.get("until_return") is None else _TRIALS_WITH_A_TARGET
+    trials = _TRIALS if user_settings.get("until_return") is None else _TRIALS_WITH_A_TARGET
     terms = {
         "asked": json.loads(json.dumps(asked, default=str)),
         "seed": settings.seed,
@@ -80,10 +82,10 @@ def tune(
         study = Study(folder.following(folder.study), terms)
         _require_same_terms(folder, study.terms, terms, trial_seconds)
 
-        objective = Objective(given.get("until_return"), study.terms["trial_seconds"])
+        objective = Objective(user_settings.get("until_return"), study.terms["trial_seconds"])
         if objective.target is None:
-            given["time"] = objective.trial_seconds
-        space = Space(given, first_config, default_config, dimensions, options.only)
+            user_settings["time"] = objective.trial_seconds
+        space = Space(user_settings, first_config, default_config, dimensions, options.only)
         tries_defaults = space.defaults()[0] != space.first()[0]
         schedule = Schedule(study.trials, objective, budget, tries_defaults)
         cores_for = partial(assign_cores, jobs, inspected, settings)
@@ -120,14 +122,16 @@ def _write_config(folder: RunFolder, study: Study, text: str) -> None:
     study.set("config", text)
 
 
-def _settings_and_budget(given: dict[str, Any]) -> tuple[dict[str, Any], float]:
+def _settings_and_budget(user_settings: dict[str, Any]) -> tuple[dict[str, Any], float]:
     """Return the settings that all trials share, and the seconds for the whole study."""
-    if given.get("env") is None:
+    if user_settings.get("env") is None:
         raise UsageError("Say which env to tune for: a Gymnasium id, or file.py:Name.")
-    if not given.get("time"):
+    if not user_settings.get("time"):
         raise UsageError("Say how long the whole search may take, as in --time 10m.")
-    given = stored.with_absolute_names(given)
-    return {key: value for key, value in given.items() if key != "time"}, given["time"]
+    user_settings = stored.with_absolute_names(user_settings)
+    return {key: value for key, value in user_settings.items() if key != "time"}, user_settings[
+        "time"
+    ]
 
 
 def _trial_seconds_and_jobs(options: Options, budget: float) -> tuple[float | None, int | None]:

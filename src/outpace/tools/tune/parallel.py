@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from outpace.config.schema import Settings
-from outpace.planner.scout import InspectedEnv
+from outpace.planner.inspection import InspectedEnv
 from outpace.tools.tune.trials import Outcome
 from outpace.utils.machine import usable_cores
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from outpace.collect.env_workers import MIN_START_SECONDS
 from outpace.config.schema import Settings
-from outpace.planner.scout import InspectedEnv
+from outpace.planner.inspection import InspectedEnv
 from outpace.processes.faults import STEP_TIMEOUT
 from outpace.processes.group import WorkerGroup
 from outpace.processes.supervisor import Exit, Supervisor, Worker
-from outpace.tools.tune.trials import FAILED, Outcome, Progress, Trial
+from outpace.tools.tune.trials import FAILED, Outcome, Trial, TrialProgress
 from outpace.tools.tune.worker import PRUNE, TrialConfig
 from outpace.utils.machine import usable_cores
 from outpace_worker.errors import Fault
@@ -73,7 +73,7 @@ class TrialPool:
 
     def poll(
         self,
-        should_prune: Callable[[Trial, Progress], bool],
+        should_prune: Callable[[Trial, TrialProgress], bool],
         on_end: Callable[[Trial, Outcome], None],
     ) -> None:
         self._supervisor.poll()
@@ -81,7 +81,7 @@ class TrialPool:
             worker, message = self._inbox.pop(0)
             if (trial := worker.trial) is None:
                 continue
-            if not isinstance(message, Progress):
+            if not isinstance(message, TrialProgress):
                 worker.trial = None
                 self._has_finished_a_trial |= isinstance(message, Outcome)
                 on_end(trial, _failure(message) if isinstance(message, Fault) else message)

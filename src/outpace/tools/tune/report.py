@@ -104,10 +104,10 @@ class StudyReport:
             return ["Only the first trial came to an end, so the config keeps its settings."]
         name = ", our defaults" if self.winner["role"] == DEFAULTS else ""
         lines = [f"The winner is trial {self.winner['number']}{name}:"]
-        settings, given = self.winner["settings"], self.first["settings"]
-        for key in settings | given:
+        settings, user_settings = self.winner["settings"], self.first["settings"]
+        for key in settings | user_settings:
             value = shown(settings[key]) if key in settings else "unset"
-            note = f"  (you gave {shown(given[key])})" if key in given else ""
+            note = f"  (you gave {shown(user_settings[key])})" if key in user_settings else ""
             lines.append(f"  {key:<21}{value}{note}")
         if seeds := len(self.winner["confirmation"]):
             lines.append(f"On {counted(seeds, 'fresh seed')}, the median (and the range):")

@@ -21,8 +21,8 @@ from outpace.tools.tune.trials import (
     INTERRUPTED,
     SEARCH,
     Outcome,
-    Progress,
     Trial,
+    TrialProgress,
 )
 from outpace.tools.tune.worker import TrialConfig
 from outpace.utils.format import duration
@@ -106,7 +106,7 @@ class Search:
         params, settings = space.first() if role == FIRST else space.defaults()
         return study.ask(space.dimensions, lambda _: trial_with(settings), params)
 
-    def _should_prune(self, trial: Trial, progress: Progress) -> bool:
+    def _should_prune(self, trial: Trial, progress: TrialProgress) -> bool:
         return self.study.should_prune(trial, progress, self.schedule.expected_seconds)
 
     def _end(self, trial: Trial, outcome: Outcome) -> None:

@@ -19,7 +19,7 @@ _LOG_SCALE_RATIO = 8  # A range whose ends differ by this factor is searched on 
 
 
 @dataclass(frozen=True)
-class Span:
+class Range:
     low: float
     high: float
 
@@ -28,7 +28,7 @@ class Span:
         return isinstance(self.low, int)
 
     @property
-    def is_by_ratios(self) -> bool:
+    def is_log_scale(self) -> bool:
         return 0 < _LOG_SCALE_RATIO * self.low <= self.high
 
     def position_of(self, value: Any) -> float:
@@ -42,51 +42,53 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Ladder:
+class Choices:
     """An ordered list of values. The search picks an index, and treats neighbours as similar."""
 
-    rungs: tuple[Any, ...]
+    values: tuple[Any, ...]
 
     @property
     def is_held(self) -> bool:
-        return len(self.rungs) == 1
+        return len(self.values) == 1
 
     def position_of(self, value: Any) -> int:
         def distance(position: int) -> float:
-            rung = self.rungs[position]
-            if isinstance(rung, int | float) and isinstance(value, int | float):
-                return abs(rung - value)
-            return float(rung != value)
+            value = self.values[position]
+            if isinstance(value, int | float) and isinstance(value, int | float):
+                return abs(value - value)
+            return float(value != value)
 
-        return min(range(len(self.rungs)), key=distance)
+        return min(range(len(self.values)), key=distance)
 
     def value_at(self, position: float) -> Any:
-        return self.rungs[int(position)]
+        return self.values[int(position)]
 
     def __str__(self) -> str:
-        return f"[{', '.join(map(shown, self.rungs))}]"
+        return f"[{', '.join(map(shown, self.values))}]"
 
 
-Dimension = Span | Ladder
+Dimension = Range | Choices
 
 
 class Space:
     def __init__(
         self,
-        given: Mapping[str, Any],
+        user_settings: Mapping[str, Any],
         first: Config,
-        usual: Config,
+        default: Config,
         own: dict[str, Dimension],
         is_only_own: bool,
     ) -> None:
-        """`first` is the config from the given settings, and `usual` from the defaults."""
-        self._given, self._first, self._usual, self._own = given, first, usual, own
-        self.dimensions = ({} if is_only_own else _built_in_dimensions(usual, first)) | own
+        """`first` is the config from the given settings, and `default` from the defaults."""
+        self._given, self._first, self._usual, self._own = user_settings, first, default, own
+        self.dimensions = ({} if is_only_own else _built_in_dimensions(default, first)) | own
 
     def first(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The first trial's position in the space, and its settings."""
         settings = {key: self._given[key] for key in self.dimensions if key in self._given}
-        held = {k: d.rungs[0] for k, d in self._own.items() if isinstance(d, Ladder) and d.is_held}
+        held = {
+            k: d.values[0] for k, d in self._own.items() if isinstance(d, Choices) and d.is_held
+        }
         return self._position_of(self._first), settings | held
 
     def defaults(self) -> tuple[dict[str, float], dict[str, Any]]:
@@ -126,8 +128,8 @@ def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]
     """Parse --space. Each entry is LOW..HIGH, a list of values, or one value."""
     dimensions: dict[str, Dimension] = {}
     for written, text in pairs.items():
-        is_span = isinstance(text, str) and ".." in text
-        values = text.split("..") if is_span else text if isinstance(text, list) else [text]
+        is_range = isinstance(text, str) and ".." in text
+        values = text.split("..") if is_range else text if isinstance(text, list) else [text]
         parsed = [schema.parse({written: value}, " in --space") for value in values]
         if not (parsed and all(parsed)):
             raise UsageError(f"--space {written} needs values: LOW..HIGH, [A, B, C] or one alone.")
@@ -135,15 +137,15 @@ def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]
         if key in _NOT_SEARCHED:
             raise UsageError(f"{key} is the same for every trial. Take it out of --space.")
         schema.refuse_what_would_be_ignored(Settings.of({"algo": algo, key: True}))
-        rungs = [each[key] for each in parsed]
-        are_numbers = all(type(rung) in (int, float) for rung in rungs)
-        if is_span and not (are_numbers and len(rungs) == 2 and rungs[0] < rungs[1]):
+        values = [each[key] for each in parsed]
+        are_numbers = all(type(value) in (int, float) for value in values)
+        if is_range and not (are_numbers and len(values) == 2 and values[0] < values[1]):
             raise UsageError(
-                f"--space {key}={text} is no span. Write two numbers as LOW..HIGH, the lower "
+                f"--space {key}={text} is not a range. Write two numbers as LOW..HIGH, the lower "
                 "first, or a list such as [A, B, C]."
             )
-        rungs = sorted(set(rungs)) if are_numbers else rungs
-        dimensions[key] = Span(*rungs) if is_span else Ladder(tuple(rungs))
+        values = sorted(set(values)) if are_numbers else values
+        dimensions[key] = Range(*values) if is_range else Choices(tuple(values))
     return dimensions
 
 
@@ -158,21 +160,21 @@ def shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
-def _built_in_dimensions(usual: Config, first: Config) -> dict[str, Dimension]:
+def _built_in_dimensions(default: Config, first: Config) -> dict[str, Dimension]:
     """The built-in space. It includes both the defaults and the values that the user gave."""
-    rungs: dict[str, list[Any]] = {"gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]}
-    for key, values in usual.algorithm.search_space.items():
+    choices: dict[str, list[Any]] = {"gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]}
+    for key, values in default.algorithm.search_space.items():
         if isinstance(values, Times):
-            rungs[key] = [math.ceil(getattr(usual, key) * factor) for factor in values.factors]
+            choices[key] = [math.ceil(getattr(default, key) * factor) for factor in values.factors]
         else:
-            rungs[key] = list(values)
+            choices[key] = list(values)
     if first.ray:  # On Ray, the rollout's size follows the cluster's.
-        rungs.pop("rollout_steps", None)
-    if usual.hidden and not first.init_from:
-        rungs["hidden"] = [tuple(int(n * by) for n in usual.hidden) for by in (1 / 2, 2)]
-    ends = usual.learning_rate / _RATE_FACTOR, usual.learning_rate * _RATE_FACTOR
+        choices.pop("rollout_steps", None)
+    if default.hidden and not first.init_from:
+        choices["hidden"] = [tuple(int(n * by) for n in default.hidden) for by in (1 / 2, 2)]
+    ends = default.learning_rate / _RATE_FACTOR, default.learning_rate * _RATE_FACTOR
     rates = [float(f"{rate:.3g}") for rate in (*ends, first.learning_rate or ends[0])]
-    return {"learning_rate": Span(min(rates), max(rates))} | {
-        key: Ladder(tuple(sorted({*values, getattr(usual, key), getattr(first, key)})))
-        for key, values in rungs.items()
+    return {"learning_rate": Range(min(rates), max(rates))} | {
+        key: Choices(tuple(sorted({*values, getattr(default, key), getattr(first, key)})))
+        for key, values in choices.items()
     }

@@ -11,8 +11,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from outpace.tools.tune.space import Dimension, Ladder
-from outpace.tools.tune.trials import INTERRUPTED, SEARCH, Objective, Outcome, Progress, Trial
+from outpace.tools.tune.space import Choices, Dimension
+from outpace.tools.tune.trials import INTERRUPTED, SEARCH, Objective, Outcome, Trial, TrialProgress
 from outpace.utils.files import PARTIAL
 from outpace_worker.errors import UsageError
 
@@ -74,7 +74,7 @@ class Study:
     def rerun(self, trial: Trial) -> Trial:
         return self._begin(trial, self._repeats.ask())
 
-    def should_prune(self, trial: Trial, progress: Progress, expected_seconds: float) -> bool:
+    def should_prune(self, trial: Trial, progress: TrialProgress, expected_seconds: float) -> bool:
         """Record a trial's progress, and return whether the pruner wants to stop the trial."""
         step = _step_at(progress.seconds)
         is_new_step = step > self._last_steps.get(trial.number, 0)
@@ -122,10 +122,10 @@ class Study:
 
     def _distribution(self, dimension: Dimension) -> Any:
         kinds = self._optuna.distributions
-        if isinstance(dimension, Ladder):
-            return kinds.IntDistribution(0, len(dimension.rungs) - 1)
+        if isinstance(dimension, Choices):
+            return kinds.IntDistribution(0, len(dimension.values) - 1)
         kind = kinds.IntDistribution if dimension.is_whole else kinds.FloatDistribution
-        return kind(dimension.low, dimension.high, log=dimension.is_by_ratios)
+        return kind(dimension.low, dimension.high, log=dimension.is_log_scale)
 
 
 def is_study(path: Path) -> bool:

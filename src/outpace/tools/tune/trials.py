@@ -18,7 +18,7 @@ FAILED = "error"
 INTERRUPTED = "cut"  # The study stopped first, so the outcome says nothing about the settings.
 
 
-class Progress(NamedTuple):
+class TrialProgress(NamedTuple):
     seconds: float
     mean_return: float | None
 

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from outpace.planner.scout import inspect_env
+from outpace.planner.inspection import inspect_env
 from outpace.run.folder import RunFolder
-from outpace.tools.tune.trials import FAILED, INTERRUPTED, Outcome, Progress
+from outpace.tools.tune.trials import FAILED, INTERRUPTED, Outcome, TrialProgress
 from outpace.training.session import SessionOptions, run_session
 from outpace.utils.format import duration
 from outpace_worker.errors import Fault
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.connection import Connection
 
-PRUNE = protocol.RETIRE
+PRUNE = protocol.RECYCLE
 
 
 class TrialConfig(NamedTuple):
@@ -45,7 +45,7 @@ def serve(connection: Connection) -> None:
             answer = inspect_env(request) if kind == protocol.PROBE else _train(request, connection)
         except (Exception, SystemExit) as error:
             answer = Fault.of(error if isinstance(error, Exception) else RuntimeError("sys.exit()"))
-        connection.tell(protocol.ANSWER, answer)
+        connection.send_object(protocol.ANSWER, answer)
 
 
 def _train(config: TrialConfig, connection: Connection) -> Outcome:
@@ -94,7 +94,9 @@ class _TrialMonitor:
         seconds: float = row["seconds"]
         if seconds >= self._next_report:
             self._next_report = min(1.1 * seconds, seconds + 1)
-            self._connection.tell(protocol.REPORT, Progress(seconds, row["mean_return"]))
+            self._connection.send_object(
+                protocol.REPORT, TrialProgress(seconds, row["mean_return"])
+            )
             if self._config.measures_usage:
                 self._measure_usage()
         # PRUNE is the only message that can arrive during a trial.

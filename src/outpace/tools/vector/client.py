@@ -18,17 +18,17 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from outpace.config import files
 from outpace.config.plan import ALREADY_MADE, count_workers
 from outpace.config.schema import parse
-from outpace.planner.verdicts import process_each
+from outpace.planner.independence_messages import process_each
 from outpace.processes import serialization
 from outpace.processes.faults import STEP_TIMEOUT
-from outpace.processes.group import WorkerGroup, share_out, threads_each
+from outpace.processes.group import WorkerGroup, split_evenly, threads_each
 from outpace.processes.supervisor import ask_once
 from outpace.tools.vector.layout import ArrayCopier, VectorLayout, map_tree
 from outpace.tools.vector.pool import VectorPool
 from outpace.tools.vector.worker import PackedEnv
 from outpace.tools.vector.worker_envs import EnvResult
 from outpace.utils.machine import usable_cores
-from outpace_worker.checks.shared_state import APART, LONG_TEST, SHARED, TOO_SLOW_TO_TEST
+from outpace_worker.checks.shared_state import INDEPENDENT, LONG_TEST, SHARED, TOO_SLOW_TO_TEST
 from outpace_worker.envs.resolve import is_instance
 from outpace_worker.errors import Fault, OutpaceError, UsageError
 from outpace_worker.ipc import protocol
@@ -59,10 +59,10 @@ class VectorClient:
         workers = min(count_workers(self.count, given["workers"], cores), self.count)
         if check_copies and workers < self.count:
             verdict, refusal = _test_sharing(factories[:2])
-            if verdict != APART:
+            if verdict != INDEPENDENT:
                 workers = self.count
                 log.warning("%s", process_each(verdict, refusal, workers, "check_copies=False"))
-        self._env_ranges = share_out(self.count, workers)
+        self._env_ranges = split_evenly(self.count, workers)
         self._awaits_finish = False  # True from `start_step` or `start_reset` until `finish`.
         self._pickled_obs: list[Any] = [None] * self.count  # For a space with no fixed size.
         group = WorkerGroup(_ENTRY_POINT, None, threads_each(workers, cores))

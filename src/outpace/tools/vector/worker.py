@@ -17,7 +17,7 @@ from outpace_worker import simulators
 from outpace_worker.checks import shared_state
 from outpace_worker.envs.compat import close_env
 from outpace_worker.envs.resolve import EnvSource
-from outpace_worker.errors import UsageError, users_traceback
+from outpace_worker.errors import UsageError, user_traceback
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.connection import Connection
 from outpace_worker.ipc.serve import unpack
@@ -43,7 +43,9 @@ def serve(connection: Connection) -> None:
     kind, payload = connection.next()
     if kind == protocol.PROBE:
         with connection.reporting_faults():
-            connection.tell(protocol.ANSWER, _test_sharing(connection, *pickle.loads(payload)))
+            connection.send_object(
+                protocol.ANSWER, _test_sharing(connection, *pickle.loads(payload))
+            )
         return
     try:
         _reply(connection, make_envs, payload)
@@ -102,7 +104,7 @@ def _reply(connection: Connection, handler: Callable[[bytes], list[Any]], payloa
         result = handler(payload)
         kind, reply = protocol.REPORT, connection.pack(result) if result else b""
     except Exception as error:
-        kind, stack = EXCEPTION, users_traceback(error)
+        kind, stack = EXCEPTION, user_traceback(error)
         try:
             reply = connection.pack((error, stack))
             pickle.loads(reply)

@@ -36,7 +36,7 @@ def inspect_env(settings: Settings) -> InspectedEnv:
         network = NetworkSpec(host.spec, ())
         job = Job(unplanned, network, probe.kinds, host.fixed_count, host.is_atari)
         users_job = replace(job, settings=settings)
-        small_size = image_size.harmless_size(probe, users_job)
+        small_size = image_size.safe_size(probe, users_job)
         env = measure_env.measure(probe, job, thorough=False)
         if not (job.fixed_count or settings.max_copies == 1):
             if not (env.has_children or env.is_connected):

@@ -144,7 +144,7 @@ class _Parent:
         from outpace.processes import process_tree
 
         if sys.stderr.isatty():
-            logs.say(_SHOW_CURSOR)
+            logs.print_line(_SHOW_CURSOR)
         process_tree.end([], {self._tag}, 0)  # A simulator may hold a port that a new env needs.
         hang = Fault(Fault.HUNG, f"a step took over {faults.STEP_TIMEOUT:g} s") if is_hung else None
         fault = faults.completed(hang, status, whole_stack := self._take_stack())

@@ -25,7 +25,7 @@ class MemoryLeak(NamedTuple):
 
 
 @dataclass
-class Symptoms:
+class Diagnostics:
     """What the checks found. A field keeps its default if a fault came before its check."""
 
     seen: dict[str, Any] = field(default_factory=dict)  # Totals from the random steps.
@@ -36,9 +36,9 @@ class Symptoms:
     fault: Fault | None = None
 
 
-def run_checks(probe: EnvProbe, env: EnvMeasurements) -> Symptoms:
+def run_checks(probe: EnvProbe, env: EnvMeasurements) -> Diagnostics:
     """Stop at the env's first fault, and keep the results up to that point."""
-    found = Symptoms()
+    found = Diagnostics()
     try:
         _step_randomly(probe, env, found)
         if found.leak and found.leak.bytes > _DANGEROUS_LEAK_BYTES:
@@ -77,13 +77,13 @@ def _ask(probe: EnvProbe, *request: Any) -> Any:
     return answer
 
 
-def _step_randomly(probe: EnvProbe, env: EnvMeasurements, found: Symptoms) -> None:
+def _step_randomly(probe: EnvProbe, env: EnvMeasurements, found: Diagnostics) -> None:
     memory: list[tuple[int, int]] = []
     while len(memory) < _MIN_ROUNDS or _needs_more_steps(found.seen, env, rounds=len(memory)):
-        found.seen = _ask(probe, "check_up", _ROUND_SECONDS)
+        found.seen = _ask(probe, "sanity_check", _ROUND_SECONDS)
         if found.seen["fault"]:
             raise _EnvFailed(found.seen["fault"])
-        memory.append((probe.footprint().bytes(), found.seen["steps"]))
+        memory.append((probe.process_usage().bytes(), found.seen["steps"]))
         found.leak = find_leak(memory)
         if found.leak and found.leak.bytes > _DANGEROUS_LEAK_BYTES:
             return
