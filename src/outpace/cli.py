@@ -180,7 +180,7 @@ def doctor(
 
     def work() -> Any:
         from outpace.tools.doctor.run import run_doctor
-        from outpace.training.settings import merge_settings
+        from outpace.training.user_settings import merge_settings
 
         with logs.showing():
             return run_doctor(merge_settings(*_merge_arguments(options)), html)
@@ -214,7 +214,7 @@ def tune(
 
     def work() -> Any:
         from outpace.tools.tune import command
-        from outpace.training.settings import merge_settings
+        from outpace.training.user_settings import merge_settings
 
         if watch:
             print("To watch trials, run `outpace watch` on the study's folder.", file=sys.stderr)
@@ -352,7 +352,7 @@ def check(
 
     def work() -> Any:
         from outpace.tools import check as conformance
-        from outpace.training.settings import merge_settings
+        from outpace.training.user_settings import merge_settings
 
         options = {"env": env, "python": python, "step_timeout": step_timeout}
         with logs.showing():

@@ -31,7 +31,7 @@ slow = partial(pytest.param, marks=pytest.mark.integration)
 
 
 def recurrent(spec, device="cpu"):
-    network = NetworkSpec(spec, (8,), memory=6)
+    network = NetworkSpec(spec, (8,), rnn_size=6)
     backend = OnPolicyTorchBackend(network, PPO_SETTINGS, device, Cores(1, 1))
     snapshot = perturbed_snapshot(backend.weights(), network, True)
     backend.restore(snapshot.weights, None)
@@ -58,7 +58,7 @@ def assert_states_are_those_of_whole_episodes(source, backend, snapshot, rollout
             states[trajectory] = cell(
                 torch.from_numpy(inputs[row]), None if start else states[trajectory]
             )
-            assert rollout.memory[row] == pytest.approx(states[trajectory].detach(), abs=1e-5)
+            assert rollout.rnn_state[row] == pytest.approx(states[trajectory].detach(), abs=1e-5)
             starts += start
         backend.load_rollout(rollout, snapshot.normalizer)
         assert backend.log_probs(steps) == pytest.approx(rollout["log_prob"][steps], abs=1e-4)
@@ -97,7 +97,7 @@ def test_the_gradient_through_packed_sequences_is_that_of_each_sequence_alone(de
     rollout = [collector.collect(80) for _ in range(2)][-1]
     rows, rng = along_trajectories(rollout, rollout.steps()), np.random.default_rng(0)
     target, ones = rng.normal(size=rollout.size), np.ones(rollout.size)
-    rollout.memory[rollout.size :] = rollout.memory[rows] = np.nan  # Only the first is read.
+    rollout.rnn_state[rollout.size :] = rollout.rnn_state[rows] = np.nan  # Only the first is read.
     backend._config = replace(PPO_SETTINGS, entropy=0.0, value_weight=1.0, max_grad_norm=1e9)
     backend.load_rollout(rollout, snapshot.normalizer)
     backend.fit(

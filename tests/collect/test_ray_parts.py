@@ -1,6 +1,5 @@
 """What can be said of a cluster without starting one."""
 
-import math
 import socket
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from helpers import collector_for, open_pool
 from outpace.collect.actor_pool import ActorTotals
 from outpace.collect.fragments import Fragment, FragmentMerger
 from outpace.collect.ray.bottleneck import Bottleneck
-from outpace.collect.ray.runtime_env import pack
+from outpace.collect.ray.user_code import pack
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
 from outpace.nn.policy import NetworkSpec
@@ -38,7 +37,7 @@ WAITING = {
 }
 
 
-def laid_out(measured, cpus=4, most=math.inf, vector_size=None, **settings):
+def laid_out(measured, cpus=4, most=1000, vector_size=None, **settings):
     spec = SimpleNamespace(usual_agents=1)
     inspected = InspectedEnv(spec, vector_size, False, {}, EnvMeasurements(**measured), 2, 10**10)
     return lay_out(Settings.of(settings), inspected, cpus, 2, most)

@@ -12,7 +12,7 @@ from helpers import ENVS, latest, same_arrays
 from outpace import UsageError
 from outpace.config import files, stored
 from outpace.config.schema import parse
-from outpace.training.settings import merge_settings
+from outpace.training.user_settings import merge_settings
 
 TEXT = "# café\nlearning_rate: 3e-4\nsteps: 5.0e4\nhidden: [32, 32]\nenv_args:\n  wind: 1e-2\n"
 MEANING = {"learning_rate": 3e-4, "steps": 50_000, "hidden": (32, 32), "env_args": {"wind": 0.01}}
@@ -45,6 +45,21 @@ def test_other_encodings_and_spaces_are_refused_with_the_fix(data, message):
         stored.read(Path("config.yaml"))
 
 
+@pytest.mark.parametrize(
+    ("version", "env", "limit"),
+    [(1, "CartPole-v1", -1), (1, "mine:Env", None), (2, "CartPole-v1", None)],
+)
+def test_a_stored_config_keeps_the_time_limit_that_it_meant(version, env, limit):
+    text = f"format: {version}\nenv: {env}\nenv_args: {{max_episode_steps: null}}"
+    Path("config.yaml").write_text(text)
+    assert stored.read(Path("config.yaml"))["env_args"] == {"max_episode_steps": limit}
+
+
+def test_a_first_release_config_with_a_huge_minibatch_opens():
+    Path("config.yaml").write_text("format: 1\nminibatch: 10000000")
+    assert stored.read(Path("config.yaml")) == {"minibatch": 10**6}
+
+
 def test_quoted_text_keeps_its_tabs_and_no_break_spaces():
     Path("config.yaml").write_bytes("env_args: {text: 'a:\tb\xa0#'}  # \xa0".encode())
     assert stored.read(Path("config.yaml")) == {"env_args": {"text": "a:\tb\xa0#"}}
@@ -60,7 +75,7 @@ def test_quoted_text_keeps_its_tabs_and_no_break_spaces():
         ("hidden: [1,\nclip: }", "line 2"),
         ("learning_rate: 0,001", "must be a number"),
         ("steps: 50,000", "whole number"),
-        ("format: 2", "Upgrade"),
+        ("format: 3", "Upgrade"),
         ("seed: 1\ngamma:0.9\nclip: 1", "line 2.*a space after the colon"),
         ("seed: 1\n---\n", "a single document.*Remove the line of dashes"),
         ('env: "C:\\Users\\env.py:Boat"', "single quotes"),

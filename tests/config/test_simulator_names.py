@@ -7,7 +7,7 @@ import pytest
 
 import outpace
 from outpace.config import defaults, stored
-from outpace.training.settings import merge_settings
+from outpace.training.user_settings import merge_settings
 
 
 def test_an_envs_config_file_is_found_again_from_another_folder():

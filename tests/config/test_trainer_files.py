@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import outpace
-from outpace.training.settings import merge_settings
+from outpace.training.user_settings import merge_settings
 
 TODAY = """\
 default_settings:

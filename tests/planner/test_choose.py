@@ -19,9 +19,9 @@ from outpace.planner.measurements import (
     CrashRisk,
     Device,
     EnvMeasurements,
-    Job,
     Learning,
     Machine,
+    PlanRequest,
 )
 from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
 from outpace_worker.envs.spaces import read_spec
@@ -57,7 +57,7 @@ def machine(cores, *devices, free=64e9):
 def job(spec=VECTORS, **settings):
     settings = defaults.before_launch({"env": "an id", "seed": 0, **settings})
     hidden = defaults.resolve(settings, spec, None, False).hidden
-    return Job(settings, NetworkSpec(spec, hidden), allowed_kinds(settings))
+    return PlanRequest(settings, NetworkSpec(spec, hidden), allowed_kinds(settings))
 
 
 def chosen(env, on, spec=VECTORS, **settings):

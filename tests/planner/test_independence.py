@@ -9,7 +9,7 @@ import pytest
 
 import outpace
 from outpace.planner.inspection import inspect_env
-from outpace.training.session import prepared
+from outpace.training.session import prepare_settings
 from outpace_worker.checks.probe import Probe
 from outpace_worker.ipc.serve import EnvConfig
 from shared_state_envs import (
@@ -142,7 +142,7 @@ def test_a_named_plan_gives_one_server_one_client(train):
 @slow
 def test_inspecting_an_env_for_a_cluster_or_a_study_runs_the_same_tests():
     def inspected(env, args, **settings):
-        return inspect_env(prepared({"env": env, "env_args": args, **settings})[0]).env
+        return inspect_env(prepare_settings({"env": env, "env_args": args, **settings})[0]).env
 
     assert inspected(Guess, SHARES).sharing == "shared"
     with server(True, "seeded") as port, pytest.raises(outpace.UsageError, match="one server"):

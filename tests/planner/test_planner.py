@@ -27,7 +27,7 @@ from faulty_envs import (
 )
 from outpace.planner import cache, drift, measure_devices, planner, planning
 from outpace.planner.measurements import CrashRisk, Learning
-from outpace.training.session import prepared
+from outpace.training.session import prepare_settings
 from outpace.utils.machine import usable_cores
 from sims import Sim
 
@@ -180,7 +180,7 @@ def test_a_gpu_that_has_gone_is_not_remembered(train, monkeypatch):
         patch.setattr(measure_devices, "_may_have_a_gpu", lambda: True)
         patch.setattr(measure_devices, "found_device", lambda _: "cuda:7")
         patch.setattr(measure_devices, "_timed", with_a_quick_gpu)
-        given = prepared({"env": Walker, "steps": 10**7, "workers": 0, "overlap": False})[0]
+        given = prepare_settings({"env": Walker, "steps": 10**7, "workers": 0, "overlap": False})[0]
         assert planner.plan_run(given, None, stack, CrashRisk()).plan.device == "cuda:7"
     with ExitStack() as stack:
         assert planner.plan_run(given, None, stack, CrashRisk()).plan.device != "cuda:7"

@@ -19,7 +19,7 @@ from helpers import command, wait_for
 from manual import PAGES, ROOT
 from outpace.cli import app
 from outpace.config import defaults, simulators
-from outpace.training.settings import merge_settings
+from outpace.training.user_settings import merge_settings
 
 COMMANDS = typer.main.get_command(app).commands
 SETTINGS = {row.key for algo in ("ppo", "sac") for row in outpace.settings(algo)}
@@ -110,7 +110,7 @@ def test_the_synopsis_has_every_command_and_option():
 def test_the_settings_page_equals_the_command():
     table = manual.text("docs/settings.md").partition("## Every key")[2]
     rows = [line for line in table.splitlines() if line.startswith("|")]
-    assert rows == manual.settings_table(), "Paste in what `python tests/manual.py` prints."
+    assert rows == manual.settings_table(), "Paste in what `python tests/support/manual.py` prints."
 
 
 def test_the_settings_that_other_libraries_map_to_exist():

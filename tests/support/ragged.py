@@ -17,7 +17,7 @@ class RaggedPool(InlinePool):
     def send(self, ids, actions):
         self.in_flight.update(zip(ids.tolist(), actions.copy(), strict=True))
 
-    def recv(self, at_least, deadline, at_most):
+    def recv(self, deadline, at_most):
         count = self.rng.integers(1, len(self.in_flight) + 1)
         ids = self.rng.permutation(list(self.in_flight))[:count]
         return self._envs.step(ids, np.array([self.in_flight.pop(i) for i in ids]))

@@ -68,6 +68,6 @@ def open_workers(env, python, image_size=None, **args):
 def stepped(pool, action):
     """Step a pool's only trajectory, and return its status."""
     pool.send(np.zeros(1, int), np.array([action]))
-    while not len(pool.recv(1, np.inf)):
+    while not len(pool.recv(np.inf)):
         pass
     return pool.slots.status[0]

@@ -96,12 +96,12 @@ def learner_for_timing(
 def warm_up_policy(policy: Policy, snapshot: Snapshot) -> None:
     """Compile or load the policy's kernels now, so that no simulator waits in mid-episode."""
     policy.load(snapshot)
-    policy.act(Rollout(snapshot.normalizer.spec, 1, policy.memory), 0, 0)
+    policy.act(Rollout(snapshot.normalizer.spec, 1, policy.rnn_size), 0, 0)
 
 
 def warm_up_backend(config: Config, network: NetworkSpec, backend: Backend, will_lag: bool) -> None:
     """Run one update on a dummy step, and put the weights back."""
-    rollout = Rollout(network.spec, 2, network.memory)
+    rollout = Rollout(network.spec, 2, network.rnn_size)
     rollout.size = 2
     rollout["successor"][:] = 1, NO_ROW
     rollout["version"][:] = -1 if will_lag else 0  # Correcting for lag needs one more kernel.

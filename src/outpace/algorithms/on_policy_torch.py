@@ -38,7 +38,9 @@ class OnPolicyTorchBackend:
     ) -> None:
         # A GPU's convolutions keep ten bits or fewer, and round differently for each batch size.
         # And a GRU's state may have been built up under older weights.
-        self.recompute_log_probs = (device != "cpu" and not network.is_plain) or network.memory > 0
+        self.recompute_log_probs = (
+            device != "cpu" and not network.is_plain
+        ) or network.rnn_size > 0
         self._uses_graphs, self._mixed_precision = graphs, mixed_precision
         self._config = config
         self._cores = cores

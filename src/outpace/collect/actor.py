@@ -47,16 +47,16 @@ class ActorConfig(NamedTuple):
     total_instances: int = 0
 
     @classmethod
-    def of(cls, wanted: CollectorConfig, max_fragment: int) -> ActorConfig:
-        config = wanted.config
+    def of(cls, setup: CollectorConfig, max_fragment: int) -> ActorConfig:
+        config = setup.config
         return cls(
-            replace(wanted.network, encoder=config.encoder),
-            wanted.plan.act_backend,
-            wanted.snapshot,
+            replace(setup.network, encoder=config.encoder),
+            setup.plan.act_backend,
+            setup.snapshot,
             max_fragment,
             lock_step=config.deterministic,
             recycle_episodes=config.recycle_episodes,
-            frame_queue=wanted.frame_queue,
+            frame_queue=setup.frame_queue,
         )
 
 
@@ -141,17 +141,18 @@ class Actor:
         except EnvError:
             self._send_fragment(collector.steps - steps_before)  # Those steps are good.
             raise
-        self._halt_for_recycling()
         self._send_fragment(collector.steps - steps_before)
 
     def _halt_for_recycling(self) -> None:
-        if self._recyclable and self._recyclable.are_all_parked:
+        if self._wants_recycling():
             self._collector.halt = True
 
+    def _wants_recycling(self) -> bool:
+        return bool(self._recyclable and self._recyclable.are_all_parked)
+
     def _send_fragment(self, steps: int) -> None:
-        self._connection.send_object(
-            protocol.REPORT, Fragment.of(self._collector, steps, self._is_fresh)
-        )
+        fragment = Fragment.of(self._collector, steps, self._is_fresh, self._wants_recycling())
+        self._connection.send_object(protocol.REPORT, fragment)
         self._is_fresh = False
 
 
@@ -166,7 +167,7 @@ class _HeartbeatPool(InlinePool):
         self._is_slow = True
         self._heartbeat_at = 0.0
 
-    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+    def recv(self, deadline: float, at_most: float = math.inf) -> Array:
         began, (ids, actions) = perf_counter(), self._sent
         if self._is_slow and self._can_step_singly:
             for i in range(len(ids)):

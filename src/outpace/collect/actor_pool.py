@@ -20,12 +20,15 @@ from outpace.processes import serialization
 from outpace_worker.ipc import protocol
 
 _REQUESTS_AHEAD = 2  # So that an actor never waits for its next request.
+_OVERDUE_FRAGMENTS = 4
 
 
 class Scheduling(NamedTuple):
-    fragments_each: int = 4  # In one rollout. Smaller fragments lag less, and cost more to send.
+    fragments_per_actor: int = (
+        4  # In one rollout. Smaller fragments lag less, and cost more to send.
+    )
     is_elastic: bool = False  # Whether actors may join, or be away for long.
-    min_steps_each: int = 0  # For each trajectory. It makes rollouts grow as actors join.
+    min_steps_per_trajectory: int = 0  # For each trajectory. It makes rollouts grow as actors join.
 
 
 @dataclass
@@ -41,6 +44,7 @@ class ActorTotals:
 class _ActorState:
     requested: deque[int] = field(default_factory=deque)  # Steps, for each open request.
     weights: bytes | None = None  # The last that it was sent.
+    active_at: float = 0.0  # When it last sent a fragment, or got a request while idle.
 
 
 class _Arrival(NamedTuple):
@@ -74,6 +78,9 @@ class ActorPool:
         self._snapshot: Snapshot | None = None
         self._weights = b""
         self._turn = 0
+        self._overdue_seconds = math.inf
+        if scheduling.is_elastic:
+            self._overdue_seconds = _OVERDUE_FRAGMENTS * config.fragment_seconds
         actors.start_jobs(self._job, self._on_message)
 
     @property
@@ -95,7 +102,10 @@ class ActorPool:
             self._send_weights(worker)
 
     def collect(
-        self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
+        self,
+        steps: int,
+        deadline: float = math.inf,
+        between_steps: Callable[[], None] | None = None,
     ) -> Rollout:
         cpu_before = thread_time()
         steps = self._grow(steps)
@@ -112,8 +122,8 @@ class ActorPool:
             elif not self._merge_arrived(rollout, goal):
                 break
             self._merger.waited += perf_counter() - began
-            if meanwhile:
-                meanwhile()
+            if between_steps:
+                between_steps()
         self.totals.trainer_seconds += thread_time() - cpu_before
         return rollout
 
@@ -135,10 +145,10 @@ class ActorPool:
     def _grow(self, steps: int) -> int:
         """Make room for actors that have joined. Returns the steps for this rollout."""
         instances, spec = _count_instances(self._running()), self._spec
-        min_steps = self._scheduling.min_steps_each * instances * spec.usual_agents
+        min_steps = self._scheduling.min_steps_per_trajectory * instances * spec.usual_agents
         steps = int(max(steps, min(min_steps, self._max_steps - self.steps)))
         if instances > self._planned_instances:
-            most = steps + steps // self._scheduling.fragments_each  # The last may overshoot.
+            most = steps + steps // self._scheduling.fragments_per_actor  # The last may overshoot.
             rows = rows_needed(most, instances * spec.agents, spec.frame_stack, endings=most)
             self._capacity = max(self._capacity, rows)
         return steps
@@ -157,9 +167,13 @@ class ActorPool:
         if not workers:
             return
         room = horizon - self.steps - sum(arrival.fragment.steps for arrival in self._arrived)
-        room -= sum(sum(state.requested) for state in self._states.values())
+        # The requests of an actor whose node may be gone are made again, of the others.
+        recently = perf_counter() - self._overdue_seconds
+        room -= sum(sum(s.requested) for s in self._states.values() if s.active_at > recently)
         trajectories = _count_instances(workers) * agents
-        steps_each = math.ceil(rollout_steps / (trajectories * self._scheduling.fragments_each))
+        steps_each = math.ceil(
+            rollout_steps / (trajectories * self._scheduling.fragments_per_actor)
+        )
         # In turn. Otherwise a slow learner would only ever get steps from the first actors.
         turn = self._turn % len(workers)
         for pending in range(_REQUESTS_AHEAD):
@@ -176,7 +190,10 @@ class ActorPool:
     def _request(self, worker: EnvWorker, steps: int) -> None:
         self._send_weights(worker)
         self._actors.send(worker, protocol.STEP, b"%d" % steps)
-        self._states[worker].requested.append(steps)
+        state = self._states[worker]
+        if not state.requested:
+            state.active_at = perf_counter()
+        state.requested.append(steps)
         worker.pending += 1
 
     def _send_weights(self, worker: EnvWorker) -> None:
@@ -194,6 +211,7 @@ class ActorPool:
             if self._config.lock_step:
                 self._arrived = deque(sorted(self._arrived, key=lambda a: a.worker.instances.start))
             self._states[worker].requested.popleft()
+            self._states[worker].active_at = perf_counter()
             worker.pending -= 1
             worker.steps += fragment.steps
             fragment.note_episode_ends(worker.restart_policy, len(worker.instances))

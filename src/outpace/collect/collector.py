@@ -57,13 +57,15 @@ class RolloutSource(Protocol):
     def load(self, snapshot: Snapshot) -> None: ...
 
     def collect(
-        self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
+        self,
+        steps: int,
+        deadline: float = math.inf,
+        between_steps: Callable[[], None] | None = None,
     ) -> Rollout:
         """Collect at least `steps` steps, unless halted, past the deadline or out of room.
 
         The rollout is valid until the next call, or with overlap the one after.
-        `meanwhile` is called
-        between steps, where it may `load` and `call`.
+        `between_steps` may use `load` and `call`.
         """
 
     def take_episodes(self) -> list[Episode]:
@@ -80,8 +82,8 @@ class Collector:
     def __init__(self, pool: Pool, policy: Policy, capacity: int, overlap: bool = False) -> None:
         self.halt = False
         self.steps = 0
-        self.rollout = Rollout(pool.spec, capacity, policy.memory)
-        self._spare = Rollout(pool.spec, capacity, policy.memory) if overlap else self.rollout
+        self.rollout = Rollout(pool.spec, capacity, policy.rnn_size)
+        self._spare = Rollout(pool.spec, capacity, policy.rnn_size) if overlap else self.rollout
         self._pool = pool
         self._policy = policy
         self._bounds = Bounds(pool.spec)
@@ -113,7 +115,10 @@ class Collector:
         self._policy.load(snapshot)
 
     def collect(
-        self, steps: int, deadline: float = math.inf, meanwhile: Callable[[], None] | None = None
+        self,
+        steps: int,
+        deadline: float = math.inf,
+        between_steps: Callable[[], None] | None = None,
     ) -> Rollout:
         self._carry_over()
         rollout, pool, act = self.rollout, self._pool, self._policy.act
@@ -126,13 +131,13 @@ class Collector:
                 actions = act(rollout, rollout.size - self._waiting, rollout.size)
                 sent = perf_counter()
                 pool.send(self._waiting_ids[: self._waiting], actions)
-                ids = pool.recv(1, deadline, goal - self.steps)
+                ids = pool.recv(deadline, goal - self.steps)
                 now = perf_counter()
                 in_pool += now - sent
                 self._record(ids)
-                if meanwhile:
+                if between_steps:
                     in_callback -= perf_counter()
-                    meanwhile()
+                    between_steps()
                     in_callback += perf_counter()
         except EnvError as error:
             error.when = error.when or self._position(error.instance)

@@ -52,7 +52,7 @@ class EnvWorkers(Generic[T]):
     """
 
     spec: Spec
-    ticks_together = False
+    steps_as_batch = False
     is_native = False
 
     def __init__(self, transport: T, env_config: EnvConfig, step_timeout: float | None) -> None:
@@ -63,7 +63,7 @@ class EnvWorkers(Generic[T]):
         self._supervisor = Supervisor(transport, self, AwakeClock(self.step_timeout))
         self.workers: list[EnvWorker] = self._supervisor.workers
         self.send = self._supervisor.send
-        self._is_foreign = False  # Whether the workers run under another interpreter.
+        self._uses_other_python = False  # Whether the workers run under another interpreter.
         self._env_config = env_config
         self._packed_env_config: bytes | None = None
         self._min_start_seconds = MIN_START_SECONDS
@@ -98,7 +98,9 @@ class EnvWorkers(Generic[T]):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method on every env instance, and later on every instance that is started."""
-        call = serialization.pack((name, args, kwargs), "the call's arguments", self._is_foreign)
+        call = serialization.pack(
+            (name, args, kwargs), "the call's arguments", self._uses_other_python
+        )
         message = self._calls.open(call)
         try:
             for worker in self.workers:
@@ -155,12 +157,12 @@ class EnvWorkers(Generic[T]):
         return worker.restart_policy.add_fault(worker.steps, len(worker.instances))
 
     def on_exit(self, worker: EnvWorker, exit: Exit) -> None:
-        """A fault is counted only here, which a run that got a signal never reaches."""
+        """Count the fault after the delay, so that a signal to the whole job is not counted."""
         if not worker.is_recycled:
             never_started = worker.generation == 0 and worker.stage == protocol.MAKING
             reason = worker.restart_policy.reason_to_give_up(exit.fault)
             if reason or (never_started and not faults.came_from_outside(exit.fault)):
-                self._give_up(worker, faults.located(exit.fault, worker.instances), reason)
+                self._give_up(worker, faults.with_instance(exit.fault, worker.instances), reason)
                 return
             self.restarts += 1
             self._report(worker, exit.fault, "Restarting its worker.")
@@ -170,7 +172,7 @@ class EnvWorkers(Generic[T]):
     def _start(self, worker: EnvWorker) -> None:
         if self._packed_env_config is None:
             self._packed_env_config = serialization.pack(
-                self._env_config, "the env", self._is_foreign, self._env_config.env
+                self._env_config, "the env", self._uses_other_python, self._env_config.env
             )
         self._supervisor.start(worker)
         worker.generation += 1
@@ -200,7 +202,7 @@ class EnvWorkers(Generic[T]):
         if fault.instance is not None:
             fault = replace(fault, instance=fault.instance + offset)
         in_the_run = range(instances.start + offset, instances.stop + offset)
-        self.faults.report(faults.located(fault, in_the_run), outcome)
+        self.faults.report(faults.with_instance(fault, in_the_run), outcome)
 
     def _on_env_info(self, worker: EnvWorker, info: EnvInfo) -> None:
         self.spec.require_same_spaces(Spec.from_json(info.spec), worker.instances.start)

@@ -29,16 +29,18 @@ class Fragment(NamedTuple):
     wants_recycling: bool  # Every env instance is waiting to be recycled.
 
     @classmethod
-    def of(cls, collector: Collector, steps: int, is_fresh: bool) -> Fragment:
+    def of(
+        cls, collector: Collector, steps: int, is_fresh: bool, wants_recycling: bool = False
+    ) -> Fragment:
         """A fresh fragment continues nothing that the trainer has."""
         carried = np.full_like(collector.carried, NO_ROW) if is_fresh else collector.carried
         return cls(
             collector.rollout.used(), carried, collector.heads, collector.rollout.hindsight, steps,
-            collector.take_episodes(), collector.take_seconds(), wants_recycling=collector.halt,
+            collector.take_episodes(), collector.take_seconds(), wants_recycling,
         )  # fmt: skip
 
     def note_episode_ends(self, restart_policy: RestartPolicy, instances: int) -> None:
-        """Instances step in turn, so an episode's length says when a first one would have ended."""
+        """Tell the restart policy at which of the worker's steps a first episode could end."""
         for episode in self.episodes[: 2 * len(self.heads)]:
             if episode.is_last:
                 restart_policy.note_episode_end(episode.length * instances)
@@ -58,7 +60,7 @@ class FragmentMerger:
     def begin(self, capacity: int) -> Rollout:
         self._rollouts.rotate()
         if len(self._rollouts[0].table) < capacity:
-            self._rollouts[0] = Rollout(self._network.spec, capacity, self._network.memory)
+            self._rollouts[0] = Rollout(self._network.spec, capacity, self._network.rnn_size)
         rollout = self._rollouts[0]
         rollout.size, rollout.hindsight, rollout.newcomers, self._tails = 0, {}, [], {}
         return rollout

@@ -51,7 +51,7 @@ class Host(Protocol):
     def is_native(self) -> bool:
         """Whether the instances are in the Gymnasium id's own vector env."""
 
-    def collector(self, wanted: CollectorConfig) -> RolloutSource: ...
+    def collector(self, setup: CollectorConfig) -> RolloutSource: ...
 
     def worker_pids(self) -> list[int]:
         """The ids of the workers on this machine."""
@@ -64,8 +64,8 @@ class Host(Protocol):
 class LocalHost(Host, Protocol):
     """A host on this machine. It starts with one env instance, which the planner can probe."""
 
-    fixed_count: int | None
-    ticks_together: bool
+    fixed_num_envs: int | None
+    steps_as_batch: bool
     is_atari: bool
 
     def ask_first(self, *question: Any) -> Any:

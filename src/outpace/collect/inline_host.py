@@ -21,8 +21,8 @@ class InlineHost:
         self._usage = ProcessUsage()  # Before the env, so that it counts what the env adds.
         envs = self._env_factory = env_config.launch()
         self.spec = envs.spec
-        self.fixed_count = envs.fixed_count
-        self.ticks_together = envs.ticks_together
+        self.fixed_num_envs = envs.fixed_num_envs
+        self.steps_as_batch = envs.steps_as_batch
         self.is_atari = envs.is_atari
         self.resolved_env_args = envs.resolved_env_args
         self.faults = FaultLog()
@@ -46,16 +46,16 @@ class InlineHost:
     def place(self, envs: int, workers: int, threaded: bool = False) -> None:
         pass
 
-    def collector(self, wanted: CollectorConfig) -> Collector:
-        policy = wanted.make_policy()
+    def collector(self, setup: CollectorConfig) -> Collector:
+        policy = setup.make_policy()
         start = partial(
             self._env_factory.start,
-            wanted.plan.envs,
-            tries_native(wanted.config),
-            frame_queue=wanted.frame_queue,
+            setup.plan.envs,
+            tries_native(setup.config),
+            frame_queue=setup.frame_queue,
         )
         self._pool = RestartingPool(self._env_factory, start, self.faults)
-        return Collector(self._pool, policy, wanted.capacity, wanted.plan.overlap)
+        return Collector(self._pool, policy, setup.capacity, setup.plan.overlap)
 
     def evaluation_pool(self, instances: int, frame_queue: str | None) -> InlinePool:
         return InlinePool(self._env_factory.start(instances, False, frame_queue=frame_queue))

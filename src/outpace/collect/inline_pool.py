@@ -13,7 +13,7 @@ import numpy as np
 
 from outpace.collect.pool import InlinePool
 from outpace.processes import trainer_state
-from outpace.processes.faults import FaultLog, located
+from outpace.processes.faults import FaultLog, with_instance
 from outpace.processes.restart_policy import RestartPolicy
 from outpace.utils.jit import Array
 from outpace_worker.envs.factory import EnvFactory, Envs
@@ -36,7 +36,7 @@ class RestartingPool(InlinePool):
         self._instances = range(len(self.slots.status) // self.spec.agents)
         self._calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
         self._seed = 0
-        self._policy, self._steps, self._is_counting = RestartPolicy(), 0, True
+        self._restart_policy, self._steps, self._is_counting = RestartPolicy(), 0, True
         self._fault: Fault | None = None  # While there is one, there are no envs to step.
         self._cause: BaseException | None = None
         self._due_at = self._earlier_reset_seconds = 0.0
@@ -56,7 +56,7 @@ class RestartingPool(InlinePool):
                 self._fail(error)
         return self._await_instances()
 
-    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+    def recv(self, deadline: float, at_most: float = math.inf) -> Array:
         if self._fault:
             return self._restart_if_due()
         if self._unreported is not None:
@@ -91,8 +91,8 @@ class RestartingPool(InlinePool):
         self._steps += len(ids)
         status = self.slots.status[ids]
         if status.max(initial=0) > 1 and (status[status & ENV_CONTINUES == 0] & ENDED).any():
-            self._policy.note_episode_end(self._steps)
-        self._is_counting = not self._policy.has_worked(self._steps, len(self._instances))
+            self._restart_policy.note_episode_end(self._steps)
+        self._is_counting = not self._restart_policy.has_worked(self._steps, len(self._instances))
 
     def _fail(self, error: EnvError | SystemExit) -> None:
         if isinstance(error, SystemExit):
@@ -105,7 +105,9 @@ class RestartingPool(InlinePool):
             raise error  # Bad data would only come again, and a debugger's user wants to leave.
         else:
             self._fault, self._cause = Fault.of(error), error.__cause__
-        self._due_at = perf_counter() + self._policy.add_fault(self._steps, len(self._instances))
+        self._due_at = perf_counter() + self._restart_policy.add_fault(
+            self._steps, len(self._instances)
+        )
         self._steps, self._is_counting = 0, True
 
     def _await_instances(self) -> Array:
@@ -115,13 +117,13 @@ class RestartingPool(InlinePool):
         return ids
 
     def _restart_if_due(self) -> Array:
-        """The fault is counted only here, which a run that got a signal never reaches."""
+        """Count the fault after the delay, so that a signal to the whole job is not counted."""
         assert self._fault is not None
         if (left := self._due_at - perf_counter()) > 0:
             time.sleep(min(left, _MAX_SLEEP))
             return _NONE
-        fault = located(self._fault, self._instances)
-        if reason := self._policy.reason_to_give_up(fault):
+        fault = with_instance(self._fault, self._instances)
+        if reason := self._restart_policy.reason_to_give_up(fault):
             failure = fault.error(reason)
             raise failure from self._cause or failure.__cause__
         self._faults.report(fault, "Restarting the env.")

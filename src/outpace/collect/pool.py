@@ -36,10 +36,10 @@ class Pool(Protocol):
     def send(self, ids: Array, actions: Array) -> None:
         """Give these READY trajectories an action each. Leave the arrays alone until `recv`."""
 
-    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
-        """The ids that have reported, after waiting for `at_least` or until `deadline`.
+    def recv(self, deadline: float, at_most: float = math.inf) -> Array:
+        """Wait for reports until `deadline` at most, and return their ids.
 
-        There may be fewer, even none: it returns often enough for a signal to be acted on. There
+        There may be none, since it returns often enough for a signal to be acted on. There
         may be more than `at_most`, if the trajectories move together.
         """
 
@@ -68,7 +68,7 @@ class InlinePool:
     def send(self, ids: Array, actions: Array) -> None:
         self._sent = ids, actions
 
-    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+    def recv(self, deadline: float, at_most: float = math.inf) -> Array:
         return self._envs.step(*self._sent)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:

@@ -34,7 +34,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
     Until `start_jobs`, workers answer probes, and one that fails is not restarted.
     """
 
-    fixed_count: int | None
+    fixed_num_envs: int | None
     is_atari: bool
     resolved_env_args: dict[str, Any]
 
@@ -51,7 +51,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         super().__init__(group, env_config, step_timeout)
         self.max_wait = math.inf  # Lowers every other time limit.
         self.is_cancelled = False
-        self._is_foreign = python is not None
+        self._uses_other_python = python is not None
         self._min_start_seconds = min_start_seconds
         self._memory_limit = memory_limit
         self._memory_checked_at = 0.0
@@ -88,7 +88,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
             self.poll()
         for worker in questions:
             if worker.exit:
-                answers[worker] = faults.located(worker.exit.result().fault, worker.instances)
+                answers[worker] = faults.with_instance(worker.exit.result().fault, worker.instances)
         return [answers[worker] for worker in questions]
 
     def process_usage(self) -> ProcessUsage:
@@ -132,22 +132,22 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         if worker.process:
             self._supervisor.stop(worker)
 
-    def collector(self, wanted: CollectorConfig) -> RolloutSource:
-        config, plan = wanted.config, wanted.plan
+    def collector(self, setup: CollectorConfig) -> RolloutSource:
+        config, plan = setup.config, setup.plan
         if plan.kind == "actors":
             max_fragment = config.rollout_steps // plan.workers + plan.envs * self.spec.agents
-            actor_config = ActorConfig.of(wanted, max_fragment)
-            return ActorPool(self, actor_config, wanted.capacity, plan.overlap, wanted.max_steps)
-        policy = wanted.make_policy()
+            actor_config = ActorConfig.of(setup, max_fragment)
+            return ActorPool(self, actor_config, setup.capacity, plan.overlap, setup.max_steps)
+        policy = setup.make_policy()
         pool = WorkerPool(
             self,
             lock_step=config.deterministic,
             threaded=plan.env_threads,
             may_spin=plan.workers + 1 + plan.overlap <= usable_cores(),
             recycle_episodes=config.recycle_episodes,
-            frame_queue=wanted.frame_queue,
+            frame_queue=setup.frame_queue,
         )
-        return Collector(pool, policy, wanted.capacity, plan.overlap)
+        return Collector(pool, policy, setup.capacity, plan.overlap)
 
     def evaluation_pool(self, instances: int, frame_queue: str | None) -> WorkerPool:
         self.spawn([range(instances)])
@@ -159,7 +159,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
     def report_probe_faults(self, probe_faults: Sequence[Fault]) -> None:
         """Report and count the faults that probes met, as if they had come in training."""
         for fault in probe_faults:
-            self.faults.report(fault, "That was while it was measured; a new instance took over.")
+            self.faults.report(fault, "This happened while it was measured, and it was replaced.")
         self.restarts += len(probe_faults)
 
     def cancel(self) -> None:
@@ -168,7 +168,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
 
     def poll(self, deadline: float = math.inf) -> None:
         if self.is_cancelled:
-            raise OutpaceError("These workers are no longer wanted.")
+            raise OutpaceError("The workers were cancelled.")
         self._supervisor.poll(deadline)
         if self._memory_limit and perf_counter() - self._memory_checked_at > _MEMORY_CHECK_SECONDS:
             self._memory_checked_at = perf_counter()
@@ -201,8 +201,8 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
             return
         self._has_env_info = True
         self.spec = Spec.from_json(info.spec)
-        self.fixed_count = info.fixed_count
-        self.ticks_together = info.ticks_together
+        self.fixed_num_envs = info.fixed_num_envs
+        self.steps_as_batch = info.steps_as_batch
         self.is_atari = info.is_atari
         self.resolved_env_args = info.resolved_env_args
         if info.resolved_env_args:

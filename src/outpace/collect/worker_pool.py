@@ -50,7 +50,7 @@ class WorkerPool:
         self.slots, self._actions = workers.transport.memory.lay_out(layout)
         self.reset_seconds = 0.0
         self._workers = workers
-        self._is_vector = workers.ticks_together
+        self._is_vector = workers.steps_as_batch
         self._lock_step = lock_step or self._is_vector
         self._worker_of = [worker for worker in workers.workers for _ in worker.instances]
         self._reported: dict[int, int] = {}  # Statuses that the collector has yet to take.
@@ -83,7 +83,7 @@ class WorkerPool:
             self._agents.clear()
         self._is_new = [True] * len(self._is_new)
         self._workers.reset(seed)
-        while not len(ids := self.recv(1, math.inf)):
+        while not len(ids := self.recv(math.inf)):
             pass
         return ids
 
@@ -104,10 +104,10 @@ class WorkerPool:
             self._workers.send(worker, protocol.STEP, trajectories.tobytes())
             worker.pending += len(trajectories)
 
-    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+    def recv(self, deadline: float, at_most: float = math.inf) -> Array:
         workers, reported = self._workers, self._reported
-        workers.poll(0.0 if self._has_enough(at_least) else deadline)
-        if not self._has_enough(at_least):
+        workers.poll(0.0 if self._has_reports() else deadline)
+        if not self._has_reports():
             return _NONE
         ids = sorted(reported) if self._lock_step else list(reported)
         if len(ids) > at_most and not self._lock_step:
@@ -131,12 +131,12 @@ class WorkerPool:
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return self._workers.call(name, *args, **kwargs)
 
-    def _has_enough(self, at_least: int) -> bool:
+    def _has_reports(self) -> bool:
         if self._lock_step:
             return not (
                 any(self._is_new) or any(worker.pending for worker in self._workers.workers)
             )
-        return len(self._reported) >= at_least
+        return bool(self._reported)
 
     def _on_message(self, worker: EnvWorker, kind: int, payload: bytes) -> None:
         if kind == protocol.INFO:

@@ -132,8 +132,9 @@ def _translate_trainer(flat: dict[str, Any], algo: str | None) -> Translation:
 
     for name, key in _SAME_MEANING.items():
         put(key, trainer.get(name), name)
-    if (kind == "sac") == (algo == "sac"):
-        buffer = "replay_size" if algo == "sac" else "rollout_steps"
+    has_replay = applies("replay_size", algo)
+    if (kind == "sac") == has_replay:
+        buffer = "replay_size" if has_replay else "rollout_steps"
         put(buffer, trainer.get("buffer_size"), "buffer_size")
     widths = [trainer.get("hidden_units", 128)] * int(_positive(trainer, "num_layers", 2, least=0))
     put("hidden", widths, "hidden_units", "num_layers")

@@ -80,9 +80,9 @@ def workers_for(kind: str, envs: int, wanted: int | None, cores: int) -> int:
     return 0 if kind == "inline" else wanted or min(envs, cores)
 
 
-def check_workers(workers: int, envs: int, is_one_env: bool) -> None:
-    """`is_one_env` when the instances come as one vector env, which cannot be shared out."""
-    if workers > 1 and is_one_env:
+def check_workers(workers: int, envs: int, is_vector_env: bool) -> None:
+    """`is_vector_env` when the instances come as one vector env, which cannot be shared out."""
+    if workers > 1 and is_vector_env:
         raise UsageError(
             "A vector env stays whole, in one worker. Leave --workers unset, or give a function "
             "that makes one single env."

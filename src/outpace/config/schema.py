@@ -14,7 +14,8 @@ from outpace_worker.errors import UsageError, suggest
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-FORMAT = 1
+FORMAT = 2
+MAX_MINIBATCH = 10**6
 # Other libraries' names for these settings. A spelling check would not find them.
 _KNOWN_ELSEWHERE = {
     "learning_rate": ("lr",),
@@ -210,7 +211,7 @@ class Settings:
         algo_specific=True,
     )
     minibatch: int | None = _setting(
-        count(1, 10**6),
+        count(1, MAX_MINIBATCH),
         "The most steps in one gradient step.",
         auto="by spaces",
         algo_specific=True,
@@ -353,7 +354,7 @@ def parse(user_settings: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     for written, value in user_settings.items():
         key = written.strip().lower().replace("-", "_")
         if key == "format":
-            if value not in (FORMAT, str(FORMAT)):
+            if str(value) not in ("1", str(FORMAT)):
                 raise UsageError(
                     f"The config{where} has format {value}. Upgrade Outpace to read it."
                 )

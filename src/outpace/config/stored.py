@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
 
 from outpace.config import files, simulators
-from outpace.config.schema import FORMAT, Config, applies, parse
+from outpace.config.schema import FORMAT, MAX_MINIBATCH, Config, applies, parse
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 
@@ -22,7 +23,19 @@ _MODEL_KEYS = (
 
 
 def read(path: Path) -> dict[str, Any]:
-    return parse(files.read(path), f" in {path}")
+    data = files.read(path)
+    return parse(_from_format_1(data) if data.get("format") == 1 else data, f" in {path}")
+
+
+def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
+    env_args, minibatch = data.get("env_args"), data.get("minibatch")
+    is_an_id = re.search(r"-v\d+$", str(data.get("env")))
+    if is_an_id and isinstance(env_args, dict) and env_args.get("max_episode_steps", 0) is None:
+        # It meant no limit, and now means the limit that the id is registered with.
+        data = data | {"env_args": env_args | {"max_episode_steps": -1}}
+    if isinstance(minibatch, int):  # There was no upper limit.
+        data = data | {"minibatch": min(minibatch, MAX_MINIBATCH)}
+    return data
 
 
 def text(config: Config) -> str:

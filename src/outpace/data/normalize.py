@@ -85,12 +85,12 @@ class Normalizer:
         sizes |= {f"image{i}": math.prod(f.stored_shape) for i, f in enumerate(spec.images)}
         return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
 
-    def for_a_new_task(self, has_a_unit: bool) -> Normalizer:
+    def for_a_new_task(self, resets_return_scale: bool) -> Normalizer:
         """The same statistics, but new returns soon outweigh the old, whose scale may differ.
 
         An off-policy learner's unit of returns can only grow, so it is reset.
         """
-        returns = Moments.unknown(1) if has_a_unit else self.moments["returns"]
+        returns = Moments.unknown(1) if resets_return_scale else self.moments["returns"]
         lighter = replace(returns, count=min(returns.count, 1.0))
         return replace(self, moments=self.moments | {"returns": lighter})
 

@@ -38,14 +38,14 @@ ROW = np.dtype(
 class Rollout:
     """Rows from `size` on are unused, and may hold anything."""
 
-    def __init__(self, spec: Spec, capacity: int, memory: int = 0) -> None:
+    def __init__(self, spec: Spec, capacity: int, rnn_size: int = 0) -> None:
         self.spec = spec
         self.size = 0
         self.table = np.zeros(capacity, ROW)
         self.observations = Observations(spec, capacity)  # Raw. Each frame is stored once.
         self.actions = np.zeros((capacity, spec.action_size), np.float32)  # In the policy's units.
         self.invalid_actions = self.observations.invalid_actions
-        self.memory = np.zeros((capacity, memory), np.float32)  # The GRU's state after this row.
+        self.rnn_state = np.zeros((capacity, rnn_size), np.float32)  # After this row.
         self.hindsight: dict[int, dict[str, Any]] = {}  # Other goals, by an episode's last row.
         self.newcomers: list[int] = []  # Env instances whose Ray actor has just joined or rejoined.
 
@@ -54,7 +54,7 @@ class Rollout:
 
     @property
     def columns(self) -> list[Array]:
-        return [self.table, self.actions, self.memory, *self.observations.arrays]
+        return [self.table, self.actions, self.rnn_state, *self.observations.arrays]
 
     def steps(self) -> Array:
         """The rows that can be learnt from."""
@@ -70,11 +70,11 @@ class Rollout:
     def rnn_state_before(self, rows: Array) -> Array:
         """The GRU's state before these rows. An episode begins with zeros."""
         previous = self.table["previous"][rows]
-        return np.where((previous != rows)[:, None], self.memory[previous], np.float32(0))
+        return np.where((previous != rows)[:, None], self.rnn_state[previous], np.float32(0))
 
     def begin_with(self, source: Rollout, rows: Array) -> None:
         """Start again with these rows of `source`, after the earlier frames that they need."""
-        depth = max(self.spec.frame_stack, 2 if self.memory.shape[1] else 1)
+        depth = max(self.spec.frame_stack, 2 if self.rnn_state.shape[1] else 1)
         if depth > 1:
             rows = np.concatenate([np.setdiff1d(source.frames(rows, depth), rows), rows])
         self.hindsight = {}
@@ -118,8 +118,8 @@ class Rollout:
         return indices
 
     @staticmethod
-    def row_bytes(spec: Spec, memory: int = 0) -> int:
-        return sum(column.nbytes for column in Rollout(spec, 1, memory).columns)
+    def row_bytes(spec: Spec, rnn_size: int = 0) -> int:
+        return sum(column.nbytes for column in Rollout(spec, 1, rnn_size).columns)
 
 
 def rows_needed(steps: int, trajectories: int, frame_stack: int, endings: int) -> int:

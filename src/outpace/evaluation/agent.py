@@ -46,7 +46,7 @@ class Agent:
         self._bounds = Bounds(spec)
         self._decode = each_decoder(spec)
         # A ring of frames. One row is spare, so that `value` can look without disturbing them.
-        self._frames = Rollout(spec, spec.frame_stack + 1, network.memory)
+        self._frames = Rollout(spec, spec.frame_stack + 1, network.rnn_size)
         self._masks = MaskReader(replace(spec, action_delay=0, action_repeat=1))
         self._reads_masks = settings.action_masks and is_observed(spec)
         writer = ObservationWriter(spec)

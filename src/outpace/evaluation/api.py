@@ -117,7 +117,7 @@ def _evaluate_on(
     spec, snapshot = host.spec, agent._snapshot
     if problem := agent._network.spec.mismatch(spec):
         raise UsageError(f"The policy does not fit this env: {problem}. Use one with its spaces.")
-    instances = host.fixed_count or 1
+    instances = host.fixed_num_envs or 1
     trajectories = instances * spec.agents
     snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
     network = replace(agent._network, spec=spec)

@@ -163,7 +163,7 @@ class Evaluator:
             hindsight=False,
         )
         host = factory.open_workers(settings, kind, first_instance=self._plan.envs, evaluates=True)
-        self._host, instances = host, host.fixed_count or 1
+        self._host, instances = host, host.fixed_num_envs or 1
         host.spawn([range(instances)])
         plan = acting_only(
             kind, instances, workers=1, backend=backend_on("cpu", config, self._network)
@@ -196,7 +196,7 @@ class Evaluator:
         assert self._host is not None
         try:
             with numbered_from(self._plan.envs):
-                instances = self._host.fixed_count or 1
+                instances = self._host.fixed_num_envs or 1
                 self._evaluate(self._own_source, instances, snapshot, steps, training)
         except OutpaceError as error:
             if not self._host.is_cancelled:

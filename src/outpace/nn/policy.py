@@ -27,7 +27,7 @@ class NetworkSpec:
     hidden: tuple[int, ...]
     encoder: Any = None  # The user's PyTorch module, or a callable that makes one.
     algorithm: Algorithm = field(default_factory=lambda: Settings().algorithm)
-    memory: int = 0  # The width of the GRU, or 0 if there is none.
+    rnn_size: int = 0  # The width of the GRU, or 0 if there is none.
 
     @classmethod
     def of(cls, spec: Spec, settings: Settings, encoder: Any) -> NetworkSpec:
@@ -43,7 +43,7 @@ class NetworkSpec:
     @property
     def is_plain(self) -> bool:
         """Whether the network is only MLPs, which compiled code can run."""
-        return self.encoder is None and not self.spec.images and not self.memory
+        return self.encoder is None and not self.spec.images and not self.rnn_size
 
     @property
     def is_off_policy(self) -> bool:
@@ -53,7 +53,7 @@ class NetworkSpec:
 class Policy(Protocol):
     """A policy keeps one random generator for each trajectory id."""
 
-    memory: int  # The width of the GRU state that it stores in each rollout row.
+    rnn_size: int  # The width of the GRU state that it stores in each rollout row.
 
     def load(self, snapshot: Snapshot) -> None: ...
 

@@ -84,8 +84,8 @@ class TorchNetwork(nn.Module):
             layers = [Layers(mlp.sizes.tolist(), layout.layer_norm) for mlp in mlps]
             self.actor = layers[0]
             self.critic = layers[1] if layout.has_critic else Layers([], False)
-            self.memory_size = network.memory
-            self.memory = _gru(features, network.memory) if network.memory else None
+            self.memory_size = network.rnn_size
+            self.memory = _gru(features, network.rnn_size) if network.rnn_size else None
         self.log_std = nn.Parameter(torch.zeros(layout.log_stds))
         self.eval().to(self.device)
         if self.memory:
@@ -173,7 +173,7 @@ class TorchPolicy:
         self, network: NetworkSpec, trajectories: int, seed: int, device: str, graphs: bool = False
     ) -> None:
         self._net = TorchNetwork(network, device).requires_grad_(False)
-        self.memory, self._head = network.memory, network.head
+        self.rnn_size, self._head = network.rnn_size, network.head
         self._sampler = Sampler(network.spec, trajectories, seed)
         self._snapshot = Snapshot(0, {}, Normalizer.unknown(network.spec, True))
         self._rows_to_graph = trajectories if graphs else 0
@@ -191,8 +191,8 @@ class TorchPolicy:
             self._net.load_weights(snapshot.weights)
             self._net.set_normalizer(snapshot.normalizer)
             if self._stream and self._rows_to_graph and not self._graphed:
-                rows, outputs = self._rows_to_graph, self._head.layout.outputs + self.memory
-                examples = self._inputs(Rollout(self._net.spec, rows, self.memory), 0, rows)
+                rows, outputs = self._rows_to_graph, self._head.layout.outputs + self.rnn_size
+                examples = self._inputs(Rollout(self._net.spec, rows, self.rnn_size), 0, rows)
                 self._graphed = GraphedForward(self._outputs, examples, outputs, self._stream)
 
     def seed(self, seed: int) -> None:
@@ -209,8 +209,11 @@ class TorchPolicy:
                     outputs = self._graphed(inputs)
                 else:
                     outputs = self._outputs(*map(self._to_device, inputs)).cpu().numpy()
-            if self.memory:
-                outputs, rollout.memory[start:stop] = outputs[:, :width].copy(), outputs[:, width:]
+            if self.rnn_size:
+                outputs, rollout.rnn_state[start:stop] = (
+                    outputs[:, :width].copy(),
+                    outputs[:, width:],
+                )
         self._head.act(outputs, rollout, start, self._sampler)
         return self._sampler.env_actions[: stop - start]
 
@@ -229,11 +232,11 @@ class TorchPolicy:
         rows = np.arange(start, stop)
         stacked_rows = rollout.frames(rows).T
         frames = [images[each] for images in rollout.observations.images for each in stacked_rows]
-        rnn_state = [rollout.rnn_state_before(rows)] if self.memory else []
+        rnn_state = [rollout.rnn_state_before(rows)] if self.rnn_size else []
         return [self._snapshot.normalizer.inputs(rollout, start, stop), *frames, *rnn_state]
 
     def _features(self, *inputs: Tensor) -> Tensor:
-        if self.memory:
+        if self.rnn_size:
             return self._net.unroll(self._net.encode(inputs[:-1]), inputs[-1])
         return self._net.encode(inputs)
 
@@ -241,7 +244,7 @@ class TorchPolicy:
         """The actor's outputs, followed by the GRU's next state."""
         features = self._features(*inputs)
         outputs = self._net.outputs(features)
-        return torch.cat([outputs, features[:, -self.memory :]], 1) if self.memory else outputs
+        return torch.cat([outputs, features[:, -self.rnn_size :]], 1) if self.rnn_size else outputs
 
     def _to_device(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._net.device)

@@ -18,8 +18,8 @@ from outpace.planner.measurements import (
     CrashRisk,
     Device,
     EnvMeasurements,
-    Job,
     Machine,
+    PlanRequest,
 )
 from outpace.planner.predict import Prediction, predict
 from outpace.utils.format import counted, size
@@ -32,10 +32,7 @@ _MAX_INSTANCES = 256
 _INSTANCES_PER_WORKER = (1, 2, 4, 8)
 _MEMORY_SHARE = 0.8
 _ACTOR_BYTES = {"compiled": 150e6, "torch": 400e6}  # The memory of an actor's libraries.
-_ACTOR_LAUNCH_SECONDS = {
-    "compiled": 1.0,
-    "torch": 3.0,
-}  # The seconds that an actor takes to import them.
+_ACTOR_LAUNCH_SECONDS = {"compiled": 1.0, "torch": 3.0}  # The time to import them.
 _MIN_RUN_SECONDS = 60.0  # A time limit does not count start-up, so start-up matters less.
 _STEPS_TO_A_RETURN = 200_000  # A low guess, since the cost of a slow start is certain.
 _SLOW_SERIAL_STEP = 3e-3
@@ -61,7 +58,7 @@ class Decision:
     is_short_of_memory: bool
 
 
-def choose(job: Job, env: EnvMeasurements, machine: Machine) -> Decision:
+def choose(job: PlanRequest, env: EnvMeasurements, machine: Machine) -> Decision:
     candidates = sorted(_candidates(job, env, machine), key=lambda candidate: -candidate.score)
     ranked = [c for c in candidates if c.bytes <= _MEMORY_SHARE * machine.free_bytes]
     if not ranked:
@@ -84,14 +81,14 @@ def choose(job: Job, env: EnvMeasurements, machine: Machine) -> Decision:
     return Decision(chosen, ranked, changes, candidates[0].plan.envs > best.plan.envs)
 
 
-def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Candidate]:
+def _candidates(job: PlanRequest, env: EnvMeasurements, machine: Machine) -> Iterator[Candidate]:
     base = job.config()
     configs: dict[int, Config] = {}
     for kind, envs, workers in sorted(set(_layouts(job, base, env, machine.cores))):
         if envs not in configs:
             configs[envs] = job.config(envs=envs)
         config = configs[envs]
-        threaded = kind == "central" and envs > workers and not job.fixed_count
+        threaded = kind == "central" and envs > workers and not job.fixed_num_envs
         threaded &= not base.deterministic
         threaded &= env.gets_threads(base.env_threads)
         overlaps = [False, True] if base.plan == "auto" else [bool(workers)]
@@ -111,16 +108,16 @@ def _candidates(job: Job, env: EnvMeasurements, machine: Machine) -> Iterator[Ca
 
 
 def _layouts(
-    job: Job, base: Config, env: EnvMeasurements, cores: int
+    job: PlanRequest, base: Config, env: EnvMeasurements, cores: int
 ) -> Iterator[tuple[str, int, int]]:
     """Each possible kind of plan, with its numbers of envs and of workers."""
     if base.plan != "auto":  # The same as in `plan_by_rule`.
-        most = 1 if job.fixed_count else base.envs
+        most = 1 if job.fixed_num_envs else base.envs
         yield base.plan, base.envs, workers_for(base.plan, most, base.workers, cores)
         return
     counts = _env_counts(job, base, env, cores)
-    check_workers(base.workers or 0, max(counts), job.fixed_count is not None)
-    may_share_process = env.sharing in (UNTESTED, INDEPENDENT) or job.fixed_count
+    check_workers(base.workers or 0, max(counts), job.fixed_num_envs is not None)
+    may_share_process = env.sharing in (UNTESTED, INDEPENDENT) or job.fixed_num_envs
     kinds = job.kinds
     may_crash = env.has_crashed or env.runs_as == PROGRAM  # Only a worker can be restarted.
     if base.deterministic:  # Each kind gives different weights, so timings must not decide.
@@ -135,7 +132,7 @@ def _layouts(
     ):
         counts = [base.workers or 1]
     if kinds == ("inline",) and not may_share_process and min(counts) > 1:
-        raise refusal_to_share(env.sharing, env.refusal)
+        raise refusal_to_share(env.sharing, env.failure_reason)
     for kind, envs in product(kinds, counts):
         # A simulator's crash should affect only its own instance, so each gets a process.
         needs_own_process = (env.waits or env.has_children) and envs <= max(
@@ -145,10 +142,10 @@ def _layouts(
             could_win = len(kinds) == 1 or not needs_own_process or env.step < _SLOW_SERIAL_STEP
             options = (
                 {0}
-                if (may_share_process and (could_win or job.fixed_count)) or envs == 1
+                if (may_share_process and (could_win or job.fixed_num_envs)) or envs == 1
                 else set()
             )
-        elif (base.workers and may_share_process) or job.fixed_count:
+        elif (base.workers and may_share_process) or job.fixed_num_envs:
             options = {base.workers or 1} if (base.workers or 1) <= envs else set()
         elif not may_share_process or (needs_own_process and not base.env_threads):
             options = {envs}
@@ -160,8 +157,8 @@ def _layouts(
         yield from ((kind, envs, workers) for workers in options)
 
 
-def _env_counts(job: Job, base: Config, env: EnvMeasurements, cores: int) -> list[int]:
-    if job.fixed_count or job.settings.envs is not None:
+def _env_counts(job: PlanRequest, base: Config, env: EnvMeasurements, cores: int) -> list[int]:
+    if job.fixed_num_envs or job.settings.envs is not None:
         return [base.envs]
     least = base.workers or 1
     most = min(
@@ -211,7 +208,7 @@ def _device_pairs(base: Config, kind: str, machine: Machine) -> Iterator[tuple[D
 
 
 def _with_threads(
-    job: Job, plan: Plan, config: Config, env: EnvMeasurements, machine: Machine
+    job: PlanRequest, plan: Plan, config: Config, env: EnvMeasurements, machine: Machine
 ) -> Plan:
     """Threads spin while they wait for each other, so they get only cores that are really free."""
     if config.deterministic:  # The number of threads changes how sums round.
@@ -231,16 +228,16 @@ def _with_threads(
     return replace(plan, learn_threads=max(1, left))
 
 
-def _bytes(job: Job, plan: Plan, config: Config, env: EnvMeasurements) -> float:
+def _bytes(job: PlanRequest, plan: Plan, config: Config, env: EnvMeasurements) -> float:
     processes = max(1, plan.workers)
-    instances = 0 if job.fixed_count else (plan.envs - processes) * env.instance_bytes
+    instances = 0 if job.fixed_num_envs else (plan.envs - processes) * env.instance_bytes
     libraries = plan.workers * _ACTOR_BYTES[plan.act_backend] if plan.kind == "actors" else 0
     trainer = memory.needs(config, job.network, plan.kind, plan.overlap).min_bytes
     return (processes - 1) * env.process_bytes + instances + libraries + trainer
 
 
 def _score(
-    job: Job, plan: Plan, config: Config, rate: float, env: EnvMeasurements, cores: int
+    job: PlanRequest, plan: Plan, config: Config, rate: float, env: EnvMeasurements, cores: int
 ) -> float:
     """A plan's score: its steps per second, discounted for poorer samples, risk and start-up."""
     run_seconds = config.steps / rate if config.steps else max(config.time or 0, _MIN_RUN_SECONDS)
@@ -268,7 +265,7 @@ def _score(
     return rate * discount * run_seconds / (run_seconds + start_up)
 
 
-def _sample_quality(job: Job, plan: Plan, env: EnvMeasurements) -> float:
+def _sample_quality(job: PlanRequest, plan: Plan, env: EnvMeasurements) -> float:
     """How much a step helps learning, compared with a step under the default number of envs."""
     # Few instances give correlated steps. Many give short trajectories and larger rollouts.
     ratio = plan.envs * job.network.spec.usual_agents / defaults.ENVS

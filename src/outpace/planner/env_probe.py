@@ -37,9 +37,7 @@ class EnvProbe:
     ) -> None:
         """If the trainer `has_crashed`, even an `inline` plan's env is tested in a worker."""
         self.kinds = allowed_kinds(settings)
-        self.worker_problem = (
-            ""  # Why the env must stay in this process, though workers are allowed.
-        )
+        self.worker_problem = ""  # Why the env cannot run in a worker.
         self.launch_seconds = 0.0
         self.faults: list[Fault] = []  # The instance was replaced after each.
         self._workers: WorkerHost | None = None  # The host, unless the envs are in this process.
@@ -69,6 +67,11 @@ class EnvProbe:
     def ask(self, *question: Any) -> Any:
         """The first instance's answer. A worker that fails gives a Fault, and is replaced."""
         return self._noting_fault(self.host.ask_first(*question))
+
+    def ask_with_retry(self, *question: Any) -> Any:
+        """Ask again after a Fault, since simulators often fail once as they start."""
+        answer = self.ask(*question)
+        return self.ask(*question) if isinstance(answer, Fault) else answer
 
     def ask_worker(self, index: int, *question: Any) -> Any:
         workers = self._open_workers("central")
@@ -109,14 +112,14 @@ class EnvProbe:
         host, shares = self._open_workers(plan.kind), split_evenly(plan.envs, plan.workers)
         for count in (1, 2):
             host.spawn(shares[:count], plan.env_threads)
-            (answer,) = host.ask(host.workers[-1:], "play", 0.0, 1, 1)
+            (answer,) = host.ask(host.workers[-1:], "time_random_steps", 0.0, 1, 1)
             if isinstance(answer, Fault):
                 return answer if count == 2 else None
         return None
 
     @contextmanager
     def short_timeout(self, env: EnvMeasurements) -> Iterator[None]:
-        """A second instance that takes far longer than the first is waiting for it to close."""
+        """Shorten the timeout, since a second instance may block until the first one closes."""
         workers, first_took = self._workers, self.launch_seconds + env.reset_tail + env.step_tail
         if workers:
             workers.max_wait = round(_MIN_TIMEOUT + _TIMEOUT_FACTOR * first_took)
@@ -134,7 +137,7 @@ class EnvProbe:
             self.place(plan)
         except OutpaceError as error:
             return 0, Fault.of(error)
-        made, _, problem = self.ask("grow", 1 if is_native else plan.envs)
+        made, _, problem = self.ask("make_instances", 1 if is_native else plan.envs)
         return (made, Fault(Fault.RAISED, problem, made)) if problem else None
 
     def report_faults(self) -> None:
@@ -158,7 +161,9 @@ class EnvProbe:
         tries_two_first = len(host.workers) == 1 and len(shares) > 2  # One failure is enough.
         for batch in [shares[:2], shares] if tries_two_first else [shares]:
             host.spawn(batch, plan.env_threads)
-            questions = {w: ("grow", count) for w, count in zip(host.workers, counts, strict=False)}
+            questions = {
+                w: ("make_instances", count) for w, count in zip(host.workers, counts, strict=False)
+            }
             for share, answer in zip(batch, host.ask_each(questions), strict=True):
                 if isinstance(answer, Fault):
                     return answer.instance or share.start, answer

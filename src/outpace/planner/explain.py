@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, Decision, choose
 from outpace.planner.independence_messages import NO_THREADS, ONE_SERVER, why_not_shared
-from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job, Machine
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, Machine, PlanRequest
 from outpace.utils.format import counted, duration, rate, size
 from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.errors import UsageError, printable
@@ -21,7 +21,11 @@ LIMITS = {
 
 
 def reasons(
-    job: Job, env: EnvMeasurements, machine: Machine, decision: Decision, worker_problem: str = ""
+    job: PlanRequest,
+    env: EnvMeasurements,
+    machine: Machine,
+    decision: Decision,
+    worker_problem: str = "",
 ) -> list[str]:
     chosen = decision.chosen
     lines = [f"Measured: {measured(env)}.", *_about_instances(job, env, machine, decision)]
@@ -50,7 +54,7 @@ def reasons(
     return [printable(line) for line in lines]
 
 
-def about_shrinking(job: Job, gain: float) -> str:
+def about_shrinking(job: PlanRequest, gain: float) -> str:
     assert job.settings.image_size is not None
     height, width = job.settings.image_size
     return (
@@ -79,7 +83,9 @@ def best_of_each_kind(decision: Decision) -> list[Candidate]:
     return list(best.values())
 
 
-def with_more_instances(job: Job, env: EnvMeasurements, machine: Machine) -> Candidate | None:
+def with_more_instances(
+    job: PlanRequest, env: EnvMeasurements, machine: Machine
+) -> Candidate | None:
     """The plan if instances were independent, and the planner could choose their number."""
     # A short trial would not pay for their start-up; the real run would.
     settings = job.settings.without("envs", "max_copies", "workers", "steps")
@@ -92,11 +98,11 @@ def with_more_instances(job: Job, env: EnvMeasurements, machine: Machine) -> Can
 
 
 def _about_instances(
-    job: Job, env: EnvMeasurements, machine: Machine, decision: Decision
+    job: PlanRequest, env: EnvMeasurements, machine: Machine, decision: Decision
 ) -> list[str]:
     plan = decision.chosen.plan
     lines: list[str] = []
-    if job.fixed_count:
+    if job.fixed_num_envs:
         return lines
     if (
         env.may_be_one_server
@@ -112,12 +118,12 @@ def _about_instances(
                 f" If instances are independent, --envs {more.plan.envs} would give about "
                 f"{rate(more.prediction.rate)} steps/s."
             )
-    if env.max_instances and env.refusal == ONE_SERVER:
+    if env.max_instances and env.failure_reason == ONE_SERVER:
         lines.append(f"{ONE_SERVER}: one instance.")
     elif env.max_instances:
         lines.append(f"Only {counted(env.max_instances, 'instance')} would start.")
     elif env.sharing not in (UNTESTED, INDEPENDENT):
-        lines.append(f"{why_not_shared(env.sharing, env.refusal)} So no two share one.")
+        lines.append(f"{why_not_shared(env.sharing, env.failure_reason)} So no two share one.")
     elif env.needs_main_thread and plan.envs > 1:
         lines.append(NO_THREADS)
     if env.max_rate and env.scaling:

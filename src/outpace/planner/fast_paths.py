@@ -43,7 +43,7 @@ def with_fast_paths(plan: Plan, config: Config, network: NetworkSpec) -> Plan:
     """
     plain = replace(plan, cuda_graphs=False, mixed_precision=False)
     on_cuda = [name for name in (plan.device, plan.act_device) if name.startswith("cuda")]
-    if not on_cuda or network.encoder is not None or network.memory:
+    if not on_cuda or network.encoder is not None or network.rnn_size:
         if config.mixed_precision:
             log.warning("mixed_precision needs the built-in CNN on CUDA, and no GRU, so it is off.")
         return plain

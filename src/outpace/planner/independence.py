@@ -14,7 +14,7 @@ from outpace.config.schema import Settings
 from outpace.planner import interference
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.independence_messages import ONE_SERVER
-from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, PlanRequest
 from outpace.utils.machine import free_memory
 from outpace_worker.checks import shared_state
 from outpace_worker.checks.shared_state import (
@@ -28,10 +28,10 @@ from outpace_worker.errors import EnvError, Fault, UsageError
 
 
 def check_sharing(
-    probe: EnvProbe, job: Job, env: EnvMeasurements, plan: Plan
+    probe: EnvProbe, job: PlanRequest, env: EnvMeasurements, plan: Plan
 ) -> EnvMeasurements | None:
     """Test two instances in one process, unless it is quicker to give each its own process."""
-    if plan.instances_per_process == 1 or env.sharing != UNTESTED or job.fixed_count:
+    if plan.instances_per_process == 1 or env.sharing != UNTESTED or job.fixed_num_envs:
         return None
     seconds, threads = _time_allowed(job, env), env.wants_threads(job.settings.env_threads)
     if (shared_state.MIN_STEPS * env.step + env.reset) * shared_state.ROLLOUTS > seconds:
@@ -46,7 +46,7 @@ def check_sharing(
     bytes_before = probe.process_usage().bytes()
     try:
         with probe.short_timeout(env):
-            _, making, problem = ask("grow", 2)
+            _, making, problem = ask("make_instances", 2)
             if problem:
                 raise EnvError(problem)
             instance_bytes = max(0, probe.process_usage().bytes() - bytes_before)
@@ -54,7 +54,7 @@ def check_sharing(
             verdict = ask("sharing", seconds, threads) if seconds > 0 else TOO_SLOW_TO_TEST
     except EnvError as error:
         probe.replace_first_instance()
-        return replace(env, sharing=SHARED, refusal=error.problem)
+        return replace(env, sharing=SHARED, failure_reason=error.problem)
     if verdict not in (INDEPENDENT, NEEDS_MAIN_THREAD):
         probe.replace_first_instance()
         return replace(env, sharing=verdict)
@@ -63,7 +63,7 @@ def check_sharing(
 
 
 def check_interference(
-    probe: EnvProbe, job: Job, env: EnvMeasurements, plan: Plan
+    probe: EnvProbe, job: PlanRequest, env: EnvMeasurements, plan: Plan
 ) -> EnvMeasurements | None:
     """Test two instances in two workers. Raises if they interfere and the user asked for many."""
     has_shared_state = env.sharing in (SHARED, UNREPEATABLE) and not env.runs_as
@@ -73,7 +73,7 @@ def check_interference(
     env = replace(env, is_interference_tested=True)
     probe.place(plan)
     if _needs_one_instance(probe, job.settings, env):
-        return replace(env, max_instances=1, refusal=ONE_SERVER)
+        return replace(env, max_instances=1, failure_reason=ONE_SERVER)
     if job.settings.deterministic:  # Only two of the instances have taken steps.
         probe.stop_workers()
     probe.place(plan)  # Replaces any worker that failed.
@@ -105,7 +105,7 @@ def _needs_one_instance(probe: EnvProbe, settings: Settings, env: EnvMeasurement
     return verdict == SHARED or (needs_proof and verdict != INDEPENDENT)
 
 
-def _time_allowed(job: Job, env: EnvMeasurements) -> float:
+def _time_allowed(job: PlanRequest, env: EnvMeasurements) -> float:
     settings = job.settings
     if settings.deterministic:  # The plan must not depend on a clock.
         return math.inf

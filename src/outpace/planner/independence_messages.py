@@ -16,18 +16,18 @@ MAY_BE_ONE_SERVER = (
 NO_THREADS = "The env behaved differently on another thread, so each instance has a main thread."
 _CAUSES = {
     SHARED: "Instances of this env share state inside a process.",
-    UNREPEATABLE: "This env does not repeat, so its instances may share state inside a process.",
+    UNREPEATABLE: "This env is random even with a fixed seed, so its instances may share state.",
     TOO_SLOW_TO_TEST: "It would take long to test that two instances can share a process.",
 }
 
 
-def why_not_shared(verdict: str, refusal: str = "") -> str:
-    failure = f"Two instances of this env failed in one process: {refusal.rstrip('.')}."
-    return printable(failure) if refusal else _CAUSES[verdict]
+def why_not_shared(verdict: str, failure: str = "") -> str:
+    failed = f"Two instances of this env failed in one process: {failure.rstrip('.')}."
+    return printable(failed) if failure else _CAUSES[verdict]
 
 
 def process_each(
-    verdict: str, refusal: str, instances: int, skip: str = "--set check_copies=false"
+    verdict: str, failure: str, instances: int, skip: str = "--set check_copies=false"
 ) -> str:
     """For a user who had asked for fewer processes."""
     outcome = (
@@ -35,12 +35,12 @@ def process_each(
         if instances == 1
         else f"each of the {instances} has its own process"
     )
-    return f"{why_not_shared(verdict, refusal)} So {outcome}.{_how_to_share(verdict, skip)}"
+    return f"{why_not_shared(verdict, failure)} So {outcome}.{_how_to_share(verdict, skip)}"
 
 
-def refusal_to_share(verdict: str, refusal: str) -> UsageError:
+def refusal_to_share(verdict: str, failure: str) -> UsageError:
     return UsageError(
-        f"{why_not_shared(verdict, refusal)} Here they cannot have a process each. Leave --envs "
+        f"{why_not_shared(verdict, failure)} Here they cannot have a process each. Leave --envs "
         "unset, or give the env as file.py:Name and leave --plan and --workers unset."
         + _how_to_share(verdict, "--set check_copies=false")
     )

@@ -11,7 +11,7 @@ from outpace.config.schema import Settings
 from outpace.nn.policy import NetworkSpec
 from outpace.planner import image_size, independence, measure_env
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.measurements import EnvMeasurements, Job
+from outpace.planner.measurements import EnvMeasurements, PlanRequest
 from outpace.utils.machine import free_memory, usable_cores
 from outpace_worker.spec import Spec
 
@@ -19,7 +19,7 @@ from outpace_worker.spec import Spec
 @dataclass(frozen=True)
 class InspectedEnv:
     spec: Spec
-    fixed_count: int | None
+    fixed_num_envs: int | None
     is_atari: bool
     resolved_env_args: dict[str, Any]  # Env arguments that the first instance found out.
     env: EnvMeasurements
@@ -34,11 +34,11 @@ def inspect_env(settings: Settings) -> InspectedEnv:
     with closing(EnvProbe(unplanned)) as probe:
         host = probe.host
         network = NetworkSpec(host.spec, ())
-        job = Job(unplanned, network, probe.kinds, host.fixed_count, host.is_atari)
+        job = PlanRequest(unplanned, network, probe.kinds, host.fixed_num_envs, host.is_atari)
         users_job = replace(job, settings=settings)
         small_size = image_size.safe_size(probe, users_job)
         env = measure_env.measure(probe, job, thorough=False)
-        if not (job.fixed_count or settings.max_copies == 1):
+        if not (job.fixed_num_envs or settings.max_copies == 1):
             if not (env.has_children or env.is_connected):
                 one_worker = acting_only("central", 2, 1, "compiled")
                 env = independence.check_sharing(probe, job, env, one_worker) or env
@@ -47,6 +47,6 @@ def inspect_env(settings: Settings) -> InspectedEnv:
                 two_workers = acting_only("central", 2, 2, "compiled")
                 env = independence.check_interference(probe, users_job, env, two_workers) or env
     return InspectedEnv(
-        host.spec, host.fixed_count, host.is_atari, host.resolved_env_args, env,
+        host.spec, host.fixed_num_envs, host.is_atari, host.resolved_env_args, env,
         usable_cores(), free_memory(), small_size,
     )  # fmt: skip

@@ -99,7 +99,7 @@ def _timed(name: str, config: Config, network: NetworkSpec, cores: int) -> Devic
         if name == "cpu" and usable.total > 1:
             usable.are_all_free = True
             learning = _time_learning(config, network, backend, snapshot, rollout)
-        handing_over = _median_seconds(backend.optimizer_state) + _median_seconds(
+        weight_sync_seconds = _median_seconds(backend.optimizer_state) + _median_seconds(
             lambda: policy.load(replace(snapshot, weights=backend.weights()))
         )
     if kind == "torch" and name == "cpu" and usable.total > 1:
@@ -115,7 +115,7 @@ def _timed(name: str, config: Config, network: NetworkSpec, cores: int) -> Devic
         learning=learning,
         learning_alone=learning_alone,
         minibatch=config.minibatch,
-        handing_over=handing_over,
+        weight_sync_seconds=weight_sync_seconds,
         cuda_graphs=plan.cuda_graphs,
         mixed_precision=plan.mixed_precision,
     )

@@ -11,7 +11,7 @@ from outpace.config import defaults
 from outpace.config.plan import tries_native
 from outpace.data.rollout import Rollout
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.measurements import UNTESTED, EnvMeasurements, Job
+from outpace.planner.measurements import UNTESTED, EnvMeasurements, PlanRequest
 from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
 from outpace_worker.errors import Fault
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
@@ -26,9 +26,9 @@ _PINGS = 15
 _USUAL_ROUND_TRIP = 100e-6
 
 
-def measure(probe: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
+def measure(probe: EnvProbe, job: PlanRequest, thorough: bool) -> EnvMeasurements:
     timings, has_crashed = first_timings(probe)
-    usage, making = probe.process_usage(), probe.ask("making")
+    usage, making = probe.process_usage(), probe.ask("creation_info")
     has_children, is_connected = bool(usage.children()), usage.is_connected()
     process_bytes, children_cpu = usage.bytes(), 0.0
     least, most = (3 * each if thorough else each for each in _PLAY_SECONDS)
@@ -37,7 +37,7 @@ def measure(probe: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
     # Under `deterministic`, the number of steps taken here must not depend on a clock.
     if not job.settings.deterministic and timings["step"] * _FIRST_STEPS < most:
         before = usage.children_cpu_seconds()
-        longer = probe.ask("play", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
+        longer = probe.ask("time_random_steps", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
         if isinstance(longer, Fault):
             has_crashed |= longer.kind in (Fault.DIED, Fault.HUNG)
         else:
@@ -49,40 +49,40 @@ def measure(probe: EnvProbe, job: Job, thorough: bool) -> EnvMeasurements:
         launch=probe.launch_seconds,
         process_bytes=process_bytes,
         instance_bytes=process_bytes,
-        is_one_env=job.fixed_count is not None,
+        is_vector_env=job.fixed_num_envs is not None,
         has_children=has_children,
         is_connected=is_connected,
         has_crashed=has_crashed,
         sharing=_known_sharing(job, making["runs_as"]),
     )
-    may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_count
+    may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_num_envs
     is_native_tried = may_be_native and not env.may_be_one_server
     return _with_native(probe, job, env) if is_native_tried else env
 
 
-def measure_briefly(probe: EnvProbe, job: Job, takes_steps: bool) -> EnvMeasurements:
+def measure_briefly(probe: EnvProbe, job: PlanRequest, takes_steps: bool) -> EnvMeasurements:
     """What a named plan needs to know: from a reset and three steps, or with no step at all."""
     timings: dict[str, Any] = {"step": 0.0, "step_cpu": 0.0}
-    for _ in range(2 if takes_steps else 0):  # Simulators often fail once as they start.
-        if not isinstance(answer := probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS), Fault):
+    if takes_steps:
+        answer = probe.ask_with_retry("time_random_steps", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+        if not isinstance(answer, Fault):
             usage = probe.process_usage()
             timings = answer | {"is_connected": usage.is_connected()}
             timings |= {"has_children": bool(usage.children())}
             timings |= {"process_bytes": usage.bytes()}
-            break
-    if isinstance(making := probe.ask("making"), Fault):
+    if isinstance(making := probe.ask("creation_info"), Fault):
         raise making.error()
     return EnvMeasurements(**timings | making, sharing=_known_sharing(job, making["runs_as"]))
 
 
-def _known_sharing(job: Job, runs_as: str) -> str:
+def _known_sharing(job: PlanRequest, runs_as: str) -> str:
     if runs_as == LIBRARY:
         return SHARED
     is_known = runs_as == PROGRAM or job.is_atari or not job.settings.check_copies
     return INDEPENDENT if is_known else UNTESTED
 
 
-def _with_native(probe: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurements:
+def _with_native(probe: EnvProbe, job: PlanRequest, env: EnvMeasurements) -> EnvMeasurements:
     """Time the id's own vector env at two sizes, since a tick may cost hardly more for many."""
 
     def step(count: int) -> float | None:
@@ -104,11 +104,11 @@ def _with_native(probe: EnvProbe, job: Job, env: EnvMeasurements) -> EnvMeasurem
 
 def first_timings(probe: EnvProbe) -> tuple[dict[str, Any], bool]:
     """Time a reset and three steps. Also returns whether that took a second try."""
-    timings = probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+    timings = probe.ask("time_random_steps", 0.0, _FIRST_STEPS, _FIRST_STEPS)
     if not isinstance(timings, Fault):
         return timings, False
     if timings.kind in (Fault.RAISED, Fault.DIED):  # Simulators often fail once as they start.
-        timings = probe.ask("play", 0.0, _FIRST_STEPS, _FIRST_STEPS)
+        timings = probe.ask("time_random_steps", 0.0, _FIRST_STEPS, _FIRST_STEPS)
     if isinstance(timings, Fault):
         raise timings.error()
     return timings, True
@@ -133,8 +133,8 @@ def with_scaling(
     expected = min(workers, cores * env.step / max(env.step_cpu, 1e-9))
     gain = 0.0
     for _ in range(2):  # A machine's speed drifts, so a poor result is tried again.
-        paces = probe.ask_all("pace", seconds)
-        alone = env.step if env.waits else probe.ask("pace", seconds / 2)
+        paces = probe.ask_all("seconds_per_step", seconds)
+        alone = env.step if env.waits else probe.ask("seconds_per_step", seconds / 2)
         if any(isinstance(pace, Fault) for pace in (alone, *paces)):
             return env
         gain = max(gain, sum(alone / pace for pace in paces))

@@ -40,7 +40,7 @@ class EnvMeasurements:
     process_bytes: int = 50_000_000  # A worker with one instance, and its child processes.
     instance_bytes: int = 1_000_000
 
-    is_one_env: bool = False  # A vector env, which cannot be divided among workers.
+    is_vector_env: bool = False  # A vector env, which cannot be divided among workers.
     takes_index: bool = False
     runs_as: str = ""  # What an adapter says of its simulator.
     has_children: bool = False
@@ -51,7 +51,7 @@ class EnvMeasurements:
     needs_main_thread: bool = False
     is_interference_tested: bool = False
     max_instances: int | None = None  # Set if only so many would start, or work together.
-    refusal: str = ""  # Why there can be no more, or why two cannot share a process.
+    failure_reason: str = ""  # Why there can be no more, or why two cannot share a process.
     scaling: tuple[int, float] | None = None  # The instances stepped at once, and their speed-up.
     max_rate: float | None = None  # Steps/s. Set if the speed-up was poor.
 
@@ -125,7 +125,7 @@ class Device:
     learning: Learning
     learning_alone: Learning
     minibatch: int
-    handing_over: float = 0.0  # New weights, from the learner to the policy.
+    weight_sync_seconds: float = 0.0  # New weights, from the learner to the policy.
     cuda_graphs: bool = False
     mixed_precision: bool = False
 
@@ -151,13 +151,13 @@ class CrashRisk:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlanRequest:
     """What the user asked for."""
 
     settings: Settings
     network: NetworkSpec
     kinds: tuple[str, ...]
-    fixed_count: int | None = None
+    fixed_num_envs: int | None = None
     is_atari: bool = False
     risk: CrashRisk = field(default_factory=CrashRisk)
 
@@ -168,23 +168,23 @@ class Job:
         encoder: Any,
         spec: Spec,
         kinds: tuple[str, ...],
-        fixed_count: int | None,
+        fixed_num_envs: int | None,
         is_atari: bool,
-    ) -> Job:
+    ) -> PlanRequest:
         """With the network that the settings and the env's spaces call for."""
-        config = defaults.resolve(settings, spec, fixed_count, is_atari)
-        return cls(settings, NetworkSpec.of(spec, config, encoder), kinds, fixed_count, is_atari)
+        config = defaults.resolve(settings, spec, fixed_num_envs, is_atari)
+        return cls(settings, NetworkSpec.of(spec, config, encoder), kinds, fixed_num_envs, is_atari)
 
-    def is_open(self, key: str) -> bool:
+    def is_unset(self, key: str) -> bool:
         """Whether the user left this setting to the planner."""
         return self.settings.set_values().get(key) is None
 
-    def with_settings(self, **changes: Any) -> Job:
+    def with_settings(self, **changes: Any) -> PlanRequest:
         return replace(self, settings=self.settings.updated(**changes))
 
     def config(self, **chosen: Any) -> Config:
         """With these of the planner's choices, wherever the user made none."""
-        unset = {key: value for key, value in chosen.items() if self.is_open(key)}
+        unset = {key: value for key, value in chosen.items() if self.is_unset(key)}
         return defaults.resolve(
-            self.settings.updated(**unset), self.network.spec, self.fixed_count, self.is_atari
+            self.settings.updated(**unset), self.network.spec, self.fixed_num_envs, self.is_atari
         )

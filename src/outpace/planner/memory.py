@@ -45,7 +45,7 @@ def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> Mem
     )
     return MemoryNeeds(
         network_bytes=minibatch + weights * 2 * 4 * _WEIGHT_COPIES,
-        row_bytes=(2 if overlap else 1) * Rollout.row_bytes(spec, network.memory) + learner_bytes,
+        row_bytes=(2 if overlap else 1) * Rollout.row_bytes(spec, network.rnn_size) + learner_bytes,
         min_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps // 16),
         max_rows=rows_needed(steps, trajectories, spec.frame_stack, endings=steps),
         replay_bytes=config.replay_size * Replay.row_bytes(spec) if config.replay_size else 0,

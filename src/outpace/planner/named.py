@@ -8,7 +8,7 @@ from dataclasses import replace
 from outpace.config.plan import Plan, allowed_kinds
 from outpace.planner import independence, independence_messages, measure_env
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.measurements import EnvMeasurements, Job
+from outpace.planner.measurements import EnvMeasurements, PlanRequest
 from outpace.planner.rules import plan_by_rule
 from outpace.utils.machine import usable_cores
 from outpace_worker.checks.shared_state import INDEPENDENT
@@ -16,10 +16,10 @@ from outpace_worker.checks.shared_state import INDEPENDENT
 log = logging.getLogger("outpace")
 
 
-def named_plan(probe: EnvProbe, job: Job) -> tuple[Plan, list[str]]:
+def named_plan(probe: EnvProbe, job: PlanRequest) -> tuple[Plan, list[str]]:
     """Returns the plan, and the reasons for any change to it."""
     wanted, settings = _by_rule(job), job.settings
-    if wanted.envs == 1 or job.fixed_count:
+    if wanted.envs == 1 or job.fixed_num_envs:
         return wanted, []
     can_use_threads = wanted.instances_per_process > 1 and wanted.kind == "central"
     can_use_threads &= not settings.deterministic
@@ -44,12 +44,12 @@ def named_plan(probe: EnvProbe, job: Job) -> tuple[Plan, list[str]]:
 
 
 def _as_sharing_allows(
-    job: Job, wanted: Plan, env: EnvMeasurements, threads: bool
+    job: PlanRequest, wanted: Plan, env: EnvMeasurements, threads: bool
 ) -> tuple[Plan, list[str]]:
     settings = job.settings
     if wanted.instances_per_process > 1 and env.sharing != INDEPENDENT:
         plan = _with_a_process_each(job, wanted, env)
-        reason = independence_messages.process_each(env.sharing, env.refusal, plan.envs)
+        reason = independence_messages.process_each(env.sharing, env.failure_reason, plan.envs)
         if settings.envs is not None and (settings.workers is not None or job.kinds == ("inline",)):
             log.warning("%s", reason)  # There are more workers than the user asked for.
         return plan, [reason]
@@ -59,16 +59,16 @@ def _as_sharing_allows(
     return replace(wanted, env_threads=threads), []
 
 
-def _with_a_process_each(job: Job, plan: Plan, env: EnvMeasurements) -> Plan:
+def _with_a_process_each(job: PlanRequest, plan: Plan, env: EnvMeasurements) -> Plan:
     if job.settings.envs is None:
         return _by_rule(job.with_settings(envs=max(1, plan.workers)))
     if plan.kind != "inline":
         return _by_rule(job.with_settings(workers=plan.envs))
     if "central" not in allowed_kinds(job.settings.without("plan")):
-        raise independence_messages.refusal_to_share(env.sharing, env.refusal)
+        raise independence_messages.refusal_to_share(env.sharing, env.failure_reason)
     return _by_rule(replace(job.with_settings(workers=plan.envs), kinds=("central",)))
 
 
-def _by_rule(job: Job) -> Plan:
-    is_one_env = job.fixed_count is not None
-    return plan_by_rule(job.config(), job.network, job.kinds[0], is_one_env, usable_cores())
+def _by_rule(job: PlanRequest) -> Plan:
+    is_vector_env = job.fixed_num_envs is not None
+    return plan_by_rule(job.config(), job.network, job.kinds[0], is_vector_env, usable_cores())

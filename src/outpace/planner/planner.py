@@ -1,7 +1,7 @@
 """The way to a plan: probe the env, choose, test the choice, and start its env instances.
 
 `plan=auto` chooses by predicted speed, a named plan by rule, and `--ray` by the cluster's size.
-All three run the same tests that env instances are independent, and give a `PlannedRun`.
+All three use the tests in `independence.py`, and give a `PlannedRun`.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from outpace.planner.env_probe import EnvProbe
 from outpace.planner.explain import about_shrinking, reasons
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.independence_messages import process_each
-from outpace.planner.measurements import CrashRisk, EnvMeasurements, Job
+from outpace.planner.measurements import CrashRisk, EnvMeasurements, PlanRequest
 from outpace.planner.named import named_plan
 from outpace.planner.planned_run import ROLLOUT_SIZES, PlannedRun
-from outpace.planner.planning import Planning
+from outpace.planner.planning import AutoPlanner
 from outpace.planner.ray import plan_on_ray
 from outpace.utils.machine import free_memory
 from outpace_worker.envs.resolve import is_instance
@@ -50,31 +50,33 @@ def plan_run(settings: Settings, encoder: Any, stack: ExitStack, risk: CrashRisk
     return planned
 
 
-def job_for(settings: Settings, encoder: Any, probe: EnvProbe) -> Job:
+def job_for(settings: Settings, encoder: Any, probe: EnvProbe) -> PlanRequest:
     """Refuses what no plan could run, before anything large is built."""
     host = probe.host
-    job = Job.of(settings, encoder, host.spec, probe.kinds, host.fixed_count, host.is_atari)
+    job = PlanRequest.of(
+        settings, encoder, host.spec, probe.kinds, host.fixed_num_envs, host.is_atari
+    )
     config, sizes = job.config(), image_size.smaller_sizes(job)
     smallest = image_size.resized(job, sizes[0]) if sizes else job
     memory.rollout_capacity(config, smallest.network, job.kinds[0], False, free_memory())
-    if host.ticks_together and (config.recycle_episodes or config.recycle_memory):
+    if host.steps_as_batch and (config.recycle_episodes or config.recycle_memory):
         raise UsageError("A vector env's instances cannot be recycled. Give a single env instead.")
     return job
 
 
-def _by_prediction(probe: EnvProbe, job: Job, cache: Cache, cached: Measured) -> PlannedRun:
-    planning = Planning(probe, job, cached.cpu)
-    decision = planning.settle()
-    job, env, plan = planning.job, planning.env, decision.chosen.plan
-    measured = Measured(planning.cpu, was_inline=plan.kind == "inline")
-    can_cache = not (job.settings.deterministic or isinstance(planning.source_files, Fault))
+def _by_prediction(probe: EnvProbe, job: PlanRequest, cache: Cache, cached: Measured) -> PlannedRun:
+    auto = AutoPlanner(probe, job, cached.cpu)
+    decision = auto.choose_and_verify()
+    job, env, plan = auto.job, auto.env, decision.chosen.plan
+    measured = Measured(auto.cpu, was_inline=plan.kind == "inline")
+    can_cache = not (job.settings.deterministic or isinstance(auto.source_files, Fault))
     if can_cache and measured != cached:
-        cache.write(measured, planning.source_files)
+        cache.write(measured, auto.source_files)
     if plan.workers > (job.settings.workers or math.inf):
-        log.warning("%s", process_each(env.sharing, env.refusal, plan.envs))
-    lines = reasons(job, env, planning.machine, decision, probe.worker_problem)
-    if planning.shrinking_gain:
-        lines.insert(1, about_shrinking(job, planning.shrinking_gain))
+        log.warning("%s", process_each(env.sharing, env.failure_reason, plan.envs))
+    lines = reasons(job, env, auto.machine, decision, probe.worker_problem)
+    if auto.shrinking_gain:
+        lines.insert(1, about_shrinking(job, auto.shrinking_gain))
     config = replace(decision.chosen.config, overlap=plan.overlap)
     if plan.device != "cpu":
         config = replace(config, mixed_precision=plan.mixed_precision)
@@ -86,14 +88,14 @@ def _by_prediction(probe: EnvProbe, job: Job, cache: Cache, cached: Measured) ->
         config=config,
         reasons=lines,
         allows_another_instance=_allows_another_instance(job, plan, config, env),
-        planned_keys=tuple(filter(job.is_open, _PLANNED_KEYS)),
+        planned_keys=tuple(filter(job.is_unset, _PLANNED_KEYS)),
         prediction=decision.chosen.prediction,
-        measured_since=planning.began,
+        measured_since=auto.began,
         on_metrics=lambda row, _: drift.check(row),
     )
 
 
-def _by_rule(probe: EnvProbe, job: Job) -> PlannedRun:
+def _by_rule(probe: EnvProbe, job: PlanRequest) -> PlannedRun:
     plan, lines = named_plan(probe, job)
     probe.place(plan)
     config = job.config(envs=plan.envs)
@@ -108,11 +110,11 @@ def _by_rule(probe: EnvProbe, job: Job) -> PlannedRun:
 
 
 def _allows_another_instance(
-    job: Job, plan: Plan, config: Config, env: EnvMeasurements | None
+    job: PlanRequest, plan: Plan, config: Config, env: EnvMeasurements | None
 ) -> bool:
     """False where the new instance might be a second client of a single server."""
     limits = config.max_copies, env.max_instances if env else None
-    wanted = plan.envs + (job.fixed_count or 1)
+    wanted = plan.envs + (job.fixed_num_envs or 1)
     if is_instance(config.env) or any(limit and wanted > limit for limit in limits):
         return False
     can_have_many = plan.envs > 1 or bool(config.max_copies)

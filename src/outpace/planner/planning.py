@@ -14,7 +14,7 @@ from outpace.planner import image_size, independence, measure_env
 from outpace.planner.choose import Decision, choose
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measure_devices import time_devices
-from outpace.planner.measurements import Device, EnvMeasurements, Job, Machine
+from outpace.planner.measurements import Device, EnvMeasurements, Machine, PlanRequest
 from outpace.utils.format import counted
 from outpace.utils.machine import free_memory, usable_cores
 from outpace_worker.errors import Fault, printable
@@ -22,11 +22,11 @@ from outpace_worker.errors import Fault, printable
 log = logging.getLogger("outpace")
 
 
-class Planning:
+class AutoPlanner:
     def __init__(
         self,
         probe: EnvProbe,
-        job: Job,
+        job: PlanRequest,
         cpu: Mapping[str, Device] | None = None,
         thorough: bool = False,
     ) -> None:
@@ -42,18 +42,22 @@ class Planning:
         self.machine = self._measure_machine(measure_env.round_trip(probe))
         self.began = perf_counter()
         self.env = measure_env.measure(probe, self.job, thorough)
+        # A simulator may load its world only at its first reset.
+        self.machine = replace(self.machine, free_bytes=free_memory())
         self.source_files = probe.ask("sources")
         if small_size:
             self._keep_small_images_if_faster(job)
 
-    def settle(self, is_sound: bool = True) -> Decision:
-        """Choose until trying the choice teaches nothing new. A faulty env is not tried."""
+    def choose_and_verify(self, tries_plan: bool = True) -> Decision:
+        """Choose a plan and start it. Choose again if that changes the measurements."""
         while True:
             decision = choose(self.job, self.env, self.machine)
-            learnt = self._try(decision.chosen.plan, decision.chosen.config) if is_sound else None
-            if learnt is None:
+            new_measurements = (
+                self._try(decision.chosen.plan, decision.chosen.config) if tries_plan else None
+            )
+            if new_measurements is None:
                 return decision
-            self.env = learnt
+            self.env = new_measurements
 
     def _measure_machine(self, round_trip: float) -> Machine:
         cores = usable_cores()
@@ -62,7 +66,7 @@ class Planning:
             cores=cores, free_bytes=free_memory(), round_trip=round_trip, devices=devices
         )
 
-    def _keep_small_images_if_faster(self, full_size: Job) -> None:
+    def _keep_small_images_if_faster(self, full_size: PlanRequest) -> None:
         gain = image_size.gain(full_size, self.job, self.env, self.machine)
         if gain >= image_size.MIN_GAIN:
             self.shrinking_gain = gain
@@ -75,14 +79,14 @@ class Planning:
     def _try(self, plan: Plan, config: Config) -> EnvMeasurements | None:
         """Make the plan's env instances. Returns new measurements if they may change the plan."""
         probe, job, env = self._probe, self.job, self.env
-        if learnt := independence.check_sharing(probe, job, env, plan):
-            return learnt
+        if new_measurements := independence.check_sharing(probe, job, env, plan):
+            return new_measurements
         if self._thorough and plan.kind == "inline":
             return None
-        if learnt := self._make_instances(plan, config):
-            return learnt
-        if learnt := independence.check_interference(probe, job, env, plan):
-            return learnt
+        if new_measurements := self._make_instances(plan, config):
+            return new_measurements
+        if new_measurements := independence.check_interference(probe, job, env, plan):
+            return new_measurements
         if plan.workers > 1 and env.scaling is None and not config.deterministic:
             self.env = measure_env.with_scaling(probe, env, plan.workers, self.machine.cores)
             probe.place(plan)  # Replaces any worker that failed.
@@ -121,4 +125,4 @@ class Planning:
             printable(fault.problem.rstrip(".")),
             "one" if started == 1 else f"at most {started}",
         )
-        return replace(self.env, max_instances=started, refusal=fault.problem)
+        return replace(self.env, max_instances=started, failure_reason=fault.problem)

@@ -112,7 +112,7 @@ def _overlapped(
 
 def ceiling(instances: int, config: Config, env: EnvMeasurements, cores: int) -> float:
     separate_rate = min(
-        (1 if env.is_one_env else instances) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
+        (1 if env.is_vector_env else instances) / env.seconds, cores / max(env.cpu_seconds, 1e-9)
     )
     native = env.native_seconds(instances) if tries_native(config) else None
     return min(max(separate_rate, 1 / native if native else 0.0), env.max_rate or math.inf)
@@ -126,7 +126,9 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
         # A smaller minibatch than was timed is taken to be no quicker.
         steps = ratio * max(1.0, config.minibatch / device.minibatch)
         return (
-            steps * gradient_step + each + (device.handing_over + _LOGGING) / config.rollout_steps
+            steps * gradient_step
+            + each
+            + (device.weight_sync_seconds + _LOGGING) / config.rollout_steps
         )
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
@@ -186,7 +188,9 @@ def _central(
 ) -> _Collection:
     """The policy acts for whichever instances are ready, so its batch grows with the load."""
     trip, per_thread = machine.round_trip, 1 if plan.env_threads else plan.envs / plan.workers
-    group = per_thread if env.step < _QUICK_STEP or env.is_one_env else 1  # Steps in one message.
+    group = (
+        per_thread if env.step < _QUICK_STEP or env.is_vector_env else 1
+    )  # Steps in one message.
     workers_part = _WORKER_MESSAGE * trip / group
     fixed, each = (
         acting.fixed + _TRAINER_ROUND * trip,

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from outpace.collect.factory import env_config_for
-from outpace.collect.ray import addresses, runtime_env
+from outpace.collect.ray import addresses, user_code
 from outpace.collect.ray.bottleneck import Bottleneck
 from outpace.collect.ray.connection import Cluster, connected
-from outpace.collect.ray.host import MIN_STEPS_EACH, RayHost
+from outpace.collect.ray.host import MIN_STEPS_PER_TRAJECTORY, RayHost
 from outpace.collect.ray.layout import ClusterLayout
 from outpace.collect.ray.transport import RayTransport
 from outpace.config import defaults
@@ -22,11 +22,12 @@ from outpace.config.schema import Config, Settings
 from outpace.planner import image_size, memory
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.inspection import InspectedEnv, inspect_env
-from outpace.planner.measurements import Job
+from outpace.planner.measurements import PlanRequest
 from outpace.planner.planned_run import ROLLOUT_SIZES, PlannedRun
 from outpace.planner.ray_layout import lay_out
 from outpace.planner.rules import plan_by_rule
 from outpace.processes import serialization
+from outpace.processes.faults import LOST_ACTOR
 from outpace.processes.supervisor import ask_once
 from outpace.run.progress import Progress
 from outpace.utils.format import counted
@@ -43,13 +44,13 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
     """`stack` ends the actors and the connection."""
     _refuse_unsupported(settings)
     cluster, new_transport = _connect(settings, stack)
-    inspected = _inspect(settings, new_transport())
-    job = Job.of(settings, encoder, inspected.spec, ("actors",), None, inspected.is_atari)
+    inspected = _inspect(settings, new_transport)
+    job = PlanRequest.of(settings, encoder, inspected.spec, ("actors",), None, inspected.is_atari)
     if small_size := inspected.image_size if image_size.smaller_sizes(job) else None:
         job = image_size.resized(job, small_size)
 
     nodes = [cpus for cpus in cluster.node_cpus.values() if cpus]
-    max_instances = min(_max_instances(job), inspected.env.max_instances or math.inf)
+    max_instances = int(min(_max_instances(job), inspected.env.max_instances or math.inf))
     cpus = max(1, cluster.usable_cpus)
     layout = lay_out(settings, inspected, cpus, max(nodes, default=1), max_instances)
     envs, actors = layout.shares[-1].stop, len(layout.shares)
@@ -58,10 +59,10 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
     plan = plan_by_rule(on_this_machine, job.network, "actors", False, usable_cores())
     plan = with_fast_paths(replace(plan, workers=actors), config, job.network)
 
-    for_evaluation = (inspected.fixed_count or 1) if config.eval_every else 0
+    for_evaluation = (inspected.fixed_num_envs or 1) if config.eval_every else 0
     host = RayHost(
         new_transport(), env_config_for(job.settings), job.network.spec,
-        inspected.resolved_env_args, layout, for_evaluation, job.is_open("rollout_steps"),
+        inspected.resolved_env_args, layout, for_evaluation, job.is_unset("rollout_steps"),
     )  # fmt: skip
     stack.enter_context(closing(host))
     bottleneck = Bottleneck(host, plan.overlap, defaults.update_ratios(config, job.network.spec)[0])
@@ -87,43 +88,44 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
 def _connect(settings: Settings, stack: ExitStack) -> tuple[Cluster, Callable[[], RayTransport]]:
     assert settings.ray is not None
     environment = addresses.own_home() if settings.ray == addresses.LOCAL else {}
-    user_code = pickle.dumps(runtime_env.pack(settings, environment))
+    code = pickle.dumps(user_code.pack(settings, environment))
     actors = settings.workers
     local_cpus = actors or max(1, usable_cores() - 1)  # One is left for the learner.
     cluster = stack.enter_context(connected(settings.ray, local_cpus))
     cpus = cluster.usable_cpus
     actors_per_cpu = math.ceil(actors / cpus) if actors and cpus else 1
-    return cluster, partial(RayTransport, cluster, 1 / actors_per_cpu, cluster.put(user_code))
+    return cluster, partial(RayTransport, cluster, 1 / actors_per_cpu, cluster.put(code))
 
 
-def _inspect(settings: Settings, transport: RayTransport) -> InspectedEnv:
+def _inspect(settings: Settings, new_transport: Callable[[], RayTransport]) -> InspectedEnv:
     """On a node, since the trainer's machine may not have the simulator."""
-    question = inspect_env, settings.without("callback")
-    answer: InspectedEnv | Fault = ask_once(
-        transport, serialization.pack(question, "the env", code=settings.env)
-    )
+    job = inspect_env, settings.without("callback")
+    question = serialization.pack(job, "the env", code=settings.env)
+    answer: InspectedEnv | Fault = ask_once(new_transport(), question)
+    if answer == LOST_ACTOR:
+        answer = ask_once(new_transport(), question)
     if isinstance(answer, Fault):
         raise answer.error()
     return answer
 
 
-def _max_instances(job: Job) -> float:
+def _max_instances(job: PlanRequest) -> float:
     """As many as the settings allow, and as the trainer has memory for."""
     settings, network = job.settings, job.network
     row_bytes = memory.needs(job.config(), network, "actors", True).row_bytes
     steps = _ROLLOUT_MEMORY_SHARE * free_memory() / (row_bytes * _ROWS_PER_STEP)
-    trajectories = steps // MIN_STEPS_EACH
+    trajectories = steps // MIN_STEPS_PER_TRAJECTORY
     if settings.rollout_steps:
         trajectories = settings.rollout_steps // settings.algorithm.min_steps_per_env
     allowed = defaults.for_training(settings) or math.inf
     return min(trajectories // network.spec.usual_agents, allowed)
 
 
-def _config_for(job: Job, envs: int) -> Config:
+def _config_for(job: PlanRequest, envs: int) -> Config:
     config = job.config(envs=envs)
-    if not job.is_open("rollout_steps"):
+    if not job.is_unset("rollout_steps"):
         return config
-    min_steps = MIN_STEPS_EACH * envs * job.network.spec.usual_agents
+    min_steps = MIN_STEPS_PER_TRAJECTORY * envs * job.network.spec.usual_agents
     sizes = {key: max(min_steps, getattr(config, key)) for key in ROLLOUT_SIZES}
     return job.config(envs=envs, **sizes)
 

@@ -20,11 +20,11 @@ _MEMORY_SHARE = 0.8
 
 
 def lay_out(
-    settings: Settings, inspected: InspectedEnv, cpus: int, node_cpus: int, max_instances: float
+    settings: Settings, inspected: InspectedEnv, cpus: int, node_cpus: int, max_instances: int
 ) -> ClusterLayout:
     """For `cpus` free CPUs, on nodes with `node_cpus` each, like the one that was inspected."""
-    vector_size, envs, actors = inspected.fixed_count, settings.envs, settings.workers
-    max_actors = 0.0
+    vector_size, envs, actors = inspected.fixed_num_envs, settings.envs, settings.workers
+    max_actors = 0
     if envs and vector_size:
         if envs % vector_size or actors not in (None, envs // vector_size):
             raise UsageError(
@@ -38,13 +38,13 @@ def lay_out(
         actors = actors or 1
         envs = actors * (vector_size or 1)
     else:
-        allowed = max_instances / (actors or cpus)
-        each = vector_size or max(1, int(min(_instances_each(inspected, node_cpus), allowed)))
+        allowed = max_instances // (actors or cpus)
+        each = vector_size or max(1, min(_instances_each(inspected, node_cpus), allowed))
         if not actors:
-            max_actors = max_instances if max_instances == math.inf else max_instances // each
-            actors = max(1, int(min(cpus, max_actors)))
+            max_actors = max_instances // each
+            actors = max(1, min(cpus, max_actors))
         envs = actors * each
-    check_workers(actors, envs, is_one_env=False)
+    check_workers(actors, envs, is_vector_env=False)
     return ClusterLayout(split_evenly(envs, actors), max_actors, _actor_layout(settings, inspected))
 
 
@@ -60,19 +60,19 @@ def _instances_each(inspected: InspectedEnv, node_cpus: int) -> int:
 
 
 def _actor_layout(settings: Settings, inspected: InspectedEnv) -> ActorLayout:
-    env, is_one_env = inspected.env, bool(inspected.fixed_count)
+    env, is_vector_env = inspected.env, bool(inspected.fixed_num_envs)
     keys = {*NEED_WORKERS, "env_threads", "action_delay"} - {"workers"}
     needs_workers = any(getattr(settings, key) for key in keys)
-    can_use_threads = env.sharing == INDEPENDENT and not is_one_env
+    can_use_threads = env.sharing == INDEPENDENT and not is_vector_env
     wants_threads = env.gets_threads(settings.env_threads) and (
         bool(settings.env_threads) or not _is_a_simulator(env)
     )
     return ActorLayout(
         is_inline=_is_cheap(env)
-        and (env.sharing == INDEPENDENT or is_one_env)
+        and (env.sharing == INDEPENDENT or is_vector_env)
         and not needs_workers,
         is_threaded=can_use_threads and wants_threads,
-        is_one_env=is_one_env,
+        is_vector_env=is_vector_env,
         python=settings.python,
         step_timeout=settings.step_timeout,
         recycle_memory=settings.recycle_memory,

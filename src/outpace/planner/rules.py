@@ -11,10 +11,10 @@ from outpace_worker.errors import UsageError
 
 
 def plan_by_rule(
-    config: Config, network: NetworkSpec, kind: str, is_one_env: bool, cores: int
+    config: Config, network: NetworkSpec, kind: str, is_vector_env: bool, cores: int
 ) -> Plan:
-    workers = workers_for(kind, 1 if is_one_env else config.envs, config.workers, cores)
-    check_workers(workers, config.envs, is_one_env)
+    workers = workers_for(kind, 1 if is_vector_env else config.envs, config.workers, cores)
+    check_workers(workers, config.envs, is_vector_env)
     overlap = config.overlap
     if overlap is None:
         overlap = (kind != "inline" or network.is_off_policy) and not config.deterministic

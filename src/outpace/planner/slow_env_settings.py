@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from outpace.config.plan import Plan
 from outpace.config.schema import Config, applies
-from outpace.planner.measurements import EnvMeasurements, Job, Machine
+from outpace.planner.measurements import EnvMeasurements, Machine, PlanRequest
 from outpace.planner.predict import predict, update_seconds
 
 _EXPENSIVE_STEP = 1e-3  # Collection takes at least this long for each step.
@@ -15,7 +15,7 @@ _MIN_RATE_KEPT = 0.97
 
 
 def changes(
-    job: Job, plan: Plan, base: Config, env: EnvMeasurements, machine: Machine
+    job: PlanRequest, plan: Plan, base: Config, env: EnvMeasurements, machine: Machine
 ) -> dict[str, int]:
     """The largest changes that cost no time. Settings that the user gave are left alone."""
     algorithm, baseline = base.algorithm, predict(plan, base, job.network.spec, env, machine)

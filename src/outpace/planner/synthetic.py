@@ -40,7 +40,7 @@ class SyntheticPool:
     def send(self, ids: Array, actions: Array) -> None:
         pass
 
-    def recv(self, at_least: int, deadline: float, at_most: float = math.inf) -> Array:
+    def recv(self, deadline: float, at_most: float = math.inf) -> Array:
         return self._ids
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:

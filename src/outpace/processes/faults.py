@@ -16,7 +16,7 @@ LOST_ACTOR = Fault(Fault.DIED, "its actor was lost, with its process or its node
 log = logging.getLogger("outpace")
 
 
-def completed(fault: Fault | None, status: int, stack: str) -> Fault:
+def with_exit_status(fault: Fault | None, status: int, stack: str) -> Fault:
     """Add what is known after the process has ended. `fault` is None if it reported nothing."""
     users_lines = [
         line
@@ -31,7 +31,7 @@ def completed(fault: Fault | None, status: int, stack: str) -> Fault:
     return replace(fault, stack=fault.stack or stack)
 
 
-def located(fault: Fault, instances: range) -> Fault:
+def with_instance(fault: Fault, instances: range) -> Fault:
     """Say which env instance failed, or else which ones it may have been."""
     if len(instances) == 1:
         return replace(fault, instance=instances.start)

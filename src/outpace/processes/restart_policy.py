@@ -59,11 +59,11 @@ class RestartPolicy:
         """Return an empty string if another restart may help."""
         factor = _KILLS_PER_FAULT if came_from_outside(fault) else 1
         if self._immediate_faults >= _MAX_FAULTS_IN_A_ROW * factor:
-            return f"It failed at once {self._immediate_faults} times in a row, so it is given up."
+            return f"It failed at once {self._immediate_faults} times in a row, so the run stops."
         limit = _MAX_FAULTS_AFTER_WORKING if self._has_ever_worked else _MAX_FAULTS_IN_A_ROW
         if self._first_episode_faults >= limit * factor:
             return (
                 f"It failed {self._first_episode_faults} times in a row without getting past the "
-                "end of an episode, so it is given up."
+                "end of an episode, so the run stops."
             )
         return ""

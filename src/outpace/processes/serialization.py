@@ -13,13 +13,13 @@ from outpace_worker.errors import UsageError
 from outpace_worker.ipc.protocol import pack_portably
 
 
-def pack(value: Any, what: str, is_foreign: bool = False, code: Any = None) -> bytes:
+def pack(value: Any, what: str, uses_other_python: bool = False, code: Any = None) -> bytes:
     """`code` is the user's class or function within the value, if there is one."""
-    module = None if is_foreign else _unimportable_module(code)
+    module = None if uses_other_python else _unimportable_module(code)
     try:
         if module:
             cloudpickle.register_pickle_by_value(module)
-        return pack_portably(value) if is_foreign else bytes(cloudpickle.dumps(value))
+        return pack_portably(value) if uses_other_python else bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise UsageError(
             f"Cannot send {what} to a worker: {error}. Open files, sockets and simulators inside "

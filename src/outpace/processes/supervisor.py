@@ -109,14 +109,15 @@ class Supervisor(Generic[W]):
         finally:
             self._transport.close()
 
-    def _receive(self, worker: W, now: float) -> None:
+    def _receive(self, worker: W, now: float) -> bool:
+        """Returns whether there were any messages."""
         if worker.process is None:
-            return
+            return False
         worker.last_heard = now
         messages = worker.process.receive()
         if messages is None:
             self.stop(worker)
-            return
+            return False
         for kind, payload in messages:
             if kind == protocol.FAULT:
                 self.stop(worker, pickle.loads(payload))
@@ -126,6 +127,7 @@ class Supervisor(Generic[W]):
                 self._owner.on_message(worker, kind, payload)
             if worker.process is None:
                 break
+        return bool(messages)
 
     def _check_health(self, worker: W, now: float) -> None:
         if worker.process is None:
@@ -133,7 +135,8 @@ class Supervisor(Generic[W]):
                 exit, worker.exit = worker.exit.result(), None
                 self._owner.on_exit(worker, exit)
         elif worker.process.status is not None:
-            self._receive(worker, now)
+            while self._receive(worker, now):  # Its last message may give the cause.
+                pass
             if worker.process:  # A process that it forked is holding its socket open.
                 self.stop(worker)
         elif (limit := self._owner.time_limit(worker)) == math.inf:
@@ -144,7 +147,7 @@ class Supervisor(Generic[W]):
     def _reap(self, process: Process, fault: Fault | None) -> Exit:
         is_hung = fault is not None and fault.kind == Fault.HUNG
         status, stack = self._transport.reap(process, is_hung)
-        return Exit(status, faults.completed(fault, status, stack))
+        return Exit(status, faults.with_exit_status(fault, status, stack))
 
     def _log_once(self, topic: str | None, message: str) -> None:
         if topic is None or topic not in self._logged_topics:

@@ -89,12 +89,14 @@ class WorkerProcess:
 
     def receive(self) -> list[protocol.Message] | None:
         try:
-            data = self.socket.recv(protocol.READ_BYTES)
+            while data := self.socket.recv(protocol.READ_BYTES):
+                if messages := self._inbox.feed(data):
+                    return messages
         except BlockingIOError:
             return []
         except OSError:
-            return None
-        return self._inbox.feed(data) if data else None
+            pass
+        return None
 
     def disconnect(self) -> None:
         """The worker then exits, even if a fork of the trainer holds the socket too."""

@@ -11,7 +11,7 @@ import psutil
 
 from outpace.planner.env_probe import EnvProbe
 from outpace.processes.process_tree import is_alive
-from outpace.training.session import prepared
+from outpace.training.session import prepare_settings
 from outpace_worker.checks.conformance import NAMES
 from outpace_worker.envs.observation_checks import SHOWN_ONCE
 from outpace_worker.errors import EnvError, Fault, UsageError, printable
@@ -48,7 +48,7 @@ class ConformanceReport:
 
 def check(user_settings: dict[str, Any]) -> ConformanceReport:
     """The checks run in a worker. If one crashes the env, it fails and the next gets a new env."""
-    with closing(EnvProbe(prepared(user_settings)[0])) as probe:
+    with closing(EnvProbe(prepare_settings(user_settings)[0])) as probe:
         results = [_run_check(probe, name) for name in NAMES if name != _CLOSE]
         _run_check(probe, _RESET)  # A new env may start its processes only at its first reset.
         children = probe.process_usage().children()

@@ -17,7 +17,7 @@ from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.training import resume_settings
 from outpace.training.session import SessionOptions, run_session
-from outpace.training.settings import Pairs, merge_settings
+from outpace.training.user_settings import Pairs, merge_settings
 from outpace.utils import logs
 from outpace.utils.files import replace_file
 from outpace_worker.errors import UsageError

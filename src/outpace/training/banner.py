@@ -40,7 +40,7 @@ def banner_lines(
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")
     parts = ["your encoder"] if network.encoder is not None else ["CNN"] if spec.images else []
-    parts += [f"GRU of {network.memory}"] if network.memory else []
+    parts += [f"GRU of {network.rnn_size}"] if network.rnn_size else []
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
     network_words = " + ".join(parts) or "linear"
     lines.append(

@@ -52,7 +52,7 @@ def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     start = parent.checkpoints.pick("latest")
     model_config = parse(start.model_config)
     was_off_policy = algorithms.get(model_config["algo"]).is_off_policy
-    normalizer = start.snapshot.normalizer.for_a_new_task(has_a_unit=was_off_policy)
+    normalizer = start.snapshot.normalizer.for_a_new_task(resets_return_scale=was_off_policy)
     start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
     algo = user_settings.get("algo", model_config["algo"])
     inherited = {key: value for key, value in model_config.items() if applies(key, algo)}

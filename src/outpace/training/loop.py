@@ -69,7 +69,7 @@ class Loop:
     overlap: bool
     cores: Cores
     on_metrics: Callable[[Row, Progress], None] | None
-    is_hopeless: Callable[[Row], bool] | None = None
+    should_prune: Callable[[Row], bool] | None = None
 
     def __post_init__(self) -> None:
         self._keep_last_good()
@@ -182,7 +182,7 @@ class Loop:
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"
-        elif self.is_hopeless and self.is_hopeless(row) and not self.budget.spent(self.progress):
+        elif self.should_prune and self.should_prune(row) and not self.budget.spent(self.progress):
             self._stopped_by = "pruned"
         self.collector.halt |= self._stopped_by is not None
         if self._saving and self._saving.done():

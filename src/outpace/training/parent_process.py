@@ -72,7 +72,7 @@ class _Parent:
         )
         self._trainer: subprocess.Popen[bytes] | None = None
         self._signals: list[int] = []
-        self._policy, self._faults = RestartPolicy(), faults.FaultLog()
+        self._restart_policy, self._faults = RestartPolicy(), faults.FaultLog()
 
     def run(self) -> int:
         for number in stop_signals():
@@ -147,7 +147,7 @@ class _Parent:
             logs.print_line(_SHOW_CURSOR)
         process_tree.end([], {self._tag}, 0)  # A simulator may hold a port that a new env needs.
         hang = Fault(Fault.HUNG, f"a step took over {faults.STEP_TIMEOUT:g} s") if is_hung else None
-        fault = faults.completed(hang, status, whole_stack := self._take_stack())
+        fault = faults.with_exit_status(hang, status, whole_stack := self._take_stack())
         stack = fault.stack or whole_stack  # With no frame of the env's, the fault may be ours.
         saved = state.get("saved")
         if self._signals:
@@ -175,10 +175,10 @@ class _Parent:
     ) -> str:
         """Progress is judged by what the trainer has saved, since nothing else survives it."""
         if saved["episodes"] > session["episodes"]:
-            self._policy.note_episode_end(0)
-        self._policy.add_fault(saved["steps"] - session["steps"], session["envs"])
+            self._restart_policy.note_episode_end(0)
+        self._restart_policy.add_fault(saved["steps"] - session["steps"], session["envs"])
         self._state.update(session=session | {key: saved[key] for key in ("steps", "episodes")})
-        return self._policy.reason_to_give_up(fault)
+        return self._restart_policy.reason_to_give_up(fault)
 
     def _take_stack(self) -> str:
         self._file.seek(self._size)

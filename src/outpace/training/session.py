@@ -58,7 +58,7 @@ class SessionOptions(NamedTuple):
 
     began: float
     watch: bool = False
-    is_hopeless: Callable[[dict[str, Any]], bool] | None = None  # Called with each row of metrics.
+    should_prune: Callable[[dict[str, Any]], bool] | None = None  # Called with each row of metrics.
     is_in_script: bool = False  # Then nothing starts the trainer again after a crash.
     has_crashed: bool = False
     restart: Restart | None = None  # Set if it crashed after training had begun.
@@ -77,7 +77,7 @@ def run_session(
     start, directory = resumed, os.getcwd()  # Read before an env can change it.
     if start is None and user_settings.get("init_from"):
         start, user_settings = inherit(user_settings)
-    settings, encoder = prepared(user_settings)
+    settings, encoder = prepare_settings(user_settings)
     callback = None if settings.callback is None else Callback(settings.callback)
     will_render = bool(options.watch or settings.video_every)
     risk = CrashRisk(options.is_in_script, will_render, options.has_crashed)
@@ -92,7 +92,7 @@ def run_session(
         return session.run(session.make_loop(callback, directory))
 
 
-def prepared(user_settings: dict[str, Any]) -> tuple[Settings, Any]:
+def prepare_settings(user_settings: dict[str, Any]) -> tuple[Settings, Any]:
     """Return the settings that the first env needs, and the user's encoder if there is one."""
     stored.require_code(user_settings)
     # Before any env runs, since one may change the working directory.
@@ -134,7 +134,7 @@ class _Session:
         self._learner, self._replay, self._cores = build_learner(
             config, network, plan, folder, start, steps_left, will_lag, self._stack
         )
-        wanted = CollectorConfig(
+        setup = CollectorConfig(
             config=config,
             plan=plan,
             network=network,
@@ -144,11 +144,11 @@ class _Session:
             max_steps=steps_left,
             frame_queue=str(folder.live),
         )
-        self._collector = planned.host.collector(wanted)
+        self._collector = planned.host.collector(setup)
         self._collector.reset(self._seed)
         self._evaluator = None
         if config.eval_every:
-            self._evaluator = self._make_evaluator(self._collector, wanted.snapshot)
+            self._evaluator = self._make_evaluator(self._collector, setup.snapshot)
         self._banner = self._banner_lines(self._replay)
 
     def make_loop(self, callback: Callback | None, directory: str) -> Loop:
@@ -175,7 +175,7 @@ class _Session:
             overlap=planned.plan.overlap,
             cores=self._cores,
             on_metrics=None if shares_envs else planned.on_metrics,
-            is_hopeless=self._options.is_hopeless,
+            should_prune=self._options.should_prune,
         )
 
     def run(self, loop: Loop) -> Run:

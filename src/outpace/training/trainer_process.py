@@ -56,7 +56,7 @@ def run(command: dict[str, Any], state: dict[str, Any]) -> NoReturn:
     def work() -> Run:
         from outpace.training import api
         from outpace.training.session import Restart, SessionOptions
-        from outpace.training.settings import merge_settings
+        from outpace.training.user_settings import merge_settings
 
         began = state.get("began", command["began"])
         options = SessionOptions(began, command["watch"], has_crashed=bool(state.get("crashes")))

@@ -56,13 +56,13 @@ class ValueEstimator:
             result.values.append(
                 float(mean + std * value) if value is not None and has_full_stack else None
             )
-            result.are_exact.append(first_step == 0 or not self._network.memory)
+            result.are_exact.append(first_step == 0 or not self._network.rnn_size)
         return result
 
     def _run_network(self, state: _ClipState, new: list[Frame]) -> list[tuple[float, int]]:
         """Return each new frame's normalised value, and the clip's `first_step` at that frame."""
         spec, frames, start = self._network.spec, state.last_frames + new, len(state.last_frames)
-        rollout = Rollout(spec, len(frames), self._network.memory)
+        rollout = Rollout(spec, len(frames), self._network.rnn_size)
         rollout.size, first_steps = len(frames), []
         for part, column in enumerate(rollout.observations.arrays):
             np.stack([frame.obs[part] for frame in frames], out=column)
@@ -73,12 +73,12 @@ class ValueEstimator:
                 if not follows:
                     state.first_step = frame.step
                 first_steps.append(state.first_step)
-        if self._network.memory:
+        if self._network.rnn_size:
             if state.rnn_state is not None:
-                rollout.memory[start - 1] = state.rnn_state
+                rollout.rnn_state[start - 1] = state.rnn_state
             for row in range(start, len(frames)):
                 self._policy.act(rollout, row, row + 1)
-            state.rnn_state = rollout.memory[-1]
+            state.rnn_state = rollout.rnn_state[-1]
         state.last_frames = frames[-spec.frame_stack :]
         values = self._policy.values(rollout, start, len(frames)).tolist()
         return list(zip(values, first_steps, strict=True))

@@ -75,7 +75,7 @@ class ConformanceChecks:
 
     def draws_a_picture(self) -> str | None:
         env = self._env_factory.made[0]
-        if getattr(env, "render_mode", None) != "rgb_array" or self._env_factory.ticks_together:
+        if getattr(env, "render_mode", None) != "rgb_array" or self._env_factory.steps_as_batch:
             return "its render_mode is not rgb_array: try --env-arg render_mode=rgb_array"
         self._reset_runner()
         frame = np.asarray(_call_env(env.render, "render()"))

@@ -91,7 +91,7 @@ def seeding(env_factory: EnvFactory, steps: int, heartbeat: Callable[[bytes], No
     REPEATS_IF_GLOBALS_SEEDED means that the env repeats only if the global generators are seeded
     too, as they are in training.
     """
-    if env_factory.ticks_together or (
+    if env_factory.steps_as_batch or (
         env_factory.adapter and not env_factory.adapter.accepts_reset_seed
     ):
         return None

@@ -38,7 +38,7 @@ class Probe:
     def ping(self) -> None:
         pass
 
-    def making(self) -> dict[str, Any]:
+    def creation_info(self) -> dict[str, Any]:
         """Return what is known from making the latest instance."""
         env_factory = self._env_factory
         return {
@@ -52,11 +52,11 @@ class Probe:
         self._env_factory.resize(image_size)
         return self._env_factory.spec.to_json()
 
-    def grow(self, count: int) -> tuple[int, float, str]:
+    def make_instances(self, count: int) -> tuple[int, float, str]:
         """Make up to `count` instances. Return their number, the last one's time, and any error."""
         total, env_factory = len(self._env_factory.made), self._env_factory
         try:
-            while total < count and not env_factory.fixed_count:
+            while total < count and not env_factory.fixed_num_envs:
                 self._heartbeat(protocol.MAKING)
                 env_factory.grow(total + 1)
                 total += 1
@@ -64,12 +64,12 @@ class Probe:
             return total, 0.0, error.problem
         return total, env_factory.make_seconds, ""
 
-    def play(self, seconds: float, min_steps: int, max_steps: int) -> dict[str, Any]:
+    def time_random_steps(self, seconds: float, min_steps: int, max_steps: int) -> dict[str, Any]:
         """Step the first instance with random actions, and return all its timings so far."""
         self._first_timer().run(seconds, min_steps, max_steps)
         return self._first_timer().timings()
 
-    def pace(self, seconds: float) -> float:
+    def seconds_per_step(self, seconds: float) -> float:
         """Return the mean seconds of a step, measured over the next `seconds`."""
         return self._first_timer().run(seconds, min_steps=2)
 
@@ -124,7 +124,7 @@ class Probe:
 
     def hot_spots(self, seconds: float) -> dict[str, Any]:
         self._first_timer().run(0.0, min_steps=1)
-        return profiled(lambda: self.pace(seconds))
+        return profiled(lambda: self.seconds_per_step(seconds))
 
     def seeding(self, steps: int) -> str | None:
         self._timer = None

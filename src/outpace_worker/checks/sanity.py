@@ -80,7 +80,7 @@ class SanityCheck:
         deadline = perf_counter() + seconds
         while perf_counter() < deadline:
             now = perf_counter()
-            if now - last_heartbeat > protocol.SILENT_SECONDS:
+            if now - last_heartbeat > protocol.HEARTBEAT_SECONDS:
                 last_heartbeat = now
                 self._heartbeat(protocol.RUNNING)
             measures_info = self._steps < _MEASURED_INFOS

@@ -164,7 +164,7 @@ class _Comparison:
     def _steps(self, instance: int) -> Steps:
         with closing(self._rollout(instance)) as steps:
             for step in count():
-                if step <= 1 or perf_counter() - self._last_heartbeat > protocol.SILENT_SECONDS:
+                if step <= 1 or perf_counter() - self._last_heartbeat > protocol.HEARTBEAT_SECONDS:
                     self._last_heartbeat = perf_counter()
                     self._heartbeat(protocol.RUNNING if step else protocol.MAKING)
                 self._randomness.seed(2 * step + instance)

@@ -135,7 +135,7 @@ class StepTimer:
         if can_group and len(self._step_times) >= _FAST_GROUP:
             is_fast = self._seconds < _FAST_STEP * self._timed_steps
             self._ids = np.zeros(_FAST_GROUP if is_fast else 1, np.int64)
-        if now - self._last_heartbeat > protocol.SILENT_SECONDS:
+        if now - self._last_heartbeat > protocol.HEARTBEAT_SECONDS:
             self._last_heartbeat = now
             self._heartbeat(protocol.RUNNING)
         return count

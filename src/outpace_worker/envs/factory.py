@@ -65,14 +65,14 @@ class EnvFactory:
             raise
 
     @property
-    def fixed_count(self) -> int | None:
+    def fixed_num_envs(self) -> int | None:
         """The number of instances, if the env decides it."""
         if is_vector(self._first):
             return int(self._first.num_envs)
         return 1 if self._source.is_instance else None
 
     @property
-    def ticks_together(self) -> bool:
+    def steps_as_batch(self) -> bool:
         """Whether the instances can only be stepped all at once."""
         return is_vector(self._first) and not is_bare_sync_vector(self._first)
 
@@ -118,7 +118,7 @@ class EnvFactory:
             if self.adapter:
                 for env in self._envs:
                     env.prepare_for_training(total_instances or count)
-            if self.ticks_together:
+            if self.steps_as_batch:
                 runner = self._vector_runner(self._first, slots, self._tick_limit)
             else:
                 runner = self.serial_runner(self.made, slots, heartbeat)
@@ -128,7 +128,7 @@ class EnvFactory:
 
     def grow(self, count: int, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Make instances until there are `count`."""
-        while len(self._envs) < count and not self.fixed_count:
+        while len(self._envs) < count and not self.fixed_num_envs:
             index = self._first_index + len(self._envs)
             self._check_matches_first(self._make(index), index)
             heartbeat()
@@ -140,7 +140,7 @@ class EnvFactory:
 
     def first_runner(self) -> Runner:
         """Return a runner of the first env alone, with no action delay, for checks and timings."""
-        if self.ticks_together:
+        if self.steps_as_batch:
             return self._vector_runner(self._first, None, self._tick_limit)
         return self.serial_runner(self.made[:1])
 
@@ -216,7 +216,7 @@ class EnvFactory:
     ) -> CaptureThread:
         renderer = Renderer(
             self.made,
-            is_vector=self.is_native or self.ticks_together,
+            is_vector=self.is_native or self.steps_as_batch,
             is_native=self.is_native,
             marker=frame_queue.render_marker(self._first_index),
         )

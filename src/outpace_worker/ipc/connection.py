@@ -21,7 +21,7 @@ class Disconnected(BaseException):
 
 class Connection:
     def __init__(self, sock: socket.socket) -> None:
-        self.is_foreign = False  # Whether the trainer runs under another interpreter.
+        self.uses_other_python = False  # Whether the trainer runs under another interpreter.
         self.is_closing = False
         self.signal: int | None = None
         self.waiter = Waiter(lambda timeout: select.select([sock], [], [], timeout)[0])
@@ -42,7 +42,7 @@ class Connection:
         self.send(kind, self.pack(value))
 
     def pack(self, value: Any) -> bytes:
-        if self.is_foreign:
+        if self.uses_other_python:
             return protocol.pack_portably(value)
         try:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

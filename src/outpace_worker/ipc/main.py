@@ -32,9 +32,9 @@ def run(sock: socket.socket, stack_file: Handle) -> None:
     try:
         with connection.reporting_faults():
             setup = connection.expect(SETUP)
-            connection.is_foreign = setup["path"] is None
+            connection.uses_other_python = setup["path"] is None
             sys.argv[:] = setup["argv"]
-            if not connection.is_foreign:
+            if not connection.uses_other_python:
                 sys.path[:] = setup["path"]
                 register_ids(setup["ids"])
             module, function = setup["entry_point"].split(":")

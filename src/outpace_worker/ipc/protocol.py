@@ -23,7 +23,7 @@ ALIVE, ENV_INFO, ANSWER, REPORT, INFO, AGENT_STATUS, REPLY, LOG, FAULT, RESTARTE
 MAKING, FIRST_RESET, RUNNING = b"m", b"f", b"r"
 FIRST_RESET_TIMEOUTS = 5  # A first reset may load a world, so it gets this many step timeouts.
 
-SILENT_SECONDS = 0.05  # A worker that steps an env by itself sends RUNNING this often.
+HEARTBEAT_SECONDS = 0.05  # A worker that steps an env by itself sends RUNNING this often.
 READ_BYTES = 1 << 16
 _HEADER = struct.Struct("<BQ")
 _PROTOCOL = 4  # The newest that Python 3.7 reads.

@@ -1,4 +1,4 @@
-"""An env worker's start: call one env instance, describe it, answer probes, and run the job."""
+"""An env worker's start: make one env instance, describe it, answer probes, and run the job."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from outpace_worker.ipc.connection import Connection
 
 
 class EnvConfig(NamedTuple):
-    """Everything that is needed to call an env instance."""
+    """Everything that is needed to make an env instance."""
 
     env: Any
     args: dict[str, Any]
@@ -43,8 +43,8 @@ class EnvInfo(NamedTuple):
     """What the first env instance shows. `EnvFactory` explains the fields."""
 
     spec: dict[str, Any]
-    fixed_count: int | None
-    ticks_together: bool
+    fixed_num_envs: int | None
+    steps_as_batch: bool
     is_atari: bool
     resolved_env_args: dict[str, Any]
 

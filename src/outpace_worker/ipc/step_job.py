@@ -49,10 +49,10 @@ class _EnvThread:
         self.is_made = threading.Event()
         self.handled = 0
         self.is_busy = False
-        self._link, self._order = connection, config
+        self._connection, self._config = connection, config
 
     def launch_and_run(self, env_config: EnvConfig, spec: Spec) -> None:
-        connection = self._link
+        connection = self._connection
         with contextlib.suppress(Disconnected), connection.reporting_faults():
             env_factory = env_config.launch(self.instance)
             with contextlib.closing(env_factory), connection.reporting_faults():
@@ -65,7 +65,7 @@ class _EnvThread:
 
     def run(self, env_factory: EnvFactory) -> None:
         instances = range(self.instance, self.instance + 1)
-        server = make_step_server(self._link, env_factory, instances, self._order)
+        server = make_step_server(self._connection, env_factory, instances, self._config)
         self.is_made.set()
         for kind, payload in iter(self.work.get, None):
             if kind == protocol.ALIVE:
@@ -75,7 +75,7 @@ class _EnvThread:
             server.handle(kind, payload)
             self.is_busy = False
             self.handled += 1
-        self._link.disconnect()
+        self._connection.disconnect()
 
 
 def _serve_on_threads(
@@ -84,9 +84,7 @@ def _serve_on_threads(
     env_threads = [_EnvThread(connection, instance, config) for instance in config.instances]
     started = []
     try:
-        for env_thread in env_threads[
-            1:
-        ]:  # One at a time: constructors are rarely safe side by side.
+        for env_thread in env_threads[1:]:  # In turn, since constructors are rarely thread-safe.
             args = env_config, env_factory.spec
             started.append(
                 threading.Thread(target=env_thread.launch_and_run, args=args, daemon=True)

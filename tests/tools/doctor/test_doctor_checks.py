@@ -13,8 +13,8 @@ from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements
 from outpace.tools.doctor.bug_rules import find_bugs
 from outpace.tools.doctor.checks import ENDLESS_STEPS, find_leak, run_checks
-from outpace.training.session import prepared
-from outpace.training.settings import merge_settings
+from outpace.training.session import prepare_settings
+from outpace.training.user_settings import merge_settings
 from outpace_worker.checks import hot_spots
 
 integration = pytest.mark.integration
@@ -42,7 +42,7 @@ class CountingProbe:
 @contextmanager
 def probe_for(env, **env_args):
     with closing(
-        EnvProbe(prepared(merge_settings(None, None, env_args, {"env": env}))[0])
+        EnvProbe(prepare_settings(merge_settings(None, None, env_args, {"env": env}))[0])
     ) as probe:
         yield probe
 

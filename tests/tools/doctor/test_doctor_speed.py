@@ -8,7 +8,14 @@ from gymnasium.spaces import Box, Discrete
 
 from outpace.config import defaults
 from outpace.config.plan import allowed_kinds
-from outpace.planner.measurements import Acting, Device, EnvMeasurements, Job, Learning, Machine
+from outpace.planner.measurements import (
+    Acting,
+    Device,
+    EnvMeasurements,
+    Learning,
+    Machine,
+    PlanRequest,
+)
 from outpace.tools.doctor.checks import Diagnostics
 from outpace.tools.doctor.speed_rules import Scenario, find_speedups
 from outpace_worker.checks.shared_state import INDEPENDENT
@@ -47,7 +54,7 @@ def time_network(network):
 
 def findings_for(env, found=None, spec=VECTORS, **settings):
     settings = defaults.before_launch({"env": "an id", "seed": 0, **settings})
-    job = Job.of(settings, None, spec, allowed_kinds(settings), None, False)
+    job = PlanRequest.of(settings, None, spec, allowed_kinds(settings), None, False)
     machine = Machine(cores=2, free_bytes=8e9, round_trip=6e-5, devices=time_network(job.network))
     return list(
         find_speedups(Scenario(job, env, machine, found or Diagnostics(), time_network, None))

@@ -216,3 +216,13 @@ def test_the_command_prints_how_to_call_the_file_and_stores_that_in_it(train):
     ):
         with pytest.raises(outpace.UsageError, match=message):
             outpace.export(run, out, **options)
+
+
+def test_an_encoder_that_branches_on_its_input_is_refused(train):
+    class Branching(torch.nn.Module):
+        def forward(self, obs):
+            return obs * 2 if obs.sum() > 0 else obs.abs()
+
+    run = train("CartPole-v1", envs=1, steps=8, encoder=Branching(), normalize=False)
+    with pytest.raises(outpace.OutpaceError, match="branches on the values"):
+        outpace.export(outpace.load(run, encoder=Branching()), "policy.onnx")

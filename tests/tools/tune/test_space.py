@@ -60,7 +60,7 @@ def test_the_space_includes_given_values_and_the_users_dimensions_replace_ours()
         ({"lr": "1..2"}, "Did you mean 'learning_rate'"),
         ({"gamma": "0.9..2"}, "gamma in --space must be a number from 0 to 1"),
         ({"gamma": "0.9..0.5"}, "the lower first"),
-        ({"hidden": "8..64"}, "is no span"),
+        ({"hidden": "8..64"}, "is not a range"),
         ({"gamma": []}, "needs values"),
         ({"seed": [1, 2]}, "the same for every trial"),
         ({"n_step": [1, 3]}, "PPO has no use for n_step"),

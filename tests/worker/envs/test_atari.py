@@ -27,7 +27,7 @@ def test_ales_vector_env_matches_the_single_env(monkeypatch):
         actions = rng.integers(6, size=(2, 1)).astype(float)
         for pool in (single, native):
             pool.send(ids, actions)
-            pool.recv(2, np.inf)
+            pool.recv(np.inf)
         single_obs, native_obs = (
             pool.slots.current.images[0].astype(int) for pool in (single, native)
         )

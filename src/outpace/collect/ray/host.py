@@ -15,13 +15,15 @@ from outpace.collect.host import CollectorConfig
 from outpace.collect.ray.layout import ClusterLayout
 from outpace.collect.ray.transport import RayTransport
 from outpace.utils.format import counted
-from outpace_worker.errors import Fault
+from outpace_worker.errors import Fault, UsageError
 from outpace_worker.ipc import protocol
-from outpace_worker.ipc.serve import EnvConfig
+from outpace_worker.ipc.serve import EnvConfig, EnvInfo
 from outpace_worker.spec import Spec
 
-MIN_STEPS_EACH = 16  # For each trajectory in a rollout, so that no fragment is just a step or two.
-_FRAGMENTS_EACH = 2
+MIN_STEPS_PER_TRAJECTORY = (
+    16  # For each trajectory in a rollout, so that no fragment is just a step or two.
+)
+_FRAGMENTS_PER_ACTOR = 2
 _FRAGMENT_SECONDS = 0.5
 _MAX_FRAGMENTS_A_SECOND = 200  # With many slow actors, fragments get longer instead.
 
@@ -50,16 +52,18 @@ class RayHost(EnvWorkers[RayTransport]):
         for share in layout.shares:
             self._add_actor(share)
 
-    def collector(self, wanted: CollectorConfig) -> ActorPool:
+    def collector(self, setup: CollectorConfig) -> ActorPool:
         seconds = max(_FRAGMENT_SECONDS, len(self.workers) / _MAX_FRAGMENTS_A_SECOND)
-        config = ActorConfig.of(wanted, wanted.config.rollout_steps)
+        config = ActorConfig.of(setup, setup.config.rollout_steps)
         pool = ActorPool(
             self,
             config._replace(fragment_seconds=seconds),
-            wanted.capacity,
-            wanted.plan.overlap,
-            wanted.max_steps,
-            Scheduling(_FRAGMENTS_EACH, True, MIN_STEPS_EACH if self._grows_rollouts else 0),
+            setup.capacity,
+            setup.plan.overlap,
+            setup.max_steps,
+            Scheduling(
+                _FRAGMENTS_PER_ACTOR, True, MIN_STEPS_PER_TRAJECTORY if self._grows_rollouts else 0
+            ),
         )
         self.totals = pool.totals
         return pool
@@ -78,7 +82,7 @@ class RayHost(EnvWorkers[RayTransport]):
 
     def poll(self, deadline: float = math.inf) -> None:
         super().poll(deadline)
-        added = int(min(self.transport.cluster.usable_cpus, self._max_actors)) - len(self.workers)
+        added = min(self.transport.cluster.usable_cpus, self._max_actors) - len(self.workers)
         if self._is_training and added > 0 and all(w.is_running for w in self.workers):
             log.info("The cluster has room: adding %s.", counted(added, "actor"))
             for _ in range(added):
@@ -98,17 +102,19 @@ class RayHost(EnvWorkers[RayTransport]):
         return super()._is_starting(worker) and not (process and process.is_waiting_for_cpu)
 
     def _must_answer_call(self, worker: EnvWorker) -> bool:
-        return (
-            worker.process is not None
-            and worker.stage != protocol.MAKING
-            and (super()._must_answer_call(worker))
-        )
+        return worker.is_running and super()._must_answer_call(worker)
+
+    def _on_env_info(self, worker: EnvWorker, info: EnvInfo) -> None:
+        try:
+            super()._on_env_info(worker, info)
+        except UsageError as error:  # Its node has another version of the env.
+            self._supervisor.stop(worker, Fault.of(error))
 
     def _give_up(self, worker: EnvWorker, fault: Fault, reason: str = "") -> None:
-        """A node that cannot make the env does not end a run that can go on without it."""
+        """A node that cannot start the env does not end a run that can go on without it."""
         is_optional = self._layout.can_grow and worker is not self.workers[0]
         others_run = self._is_training and any(other.is_running for other in self.workers)
-        if worker.stage != protocol.MAKING or not (is_optional or others_run):
+        if worker.stage == protocol.RUNNING or not (is_optional or others_run):
             raise fault.error(reason)
         self._report(worker, fault, "No more actors will be added.")
         self.workers.remove(worker)

@@ -41,6 +41,8 @@ class RayProcess:
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         """Other messages wait for the next request or `wait`, since each Ray call is slow."""
+        if kind == protocol.WEIGHTS:  # Only the newest are worth sending.
+            self._outbox = [message for message in self._outbox if message[0] != kind]
         self._outbox.append((kind, payload))
         if kind == protocol.STEP:
             self.flush()

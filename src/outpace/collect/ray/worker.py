@@ -13,7 +13,7 @@ from typing import Any
 from outpace.collect import actor
 from outpace.collect.actor import Actor, ActorConfig
 from outpace.collect.ray.layout import ActorLayout
-from outpace.collect.ray.runtime_env import UserCode
+from outpace.collect.ray.user_code import UserCode
 from outpace.collect.worker_host import WorkerHost
 from outpace.collect.worker_pool import WorkerPool
 from outpace.utils.jit import Array
@@ -44,7 +44,7 @@ def serve(connection: Connection) -> None:
             env_args=local_args(settings.env_args),
         )
         connection.send_object(protocol.ANSWER, inspect(settings))
-        connection.next()  # Until the trainer disconnects.
+        connection.next()  # It raises Disconnected, which ends the process.
 
     packed, first = pickle.loads(payload)
     env: EnvConfig = unpack(packed, "the env and its arguments")

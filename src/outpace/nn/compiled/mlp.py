@@ -99,7 +99,7 @@ class Mlp:
 
 def mlps_of(network: NetworkSpec, features: int) -> list[Mlp]:
     """The actor, and the critic if there is one."""
-    inputs, layout = features + network.memory, network.head.layout
+    inputs, layout = features + network.rnn_size, network.head.layout
     actor = Mlp("actor", (inputs, *network.hidden, layout.outputs), layout.log_stds)
     critic = Mlp("critic", (inputs + layout.critic_action_inputs, *network.hidden, 1))
     return [actor, critic] if layout.has_critic else [actor]

@@ -23,7 +23,7 @@ def plain_mlps(network: NetworkSpec) -> list[Mlp]:
 
 
 class CompiledPolicy:
-    memory = 0
+    rnn_size = 0
 
     def __init__(self, network: NetworkSpec, trajectories: int, seed: int) -> None:
         self._head = network.head

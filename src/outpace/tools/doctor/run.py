@@ -16,7 +16,7 @@ from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measure_devices import time_devices
 from outpace.planner.measurements import Device
 from outpace.planner.planner import job_for
-from outpace.planner.planning import Planning
+from outpace.planner.planning import AutoPlanner
 from outpace.tools.doctor.bug_rules import fault_finding, find_bugs
 from outpace.tools.doctor.checks import run_checks
 from outpace.tools.doctor.page import render_page
@@ -25,8 +25,8 @@ from outpace.tools.doctor.speed_rules import Scenario, find_speedups
 from outpace.tools.report.findings import ranked
 from outpace.tools.report.outputs import ReportFile
 from outpace.training.learner_setup import inherit
-from outpace.training.session import prepared
-from outpace.training.settings import Pairs, merge_settings
+from outpace.training.session import prepare_settings
+from outpace.training.user_settings import Pairs, merge_settings
 from outpace.utils import logs
 from outpace_worker.errors import EnvError, Fault, UsageError
 
@@ -60,7 +60,7 @@ def run_doctor(user_settings: dict[str, Any], html: PathLike | None) -> Report:
     name = _name_of(user_settings["env"])
     if user_settings.get("init_from"):
         user_settings = inherit(user_settings)[1]
-    settings, encoder = prepared(user_settings)
+    settings, encoder = prepare_settings(user_settings)
     if settings.ray:
         log.warning("This report covers only this machine. For a cluster, see a run's summary.")
     settings = settings.without("ray")
@@ -90,14 +90,14 @@ def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
     with closing(EnvProbe(unrestricted, default_timeout=STEP_TIMEOUT)) as probe:
         job = job_for(settings, encoder, probe)
         job = job if probe.worker_problem else replace(job, kinds=allowed_kinds(settings))
-        planning = Planning(probe, job, thorough=True)
-        diagnostics = run_checks(probe, planning.env)
-        decision = planning.settle(is_sound=not (diagnostics.fault or diagnostics.leak))
-    job, env, machine = planning.job, planning.env, planning.machine
+        auto = AutoPlanner(probe, job, thorough=True)
+        diagnostics = run_checks(probe, auto.env)
+        decision = auto.choose_and_verify(tries_plan=not (diagnostics.fault or diagnostics.leak))
+    job, env, machine = auto.job, auto.env, auto.machine
 
     def time_network(network: NetworkSpec) -> tuple[Device, ...]:
         return time_devices(job.config(), network, machine.cores, every=False)
 
-    case = Scenario(job, env, machine, diagnostics, time_network, planning.shrinking_gain)
+    case = Scenario(job, env, machine, diagnostics, time_network, auto.shrinking_gain)
     findings = ranked([*find_speedups(case), *find_bugs(diagnostics, env, machine)])
     return build_report(name, findings, decision, env, machine, diagnostics)

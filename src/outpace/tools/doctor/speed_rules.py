@@ -14,7 +14,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.planner import image_size
 from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, choose
 from outpace.planner.explain import with_more_instances
-from outpace.planner.measurements import Device, EnvMeasurements, Job, Learning, Machine
+from outpace.planner.measurements import Device, EnvMeasurements, Learning, Machine, PlanRequest
 from outpace.tools.doctor.checks import Diagnostics
 from outpace.tools.report import overheads
 from outpace.tools.report.findings import GPU_GAIN, Finding
@@ -34,7 +34,7 @@ _MAX_REPLAY_SPEEDUP = 2.0
 
 @dataclass(frozen=True)
 class Scenario:
-    job: Job
+    job: PlanRequest
     env: EnvMeasurements
     machine: Machine
     diagnostics: Diagnostics
@@ -89,14 +89,14 @@ def find_speedups(case: Scenario) -> Iterator[Finding]:
 
 def _instances(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     job, env, envs = case.job, case.env, best.plan.envs
-    separate = replace(job, fixed_count=None), replace(env, is_one_env=False)
+    separate = replace(job, fixed_num_envs=None), replace(env, is_vector_env=False)
     more = with_more_instances(*separate, case.machine)
     if more and more.plan.envs > envs and not env.max_rate:
         wanted, speedup = more.plan.envs, more.prediction.rate / best.prediction.rate
-        if job.fixed_count:
+        if job.fixed_num_envs:
             fix = "Give a function that makes one single env, and Outpace makes the instances."
         elif env.max_instances:
-            fix = f"Give the env an `index` parameter, and take its port from that: {env.refusal}"
+            fix = f"Give the env an `index` parameter to choose its port: {env.failure_reason}"
         elif env.may_be_one_server:
             fix = (
                 f"If instances are independent, use --envs {wanted}. If they share one server, "
@@ -104,7 +104,7 @@ def _instances(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]
             )
         else:
             fix = f"Use --envs {wanted}, or leave it and max_copies unset."
-    elif env.waits and envs >= MAX_WAITING_INSTANCES and not (job.fixed_count or env.max_rate):
+    elif env.waits and envs >= MAX_WAITING_INSTANCES and not (job.fixed_num_envs or env.max_rate):
         wanted = 2 * envs
         speedup = gain(case.with_settings(envs=wanted, max_copies=None))
         fix = f"Use --envs {wanted}, if the simulator can handle that many."

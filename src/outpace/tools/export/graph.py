@@ -44,7 +44,7 @@ class PolicyGraph(nn.Module):
             int(spec.frame_stack > 1 or spec.action_delay),
             *((spec.frame_stack - 1) * size for size in frames),
             spec.action_delay * spec.action_size,
-            network.memory,
+            network.rnn_size,
         ]
         self.state_size = sum(self._state_sizes)
 

@@ -80,7 +80,7 @@ def export(
         "sample": sample,
         "usage": signature.usage,
     }
-    model = onnx.load_from_string(_traced(signature))
+    model = onnx.load_from_string(_traced(signature, agent._network.encoder is not None))
     _declare(onnx, model, signature)
     onnx.helper.set_model_props(model, {"outpace": json.dumps(note)})
     try:
@@ -105,7 +105,7 @@ def _port_as_json(port: Port) -> dict[str, Any]:
     return port._asdict() | {"shape": ["batch", *port.shape]}
 
 
-def _traced(signature: Signature) -> bytes:
+def _traced(signature: Signature, has_users_encoder: bool) -> bytes:
     import torch
 
     from outpace.nn.pytorch import torch_defaults
@@ -131,11 +131,19 @@ def _traced(signature: Signature) -> bytes:
     try:
         with torch_defaults(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The newer exporter cannot write Unity's opset.
+            if has_users_encoder:  # It raises if other inputs take other branches.
+                others = [tuple(x * k for x in examples) for k in (0, -1, 100)]
+                torch.jit.trace(Traced().eval(), examples, check_inputs=others)
             torch.onnx.export(
                 Traced().eval(), examples, written, input_names=inputs, output_names=outputs,
                 dynamic_axes={name: {0: "batch"} for name in inputs + outputs},
                 opset_version=signature.opset, dynamo=False,
             )  # fmt: skip
+    except torch.jit.TracingCheckError:
+        raise OutpaceError(
+            "Your encoder branches on the values of its input, and an ONNX file would keep only "
+            "one branch. Use torch.where in place of `if`, and do not call .item()."
+        ) from None
     except RuntimeError as error:
         raise OutpaceError(
             f"PyTorch cannot write this policy in ONNX's opset {signature.opset}: "

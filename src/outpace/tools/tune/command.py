@@ -26,8 +26,8 @@ from outpace.tools.tune.space import Space, read_dimensions, without_the_searche
 from outpace.tools.tune.study import Study, import_optuna, is_study
 from outpace.tools.tune.trials import Objective
 from outpace.training.learner_setup import inherit
-from outpace.training.session import prepared
-from outpace.training.settings import Pairs
+from outpace.training.session import prepare_settings
+from outpace.training.user_settings import Pairs
 from outpace.utils.files import PARTIAL, replace_file
 from outpace.utils.format import counted, duration
 from outpace.utils.machine import usable_cores
@@ -55,7 +55,7 @@ def tune(
 ) -> StudyReport:
     user_settings, budget = _settings_and_budget(user_settings)
     trial_seconds, jobs = _trial_seconds_and_jobs(options, budget)
-    settings = prepared(
+    settings = prepare_settings(
         inherit(user_settings)[1] if user_settings.get("init_from") else user_settings
     )[0]
     dimensions = read_dimensions(files.pairs(options.space, "--space"), settings.algo)
@@ -154,8 +154,8 @@ def _parse(option: str, parse: values.Parse, text: str | None) -> Any:
 
 
 def _resolve(settings: Settings, inspected: InspectedEnv) -> Config:
-    fixed_count = None if settings.ray else inspected.fixed_count
-    return defaults.resolve(settings, inspected.spec, fixed_count, inspected.is_atari)
+    fixed_num_envs = None if settings.ray else inspected.fixed_num_envs
+    return defaults.resolve(settings, inspected.spec, fixed_num_envs, inspected.is_atari)
 
 
 def _refuse_if_occupied(folder: RunFolder) -> None:

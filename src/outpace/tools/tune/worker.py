@@ -61,7 +61,7 @@ def _train(config: TrialConfig, connection: Connection) -> Outcome:
         stack.enter_context(folder.locked())  # A locked folder is followed if the study is moved.
         folder.refuse_if_occupied()
         stack.callback(lambda: shutil.rmtree(folder.replay, ignore_errors=True))
-        options = SessionOptions(began, is_hopeless=monitor.should_stop)
+        options = SessionOptions(began, should_prune=monitor.should_stop)
         run = run_session(folder, config.settings, None, options, new=False)
     stopped_by, error = INTERRUPTED if run.stopped_by == "signal" else str(run.stopped_by), ""
     if run.mean_return is None and stopped_by in ("time", "steps"):

@@ -58,10 +58,12 @@ class VectorClient:
         self.count, cores = len(targets), usable_cores()
         workers = min(count_workers(self.count, given["workers"], cores), self.count)
         if check_copies and workers < self.count:
-            verdict, refusal = _test_sharing(factories[:2])
+            verdict, failure_reason = _test_sharing(factories[:2])
             if verdict != INDEPENDENT:
                 workers = self.count
-                log.warning("%s", process_each(verdict, refusal, workers, "check_copies=False"))
+                log.warning(
+                    "%s", process_each(verdict, failure_reason, workers, "check_copies=False")
+                )
         self._env_ranges = split_evenly(self.count, workers)
         self._awaits_finish = False  # True from `start_step` or `start_reset` until `finish`.
         self._pickled_obs: list[Any] = [None] * self.count  # For a space with no fixed size.

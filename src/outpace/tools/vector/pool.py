@@ -74,7 +74,7 @@ class VectorPool:
         """Close and raise, because neither library can report a restart to the trainer."""
         assert worker.exit is not None
         self.close()
-        fault = faults.located(worker.exit.result().fault, worker.instances)
+        fault = faults.with_instance(worker.exit.result().fault, worker.instances)
         raise fault.error("The vector env is now closed.")
 
     def on_exit(self, worker: _VectorWorker, exit: Exit) -> None:

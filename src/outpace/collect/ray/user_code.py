@@ -78,24 +78,24 @@ def pack(settings: Settings, environment: dict[str, str]) -> UserCode:
     """
     folders = [os.path.abspath(entry) for entry in (*sys.path, os.getcwd())]
     roots = [Path(folder) for folder in dict.fromkeys(folders) if _is_users(Path(folder))]
-    wanted: list[Path] = []
+    setup: list[Path] = []
     for code in (settings.env, settings.encoder):
         if code is not None and not (isinstance(code, str) and names.split(code)[0]):
-            wanted += _imported_so_far()  # An object or an id, which may come from any of them.
+            setup += _imported_so_far()  # An object or an id, which may come from any of them.
     for value in (settings.env, settings.encoder, *settings.env_args.values()):
         if isinstance(value, str):
             place = names.split(value)[0]
             if names.is_file(place):
-                wanted.append(file := Path(names.full_path(place)))
+                setup.append(file := Path(names.full_path(place)))
                 roots += [file.parent, _import_root(file)]
-            wanted += [*_module_files(place, roots), *_data_files(value, [Path.cwd()])]
+            setup += [*_module_files(place, roots), *_data_files(value, [Path.cwd()])]
     roots, files = list(dict.fromkeys(roots)), dict[str, bytes]()
-    while wanted:
-        path = wanted.pop()
+    while setup:
+        path = setup.pop()
         if str(path) not in files and _is_users(path):
             with contextlib.suppress(OSError):  # The actor will report a missing file.
                 data = files[str(path)] = path.read_bytes()
-                wanted += _files_needed_by(path, data, roots) if path.suffix == ".py" else []
+                setup += _files_needed_by(path, data, roots) if path.suffix == ".py" else []
     ids = serialization.import_context()["ids"]
     return UserCode(files, list(map(str, roots)), os.getcwd(), ids, environment, sys.argv)
 
