@@ -12,6 +12,9 @@ from outpace.config.plan import NEED_WORKERS
 # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Tests start hundreds of processes, and each would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # Under `&` or `nohup` these are ignored, and a command that a test stops would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):

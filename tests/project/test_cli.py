@@ -90,7 +90,7 @@ def test_an_envs_exception_exits_with_1_and_shows_its_own_traceback_only():
 
 
 def test_settings_lists_keys_with_defaults_and_meanings():
-    assert ["gamma", "0.99", "The", "discount."] in map(
+    assert ["gamma", "0.99", "The", "discount", "factor."] in map(
         str.split, cli("settings").stdout.splitlines()
     )
 

@@ -231,7 +231,10 @@ def test_evaluation_of_an_endless_env_is_capped_and_says_so(train, capsys):
     assert "3 of the episodes were cut at 50 steps" in capsys.readouterr().err
 
 
-def test_memory_is_flat_over_a_long_run(train):
+def test_memory_is_flat_over_a_long_run(train, monkeypatch):
+    # The first checkpoint loads TensorBoard, so it must come before the first measurement.
+    monkeypatch.setattr("outpace.training.run_writer._FIRST_CHECKPOINT_SECONDS", 0.0)
+    monkeypatch.setattr("outpace.training.run_writer._CHECKPOINT_SECONDS", float("inf"))
     held = {}
 
     def measure(update):

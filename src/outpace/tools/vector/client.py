@@ -65,7 +65,7 @@ class VectorClient:
                     "%s", process_each(verdict, failure_reason, workers, "check_copies=False")
                 )
         self._env_ranges = split_evenly(self.count, workers)
-        self._awaits_finish = False  # True from `start_step` or `start_reset` until `finish`.
+        self.awaits_finish = False  # True from `start_step` or `start_reset` until `finish`.
         self._pickled_obs: list[Any] = [None] * self.count  # For a space with no fixed size.
         group = WorkerGroup(_ENTRY_POINT, None, threads_each(workers, cores))
         timeout = given["step_timeout"] or math.inf
@@ -110,9 +110,9 @@ class VectorClient:
 
     def finish(self, copy: bool) -> tuple[Any, list[EnvResult]]:
         """Wait for a step or a reset, and return the observations and the other outputs."""
-        if not self._awaits_finish:
+        if not self.awaits_finish:
             raise NoAsyncCallError("There is no step or reset to wait for. Start one.", "step")
-        self._awaits_finish = False
+        self.awaits_finish = False
         results, observations = self._pool.wait(), self.layout.observations
         if observations is not None:
             return map_tree(ArrayCopier.__call__, self._copiers) if copy else observations, results
@@ -155,13 +155,13 @@ class VectorClient:
                 )
 
     def _send_request(self, kind: int, payloads: list[bytes]) -> None:
-        self._awaits_finish = kind != protocol.CALL
+        self.awaits_finish = kind != protocol.CALL
         self._pool.request(kind, payloads)
 
     def _require_ready(self) -> None:
         if self._pool.is_closed:
             raise OutpaceError("This vector env is closed. Make a new one.")
-        if self._awaits_finish:
+        if self.awaits_finish:
             raise AlreadyPendingCallError("A step or a reset is under way. Wait for it.", "step")
         if self._pool.pending:  # Ctrl-C interrupted the last wait.
             self._pool.wait()

@@ -82,8 +82,12 @@ class WorkerVectorEnv(VectorEnv[Any, Any, Any]):
         return observations, self._infos(results)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self.step_async(actions)
-        return self.step_wait()
+        try:
+            self.step_async(actions)
+            return self.step_wait()
+        except KeyboardInterrupt:  # It may come between the two, and the next step must work.
+            self._client.awaits_finish = False
+            raise
 
     def step_async(self, actions: Any) -> None:
         self._client.start_step(actions, self._split)
