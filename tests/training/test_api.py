@@ -235,6 +235,9 @@ def test_memory_is_flat_over_a_long_run(train, monkeypatch):
     # The first checkpoint loads TensorBoard, so it must come before the first measurement.
     monkeypatch.setattr("outpace.training.run_writer._FIRST_CHECKPOINT_SECONDS", 0.0)
     monkeypatch.setattr("outpace.training.run_writer._CHECKPOINT_SECONDS", float("inf"))
+    # How many rows wait to be written would otherwise depend on the machine's speed.
+    monkeypatch.setattr("outpace.training.run_writer._METRICS_SECONDS", -1.0)
+    monkeypatch.setattr("outpace.run.events._SECONDS_BETWEEN_ROWS", float("inf"))
     held = {}
 
     def measure(update):

@@ -78,13 +78,16 @@ class WorkerProcess:
 
     def flush(self) -> bool:
         """Send what the socket has room for. Return whether anything is left to send."""
+        # Taken out first, or a Ctrl-C during `send` would make the next call send it again.
+        unsent, self._outbox = self._outbox, bytearray()
         try:
-            while self._outbox:
-                del self._outbox[: self.socket.send(self._outbox)]
+            while unsent:
+                del unsent[: self.socket.send(unsent)]
         except BlockingIOError:
+            self._outbox = unsent
             return True
         except OSError:  # The worker is dead, which `receive` will report.
-            self._outbox.clear()
+            pass
         return False
 
     def receive(self) -> list[protocol.Message] | None:
