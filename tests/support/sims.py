@@ -146,18 +146,25 @@ class GlobalDice(gymnasium.Env):
 
 
 class Signed(gymnasium.Wrapper):
-    """CartPole that writes its process id into a folder after 200 steps."""
+    """CartPole that writes its process id into a folder once it is well past an episode's end.
+
+    A run gives up on an env that keeps failing sooner.
+    """
 
     def __init__(self, folder):
         super().__init__(gymnasium.make("CartPole-v1"))
-        self.folder, self.steps = folder, 0
+        self.folder, self.steps_since_an_end = folder, None
 
     def step(self, action):
-        self.steps += 1
-        if self.steps == 200:
+        if self.steps_since_an_end is not None:
+            self.steps_since_an_end += 1
+        if self.steps_since_an_end == 20:
             Path(self.folder, str(os.getpid())).touch()
         time.sleep(0.001)
-        return super().step(action)
+        result = super().step(action)
+        if self.steps_since_an_end is None and (result[2] or result[3]):
+            self.steps_since_an_end = 0
+        return result
 
 
 def events(log="log", what=None):
