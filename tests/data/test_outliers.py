@@ -25,6 +25,7 @@ class Sign(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        self.ends_at = self.steps + 20
         return self.observe(), {}
 
     def step(self, action):
@@ -34,7 +35,7 @@ class Sign(gymnasium.Env):
         if self.steps == self.at:
             observation[0] = observation[0] if self.reading is None else self.reading
             reward = self.reward or reward
-        return observation, reward, False, self.steps % 20 == 0, {}
+        return observation, reward, False, self.steps == self.ends_at, {}
 
 
 class Scripted(gymnasium.Env):

@@ -99,15 +99,18 @@ def test_settings_lists_keys_with_defaults_and_meanings():
 def test_a_plain_mlp_never_imports_pytorch_and_only_the_first_run_compiles(tmp_path):
     script = (
         "import sys, outpace\n"
-        "run = outpace.train('CartPole-v1', steps=600)\n"
+        "run = outpace.train('CartPole-v1', steps=600, plan=sys.argv[1])\n"
         "policy = outpace.load(outpace.resume(run, steps=1200))\n"
         "policy.act([0, 0, 0, 0]), policy.value([0, 0, 0, 0]), outpace.evaluate(policy)\n"
         "assert 'torch' not in sys.modules"
     )
     cold = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}}
-    first, second = (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, **cold)
-        for _ in range(2)
+    # The planner may choose differently each time, and another plan may need another kernel.
+    first, second, _ = (
+        subprocess.run(
+            [sys.executable, "-c", script, plan], capture_output=True, check=True, **cold
+        )
+        for plan in ("inline", "inline", "auto")
     )
     assert (first.stderr.count(b"Compiling"), second.stderr.count(b"Compiling")) == (1, 0)
 
