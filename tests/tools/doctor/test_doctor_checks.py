@@ -75,7 +75,7 @@ def test_a_correct_env_has_no_bugs(env):
         ("NaN reward", "The env returns NaN", "The reward was nan after 30 steps"),
         ("outside", "Observations are outside their space", "observation[1] was 99 after 50 steps"),
         ("unseeded", "The env ignores its seed", "no run can be repeated"),
-        ("global seed", "The env ignores its seed", "Outpace makes up for that"),
+        ("global seed", "The env ignores its seed", "to make up for that"),
         ("endless", "Episodes never end", "None ended in"),
         ("constant", "The reward is constant", "It was 0.5"),
         ("leak", "The env leaks memory", "It grew by"),
