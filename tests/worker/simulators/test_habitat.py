@@ -135,15 +135,12 @@ import site; site.addsitedir({sysconfig.get_path("purelib")!r})
 import outpace
 args = dict(overrides={standins.habitat_overrides(".", side=64)!r})
 print(outpace.train({ENV!r}, env_arg=args, envs=1, steps=64, plan="inline").to_json())
-try:
-    outpace.train({ENV!r}, env_arg=args, envs=2, plan="inline")
-except outpace.UsageError as error:
-    assert "only one Habitat simulator" in str(error)
-else:
-    raise AssertionError
 """
     run = json.loads(subprocess.check_output([python, "-c", code]))
     assert (run["plan"]["workers"], len({entry["pid"] for entry in logged("scene")})) == (0, 1)
+    two_instances = code.replace("envs=1", "envs=2")  # A process holds only one simulator.
+    run = json.loads(subprocess.check_output([python, "-c", two_instances]))
+    assert run["plan"]["workers"] == 2
 
 
 def test_a_missing_dataset_names_the_fix(python, train):
