@@ -68,6 +68,7 @@ class EnvTimer:
             counters.start_first_step(perf_counter())
         result = counters.time_call(section, method, args, kwargs)
         if is_counted:
+            was_slow = counters.fast_class is None
             calls = counters.count_steps(id(env), count(env, result))
             if (
                 type(result) is tuple
@@ -76,7 +77,8 @@ class EnvTimer:
             ):
                 counters.allow_fast_path(type(env))
             # The sampler may never catch a fast step, so save the stack at calls 1, 2, 4, 8...
-            if not calls & (calls - 1):
+            # The fast path saves none, so also save it each time that path is allowed again.
+            if not calls & (calls - 1) or (was_slow and counters.fast_class):
                 _save_step_stack(counters, result)
         elif section != STEP:
             counters.values[CALLS + section] += 1

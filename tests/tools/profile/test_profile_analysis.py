@@ -144,6 +144,16 @@ def test_time_is_split_exactly_without_start_up_and_shutdown(script):
     assert {"other", "tidy", "crunch"} <= set(rows["main: samples"])
 
 
+def test_steps_that_no_sample_caught_are_the_envs_time_even_if_one_step_imported(script):
+    main = script.new_thread()
+    main.step(0.5, *STEPPING, IMPORT)
+    for _ in range(40):
+        main.step(0.1)
+        main.samples.pop()
+        main.spend(0.1, MAIN)
+    assert script.report().shares["env"] == pytest.approx(0.5, abs=0.02)
+
+
 def test_what_happens_after_an_interrupt_is_not_part_of_the_run(script):
     main = script.new_thread()
     main.step(1)

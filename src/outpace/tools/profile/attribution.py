@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from outpace.tools.profile.breakdown import SECTION_PHASES, Breakdown, TimeEntry
+from outpace.tools.profile.breakdown import SECTION_PHASES, STARTUP, Breakdown, TimeEntry
 from outpace.tools.profile.classify import Classifier
 from outpace.tools.profile.samples import StateTimes, ThreadRecord
 from outpace_worker.profiler import libraries
@@ -50,6 +50,12 @@ def _fit(entries: Breakdown, section: int, seconds: float, cpu: float) -> list[T
         return []
     if not entries:
         return [TimeEntry(SECTION_PHASES[section], seconds, cpu)]
+    starting = Breakdown(entry for entry in entries if entry.phase == STARTUP)
+    if section != SCRIPT and starting and entries.seconds < seconds:
+        # Samples can miss a fast step. The time that they missed is the env's, and not start-up.
+        rest = Breakdown(entry for entry in entries if entry.phase != STARTUP)
+        left = seconds - starting.seconds
+        return [*starting, *_fit(rest, section, left, min(max(cpu - starting.cpu, 0.0), left))]
     entries = entries.scaled(seconds / entries.seconds)
     # A sample's CPU time covers everything since the previous sample, so it is blurred. The exact
     # waiting time goes first to entries that are known to sleep, and the rest to the others.
