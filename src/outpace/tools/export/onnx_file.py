@@ -139,7 +139,7 @@ def _traced(signature: Signature, has_users_encoder: bool) -> bytes:
                 dynamic_axes={name: {0: "batch"} for name in inputs + outputs},
                 opset_version=signature.opset, dynamo=False,
             )  # fmt: skip
-    except torch.jit.TracingCheckError:
+    except torch.jit.TracingCheckError:  # type: ignore[attr-defined]
         raise OutpaceError(
             "Your encoder branches on the values of its input, and an ONNX file would keep only "
             "one branch. Use torch.where in place of `if`, and do not call .item()."
