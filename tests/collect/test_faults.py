@@ -340,6 +340,8 @@ def test_a_run_still_learns_through_many_random_kills(train, plan, count, monkey
                 kill_one()
 
     def kill_one():
+        if not any(Path().glob("*/metrics.csv")):  # Before training, a worker only checks the env.
+            return
         workers = [p for p in psutil.Process().children() if is_a_worker(p)]
         # Mostly those at work, but now and then one that is still starting.
         victims = [p for p in workers if Path("ready", str(p.pid)).exists() or rng.random() < 0.02]
