@@ -17,6 +17,7 @@ from statistics import median
 
 from outpace.utils.machine import usable_cores
 
+ROOT = Path(__file__).parents[1]
 _PACKAGES = ("stable-baselines3", "torch", "gymnasium", "numba", "numpy")
 _TRIAL = (
     "import importlib, json, sys; module, name, arguments = sys.argv[1:]; "
@@ -35,6 +36,13 @@ def trial(function, source: Path | None = None, **arguments) -> dict:
     if done.returncode:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def source_of(commit: str, folder: Path) -> Path:
+    """Unpack a commit's source into the folder, for `trial`."""
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder / "src"
 
 
 def alternating(rounds: int, **sides) -> dict[str, list[dict]]:

@@ -4,15 +4,13 @@ It prints this checkout's speed as a share of the commit's, and stores nothing.
 """
 
 import argparse
-import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from benchmarks import planner_trials, trials
-from benchmarks.harness import alternating, rate_ratio, time_ratio, trial
+from benchmarks.harness import ROOT, alternating, rate_ratio, source_of, time_ratio, trial
 
-ROOT = Path(__file__).parents[1]
 _EQUAL_WORK = {"workload": "target", "seconds": 2, **trials.TARGET_SETTINGS}
 _IN_WORKERS = {"workload": "cartpole", "seconds": 2, "envs": 64, "workers": 2}
 
@@ -51,10 +49,9 @@ def main() -> None:
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no row {', '.join(sorted(unknown))}; choose from {', '.join(ROWS)}")
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", options.commit, "src"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        earlier = source_of(options.commit, Path(folder))
         for row in options.rows or ROWS:
-            middle, least, most = compare(row, Path(folder, "src"), options.pairs).values()
+            middle, least, most = compare(row, earlier, options.pairs).values()
             print(f"{row:<20}{middle:.2f}  ({least:.2f} to {most:.2f})", flush=True)
 
 
