@@ -57,7 +57,7 @@ def test_a_stored_config_keeps_the_time_limit_that_it_meant(version, env, limit)
 
 def test_a_first_release_config_with_a_huge_minibatch_opens():
     Path("config.yaml").write_text("format: 1\nminibatch: 10000000")
-    assert stored.read(Path("config.yaml")) == {"minibatch": 10**6}
+    assert stored.read(Path("config.yaml"))["minibatch"] == 10**6
 
 
 def test_quoted_text_keeps_its_tabs_and_no_break_spaces():

@@ -13,6 +13,7 @@ import safetensors.numpy
 import outpace
 from helpers import cli, latest
 from outpace.data.replay import Replay
+from outpace.run.folder import RunFolder
 from release import release_envs
 
 STORED = Path(__file__).parents[1] / "release/stored"
@@ -42,6 +43,12 @@ def assert_begins_with(path, stored):
     before, after = rows(stored), rows(path)
     assert [{key: row[key] for key in before[0]} for row in after[: len(before)]] == before
     assert len(after) > len(before)
+
+
+def test_a_resumed_run_gets_none_of_the_later_defaults():
+    run = outpace.resume(copied("ppo"), time="0.1s", steps=10**6, quiet=True)
+    settings = RunFolder(run).settings()
+    assert (settings["stall_recovery"], settings["target_kl"]) == (False, None)
 
 
 def test_every_algorithm_is_stored():

@@ -238,11 +238,13 @@ def test_memory_is_flat_over_a_long_run(train, monkeypatch):
     # How many rows wait to be written would otherwise depend on the machine's speed.
     monkeypatch.setattr("outpace.training.run_writer._METRICS_SECONDS", -1.0)
     monkeypatch.setattr("outpace.run.events._SECONDS_BETWEEN_ROWS", float("inf"))
+    monkeypatch.setattr("outpace.stalls.recent_steps._KEPT", 1000)  # So that it is full by then.
     held = {}
 
     def measure(update):
         if update.metrics["updates"] in (100, 300):
             gc.collect()
+            sys._clear_type_cache()  # It holds a few thousand names from Numba's calls.
             snapshot = tracemalloc.take_snapshot()
             outpace_only = snapshot.filter_traces([tracemalloc.Filter(True, "*/outpace*/*")])
             held[update.metrics["updates"]] = sum(trace.size for trace in outpace_only.traces)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,7 +12,19 @@ from outpace.utils.jit import Array
 from outpace_worker.errors import OutpaceError
 
 
+class Adjustments(NamedTuple):
+    """The settings that may change during a run, to get out of a stall."""
+
+    gamma: float
+    gae_lambda: float
+    curiosity: float
+    reward_offset: float  # It is subtracted from every reward.
+
+
 class Learner(Protocol):
+    def adjust(self, adjustments: Adjustments) -> None:
+        """Use these values from the next rollout on."""
+
     def observe(self, rollout: Rollout) -> None:
         """Receive a rollout. The caller must not change it until `step` has returned."""
 

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from outpace.algorithms.base import Backend, require_finite
+from outpace.algorithms.base import Adjustments, Backend, require_finite
+from outpace.algorithms.novelty import Novelty
 from outpace.config import defaults
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
@@ -21,6 +22,8 @@ from outpace_worker.envs.hindsight import goal_spans
 
 _IMPORTANCE_EXPONENT = 0.5  # Prioritised replay's beta.
 _MIN_ERROR = 1e-6  # No priority may be zero, or that step would never be sampled again.
+_REWARD_STEPS = 20_000  # The size of rewards is a mean over about this many steps.
+_UNIT_WITHOUT_REWARDS = 0.01  # Small, so that a first real reward outweighs the bonus.
 
 
 class Minibatch(NamedTuple):
@@ -70,9 +73,15 @@ class OffPolicyLearner:
         self._new_steps, self._policy_lag = 0, 0.0
         self._gradient_steps_due = 0.0  # The fraction that the last update left over.
         self._running_returns: dict[int, float] = {}  # By trajectory id.
+        self._novelty, self._reward_size = Novelty(), 0.0
+
+    def adjust(self, adjustments: Adjustments) -> None:
+        self._config = self._config.updated(curiosity=adjustments.curiosity)
 
     def observe(self, rollout: Rollout) -> None:
         rows = rollout.steps()
+        if self._config.curiosity:
+            self._add_novelty(rollout, rows, self._config.curiosity)
         self._replay.add(rollout)
         self._new_steps += len(rows)
         self._policy_lag = float(np.mean(self._version - rollout["version"][rows]))
@@ -129,6 +138,15 @@ class OffPolicyLearner:
         has_enough = self._replay.steps >= self._config.learning_starts
         is_full = len(self._replay) == self._replay.capacity
         return (has_enough or is_full) and self._replay.can_sample
+
+    def _add_novelty(self, rollout: Rollout, rows: Array, curiosity: float) -> None:
+        """Add a bonus of about the size of the env's own rewards. The replay keeps the sums."""
+        limit = self._outliers.reward_limit
+        size = float(np.abs(rollout["reward"][rows]).clip(max=limit).mean())
+        share = min(1.0, len(rows) / _REWARD_STEPS) if self._reward_size else 1.0
+        self._reward_size += share * (size - self._reward_size)
+        unit = self._reward_size or _UNIT_WITHOUT_REWARDS
+        rollout["reward"][:] += curiosity * unit * self._novelty.bonus(rollout, self._normalizer)
 
     def _gradient_step(self, rng: np.random.Generator) -> Array:
         config, normalizer = self._config, self._normalizer

@@ -8,13 +8,20 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from outpace.algorithms.base import Backend, require_finite
+from outpace.algorithms.base import Adjustments, Backend, require_finite
+from outpace.algorithms.novelty import Novelty
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
+from outpace.data.returns import advantages
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.utils.jit import Array
+
+_NOVELTY_DISCOUNT = 0.9  # With no critic for the bonus, a longer horizon would be mostly noise.
+_RATE_SCALE_KEY = "actor_rate_scale"  # In the learner's state.
+_MIN_RATE_SCALE, _MAX_RATE_CHANGE = 0.01, 1.5
+_KL_RESPONSE = 0.3  # The KL divergence is noisy, so one update corrects only a part of its error.
 
 
 class Experience(NamedTuple):
@@ -29,6 +36,9 @@ class Experience(NamedTuple):
     # spoil one update at most. The critic does not, because its scale would stay wrong.
     reward_clip: float
     critic_reward_clip: float
+    # For each row, the advantage of novelty, or None. The critic knows nothing of the bonus.
+    novelty: Array | None
+    actor_rate_scale: float  # For the actor's learning rate. It is below 1 to hold `target_kl`.
 
 
 class Batch(NamedTuple):
@@ -77,7 +87,9 @@ class OnPolicyBackend(Backend, Protocol):
     def log_probs(self, rows: Array) -> Array:
         """The log-probabilities of these rows' actions under the current weights."""
 
-    def fit(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
+    def fit(
+        self, batch: Batch, loss: Loss, learning_rate: float, actor_rate_scale: float = 1.0
+    ) -> dict[str, float]:
         """Take a gradient step on each minibatch, and return the means of the metrics."""
 
 
@@ -103,9 +115,22 @@ class OnPolicyLearner:
         self._outliers = Outliers(normalizer.spec, config.reward_clip)
         self._version = 0
         self._rollout = Rollout(normalizer.spec, 0)
+        self._novelty, self._reward_offset = Novelty(), 0.0
+        self._is_adjusted = False
+        self._actor_rate_scale = 1.0
+
+    def adjust(self, adjustments: Adjustments) -> None:
+        gamma, gae_lambda, curiosity, reward_offset = adjustments
+        if self._is_adjusted and reward_offset != self._reward_offset:
+            self._normalizer = self._normalizer.for_a_new_task(resets_return_scale=True)
+        elif self._is_adjusted and gamma != self._config.gamma:
+            self._normalizer = self._normalizer.for_a_new_task(resets_return_scale=False)
+        self._config = self._config.updated(gamma=gamma, gae_lambda=gae_lambda, curiosity=curiosity)
+        self._reward_offset, self._is_adjusted = reward_offset, True
 
     def observe(self, rollout: Rollout) -> None:
         self._rollout = rollout
+        rollout["reward"][:] -= self._reward_offset
 
     def step(self, rate_scale: float) -> dict[str, float]:
         config, experience = self._config, self._experience()
@@ -115,6 +140,9 @@ class OnPolicyLearner:
             self._backend, experience, config, learning_rate, rng
         )
         self._version += 1
+        if config.target_kl:
+            metrics["actor_learning_rate"] = learning_rate * self._actor_rate_scale
+            self._follow_target_kl(config.target_kl, metrics["approx_kl"])
         return metrics | {
             "learning_rate": learning_rate,
             "policy_lag": float(experience.lag.sum()) / len(experience.rows),
@@ -125,12 +153,21 @@ class OnPolicyLearner:
         return Snapshot(self._version, self._backend.weights(), self._normalizer)
 
     def state(self) -> dict[str, Array]:
-        return self._backend.optimizer_state() | self._outliers.state()
+        rate_scale = {_RATE_SCALE_KEY: np.array([self._actor_rate_scale])}
+        return self._backend.optimizer_state() | self._outliers.state() | rate_scale
 
     def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
         self._backend.restore(snapshot.weights, state)
         self._outliers.restore(snapshot.normalizer, state)
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
+        is_saved = state and _RATE_SCALE_KEY in state and self._config.target_kl
+        self._actor_rate_scale = float(state[_RATE_SCALE_KEY][0]) if state and is_saved else 1.0
+
+    def _follow_target_kl(self, target_kl: float, kl: float) -> None:
+        """As a policy's noise falls, the same learning rate takes ever larger steps."""
+        change = (target_kl / max(kl, 1e-9)) ** _KL_RESPONSE
+        change = min(max(change, 1 / _MAX_RATE_CHANGE), _MAX_RATE_CHANGE)
+        self._actor_rate_scale = min(max(self._actor_rate_scale * change, _MIN_RATE_SCALE), 1.0)
 
     def _experience(self) -> Experience:
         rollout, rows = self._rollout, self._rollout.steps()
@@ -146,13 +183,26 @@ class OnPolicyLearner:
             normalizer=normalizer,
             reward_clip=reward_clip,
             critic_reward_clip=min(limit, reward_clip) if has_outlier else reward_clip,
+            novelty=self._novelty_advantage(rows, normalizer) if self._config.curiosity else None,
+            actor_rate_scale=self._actor_rate_scale,
         )
 
+    def _novelty_advantage(self, rows: Array, normalizer: Normalizer) -> Array:
+        """The sum of the next few steps' bonuses, with a standard deviation of `curiosity`."""
+        assert self._config.curiosity is not None
+        table = self._rollout.table[: self._rollout.size].copy()
+        table["reward"] = self._novelty.bonus(self._rollout, normalizer)
+        usual = np.full(len(table), table["reward"][rows].mean() / (1 - _NOVELTY_DISCOUNT))
+        sums = advantages(table, usual, _NOVELTY_DISCOUNT, 1.0, math.inf)
+        mean, std = _mean_and_std(sums[rows])
+        return (sums - mean) * (self._config.curiosity / (std + 1e-3))
 
-def standardized(advantage: Array, rows: Array, normalizer: Normalizer) -> Array:
-    """The advantages, scaled so that those of `rows` have mean 0 and standard deviation 1."""
-    mean, std = _mean_and_std(advantage[rows])
-    return (advantage - mean) / (std + 1e-8 * normalizer.return_scale[1])
+
+def standardized(advantage: Array, experience: Experience, normalizer: Normalizer) -> Array:
+    """The advantages with mean 0 and standard deviation 1, plus those of any novelty bonus."""
+    mean, std = _mean_and_std(advantage[experience.rows])
+    scaled = (advantage - mean) / (std + 1e-8 * normalizer.return_scale[1])
+    return scaled if experience.novelty is None else scaled + experience.novelty
 
 
 def explained_variance(values: Array, returns: Array, rows: Array) -> float:

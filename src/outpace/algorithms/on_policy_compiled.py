@@ -62,7 +62,9 @@ class CompiledBackend:
     def log_probs(self, rows: Array) -> Array:
         return _log_probs(self._actor, self._inputs, rows, *self._columns)
 
-    def fit(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
+    def fit(
+        self, batch: Batch, loss: Loss, learning_rate: float, actor_rate_scale: float = 1.0
+    ) -> dict[str, float]:
         assert loss.fit_actor is not None
         assert loss.fit_critic is not None
         config = self._config
@@ -72,8 +74,9 @@ class CompiledBackend:
         )  # fmt: skip
         fit_critic = partial(loss.fit_critic, self._critic, self._inputs, batch, settings)
         job = self._critic_thread.submit(fit_critic) if self._cores.for_learning > 1 else None
+        actor_settings = settings._replace(learning_rate=learning_rate * actor_rate_scale)
         *actor, actor_norm = loss.fit_actor(
-            self._actor, self._inputs, batch, settings, self._columns
+            self._actor, self._inputs, batch, actor_settings, self._columns
         )
         *critic, critic_norm = job.result() if job else fit_critic()
         steps = len(batch.order) * (len(batch.edges) - 1)

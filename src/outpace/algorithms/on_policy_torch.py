@@ -83,11 +83,13 @@ class OnPolicyTorchBackend:
         log_prob, _ = self._head.log_prob_and_entropy(self._net.log_std, *columns)
         return np.asarray(log_prob.cpu().numpy())
 
-    def fit(self, batch: Batch, loss: Loss, learning_rate: float) -> dict[str, float]:
+    def fit(
+        self, batch: Batch, loss: Loss, learning_rate: float, actor_rate_scale: float = 1.0
+    ) -> dict[str, float]:
         fixed = np.stack([batch.log_prob, batch.advantage, batch.target], axis=1)
         self._columns["fixed"] = self._to_device(fixed.astype(np.float32))
         weight = self._to_device(batch.weight.astype(np.float32))
-        self._adam.set_learning_rate(learning_rate)
+        self._adam.set_learning_rate(learning_rate, actor_rate_scale)
         step, metrics = self._step_function(loss), []
         with torch.enable_grad():
             for order, on_device in zip(batch.order, self._to_device(batch.order), strict=True):

@@ -41,6 +41,7 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
     algorithms.require_accepted_actions(algorithm, spec)
     settings = algorithm.defaults(spec, user_settings) | asdict(Preprocessing())
     settings |= (atari.DEFAULTS if is_atari else {}) | user_settings
+    settings.setdefault("adapt_horizon", user_settings.keys().isdisjoint({"gamma", "gae_lambda"}))
     envs = _env_count(user, spec, fixed_envs, settings["rollout_steps"])
     if user.max_copies and envs > user.max_copies:
         raise UsageError(f"{envs} envs is more than max_copies={user.max_copies}. Change one.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -183,11 +184,38 @@ class Settings:
         one_of("linear", "constant"), "constant, or linear decay to zero.", "linear"
     )
     gamma: float = _setting(number(0, 1), "The discount factor.", 0.99)
+    adapt_horizon: bool = _setting(
+        flag,
+        "Raise gamma and gae_lambda in a stall, if both have their defaults.",
+        True,
+        auto="unless you set either",
+    )
+    curiosity: float | None = _setting(
+        number(0), "The weight of the novelty bonus.", None, auto="0; on in a stall"
+    )
+    stall_recovery: bool = _setting(flag, "Act when the return is flat.", True)
     gae_lambda: float = _setting(
-        number(0, 1), "Lambda of GAE or V-trace.", 0.95, algo_specific=True
+        number(0, 1),
+        "Lambda of GAE or V-trace.",
+        0.95,
+        algo_specific=True,
     )
     clip: float = _setting(
         number(0, above=True), "The clip range of the probability ratio.", 0.2, algo_specific=True
+    )
+    target_kl: float | None = _setting(
+        number(0, above=True),
+        "Lower the actor's learning rate while approx_kl is above this.",
+        None,
+        auto="by spaces",
+        algo_specific=True,
+    )
+    initial_std: float = _setting(
+        number(0.01, 5),
+        "A new policy's noise on continuous actions, whose bounds are -1 and 1.",
+        math.exp(-0.5),  # At 1, a third of the first actions would be lost to clipping.
+        auto="by spaces",
+        algo_specific=True,
     )
     entropy: float = _setting(
         number(0), "The weight of the entropy bonus.", 0.0, auto="by spaces", algo_specific=True
@@ -311,6 +339,12 @@ class Config(Settings):
     rollout_steps: int
     first_rollout_steps: int
     minibatch: int
+
+    @property
+    def may_change_horizon(self) -> bool:
+        """A value that was edited in a run's config.yaml is the user's too."""
+        has_defaults = (self.gamma, self.gae_lambda) == (Settings.gamma, Settings.gae_lambda)
+        return self.adapt_horizon and has_defaults
 
 
 _FIELDS = {entry.name: entry for entry in fields(Settings) if entry.metadata}

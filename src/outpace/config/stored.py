@@ -35,7 +35,7 @@ def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
         data = data | {"env_args": env_args | {"max_episode_steps": -1}}
     if isinstance(minibatch, int):  # There was no upper limit.
         data = data | {"minibatch": min(minibatch, MAX_MINIBATCH)}
-    return data
+    return {"stall_recovery": False, "target_kl": None} | data  # Such a run goes on as it began.
 
 
 def text(config: Config) -> str:

@@ -8,7 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from outpace.collect.collector import RolloutSource
-from outpace.evaluation.episodes import EvalSpec, Evaluation, ReturnStats, run_greedy_or_sampled
+from outpace.data.snapshot import Snapshot
+from outpace.evaluation.episodes import (
+    EvalSpec,
+    Evaluation,
+    ReturnStats,
+    run_episodes,
+    run_greedy_or_sampled,
+)
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import Progress
 from outpace_worker.errors import OutpaceError
@@ -60,7 +67,8 @@ def final_check(
     """
     episodes = instances * math.ceil(_MIN_CHECK_EPISODES / instances)
     agent_episodes = episodes * latest.snapshot.normalizer.spec.usual_agents
-    if progress.episodes < MIN_EPISODES or _is_too_expensive(agent_episodes, source, progress):
+    steps = agent_episodes * (progress.mean_length or 0)
+    if progress.episodes < MIN_EPISODES or _is_too_expensive(steps, source, progress):
         return None
     # Greedy actions may loop forever.
     eval_spec = EvalSpec(episodes, seed, 2 * max(progress.lengths), _ROLLOUT_STEPS)
@@ -92,8 +100,37 @@ def final_check(
     return latest, latest
 
 
-def _is_too_expensive(episodes: int, source: RolloutSource, progress: Progress) -> bool:
-    steps = episodes * float(np.mean(progress.lengths))
+def random_play(
+    source: RolloutSource,
+    instances: int,
+    progress: Progress,
+    seed: int,
+    deadline: float,
+    untrained: Snapshot,
+) -> list[float] | None:
+    """The returns of a few episodes of an untrained policy, or None if they would cost too much."""
+    episodes = instances * math.ceil(_MIN_CHECK_EPISODES / instances)
+    longest, training_steps = progress.learning.longest_episode, source.steps
+    steps = episodes * untrained.normalizer.spec.usual_agents * longest
+    if (
+        progress.episodes < MIN_EPISODES
+        or not longest
+        or _is_too_expensive(steps, source, progress)
+    ):
+        return None
+    eval_spec = EvalSpec(episodes, seed, 2 * longest, _ROLLOUT_STEPS, sample=True)
+    try:
+        evaluation = run_episodes(source, instances, untrained, eval_spec, deadline)
+    except OutpaceError:  # The run is already saved, so do not fail it now.
+        return None
+    finally:
+        source.steps = training_steps
+    if evaluation is None or any(row["capped"] for row in evaluation.rows):
+        return None
+    return [row["return"] for row in evaluation.rows]
+
+
+def _is_too_expensive(steps: float, source: RolloutSource, progress: Progress) -> bool:
     collect_seconds = sum(progress.phase_seconds.values()) - progress.phase_seconds["learning"]
     is_slow = steps * collect_seconds > _MAX_SECONDS * progress.steps
     return is_slow and steps > _MAX_SHARE_OF_STEPS * source.steps

@@ -19,9 +19,18 @@ class Adam:
     def __init__(self, named: dict[str, nn.Parameter], device: torch.device, graphs: bool) -> None:
         self.trained = {name: p for name, p in named.items() if p.requires_grad and p.numel()}
         self._device = device
+        groups = [
+            {
+                "params": [
+                    p for k, p in self.trained.items() if k.startswith("critic.") == is_critic
+                ],
+                "lr": torch.zeros((), dtype=torch.float32, device=device) if graphs else 0.0,
+                "is_critic": is_critic,
+            }
+            for is_critic in (False, True)
+        ]
         self._optimizer = torch.optim.Adam(
-            self.trained.values(),
-            lr=torch.zeros((), dtype=torch.float32, device=device) if graphs else 0.0,
+            [group for group in groups if group["params"]],
             betas=ADAM_BETAS,
             eps=ADAM_EPSILON,
             fused=device.type != "mps",
@@ -38,9 +47,11 @@ class Adam:
             self._optimizer.state[parameter] = state
             self.written += [parameter, *state.values()]
 
-    def set_learning_rate(self, rate: float) -> None:
-        group = self._optimizer.param_groups[0]
-        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+    def set_learning_rate(self, rate: float, actor_scale: float = 1.0) -> None:
+        """`actor_scale` is for every weight but the critic's, so also for a shared encoder."""
+        for group in self._optimizer.param_groups:
+            own = rate if group["is_critic"] else rate * actor_scale
+            group["lr"] = group["lr"].fill_(own) if isinstance(group["lr"], Tensor) else own
 
     def state(self) -> dict[str, Array]:
         steps = torch.stack([state["step"] for state in self._optimizer.state.values()]).max()

@@ -28,12 +28,13 @@ class NetworkSpec:
     encoder: Any = None  # The user's PyTorch module, or a callable that makes one.
     algorithm: Algorithm = field(default_factory=lambda: Settings().algorithm)
     rnn_size: int = 0  # The width of the GRU, or 0 if there is none.
+    initial_std: float = Settings.initial_std
 
     @classmethod
     def of(cls, spec: Spec, settings: Settings, encoder: Any) -> NetworkSpec:
         assert settings.hidden is not None
         memory = settings.memory_size if settings.recurrent else 0
-        return cls(spec, settings.hidden, encoder, settings.algorithm, memory)
+        return cls(spec, settings.hidden, encoder, settings.algorithm, memory, settings.initial_std)
 
     @cached_property
     def head(self) -> Head:

@@ -43,6 +43,12 @@ class Budget:
             return "steps"
         return "time" if progress.seconds >= self.seconds else None
 
+    def share_done(self, config: Config, progress: Progress) -> float:
+        """Return the share of the budget that is spent, or 0 if the end is unknown."""
+        if config.steps or config.deterministic:
+            return progress.steps / self.steps
+        return progress.seconds / self.seconds
+
     def rate_scale(self, config: Config, progress: Progress) -> float:
         """Return the factor by which the schedule multiplies the learning rate."""
         if config.lr_schedule == "constant":

@@ -83,6 +83,10 @@ class CheckpointStore:
         """Update a saved checkpoint with the result of evaluating it."""
         checkpoints.write_evaluation(self._path(checkpoint, kind), checkpoint)
 
+    def save_learning(self, checkpoint: Checkpoint) -> None:
+        """Update a saved checkpoint with the final verdict on its learning."""
+        checkpoints.write_learning(self._path(checkpoint, "step"), checkpoint.progress.learning)
+
     def delete_best(self) -> None:
         for path in self._paths("best").values():
             _delete(path)

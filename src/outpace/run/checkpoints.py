@@ -14,6 +14,7 @@ import safetensors.numpy
 from outpace.config.schema import parse
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import Snapshot
+from outpace.run.learning_record import LearningRecord
 from outpace.run.progress import Progress
 from outpace.run.type_check import require_numbers
 from outpace.utils.files import replace_file, sync_folder, write_durably
@@ -84,6 +85,14 @@ def write_evaluation(folder: Path, checkpoint: Checkpoint) -> None:
         replace_file(folder / _DETAILS, json.dumps(details | result))
 
 
+def write_learning(folder: Path, learning: LearningRecord) -> None:
+    """Update the record of learning in a checkpoint that is already saved."""
+    details = json.loads((folder / _DETAILS).read_bytes())
+    if details["progress"].get("learning") != asdict(learning):
+        details["progress"]["learning"] = asdict(learning)
+        replace_file(folder / _DETAILS, json.dumps(details))
+
+
 def read(folder: Path) -> Checkpoint:
     """Read a checkpoint. Damage raises ValueError, KeyError or TypeError."""
     details = json.loads((folder / _DETAILS).read_bytes())
@@ -101,7 +110,9 @@ def read(folder: Path) -> Checkpoint:
         _upgrade_format_1(groups["normalizer"])
     spec = Spec.from_json(_rename_keys(dict(details["spec"]), _SPEC_FIELDS))
     model_config = details[_MODEL_CONFIG_KEY]
-    progress = Progress(**details["progress"])
+    counters = dict(details["progress"])
+    learning = LearningRecord(**counters.pop("learning", {}))  # Format 1 has none.
+    progress = Progress(**counters, learning=learning)
     _require_types(details, spec, progress)
     normalizer = Normalizer.from_tensors(spec, model_config["normalize"], groups["normalizer"])
     return Checkpoint(

@@ -1,4 +1,4 @@
-"""`journal.jsonl`: one line for each session, with its plan and settings, and for each fault."""
+"""`journal.jsonl`: one line for each session, each fault, and each decision in a stall."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-SESSION, FAULT = "sitting", "fault"  # The values of `event` in the file.
+SESSION, FAULT, DECISION = "sitting", "fault", "decision"  # The values of `event` in the file.
 
 
 def append(path: Path, event: str, steps: int, **details: Any) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outpace.data.episode import Episode
+from outpace.run.learning_record import LearningRecord
 from outpace.run.metrics import MAX_INFO_KEYS, success_first, warn_of_unlogged
 from outpace.run.phases import COLLECTION_PHASES
 
@@ -29,6 +30,7 @@ class Progress:
     stopped_by: str | None = None
     cluster: dict[str, Any] | None = None  # The bottleneck report, if the last session used Ray.
     has_met_masks: bool = False  # Whether the env has given an action mask.
+    learning: LearningRecord = field(default_factory=LearningRecord)
     # These three lists cover the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.run.checkpoints import Checkpoint
+from outpace.run.learning_record import describe
 from outpace.run.phases import PHASES
 from outpace.run.progress import WINDOW, Progress
 from outpace.utils.format import counted, duration, rate
@@ -38,6 +39,7 @@ class Run:
     steps_per_second: float
     mean_return: float | None
     info: dict[str, float]
+    learning: dict[str, Any]
     stopped_by: str | None
     restarts: int
     plan: dict[str, Any]
@@ -59,6 +61,7 @@ class Run:
             steps_per_second=progress.steps / seconds,
             mean_return=progress.mean_return,
             info=progress.mean_info,
+            learning=progress.learning.summary(),
             stopped_by=progress.stopped_by,
             restarts=progress.restarts,
             plan=progress.plan,
@@ -91,6 +94,8 @@ class Run:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
             episodes = counted(min(self.episodes, WINDOW), "episode")
             lines.append(f"Last {episodes}: return {self.mean_return:,.5g}{numbers}.")
+        verdict, *findings = describe(self.learning)
+        lines += [verdict, *(f"  {finding}" for finding in findings)]
         if self.best and self.best["is_evaluated"]:
             lines.append(
                 f"Best evaluation: return {self.best['mean_return']:,.5g}, at step "

@@ -34,15 +34,17 @@ def build_learner(
     steps_left: float,
     will_lag: bool,
     stack: ExitStack,
-) -> tuple[Learner, Replay | None, Cores]:
+) -> tuple[Learner, Snapshot, Replay | None, Cores]:
+    """The snapshot is of the untrained policy."""
     cores = stack.enter_context(factory.tuned_libraries(plan, config.deterministic))
     backend = stack.enter_context(closing(factory.make_backend(config, network, plan, cores)))
     factory.warm_up_backend(config, network, backend, will_lag)
     replay = _load_replay(folder, config, network, steps_left) if network.is_off_policy else None
     learner = factory.make_learner(config, network, backend, cores, replay)
+    untrained = learner.snapshot()
     if start is not None:
         learner.restore(_snapshot_for(start, config, network.spec), start.optimizer)
-    return learner, replay, cores
+    return learner, untrained, replay, cores
 
 
 def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:

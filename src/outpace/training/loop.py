@@ -23,11 +23,12 @@ from outpace.data.env_weights import EnvWeights
 from outpace.data.episode import Episode
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
-from outpace.evaluation.best import final_check
+from outpace.evaluation.best import final_check, random_play
 from outpace.evaluation.periodic import Evaluator
 from outpace.run.budget import Budget, rollout_steps
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
+from outpace.stalls.monitor import LearningMonitor
 from outpace.training.callback import Callback
 from outpace.training.run_writer import RunWriter
 from outpace.utils.machine import Cores
@@ -61,6 +62,7 @@ class Loop:
     budget: Budget
     collector: RolloutSource
     learner: Learner
+    monitor: LearningMonitor
     writer: RunWriter
     progress: Progress
     callback: Callback | None
@@ -126,7 +128,9 @@ class Loop:
             evaluates_here = bool(
                 collected.episodes and self.evaluator and self.evaluator.needs_training_envs(steps)
             )
-            waits = is_last or evaluates_here or collected.was_halted or not self.overlap
+            may_reset = self.monitor.may_need_reset(collected.rollout, collected.episodes)
+            waits = is_last or evaluates_here or may_reset or collected.was_halted
+            waits = waits or not self.overlap
             self._set_idle(waits)
             self._update = self._submit(self._learn, collected)
             if waits:
@@ -137,6 +141,9 @@ class Loop:
                     return reason
             if evaluates_here and self.evaluator:
                 self._evaluate_on_training_envs(self.evaluator)
+            elif may_reset and self.monitor.decides_to_reset():
+                self.collector.reset(instance_seed(self.config.seed, steps))
+                self.collector.load(self.snapshot())
 
     def _evaluate_on_training_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self.snapshot(), self.progress.steps
@@ -200,7 +207,10 @@ class Loop:
     def _learn(self, collected: _Collected) -> Row:
         """One update, and its row of metrics."""
         acting_snapshot, update_metrics, began = self.snapshot(), {}, perf_counter()
+        is_check_due = False
         if collected.steps:
+            steps = self.progress.steps + collected.steps
+            is_check_due = self.monitor.observe(collected.rollout, collected.episodes, steps)
             self.learner.observe(collected.rollout)
         # After a signal there may be only seconds left to save.
         if collected.steps and not (collected.was_halted or self.collector.halt):
@@ -213,6 +223,10 @@ class Loop:
             )
             self._keep_last_good()
         row = self._advance(collected, update_metrics, began)
+        if is_check_due and update_metrics:
+            share_done = self.budget.share_done(self.config, self.progress)
+            if self.monitor.check(update_metrics.get("entropy"), share_done):
+                self._keep_last_good()
         self._trace("update", began, steps=row["steps"])
         if collected.steps:
             self.writer.log(row, acting_snapshot)
@@ -278,14 +292,18 @@ class Loop:
             self._halt()
         self._is_evaluating, progress = True, self.progress
         deadline = self._deadline + _OVERTIME * self._allowed_seconds
+        seed, instances = instance_seed(self.config.seed, progress.steps), progress.plan["envs"]
+        where = self.collector, instances, progress, seed, deadline
+        # On Ray, actors come and go, so the episodes could not be shared out among them.
+        may_play = not self.config.ray and progress.stopped_by != "pruned"
         if self.evaluator:
             self.evaluator.finish(self.snapshot(), progress.steps, deadline)
-        # On Ray, actors come and go, so the episodes could not be shared out among them.
-        elif not self.config.ray and progress.stopped_by != "pruned":
-            seed, instances = instance_seed(self.config.seed, progress.steps), progress.plan["envs"]
-            self.writer.run_final_check(
-                partial(final_check, self.collector, instances, progress, seed, deadline)
-            )
+        elif may_play:
+            self.writer.run_final_check(partial(final_check, *where))
+        may_play &= not (self.collector.halt or progress.learning.has_measured_random_play)
+        self.monitor.finish(
+            random_play(*where, self.monitor.untrained_policy()) if may_play else None
+        )
 
     def _save(self, state: _LearnerState) -> None:
         began = perf_counter()

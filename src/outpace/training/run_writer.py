@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from time import perf_counter
@@ -15,6 +16,7 @@ from outpace.data.snapshot import Snapshot
 from outpace.evaluation.best import MIN_EPISODES, Peak
 from outpace.evaluation.episodes import Evaluation, means_of
 from outpace.processes import trainer_state
+from outpace.run import journal
 from outpace.run.budget import IntervalTimer
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.events import EventsWriter
@@ -34,6 +36,8 @@ _FIRST_EVENTS_SECONDS = 5.0  # A short run imports TensorBoard only after it has
 _FIRST_CHECKPOINT_SECONDS = 1.0
 _CHECKPOINT_SECONDS = 3.0  # The shortest time between two of them.
 _CHECKPOINT_SHARE = 0.02  # The largest fraction of the run's time that they may take.
+
+log = logging.getLogger("outpace")
 
 # Evaluates the latest and the best policy, and returns the two checkpoints to save in their place.
 FinalCheck = Callable[[Checkpoint, Checkpoint | None], tuple[Checkpoint, Checkpoint] | None]
@@ -86,6 +90,11 @@ class RunWriter:
             if perf_counter() - self._metrics_flushed_at > _METRICS_SECONDS:
                 self._metrics.flush()
                 self._metrics_flushed_at = perf_counter()
+
+    def log_decision(self, decision: dict[str, Any]) -> None:
+        log.info("Step %s: %s", f"{decision['steps']:,}", decision["message"])
+        with self._writing():
+            journal.append(self._folder.journal, journal.DECISION, **decision)
 
     def log_evaluation(self, steps: int, evaluation: Evaluation, best: Checkpoint) -> None:
         assert self._evaluations is not None
@@ -160,6 +169,7 @@ class RunWriter:
         latest = self._policy_only(self._latest.snapshot)
         run = Run._of(self._folder.path, self._progress, self._best, latest.sample)
         with self._writing():  # The last evaluation comes after the last checkpoint.
+            self._folder.checkpoints.save_learning(self._latest)
             if self._sample is not None:
                 self._folder.checkpoints.save_evaluation(latest, "step")
             if self._best is not None:

@@ -31,6 +31,7 @@ from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
+from outpace.stalls.monitor import LearningMonitor
 from outpace.training.banner import banner_lines
 from outpace.training.callback import Callback
 from outpace.training.learner_setup import build_learner, inherit
@@ -131,7 +132,7 @@ class _Session:
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
         steps_left = self._budget.steps - self._progress.steps
         will_lag = plan.overlap or self._is_ragged
-        self._learner, self._replay, self._cores = build_learner(
+        self._learner, self._untrained, self._replay, self._cores = build_learner(
             config, network, plan, folder, start, steps_left, will_lag, self._stack
         )
         setup = CollectorConfig(
@@ -167,6 +168,9 @@ class _Session:
             budget=self._budget,
             collector=self._collector,
             learner=self._learner,
+            monitor=LearningMonitor(
+                planned.config, progress, self._learner, self._untrained, writer.log_decision
+            ),
             writer=writer,
             progress=progress,
             callback=callback,

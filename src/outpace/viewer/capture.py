@@ -18,6 +18,7 @@ from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.run.budget import IntervalTimer
 from outpace.run.folder import RunFolder
+from outpace.run.progress import Progress
 from outpace.viewer.live import LiveFrames
 from outpace.viewer.mailbox import Mailbox
 from outpace.viewer.values import ValueEstimator
@@ -40,6 +41,7 @@ class WatchedLoop(Protocol):
     """What the viewer reads of the training loop."""
 
     config: Config
+    progress: Progress
 
     @property
     def collector(self) -> Haltable: ...
@@ -158,7 +160,8 @@ class _CaptureScheduler:
     def _write_heartbeat(self) -> None:
         if time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = time.monotonic()
-            self._mailbox.write_heartbeat(*self._loop.position())
+            learning = self._loop.progress.learning.summary()
+            self._mailbox.write_heartbeat(*self._loop.position(), learning)
 
     def _write_requests(self) -> None:
         episode_number = self._video.episode_number if self._video else 0

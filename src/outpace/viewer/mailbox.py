@@ -37,11 +37,11 @@ class Mailbox(FrameQueue):
         recent = (path for path in paths if _age(path) < _WATCH_TIMEOUT)
         return sorted(int(path.name.removeprefix(_WATCH_PREFIX)) for path in recent)
 
-    def write_heartbeat(self, steps: int, seconds: float) -> None:
-        self.write_json(_HEARTBEAT, {"steps": steps, "seconds": seconds})
+    def write_heartbeat(self, steps: int, seconds: float, learning: dict[str, Any]) -> None:
+        self.write_json(_HEARTBEAT, {"steps": steps, "seconds": seconds, "learning": learning})
 
     def read_heartbeat(self) -> dict[str, Any] | None:
-        """Return the run's steps and seconds, or None if the run is not training."""
+        """Return the run's steps, seconds and verdict, or None if the run is not training."""
         is_recent = _age(self.folder / _HEARTBEAT) < _HEARTBEAT_TIMEOUT
         return self.read_json(_HEARTBEAT) if is_recent else None
 

@@ -13,6 +13,7 @@ from typing import Any
 from outpace.config import algorithms
 from outpace.run import journal
 from outpace.run.folder import RunFolder
+from outpace.run.learning_record import describe
 from outpace.run.phases import PHASES
 from outpace.viewer.history import History, Row, read_history
 from outpace.viewer.mailbox import Mailbox
@@ -51,7 +52,8 @@ class WatchedRun:
             rate, shares = summary.get("steps_per_second"), summary.get("shares") or {}
         revision = f"{last.get('steps')}-{last.get('seconds')}"
         state = "finished" if summary else "training" if heartbeat else "stopped"
-        position = heartbeat if heartbeat and not summary else {}
+        position = dict(heartbeat) if heartbeat and not summary else {}
+        learning = position.pop("learning", None) or summary.get("learning")
         algo = str(settings.get("algo"))
         return {
             "name": self.name,
@@ -61,6 +63,7 @@ class WatchedRun:
             "stopped_by": summary.get("stopped_by"),
             "budget": {key: settings.get(key) for key in ("steps", "time")},
             "now": last | position | {"steps_per_second": rate},
+            "learning": _learning(learning) if learning else None,
             "ceiling": _ceiling(plan, rate, shares),
             "shares": [(p, PHASES[p].doing, shares[p]) for p in PHASES if p in shares],
             "bottleneck": _bottleneck(shares),
@@ -103,6 +106,11 @@ def _read_summary(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def _learning(learning: dict[str, Any]) -> dict[str, Any]:
+    decisions = [f"Step {each['steps']:,}: {each['message']}" for each in learning["decisions"]]
+    return {"state": learning["state"], "lines": describe(learning) + decisions[::-1]}
 
 
 def _plan_first(lines: list[str]) -> list[str]:

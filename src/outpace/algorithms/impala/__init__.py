@@ -24,7 +24,7 @@ ALGORITHM = Algorithm(
     learning="outpace.algorithms.impala.impala:update",
     settings=(
         *("gae_lambda", "entropy", "value_weight", "max_grad_norm", "max_policy_lag"),
-        *("epochs", "recurrent", "memory_size"),
+        *("epochs", "recurrent", "memory_size", "initial_std"),
     ),
     defaults=_defaults,
     min_steps_per_env=16,  # With fewer, a V-trace target would be mostly the bootstrap value.

@@ -48,7 +48,7 @@ def update(
             order=along_trajectories(rollout, rows)[None],
             edges=np.array([0, len(rows)], np.int64),
             log_prob=log_prob,
-            advantage=ratio * standardized(advantage, rows, normalizer),
+            advantage=ratio * standardized(advantage, experience, normalizer),
             target=normalizer.scale_returns(returns),
             weight=weight,
         )

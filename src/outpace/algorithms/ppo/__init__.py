@@ -9,6 +9,8 @@ from outpace.config.algorithms import Algorithm, Times
 from outpace_worker.spec import Spec
 
 _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noise.
+# The noise of many actions adds up. A body then falls over, and learns to move while upside down.
+_MANY_JOINTS = 3
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,6 +27,10 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
         # Many small gradient steps learn fastest, and only compiled code makes them cheap.
         if 0 < spec.continuous_size <= _FEW_ACTIONS:
             settings |= {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
+            if "learning_rate" not in user_settings:
+                settings["target_kl"] = 0.03
+            if spec.continuous_size >= _MANY_JOINTS:
+                settings["initial_std"] = 0.3
         elif spec.action_size <= _FEW_ACTIONS:
             settings |= {"minibatch": 64, "epochs": 4}
     return settings
@@ -36,6 +42,7 @@ ALGORITHM = Algorithm(
     learning="outpace.algorithms.ppo.ppo:update",
     settings=(
         *("gae_lambda", "clip", "entropy", "value_weight", "max_grad_norm", "max_policy_lag"),
+        *("target_kl", "initial_std"),
         *("first_rollout_steps", "minibatch", "epochs", "recurrent", "memory_size", "memory_steps"),
     ),
     defaults=_defaults,

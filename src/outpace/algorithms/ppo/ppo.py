@@ -63,11 +63,11 @@ def update(
         # Equal parts, so that no step is dropped and no minibatch is a small, noisy remainder.
         edges=np.arange(minibatches + 1, dtype=np.int64) * len(rows) // minibatches,
         log_prob=old_log_prob,
-        advantage=standardized(advantage, rows, normalizer),
+        advantage=standardized(advantage, experience, normalizer),
         target=normalizer.scale_returns(returns),
         weight=rollout["weight"] * importance,
     )
-    metrics = backend.fit(batch, PPO_LOSS, learning_rate)
+    metrics = backend.fit(batch, PPO_LOSS, learning_rate, experience.actor_rate_scale)
     return metrics | {"explained_variance": explained_variance(values, returns, rows)}, normalizer
 
 

@@ -24,7 +24,6 @@ from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
-_INITIAL_LOG_STD = -0.5  # At 0, a third of the first actions would be lost to clipping.
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 NORM_EPSILON = 1e-5
 
@@ -52,10 +51,12 @@ class Trainable(NamedTuple):
 class Mlp:
     """The layout of a flat array of parameters. The actor's ends with its `log_std`."""
 
-    def __init__(self, name: str, sizes: tuple[int, ...], log_stds: int = 0) -> None:
+    def __init__(
+        self, name: str, sizes: tuple[int, ...], log_stds: int = 0, initial_std: float = 1.0
+    ) -> None:
         self.name = name
         self.sizes = np.array(sizes, np.int64)
-        self._log_stds = log_stds
+        self._log_stds, self._initial_std = log_stds, initial_std
         self.count = sum((n + 1) * m for n, m in pairwise(sizes)) + log_stds
 
     def new_parameters(self) -> Array:
@@ -85,7 +86,7 @@ class Mlp:
 
         A new policy therefore ignores its inputs, so the first rollout can set the observation
         statistics without changing any action's probability. The hidden biases are not zero,
-        or a constant observation, which normalises to zero, would leave no gradient offset all.
+        or a constant observation, which normalises to zero, would leave no gradient at all.
         """
         views = self.named(flat)
         for layer, (n, m) in enumerate(pairwise(self.sizes[:-1].tolist())):
@@ -94,13 +95,14 @@ class Mlp:
             views[f"{self.name}.{layer}.weight"][:] = math.sqrt(2) * (q if m >= n else q.T)
             views[f"{self.name}.{layer}.bias"][:] = rng.uniform(-0.1, 0.1, m)
         if self._log_stds:
-            views["log_std"][:] = _INITIAL_LOG_STD
+            views["log_std"][:] = math.log(self._initial_std)
 
 
 def mlps_of(network: NetworkSpec, features: int) -> list[Mlp]:
     """The actor, and the critic if there is one."""
     inputs, layout = features + network.rnn_size, network.head.layout
-    actor = Mlp("actor", (inputs, *network.hidden, layout.outputs), layout.log_stds)
+    sizes = inputs, *network.hidden, layout.outputs
+    actor = Mlp("actor", sizes, layout.log_stds, network.initial_std)
     critic = Mlp("critic", (inputs + layout.critic_action_inputs, *network.hidden, 1))
     return [actor, critic] if layout.has_critic else [actor]
 

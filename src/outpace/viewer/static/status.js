@@ -20,6 +20,8 @@ export function showStatus(status) {
   byId("subject").title = status.env;
   showState(status.state, status.stopped_by);
   showFigures(status);
+  byId("learning-card").hidden = !status.learning;
+  setChildren(byId("learning"), status.learning?.lines ?? [], (line) => element("li", {}, line));
   showShares(status);
   setChildren(byId("plan"), status.plan, (line) => element("li", {}, line));
   showRestarts(status);

@@ -1,0 +1,137 @@
+"""What to do about a stall. Each remedy changes the record and returns why, or returns None."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from outpace.config.schema import Config
+from outpace.run.progress import Progress
+from outpace.stalls import discount
+from outpace.stalls.evidence import Evidence
+from outpace_worker.spec import Spec
+
+FRESH_START = "fresh_start"
+# Continuous actions usually have a cost, whose steady pull toward doing nothing must be outweighed.
+_CURIOSITY, _CONTINUOUS_CURIOSITY = 0.5, 4.0
+_LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
+_LONGEST_HORIZON = 2  # In episode lengths. A longer one is not doubled again.
+_LARGE_OFFSET = 10.0  # In standard deviations of the reward.
+# Shares of a new policy's noise. For discrete actions, the first is a share of its entropy.
+_COLLAPSED_SHARE, _WANING_SHARE = 0.1, 0.6
+_GROWTH_BETWEEN_CHANGES = 1.25  # A change gets this many times the steps so far to show its effect.
+
+
+class Situation(NamedTuple):
+    config: Config
+    progress: Progress
+    evidence: Evidence
+    entropy: float | None  # In the last update.
+    share_done: float  # Of the budget.
+
+    @property
+    def is_ending(self) -> bool:
+        return self.share_done > 1 - _LAST_SHARE
+
+    def has_waited_since(self, *kinds: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
+        decisions = self.progress.learning.decisions
+        last = max((each["steps"] for each in decisions if each["kind"] in kinds), default=0)
+        return bool(self.progress.steps >= growth * last)
+
+
+def curiosity(now: Situation) -> str | None:
+    """Reward novelty for as long as sparse rewards give the policy nothing to learn from."""
+    evidence, record = now.evidence, now.progress.learning
+    if now.config.curiosity is not None:
+        return None
+    is_lost = evidence.has_found_no_reward or (
+        evidence.is_at_chance and evidence.has_sparse_rewards
+    )
+    if is_lost and not record.curiosity and not now.is_ending:
+        # Off-policy, so large a bonus would make it pay never to end an episode.
+        is_strong = evidence.recent.spec.continuous_size and not now.config.algorithm.is_off_policy
+        record.curiosity = _CONTINUOUS_CURIOSITY if is_strong else _CURIOSITY
+        reason = "The return is flat, and rewards are rare"
+        reason = "No reward has been found" if evidence.has_found_no_reward else reason
+        return f"{reason}, so new observations now earn a bonus (curiosity={record.curiosity:g})."
+    has_worked = evidence.has_found_reward and now.has_waited_since("curiosity", growth=1.5)
+    if record.curiosity and (now.is_ending or has_worked):
+        record.curiosity = 0.0
+        reason = "The run is ending" if now.is_ending else "The policy now finds rewards"
+        return f"{reason}, so the novelty bonus is off (curiosity=0)."
+    return None
+
+
+def horizon(now: Situation) -> str | None:
+    """Lengthen the horizon, since the user wants the return without any discount."""
+    config, record = now.config, now.progress.learning
+    gamma, length = record.gamma or config.gamma, now.progress.mean_length or 0
+    if not config.may_change_horizon or now.is_ending or not now.has_waited_since("horizon"):
+        return None
+    if longer := discount.gamma_that_agrees(now.evidence.recent, gamma):
+        # Lambda too, or the policy would take the early reward before the critic knew the late one.
+        record.gamma = record.gae_lambda = longer
+        return (
+            f"With gamma={gamma:g}, episodes with a lower return look better. "
+            f"So the horizon is now longer (gamma and gae_lambda {longer:g})."
+        )
+    if 1 / (1 - gamma) > _LONGEST_HORIZON * length or not now.evidence.has_levelled_off:
+        return None
+    record.gamma = discount.doubled(gamma)
+    return (
+        f"The return is flat, and a reward {length:,.0f} steps away, an episode's length, counts "
+        f"{gamma**length:.0%}. So the horizon is doubled (gamma={record.gamma:g})."
+    )
+
+
+def reward_offset(now: Situation) -> str | None:
+    """If all episodes are equally long, a constant in every reward changes no policy's rank."""
+    record = now.progress.learning
+    is_equal = 0 < record.shortest_episode == record.longest_episode
+    if record.reward_offset and not is_equal:
+        record.reward_offset = 0.0
+        return "Episodes now differ in length, so the rewards' mean is no longer subtracted."
+    if record.reward_offset or not is_equal or not now.evidence.is_flat or now.is_ending:
+        return None
+    if now.config.init_from:  # A trained policy's episodes may be equally long by its own skill.
+        return None
+    rewards = now.evidence.recent.column("reward")
+    mean, std = float(np.mean(rewards)), float(np.std(rewards))
+    if np.ptp(rewards) == 0 or abs(mean) < _LARGE_OFFSET * std:
+        return None
+    record.reward_offset = mean
+    return (
+        f"The return is flat, and each reward is {mean:,.6g} give or take only {std:,.3g}. All "
+        "episodes are equally long, so that mean is now subtracted for learning."
+    )
+
+
+def fresh_start(now: Situation) -> str | None:
+    """A policy that no longer explores, and is no better than random play, cannot improve."""
+    evidence, spec = now.evidence, now.evidence.recent.spec
+    # With nothing but costs, less noise is all that the policy has learnt.
+    share = _WANING_SHARE if evidence.has_found_no_reward else _COLLAPSED_SHARE
+    limit = _entropy_at(share, spec, now.config.initial_std)
+    if now.entropy is None or now.entropy > limit or now.config.init_from:
+        return None
+    # The return can be flat while skill grows, if rivals improve or a callback raises the level.
+    may_get_harder = spec.is_multi_agent or now.config.callback is not None
+    is_stuck = (evidence.is_at_chance and not may_get_harder) or evidence.has_found_no_reward
+    if not is_stuck or now.is_ending or not now.has_waited_since(FRESH_START, growth=2):
+        return None
+    return (
+        f"The policy has stopped exploring (entropy {now.entropy:.3g}) without learning the task, "
+        "so it starts again with new weights. The best checkpoint is kept."
+    )
+
+
+def _entropy_at(share: float, spec: Spec, initial_std: float) -> float:
+    gaussian = math.log(share * initial_std) + 0.5 * math.log(math.tau * math.e)
+    return spec.continuous_size * gaussian + _COLLAPSED_SHARE * sum(map(math.log, spec.branches))
+
+
+ON_POLICY = (curiosity, reward_offset, horizon, fresh_start)
+# A replay buffer's critic has a range of values that the other remedies would upset.
+OFF_POLICY = (curiosity,)
