@@ -35,7 +35,9 @@ def animal(monkeypatch):
 def test_finding_food_is_learnt_despite_a_crash(animal, train):
     env, python, args = animal
     args |= {"camera": False}
-    run = train(env, python=python, env_arg=args, steps=20_000, envs=2, callback=killing_at(2000))
+    # Random play rarely finds the food, so the first steps must not depend on timing.
+    settings = {"steps": 20_000, "envs": 2, "deterministic": True, "callback": killing_at(10_000)}
+    run = train(env, python=python, env_arg=args, **settings)
     assert (run.restarts, run.info["passed"] > 0.9) == (1, True)
     assert outpace.evaluate(run).mean_return > 0.6
     assert {entry["target_frame_rate"] for entry in logged("target_frame_rate")} == {-1}
