@@ -35,7 +35,7 @@ def share_explained_by_the_past(recent: RecentSteps, normalizer: Normalizer) -> 
     action = _narrow(_encoded(actions[order], recent.spec.branches), rng)
 
     episodes = np.split(np.arange(len(obs)), starts[1:])
-    past = np.concatenate([_past(obs[rows], action[rows]) for rows in episodes])
+    past = np.concatenate([_past(obs[rows]) for rows in episodes])
     returns = np.concatenate([_short_returns(rewards[r], is_terminal[r[-1]]) for r in episodes])
 
     now, shares = np.hstack([obs, action]), [0.0]
@@ -51,7 +51,7 @@ def share_explained_by_the_past(recent: RecentSteps, normalizer: Normalizer) -> 
     return max(shares)
 
 
-def _past(obs: Array, action: Array) -> Array:
+def _past(obs: Array) -> Array:
     """For each step of an episode: its change, a mean of earlier steps, and the first step."""
     change = np.diff(obs, axis=0, prepend=obs[:1])
     earlier = lfilter([0, 1 - _PAST_DECAY], [1, -_PAST_DECAY], obs, axis=0)

@@ -80,10 +80,10 @@ class LearningMonitor:
 
     def may_need_reset(self, rollout: Rollout, episodes: list[Episode]) -> bool:
         """Whether most env instances are in very long episodes. The collecting thread asks."""
-        self._ages.add(rollout, episodes)
         config = self._config
         if not config.stall_recovery or config.max_episode_steps or self._spec.is_multi_agent:
             return False
+        self._ages.add(rollout, episodes)
         return self._ages.are_mostly_over(self._limit)
 
     def decides_to_reset(self) -> bool:

@@ -35,9 +35,9 @@ class Situation(NamedTuple):
     def is_ending(self) -> bool:
         return self.share_done > 1 - _LAST_SHARE
 
-    def has_waited_since(self, *kinds: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
+    def has_waited_since(self, kind: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
         decisions = self.progress.learning.decisions
-        last = max((each["steps"] for each in decisions if each["kind"] in kinds), default=0)
+        last = max((each["steps"] for each in decisions if each["kind"] == kind), default=0)
         return bool(self.progress.steps >= growth * last)
 
 
