@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 
 CURVE_POINTS = 20
+_WINDOW = 100  # Episodes in training's mean return.
 _RANDOM_STEPS = 50_000
 _LONGEST_EPISODE = 1000  # For an env with no time limit.
 
@@ -31,7 +32,7 @@ TASKS = {
     "Acrobot": Task("Acrobot-v1", 500_000, -85, 100),
     "MountainCar": Task("MountainCar-v0", 1_000_000, -110, 100),
     "MountainCarContinuous": Task("MountainCarContinuous-v0", 300_000, 88, 20),
-    "Pendulum": Task("Pendulum-v1", 100_000, -172, 100),
+    "Pendulum": Task("Pendulum-v1", 100_000, -172, 500),
     "CliffWalking": Task("CliffWalking-v1", 200_000, -17, 5),
     "Taxi": Task("Taxi-v4", 300_000, 7.5, 1000),
     "FrozenLake8x8": Task("FrozenLake8x8-v1", 300_000, 0.85, 500),
@@ -57,29 +58,37 @@ def train_and_evaluate(task: str, seed: int, core: int, settings: list[str]) -> 
     os.sched_setaffinity(0, {core})
     import outpace
 
-    env, steps, _, episodes, plan, _ = TASKS[task]
+    env, steps, target, episodes, plan, _ = TASKS[task]
     with tempfile.TemporaryDirectory() as folder:
         run = outpace.train(
             env, steps=steps, seed=seed, plan=plan, set=settings, out=folder, quiet=True
         )
         evaluation = outpace.evaluate(run, episodes=episodes, seed=1000, max_steps=2000)
-        curve = _curve(Path(folder, "metrics.csv"), steps)
+        with Path(folder, "metrics.csv").open(newline="") as file:
+            rows = list(csv.DictReader(file))
+    reached = [
+        float(row["seconds"])
+        for row in rows
+        if int(row["episodes"]) >= _WINDOW and float(row["mean_return"]) >= target
+    ]
+    reached += [run.seconds] * (evaluation.mean_return >= target)
+    planning = run.plan["measuring_seconds"]
     learning = getattr(run, "learning", None) or {}  # The first release has none.
     return {
         "return": evaluation.mean_return,
         "seconds": round(run.seconds, 1),
+        "seconds_to_target": round(planning + reached[0], 1) if reached else None,
         "state": learning.get("state"),
         "findings": [finding["kind"] for finding in learning.get("findings", ())],
-        "curve": curve,
+        "decisions": [f"{each['kind']} {each['steps']}" for each in learning.get("decisions", ())],
+        "curve": _curve(rows, steps),
     }
 
 
-def _curve(metrics: Path, steps: int) -> list[float | None]:
+def _curve(rows: list[dict], steps: int) -> list[float | None]:
     """Training's mean return at evenly spaced steps."""
-    with metrics.open(newline="") as file:
-        rows = [(int(row["steps"]), row["mean_return"]) for row in csv.DictReader(file)]
-    done, marks = [at for at, _ in rows], np.linspace(0, steps, CURVE_POINTS + 1)[1:]
-    returns = [rows[min(i, len(rows) - 1)][1] for i in np.searchsorted(done, marks)]
+    done, marks = [int(row["steps"]) for row in rows], np.linspace(0, steps, CURVE_POINTS + 1)[1:]
+    returns = [rows[min(i, len(rows) - 1)]["mean_return"] for i in np.searchsorted(done, marks)]
     return [float(f"{float(each):.7g}") if each else None for each in returns]
 
 

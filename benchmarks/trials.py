@@ -17,6 +17,8 @@ TARGET_SETTINGS = {
     "lr_schedule": "constant",
 }
 CARTPOLE_GOAL = WORKLOADS["cartpole"].goal
+ZOO_CARTPOLE = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+ZOO_CARTPOLE |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
 
 
 def train(env, **settings):
@@ -61,9 +63,7 @@ def outpace_settings(seed: int, env: str, goal: float, steps: int, settings: dic
 
 def sb3_cartpole(seed: int, threads: int, steps: int = 100_000) -> dict:
     """Use the settings of RL Baselines3 Zoo."""
-    settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-    settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-    return sb3(_sb3_envs(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, settings)
+    return sb3(_sb3_envs(cartpole, 8, seed), seed, threads, steps, CARTPOLE_GOAL, ZOO_CARTPOLE)
 
 
 def _sb3_envs(make, count: int, seed: int):

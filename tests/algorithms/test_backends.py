@@ -55,6 +55,15 @@ def case(request):
     return network, snapshot, rollout
 
 
+@pytest.fixture
+def batches(monkeypatch):
+    """What each update would have learnt from."""
+    found = []
+    for backend in (CompiledBackend, OnPolicyTorchBackend):
+        monkeypatch.setattr(backend, "fit", lambda _, batch, *rest: found.append(batch) or {})
+    return found
+
+
 def learner_for(kind, network, snapshot, state=None, algorithm=ppo, **changes):
     """`kind` is a number of cores for the compiled back end, or a device for PyTorch's."""
     config = replace(PPO_SETTINGS, **changes)
@@ -142,10 +151,8 @@ def test_a_second_core_and_garbage_in_unused_rows_do_not_change_the_result(case)
     assert same_arrays(one.snapshot().weights, two.snapshot().weights)
 
 
-def test_minibatches_that_do_not_divide_the_rollout_use_every_step_once_an_epoch(case, monkeypatch):
+def test_minibatches_that_do_not_divide_the_rollout_use_every_step_once_an_epoch(case, batches):
     network, snapshot, rollout = case
-    batches = []
-    monkeypatch.setattr(CompiledBackend, "fit", lambda _, batch, *rest: batches.append(batch) or {})
     learn(learner_for(1, network, snapshot, minibatch=100), rollout)
     (batch,), steps = batches, rollout.steps()
     assert len(steps) == 702
@@ -178,24 +185,69 @@ def test_samples_follow_the_distribution_that_their_log_probabilities_claim():
 
 
 @pytest.mark.parametrize("kind", [1, "cpu", pytest.param("cuda:0", marks=needs_gpu)])
-def test_a_step_from_an_older_policy_counts_by_its_capped_importance_ratio(case, kind):
+def test_a_step_from_an_older_policy_counts_by_its_capped_importance_ratio(case, kind, batches):
     network, snapshot, rollout = case
-    current, weights = rollout["log_prob"].copy(), rollout["weight"].copy()
+    current, steps = rollout["log_prob"].copy(), rollout.steps()
     ratios = np.random.default_rng(1).uniform(0.3, 4, rollout.size)
     lags = np.arange(rollout.size) % 7
-
-    def update(version, log_prob, weight):
-        rollout["version"][:], rollout["log_prob"][:] = version, log_prob
-        rollout["weight"][:] = weight
-        learner = learner_for(kind, network, snapshot, gae_lambda=0.0)
-        return learn(learner, rollout), learner.state()
-
     ratios[lags == 0] = 1
-    metrics, lagging = update(snapshot.version - lags, current - np.log(ratios), weights)
-    _, expected = update(snapshot.version, current, weights * np.minimum(ratios, 2) * (lags <= 4))
-    assert_close(lagging, expected, 2e-3)
-    assert metrics["policy_lag"] == pytest.approx(lags[rollout.steps()].mean())
-    assert metrics["stale_steps"] == (lags[rollout.steps()] > 4).sum()
+    learn(learner_for(kind, network, snapshot, gae_lambda=0.0), rollout)
+    rollout["version"][:], rollout["log_prob"][:] = (
+        snapshot.version - lags,
+        current - np.log(ratios),
+    )
+    metrics = learn(learner_for(kind, network, snapshot, gae_lambda=0.0), rollout)
+
+    fresh, lagging = batches
+    expected = fresh.advantage * np.minimum(ratios, 2) * (lags <= 4)
+    assert lagging.advantage[steps] == pytest.approx(expected[steps], rel=1e-3)
+    assert lagging.log_prob[steps] == pytest.approx(current[steps], abs=1e-3)
+    assert lagging.weight[steps] == pytest.approx((fresh.weight * (lags <= 4))[steps])
+    assert metrics["policy_lag"] == pytest.approx(lags[steps].mean())
+    assert metrics["stale_steps"] == (lags[steps] > 4).sum()
+
+
+def test_kept_rollouts_are_used_evenly_at_no_more_gradient_steps_and_are_not_lag(case, batches):
+    network, snapshot, rollout = case
+    learner, steps = learner_for(1, network, snapshot, kept_rollouts=3, epochs=6), rollout.steps()
+    for _ in range(7):
+        rollout["version"][:] = learner.snapshot().version
+        metrics = learn(learner, rollout)
+        assert metrics["policy_lag"] == metrics["stale_steps"] == 0
+    assert {batch.order.shape for batch in batches} == {(6, len(steps))}
+    rows, uses = np.unique(batches[-1].order, return_counts=True)
+    assert rows.tolist() == [row + age * rollout.size for age in range(3) for row in steps]
+    assert set(uses) == {2}
+    assert batches[-1].weight[rows].all()
+
+
+@pytest.mark.parametrize("kind", [1, "cpu"])
+def test_input_decay_shrinks_only_the_weights_of_the_first_layers(case, kind):
+    network, snapshot, rollout = case
+    settings = {"epochs": 3, "minibatch": len(rollout.steps()), "learning_rate": 0.01}
+    plain, decayed = (
+        learner_for(kind, network, snapshot, input_decay=d, **settings) for d in (0, 5)
+    )
+    learn(plain, rollout), learn(decayed, rollout)
+    expected = plain.snapshot().weights
+    for name in ("actor.0.weight", "critic.0.weight"):
+        expected[name] = expected[name] * np.exp(-5 * 0.01 * 3)
+    assert_close(decayed.snapshot().weights, expected, 1e-5)
+
+
+def test_correlated_noise_is_standard_normal_and_is_not_used_in_evaluation():
+    pool = open_pool(lambda: Anything(Box(0, 1, (1,)), Box(-1, 1, (2,))))
+    network, rollout = NetworkSpec(pool.spec, ()), collector_for(pool, 40_000).collect(1)
+    snapshot = replace(random_snapshot(network), has_correlated_noise=True)
+    for weights in snapshot.weights.values():
+        weights[:] = 0
+    for each, correlation in ((snapshot, 0.45), (snapshot.for_evaluation(sample=True), 0)):
+        policy = CompiledPolicy(network, 40_000, seed=0)
+        policy.load(each)
+        policy.act(rollout, 0, 40_000)
+        noise = rollout.actions[:40_000]
+        assert np.cov(noise.T) == pytest.approx(np.eye(2), abs=0.05)
+        assert np.mean(noise[1:] * noise[:-1]) == pytest.approx(correlation, abs=0.04)
 
 
 def test_a_padded_step_on_fixed_inputs_learns_as_a_plain_one(case, monkeypatch):

@@ -73,7 +73,7 @@ class Pit(Cue):
 
 
 class Savings(gymnasium.Env):
-    """The first action takes 1 now, or 2 after 100 steps. A discount of 0.99 prefers the 1."""
+    """The first action takes 1 now, or 2 after 200 steps. A discount of 0.995 prefers the 1."""
 
     observation_space, action_space = Box(0, 1, (2,)), Discrete(2)
 
@@ -84,6 +84,6 @@ class Savings(gymnasium.Env):
     def step(self, action):
         self.waits |= self.steps == 0 and action == 1
         self.steps += 1
-        is_over = self.steps == 100
+        is_over = self.steps == 200
         reward = 2.0 * is_over if self.waits else float(self.steps == 1)
-        return np.float32([self.steps / 100, self.waits]), reward, is_over, False, {}
+        return np.float32([self.steps / 200, self.waits]), reward, is_over, False, {}

@@ -19,6 +19,7 @@ class Adjustments(NamedTuple):
     gae_lambda: float
     curiosity: float
     reward_offset: float  # It is subtracted from every reward.
+    has_correlated_noise: bool
 
 
 class Learner(Protocol):

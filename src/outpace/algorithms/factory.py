@@ -104,7 +104,7 @@ def warm_up_backend(config: Config, network: NetworkSpec, backend: Backend, will
     rollout = Rollout(network.spec, 2, network.rnn_size)
     rollout.size = 2
     rollout["successor"][:] = 1, NO_ROW
-    rollout["version"][:] = -1 if will_lag else 0  # Correcting for lag needs one more kernel.
+    rollout["version"][:] = -1 if will_lag or config.kept_rollouts > 1 else 0  # One more kernel.
     weights = backend.weights()
     learner_for_timing(config, network, backend, rollout).step(0.0)
     backend.restore(weights, None)

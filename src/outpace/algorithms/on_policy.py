@@ -1,4 +1,4 @@
-"""The on-policy learner: an actor and a critic learn from each rollout, which is then dropped."""
+"""The on-policy learner: an actor and a critic learn from the last few rollouts."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from outpace.algorithms.novelty import Novelty
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
+from outpace.data.recent_rollouts import RecentRollouts
 from outpace.data.returns import advantages
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
@@ -27,9 +28,10 @@ _KL_RESPONSE = 0.3  # The KL divergence is noisy, so one update corrects only a 
 class Experience(NamedTuple):
     """The input of one update."""
 
-    rollout: Rollout
+    rollout: Rollout  # The new one, followed by any earlier ones that `kept_rollouts` keeps.
     rows: Array  # The rows that are steps.
-    lag: Array  # For each of `rows`, how many updates old the policy that acted was.
+    new_steps: int  # The first so many of `rows` are new.
+    lag: Array  # For each of `rows`, how many updates old its policy was when the step was new.
     acting_normalizer: Normalizer  # The update must normalise observations as acting did.
     normalizer: Normalizer  # For the next policy. It includes this rollout's observations.
     # The size to clip rewards to. The actor gets an outlier in full, because it may be real and can
@@ -115,22 +117,25 @@ class OnPolicyLearner:
         self._outliers = Outliers(normalizer.spec, config.reward_clip)
         self._version = 0
         self._rollout = Rollout(normalizer.spec, 0)
-        self._novelty, self._reward_offset = Novelty(), 0.0
-        self._is_adjusted = False
+        self._recent = RecentRollouts(config.kept_rollouts)
+        self._novelty = Novelty()
+        self._adjustments: Adjustments | None = None
         self._actor_rate_scale = 1.0
 
     def adjust(self, adjustments: Adjustments) -> None:
-        gamma, gae_lambda, curiosity, reward_offset = adjustments
-        if self._is_adjusted and reward_offset != self._reward_offset:
+        before, self._adjustments = self._adjustments or adjustments, adjustments
+        gamma, gae_lambda, curiosity, reward_offset, _ = adjustments
+        if reward_offset != before.reward_offset:
             self._normalizer = self._normalizer.for_a_new_task(resets_return_scale=True)
-        elif self._is_adjusted and gamma != self._config.gamma:
+            self._recent.clear()
+        elif gamma != before.gamma:
             self._normalizer = self._normalizer.for_a_new_task(resets_return_scale=False)
         self._config = self._config.updated(gamma=gamma, gae_lambda=gae_lambda, curiosity=curiosity)
-        self._reward_offset, self._is_adjusted = reward_offset, True
 
     def observe(self, rollout: Rollout) -> None:
         self._rollout = rollout
-        rollout["reward"][:] -= self._reward_offset
+        if self._adjustments:
+            rollout["reward"][:] -= self._adjustments.reward_offset
 
     def step(self, rate_scale: float) -> dict[str, float]:
         config, experience = self._config, self._experience()
@@ -143,14 +148,17 @@ class OnPolicyLearner:
         if config.target_kl:
             metrics["actor_learning_rate"] = learning_rate * self._actor_rate_scale
             self._follow_target_kl(config.target_kl, metrics["approx_kl"])
+        lag = experience.lag[: experience.new_steps]
         return metrics | {
             "learning_rate": learning_rate,
-            "policy_lag": float(experience.lag.sum()) / len(experience.rows),
-            "stale_steps": int(np.count_nonzero(experience.lag > config.max_policy_lag)),
+            "policy_lag": float(lag.sum()) / len(lag),
+            "stale_steps": int(np.count_nonzero(lag > config.max_policy_lag)),
         }
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._version, self._backend.weights(), self._normalizer)
+        is_correlated = bool(self._adjustments and self._adjustments.has_correlated_noise)
+        weights, normalizer = self._backend.weights(), self._normalizer
+        return Snapshot(self._version, weights, normalizer, has_correlated_noise=is_correlated)
 
     def state(self) -> dict[str, Array]:
         rate_scale = {_RATE_SCALE_KEY: np.array([self._actor_rate_scale])}
@@ -160,6 +168,7 @@ class OnPolicyLearner:
         self._backend.restore(snapshot.weights, state)
         self._outliers.restore(snapshot.normalizer, state)
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
+        self._recent.clear()
         is_saved = state and _RATE_SCALE_KEY in state and self._config.target_kl
         self._actor_rate_scale = float(state[_RATE_SCALE_KEY][0]) if state and is_saved else 1.0
 
@@ -170,20 +179,27 @@ class OnPolicyLearner:
         self._actor_rate_scale = min(max(self._actor_rate_scale * change, _MIN_RATE_SCALE), 1.0)
 
     def _experience(self) -> Experience:
-        rollout, rows = self._rollout, self._rollout.steps()
-        normalizer = self._outliers.update(self._normalizer, rollout, rows)
+        new_rows = self._rollout.steps()
+        normalizer = self._outliers.update(self._normalizer, self._rollout, new_rows)
+        novelty = None
+        if self._config.curiosity:
+            novelty = self._novelty_advantage(new_rows, normalizer)
+            self._recent.clear()  # What was new in an earlier rollout no longer is.
+        rollout = self._recent.add(self._rollout)
+        rows = rollout.steps()
         reward_clip, limit = self._config.reward_clip or math.inf, self._outliers.reward_limit
         has_outlier = limit < np.abs(rollout["reward"][rows]).max()
         return Experience(
             rollout=rollout,
             rows=rows,
-            lag=self._version - rollout["version"][rows],
+            new_steps=len(new_rows),
+            lag=self._version - (rollout["version"] + self._recent.ages())[rows],
             # A new policy ignores its inputs, so its first update can use the new statistics.
             acting_normalizer=self._normalizer if self._version else normalizer,
             normalizer=normalizer,
             reward_clip=reward_clip,
             critic_reward_clip=min(limit, reward_clip) if has_outlier else reward_clip,
-            novelty=self._novelty_advantage(rows, normalizer) if self._config.curiosity else None,
+            novelty=novelty,
             actor_rate_scale=self._actor_rate_scale,
         )
 

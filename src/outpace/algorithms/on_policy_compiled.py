@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -81,6 +82,9 @@ class CompiledBackend:
         *critic, critic_norm = job.result() if job else fit_critic()
         steps = len(batch.order) * (len(batch.edges) - 1)
         self._adam_steps += steps
+        for net, own in ((self._actor, actor_settings), (self._critic, settings)):
+            first_layer = net.parameters[: net.sizes[0] * net.sizes[1]]
+            first_layer *= math.exp(-config.input_decay * own.learning_rate * steps)
         return loss.named_metrics(np.array([*actor, *critic, actor_norm, critic_norm]) / steps)
 
     def weights(self) -> dict[str, Array]:

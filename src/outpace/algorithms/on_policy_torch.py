@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -102,6 +103,9 @@ class OnPolicyTorchBackend:
                     columns = self._select(rows, "fixed", "action", "invalid_actions")
                     obs = self._observations(rows)
                     metrics.append(step(weight[rows] / len(rows), *columns, *obs))
+        for layers, scale in ((self._net.actor, actor_rate_scale), (self._net.critic, 1.0)):
+            decay = self._config.input_decay * learning_rate * scale * len(metrics)
+            layers.linears[0].weight.data *= math.exp(-decay)
         self._columns, self._images = {}, []
         torch.set_num_threads(self._caller_threads)  # The warm-up runs on the thread that acts.
         return loss.named_metrics(torch.stack(metrics).mean(dim=0).cpu().numpy())

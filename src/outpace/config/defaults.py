@@ -46,9 +46,7 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
     if user.max_copies and envs > user.max_copies:
         raise UsageError(f"{envs} envs is more than max_copies={user.max_copies}. Change one.")
     min_steps = algorithm.min_steps_per_env * envs * spec.usual_agents
-    first_steps, steps = _rollout_sizes(
-        algorithm, user_settings, settings["rollout_steps"], min_steps
-    )
+    first_steps, steps = _rollout_sizes(algorithm, user_settings, settings, min_steps)
     settings |= {"envs": envs, "first_rollout_steps": first_steps, "rollout_steps": steps}
     if not applies("minibatch", user.algo):
         settings["minibatch"] = steps
@@ -60,6 +58,15 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
             )
         settings["minibatch"] = steps
     return Config.of(settings)
+
+
+def may_change_horizon(config: Config, spec: Spec) -> bool:
+    """A value that was edited in a run's config.yaml is the user's too."""
+    gamma = config.algorithm.defaults(spec, {}).get("gamma", Settings.gamma)
+    return config.adapt_horizon and (config.gamma, config.gae_lambda) == (
+        gamma,
+        Settings.gae_lambda,
+    )
 
 
 def for_training(settings: Settings) -> int | None:
@@ -94,15 +101,15 @@ def _env_count(user: Settings, spec: Spec, fixed_envs: int | None, rollout_steps
 
 
 def _rollout_sizes(
-    algorithm: Algorithm, user_settings: Mapping[str, Any], default: int, least: int
+    algorithm: Algorithm, user_settings: Mapping[str, Any], settings: Mapping[str, Any], least: int
 ) -> tuple[int, int]:
     """The steps in the first rollout, and in the largest one."""
     if steps := user_settings.get("rollout_steps"):
         return user_settings.get("first_rollout_steps", steps), steps
     if algorithm.splits_rollouts:
         least = max(least, user_settings.get("minibatch", 0))
+    first = largest = settings["rollout_steps"]
     if "first_rollout_steps" in algorithm.settings:
-        first = user_settings.get("first_rollout_steps", max(_FIRST_ROLLOUT_STEPS, least))
-    else:
-        first = max(default, least)
-    return first, max(default, first)
+        first = settings.get("first_rollout_steps", _FIRST_ROLLOUT_STEPS)
+    first = user_settings.get("first_rollout_steps", max(first, least))
+    return first, max(largest, first)

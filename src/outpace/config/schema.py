@@ -183,7 +183,7 @@ class Settings:
     lr_schedule: str = _setting(
         one_of("linear", "constant"), "constant, or linear decay to zero.", "linear"
     )
-    gamma: float = _setting(number(0, 1), "The discount factor.", 0.99)
+    gamma: float = _setting(number(0, 1), "The discount factor.", 0.99, auto="by spaces")
     adapt_horizon: bool = _setting(
         flag,
         "Raise gamma and gae_lambda in a stall, if both have their defaults.",
@@ -235,7 +235,7 @@ class Settings:
     first_rollout_steps: int | None = _setting(
         count(),
         "Rollouts grow from this to rollout_steps, unless you set only that.",
-        auto="256",
+        auto="by spaces",
         algo_specific=True,
     )
     minibatch: int | None = _setting(
@@ -246,6 +246,20 @@ class Settings:
     )
     epochs: int = _setting(
         count(1, 10_000), "Passes over each rollout.", 1, auto="by spaces", algo_specific=True
+    )
+    kept_rollouts: int = _setting(
+        count(1, 100),
+        "Draw an update's minibatches from this many of the last rollouts.",
+        1,
+        auto="by spaces",
+        algo_specific=True,
+    )
+    input_decay: float = _setting(
+        number(0, 10),
+        "Weight decay, as in AdamW, for the first layer of the actor and of the critic.",
+        0.0,
+        auto="by spaces",
+        algo_specific=True,
     )
     max_policy_lag: int = _setting(
         count(),
@@ -339,12 +353,6 @@ class Config(Settings):
     rollout_steps: int
     first_rollout_steps: int
     minibatch: int
-
-    @property
-    def may_change_horizon(self) -> bool:
-        """A value that was edited in a run's config.yaml is the user's too."""
-        has_defaults = (self.gamma, self.gae_lambda) == (Settings.gamma, Settings.gae_lambda)
-        return self.adapt_horizon and has_defaults
 
 
 _FIELDS = {entry.name: entry for entry in fields(Settings) if entry.metadata}

@@ -20,6 +20,9 @@ _MODEL_KEYS = (
     *("algo", "hidden", "recurrent", "memory_size", "normalize"),
     *("frame_stack", "image_size", "action_repeat", "action_delay"),
 )
+# Such a run goes on as it began.
+_OFF_IN_FORMAT_1 = {"stall_recovery": False, "target_kl": None}
+_PPO_IN_FORMAT_1 = {"kept_rollouts": 1, "input_decay": 0.0}
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
         data = data | {"env_args": env_args | {"max_episode_steps": -1}}
     if isinstance(minibatch, int):  # There was no upper limit.
         data = data | {"minibatch": min(minibatch, MAX_MINIBATCH)}
-    return {"stall_recovery": False, "target_kl": None} | data  # Such a run goes on as it began.
+    return _OFF_IN_FORMAT_1 | (_PPO_IN_FORMAT_1 if data.get("algo") == "ppo" else {}) | data
 
 
 def text(config: Config) -> str:

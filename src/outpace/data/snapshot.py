@@ -20,12 +20,14 @@ class Snapshot:
     exploration_weights: dict[str, Array] = field(default_factory=dict)  # Noisy replacements.
     is_greedy: bool = False
     is_evaluating: bool = False  # False while the policy collects steps for training.
+    has_correlated_noise: bool = False  # In time, on continuous actions.
 
     def greedy(self) -> Snapshot:
         return self.for_evaluation(sample=False)
 
     def for_evaluation(self, sample: bool) -> Snapshot:
-        return replace(self, exploration_weights={}, is_greedy=not sample, is_evaluating=True)
+        plain = replace(self, exploration_weights={}, has_correlated_noise=False)
+        return replace(plain, is_greedy=not sample, is_evaluating=True)
 
     def for_acting(self) -> Snapshot:
         """A snapshot with only the weights that act, and with the noisy ones put in place."""

@@ -17,6 +17,7 @@ from outpace_worker.spec import NUMBERS, Spec
 LOG_STD_RANGE = (-5.0, 2.0)
 MASKED_LOGIT = -1e9
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_NOISE_CORRELATION = 0.9  # Between one step's slow noise and the next one's.
 
 # One action dimension. The env gets clip(centre + half_range * action). If continuous, choices = 0.
 _PART = np.dtype(
@@ -50,6 +51,7 @@ def sample_actions(
     log_std: Array,
     parts: Array,
     generators: Array,
+    slow_noise: Array,
     version: int,
     table: Array,
     actions: Array,
@@ -59,6 +61,7 @@ def sample_actions(
 ) -> None:
     """Choose an action for each row from `start` on. With no generators, the choice is greedy.
 
+    `slow_noise` is empty, or holds each trajectory's part of the noise that is correlated in time.
     This overwrites `outputs`.
     """
     continuous, explore = len(log_std), len(generators) > 0
@@ -67,7 +70,9 @@ def sample_actions(
         trajectory = table[row]["trajectory"]
         for j in range(continuous):
             noise = spare
-            if explore and j % 2 == 0:
+            if len(slow_noise):
+                noise = _correlated_normal(generators, slow_noise, trajectory, j)
+            elif explore and j % 2 == 0:
                 noise, spare = _two_normals(generators, trajectory)
             std = math.exp(log_std[j])
             actions[row, j] = outputs[i, j] + std * noise
@@ -196,6 +201,15 @@ def _uniform(generators: Array, trajectory: int) -> float:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return float((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+
+
+@helper
+def _correlated_normal(generators: Array, slow_noise: Array, trajectory: int, j: int) -> float:
+    """A standard normal number. Half of its variance is new, and half changes slowly."""
+    fast, change = _two_normals(generators, trajectory)
+    slow_noise[trajectory, j] *= _NOISE_CORRELATION
+    slow_noise[trajectory, j] += math.sqrt(1 - _NOISE_CORRELATION**2) * change
+    return math.sqrt(0.5) * (fast + float(slow_noise[trajectory, j]))
 
 
 @helper

@@ -19,28 +19,35 @@ class Sampler:
         self.env_actions = np.zeros((trajectories, spec.action_size))
         self.is_evaluating = False  # As `Snapshot.is_evaluating`.
         self._log_std = np.zeros(spec.continuous_size, np.float32)
-        self._version, self._is_greedy = 0, False
+        self._version, self._is_greedy, self._has_correlated_noise = 0, False, False
         self.seed(seed)
 
     @property
     def generators(self) -> Array:
         return _NO_GENERATORS if self._is_greedy else self._generators
 
+    @property
+    def slow_noise(self) -> Array:
+        return self._slow_noise if self._has_correlated_noise else self._slow_noise[:0]
+
     def seed(self, seed: int) -> None:
         # Each trajectory has a generator, so that its actions do not depend on how it is batched.
         trajectories = len(self.env_actions)
         self._generators = np.random.SeedSequence(seed).generate_state(trajectories, np.uint64)
+        self._slow_noise = np.zeros((trajectories, len(self._log_std)))
 
     def load(self, snapshot: Snapshot) -> None:
         self._log_std[:] = snapshot.weights.get("log_std", 0)
         self._version, self._is_greedy = snapshot.version, snapshot.is_greedy
         self.is_evaluating = snapshot.is_evaluating
+        self._has_correlated_noise = snapshot.has_correlated_noise
 
     def sample(self, means_and_logits: Array, rollout: Rollout, start: int) -> None:
         """Draw an allowed action for each row from `start` on. A greedy policy takes the mode."""
         sample_actions(
-            means_and_logits, self._log_std, self.parts, self.generators, self._version,
-            rollout.table, rollout.actions, rollout.invalid_actions, start, self.env_actions,
+            means_and_logits, self._log_std, self.parts, self.generators, self.slow_noise,
+            self._version, rollout.table, rollout.actions, rollout.invalid_actions, start,
+            self.env_actions,
         )  # fmt: skip
 
     def normal_noise(self, rows: int, rollout: Rollout, start: int) -> Array:

@@ -38,6 +38,9 @@ def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> Mem
     steps += steps // 2 if kind == "actors" else 0  # The last fragment may overshoot.
     inputs = input_size(spec)
     learner_bytes = 4 * inputs + 8 * (_LEARNER_COLUMNS + 2 * config.epochs)
+    if config.kept_rollouts > 1:  # They are joined while the last update's are still held.
+        learner_bytes += 2 * Rollout.row_bytes(spec, network.rnn_size)
+        learner_bytes *= config.kept_rollouts
     pixels = sum(h * w * c for h, w, c in (field.stored_shape for field in spec.images))
     minibatch = 4 * pixels * spec.frame_stack * config.minibatch * _ACTIVATION_COPIES
     weights = sum(

@@ -32,6 +32,7 @@ class LearningRecord:
     gae_lambda: float | None = None
     curiosity: float | None = None
     reward_offset: float = 0.0
+    has_correlated_noise: bool = False
     resets: int = 0  # Of env instances whose episodes did not end.
     last_reset_at: int = 0
 

@@ -84,14 +84,6 @@ def is_rising(curve: Curve) -> bool | None:
     return is_large and now.is_above(before, _RISING_ERRORS)
 
 
-def largest_likely_rise(curve: Curve) -> float:
-    """How far the last quarter may be above the one before, as a share of the whole gain."""
-    now, before = recent(curve), _window(curve, _EARLIER, _RECENT)
-    if now is None or before is None or _gain(curve, now) <= 0:
-        return math.inf
-    return (now.mean - before.mean + _RISING_ERRORS * now.error(before)) / _gain(curve, now)
-
-
 def _gain(curve: Curve, now: Sample) -> float:
     return now.mean - next(mean for _, size, mean, _ in curve if size)
 

@@ -34,13 +34,23 @@ def gamma_that_agrees(recent: RecentSteps, gamma: float) -> float | None:
     if _agreement(returns(gamma), true_returns) > -_CLEAR_ERRORS:
         return None
     for _ in range(_MAX_DOUBLINGS):
-        gamma = doubled(gamma)
+        gamma = _doubled(gamma)
         if _agreement(returns(gamma), true_returns) > 0:
             break
-    return doubled(gamma)  # Once more, since a tie would be learnt slowly.
+    return _doubled(gamma)  # Once more, since a tie would be learnt slowly.
 
 
-def doubled(gamma: float) -> float:
+def early_reward(recent: RecentSteps, steps: int) -> float | None:
+    """The mean sum of an episode's first so many rewards, if enough recent episodes show it."""
+    order, starts = recent.by_episode()
+    is_known = recent.column("start")[order[starts]] & (np.diff(starts, append=len(order)) >= steps)
+    if is_known.sum() < _MIN_EPISODES / 2:
+        return None
+    rows = order[starts[is_known, None] + np.arange(steps)]
+    return float(recent.column("reward")[rows].sum(axis=1).mean())
+
+
+def _doubled(gamma: float) -> float:
     """The discount whose horizon is twice as long."""
     return round((1 + gamma) / 2, 9)
 

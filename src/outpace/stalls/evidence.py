@@ -15,10 +15,8 @@ from outpace.stalls.recent_steps import RecentSteps
 MIN_STEPS = 8000  # Before this, a flat return says nothing.
 _SPARSE = 0.1  # Rewards are sparse if fewer than this share of the steps have one.
 _ALMOST_NONE = 0.001
-_PATIENCE = 64_000  # Many tasks pause for a while before this, and then go on by themselves.
 _EPISODES_EXPECTED = 100  # In a run of this many episodes' length, some must end in each quarter.
 _STEADY = 0.1  # The standard deviation of returns, as a share of the gain over random play.
-_SMALL_RISE = 0.1  # A share of all that the curve has gained.
 
 
 class Evidence:
@@ -81,13 +79,6 @@ class Evidence:
         longest = self.record.longest_episode
         has_stopped_ending = self.returns is None and self.steps > _EPISODES_EXPECTED * longest
         return self.record.last_reset_at > self.steps / 2 or has_stopped_ending
-
-    @property
-    def has_levelled_off(self) -> bool:
-        """Whether the return is flat beyond doubt. Early on, noise can hide a steep rise."""
-        if not (self.is_flat and self._has_returns and self.steps >= _PATIENCE):
-            return False
-        return self.is_at_chance or curve.largest_likely_rise(self._curve) < _SMALL_RISE
 
     @cached_property
     def _is_above_the_start(self) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from outpace.algorithms.base import Adjustments, Learner
+from outpace.config.defaults import may_change_horizon
 from outpace.config.schema import Config
 from outpace.data.episode import Episode
 from outpace.data.rollout import Rollout
@@ -74,7 +75,7 @@ class LearningMonitor:
             if message := remedy(now):
                 self._decide(remedy.__name__, message)
                 self._adjust_learner()
-                if remedy is remedies.fresh_start:
+                if remedy in remedies.WITH_NEW_WEIGHTS:
                     self._learner.restore(self.untrained_policy(), None)
         return len(record.decisions) > decisions_before
 
@@ -148,7 +149,11 @@ class LearningMonitor:
     def _adjust_learner(self) -> None:
         config, record = self._config, self._record
         gamma, gae_lambda = config.gamma, config.gae_lambda
-        if config.may_change_horizon:
+        if may_change_horizon(config, self._spec):
             gamma, gae_lambda = record.gamma or gamma, record.gae_lambda or gae_lambda
         curiosity = (record.curiosity or 0.0) if config.curiosity is None else config.curiosity
-        self._learner.adjust(Adjustments(gamma, gae_lambda, curiosity, record.reward_offset))
+        self._learner.adjust(
+            Adjustments(
+                gamma, gae_lambda, curiosity, record.reward_offset, record.has_correlated_noise
+            )
+        )

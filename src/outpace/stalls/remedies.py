@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outpace.config.defaults import may_change_horizon
 from outpace.config.schema import Config
 from outpace.run.progress import Progress
 from outpace.stalls import discount
@@ -17,7 +18,11 @@ FRESH_START = "fresh_start"
 # Continuous actions usually have a cost, whose steady pull toward doing nothing must be outweighed.
 _CURIOSITY, _CONTINUOUS_CURIOSITY = 0.5, 4.0
 _LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
-_LONGEST_HORIZON = 2  # In episode lengths. A longer one is not doubled again.
+_FIRST_SHARE = 0.3  # A policy that has learnt something is given up only this early in the budget.
+_EARLY_SHARE = 0.7  # Of the return, earned within one horizon.
+_MIN_EPISODES = 24
+_LONG_LAMBDA = 0.98
+_HORIZONS_IN_A_LONG_EPISODE = 2.5
 _LARGE_OFFSET = 10.0  # In standard deviations of the reward.
 # Shares of a new policy's noise. For discrete actions, the first is a share of its entropy.
 _COLLAPSED_SHARE, _WANING_SHARE = 0.1, 0.6
@@ -34,6 +39,10 @@ class Situation(NamedTuple):
     @property
     def is_ending(self) -> bool:
         return self.share_done > 1 - _LAST_SHARE
+
+    @property
+    def may_change_horizon(self) -> bool:
+        return may_change_horizon(self.config, self.evidence.recent.spec)
 
     def has_waited_since(self, kind: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
         decisions = self.progress.learning.decisions
@@ -66,23 +75,41 @@ def curiosity(now: Situation) -> str | None:
 
 def horizon(now: Situation) -> str | None:
     """Lengthen the horizon, since the user wants the return without any discount."""
-    config, record = now.config, now.progress.learning
-    gamma, length = record.gamma or config.gamma, now.progress.mean_length or 0
-    if not config.may_change_horizon or now.is_ending or not now.has_waited_since("horizon"):
+    record = now.progress.learning
+    if not now.may_change_horizon or now.is_ending or not now.has_waited_since("horizon"):
         return None
-    if longer := discount.gamma_that_agrees(now.evidence.recent, gamma):
-        # Lambda too, or the policy would take the early reward before the critic knew the late one.
-        record.gamma = record.gae_lambda = longer
-        return (
-            f"With gamma={gamma:g}, episodes with a lower return look better. "
-            f"So the horizon is now longer (gamma and gae_lambda {longer:g})."
-        )
-    if 1 / (1 - gamma) > _LONGEST_HORIZON * length or not now.evidence.has_levelled_off:
+    gamma = record.gamma or now.config.gamma
+    if not (longer := discount.gamma_that_agrees(now.evidence.recent, gamma)):
         return None
-    record.gamma = discount.doubled(gamma)
+    # Lambda too, or the policy would take the early reward before the critic knew the late one.
+    record.gamma = record.gae_lambda = longer
     return (
-        f"The return is flat, and a reward {length:,.0f} steps away, an episode's length, counts "
-        f"{gamma**length:.0%}. So the horizon is doubled (gamma={record.gamma:g})."
+        f"With gamma={gamma:g}, episodes with a lower return look better. "
+        f"So the horizon is now longer (gamma and gae_lambda {longer:g})."
+    )
+
+
+def long_horizon_start(now: Situation) -> str | None:
+    """A discount can favour one push over a steady gait, and no small change leads between them."""
+    config, record, evidence = now.config, now.progress.learning, now.evidence
+    if not (now.may_change_horizon and evidence.recent.spec.continuous_size) or config.init_from:
+        return None
+    length, early = record.longest_episode, round(1 / (1 - config.gamma))
+    is_long = record.shortest_episode == length >= _HORIZONS_IN_A_LONG_EPISODE * early
+    if record.has_correlated_noise or not is_long or now.share_done > _FIRST_SHARE:
+        return None
+    if not (evidence.is_flat and evidence.returns) or evidence.steps < _MIN_EPISODES * length:
+        return None
+    early_reward = discount.early_reward(evidence.recent, early) or 0.0
+    if not 0 < _EARLY_SHARE * evidence.returns.mean < early_reward:
+        return None
+    record.gamma, record.gae_lambda = round(1 - 1 / length, 9), _LONG_LAMBDA
+    record.has_correlated_noise = True
+    return (
+        f"The return is flat, and the policy earns little after step {early} of "
+        f"{length:,}. So it starts again with new weights, a longer horizon "
+        f"(gamma={record.gamma:g}) and noise that is correlated in time. "
+        "The best checkpoint is kept."
     )
 
 
@@ -132,6 +159,7 @@ def _entropy_at(share: float, spec: Spec, initial_std: float) -> float:
     return spec.continuous_size * gaussian + _COLLAPSED_SHARE * sum(map(math.log, spec.branches))
 
 
-ON_POLICY = (curiosity, reward_offset, horizon, fresh_start)
+ON_POLICY = (curiosity, reward_offset, long_horizon_start, horizon, fresh_start)
+WITH_NEW_WEIGHTS = (long_horizon_start, fresh_start)
 # A replay buffer's critic has a range of values that the other remedies would upset.
 OFF_POLICY = (curiosity,)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from outpace.config.algorithms import Algorithm, Times
-from outpace_worker.spec import Spec
+from outpace_worker.spec import CATEGORY, Spec
 
 _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noise.
-# The noise of many actions adds up. A body then falls over, and learns to move while upside down.
-_MANY_JOINTS = 3
+_MANY_INPUTS = 64  # With more, a network fits the noise of the inputs that do not matter.
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,20 +19,31 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     if spec.images:
         settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
         return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4, "memory_size": 128}
-    settings |= {"hidden": (64, 64), "learning_rate": 1e-3}
+    settings |= {"hidden": (64, 64), "learning_rate": 1e-3, "gamma": 0.995}
     settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
     if user_settings.get("recurrent"):  # A gradient step through a GRU is far more expensive.
         settings["epochs"] = 4
     elif user_settings.get("encoder") is None:
         # Many small gradient steps learn fastest, and only compiled code makes them cheap.
         if 0 < spec.continuous_size <= _FEW_ACTIONS:
-            settings |= {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
-            if "learning_rate" not in user_settings:
-                settings["target_kl"] = 0.03
-            if spec.continuous_size >= _MANY_JOINTS:
-                settings["initial_std"] = 0.3
+            settings |= _for_continuous_actions(spec, user_settings)
         elif spec.action_size <= _FEW_ACTIONS:
             settings |= {"minibatch": 64, "epochs": 4}
+            # States that share no feature learn nothing from each other, so each must be explored.
+            if [(field.kind, field.shape) for field in spec.observations] == [(CATEGORY, ())]:
+                settings |= {"entropy": 0.04, "kept_rollouts": 2}
+    return settings
+
+
+def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10, "kept_rollouts": 4}
+    settings["first_rollout_steps"] = 1024
+    if "learning_rate" not in user_settings:
+        settings["target_kl"] = 0.03
+    # The noise of many actions adds up. A body then falls over, and learns to move upside down.
+    settings["initial_std"] = max(0.3, round(0.9 / math.sqrt(spec.continuous_size), 2))
+    if spec.vector_size > _MANY_INPUTS:
+        settings["input_decay"] = 0.2
     return settings
 
 
@@ -42,7 +53,7 @@ ALGORITHM = Algorithm(
     learning="outpace.algorithms.ppo.ppo:update",
     settings=(
         *("gae_lambda", "clip", "entropy", "value_weight", "max_grad_norm", "max_policy_lag"),
-        *("target_kl", "initial_std"),
+        *("target_kl", "initial_std", "kept_rollouts", "input_decay"),
         *("first_rollout_steps", "minibatch", "epochs", "recurrent", "memory_size", "memory_steps"),
     ),
     defaults=_defaults,

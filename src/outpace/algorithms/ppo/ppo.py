@@ -25,13 +25,14 @@ from outpace.algorithms.on_policy_compiled import (
 )
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
-from outpace.data.returns import advantages
+from outpace.data.returns import v_trace
 from outpace.data.sequences import shuffled_in_chunks
 from outpace.nn.compiled.mlp import BLOCK, Trainable, adam_step, backward, forward_rows
 from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy, log_prob_backward
 from outpace.utils.jit import Array, helper, kernel
 
 _LOG_RATIO_LIMIT = 20.0  # A larger ratio would overflow the gradient, so such a step is ignored.
+_NOISE = 0.02  # Advantages this small, as a share of the returns' standard deviation.
 _MAX_IMPORTANCE = 2.0  # The largest importance weight of a step from an older policy.
 
 
@@ -42,33 +43,54 @@ def update(
     learning_rate: float,
     rng: np.random.Generator,
 ) -> tuple[dict[str, float], Normalizer]:
-    rollout, rows, normalizer = experience.rollout, experience.rows, experience.normalizer
+    rollout, normalizer = experience.rollout, experience.normalizer
+    new_rows = experience.rows[: experience.new_steps]
     values = normalizer.unscale_values(backend.load_rollout(rollout, experience.acting_normalizer))
     old_log_prob, importance = _correct_for_lag(backend, experience, config.max_policy_lag)
 
-    gae = partial(advantages, rollout.table, values, config.gamma, config.gae_lambda)
-    advantage = gae(experience.reward_clip)
-    returns = values + advantage
+    ratio = np.minimum(importance, 1.0)  # Where it is 1, V-trace is GAE.
+    estimate = partial(v_trace, rollout.table, values, ratio, config.gamma, config.gae_lambda)
+    returns, advantage = estimate(experience.reward_clip)
     if experience.critic_reward_clip < experience.reward_clip:
-        returns = values + gae(experience.critic_reward_clip)
-    normalizer = normalizer.with_returns(returns, rows)
+        returns, _ = estimate(experience.critic_reward_clip)
+    normalizer = normalizer.with_returns(returns, new_rows)
 
-    if config.recurrent:
-        order = shuffled_in_chunks(rollout, config.memory_steps, config.epochs, rng)
-    else:
-        order = rng.permuted(np.tile(rows, (config.epochs, 1)), axis=1)
-    minibatches = math.ceil(len(rows) / config.minibatch)
+    minibatches = math.ceil(len(new_rows) / config.minibatch)
     batch = Batch(
-        order=order,
+        order=_shuffled(experience, config, rng),
         # Equal parts, so that no step is dropped and no minibatch is a small, noisy remainder.
-        edges=np.arange(minibatches + 1, dtype=np.int64) * len(rows) // minibatches,
+        edges=np.arange(minibatches + 1, dtype=np.int64) * len(new_rows) // minibatches,
         log_prob=old_log_prob,
-        advantage=standardized(advantage, experience, normalizer),
+        advantage=importance * standardized(advantage, experience, normalizer),
         target=normalizer.scale_returns(returns),
-        weight=rollout["weight"] * importance,
+        weight=rollout["weight"] * np.sign(importance),
     )
-    metrics = backend.fit(batch, PPO_LOSS, learning_rate, experience.actor_rate_scale)
-    return metrics | {"explained_variance": explained_variance(values, returns, rows)}, normalizer
+    is_noise = _is_only_noise(advantage, experience, normalizer)
+    actor_rate_scale = 0.0 if is_noise else experience.actor_rate_scale
+    metrics = backend.fit(batch, PPO_LOSS, learning_rate, actor_rate_scale)
+    metrics["explained_variance"] = explained_variance(values, returns, new_rows)
+    return metrics, normalizer
+
+
+def _is_only_noise(advantage: Array, experience: Experience, normalizer: Normalizer) -> bool:
+    """Whether every step went equally well, as when a balancing task is solved.
+
+    The advantages are then the critic's errors. Standardised, they would undo the policy.
+    """
+    rollout, rows = experience.rollout, experience.rows
+    if experience.novelty is not None or np.ptp(rollout["reward"][rows]):
+        return False
+    is_small = advantage[rows].std() < _NOISE * normalizer.return_scale[1]
+    return bool(normalizer.enabled and is_small and not rollout["terminated"][rows].any())
+
+
+def _shuffled(experience: Experience, config: Config, rng: np.random.Generator) -> Array:
+    """Each epoch's rows. An epoch is as long as the new rollout, so keeping more costs little."""
+    rows, epochs, length = experience.rows, config.epochs, experience.new_steps
+    if config.recurrent:
+        return shuffled_in_chunks(experience.rollout, config.memory_steps, epochs, rng)[:, :length]
+    passes = rng.permuted(np.tile(rows, (math.ceil(epochs * length / len(rows)), 1)), axis=1)
+    return passes.ravel()[: epochs * length].reshape(epochs, length)
 
 
 def _correct_for_lag(
@@ -81,8 +103,9 @@ def _correct_for_lag(
     """
     rollout, rows, lag = experience.rollout, experience.rows, experience.lag
     log_prob, importance = rollout["log_prob"].copy(), np.ones(rollout.size)
-    old = rows if backend.recompute_log_probs else rows[lag > 0]
-    if len(old):
+    is_old = (lag > 0) | backend.recompute_log_probs
+    is_old[experience.new_steps :] = True
+    if len(old := rows[is_old]):
         current = backend.log_probs(old)
         importance[old] = np.exp(np.minimum(current - log_prob[old], math.log(_MAX_IMPORTANCE)))
         importance[rows[lag > max_policy_lag]] = 0.0

@@ -63,7 +63,7 @@ class CompiledPolicy:
                 rollout.invalid_actions,
                 snapshot.normalizer.transforms, rollout.spec.frame_stack, snapshot.version,
                 self._parameters, self._actor.sizes, self._work, self._head.layout.log_stds,
-                sampler.parts, sampler.generators, sampler.env_actions,
+                sampler.parts, sampler.generators, sampler.slow_noise, sampler.env_actions,
             )  # fmt: skip
             self._bound_to, self._act = rollout, bound(_act, arrays, INT, INT)
         self._act(start, stop)
@@ -93,7 +93,7 @@ def _act(arrays: Bundle, start: int, stop: int) -> None:
         table, vectors, actions, invalid_actions,
         transforms, stack, version,
         parameters, sizes, work, log_stds,
-        parts, generators, env_actions,
+        parts, generators, slow_noise, env_actions,
     ) = arrays.items  # fmt: skip
     if stop == start:
         return
@@ -102,6 +102,6 @@ def _act(arrays: Bundle, start: int, stop: int) -> None:
     outputs = forward(parameters, sizes, work, stop - start, False)
     log_std = parameters[len(parameters) - log_stds :]
     sample_actions(
-        outputs, log_std, parts, generators, version,
+        outputs, log_std, parts, generators, slow_noise, version,
         table, actions, invalid_actions, start, env_actions,
     )  # fmt: skip
