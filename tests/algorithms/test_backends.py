@@ -235,6 +235,23 @@ def test_input_decay_shrinks_only_the_weights_of_the_first_layers(case, kind):
     assert_close(decayed.snapshot().weights, expected, 1e-5)
 
 
+@pytest.mark.parametrize("kind", [1, "cpu"])
+@pytest.mark.parametrize("event", [None, "reward", "terminated"])
+def test_the_actor_stands_still_only_while_every_step_goes_equally_well(case, kind, event):
+    network, snapshot, rollout = case
+    normalizer = snapshot.normalizer.with_returns(np.array([0.0, 200]), np.arange(2))
+    for name, weights in snapshot.weights.items():
+        weights *= 1e-3 if name.startswith("critic") else 1  # So its values are all about 100.
+    rollout["reward"][:], rollout["terminated"][:] = 1, False
+    if event:
+        rollout[event][rollout.steps()[0]] += True
+    learner = learner_for(kind, network, replace(snapshot, normalizer=normalizer), gamma=0.99)
+    learn(learner, rollout)
+    before, after = snapshot.weights, learner.snapshot().weights
+    assert not same_arrays(before, after)
+    assert np.array_equal(before["actor.0.bias"], after["actor.0.bias"]) == (event is None)
+
+
 def test_correlated_noise_is_standard_normal_and_is_not_used_in_evaluation():
     pool = open_pool(lambda: Anything(Box(0, 1, (1,)), Box(-1, 1, (2,))))
     network, rollout = NetworkSpec(pool.spec, ()), collector_for(pool, 40_000).collect(1)

@@ -72,6 +72,24 @@ class Pit(Cue):
         )
 
 
+class Sprint(gymnasium.Env):
+    """Pushing pays, but only in the first steps of a long episode."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Box(-1, 1, (1,))
+
+    def __init__(self, paid_steps=20):
+        self.paid_steps = paid_steps
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.float32([1]), {}
+
+    def step(self, action):
+        reward = (self.steps < self.paid_steps) * (1 + float(action[0])) + 0.01 * float(action[0])
+        self.steps += 1
+        return np.float32([self.steps < self.paid_steps]), reward, False, self.steps == 500, {}
+
+
 class Savings(gymnasium.Env):
     """The first action takes 1 now, or 2 after 200 steps. A discount of 0.995 prefers the 1."""
 

@@ -2,13 +2,19 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from stall_envs import Cue, Pit, Slope
 
 import outpace
+from helpers import open_pool
+from outpace.data.normalize import Normalizer
+from outpace.data.rollout import Rollout
 from outpace.stalls import curve
+from outpace.stalls.memory import share_explained_by_the_past
+from outpace.stalls.recent_steps import RecentSteps
 
 
 def verdict(run):
@@ -37,6 +43,19 @@ def test_a_run_with_no_reward_says_so_before_any_advice_on_speed(train):
 @pytest.mark.parametrize(("shown", "cause"), [("first", "memory"), ("never", "at_chance")])
 def test_a_memory_is_advised_only_if_the_past_holds_the_answer(train, shown, cause):
     assert verdict(train(Cue, env_arg={"shown": shown}, steps=20_000)) == ("stalled", [cause])
+
+
+def test_a_few_large_rewards_are_no_evidence_for_a_memory():
+    spec, rng = open_pool(Cue).spec, np.random.default_rng(0)
+    rollout, recent = Rollout(spec, 16_000), RecentSteps(spec)
+    rollout.size = 16_000
+    rollout["start"][::1600] = True
+    rollout.observations.vector[:] = rng.normal(size=(16_000, 2))
+    rollout["reward"][:] = rollout.observations.vector[:, 0]
+    for crash in range(200, 16_000, 400):
+        rollout.observations.vector[crash - 1, 1], rollout["reward"][crash] = 9, -100
+    recent.add(rollout, np.arange(16_000))
+    assert share_explained_by_the_past(recent, Normalizer.unknown(spec, enabled=False)) < 0.4
 
 
 def test_episodes_that_never_end_are_named(train):

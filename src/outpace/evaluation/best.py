@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -72,17 +74,14 @@ def final_check(
         return None
     # Greedy actions may loop forever.
     eval_spec = EvalSpec(episodes, seed, 2 * max(progress.lengths), _ROLLOUT_STEPS)
-    training_steps, training = source.steps, ReturnStats.of(progress.returns)
+    training = ReturnStats.of(progress.returns)
 
     def evaluate(checkpoint: Checkpoint, expected: ReturnStats) -> Evaluation | None:
-        try:
+        with _after_training(source):
             return run_greedy_or_sampled(
                 source, instances, checkpoint.snapshot, eval_spec, expected, deadline
             )
-        except OutpaceError:  # The run is already saved, so do not fail it now.
-            return None
-        finally:
-            source.steps = training_steps
+        return None
 
     if (latest_result := evaluate(latest, training)) is None:
         return None
@@ -110,7 +109,7 @@ def random_play(
 ) -> list[float] | None:
     """The returns of a few episodes of an untrained policy, or None if they would cost too much."""
     episodes = instances * math.ceil(_MIN_CHECK_EPISODES / instances)
-    longest, training_steps = progress.learning.longest_episode, source.steps
+    longest = progress.learning.longest_episode
     steps = episodes * untrained.normalizer.spec.usual_agents * longest
     if (
         progress.episodes < MIN_EPISODES
@@ -119,15 +118,23 @@ def random_play(
     ):
         return None
     eval_spec = EvalSpec(episodes, seed, 2 * longest, _ROLLOUT_STEPS, sample=True)
-    try:
+    evaluation = None
+    with _after_training(source):
         evaluation = run_episodes(source, instances, untrained, eval_spec, deadline)
-    except OutpaceError:  # The run is already saved, so do not fail it now.
-        return None
-    finally:
-        source.steps = training_steps
     if evaluation is None or any(row["capped"] for row in evaluation.rows):
         return None
     return [row["return"] for row in evaluation.rows]
+
+
+@contextmanager
+def _after_training(source: RolloutSource) -> Iterator[None]:
+    """These steps are not counted. The run is already saved, so an error does not fail it now."""
+    training_steps = source.steps
+    try:
+        with suppress(OutpaceError):
+            yield
+    finally:
+        source.steps = training_steps
 
 
 def _is_too_expensive(steps: float, source: RolloutSource, progress: Progress) -> bool:

@@ -46,6 +46,10 @@ class LearningRecord:
         }
 
 
+def describe_decision(decision: dict[str, Any]) -> str:
+    return f"Step {decision['steps']:,}: {decision['message']}"
+
+
 def describe(learning: dict[str, Any]) -> list[str]:
     """The lines that the last printout and the live page show, from a `summary`."""
     verdict = {

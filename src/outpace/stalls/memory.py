@@ -20,6 +20,7 @@ _RIDGE = 1e-3
 _HORIZON, _DISCOUNT = 20, 0.9  # Of the short return, which is predicted besides the reward.
 _PAST_DECAY = 0.9
 _MIN_UNEXPLAINED = 0.1  # If the observation alone explains more, nothing much is hidden.
+_RARE = 0.005  # Rarer rewards are clipped, or a few of them would decide the test by chance.
 _TEST_BLOCK = 256  # Every fourth run of this many steps is held out.
 
 
@@ -31,6 +32,7 @@ def share_explained_by_the_past(recent: RecentSteps, normalizer: Normalizer) -> 
     rng = np.random.default_rng(0)
     order, starts = recent.by_episode()
     rewards, is_terminal = recent.column("reward")[order], recent.column("terminated")[order]
+    rewards = rewards.clip(*np.quantile(rewards, [_RARE, 1 - _RARE]))
     obs = _narrow(normalizer.stacked_inputs(vectors[order, None]), rng)
     action = _narrow(_encoded(actions[order], recent.spec.branches), rng)
 

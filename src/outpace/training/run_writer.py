@@ -21,6 +21,7 @@ from outpace.run.budget import IntervalTimer
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.events import EventsWriter
 from outpace.run.folder import RunFolder
+from outpace.run.learning_record import describe_decision
 from outpace.run.metrics import MetricsFile
 from outpace.run.progress import Progress
 from outpace.run.spans import Spans
@@ -92,7 +93,7 @@ class RunWriter:
                 self._metrics_flushed_at = perf_counter()
 
     def log_decision(self, decision: dict[str, Any]) -> None:
-        log.info("Step %s: %s", f"{decision['steps']:,}", decision["message"])
+        log.info("%s", describe_decision(decision))
         with self._writing():
             journal.append(self._folder.journal, journal.DECISION, **decision)
 

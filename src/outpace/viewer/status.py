@@ -13,7 +13,7 @@ from typing import Any
 from outpace.config import algorithms
 from outpace.run import journal
 from outpace.run.folder import RunFolder
-from outpace.run.learning_record import describe
+from outpace.run.learning_record import describe, describe_decision
 from outpace.run.phases import PHASES
 from outpace.viewer.history import History, Row, read_history
 from outpace.viewer.mailbox import Mailbox
@@ -109,7 +109,7 @@ def _read_summary(path: Path) -> dict[str, Any]:
 
 
 def _learning(learning: dict[str, Any]) -> dict[str, Any]:
-    decisions = [f"Step {each['steps']:,}: {each['message']}" for each in learning["decisions"]]
+    decisions = [describe_decision(each) for each in learning["decisions"]]
     return {"state": learning["state"], "lines": describe(learning) + decisions[::-1]}
 
 
