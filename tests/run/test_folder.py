@@ -159,13 +159,13 @@ def test_the_journal_has_each_changed_setting_with_its_step(train):
     run = train("Pendulum-v1", steps=100, env_arg={"g": 9.0}, **SMALL)
     outpace.resume(run, steps=200, env_arg={"g": 3.0}, quiet=True)
     config = run.path / "config.yaml"
-    config.write_text(config.read_text().replace("gamma: 0.99", "gamma: 0.5"))
+    config.write_text(config.read_text().replace("gamma: 0.995", "gamma: 0.5"))
     outpace.resume(run, steps=300, quiet=True)
     entries = journal.read(run.path / "journal.jsonl")
     assert [(entry["steps"], entry["changes"]) for entry in entries] == [
         (0, {}),
         (100, {"steps": {"from": 100, "to": 200}, "env_args.g": {"from": 9, "to": 3}}),
-        (200, {"steps": {"from": 200, "to": 300}, "gamma": {"from": 0.99, "to": 0.5}}),
+        (200, {"steps": {"from": 200, "to": 300}, "gamma": {"from": 0.995, "to": 0.5}}),
     ]
 
 

@@ -50,7 +50,7 @@ def test_train_with_resume_starts_then_continues_then_does_nothing(train):
     done = train(lambda: pytest.fail("the simulator was started"), steps=300, **options)
     assert (done.steps, done.stopped_by) == (300, "steps")
     assert json.loads(Path("run/summary.json").read_text())["steps"] == 300
-    with pytest.raises(UsageError, match=r"gamma=0.99, not 0.5.*--init-from"):
+    with pytest.raises(UsageError, match=r"gamma=0.995, not 0.5.*--init-from"):
         train(Counter, steps=400, gamma=0.5, **options)
     with pytest.raises(UsageError, match="env="):
         train(Endless, steps=400, **options)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.config import files, simulators
-from outpace.config.schema import FORMAT, MAX_MINIBATCH, Config, applies, parse
+from outpace.config.schema import FORMAT, MAX_MINIBATCH, Config, Settings, applies, parse
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 
@@ -21,13 +21,16 @@ _MODEL_KEYS = (
     *("frame_stack", "image_size", "action_repeat", "action_delay"),
 )
 # Such a run goes on as it began.
-_OFF_IN_FORMAT_1 = {"stall_recovery": False, "target_kl": None}
-_PPO_IN_FORMAT_1 = {"kept_rollouts": 1, "input_decay": 0.0}
+_IN_FORMAT_1 = {"stall_recovery": False, "target_kl": None, "kept_rollouts": 1, "input_decay": 0.0}
 
 
 def read(path: Path) -> dict[str, Any]:
     data = files.read(path)
-    return parse(_from_format_1(data) if data.get("format") == 1 else data, f" in {path}")
+    if data.get("format") != 1:
+        return parse(data, f" in {path}")
+    settings = parse(_from_format_1(data), f" in {path}")
+    algo = settings.get("algo", Settings.algo)
+    return {key: value for key, value in _IN_FORMAT_1.items() if applies(key, algo)} | settings
 
 
 def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +41,7 @@ def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
         data = data | {"env_args": env_args | {"max_episode_steps": -1}}
     if isinstance(minibatch, int):  # There was no upper limit.
         data = data | {"minibatch": min(minibatch, MAX_MINIBATCH)}
-    return _OFF_IN_FORMAT_1 | (_PPO_IN_FORMAT_1 if data.get("algo") == "ppo" else {}) | data
+    return data
 
 
 def text(config: Config) -> str:

@@ -19,7 +19,7 @@ from outpace.data.snapshot import Snapshot
 from outpace.run.progress import WINDOW, Progress
 from outpace.stalls import curve, remedies
 from outpace.stalls.endless import EpisodeAges, episode_limit
-from outpace.stalls.evidence import Evidence
+from outpace.stalls.evidence import MIN_STEPS, Evidence
 from outpace.stalls.recent_steps import RecentSteps
 from outpace.stalls.verdict import judge
 
@@ -42,8 +42,9 @@ class LearningMonitor:
         self._remedies = (
             remedies.OFF_POLICY if config.algorithm.is_off_policy else remedies.ON_POLICY
         )
-        self._is_new_run = progress.steps == 0 and not config.init_from
-        self._first_trajectories: set[int] = set()  # Those whose first episode is still under way.
+        has_trained = progress.episodes or progress.steps > MIN_STEPS or config.init_from
+        # Those whose first, nearly random episode is under way. None before the first rollout.
+        self._first_trajectories: set[int] | None = set() if has_trained else None
         self._adjust_learner()
 
     def observe(self, rollout: Rollout, episodes: list[Episode], steps: int) -> bool:
@@ -60,8 +61,7 @@ class LearningMonitor:
         if lengths := [episode.length for episode in episodes]:
             record.shortest_episode = min(record.shortest_episode or lengths[0], *lengths)
             record.longest_episode = max(record.longest_episode, *lengths)
-        if self._is_new_run:
-            self._note_first_returns(rollout, episodes)
+        self._note_first_returns(rollout, episodes)
         curve.add(record.step_rewards, steps, [float(rewards.sum()) / len(rows)])
         return curve.add(record.returns, steps, [episode.reward for episode in episodes])
 
@@ -132,8 +132,8 @@ class LearningMonitor:
 
     def _note_first_returns(self, rollout: Rollout, episodes: list[Episode]) -> None:
         """Keep the episodes that began in the first rollout, when the policy was still random."""
-        is_first_rollout, first = not self._record.returns, self._record.random_returns
-        if is_first_rollout:
+        is_first_rollout, first = self._first_trajectories is None, self._record.random_returns
+        if self._first_trajectories is None:
             self._first_trajectories = set(rollout["trajectory"].tolist())
         for episode in episodes if self._first_trajectories else ():
             if episode.trajectory in self._first_trajectories and len(first) < WINDOW:

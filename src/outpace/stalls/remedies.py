@@ -78,6 +78,8 @@ def horizon(now: Situation) -> str | None:
     record = now.progress.learning
     if not now.may_change_horizon or now.is_ending or not now.has_waited_since("horizon"):
         return None
+    if now.evidence.has_learnt and not now.evidence.has_sparse_rewards:
+        return None  # A body that falls sooner by moving faster would be taught to stand still.
     gamma = record.gamma or now.config.gamma
     if not (longer := discount.gamma_that_agrees(now.evidence.recent, gamma)):
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ _MANY_INPUTS = 64  # With more, a network fits the noise of the inputs that do n
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
-    # A Gaussian's entropy has no maximum, so a bonus would only push actions past their bounds.
+    # A Gaussian's entropy has no maximum, so a bonus can push actions past their bounds.
     settings: dict[str, Any] = {"entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
         settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
@@ -40,8 +39,10 @@ def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dic
     settings["first_rollout_steps"] = 1024
     if "learning_rate" not in user_settings:
         settings["target_kl"] = 0.03
-    # The noise of many actions adds up. A body then falls over, and learns to move upside down.
-    settings["initial_std"] = max(0.3, round(0.9 / math.sqrt(spec.continuous_size), 2))
+    # With little noise, a policy settles for its first trick, such as standing still. But the noise
+    # of many actions adds up: a body then falls over, and learns to move while upside down.
+    settings["initial_std"] = min(max(round(2.1 / spec.continuous_size, 2), 0.3), 0.9)
+    settings["entropy"] = min(round(0.02 / spec.continuous_size, 4), 0.01)
     if spec.vector_size > _MANY_INPUTS:
         settings["input_decay"] = 0.2
     return settings
