@@ -43,6 +43,11 @@ def outpace_cartpole(seed: int, native: bool) -> dict:
     return to_a_return(train(env, seed=seed, until_return=CARTPOLE_GOAL)[0])
 
 
+def outpace_cheetah(seed: int) -> dict:
+    """The time to a return of 2,000. A run that misses it counts its million steps."""
+    return to_a_return(train("HalfCheetah-v5", seed=seed, steps=1_000_000, until_return=2000)[0])
+
+
 def outpace_bandit(seed: int, steps: int, bounds: list[float] | None) -> dict:
     make = (lambda: Bandit(*bounds)) if bounds else (lambda: InteriorBandit(layout=seed))
     run, policy = train(make, seed=seed, steps=steps)

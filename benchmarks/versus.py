@@ -1,6 +1,7 @@
 """This checkout beside an earlier commit: `python -m benchmarks.versus COMMIT [ROW...]`.
 
-It prints this checkout's speed as a share of the commit's, and stores nothing.
+It prints this checkout's speed as a share of the commit's, and stores nothing. For a time to a
+return, it also prints both sides' median and worst seconds.
 """
 
 import argparse
@@ -9,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import planner_trials, trials
-from benchmarks.harness import ROOT, alternating, rate_ratio, source_of, time_ratio, trial
+from benchmarks.harness import ROOT, alternating, rate_ratio, source_of, spread, time_ratio, trial
 
+_RATIO = "{median:.2f}  ({least:.2f} to {most:.2f})"
 _EQUAL_WORK = {"workload": "target", "seconds": 2, **trials.TARGET_SETTINGS}
 _IN_WORKERS = {"workload": "cartpole", "seconds": 2, "envs": 64, "workers": 2}
 
@@ -19,6 +21,8 @@ ROWS = {
     "equal-work-1": (planner_trials.timed, _EQUAL_WORK | {"envs": 1}),
     "equal-work-16": (planner_trials.timed, _EQUAL_WORK | {"envs": 16}),
     "cartpole": (trials.outpace_cartpole, {"native": False}),
+    "bandit": (trials.outpace_goal, {"workload": "bandit", "steps": 200_000}),
+    "cheetah": (trials.outpace_cheetah, {}),
     "central": (planner_trials.timed, _IN_WORKERS | {"plan": "central"}),
     "actors": (planner_trials.timed, _IN_WORKERS | {"plan": "actors"}),
     "planned-straggler": (planner_trials.timed, {"workload": "straggler", "seconds": 5}),
@@ -26,7 +30,7 @@ ROWS = {
 }
 
 
-def compare(row: str, earlier: Path, pairs: int) -> dict[str, float]:
+def compare(row: str, earlier: Path, pairs: int) -> str:
     function, arguments = ROWS[row]
     sides = {
         name: partial(trial, function, source, **arguments)
@@ -36,8 +40,14 @@ def compare(row: str, earlier: Path, pairs: int) -> dict[str, float]:
         side(seed=0)  # An untimed run compiles the kernels.
     runs = alternating(pairs, **sides)
     if "seconds" in arguments:
-        return rate_ratio(runs["now"], runs["earlier"])
-    return time_ratio(runs["earlier"], runs["now"])
+        return _RATIO.format(**rate_ratio(runs["now"], runs["earlier"]))
+    times = (
+        "{name} {median:.1f} s, worst {most:.1f} s".format(
+            name=name, **spread(run["seconds"] for run in side)
+        )
+        for name, side in runs.items()
+    )
+    return "; ".join([_RATIO.format(**time_ratio(runs["earlier"], runs["now"])), *times])
 
 
 def main() -> None:
@@ -51,8 +61,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         earlier = source_of(options.commit, Path(folder))
         for row in options.rows or ROWS:
-            middle, least, most = compare(row, earlier, options.pairs).values()
-            print(f"{row:<20}{middle:.2f}  ({least:.2f} to {most:.2f})", flush=True)
+            print(f"{row:<20}{compare(row, earlier, options.pairs)}", flush=True)
 
 
 if __name__ == "__main__":
