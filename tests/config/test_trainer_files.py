@@ -100,6 +100,7 @@ def test_todays_trainer_file_is_taken_as_it_is_and_the_rest_is_listed(caplog):
         "minibatch": 64, "rollout_steps": 640, "learning_rate": 3e-4, "entropy": 5e-4, "clip": 0.3,
         "gae_lambda": 0.99, "lr_schedule": "constant", "normalize": True, "hidden": (32, 32, 32),
         "recurrent": True, "memory_size": 32, "memory_steps": 16, "gamma": 0.9,
+        "kept_rollouts": 1, "input_decay": 0.0,
         "env_args": {
             "behavior": "Roller", "time_scale": 50, "engine": {"quality_level": 2},
             "graphics": False, "parameters": {"mass": 2, "height": 1},

@@ -77,15 +77,15 @@ class Sprint(gymnasium.Env):
 
     observation_space, action_space = Box(0, 1, (1,)), Box(-1, 1, (1,))
 
-    def __init__(self, paid_steps=20):
-        self.paid_steps = paid_steps
+    def __init__(self, paid_steps=20, base=2.0):
+        self.paid_steps, self.base = paid_steps, base
 
     def reset(self, *, seed=None, options=None):
         self.steps = 0
         return np.float32([1]), {}
 
     def step(self, action):
-        reward = (self.steps < self.paid_steps) * (1 + float(action[0])) + 0.01 * float(action[0])
+        reward = (self.steps < self.paid_steps) * (self.base + float(action[0]))
         self.steps += 1
         return np.float32([self.steps < self.paid_steps]), reward, False, self.steps == 500, {}
 

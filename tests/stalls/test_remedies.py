@@ -102,23 +102,27 @@ def test_the_horizon_grows_when_the_discount_hides_the_reward_unless_gamma_was_g
     # A value is discounted by the gamma in use. With 0.995, it would be 1.2 halfway.
     gamma = latest(run).progress.learning.gamma
     assert outpace.load(run).value(np.float32([0.5, 1])) == pytest.approx(2 * gamma**99, rel=0.1)
-    run = outpace.resume(train(Savings, steps=500, gamma=0.995), steps=160_000, quiet=True)
+    run = outpace.resume(
+        train(Savings, steps=500, gamma=0.995, curiosity=0), steps=160_000, quiet=True
+    )
     assert "horizon" not in kinds(run)
     assert outpace.evaluate(run).mean_return == 1
 
 
 def test_a_policy_that_earns_only_early_in_long_episodes_starts_again_once(train):
-    def stop(update):
-        if update.steps > 70_000:
-            update.stop()
-
-    settings = {"steps": 300_000, "callback": stop, "curiosity": 0}
-    run = train(Sprint, **settings)
+    run = train(Sprint, steps=100_000, curiosity=0)
     assert kinds(run) == ["long_horizon_start"]
     assert latest(run).progress.learning.gamma == 1 - 1 / 500
-    assert outpace.evaluate(run, episodes=1).mean_return > 40
-    assert not kinds(train(Sprint, env_arg={"paid_steps": 400}, **settings))
-    assert not kinds(train(Sprint, gamma=0.995, **settings))
+    assert outpace.evaluate(run, episodes=1).mean_return > 55
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"env_arg": {"paid_steps": 400}}, {"env_arg": {"base": 0.0}}, {"gamma": 0.995}],
+    ids=["it also earns late", "it has learnt much", "gamma was given"],
+)
+def test_a_policy_does_not_start_again_with_a_longer_horizon_if(train, settings):
+    assert not kinds(train(Sprint, steps=40_000, curiosity=0, **settings))
 
 
 def test_a_policy_that_has_only_learnt_to_do_nothing_starts_again(train):

@@ -189,11 +189,14 @@ class OnPolicyLearner:
         rows = rollout.steps()
         reward_clip, limit = self._config.reward_clip or math.inf, self._outliers.reward_limit
         has_outlier = limit < np.abs(rollout["reward"][rows]).max()
+        lag = self._version - (rollout["version"] + self._recent.ages())[rows]
+        if has_outlier:
+            self._recent.clear()
         return Experience(
             rollout=rollout,
             rows=rows,
             new_steps=len(new_rows),
-            lag=self._version - (rollout["version"] + self._recent.ages())[rows],
+            lag=lag,
             # A new policy ignores its inputs, so its first update can use the new statistics.
             acting_normalizer=self._normalizer if self._version else normalizer,
             normalizer=normalizer,

@@ -26,6 +26,7 @@ _SAME_MEANING = {
     "checkpoint_interval": "checkpoint_every",
     "gamma": "gamma",
 }
+_AS_IN_ML_AGENTS: dict[str, Any] = {"gamma": 0.99, "kept_rollouts": 1, "input_decay": 0.0}
 _OWN_SECTIONS = ("", "hyperparameters", "network_settings", "network_settings.memory")
 _EXTRINSIC, _MEMORY = "reward_signals.extrinsic", "network_settings.memory."
 # Values that ask for what Outpace does anyway, and so need no warning.
@@ -122,7 +123,7 @@ def _translate_trainer(flat: dict[str, Any], algo: str | None) -> Translation:
             trainer[name] = value
     kind = trainer.get("trainer_type", trainer.get("trainer", "ppo"))
     algo = algo or ("sac" if kind == "sac" else "ppo")
-    settings: dict[str, Any] = {"algo": algo}
+    settings = {"algo": algo} | {k: v for k, v in _AS_IN_ML_AGENTS.items() if applies(k, algo)}
     honoured = {"trainer", "trainer_type"} if kind == algo else set()
 
     def put(key: str, value: Any, *names: str) -> None:

@@ -22,6 +22,7 @@ _MODEL_KEYS = (
 )
 # Such a run goes on as it began.
 _IN_FORMAT_1 = {"stall_recovery": False, "target_kl": None, "kept_rollouts": 1, "input_decay": 0.0}
+_IN_FORMAT_1 |= {"initial_std": Settings.initial_std}
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -127,7 +127,7 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
         steps = ratio * max(1.0, config.minibatch / device.minibatch)
         return (
             steps * gradient_step
-            + each
+            + each * config.kept_rollouts  # One rollout was timed.
             + (device.weight_sync_seconds + _LOGGING) / config.rollout_steps
         )
 

@@ -18,7 +18,7 @@ FRESH_START = "fresh_start"
 # Continuous actions usually have a cost, whose steady pull toward doing nothing must be outweighed.
 _CURIOSITY, _CONTINUOUS_CURIOSITY = 0.5, 4.0
 _LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
-_FIRST_SHARE = 0.3  # A policy that has learnt something is given up only this early in the budget.
+_SMALL_GAIN = 2.0  # The return is at most this many times that of the run's first episodes.
 _EARLY_SHARE = 0.7  # Of the return, earned within one horizon.
 _MIN_EPISODES = 24
 _LONG_LAMBDA = 0.98
@@ -43,6 +43,11 @@ class Situation(NamedTuple):
     @property
     def may_change_horizon(self) -> bool:
         return may_change_horizon(self.config, self.evidence.recent.spec)
+
+    @property
+    def may_get_harder(self) -> bool:
+        """The return can be flat while skill grows, if rivals improve or a callback sets levels."""
+        return self.evidence.recent.spec.is_multi_agent or self.config.callback is not None
 
     def has_waited_since(self, kind: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
         decisions = self.progress.learning.decisions
@@ -96,11 +101,14 @@ def long_horizon_start(now: Situation) -> str | None:
     config, record, evidence = now.config, now.progress.learning, now.evidence
     if not (now.may_change_horizon and evidence.recent.spec.continuous_size) or config.init_from:
         return None
+    if now.may_get_harder or now.is_ending or record.has_correlated_noise:
+        return None
     length, early = record.longest_episode, round(1 / (1 - config.gamma))
     is_long = record.shortest_episode == length >= _HORIZONS_IN_A_LONG_EPISODE * early
-    if record.has_correlated_noise or not is_long or now.share_done > _FIRST_SHARE:
+    if not (is_long and evidence.is_flat and evidence.steps >= _MIN_EPISODES * length):
         return None
-    if not (evidence.is_flat and evidence.returns) or evidence.steps < _MIN_EPISODES * length:
+    # A task may pay only early by design, so give up no more than the first episodes had taught.
+    if not evidence.returns or evidence.returns.mean > _SMALL_GAIN * evidence.random_play.mean:
         return None
     early_reward = discount.early_reward(evidence.recent, early) or 0.0
     if not 0 < _EARLY_SHARE * evidence.returns.mean < early_reward:
@@ -145,9 +153,7 @@ def fresh_start(now: Situation) -> str | None:
     limit = _entropy_at(share, spec, now.config.initial_std)
     if now.entropy is None or now.entropy > limit or now.config.init_from:
         return None
-    # The return can be flat while skill grows, if rivals improve or a callback raises the level.
-    may_get_harder = spec.is_multi_agent or now.config.callback is not None
-    is_stuck = (evidence.is_at_chance and not may_get_harder) or evidence.has_found_no_reward
+    is_stuck = (evidence.is_at_chance and not now.may_get_harder) or evidence.has_found_no_reward
     if not is_stuck or now.is_ending or not now.has_waited_since(FRESH_START, growth=2):
         return None
     return (

@@ -69,3 +69,11 @@ def test_the_space_includes_given_values_and_the_users_dimensions_replace_ours()
 def test_a_bad_space_is_a_clear_error(pair, problem):
     with pytest.raises(outpace.UsageError, match=problem):
         read_dimensions(pair, "ppo")
+
+
+@pytest.mark.parametrize(
+    ("values", "value", "position"),
+    [((0.9, 0.99, 0.995, 0.999), 0.995, 2), ((1, 4, 16), 12, 2), (((32,), (64, 64)), (64, 64), 1)],
+)
+def test_a_value_is_placed_at_the_nearest_choice(values, value, position):
+    assert Choices(values).position_of(value) == position

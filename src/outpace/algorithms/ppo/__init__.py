@@ -36,7 +36,8 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     settings = {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10, "kept_rollouts": 4}
-    settings["first_rollout_steps"] = 1024
+    if user_settings.get("kept_rollouts") != 1:  # A short rollout that is used again is overfitted.
+        settings["first_rollout_steps"] = 1024
     if "learning_rate" not in user_settings:
         settings["target_kl"] = 0.03
     # With little noise, a policy settles for its first trick, such as standing still. But the noise

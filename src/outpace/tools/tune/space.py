@@ -53,10 +53,10 @@ class Choices:
 
     def position_of(self, value: Any) -> int:
         def distance(position: int) -> float:
-            value = self.values[position]
-            if isinstance(value, int | float) and isinstance(value, int | float):
-                return abs(value - value)
-            return float(value != value)
+            choice = self.values[position]
+            if isinstance(choice, int | float) and isinstance(value, int | float):
+                return abs(choice - value)
+            return float(choice != value)
 
         return min(range(len(self.values)), key=distance)
 
