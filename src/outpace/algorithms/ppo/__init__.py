@@ -35,9 +35,11 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10, "kept_rollouts": 4}
-    if user_settings.get("kept_rollouts") != 1:  # A short rollout that is used again is overfitted.
-        settings["first_rollout_steps"] = 1024
+    settings = {"learning_rate": 5e-4, "minibatch": 64, "epochs": 10}
+    # Discrete choices learn worse from earlier rollouts, and sooner from frequent updates.
+    settings["kept_rollouts"] = 1 if spec.branches else 4
+    if user_settings.get("kept_rollouts", settings["kept_rollouts"]) > 1:
+        settings["first_rollout_steps"] = 1024  # A short rollout that is used again is overfitted.
     if "learning_rate" not in user_settings:
         settings["target_kl"] = 0.03
     # With little noise, a policy settles for its first trick, such as standing still. But the noise
