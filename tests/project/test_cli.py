@@ -90,6 +90,9 @@ def test_an_envs_exception_exits_with_1_and_shows_its_own_traceback_only():
 
 
 def test_settings_lists_keys_with_defaults_and_meanings():
+    assert ["gamma", "by", "spaces", "The", "discount", "factor."] in map(
+        str.split, cli("settings").stdout.splitlines()
+    )
     assert ["n_step", "3", "The", "n", "of", "n-step", "returns."] in map(
         str.split, cli("settings", "--algo", "sac").stdout.splitlines()
     )
