@@ -136,8 +136,9 @@ def test_a_rare_large_reward_that_is_real_is_learnt_at_its_true_value(train, alg
     assert outpace.load(run).value(np.array([7], np.float32)) == pytest.approx(1000, rel=0.15)
 
 
-def test_an_ordinary_env_is_not_reported(train, capfd):
-    train("CartPole-v1", steps=5000)
+@pytest.mark.parametrize("env", ["CartPole-v1", FarGoal])
+def test_an_ordinary_env_is_not_reported(train, capfd, env):
+    train(env, steps=5000)
     assert not capfd.readouterr().err
 
 

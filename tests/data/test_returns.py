@@ -70,7 +70,7 @@ def test_v_trace_is_the_sum_that_defines_it():
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.sampled_from([1.0, 0.7]))
-def test_v_trace_on_policy_is_gae_and_ragged_is_dense(lengths, trace):
+def test_v_trace_of_a_ragged_rollout_is_that_of_its_trajectories_taken_alone(lengths, trace):
     rng = np.random.default_rng(lengths)
     owners = rng.permutation(np.repeat(range(len(lengths)), np.add(lengths, 1)))
     table = np.frombuffer(rng.bytes((len(owners) + 5) * ROW.itemsize), ROW).copy()  # Garbage.
@@ -88,9 +88,6 @@ def test_v_trace_on_policy_is_gae_and_ragged_is_dense(lengths, trace):
         ratio[rows[-1]] = np.nan
     ragged = v_trace(table, values, ratio, 0.9, trace, math.inf)[0]
     assert ragged == pytest.approx([expected[row] for row in range(len(owners))])
-    targets, advantage = v_trace(table, values, np.ones(len(owners)), 0.9, trace, math.inf)
-    gae = advantages(table, values, 0.9, trace, math.inf)
-    assert np.stack([advantage, targets]) == pytest.approx(np.stack([gae, values + gae]))
 
 
 def test_v_trace_finds_the_value_of_the_current_policy_from_another_policys_steps():

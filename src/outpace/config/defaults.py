@@ -63,10 +63,8 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
 def may_change_horizon(config: Config, spec: Spec) -> bool:
     """A value that was edited in a run's config.yaml is the user's too."""
     gamma = config.algorithm.defaults(spec, {}).get("gamma", Settings.gamma)
-    return config.adapt_horizon and (config.gamma, config.gae_lambda) == (
-        gamma,
-        Settings.gae_lambda,
-    )
+    is_default = config.gamma == gamma and config.gae_lambda == Settings.gae_lambda
+    return config.adapt_horizon and is_default
 
 
 def for_training(settings: Settings) -> int | None:

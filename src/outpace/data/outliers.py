@@ -31,6 +31,7 @@ _REWARD_SHARE = 1e-4  # Of all steps.
 _MIN_SENTINEL = 100.0
 _COUNT_WHEN_REAL = 1000  # Large values that came more often than this were real.
 _REPORTED_DEVIATIONS = 100.0  # A value closer to the mean is only a heavy tail.
+_FINAL_REWARD_FACTOR = 1000.0  # A goal or a crash is often worth this much more than any step.
 
 log = logging.getLogger("outpace")
 
@@ -55,12 +56,13 @@ class Outliers:
         self._ranges: dict[str, InlierRange] = {}  # As of the last rollout.
 
     def update(self, normalizer: Normalizer, rollout: Rollout, rows: Array) -> Normalizer:
-        trajectories = rollout["trajectory"][rows]
+        trajectories, rewards = rollout["trajectory"][rows], rollout["reward"][rows]
         # A glitch often hits every env instance, for example when each meets the same bug at start.
         recurring = 2 * int(trajectories.max()) + 10
-        if self._limit_rewards(rollout["reward"][rows], trajectories, recurring):
+        if self._limit_rewards(rewards, trajectories, recurring):
             moments = normalizer.moments | {"returns": Moments.unknown(1)}
             normalizer = replace(normalizer, moments=moments)
+        self._report_rewards(rewards, rollout["terminated"][rows])
         if not normalizer.enabled:
             return normalizer
         ranges = self._ranges
@@ -124,15 +126,19 @@ class Outliers:
         usual = _usual_sizes(self._reward_counts, needed, 0.0)
         limit, peak = _REWARD_FACTOR * float(usual[0, 0]), float(sizes.max())
         self.reward_limit = min(limit, self._reward_clip)
-        if peak > limit:
-            self._report(
-                "reward",
-                f"A reward was {rewards[np.abs(rewards).argmax()]:g}, far beyond all others. "
-                "Such rewards are clipped for the critic, unless they keep recurring.",
-            )
         must_reset = self._largest_reward > 4 * limit  # Allow a drop of one bucket.
         self._largest_reward = max(0.0 if must_reset else self._largest_reward, min(peak, limit))
         return must_reset
+
+    def _report_rewards(self, rewards: Array, terminated: Array) -> None:
+        sizes = np.minimum(np.abs(rewards), self._reward_clip)
+        sizes[terminated] /= _FINAL_REWARD_FACTOR
+        if sizes.max() > self.reward_limit:
+            self._report(
+                "reward",
+                f"A reward was {rewards[sizes.argmax()]:g}, far beyond all others. "
+                "Such rewards are clipped for the critic, unless they keep recurring.",
+            )
 
     def _report_observations(
         self, normalizer: Normalizer, rollout: Rollout, rows: Array, usual: InlierRange

@@ -8,25 +8,11 @@ from outpace.data.rollout import NO_ROW
 from outpace.utils.jit import Array, kernel
 
 
-@kernel
 def advantages(
     table: Array, values: Array, gamma: float, gae_lambda: float, reward_clip: float
 ) -> Array:
-    """Generalised advantage estimates for the rows that `values` covers.
-
-    A row with no successor gets zero, which ends the sum there and leaves its value as the
-    bootstrap. So a time limit, a rollout's edge and a lost trajectory need no case of their own.
-    """
-    advantage = np.zeros(len(values), np.float64)
-    for row in range(len(values) - 1, -1, -1):
-        successor = table[row]["successor"]
-        if successor == NO_ROW:
-            continue
-        target = min(max(table[row]["reward"], -reward_clip), reward_clip)
-        if not table[row]["terminated"]:
-            target += gamma * (values[successor] + gae_lambda * advantage[successor])
-        advantage[row] = target - values[row]
-    return advantage
+    """Generalised advantage estimates (GAE) for the rows that `values` covers."""
+    return v_trace(table, values, np.ones(len(values)), gamma, gae_lambda, reward_clip)[1]
 
 
 @kernel
@@ -35,8 +21,9 @@ def v_trace(
 ) -> tuple[Array, Array]:
     """V-trace's targets for the critic, and each step's advantage before its ratio is applied.
 
-    `ratio` is the current policy's probability over the acting one's, clipped at 1. Where it is
-    1 throughout, these are the returns and advantages above, with `trace` as their lambda.
+    `ratio` is the current policy's probability over the acting one's, clipped at 1.
+    A row with no successor gets no advantage, which ends the sum there and leaves its value as the
+    bootstrap. So a time limit, a rollout's edge and a lost trajectory need no case of their own.
     """
     target, advantage = np.empty(len(values), np.float64), np.zeros(len(values), np.float64)
     for row in range(len(values) - 1, -1, -1):

@@ -32,9 +32,12 @@ class LearningRecord:
     gae_lambda: float | None = None
     curiosity: float | None = None
     reward_offset: float = 0.0
-    has_correlated_noise: bool = False
     resets: int = 0  # Of env instances whose episodes did not end.
     last_reset_at: int = 0
+
+    def last_decided_at(self, kind: str) -> int:
+        """The step of the latest such decision, or 0 if there was none."""
+        return max((each["steps"] for each in self.decisions if each["kind"] == kind), default=0)
 
     def summary(self) -> dict[str, Any]:
         return {

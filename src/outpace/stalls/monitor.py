@@ -148,12 +148,11 @@ class LearningMonitor:
 
     def _adjust_learner(self) -> None:
         config, record = self._config, self._record
-        gamma, gae_lambda = config.gamma, config.gae_lambda
+        gamma, gae_lambda, has_correlated_noise = config.gamma, config.gae_lambda, False
         if may_change_horizon(config, self._spec):
             gamma, gae_lambda = record.gamma or gamma, record.gae_lambda or gae_lambda
+            has_correlated_noise = bool(record.last_decided_at(remedies.LONG_HORIZON_START))
         curiosity = (record.curiosity or 0.0) if config.curiosity is None else config.curiosity
         self._learner.adjust(
-            Adjustments(
-                gamma, gae_lambda, curiosity, record.reward_offset, record.has_correlated_noise
-            )
+            Adjustments(gamma, gae_lambda, curiosity, record.reward_offset, has_correlated_noise)
         )

@@ -14,7 +14,7 @@ from outpace.stalls import discount
 from outpace.stalls.evidence import Evidence
 from outpace_worker.spec import Spec
 
-FRESH_START = "fresh_start"
+FRESH_START, LONG_HORIZON_START = "fresh_start", "long_horizon_start"
 # Continuous actions usually have a cost, whose steady pull toward doing nothing must be outweighed.
 _CURIOSITY, _CONTINUOUS_CURIOSITY = 0.5, 4.0
 _LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
@@ -50,9 +50,7 @@ class Situation(NamedTuple):
         return self.evidence.recent.spec.is_multi_agent or self.config.callback is not None
 
     def has_waited_since(self, kind: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
-        decisions = self.progress.learning.decisions
-        last = max((each["steps"] for each in decisions if each["kind"] == kind), default=0)
-        return bool(self.progress.steps >= growth * last)
+        return self.progress.steps >= growth * self.progress.learning.last_decided_at(kind)
 
 
 def curiosity(now: Situation) -> str | None:
@@ -101,7 +99,7 @@ def long_horizon_start(now: Situation) -> str | None:
     config, record, evidence = now.config, now.progress.learning, now.evidence
     if not (now.may_change_horizon and evidence.recent.spec.continuous_size) or config.init_from:
         return None
-    if now.may_get_harder or now.is_ending or record.has_correlated_noise:
+    if now.may_get_harder or now.is_ending or record.last_decided_at(LONG_HORIZON_START):
         return None
     length, early = record.longest_episode, round(1 / (1 - config.gamma))
     is_long = record.shortest_episode == length >= _HORIZONS_IN_A_LONG_EPISODE * early
@@ -114,7 +112,6 @@ def long_horizon_start(now: Situation) -> str | None:
     if not 0 < _EARLY_SHARE * evidence.returns.mean < early_reward:
         return None
     record.gamma, record.gae_lambda = round(1 - 1 / length, 9), _LONG_LAMBDA
-    record.has_correlated_noise = True
     return (
         f"The return is flat, and the policy earns little after step {early} of "
         f"{length:,}. So it starts again with new weights, a longer horizon "
