@@ -41,7 +41,7 @@ def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dic
     if user_settings.get("kept_rollouts", settings["kept_rollouts"]) > 1:
         settings["first_rollout_steps"] = 1024  # A short rollout that is used again is overfitted.
     if "learning_rate" not in user_settings:
-        settings["target_kl"] = 0.03
+        settings["target_kl"] = 0.02
     # With little noise, a policy settles for its first trick, such as standing still. But the noise
     # of many actions adds up: a body then falls over, and learns to move while upside down.
     settings["initial_std"] = min(max(round(2.1 / spec.continuous_size, 2), 0.3), 0.9)
