@@ -15,15 +15,18 @@ from threading import Lock
 
 from benchmarks import suite_zoo
 from benchmarks.harness import source_of, trial
-from benchmarks.suite_report import DEFAULTS, RANDOM, ZOO, plot, returns_table, zoo_table
-from benchmarks.suite_tasks import TASKS, random_play, train_and_evaluate
-
-RESULTS = Path(__file__).parent / "results" / "suite.jsonl"
-RELEASE = "c5bdd50"
-
-
-def read(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+from benchmarks.suite_report import (
+    DEFAULTS,
+    RANDOM,
+    RELEASE,
+    RESULTS,
+    ZOO,
+    plot,
+    read,
+    returns_table,
+    zoo_table,
+)
+from benchmarks.suite_tasks import TASKS, compile_kernels, random_play, train_and_evaluate
 
 
 def run_missing(options: argparse.Namespace, side: str, source: Path | None) -> None:
@@ -31,6 +34,9 @@ def run_missing(options: argparse.Namespace, side: str, source: Path | None) -> 
     wanted = [(RANDOM, task, 0) for task in options.tasks]
     for seed, task in product(range(options.seeds), options.tasks):
         wanted += [(side, task, seed), *[(ZOO, task, seed)] * (task in options.zoo_tasks)]
+    missing = [each for each in wanted if each not in done]
+    if missing:
+        trial(compile_kernels, source)
     free_cores, writing = SimpleQueue(), Lock()
     for core in os.sched_getaffinity(0):
         free_cores.put(core)
@@ -51,7 +57,7 @@ def run_missing(options: argparse.Namespace, side: str, source: Path | None) -> 
             file.write(json.dumps({"side": side, "task": task, "seed": seed} | result) + "\n")
 
     with ThreadPoolExecutor(free_cores.qsize()) as pool:
-        for job in [pool.submit(run, *each) for each in wanted if each not in done]:
+        for job in [pool.submit(run, *each) for each in missing]:
             job.result()
 
 

@@ -53,6 +53,15 @@ TASKS = {
 }
 
 
+def compile_kernels() -> dict:
+    """Compiling is not timed. This task needs nearly all of the kernels, novelty's too."""
+    import outpace
+
+    with tempfile.TemporaryDirectory() as folder:
+        outpace.train("MountainCarContinuous-v0", steps=20_000, out=folder, quiet=True)
+    return {}
+
+
 def train_and_evaluate(task: str, seed: int, core: int, settings: list[str]) -> dict:
     """Train with the defaults on one core, and evaluate the final policy on other seeds."""
     os.sched_setaffinity(0, {core})

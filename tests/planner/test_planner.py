@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numba
 import pytest
 import yaml
 
@@ -27,6 +28,7 @@ from faulty_envs import (
 )
 from outpace.planner import cache, drift, measure_devices, planner, planning
 from outpace.planner.measurements import CrashRisk, Learning
+from outpace.planner.predict import Prediction
 from outpace.training.session import prepare_settings
 from outpace.utils.machine import usable_cores
 from sims import Sim
@@ -221,6 +223,18 @@ def test_a_run_far_below_its_prediction_says_which_part_changed(train, monkeypat
     )
     assert "The part that changed is stepping the env" in capsys.readouterr().err
     assert not list(Path(os.environ["OUTPACE_CACHE"]).rglob("*.json"))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_pause_to_compile_is_not_reported_as_slow_training(compiles):
+    reports = []
+    prediction = Prediction(100.0, 100.0, {"learning": 0.01}, "learning", 0.0, 0.01, 1.0)
+    watcher = drift.Drift(prediction, lambda: reports.append("slow"))
+    for steps, seconds in [(0, 0), (100, 1), (200, 12), (300, 13)]:
+        if compiles and steps == 200:
+            numba.njit(lambda: 1)()
+        watcher.check({"steps": steps, "seconds": seconds, "learning_seconds": 1, "restarts": 0})
+    assert reports == ([] if compiles else ["slow"])
 
 
 def test_a_crash_while_measuring_is_reported_and_counted_and_keeps_the_env_in_a_worker(

@@ -9,6 +9,7 @@ from typing import Any
 from outpace.planner.explain import LIMITS
 from outpace.planner.predict import Prediction
 from outpace.utils.format import duration, rate
+from outpace.utils.jit import compilations
 
 _FAR_BELOW = 0.5
 _WINDOW_SECONDS, _WINDOW_UPDATES = 5.0, 2
@@ -24,8 +25,11 @@ class Drift:
         self._prediction, self._on_drift = prediction, on_drift
         self._reported: set[str] = set()
         self._rows: list[Mapping[str, Any]] = []
+        self._compiled = compilations.count
 
     def check(self, row: Mapping[str, Any]) -> None:
+        if self._compiled != compilations.count:  # A stall's remedy can need a new kernel.
+            self._compiled, self._rows = compilations.count, []
         self._rows.append(row)
         first = self._rows[0]  # It only marks where the window begins.
         seconds, steps = (row[key] - first[key] for key in ("seconds", "steps"))

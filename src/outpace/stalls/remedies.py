@@ -18,7 +18,7 @@ FRESH_START, LONG_HORIZON_START = "fresh_start", "long_horizon_start"
 # Continuous actions usually have a cost, whose steady pull toward doing nothing must be outweighed.
 _CURIOSITY, _CONTINUOUS_CURIOSITY = 0.5, 4.0
 _LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
-_SMALL_GAIN = 2.0  # The return is at most this many times that of the run's first episodes.
+_SMALL_GAIN = 2.0  # The return is at most this many times the best of the run's first episodes.
 _EARLY_SHARE = 0.7  # Of the return, earned within one horizon.
 _MIN_EPISODES = 24
 _LONG_LAMBDA = 0.98
@@ -106,7 +106,8 @@ def long_horizon_start(now: Situation) -> str | None:
     if not (is_long and evidence.is_flat and evidence.steps >= _MIN_EPISODES * length):
         return None
     # A task may pay only early by design, so give up no more than the first episodes had taught.
-    if not evidence.returns or evidence.returns.mean > _SMALL_GAIN * evidence.random_play.mean:
+    best_at_first = max(record.random_returns, default=0.0)
+    if not evidence.returns or evidence.returns.mean > _SMALL_GAIN * best_at_first:
         return None
     early_reward = discount.early_reward(evidence.recent, early) or 0.0
     if not 0 < _EARLY_SHARE * evidence.returns.mean < early_reward:

@@ -53,7 +53,10 @@ def _cache_folder(user_cache_dir: str) -> Path:
     return Path(user_cache_dir or package / "__pycache__") / f"kernels-{digest.hexdigest()[:12]}"
 
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
+class _Compilations(event.Listener):  # type: ignore[misc]
+    """Counts what this process compiles, and explains the first wait."""
+
+    count = 0
     was_shown = False
 
     def on_start(self, compilation: Any) -> None:
@@ -65,7 +68,8 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
             )
 
     def on_end(self, compilation: Any) -> None:
-        pass
+        self.count += 1
 
 
-event.register("numba:compile", _CompileNotice())
+compilations = _Compilations()
+event.register("numba:compile", compilations)
