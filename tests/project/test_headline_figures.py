@@ -8,6 +8,8 @@ from statistics import median
 import pytest
 
 import manual
+from benchmarks import suite_report
+from benchmarks.suite_tasks import TASKS
 
 LIBRARIES = ("outpace", "sb3", "sbx", "sample_factory", "pufferlib", "rllib")
 PLANNED = {"cheetah": "HalfCheetah-v5", "doom": "ViZDoom"}
@@ -168,6 +170,13 @@ def learning_rows():
         yield row.partition("-")[2], *returns, f"{figure('learning', row, 'policy lag'):.1f}"
 
 
+def suite_rows():
+    rows, side = suite_report.read(suite_report.RESULTS), suite_report.DEFAULTS
+    for name, task in TASKS.items():
+        seeds, target = len(suite_report.runs_of(rows, side, name)), suite_report.shown(task.target)
+        yield name, str(seeds), target, *suite_report.return_cells(rows, side, name)
+
+
 def returns_rows():
     for row, label in {
         "ppo-acrobot": "PPO, Acrobot",
@@ -244,6 +253,7 @@ TABLES = {
     "The planner": planner_rows,
     "ViZDoom Basic, from pixels": doom_rows,
     "Learning under each plan": learning_rows,
+    "The suite of public tasks": suite_rows,
     "Published returns": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,
