@@ -10,6 +10,8 @@ from typing import NamedTuple
 import gymnasium
 import numpy as np
 
+from benchmarks import trials
+
 CURVE_POINTS = 20
 _WINDOW = 100  # Episodes in training's mean return.
 _RANDOM_STEPS = 50_000
@@ -55,10 +57,7 @@ TASKS = {
 
 def compile_kernels() -> dict:
     """Compiling is not timed. This task needs nearly all of the kernels, novelty's too."""
-    import outpace
-
-    with tempfile.TemporaryDirectory() as folder:
-        outpace.train("MountainCarContinuous-v0", steps=20_000, out=folder, quiet=True)
+    trials.train("MountainCarContinuous-v0", steps=20_000)
     return {}
 
 

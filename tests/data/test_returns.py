@@ -88,6 +88,8 @@ def test_v_trace_of_a_ragged_rollout_is_that_of_its_trajectories_taken_alone(len
         ratio[rows[-1]] = np.nan
     ragged = v_trace(table, values, ratio, 0.9, trace, math.inf)[0]
     assert ragged == pytest.approx([expected[row] for row in range(len(owners))])
+    targets, _ = v_trace(table, values, np.ones(len(owners)), 0.9, trace, math.inf)
+    assert targets == pytest.approx(values + advantages(table, values, 0.9, trace, math.inf))
 
 
 def test_v_trace_finds_the_value_of_the_current_policy_from_another_policys_steps():
