@@ -33,6 +33,7 @@ from outpace.utils.jit import Array, helper, kernel
 
 _LOG_RATIO_LIMIT = 20.0  # A larger ratio would overflow the gradient, so such a step is ignored.
 _NOISE = 0.02  # Advantages this small, as a share of the returns' standard deviation.
+_SURVIVAL_STEPS = 512  # In fewer steps, a poor policy can avoid a termination by luck.
 _MAX_IMPORTANCE = 2.0  # The largest importance weight of a step from an older policy.
 
 
@@ -78,10 +79,13 @@ def _is_only_noise(advantage: Array, experience: Experience, normalizer: Normali
     The advantages are then the critic's errors. Standardised, they would undo the policy.
     """
     rollout, rows = experience.rollout, experience.rows
-    if experience.novelty is not None or np.ptp(rollout["reward"][rows]):
+    rewards = rollout["reward"][rows]
+    if experience.novelty is not None or np.ptp(rewards) or rollout["terminated"][rows].any():
         return False
-    is_small = advantage[rows].std() < _NOISE * normalizer.return_scale[1]
-    return bool(normalizer.enabled and is_small and not rollout["terminated"][rows].any())
+    if rewards[0] > 0 and len(rows) >= _SURVIVAL_STEPS:
+        return True
+    # Without a reward for surviving, the critic's values may still lead toward a distant goal.
+    return bool(normalizer.enabled and advantage[rows].std() < _NOISE * normalizer.return_scale[1])
 
 
 def _shuffled(experience: Experience, config: Config, rng: np.random.Generator) -> Array:
