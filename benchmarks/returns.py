@@ -1,4 +1,4 @@
-"""Each algorithm's defaults beside published returns: `python -m benchmarks.returns [ROW...]`."""
+"""Returns that the suite does not cover: `python -m benchmarks.returns [ROW...]`."""
 
 from functools import partial
 
@@ -7,11 +7,6 @@ from benchmarks.harness import alternating, main, sb3_at_its_best, spread, trial
 
 # By row: the env, the algorithm, the steps and the number of seeds.
 RUNS = {
-    "ppo-acrobot": ("Acrobot-v1", "ppo", 500_000, 3),
-    "ppo-lander": ("LunarLander-v3", "ppo", 1_000_000, 3),
-    "ppo-hopper": ("Hopper-v5", "ppo", 1_000_000, 3),
-    "ppo-walker": ("Walker2d-v5", "ppo", 1_000_000, 3),
-    "ppo-cheetah": ("HalfCheetah-v5", "ppo", 1_000_000, 3),
     "ppo-breakout": ("breakout", "ppo", 250_000, 3),
     "impala-cartpole": ("CartPole-v1", "impala", 500_000, 3),
     "impala-bandit": ("bandit", "impala", 200_000, 3),

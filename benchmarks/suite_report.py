@@ -59,21 +59,22 @@ def shown(mean_return: float) -> str:
 
 
 def return_cells(rows: list[dict], side: str, task: str) -> list[str]:
-    """The median return, the worst, and whether the task passes."""
+    """The number of seeds, the median return, the worst, and whether the task passes."""
     returns = returns_of(rows, side, task)
-    verdict = "yes" if passes(rows, side, task) else "**no**"
-    return [shown(median(returns)), shown(min(returns)), verdict]
+    verdict = "yes" if passes(rows, side, task) else "no"
+    return [str(len(returns)), shown(median(returns)), shown(min(returns)), verdict]
 
 
 def times_sooner(rows: list[dict], side: str, task: str) -> tuple[float, float, float, float]:
     """Our median and worst seconds to the target, the zoo's median, and the medians' ratio."""
-    ours = [run["seconds_to_target"] or math.inf for run in runs_of(rows, side, task)]
-    zoo = median(run["seconds"] for run in runs_of(rows, ZOO, task))
+    theirs = {run["seed"]: run["seconds"] for run in runs_of(rows, ZOO, task)}
+    paired = [run for run in runs_of(rows, side, task) if run["seed"] in theirs]
+    ours, zoo = [run["seconds_to_target"] or math.inf for run in paired], median(theirs.values())
     return median(ours), max(ours), zoo, zoo / median(ours)
 
 
 def returns_table(rows: list[dict], side: str, tasks: list[str]) -> str:
-    lines = [_line(side, "target", "median", "worst", "passes")]
+    lines = [_line(side, "target", "seeds", "median", "worst", "passes")]
     lines += [_line(t, shown(TASKS[t].target), *return_cells(rows, side, t)) for t in tasks]
     return "\n".join([*lines, f"Interquartile mean score: {interquartile_mean(rows, side, tasks)}"])
 

@@ -236,20 +236,32 @@ def test_input_decay_shrinks_only_the_weights_of_the_first_layers(case, kind):
 
 
 @pytest.mark.parametrize("kind", [1, "cpu"])
-@pytest.mark.parametrize("event", [None, "reward", "terminated"])
-def test_the_actor_stands_still_only_while_every_step_goes_equally_well(case, kind, event):
+@pytest.mark.parametrize(
+    ("reward", "is_critic_right", "event", "stands_still"),
+    [
+        (1, False, None, True),
+        (1, True, "reward", False),
+        (1, True, "terminated", False),
+        (-1, True, None, True),
+        (-1, False, None, False),
+    ],
+)
+def test_the_actor_stands_still_only_while_every_step_goes_equally_well(
+    case, kind, reward, is_critic_right, event, stands_still
+):
     network, snapshot, rollout = case
-    normalizer = snapshot.normalizer.with_returns(np.array([0.0, 200]), np.arange(2))
+    normalizer = snapshot.normalizer.with_returns(np.array([0.0, 200 * reward]), np.arange(2))
     for name, weights in snapshot.weights.items():
-        weights *= 1e-3 if name.startswith("critic") else 1  # So its values are all about 100.
-    rollout["reward"][:], rollout["terminated"][:] = 1, False
+        if is_critic_right and name.startswith("critic"):
+            weights *= 1e-3  # So its values are all about 100 rewards.
+    rollout["reward"][:], rollout["terminated"][:] = reward, False
     if event:
         rollout[event][rollout.steps()[0]] += True
     learner = learner_for(kind, network, replace(snapshot, normalizer=normalizer), gamma=0.99)
     learn(learner, rollout)
     before, after = snapshot.weights, learner.snapshot().weights
     assert not same_arrays(before, after)
-    assert np.array_equal(before["actor.0.bias"], after["actor.0.bias"]) == (event is None)
+    assert np.array_equal(before["actor.0.bias"], after["actor.0.bias"]) == stands_still
 
 
 def test_correlated_noise_is_standard_normal_and_is_not_used_in_evaluation():

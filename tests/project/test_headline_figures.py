@@ -179,11 +179,6 @@ def suite_rows():
 
 def returns_rows():
     for row, label in {
-        "ppo-acrobot": "PPO, Acrobot",
-        "ppo-lander": "PPO, LunarLander",
-        "ppo-hopper": "PPO, Hopper",
-        "ppo-walker": "PPO, Walker2d",
-        "ppo-cheetah": "PPO, HalfCheetah",
         "ppo-breakout": "PPO, MinAtar",
         "impala-cartpole": "IMPALA, CartPole",
         "impala-bandit": "IMPALA, `bandit`",
@@ -254,7 +249,7 @@ TABLES = {
     "ViZDoom Basic, from pixels": doom_rows,
     "Learning under each plan": learning_rows,
     "The suite of public tasks": suite_rows,
-    "Published returns": returns_rows,
+    "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,
     "The profiler": profiler_rows,
