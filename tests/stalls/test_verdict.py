@@ -12,7 +12,9 @@ import outpace
 from helpers import open_pool
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout
+from outpace.run.learning_record import LearningRecord
 from outpace.stalls import curve
+from outpace.stalls.evidence import Evidence
 from outpace.stalls.memory import share_explained_by_the_past
 from outpace.stalls.recent_steps import RecentSteps
 
@@ -45,17 +47,54 @@ def test_a_memory_is_advised_only_if_the_past_holds_the_answer(train, shown, cau
     assert verdict(train(Cue, env_arg={"shown": shown}, steps=20_000)) == ("stalled", [cause])
 
 
-def test_a_few_large_rewards_are_no_evidence_for_a_memory():
+def steps_of_noise(episode_length):
     spec, rng = open_pool(Cue).spec, np.random.default_rng(0)
-    rollout, recent = Rollout(spec, 16_000), RecentSteps(spec)
+    rollout = Rollout(spec, 16_000)
     rollout.size = 16_000
-    rollout["start"][::1600] = True
+    rollout["start"][::episode_length] = True
     rollout.observations.vector[:] = rng.normal(size=(16_000, 2))
+    return rollout
+
+
+def suggests_a_memory(rollout):
+    recent = RecentSteps(rollout.spec)
+    recent.add(rollout, np.arange(rollout.size))
+    return share_explained_by_the_past(recent, Normalizer.unknown(rollout.spec, False)) >= 0.4
+
+
+@pytest.mark.parametrize("lag", range(5))
+def test_a_reward_that_depends_on_a_recent_observation_is_evidence_for_a_memory(lag):
+    rollout = steps_of_noise(200)
+    rollout["reward"][:] = np.roll(rollout.observations.vector[:, 0], lag)
+    assert suggests_a_memory(rollout) == (lag > 0)
+
+
+@pytest.mark.parametrize(("episode_length", "is_evidence"), [(2000, False), (200, True)])
+def test_only_frequent_failures_are_evidence_for_a_memory(episode_length, is_evidence):
+    rollout = steps_of_noise(episode_length)
+    rollout["reward"][:], rollout["terminated"][episode_length - 1 :: episode_length] = 1, True
+    steps_left = episode_length - np.arange(rollout.size) % episode_length
+    rollout.observations.vector[:, 0] += 2.0 * (steps_left < 25)  # Only a mean shows it clearly.
+    assert suggests_a_memory(rollout) == is_evidence
+
+
+@pytest.mark.parametrize(
+    ("random_returns", "is_at_chance"), [([1, -1] * 4, False), ([0.1, -0.1] * 4, True)]
+)
+def test_a_few_lucky_random_episodes_do_not_outweigh_a_clear_rise(random_returns, is_at_chance):
+    record = LearningRecord(random_returns=random_returns, has_measured_random_play=True)
+    for steps in range(1024, 50_000, 1024):
+        curve.add(record.returns, steps, [1] * (150 if steps < 2000 else 240) + [-1] * 260)
+    evidence = Evidence(record, RecentSteps(open_pool(Cue).spec), steps)
+    assert evidence.is_at_chance == is_at_chance
+
+
+def test_a_few_large_rewards_are_no_evidence_for_a_memory():
+    rollout = steps_of_noise(1600)
     rollout["reward"][:] = rollout.observations.vector[:, 0]
     for crash in range(200, 16_000, 400):
         rollout.observations.vector[crash - 1, 1], rollout["reward"][crash] = 9, -100
-    recent.add(rollout, np.arange(16_000))
-    assert share_explained_by_the_past(recent, Normalizer.unknown(spec, enabled=False)) < 0.4
+    assert not suggests_a_memory(rollout)
 
 
 def test_episodes_that_never_end_are_named(train):

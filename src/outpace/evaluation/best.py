@@ -19,7 +19,7 @@ from outpace.evaluation.episodes import (
     run_greedy_or_sampled,
 )
 from outpace.run.checkpoints import Checkpoint
-from outpace.run.progress import Progress
+from outpace.run.progress import WINDOW, Progress
 from outpace_worker.errors import OutpaceError
 
 MIN_EPISODES = 10  # With fewer, training's mean return is too noisy to use.
@@ -27,6 +27,7 @@ _CLEAR_RISE = 4.0  # In standard errors.
 _MIN_CHECK_EPISODES = 8
 # The final check is skipped if one evaluation would exceed both of these.
 _MAX_SHARE_OF_STEPS, _MAX_SECONDS = 0.05, 1.0
+_RANDOM_SHARE_OF_STEPS = 0.01  # Short episodes are cheap and noisy, so random play gets more.
 _ROLLOUT_STEPS = 64
 
 
@@ -108,14 +109,13 @@ def random_play(
     untrained: Snapshot,
 ) -> list[float] | None:
     """The returns of a few episodes of an untrained policy, or None if they would cost too much."""
-    episodes = instances * math.ceil(_MIN_CHECK_EPISODES / instances)
     longest = progress.learning.longest_episode
-    steps = episodes * untrained.normalizer.spec.usual_agents * longest
-    if (
-        progress.episodes < MIN_EPISODES
-        or not longest
-        or _is_too_expensive(steps, source, progress)
-    ):
+    if progress.episodes < MIN_EPISODES or not longest:
+        return None
+    episode_steps = untrained.normalizer.spec.usual_agents * longest
+    affordable = min(WINDOW, _RANDOM_SHARE_OF_STEPS * source.steps / episode_steps)
+    episodes = instances * math.ceil(max(_MIN_CHECK_EPISODES, affordable) / instances)
+    if _is_too_expensive(episodes * episode_steps, source, progress):
         return None
     eval_spec = EvalSpec(episodes, seed, 2 * longest, _ROLLOUT_STEPS, sample=True)
     evaluation = None

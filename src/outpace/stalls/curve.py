@@ -69,10 +69,10 @@ def recent(curve: Curve) -> Sample | None:
     return _window(curve, _RECENT, 1.0)
 
 
-def has_been_clearly_below(curve: Curve, level: Sample) -> bool:
-    """Whether any block was, or the first half. So many tests need a stricter threshold."""
+def parts_clearly_below(curve: Curve, level: Sample) -> list[Sample]:
+    """Of each block and the first half. So many tests need a stricter threshold."""
     parts = *(Sample(*block[1:]) for block in curve), _window(curve, 0.0, _EARLIER) or Sample()
-    return any(p.size >= _MIN_VALUES and level.is_above(p, _CLEAR_ERRORS + 1) for p in parts)
+    return [p for p in parts if p.size >= _MIN_VALUES and level.is_above(p, _CLEAR_ERRORS + 1)]
 
 
 def is_rising(curve: Curve) -> bool | None:

@@ -87,10 +87,11 @@ class Evidence:
             return False
         if random_play.size and now.is_above(random_play):
             return True
-        # The first episodes are few, and may have been easy or had a glitch.
-        is_measured = self.record.has_measured_random_play
-        is_worse = is_measured and now.mean <= random_play.mean
-        return not is_worse and curve.has_been_clearly_below(self.record.returns, now)
+        lows = curve.parts_clearly_below(self.record.returns, now)
+        if self.record.has_measured_random_play and now.mean <= random_play.mean:
+            # Either the few random episodes were lucky, or the task was harder at the lows.
+            return any(not random_play.is_above(low) for low in lows)
+        return bool(lows)
 
     @property
     def _has_a_goal(self) -> bool:

@@ -21,6 +21,8 @@ _HORIZON, _DISCOUNT = 20, 0.9  # Of the short return, which is predicted besides
 _PAST_DECAY = 0.9
 _MIN_UNEXPLAINED = 0.1  # If the observation alone explains more, nothing much is hidden.
 _RARE = 0.005  # Rarer rewards are clipped, or a few of them would decide the test by chance.
+_MIN_VARYING = 200  # Steps. If a target's variance comes from fewer, so would the test's result.
+_LAGS = (2, 3, 4)
 _TEST_BLOCK = 256  # Every fourth run of this many steps is held out.
 
 
@@ -43,7 +45,7 @@ def share_explained_by_the_past(recent: RecentSteps, normalizer: Normalizer) -> 
     now, shares = np.hstack([obs, action]), [0.0]
     for target in (rewards, returns):
         rows = np.flatnonzero(~np.isnan(target))
-        if len(rows) < _MIN_STEPS / 2 or not target[rows].std():
+        if len(rows) < _MIN_STEPS / 2 or _count_varying(target[rows]) < _MIN_VARYING:
             continue
         alone = _unexplained(now[rows], target[rows], rng)
         # One part of the past at a time, since many useless inputs would hide a useful one.
@@ -54,10 +56,17 @@ def share_explained_by_the_past(recent: RecentSteps, normalizer: Normalizer) -> 
 
 
 def _past(obs: Array) -> Array:
-    """For each step of an episode: its change, a mean of earlier steps, and the first step."""
+    """For each step: its change, a mean of earlier steps, the first step, and recent ones."""
     change = np.diff(obs, axis=0, prepend=obs[:1])
     earlier = lfilter([0, 1 - _PAST_DECAY], [1, -_PAST_DECAY], obs, axis=0)
-    return np.stack([change, earlier, np.broadcast_to(obs[0], obs.shape)], axis=1)
+    lagged = (obs[np.maximum(np.arange(len(obs)) - lag, 0)] for lag in _LAGS)
+    return np.stack([change, earlier, np.broadcast_to(obs[0], obs.shape), *lagged], axis=1)
+
+
+def _count_varying(values: Array) -> float:
+    """The effective number of values that make up the variance."""
+    squares = _standardized(values).astype(np.float64) ** 2
+    return float(squares.sum() ** 2 / (squares @ squares + 1e-12))
 
 
 def _short_returns(rewards: Array, is_terminated: bool) -> Array:
