@@ -77,16 +77,18 @@ class Sprint(gymnasium.Env):
 
     observation_space, action_space = Box(0, 1, (1,)), Box(-1, 1, (1,))
 
-    def __init__(self, paid_steps=20, base=2.0):
-        self.paid_steps, self.base = paid_steps, base
+    def __init__(self, paid_steps=20, base=2.0, noise=0.0):
+        self.paid_steps, self.base, self.noise = paid_steps, base, noise
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
         self.steps = 0
         return np.float32([1]), {}
 
     def step(self, action):
         reward = (self.steps < self.paid_steps) * (self.base + float(action[0]))
         self.steps += 1
+        reward += self.np_random.normal(0, self.noise)
         return np.float32([self.steps < self.paid_steps]), reward, False, self.steps == 500, {}
 
 

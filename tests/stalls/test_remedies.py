@@ -118,11 +118,21 @@ def test_a_policy_that_earns_only_early_in_long_episodes_starts_again_once(train
 
 @pytest.mark.parametrize(
     "settings",
-    [{"env_arg": {"paid_steps": 400}}, {"env_arg": {"base": 0.0}}, {"gamma": 0.995}],
-    ids=["it also earns late", "it has learnt much", "gamma was given"],
+    [
+        pytest.param({"env_arg": {"paid_steps": 400}}, id="it also earns late"),
+        pytest.param({"env_arg": {"base": 0.0}}, id="it has learnt much"),
+        pytest.param({"env_arg": {"noise": 20.0}}, id="its return is not clearly positive"),
+        pytest.param({"gamma": 0.995}, id="gamma was given"),
+    ],
 )
 def test_a_policy_does_not_start_again_with_a_longer_horizon_if(train, settings):
     assert not kinds(train(Sprint, steps=40_000, curiosity=0, **settings))
+
+
+@pytest.mark.parametrize(("cost", "curiosity"), [(0.0, 0.5), (0.01, 4)])
+def test_the_bonus_outweighs_the_reward_only_against_a_cost_for_acting(train, cost, curiosity):
+    run = train(Slope, env_arg={"continuous": True, "cost": cost, "prize": 0.0}, steps=12_000)
+    assert f"(curiosity={curiosity})" in run.learning["decisions"][0]["message"]
 
 
 def test_a_policy_that_has_only_learnt_to_do_nothing_starts_again(train):

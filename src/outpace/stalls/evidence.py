@@ -51,6 +51,12 @@ class Evidence:
     def has_sparse_rewards(self) -> bool:
         return self._eventful_share < _SPARSE
 
+    @property
+    def has_action_costs(self) -> bool:
+        """Whether rewards are sparse only after a cost for acting is taken out."""
+        rewards = self.recent.column("reward")
+        return self.has_sparse_rewards and bool(np.mean(rewards != np.median(rewards)) >= _SPARSE)
+
     @cached_property
     def has_found_no_reward(self) -> bool:
         """Whether the policy meets only costs: no positive reward, and no way to end an episode."""

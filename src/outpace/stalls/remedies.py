@@ -11,12 +11,14 @@ from outpace.config.defaults import may_change_horizon
 from outpace.config.schema import Config
 from outpace.run.progress import Progress
 from outpace.stalls import discount
+from outpace.stalls.curve import Sample
 from outpace.stalls.evidence import Evidence
 from outpace_worker.spec import Spec
 
 FRESH_START, LONG_HORIZON_START = "fresh_start", "long_horizon_start"
-# Continuous actions usually have a cost, whose steady pull toward doing nothing must be outweighed.
-_CURIOSITY, _CONTINUOUS_CURIOSITY = 0.5, 4.0
+# A cost for acting pulls steadily toward doing nothing, and must be outweighed. Without one, so
+# large a bonus would only drown the rare rewards.
+_CURIOSITY, _CURIOSITY_AGAINST_COSTS = 0.5, 4.0
 _LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
 _SMALL_GAIN = 2.0  # The return is at most this many times the best of the run's first episodes.
 _EARLY_SHARE = 0.7  # Of the return, earned within one horizon.
@@ -63,8 +65,8 @@ def curiosity(now: Situation) -> str | None:
     )
     if is_lost and not record.curiosity and not now.is_ending:
         # Off-policy, so large a bonus would make it pay never to end an episode.
-        is_strong = evidence.recent.spec.continuous_size and not now.config.algorithm.is_off_policy
-        record.curiosity = _CONTINUOUS_CURIOSITY if is_strong else _CURIOSITY
+        is_strong = evidence.has_action_costs and not now.config.algorithm.is_off_policy
+        record.curiosity = _CURIOSITY_AGAINST_COSTS if is_strong else _CURIOSITY
         reason = "The return is flat, and rewards are rare"
         reason = "No reward has been found" if evidence.has_found_no_reward else reason
         return f"{reason}, so new observations now earn a bonus (curiosity={record.curiosity:g})."
@@ -109,8 +111,10 @@ def long_horizon_start(now: Situation) -> str | None:
     best_at_first = max(record.random_returns, default=0.0)
     if not evidence.returns or evidence.returns.mean > _SMALL_GAIN * best_at_first:
         return None
-    early_reward = discount.early_reward(evidence.recent, early) or 0.0
-    if not 0 < _EARLY_SHARE * evidence.returns.mean < early_reward:
+    # A return that is just passing zero on its way up would make any early reward look large.
+    if not evidence.returns.is_above(Sample(size=math.inf, mean=0.0)):
+        return None
+    if (discount.early_reward(evidence.recent, early) or 0) <= _EARLY_SHARE * evidence.returns.mean:
         return None
     record.gamma, record.gae_lambda = round(1 - 1 / length, 9), _LONG_LAMBDA
     return (
