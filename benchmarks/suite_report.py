@@ -106,7 +106,9 @@ def plot(rows: list[dict], sides: list[str], path: Path) -> None:
         for side, colour in zip(sides[::-1], ("black", "#e69f00"), strict=False):
             for run in runs_of(rows, side, task):
                 scores = score(rows, task, np.array(run["curve"], float))
-                (legend[side],) = panel.plot(steps, scores, color=colour, linewidth=0.8)
+                (legend[side],) = panel.plot(
+                    steps[: len(scores)], scores, color=colour, linewidth=0.8
+                )
     figure.supxlabel("Thousands of steps; a line for each seed")
     figure.supylabel("Training's return: random play is 0, and the target 1")
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend))

@@ -68,9 +68,14 @@ def train_and_evaluate(task: str, seed: int, core: int, settings: list[str]) -> 
 
     env, steps, target, episodes, plan, _ = TASKS[task]
     with tempfile.TemporaryDirectory() as folder:
-        run = outpace.train(
-            env, steps=steps, seed=seed, plan=plan, set=settings, out=folder, quiet=True
-        )
+        try:
+            run = outpace.train(
+                env, steps=steps, seed=seed, plan=plan, set=settings, out=folder, quiet=True
+            )
+        except outpace.UsageError as error:
+            if settings:  # A mistake in the ablation, more likely than not.
+                raise
+            return random_play(task) | {"refused": str(error), "findings": [], "curve": []}
         evaluation = outpace.evaluate(run, episodes=episodes, seed=1000, max_steps=2000)
         with Path(folder, "metrics.csv").open(newline="") as file:
             rows = list(csv.DictReader(file))
