@@ -142,6 +142,12 @@ def test_an_ordinary_env_is_not_reported(train, capfd, env):
     assert not capfd.readouterr().err
 
 
+def test_one_envs_rewards_near_zero_do_not_make_its_usual_ones_outliers(train, capfd):
+    env = Scripted(reward=lambda step: 1.0 if step % 10 else 4.0 ** -(step % 13))
+    train(env, steps=512, quiet=False)
+    assert "far beyond" not in capfd.readouterr().err
+
+
 def test_rare_levels_are_told_apart(train):
     policy = outpace.load(train(RareAlarm, steps=100_000), sample=False)
     assert [policy.act([level]) for level in (1.0, 2.0)] == [0, 1]

@@ -72,6 +72,20 @@ class Pit(Cue):
         )
 
 
+class LostExit(Cue):
+    """Every step costs 1. The first episode ends by luck, and no other does."""
+
+    episodes = 0
+
+    def reset(self, **keywords):
+        self.episodes += 1
+        return super().reset(**keywords)
+
+    def step(self, action):
+        obs, _, is_over, *_ = super().step(action)
+        return obs, -1.0, is_over and self.episodes == 1, False, {}
+
+
 class Sprint(gymnasium.Env):
     """Pushing pays, but only in the first steps of a long episode."""
 

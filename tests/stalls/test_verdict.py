@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from stall_envs import Cue, Pit, Slope
+from stall_envs import Cue, LostExit, Pit, Slope
 
 import outpace
 from helpers import open_pool
@@ -101,6 +101,13 @@ def test_episodes_that_never_end_are_named(train):
     state, findings = verdict(train(Pit, steps=20_000, stall_recovery=False))
     assert state == "stalled"
     assert "endless_episodes" in findings
+
+
+def test_one_lucky_ending_does_not_hide_that_the_goal_is_never_found_again(train):
+    run = train(LostExit, steps=12_000)
+    assert run.episodes > 0
+    assert "curiosity" in [decision["kind"] for decision in run.learning["decisions"]]
+    assert verdict(run) == ("stalled", ["no_reward", "endless_episodes"])
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6), max_size=5), min_size=1, max_size=200))

@@ -26,6 +26,7 @@ _ROWS_COUNTED = 256  # Of each rollout.
 _OBSERVATION_FACTOR = 8.0  # An outlier is at least this many times the usual size.
 _OBSERVATION_SHARE = 0.01  # What is rarer than this is over 10 standard deviations away.
 _REWARD_FACTOR = 32.0
+_MEDIAN_FACTOR = 16.0  # No outlier is within this many times the first rewards' median size.
 _REWARD_SHARE = 1e-4  # Of all steps.
 # A large value that repeats exactly is a sentinel such as "no reading". It does not set the scale.
 _MIN_SENTINEL = 100.0
@@ -49,6 +50,7 @@ class Outliers:
         self._observations = {name: _Deviations(width) for name, width in widths.items()}
         self._reward_counts = np.zeros((1, _BUCKETS))
         self._steps, self._largest_reward = 0, 0.0  # The largest that the returns' scale has seen.
+        self._least_limit = 0.0
         self._is_number = np.zeros(spec.vector_size, bool)
         for field, span in zip(spec.vectors, spans(spec.vectors), strict=True):
             self._is_number[span] = field.kind == NUMBERS
@@ -121,10 +123,13 @@ class Outliers:
         is_seen, is_nonzero = np.zeros((trajectories.max() + 1, _BUCKETS), bool), sizes >= _SIZES[0]
         is_seen[trajectories[is_nonzero], _bucket(sizes[is_nonzero])] = True
         self._reward_counts += is_seen.sum(axis=0)
+        if not self._steps:  # With few trajectories, the first counts say little about the sizes.
+            self._least_limit = _MEDIAN_FACTOR * float(np.median(sizes))
         self._steps += len(rewards)
         needed = float(max(recurring, _REWARD_SHARE * self._steps))
         usual = _usual_sizes(self._reward_counts, needed, 0.0)
-        limit, peak = _REWARD_FACTOR * float(usual[0, 0]), float(sizes.max())
+        limit = max(_REWARD_FACTOR * float(usual[0, 0]), self._least_limit)
+        peak = float(sizes.max())
         self.reward_limit = min(limit, self._reward_clip)
         must_reset = self._largest_reward > 4 * limit  # Allow a drop of one bucket.
         self._largest_reward = max(0.0 if must_reset else self._largest_reward, min(peak, limit))

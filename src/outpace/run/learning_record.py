@@ -22,8 +22,8 @@ class LearningRecord:
     random_returns: list[float] = field(default_factory=list)
     has_measured_random_play: bool = False
     step_cost: float = 0.0  # The negative reward that most of the first steps had, if any.
-    last_paid_at: int = 0  # The step of the latest reward above that, or 0 if there was none.
-    has_unpaid_ending: bool = False  # Whether an episode has terminated without such a reward.
+    last_paid_at: int = 0  # The step of the latest reward above that, or ending that stopped it.
+    has_unpaid_ending: bool = False  # Whether, with no step cost, an ending has paid nothing.
     shortest_episode: int = 0
     longest_episode: int = 0
 

@@ -55,9 +55,12 @@ class LearningMonitor:
         if not record.returns:
             median = float(np.median(rewards))
             record.step_cost = min(0.0, median) if np.mean(rewards == median) > 0.5 else 0.0
-        record.last_paid_at = steps if rewards.max() > record.step_cost else record.last_paid_at
-        if not record.has_unpaid_ending:
-            record.has_unpaid_ending = bool((rewards[rollout["terminated"][rows]] <= 0).any())
+        endings = rewards[rollout["terminated"][rows]]
+        # If every step costs something, an ending is the reward.
+        if rewards.max() > record.step_cost or (record.step_cost and len(endings)):
+            record.last_paid_at = steps
+        if not record.step_cost and (endings <= 0).any():
+            record.has_unpaid_ending = True
         if lengths := [episode.length for episode in episodes]:
             record.shortest_episode = min(record.shortest_episode or lengths[0], *lengths)
             record.longest_episode = max(record.longest_episode, *lengths)
