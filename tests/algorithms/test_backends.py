@@ -68,7 +68,7 @@ def learner_for(kind, network, snapshot, state=None, algorithm=ppo, **changes):
     """`kind` is a number of cores for the compiled back end, or a device for PyTorch's."""
     config = replace(PPO_SETTINGS, **changes)
     if isinstance(kind, int):
-        backend = CompiledBackend(network, config, seed=0, cores=Cores(kind, kind))
+        backend = CompiledBackend(network, config, cores=Cores(kind, kind))
     else:
         backend = OnPolicyTorchBackend(network, config, device=kind, cores=Cores(1, 1))
     learner = OnPolicyLearner(algorithm.update, config, backend, snapshot.normalizer)

@@ -19,6 +19,7 @@ from outpace.algorithms import factory, off_policy_torch
 from outpace.algorithms.off_policy import OffPolicyLearner
 from outpace.algorithms.rainbow.head import ATOMS, SUPPORT
 from outpace.algorithms.rainbow.rainbow import Rainbow, project
+from outpace.algorithms.sac.compiled import CompiledSAC
 from outpace.algorithms.sac.head import mean_and_log_std
 from outpace.algorithms.sac.sac import SAC
 from outpace.config import defaults
@@ -97,6 +98,43 @@ def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draw
     acted = np.array([policy.act(case.rollout, 0, 1)[0].copy() for _ in range(count)])
     quantiles = partial(np.quantile, q=[0.1, 0.5, 0.9], axis=0)
     assert quantiles((acted - [2, -20]) / [1, 30]) == pytest.approx(quantiles(action), abs=0.08)
+
+
+def compiled_twin(case, cores=1, usable=None):
+    twin = SimpleNamespace(**vars(case))
+    twin.backend = CompiledSAC(case.network, case.config, Cores(cores, usable or cores, False))
+    twin.backend.restore(case.backend.weights(), case.backend.optimizer_state())
+    return twin
+
+
+@pytest.mark.parametrize(
+    ("hidden", "minibatch", "cores"),
+    [((16, 64), 300, 1), ((), 7, 1), ((64, 128, 5), 700, 2), ((9,), 385, 3)],
+)
+def test_compiled_sac_learns_as_pytorchs_does_and_can_take_over(hidden, minibatch, cores):
+    case = make_case("sac", hidden=hidden, minibatch=minibatch, learning_rate=1e-4)
+    case.model._log_temperature.data[:] = -1  # So that the entropy's gradient shows.
+    run_update(case, 2)
+    twin = compiled_twin(case, cores)
+    assert run_update(twin, 3) == pytest.approx(run_update(case, 3), rel=1e-4)
+    assert_close(twin.backend.optimizer_state(), case.backend.optimizer_state(), 1e-3)
+    assert_close(twin.backend.weights(), case.backend.weights(), 1e-5)
+
+
+def test_both_of_sacs_back_ends_start_from_the_same_weights():
+    case = make_case("sac", seed=3)
+    compiled = CompiledSAC(case.network, case.config, Cores(1, 1))
+    backend = off_policy_torch.OffPolicyTorchBackend(SAC(case.network, "cpu", 3), 0.1, Cores(1, 1))
+    assert same_arrays(compiled.weights(), backend.weights())
+    assert same_arrays(compiled.optimizer_state(), backend.optimizer_state())
+
+
+def test_the_number_of_free_cores_does_not_change_what_compiled_sac_learns():
+    case = make_case("sac")
+    twins = [compiled_twin(case, 3, usable) for usable in (1, 2, 3)]
+    for twin in twins:
+        run_update(twin, 3)
+    assert all(same_arrays(twin.backend.weights(), twins[0].backend.weights()) for twin in twins)
 
 
 def test_a_projection_keeps_the_mass_and_the_mean_of_what_fits_the_support():
@@ -204,7 +242,8 @@ def test_an_off_policy_run_learns_resumes_and_evaluates_under_each_plan(train, a
     run = train(env, algo=algo, plan=plan, steps=90, envs=2, **settings)
     assert outpace.evaluate(run, env, episodes=40).mean_return < 0.7  # Learning has not begun.
     run = outpace.resume(run, steps=1500, env=env, quiet=True)
-    assert (run.plan["backend"], run.plan["act_backend"]) == ("torch", "compiled")
+    assert run.plan["backend"] == ("compiled" if algo == "sac" else "torch")
+    assert run.plan["act_backend"] == "compiled"
     assert outpace.evaluate(run, env).mean_return > 0.85
     assert outpace.load(run).value(1) == pytest.approx(1, abs=0.2)
 

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,7 @@ def living(pids):
 def random_snapshot(network, seed=0, spread=0.3):
     """Weights with no zeros in them, so that every path of a gradient is exercised."""
     rng = np.random.default_rng(seed)
-    weights = CompiledBackend(network, PPO_SETTINGS, seed, Cores(1, 1)).weights()
+    weights = CompiledBackend(network, replace(PPO_SETTINGS, seed=seed), Cores(1, 1)).weights()
     weights = {k: w + rng.normal(0, spread, w.shape).astype(np.float32) for k, w in weights.items()}
     return Snapshot(1, weights, Normalizer.unknown(network.spec, True))
 

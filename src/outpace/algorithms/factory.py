@@ -52,16 +52,16 @@ def greedy_policy(
 
 
 def make_backend(config: Config, network: NetworkSpec, plan: Plan, cores: Cores) -> Backend:
+    if plan.backend == "compiled":
+        assert network.algorithm.compiled_backend
+        backend: Backend = resolve_name(network.algorithm.compiled_backend)(network, config, cores)
+        return backend
     graphs = plan.cuda_graphs and plan.device.startswith("cuda")
     if network.is_off_policy:
         from outpace.algorithms.off_policy_torch import OffPolicyTorchBackend
 
         model = resolve_name(network.algorithm.learning)(network, plan.device, config.seed)
         return OffPolicyTorchBackend(model, config.target_rate, cores, graphs)
-    if plan.backend == "compiled":
-        from outpace.algorithms.on_policy_compiled import CompiledBackend
-
-        return CompiledBackend(network, config, config.seed, cores)
     from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 
     return OnPolicyTorchBackend(network, config, plan.device, cores, graphs, plan.mixed_precision)

@@ -20,6 +20,7 @@ from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
 from outpace_worker.envs.hindsight import goal_spans
 
+TARGET_PREFIX = "target."  # It begins the names of the target weights, in the optimiser's state.
 _IMPORTANCE_EXPONENT = 0.5  # Prioritised replay's beta.
 _MIN_ERROR = 1e-6  # No priority may be zero, or that step would never be sampled again.
 _REWARD_STEPS = 20_000  # The size of rewards is a mean over about this many steps.

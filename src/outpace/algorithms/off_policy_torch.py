@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outpace.algorithms.off_policy import Minibatch
+from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.adam import Adam
@@ -18,8 +18,6 @@ from outpace.nn.cuda import GraphedStep, to_device, to_numpy
 from outpace.nn.pytorch import TorchNetwork, load_tensors
 from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
-
-_TARGET_PREFIX = "target."
 
 
 class Transitions(NamedTuple):
@@ -118,13 +116,13 @@ class OffPolicyTorchBackend:
         self._adam.restore(optimizer or {})
         self._model.target.load_state_dict(self._model.online.state_dict())
         if optimizer:
-            load_tensors(self._target_tensors(), _starting_with(_TARGET_PREFIX, optimizer))
+            load_tensors(self._target_tensors(), _starting_with(TARGET_PREFIX, optimizer))
 
     def close(self) -> None:
         self._graphed_step = None  # It refers to this object, and would keep the GPU's memory.
 
     def _target_tensors(self) -> dict[str, Tensor]:
-        tensors = self._model.target.state_dict(prefix=_TARGET_PREFIX)
+        tensors = self._model.target.state_dict(prefix=TARGET_PREFIX)
         return {name: tensor for name, tensor in tensors.items() if tensor.numel()}
 
 

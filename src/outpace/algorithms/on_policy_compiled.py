@@ -43,8 +43,8 @@ class CompiledBackend:
 
     recompute_log_probs = False
 
-    def __init__(self, network: NetworkSpec, config: Config, seed: int, cores: Cores) -> None:
-        rng = np.random.default_rng(seed)
+    def __init__(self, network: NetworkSpec, config: Config, cores: Cores) -> None:
+        rng = np.random.default_rng(config.seed)
         self._mlps = plain_mlps(network)
         self._actor, self._critic = (mlp.new_trainable(rng) for mlp in self._mlps)
         self._config = config

@@ -57,8 +57,9 @@ class Algorithm:
     check_actions: Callable[[Spec], str | None] = _accepts_any_actions
     # What `outpace tune` searches, besides `learning_rate`, `gamma` and `hidden`.
     search_space: Mapping[str, tuple[float, ...] | Times] = field(default_factory=dict)
-    # Whether its loss has Numba kernels, so that a plain MLP can learn without PyTorch.
-    has_compiled_loss: bool = False
+    # If its loss has Numba kernels, the back end with which a plain MLP learns without PyTorch.
+    # It is built from (network, config, cores).
+    compiled_backend: str | None = None
 
     @property
     def is_off_policy(self) -> bool:

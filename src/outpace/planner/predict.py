@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outpace.config import defaults
 from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
-from outpace.planner.measurements import Acting, Device, EnvMeasurements, Machine
+from outpace.planner.measurements import Acting, EnvMeasurements, Machine
 from outpace_worker.spec import Spec
 
 # What a step under `central` costs beyond the env and the policy, in round trips to a worker.
@@ -19,7 +19,7 @@ _FRAGMENTS_PER_UPDATE = 4  # From each actor.
 _FRAGMENT_ROUND_TRIPS = 6.0  # Round trips to send a fragment. Merging it takes as many.
 _COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
 _LOGGING = 4e-4  # For each update.
-_COMPILED_THREADS = 2
+_COMPILED_THREADS = 2  # On-policy: one for the actor, and one for the critic.
 _COLD_CACHE_STEP, _COLD_CACHE_SLOWDOWN = 5e-3, 2.0  # After a step this long, the caches are cold.
 _SHARED_CORE_SLOWDOWN = 1.5  # Acting also slows if workers use its core between its calls.
 _BUSY_CORES_SLOWDOWN = 1.15  # Cores that are all busy share caches and memory.
@@ -133,14 +133,11 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
     fastest = seconds(device.learning.gradient_step, device.learning.each)
-    most = _max_threads(device, machine.cores)
+    is_limited = device.backend == "compiled" and not config.algorithm.is_off_policy
+    most = min(machine.cores, _COMPILED_THREADS) if is_limited else machine.cores
     if threads >= most:
         return fastest
     return fastest + (slowest - fastest) * (1 / threads - 1 / most) / (1 - 1 / most)  # Amdahl.
-
-
-def _max_threads(device: Device, cores: int) -> int:
-    return min(cores, _COMPILED_THREADS) if device.backend == "compiled" else cores
 
 
 def _collection(

@@ -47,7 +47,7 @@ def backend_on(device: str, config: Config, network: NetworkSpec) -> str:
 
 
 def learning_backend_on(device: str, config: Config, network: NetworkSpec) -> str:
-    return backend_on(device, config, network) if network.algorithm.has_compiled_loss else "torch"
+    return backend_on(device, config, network) if network.algorithm.compiled_backend else "torch"
 
 
 def found_device(wanted: str) -> str:

@@ -9,6 +9,11 @@ from outpace.config.algorithms import Algorithm, Times
 from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.spec import Spec
 
+METRICS = "policy_loss", "value_loss", "entropy", "temperature"
+LARGEST_VALUE = 10.0  # Large enough that an action's small effect is not lost in Adam's noise.
+INITIAL_TEMPERATURE = 0.01
+TARGET_ENTROPY = -1.0  # Per action dimension.
+
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     if spec.images:
@@ -34,6 +39,7 @@ ALGORITHM = Algorithm(
     title="SAC",
     head="outpace.algorithms.sac.head:SquashedGaussianHead",
     learning="outpace.algorithms.sac.sac:SAC",
+    compiled_backend="outpace.algorithms.sac.compiled:CompiledSAC",
     settings=(
         *("minibatch", "update_ratio", "replay_size", "learning_starts", "n_step", "target_rate"),
         "hindsight",

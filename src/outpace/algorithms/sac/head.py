@@ -15,7 +15,7 @@ from outpace.nn.sampler import Sampler
 from outpace.utils.jit import Array
 from outpace_worker.spec import Spec
 
-_LOG_STD_BIAS = math.atanh(0.4)  # With this, outputs of zero give nearly uniform actions.
+LOG_STD_BIAS = math.atanh(0.4)  # With this, outputs of zero give nearly uniform actions.
 
 
 class SquashedGaussianHead:
@@ -54,7 +54,7 @@ class SquashedGaussianHead:
 def mean_and_log_std(outputs: Any, tanh: Callable[[Any], Any]) -> tuple[Any, Any]:
     """The Gaussian that the outputs stand for. Pass NumPy's `tanh`, or PyTorch's."""
     size, (low, high) = outputs.shape[1] // 2, LOG_STD_RANGE
-    return outputs[:, :size], low + (high - low) / 2 * (1 + tanh(outputs[:, size:] + _LOG_STD_BIAS))
+    return outputs[:, :size], low + (high - low) / 2 * (1 + tanh(outputs[:, size:] + LOG_STD_BIAS))
 
 
 def _squashed(outputs: Array, noise: Array | float) -> Array:

@@ -11,19 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from outpace.algorithms.off_policy_torch import Transitions
+from outpace.algorithms.sac import INITIAL_TEMPERATURE, LARGEST_VALUE, METRICS, TARGET_ENTROPY
 from outpace.algorithms.sac.head import mean_and_log_std
 from outpace.nn.distribution import HALF_LOG_TAU
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork
 from outpace.utils.jit import Array
 
-_INITIAL_TEMPERATURE = 0.01
-_TARGET_ENTROPY = -1.0  # Per action dimension.
-
 
 class SAC:
-    metrics: tuple[str, ...] = ("policy_loss", "value_loss", "entropy", "temperature")
-    largest_value = 10.0  # Large enough that an action's small effect is not lost in Adam's noise.
+    metrics: tuple[str, ...] = METRICS
+    largest_value = LARGEST_VALUE
     priority_exponent = 0.0
 
     def __init__(self, network: NetworkSpec, device: str, seed: int) -> None:
@@ -31,7 +29,7 @@ class SAC:
         self._action_size = network.spec.continuous_size
         twin_critic = TorchNetwork(network, device, seed + 1).critic
         self._log_temperature = nn.Parameter(
-            torch.full((1,), math.log(_INITIAL_TEMPERATURE), dtype=torch.float32, device=device)
+            torch.full((1,), math.log(INITIAL_TEMPERATURE), dtype=torch.float32, device=device)
         )
         self.extra: nn.Module = nn.ParameterDict({"log_temperature": self._log_temperature})
         self.extra.add_module("twin", twin_critic)
@@ -60,7 +58,7 @@ class SAC:
         q = self._q_values(self.online, features, action).amin(0)
         policy_loss = batch.weight @ (temperature * log_prob - q)
         entropy = -batch.weight @ log_prob.detach()
-        excess_entropy = entropy / self._action_size - _TARGET_ENTROPY
+        excess_entropy = entropy / self._action_size - TARGET_ENTROPY
         temperature_loss = self._log_temperature[0] * excess_entropy
         (policy_loss + temperature_loss).backward(
             inputs=[*net.actor.parameters(), self._log_temperature]

@@ -2,7 +2,7 @@
 
 BLAS first repacks its operands, which at these sizes takes a quarter of its time. Here a tile of
 the result stays in vector registers and the operands are read in place. A narrow result,
-such as a last layer's, is computed transposed. BLAS handles the other widths that no tile divides.
+such as a last layer's, is computed transposed. BLAS handles all other widths.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ _ROWS, _COLUMNS = 4, 64 if "+avx512f" in _FEATURES else 16
 # Rows of `right` at a time. More of a narrow strip would evict each other from the L1 cache.
 _DEPTH = 32 if _COLUMNS == 16 else 1024
 _NARROW = 8
+_WIDE = 512  # From here on, repacking pays for itself.
 CACHE_LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
 
 
@@ -120,7 +121,7 @@ def _transpose(matrix: Array, result: Array) -> None:
 
 @helper
 def _is_tiled(columns: int) -> bool:
-    return columns % _COLUMNS == 0
+    return columns % _COLUMNS == 0 and columns < _WIDE
 
 
 @helper

@@ -1,15 +1,15 @@
 """An MLP in compiled code: forward, backward and Adam over one flat array of parameters.
 
 `sizes` lists the widths from input to output. Each layer stores its weights, inputs by outputs,
-and then its biases. A `work` array holds every layer's output for one block of rows. Only
-tanh layers have a backward pass. Networks with layer norm learn in PyTorch.
+and then its biases. A `work` array holds every layer's output for one block of rows. Hidden layers
+end in tanh, or in layer norm and ReLU. The second half of `work` then holds the norms' inputs.
 """
 
 from __future__ import annotations
 
 import math
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,15 +46,21 @@ class Trainable(NamedTuple):
     square: Array
     work: Array
     scratch: Array  # Two rows, each with room for any one layer's weights or output.
+    layer_norm: bool
 
 
 class Mlp:
     """The layout of a flat array of parameters. The actor's ends with its `log_std`."""
 
     def __init__(
-        self, name: str, sizes: tuple[int, ...], log_stds: int = 0, initial_std: float = 1.0
+        self,
+        name: str,
+        sizes: tuple[int, ...],
+        layer_norm: bool = False,
+        log_stds: int = 0,
+        initial_std: float = 1.0,
     ) -> None:
-        self.name = name
+        self.name, self.layer_norm = name, layer_norm
         self.sizes = np.array(sizes, np.int64)
         self._log_stds, self._initial_std = log_stds, initial_std
         self.count = sum((n + 1) * m for n, m in pairwise(sizes)) + log_stds
@@ -63,21 +69,29 @@ class Mlp:
         return aligned_zeros(1, self.count)[0, : self.count]
 
     def new_work(self, rows: int = BLOCK) -> Array:
-        return aligned_zeros(1, int((rows * self.sizes + CACHE_LINE).sum())).ravel()
+        halves = 2 if self.layer_norm else 1
+        return aligned_zeros(halves, int((rows * self.sizes + CACHE_LINE).sum())).ravel()
 
     def new_trainable(self, rng: np.random.Generator) -> Trainable:
         parameters, gradient, mean, square = (self.new_parameters() for _ in range(4))
         self.initialize(parameters, rng)
         work = self.new_work()
         scratch = aligned_zeros(2, max(self.count, len(work)))
-        return Trainable(self.sizes, parameters, gradient, mean, square, work, scratch)
+        return Trainable(
+            self.sizes, parameters, gradient, mean, square, work, scratch, self.layer_norm
+        )
 
-    def named(self, flat: Array) -> dict[str, Array]:
+    def sharing_weights(self, net: Trainable) -> Trainable:
+        """For another thread: the same network, with its own gradient and working memory."""
+        scratch = aligned_zeros(*net.scratch.shape)
+        return net._replace(gradient=self.new_parameters(), work=self.new_work(), scratch=scratch)
+
+    def named(self, flat: Array, name: str | None = None) -> dict[str, Array]:
         """Views of the array, with PyTorch's names and its outputs-by-inputs weights."""
-        views, offset = {}, 0
+        views, offset, name = {}, 0, name or self.name
         for layer, (n, m) in enumerate(pairwise(self.sizes.tolist())):
-            views[f"{self.name}.{layer}.weight"] = flat[offset : offset + n * m].reshape(n, m).T
-            views[f"{self.name}.{layer}.bias"] = flat[offset + n * m : offset + (n + 1) * m]
+            views[f"{name}.{layer}.weight"] = flat[offset : offset + n * m].reshape(n, m).T
+            views[f"{name}.{layer}.bias"] = flat[offset + n * m : offset + (n + 1) * m]
             offset += (n + 1) * m
         return views | ({"log_std": flat[offset:]} if self._log_stds else {})
 
@@ -102,8 +116,9 @@ def mlps_of(network: NetworkSpec, features: int) -> list[Mlp]:
     """The actor, and the critic if there is one."""
     inputs, layout = features + network.rnn_size, network.head.layout
     sizes = inputs, *network.hidden, layout.outputs
-    actor = Mlp("actor", sizes, layout.log_stds, network.initial_std)
-    critic = Mlp("critic", (inputs + layout.critic_action_inputs, *network.hidden, 1))
+    actor = Mlp("actor", sizes, layout.layer_norm, layout.log_stds, network.initial_std)
+    sizes = inputs + layout.critic_action_inputs, *network.hidden, 1
+    critic = Mlp("critic", sizes, layout.layer_norm)
     return [actor, critic] if layout.has_critic else [actor]
 
 
@@ -120,16 +135,15 @@ def layer_output(work: Array, sizes: Array, layer: int, rows: int) -> Array:
 def forward(parameters: Array, sizes: Array, work: Array, rows: int, layer_norm: bool) -> Array:
     """Run the inputs that `work` holds through every layer, and return the last one's output."""
     x = layer_output(work, sizes, 0, rows)
-    offset = 0
     for layer in range(1, len(sizes)):
-        n, m = sizes[layer - 1], sizes[layer]
         y = layer_output(work, sizes, layer, rows)
-        affine(y, x, *_weights_and_bias(parameters, offset, n, m))
-        if layer < len(sizes) - 1 and layer_norm:
-            _layer_norm_and_relu(y)
-        elif layer < len(sizes) - 1:
-            _tanh(y.reshape(rows * m))
-        offset += (n + 1) * m
+        is_hidden = layer < len(sizes) - 1
+        sums = _norm_input(work, sizes, layer, rows) if is_hidden and layer_norm else y
+        affine(sums, x, *_layer_of(parameters, sizes, layer))
+        if is_hidden and layer_norm:
+            _layer_norm_and_relu(y, sums)
+        elif is_hidden:
+            _tanh(y.reshape(y.size))
         x = y
     return x
 
@@ -140,31 +154,32 @@ def forward_rows(net: Trainable, inputs: Array, rows: Array) -> Array:
     for i in range(len(rows)):
         for j in range(x.shape[1]):
             x[i, j] = inputs[rows[i], j]
-    return forward(net.parameters, net.sizes, net.work, len(rows), False)
+    return forward(net.parameters, net.sizes, net.work, len(rows), net.layer_norm)
 
 
 @helper
 def backward(net: Trainable, rows: int) -> None:
     """Add to the gradient, given that the last output has been replaced by its derivative."""
-    sizes, parameters, gradient, _, _, work, scratch = net
-    offset = _count_weights(sizes)
+    sizes, work = net.sizes, net.work
     for layer in range(len(sizes) - 1, 0, -1):
-        n, m = sizes[layer - 1], sizes[layer]
-        offset -= (n + 1) * m
         x, d_y = layer_output(work, sizes, layer - 1, rows), layer_output(work, sizes, layer, rows)
-        add_affine_gradient(*_weights_and_bias(gradient, offset, n, m), x, d_y, scratch[0])
+        add_affine_gradient(*_layer_of(net.gradient, sizes, layer), x, d_y, net.scratch[0])
         if layer > 1:
-            weights, d_x = _weights_and_bias(parameters, offset, n, m)[0], scratch[1][: rows * n]
-            times_transposed(d_x.reshape(rows, n), d_y, weights, scratch[0])
-            flat = x.reshape(rows * n)
-            for k in range(rows * n):
-                flat[k] = d_x[k] * (_ONE - flat[k] * flat[k])
+            _backward_through(net, layer, rows)
+
+
+@helper
+def input_derivatives(net: Trainable, rows: int) -> Array:
+    """As `backward`, but it returns the derivatives by the inputs and leaves the gradient alone."""
+    for layer in range(len(net.sizes) - 1, 1, -1):
+        _backward_through(net, layer, rows)
+    return _derivatives_before(net, 1, rows)
 
 
 @helper
 def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
     """Clip, apply and clear the gradient, and return its norm before clipping."""
-    _, parameters, gradient, mean, square, _, _ = net
+    parameters, gradient, mean, square = net.parameters, net.gradient, net.mean, net.square
     total = 0.0
     for k in range(len(gradient)):
         total += np.float64(gradient[k]) * gradient[k]
@@ -211,33 +226,79 @@ def _tanh(values: Array) -> None:
 
 
 @helper
-def _layer_norm_and_relu(rows: Array) -> None:
-    for row in rows:
-        mean = variance = np.float32(0)
-        for value in row:
-            mean += value
-        mean /= np.float32(len(row))
-        for value in row:
-            variance += (value - mean) * (value - mean)
-        scale = np.float32(1 / math.sqrt(variance / len(row) + NORM_EPSILON))
-        for j in range(len(row)):
-            row[j] = max((row[j] - mean) * scale, np.float32(0))
+def _derivatives_before(net: Trainable, layer: int, rows: int) -> Array:
+    """The derivatives by a layer's inputs, in scratch memory."""
+    weights = _layer_of(net.parameters, net.sizes, layer)[0]
+    d_x = net.scratch[1][: rows * len(weights)].reshape(rows, len(weights))
+    times_transposed(d_x, layer_output(net.work, net.sizes, layer, rows), weights, net.scratch[0])
+    return d_x
 
 
 @helper
-def _weights_and_bias(flat: Array, offset: int, n: int, m: int) -> tuple[Array, Array]:
+def _backward_through(net: Trainable, layer: int, rows: int) -> None:
+    """Replace the output of the layer before with the derivatives by that layer's sums."""
+    d_x = _derivatives_before(net, layer, rows)
+    x = layer_output(net.work, net.sizes, layer - 1, rows)
+    if net.layer_norm:
+        _layer_norm_and_relu_backward(x, d_x, _norm_input(net.work, net.sizes, layer - 1, rows))
+    else:
+        flat, d_flat = x.reshape(x.size), d_x.reshape(x.size)
+        for k in range(len(flat)):
+            flat[k] = d_flat[k] * (_ONE - flat[k] * flat[k])
+
+
+@helper
+def _norm_input(work: Array, sizes: Array, layer: int, rows: int) -> Array:
+    return layer_output(work[len(work) // 2 :], sizes, layer, rows)
+
+
+@helper
+def _mean_and_scale(x: Array, i: int) -> tuple[Any, Any]:
+    width = np.float32(x.shape[1])
+    mean = variance = np.float32(0)
+    for j in range(x.shape[1]):
+        mean += x[i, j]
+    mean /= width
+    for j in range(x.shape[1]):
+        variance += (x[i, j] - mean) * (x[i, j] - mean)
+    return mean, _ONE / np.sqrt(variance / width + np.float32(NORM_EPSILON))
+
+
+@helper
+def _layer_norm_and_relu(y: Array, x: Array) -> None:
+    for i in range(len(x)):
+        mean, scale = _mean_and_scale(x, i)
+        for j in range(x.shape[1]):
+            y[i, j] = max((x[i, j] - mean) * scale, np.float32(0))
+
+
+@helper
+def _layer_norm_and_relu_backward(y: Array, d_y: Array, x: Array) -> None:
+    """Replace the outputs `y` with the derivatives by the inputs `x`."""
+    width = np.float32(x.shape[1])
+    for i in range(len(x)):
+        mean, scale = _mean_and_scale(x, i)
+        total = along_output = np.float32(0)
+        for j in range(x.shape[1]):
+            derivative = d_y[i, j]
+            total += derivative if y[i, j] > 0 else np.float32(0)
+            along_output += derivative * y[i, j]
+        shift, slope = total / width, along_output * scale / width
+        for j in range(x.shape[1]):
+            derivative = d_y[i, j]
+            derivative = derivative if y[i, j] > 0 else np.float32(0)
+            y[i, j] = scale * (derivative - shift - slope * (x[i, j] - mean))
+
+
+@helper
+def _layer_of(flat: Array, sizes: Array, layer: int) -> tuple[Array, Array]:
+    """A layer's weights and biases. The first layer is 1."""
+    offset, n, m = 0, sizes[layer - 1], sizes[layer]
+    for earlier in range(1, layer):
+        offset += (sizes[earlier - 1] + 1) * sizes[earlier]
     return flat[offset : offset + n * m].reshape(n, m), flat[offset + n * m : offset + (n + 1) * m]
 
 
 @helper
 def _round_up_to_cache_line(floats: int) -> int:
     return -(-floats // CACHE_LINE) * CACHE_LINE
-
-
-@helper
-def _count_weights(sizes: Array) -> int:
-    """The number of weights and biases."""
-    count = 0
-    for layer in range(1, len(sizes)):
-        count += (sizes[layer - 1] + 1) * sizes[layer]
-    return count

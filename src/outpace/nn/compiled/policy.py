@@ -83,7 +83,7 @@ class CompiledPolicy:
 
     def _predict(self, mlp: Mlp, inputs: Array, parameters: Array, work: Array) -> Array:
         outputs = np.empty((len(inputs), mlp.sizes[-1]), np.float32)
-        predict(parameters, mlp.sizes, work, inputs, outputs, self._head.layout.layer_norm)
+        predict(parameters, mlp.sizes, work, inputs, outputs, mlp.layer_norm)
         return outputs
 
 

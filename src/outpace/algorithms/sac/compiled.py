@@ -1,0 +1,170 @@
+"""SAC's back end for plain MLPs on the CPU. It stores what PyTorch's does, under the same names."""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+
+from outpace.algorithms import sac
+from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch
+from outpace.algorithms.sac.kernels import Networks, Steps, add_gradients
+from outpace.config.schema import Config
+from outpace.data.normalize import Normalizer
+from outpace.data.snapshot import LEARNER_PREFIX
+from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step
+from outpace.nn.compiled.policy import plain_mlps
+from outpace.nn.policy import NetworkSpec
+from outpace.utils.jit import Array, kernel
+from outpace.utils.machine import Cores
+
+_MIN_PART_ROWS = 128  # A smaller part would spend too much of its time on handing over.
+
+
+class CompiledSAC:
+    """Each core takes a part of the minibatch, and the parts' gradients are then added up."""
+
+    metrics: tuple[str, ...] = sac.METRICS
+    largest_value = sac.LARGEST_VALUE
+    priority_exponent = 0.0
+
+    def __init__(self, network: NetworkSpec, config: Config, cores: Cores) -> None:
+        self._actor_mlp, self._critic_mlp = plain_mlps(network)
+        actor, critic = self._new_networks(config.seed)
+        twin = self._new_networks(config.seed + 1)[1]
+        # A layer with no inputs is one bias, which Adam can train like any other network.
+        temperature = Mlp("", (0, 1)).new_trainable(np.random.default_rng(0))
+        temperature.parameters[0] = math.log(sac.INITIAL_TEMPERATURE)
+        self._trained = actor, critic, twin, temperature
+        self._targets = self._critic_mlp.new_parameters(), self._critic_mlp.new_parameters()
+        self._copy_critics_to_targets()
+        # The parts do not depend on how many cores are free, so neither does the rounding.
+        count = max(1, min(cores.total, config.minibatch // _MIN_PART_ROWS))
+        self._parts = [self._new_part() for _ in range(count)]
+        self._part_gradients = tuple(
+            (part.actor.gradient, *(critic.gradient for critic in part.critics))
+            for part in self._parts
+        )
+        self._threads = ThreadPoolExecutor(max(1, count - 1), "outpace-sac")
+        self._cores, self._target_rate = cores, config.target_rate
+        self._action_size = network.spec.continuous_size
+        self._learning_rate, self._adam_steps = 0.0, 0
+
+    def begin_update(self, normalizer: Normalizer, learning_rate: float) -> None:
+        self._learning_rate = learning_rate
+
+    def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
+        rows, log_temperature = len(batch.weight), self._trained[-1]
+        noise = rng.standard_normal((rows, 2, self._action_size), np.float32)
+        steps = Steps(
+            batch.weight, batch.reward, batch.discount, batch.action, noise,
+            batch.obs[0], batch.next_obs[0], np.empty(rows, np.float32),
+        )  # fmt: skip
+        temperature = math.exp(log_temperature.parameters[0])
+        policy_loss, value_loss, entropy = self._add_gradients(steps, temperature)
+        log_temperature.gradient[0] = entropy / self._action_size - sac.TARGET_ENTROPY
+        self._adam_steps += 1
+        for gradients in self._part_gradients:
+            _move_gradients(self._trained, gradients)
+        _apply(
+            self._trained, self._targets, self._adam_steps, self._learning_rate, self._target_rate
+        )
+        return np.array([policy_loss, value_loss, entropy, temperature]), steps.error
+
+    def exploration_weights(
+        self, weights: dict[str, Array], rng: np.random.Generator
+    ) -> dict[str, Array]:
+        return {}
+
+    def weights(self) -> dict[str, Array]:
+        return {name: view.copy() for name, view in self._named("parameters").items()}
+
+    def optimizer_state(self) -> dict[str, Array]:
+        state = {name: view.copy() for name, view in self._optimizer_views().items()}
+        return state | {"steps": np.array([self._adam_steps], np.int64)}
+
+    def restore(self, weights: dict[str, Array], optimizer: dict[str, Array] | None) -> None:
+        for name, view in self._named("parameters").items():
+            view[...] = weights[name]
+        for name, view in self._optimizer_views().items():
+            view[...] = optimizer[name] if optimizer else 0
+        self._adam_steps = int(optimizer["steps"][0]) if optimizer else 0
+        if not optimizer:
+            self._copy_critics_to_targets()
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    def _add_gradients(self, steps: Steps, temperature: float) -> Array:
+        count, rows = len(self._parts), len(steps.weight)
+        edges = list(pairwise(rows * index // count for index in range(count + 1)))
+        metrics, threads = np.empty((count, 3)), min(count, self._cores.for_learning)
+
+        def run(first: int) -> None:
+            for index in range(first, count, threads):
+                metrics[index] = add_gradients(
+                    self._parts[index], steps, *edges[index], temperature
+                )
+
+        jobs = [self._threads.submit(run, first) for first in range(1, threads)]
+        run(0)
+        for job in jobs:
+            job.result()
+        return np.asarray(metrics.sum(axis=0))
+
+    def _new_networks(self, seed: int) -> list[Trainable]:
+        rng = np.random.default_rng(seed)
+        return [mlp.new_trainable(rng) for mlp in (self._actor_mlp, self._critic_mlp)]
+
+    def _new_part(self) -> Networks:
+        """The same weights, with a gradient and working memory of their own."""
+        actor, *critics, _ = self._trained
+        own = tuple(self._critic_mlp.sharing_weights(critic) for critic in critics)
+        targets = (net._replace(parameters=p) for net, p in zip(own, self._targets, strict=True))
+        return Networks(self._actor_mlp.sharing_weights(actor), own, tuple(targets))
+
+    def _copy_critics_to_targets(self) -> None:
+        for target, critic in zip(self._targets, self._trained[1:3], strict=True):
+            target[:] = critic.parameters
+
+    def _named(self, field: str) -> dict[str, Array]:
+        """Views of one field of every network's `Trainable`, under the weights' names."""
+        actor, critic, twin, log_temperature = (getattr(net, field) for net in self._trained)
+        return {
+            **self._actor_mlp.named(actor),
+            **self._critic_mlp.named(critic),
+            **self._critic_mlp.named(twin, f"{LEARNER_PREFIX}.twin"),
+            f"{LEARNER_PREFIX}.log_temperature": log_temperature,
+        }
+
+    def _optimizer_views(self) -> dict[str, Array]:
+        views: dict[str, Array] = {}
+        for moment in ("mean", "square"):
+            views |= {f"{moment}.{name}": view for name, view in self._named(moment).items()}
+        for index, target in enumerate(self._targets):
+            views |= self._critic_mlp.named(target, f"{TARGET_PREFIX}{index}")
+        return views
+
+
+@kernel
+def _move_gradients(nets: tuple[Trainable, ...], gradients: tuple[Array, ...]) -> None:
+    for index, gradient in enumerate(gradients):
+        total = nets[index].gradient
+        for k in range(len(gradient)):
+            total[k] += gradient[k]
+            gradient[k] = 0
+
+
+@kernel
+def _apply(
+    nets: tuple[Trainable, ...], targets: tuple[Array, ...], step: int, rate: float, share: float
+) -> None:
+    """Take Adam's step, and move each target network this share of the way to its critic."""
+    for net in nets:
+        adam_step(net, step, rate, math.inf)
+    for index, target in enumerate(targets):
+        critic = nets[1 + index].parameters
+        for k in range(len(target)):
+            target[k] += np.float32(share) * (critic[k] - target[k])
