@@ -229,7 +229,7 @@ def _tanh(values: Array) -> None:
 def _derivatives_before(net: Trainable, layer: int, rows: int) -> Array:
     """The derivatives by a layer's inputs, in scratch memory."""
     weights = _layer_of(net.parameters, net.sizes, layer)[0]
-    d_x = net.scratch[1][: rows * len(weights)].reshape(rows, len(weights))
+    d_x: Array = net.scratch[1][: rows * len(weights)].reshape(rows, len(weights))
     times_transposed(d_x, layer_output(net.work, net.sizes, layer, rows), weights, net.scratch[0])
     return d_x
 
