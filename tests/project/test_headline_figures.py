@@ -2,13 +2,14 @@
 
 import functools
 import json
+import math
 import re
-from statistics import median
+from statistics import geometric_mean, median
 
 import pytest
 
 import manual
-from benchmarks import suite_report
+from benchmarks import suite_report, suite_zoo
 from benchmarks.suite_tasks import TASKS
 
 LIBRARIES = ("outpace", "sb3", "sbx", "sample_factory", "pufferlib", "rllib")
@@ -170,11 +171,41 @@ def learning_rows():
         yield row.partition("-")[2], *returns, f"{figure('learning', row, 'policy lag'):.1f}"
 
 
+SUITE = suite_report.read(suite_report.RESULTS)
+
+
 def suite_rows():
-    rows, side = suite_report.read(suite_report.RESULTS), suite_report.DEFAULTS
     for name, task in TASKS.items():
-        seeds, target = len(suite_report.runs_of(rows, side, name)), suite_report.shown(task.target)
-        yield name, str(seeds), target, *suite_report.return_cells(rows, side, name)
+        (first,) = suite_report.runs_of(SUITE, suite_report.RELEASE, name)
+        release = "refused" if "refused" in first else suite_report.shown(first["return"])
+        cells = suite_report.return_cells(SUITE, suite_report.DEFAULTS, name)
+        yield name, suite_report.shown(task.target), *cells, release
+
+
+def zoo_rows():
+    for name in suite_zoo.SETTINGS:
+        *seconds, ratio = suite_report.times_sooner(SUITE, suite_report.DEFAULTS, name)
+        cells = (f"{each:.1f}" if each < math.inf else "Never" for each in seconds)
+        yield name, *cells, f"{ratio:.1f}x"
+
+
+def ablation_rows():
+    for side in sorted({row["side"] for row in SUITE if "=" in row["side"]}):
+        failing, passing = [], []
+        for name in TASKS:
+            if suite_report.runs_of(SUITE, side, name):
+                _, middle, worst, passes = suite_report.return_cells(SUITE, side, name)
+                (passing if passes == "yes" else failing).append(f"{name} {middle} ({worst})")
+        yield side, "; ".join(failing), "; ".join(passing)
+
+
+def test_the_suites_overall_figures_match_the_results():
+    text = manual.text("docs/benchmarks.md")
+    for side in (suite_report.DEFAULTS, suite_report.RELEASE):
+        mean = suite_report.interquartile_mean(SUITE, side, list(TASKS))
+        assert (mean if side == suite_report.DEFAULTS else mean.split()[0]) in text
+    ratios = [suite_report.times_sooner(SUITE, "defaults", name)[-1] for name in suite_zoo.SETTINGS]
+    assert f"{geometric_mean(ratios):.1f}x sooner" in text
 
 
 def returns_rows():
@@ -249,6 +280,8 @@ TABLES = {
     "ViZDoom Basic, from pixels": doom_rows,
     "Learning under each plan": learning_rows,
     "The suite of public tasks": suite_rows,
+    "Beside tuned settings": zoo_rows,
+    "Ablations": ablation_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,
