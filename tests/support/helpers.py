@@ -63,7 +63,10 @@ def open_workers(env, instances, workers, args=None, **preprocessing):
 
 
 def living(pids):
-    processes = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+    processes = []
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may end at any moment.
+            processes.append(psutil.Process(pid))
     return [process.pid for process in processes if is_alive(process)]
 
 
