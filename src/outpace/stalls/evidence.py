@@ -54,8 +54,7 @@ class Evidence:
     @property
     def has_action_costs(self) -> bool:
         """Whether rewards are sparse only after a cost for acting is taken out."""
-        rewards = self.recent.column("reward")
-        return self.has_sparse_rewards and bool(np.mean(rewards != np.median(rewards)) >= _SPARSE)
+        return self.has_sparse_rewards and self.recent.share_off_median() >= _SPARSE
 
     @cached_property
     def has_found_no_reward(self) -> bool:

@@ -57,12 +57,17 @@ class RecentSteps:
         is_first = self.column("start")[order] | (np.diff(trajectories[order], prepend=-1) != 0)
         return order, np.flatnonzero(is_first)
 
+    def share_off_median(self) -> float:
+        """The share of steps whose reward is not the median one."""
+        rewards = self.column("reward")
+        return float(np.mean(rewards != np.median(rewards)))
+
     def eventful_share(self) -> float:
         """The share of steps whose reward is more than a constant minus a cost for acting."""
         rewards = self.column("reward")
-        low, median, high = np.percentile(rewards, [5, 50, 95])
+        low, high = np.percentile(rewards, [5, 95])
         if low == high or not self.spec.continuous_size:
-            return float(np.mean(rewards != median))
+            return self.share_off_median()
         effort = np.abs(self._bounded_actions(clip=True))
         costs = np.stack([np.ones(len(rewards)), -effort.sum(1), -(effort**2).sum(1)], axis=1)
         is_usual = (low <= rewards) & (rewards <= high)
