@@ -223,6 +223,14 @@ def test_where_threads_slow_the_learner_no_plan_wins_by_wasting_cores():
     assert (plan.kind, plan.workers, plan.learn_threads) == ("actors", 1, 1)
 
 
+def test_a_busy_machine_does_not_make_many_actions_learn_with_policy_lag():
+    crowded = device("cpu", "compiled", Acting(2e-5, 2e-5), 6.6e-3, 256, threads_gain=0.3)
+    env = EnvMeasurements(step=7e-6, step_cpu=7e-6, sharing=INDEPENDENT)
+    spec = read_spec(Box(0, 1, (100,)), Box(0, 1, (1000,)))
+    plan = chosen(env, machine(2, crowded), spec, steps=25_000).plan
+    assert (plan.overlap, plan.learn_threads) == (False, 1)
+
+
 def test_a_plan_that_is_not_the_fastest_says_why():
     env = replace(PHYSICS, step=5e-5, step_cpu=5e-5, launch=2.0)
     assert "The faster plan" in explanation(env, machine(8), steps=60_000)

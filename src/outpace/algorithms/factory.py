@@ -124,7 +124,8 @@ def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[Cores]:
             torch_threads = stack.enter_context(_tuned_torch(plan, deterministic))
             if plan.backend == "torch":
                 cores = min(cores, torch_threads)
-        yield Cores(cores, min(cores, plan.learn_threads))
+        threads = min(cores, plan.learn_threads)
+        yield Cores(cores if plan.overlap else threads, threads)
 
 
 @contextmanager

@@ -217,12 +217,12 @@ def _with_threads(
     batch = plan.envs if plan.kind == "inline" else 1
     threads_help = acting.acting.seconds(batch) < 0.9 * acting.acting_alone.seconds(batch)
     plan = replace(plan, act_threads=cores if threads_help and not plan.overlap else 1)
-    if not plan.overlap:
-        return plan
     learner = machine.device(plan.device)
     if learner.learning.gradient_step > learner.learning_alone.gradient_step:
-        # Threads slow it down, as on a busy machine. A plan must not win by wasting cores.
+        # Threads slow it down, as on a busy machine. A plan must not win by having fewer.
         return replace(plan, learn_threads=1)
+    if not plan.overlap:
+        return plan
     busy = predict(plan, config, job.network.spec, env, machine).busy_cores
     left = round(cores - busy) if plan.backend == "compiled" else math.floor(cores - max(1, busy))
     return replace(plan, learn_threads=max(1, left))

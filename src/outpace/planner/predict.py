@@ -63,7 +63,8 @@ def predict(
         acting = Acting(slowdown * acting.fixed, slowdown * acting.each)
     collection = _collection(plan, config, spec.usual_agents, env, acting, machine)
     collecting = max(collection.seconds, 1 / (env.max_rate or math.inf))
-    updating = update_seconds(plan, config, spec, machine, machine.cores)
+    threads = machine.cores if plan.overlap else plan.learn_threads
+    updating = update_seconds(plan, config, spec, machine, threads)
     seconds = collecting + updating
     if plan.overlap:
         seconds = _overlapped(plan, config, spec, machine, collecting, collection.cpu)
