@@ -30,7 +30,7 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
             settings |= {"minibatch": 64, "epochs": 4}
             # States that share no feature learn nothing from each other, so each must be explored.
             if [(field.kind, field.shape) for field in spec.observations] == [(CATEGORY, ())]:
-                settings |= {"entropy": 0.04, "kept_rollouts": 2}
+                settings["entropy"] = 0.04
     return settings
 
 
