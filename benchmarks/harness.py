@@ -25,10 +25,10 @@ _TRIAL = (
 )
 
 
-def trial(function, source: Path | None = None, **arguments) -> dict:
+def trial(function, source: Path | None = None, python=sys.executable, **arguments) -> dict:
     """Call `function` in a new process. With `source`, import Outpace from that folder."""
     names = function.__module__, function.__name__
-    command = [sys.executable, "-c", _TRIAL, *names, json.dumps(arguments)]
+    command = [python, "-c", _TRIAL, *names, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as cache:  # The planner remembers nothing between trials.
         variables = os.environ | {"OUTPACE_CACHE": cache}
         variables |= {"PYTHONPATH": str(source)} if source else {}

@@ -14,26 +14,20 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import outpace
 from backends import any_device, assert_close
 from envs import Anything, Endless, Quiz, picture
-from helpers import collector_for, latest, metrics, open_pool, same_arrays, wait_for
+from helpers import latest, metrics, same_arrays, wait_for
+from off_policy_cases import ACTIONS, SMALL, make_case, run_update
 from outpace.algorithms import factory, off_policy_torch
 from outpace.algorithms.off_policy import OffPolicyLearner
 from outpace.algorithms.rainbow.head import ATOMS, SUPPORT
-from outpace.algorithms.rainbow.rainbow import Rainbow, project
-from outpace.algorithms.sac.compiled import CompiledSAC
-from outpace.algorithms.sac.head import mean_and_log_std
-from outpace.algorithms.sac.sac import SAC
-from outpace.config import defaults
+from outpace.algorithms.rainbow.rainbow import Rainbow
 from outpace.data.replay import Replay
 from outpace.nn import cuda
+from outpace.nn.atoms import project
 from outpace.nn.compiled.policy import CompiledPolicy
-from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchPolicy
-from outpace.planner.synthetic import perturbed_snapshot
 from outpace.utils.machine import Cores
 from tasks import Reach
 
-ACTIONS = {"sac": Box(np.float32([1, -50]), np.float32([3, 10])), "rainbow": Discrete(4, start=-1)}
-SMALL = {"hidden": [32, 32], "minibatch": 32, "learning_starts": 100, "learning_rate": 3e-3}
 both_algorithms = pytest.mark.parametrize("algo", ACTIONS)
 slow = partial(pytest.param, marks=pytest.mark.integration)
 
@@ -42,23 +36,6 @@ def reward_for(bit, action):
     if np.ndim(action) == 0:
         return float(action == 2 * bit - 1)
     return 1 - float(abs((action - [(1.5, -40), (2.5, 0)][bit]) / [2, 60]).sum())
-
-
-def make_case(algo, device="cpu", graphs=False, **given):
-    pool = open_pool(lambda: Anything(action_space=ACTIONS[algo]), 3, frame_stack=2)
-    given = defaults.before_launch({"algo": algo, "seed": 0, "hidden": (16, 64), **given})
-    config = defaults.resolve(given, pool.spec, None, False)
-    network = NetworkSpec.of(pool.spec, config, None)
-    model = (SAC if algo == "sac" else Rainbow)(network, device, 0)
-    backend = off_policy_torch.OffPolicyTorchBackend(model, config.target_rate, Cores(1, 1), graphs)
-    snapshot = perturbed_snapshot(backend.weights(), network, True)
-    backend.restore(snapshot.weights, None)
-    return SimpleNamespace(**locals(), rollout=collector_for(pool).collect(300))
-
-
-def run_update(case, gradient_steps):
-    args = case.config, case.network, case.backend, case.rollout, gradient_steps
-    return factory.learner_for_timing(*args).step(1.0)
 
 
 @both_algorithms
@@ -84,65 +61,12 @@ def test_the_compiled_policy_acts_as_pytorchs_does(algo, device, greedy):
     assert algo == "sac" or actions[::2].min() >= 1
 
 
-def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draws_from_it():
-    case, count = make_case("sac"), 4000
-    features = torch.tensor(case.snapshot.normalizer.inputs(case.rollout, 0, 1)).expand(count, -1)
-    with torch.no_grad():
-        action, log_prob = case.model._sample_action(features, torch.randn(count, 2).double())
-        mean, log_std = mean_and_log_std(case.model.net.outputs(features), torch.tanh)
-    normal = torch.distributions.Normal(mean, log_std.exp())
-    tanh = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
-    assert log_prob == pytest.approx(tanh.log_prob(action).sum(1), abs=1e-3)
-    policy = CompiledPolicy(case.network, 1, 0)
-    policy.load(case.snapshot)
-    acted = np.array([policy.act(case.rollout, 0, 1)[0].copy() for _ in range(count)])
-    quantiles = partial(np.quantile, q=[0.1, 0.5, 0.9], axis=0)
-    assert quantiles((acted - [2, -20]) / [1, 30]) == pytest.approx(quantiles(action), abs=0.08)
-
-
-def compiled_twin(case, cores=1, usable=None):
-    twin = SimpleNamespace(**vars(case))
-    twin.backend = CompiledSAC(case.network, case.config, Cores(cores, usable or cores, False))
-    twin.backend.restore(case.backend.weights(), case.backend.optimizer_state())
-    return twin
-
-
-@pytest.mark.parametrize(
-    ("hidden", "minibatch", "cores"),
-    [((16, 64), 300, 1), ((), 7, 1), ((64, 128, 5), 700, 2), ((9,), 385, 3)],
-)
-def test_compiled_sac_learns_as_pytorchs_does_and_can_take_over(hidden, minibatch, cores):
-    case = make_case("sac", hidden=hidden, minibatch=minibatch, learning_rate=1e-4)
-    case.model._log_temperature.data[:] = -1  # So that the entropy's gradient shows.
-    run_update(case, 2)
-    twin = compiled_twin(case, cores)
-    assert run_update(twin, 3) == pytest.approx(run_update(case, 3), rel=1e-4)
-    assert_close(twin.backend.optimizer_state(), case.backend.optimizer_state(), 1e-3)
-    assert_close(twin.backend.weights(), case.backend.weights(), 1e-5)
-
-
-def test_both_of_sacs_back_ends_start_from_the_same_weights():
-    case = make_case("sac", seed=3)
-    compiled = CompiledSAC(case.network, case.config, Cores(1, 1))
-    backend = off_policy_torch.OffPolicyTorchBackend(SAC(case.network, "cpu", 3), 0.1, Cores(1, 1))
-    assert same_arrays(compiled.weights(), backend.weights())
-    assert same_arrays(compiled.optimizer_state(), backend.optimizer_state())
-
-
-def test_the_number_of_free_cores_does_not_change_what_compiled_sac_learns():
-    case = make_case("sac")
-    twins = [compiled_twin(case, 3, usable) for usable in (1, 2, 3)]
-    for twin in twins:
-        run_update(twin, 3)
-    assert all(same_arrays(twin.backend.weights(), twins[0].backend.weights()) for twin in twins)
-
-
 def test_a_projection_keeps_the_mass_and_the_mean_of_what_fits_the_support():
     torch.manual_seed(0)
     probs, support = torch.rand(5, ATOMS).softmax(1), torch.from_numpy(SUPPORT)
     values = torch.tensor([[0, 1], [0.13, 0.5], [-0.4, 0], [1, 0], [0.7, 0.9]])
     values = values[:, :1] + values[:, 1:] * support
-    found = project(probs, values)
+    found = project(probs, values, 1.0)
     assert found.sum(1) == pytest.approx(np.ones(5))
     assert found @ support == pytest.approx((probs * values.clamp(-1, 1)).sum(1), abs=1e-6)
     assert found[0] == pytest.approx(probs[0], abs=1e-6)
@@ -167,7 +91,7 @@ def test_rainbows_online_network_picks_an_allowed_action_and_its_target_network_
         invalid_actions,
         noise,
     )
-    model.backward(off_policy_torch.Transitions(*columns, obs, obs))
+    model.backward(off_policy_torch.Transitions(*columns, obs, obs, invalid_actions, None, None))
     raised = model.net.actor[0].bias.grad[:ATOMS] < -0.5
     assert raised.nonzero().ravel().tolist() == [35, 45]
 
@@ -187,19 +111,6 @@ def test_rainbows_duelling_halves_stay_separate_and_its_noise_and_priorities_are
         snapshot.exploration_weights["actor.1.weight"] != snapshot.weights["actor.1.weight"]
     ).all()
     assert len(set(replay._priorities[np.arange(1000)])) > 200
-
-
-def test_sacs_critics_learn_nothing_from_its_actors_loss():
-    found = []
-    for scale in (1.0, 3.0):  # Of the noise, which only the actor's side sees when gamma is 0.
-        case = make_case("sac", gamma=0.0)
-        noise = case.model.noise
-        case.model.noise = lambda *args, noise=noise, scale=scale: scale * noise(*args)
-        run_update(case, 1)
-        found.append(case.backend.optimizer_state())
-    changed = {k.split(".")[1] for k, v in found[0].items() if not np.array_equal(v, found[1][k])}
-    assert changed == {"actor", "learner"}
-    assert all(np.array_equal(v, found[1][k]) for k, v in found[0].items() if "twin" in k)
 
 
 @both_algorithms
@@ -343,10 +254,9 @@ def test_hindsight_solves_a_sparse_task_that_is_not_solved_without_it(train):
 @pytest.mark.parametrize(
     ("algo", "space", "message"),
     [
-        ("sac", Discrete(2), "all continuous.* Use --algo rainbow, ppo or impala"),
         ("sac", Box(0, np.inf, (1,)), "both bounds.* Use --algo ppo or impala"),
         ("rainbow", Box(0, 1, (1,)), "all discrete.* Use --algo sac, ppo or impala"),
-        ("rainbow", MultiDiscrete([20, 13]), "more than 256. Use --algo ppo or impala"),
+        ("rainbow", MultiDiscrete([20, 13]), "more than 256. Use --algo sac, ppo or impala"),
     ],
 )
 def test_an_algorithm_that_cannot_handle_the_actions_names_one_that_can(
@@ -359,7 +269,10 @@ def test_an_algorithm_that_cannot_handle_the_actions_names_one_that_can(
 
 @pytest.mark.parametrize(
     ("algo", "key", "message"),
-    [("rainbow", "recurrent", "--algo ppo or impala"), ("ppo", "n_step", "--algo sac or rainbow")],
+    [
+        ("rainbow", "recurrent", "--algo ppo, impala or sac"),
+        ("ppo", "n_step", "--algo sac or rainbow"),
+    ],
 )
 def test_a_setting_of_another_algorithm_is_refused(train, algo, key, message):
     with pytest.raises(outpace.UsageError, match=f"no use for {key}.*{message}"):

@@ -18,7 +18,7 @@ from envs import Counter, Endless, Quiz, picture_quiz
 from helpers import actor_pool_for, collector_for, latest, metrics, open_pool, open_workers
 from outpace.data import ring_buffer
 from outpace.data.priorities import Priorities
-from outpace.data.replay import Replay
+from outpace.data.replay import Replay, Returns, StackedObs
 from outpace.training import learner_setup
 from outpace_worker.envs.hindsight import goal_spans
 from outpace_worker.envs.spaces import read_spec
@@ -43,7 +43,7 @@ def counting(capacity, stack=1, steps=5):
 
 
 def sampled(replay, n_step=3):
-    return replay.sample(4000, np.random.default_rng(0), n_step, GAMMA, math.inf)
+    return replay.sample(4000, np.random.default_rng(0), Returns(n_step, GAMMA, math.inf))
 
 
 def distinct_steps(sample):
@@ -71,6 +71,22 @@ def assert_true_to_the_counter(sample, n_step=3):
 def test_samples_are_true_across_rollouts_episodes_and_the_rings_end(room, stack, n_step, steps):
     replay, _ = counting(room, stack, steps)
     assert_true_to_the_counter(sampled(replay, n_step), n_step)
+
+
+@settings(max_examples=20)
+@given(st.integers(40, 400), st.integers(1, 3), st.integers(1, 4), st.integers(1, 5))
+def test_a_sequence_stays_in_its_episode_and_leads_up_to_its_samples(room, stack, n_step, length):
+    replay, _ = counting(room, stack)
+    returns = Returns(n_step, GAMMA, math.inf)
+    sample = replay.sample_sequences(2000, np.random.default_rng(0), returns, length)
+    obs, next_obs = (StackedObs(sample.obs.vectors[at.ravel()], []) for at in sample.positions)
+    assert_true_to_the_counter(sample._replace(obs=obs, next_obs=next_obs), n_step)
+    assert distinct_steps(sample._replace(obs=obs)) == distinct_steps(sampled(replay))
+    sequences = sample.obs.vectors[:, -1].reshape(
+        -1, sample.positions.shape[2], obs.vectors.shape[2]
+    )
+    assert (sequences[..., :STEP] == sequences[0, :, :STEP]).all()
+    assert set(np.diff(sequences[..., STEP], axis=0).ravel()) <= {0, 1}  # 0 after its last step.
 
 
 @pytest.mark.parametrize("plan", ["inline", "actors"])

@@ -228,7 +228,7 @@ def test_a_run_far_below_its_prediction_says_which_part_changed(train, monkeypat
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_pause_to_compile_is_not_reported_as_slow_training(compiles):
     reports = []
-    prediction = Prediction(100.0, 100.0, {"learning": 0.01}, "learning", 0.0, 0.01, 1.0)
+    prediction = Prediction(100.0, 100.0, {"learning": 0.01}, "learning", 0.0, 0.01, 1.0, 0.1)
     watcher = drift.Drift(prediction, lambda: reports.append("slow"))
     for steps, seconds in [(0, 0), (100, 1), (200, 12), (300, 13)]:
         if compiles and steps == 200:

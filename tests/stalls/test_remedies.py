@@ -52,6 +52,17 @@ def test_curiosity_takes_every_algorithm_farther_and_is_not_reported_as_reward(t
     assert run.mean_return == 0
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("env", "args", "remedy", "best"),
+    [(Slope, {}, "curiosity", 1), (Cue, {"base": 10_000}, "reward_offset", 80_008)],
+)
+def test_sac_gets_out_of_a_stall_too(train, env, args, remedy, best):
+    run = train(env, env_arg=args, algo="sac", steps=30_000, deterministic=True)
+    assert kinds(run)[0] == remedy
+    assert outpace.evaluate(run).mean_return == best
+
+
 def test_decisions_survive_resume_and_repeat(train):
     first, second = (train(Slope, steps=40_000, deterministic=True) for _ in range(2))
     assert first.learning["decisions"] == second.learning["decisions"] != []

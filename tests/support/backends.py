@@ -11,5 +11,5 @@ any_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", ma
 def assert_close(found, wanted, tolerance):
     assert found.keys() == wanted.keys()
     for name, expected in wanted.items():
-        atol = tolerance * np.abs(expected).max()
+        atol = tolerance * np.abs(expected).max() + 2e-30  # Compiled Adam stays above denormals.
         np.testing.assert_allclose(found[name], expected, rtol=0, atol=atol, err_msg=name)

@@ -13,7 +13,7 @@ from outpace.config import defaults
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
-from outpace.data.replay import Replay
+from outpace.data.replay import Replay, Returns
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.utils.jit import Array
@@ -24,6 +24,7 @@ TARGET_PREFIX = "target."  # It begins the names of the target weights, in the o
 _IMPORTANCE_EXPONENT = 0.5  # Prioritised replay's beta.
 _MIN_ERROR = 1e-6  # No priority may be zero, or that step would never be sampled again.
 _REWARD_STEPS = 20_000  # The size of rewards is a mean over about this many steps.
+_FEW_ROWS = 8000  # With more data than this, `input_decay` and random choices are needed less.
 _UNIT_WITHOUT_REWARDS = 0.01  # Small, so that a first real reward outweighs the bonus.
 
 
@@ -33,6 +34,9 @@ class Minibatch(NamedTuple):
     discount: Array
     action: Array
     next_invalid_actions: Array
+    invalid_actions: Array
+    positions: Array  # As in the replay's `Sample`.
+    scarcity: Array  # One number, which falls from 1 in inverse proportion to the replay's size.
     obs: list[Array]  # The normalised vector, followed by the frames.
     next_obs: list[Array]
 
@@ -44,10 +48,11 @@ class OffPolicyBackend(Backend, Protocol):
     largest_value: float
     priority_exponent: float
 
-    def begin_update(self, normalizer: Normalizer, learning_rate: float) -> None: ...
+    def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
+        """`decay` is AdamW's, for the first layers' weights from the features."""
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Take one gradient step. Returns its metrics, and each sample's error."""
+        """Take one gradient step. Returns its metrics, and with priorities each sample's error."""
 
     def exploration_weights(
         self, weights: dict[str, Array], rng: np.random.Generator
@@ -75,15 +80,22 @@ class OffPolicyLearner:
         self._gradient_steps_due = 0.0  # The fraction that the last update left over.
         self._running_returns: dict[int, float] = {}  # By trajectory id.
         self._novelty, self._reward_size = Novelty(), 0.0
+        self._adjustments: Adjustments | None = None
 
     def adjust(self, adjustments: Adjustments) -> None:
-        self._config = self._config.updated(curiosity=adjustments.curiosity)
+        before, self._adjustments = self._adjustments or adjustments, adjustments
+        if adjustments.reward_offset != before.reward_offset:
+            self._normalizer = self._normalizer.for_a_new_task(resets_return_scale=True)
+        self._config = self._config.updated(
+            gamma=adjustments.gamma, curiosity=adjustments.curiosity
+        )
 
     def observe(self, rollout: Rollout) -> None:
         rows = rollout.steps()
         if self._config.curiosity:
             self._add_novelty(rollout, rows, self._config.curiosity)
         self._replay.add(rollout)
+        rollout["reward"][:] -= self._reward_offset  # The replay subtracts it when it samples.
         self._new_steps += len(rows)
         self._policy_lag = float(np.mean(self._version - rollout["version"][rows]))
         normalizer = self._outliers.update(self._normalizer, rollout, rows)
@@ -105,7 +117,9 @@ class OffPolicyLearner:
         metrics: list[Array] = []
         if self._has_started:
             least, most = (self._gradient_steps_due + r * env_steps for r in self._update_ratios)
-            backend.begin_update(self._normalizer, learning_rate)
+            backend.begin_update(
+                self._normalizer, learning_rate, config.input_decay * self._scarcity
+            )
             # All cores are free once collection has its next rollout and is waiting for this one.
             while len(metrics) + 1 <= (least if self._cores.are_all_free else most):
                 metrics.append(self._gradient_step(rng))
@@ -123,7 +137,10 @@ class OffPolicyLearner:
         weights = self._backend.weights()
         rng = np.random.default_rng([self._config.seed, self._version, 1])
         noisy = self._backend.exploration_weights(weights, rng) if self._has_started else {}
-        return Snapshot(self._version, weights, self._normalizer, noisy)
+        is_correlated = bool(self._adjustments and self._adjustments.has_correlated_noise)
+        return Snapshot(
+            self._version, weights, self._normalizer, noisy, has_correlated_noise=is_correlated
+        )
 
     def state(self) -> dict[str, Array]:
         return self._backend.optimizer_state() | self._outliers.state()
@@ -132,6 +149,14 @@ class OffPolicyLearner:
         self._backend.restore(snapshot.weights, state)
         self._outliers.restore(snapshot.normalizer, state)
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
+
+    @property
+    def _reward_offset(self) -> float:
+        return self._adjustments.reward_offset if self._adjustments else 0.0
+
+    @property
+    def _scarcity(self) -> float:
+        return min(1.0, _FEW_ROWS / len(self._replay))
 
     @property
     def _has_started(self) -> bool:
@@ -143,7 +168,7 @@ class OffPolicyLearner:
     def _add_novelty(self, rollout: Rollout, rows: Array, curiosity: float) -> None:
         """Add a bonus of about the size of the env's own rewards. The replay keeps the sums."""
         limit = self._outliers.reward_limit
-        size = float(np.abs(rollout["reward"][rows]).clip(max=limit).mean())
+        size = float(np.abs(rollout["reward"][rows] - self._reward_offset).clip(max=limit).mean())
         share = min(1.0, len(rows) / _REWARD_STEPS) if self._reward_size else 1.0
         self._reward_size += share * (size - self._reward_size)
         unit = self._reward_size or _UNIT_WITHOUT_REWARDS
@@ -154,7 +179,15 @@ class OffPolicyLearner:
         # No ordinary reward is over twice the largest return, so this only clips outliers.
         largest_return = normalizer.return_scale[1] * self._backend.largest_value
         limit = min(self._outliers.reward_limit, 2 * largest_return)
-        sample = self._replay.sample(config.minibatch, rng, config.n_step, config.gamma, limit)
+        draw = (
+            config.minibatch,
+            rng,
+            Returns(config.n_step, config.gamma, limit, self._reward_offset),
+        )
+        if config.recurrent:
+            sample = self._replay.sample_sequences(*draw, config.memory_steps)
+        else:
+            sample = self._replay.sample(*draw)
         importance = sample.priority**-_IMPORTANCE_EXPONENT
         batch = Minibatch(
             weight=(importance / importance.sum()).astype(np.float32),
@@ -162,6 +195,9 @@ class OffPolicyLearner:
             discount=sample.discount.astype(np.float32),
             action=sample.action,
             next_invalid_actions=sample.next_invalid_actions,
+            invalid_actions=sample.invalid_actions,
+            positions=sample.positions,
+            scarcity=np.full(1, self._scarcity, np.float32),
             obs=[normalizer.stacked_inputs(sample.obs.vectors), *sample.obs.frames],
             next_obs=[normalizer.stacked_inputs(sample.next_obs.vectors), *sample.next_obs.frames],
         )
@@ -174,15 +210,16 @@ class OffPolicyLearner:
     def _largest_return(self, rollout: Rollout, rows: Array) -> float:
         """The largest running discounted sum of rewards, without outliers.
 
-        The sums run forward in time, so no episode needs to have ended.
+        The sums run forward in time, so no episode needs to have ended. They go on through a time
+        limit, as values do.
         """
         largest, gamma, clip = 0.0, self._config.gamma, self._config.reward_clip or math.inf
-        steps = rollout.table[["trajectory", "start", "reward"]][rows].tolist()
-        for trajectory, is_start, reward in steps:
-            total = 0.0 if is_start else gamma * self._running_returns.get(trajectory, 0.0)
+        steps = rollout.table[["trajectory", "terminated", "reward"]][rows].tolist()
+        for trajectory, has_terminated, reward in steps:
+            total = gamma * self._running_returns.get(trajectory, 0.0)
             reward = min(max(reward, -clip), clip)
             if abs(reward) <= self._outliers.reward_limit:
                 total += reward
-            self._running_returns[trajectory] = total
+            self._running_returns[trajectory] = 0.0 if has_terminated else total
             largest = max(largest, abs(total))
         return largest

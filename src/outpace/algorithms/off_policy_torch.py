@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from threading import current_thread, main_thread
 from typing import NamedTuple, Protocol
@@ -15,7 +16,7 @@ from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.adam import Adam
 from outpace.nn.cuda import GraphedStep, to_device, to_numpy
-from outpace.nn.pytorch import TorchNetwork, load_tensors
+from outpace.nn.pytorch import Layers, TorchNetwork, load_tensors
 from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
 
@@ -31,10 +32,19 @@ class Transitions(NamedTuple):
     noise: Tensor
     obs: Sequence[Tensor]
     next_obs: Sequence[Tensor]
+    invalid_actions: Tensor
+    positions: Tensor
+    scarcity: Tensor
+
+
+_COLUMNS = len(Transitions._fields) - 2  # All but the observations, which are lists.
 
 
 class Model(Protocol):
-    """An off-policy algorithm's networks and loss. It is built from (network, device, seed)."""
+    """An off-policy algorithm's networks and loss. It is built from (network, device, seed).
+
+    It may list MLPs as `normalized`. They get `input_decay`, and hidden layers of unit norm.
+    """
 
     metrics: tuple[str, ...]
     largest_value: float  # Rewards are scaled so that the largest return so far has this size.
@@ -69,11 +79,14 @@ class OffPolicyTorchBackend:
         self._adam = Adam(trained, self._net.device, graphs)
         self._online: list[Tensor] = list(model.online.parameters())
         self._target: list[Tensor] = list(model.target.requires_grad_(False).parameters())
+        self._normalized: Sequence[Layers] = getattr(model, "normalized", ())
+        self._input_share_kept = self._online[0].new_ones(())  # A tensor, for a CUDA graph.
         written = self._adam.written + self._target
         self._graphed_step = GraphedStep(self._gradient_step, 0, written) if graphs else None
 
-    def begin_update(self, normalizer: Normalizer, learning_rate: float) -> None:
+    def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
         self._adam.set_learning_rate(learning_rate)
+        self._input_share_kept.fill_(math.exp(-decay * learning_rate))
         for net in (self._net, self._model.target):
             if isinstance(net, TorchNetwork):
                 net.set_normalizer(normalizer)
@@ -93,14 +106,22 @@ class OffPolicyTorchBackend:
 
     def _gradient_step(self, *tensors: Tensor) -> Tensor:
         """It takes a flat list of tensors and returns one tensor, as a CUDA graph needs."""
-        weight, reward, discount, action, invalid_actions, noise, *both = tensors
+        *columns, invalid_actions, positions, scarcity, noise = tensors[:_COLUMNS]
+        both = tensors[_COLUMNS:]
         obs, next_obs = both[: len(both) // 2], both[len(both) // 2 :]
         self._adam.zero_grad()
         metrics, errors = self._model.backward(
-            Transitions(weight, reward, discount, action, invalid_actions, noise, obs, next_obs)
+            Transitions._make(
+                (*columns, noise, obs, next_obs, invalid_actions, positions, scarcity)
+            )
         )
+        features = self._net.actor.linears[0].in_features
+        for mlp in self._normalized:
+            mlp.linears[0].weight.data[:, :features] *= self._input_share_kept
         self._adam.step()
         with torch.no_grad():
+            for mlp in self._normalized:
+                mlp.normalize_hidden_weights()
             torch._foreach_lerp_(self._target, self._online, self._target_rate)
             return torch.cat([torch.stack(metrics), errors])
 

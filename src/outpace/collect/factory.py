@@ -64,4 +64,5 @@ def env_config_for(
                 "own, and name it as file.py:Name."
             )
     preprocessing = Preprocessing.select(settings.set_values())
+    preprocessing["hindsight"] = settings.may_relabel_goals
     return EnvConfig(env, args, preprocessing, settings.seed, first_instance, evaluates)

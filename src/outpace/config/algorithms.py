@@ -17,6 +17,8 @@ REGISTRY = {
     "sac": "outpace.algorithms.sac",
     "rainbow": "outpace.algorithms.rainbow",
 }
+AUTO = "auto"
+AUTO_CHOICES = ("ppo", "sac")  # For cheap env steps, and for expensive ones.
 
 
 class Times:
@@ -53,6 +55,8 @@ class Algorithm:
     min_steps_per_env: int
     # The least and the most gradient steps per env step. Only an off-policy algorithm has these.
     update_ratios: Callable[[Spec], tuple[float, float]] | None = None
+    # Larger values of `hidden`, smallest first, for when env steps leave the learner time.
+    larger_networks: tuple[tuple[int, ...], ...] = ()
     # Returns the reason why the algorithm cannot handle an env's actions, or None if it can.
     check_actions: Callable[[Spec], str | None] = _accepts_any_actions
     # What `outpace tune` searches, besides `learning_rate`, `gamma` and `hidden`.

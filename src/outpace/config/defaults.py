@@ -28,8 +28,6 @@ def before_launch(parsed: Mapping[str, Any]) -> Settings:
     settings = settings.updated(**simulators.instances_for(settings))
     if (most := simulators.max_instances(settings.env)) and settings.envs is None:
         settings = settings.updated(envs=for_training(settings) or most)
-    if applies("hindsight", settings.algo):  # The env's process is only sent the keys that are set.
-        settings = settings.updated(hindsight=settings.hindsight)
     if settings.steps is None and settings.time is None and settings.until_return is None:
         settings = settings.updated(steps=_STEPS)
     return settings
@@ -37,9 +35,11 @@ def before_launch(parsed: Mapping[str, Any]) -> Settings:
 
 def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) -> Config:
     """The settings with every default filled in. `fixed_envs` is the size of a ready-made env."""
+    user = user.updated(algo=algos_for(user, spec)[0])
     algorithm, user_settings = user.algorithm, user.set_values()
     algorithms.require_accepted_actions(algorithm, spec)
-    settings = algorithm.defaults(spec, user_settings) | asdict(Preprocessing())
+    settings = algorithm.defaults(spec, user_settings)
+    settings |= asdict(Preprocessing(hindsight=user.may_relabel_goals))
     settings |= (atari.DEFAULTS if is_atari else {}) | user_settings
     settings.setdefault("adapt_horizon", user_settings.keys().isdisjoint({"gamma", "gae_lambda"}))
     envs = _env_count(user, spec, fixed_envs, settings["rollout_steps"])
@@ -58,6 +58,13 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
             )
         settings["minibatch"] = steps
     return Config.of(settings)
+
+
+def algos_for(user: Settings, spec: Spec) -> list[str]:
+    """Those of `user.algos` that suit the env's spaces. If none does, they are all returned."""
+    suitable = [name for name in user.algos if not algorithms.get(name).check_actions(spec)]
+    relabelling = [name for name in suitable if spec.has_goals and applies("hindsight", name)]
+    return relabelling or suitable or user.algos
 
 
 def may_change_horizon(config: Config, spec: Spec) -> bool:

@@ -7,6 +7,7 @@ import shutil
 import textwrap
 
 from outpace.config import schema
+from outpace.config.algorithms import AUTO
 
 
 class Listing:
@@ -26,9 +27,11 @@ class Listing:
             textwrap.fill(f"{key:<20}{default:<16} {meaning}", width, subsequent_indent=" " * 37)
             for key, default, meaning in [("KEY", "DEFAULT", "MEANING"), *self._rows]
         ]
+        whose = f"--algo {self._algo}. Other algorithms have some of their own"
+        if self._algo == AUTO:
+            whose = "all algorithms. --algo NAME lists those that one takes"
         notes = (
-            f"These are the settings of --algo {self._algo}. Other algorithms have some of their "
-            'own. A "planned" default is chosen by measuring, and one "by spaces" depends on the '
-            "algorithm and the env's spaces."
+            f'These are the settings of {whose}. A "planned" default is chosen by measuring, and '
+            """one "by spaces" depends on the algorithm and the env's spaces."""
         )
         return "\n".join([*rows, "", textwrap.fill(notes, width)])

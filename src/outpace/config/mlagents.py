@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from outpace.config.algorithms import AUTO
 from outpace.config.schema import applies
 from outpace_worker.errors import UsageError
 
@@ -122,7 +123,8 @@ def _translate_trainer(flat: dict[str, Any], algo: str | None) -> Translation:
         if section in (*_OWN_SECTIONS, _EXTRINSIC):
             trainer[name] = value
     kind = trainer.get("trainer_type", trainer.get("trainer", "ppo"))
-    algo = algo or ("sac" if kind == "sac" else "ppo")
+    if algo is None or algo == AUTO:
+        algo = "sac" if kind == "sac" else "ppo"
     settings = {"algo": algo} | {k: v for k, v in _AS_IN_ML_AGENTS.items() if applies(k, algo)}
     honoured = {"trainer", "trainer_type"} if kind == algo else set()
 

@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outpace.config import algorithms, values
-from outpace.config.algorithms import Algorithm
+from outpace.config.algorithms import AUTO, Algorithm
 from outpace.config.values import Parse, count, flag, number, one_of
 from outpace_worker.errors import UsageError, suggest
 
@@ -50,7 +50,7 @@ _NEAREST_ALGO |= {"a2c": "impala", "appo": "impala", "trpo": "ppo"}
 def _algo(value: Any) -> str:
     if nearest := _NEAREST_ALGO.get(str(value).strip().lower()):
         raise UsageError(f"There is no algo {value!r}. The nearest is --algo {nearest}.")
-    return str(one_of(*algorithms.REGISTRY)(value))
+    return str(one_of(AUTO, *algorithms.REGISTRY)(value))
 
 
 def _setting(
@@ -85,7 +85,7 @@ class Settings:
     env_args: dict[str, Any] = _setting(
         values.keywords, "Keyword arguments for the env.", {}, auto="none"
     )
-    algo: str = _setting(_algo, f"{algorithms.one_of_these([*algorithms.REGISTRY])}.", "ppo")
+    algo: str = _setting(_algo, f"{algorithms.one_of_these([AUTO, *algorithms.REGISTRY])}.", AUTO)
     steps: int | None = _setting(
         count(), "Stop after this many steps. 1M if the run has no other limit.", None
     )
@@ -174,7 +174,11 @@ class Settings:
         count(1, 4096), "The GRU's width.", 64, auto="64; images 128", algo_specific=True
     )
     memory_steps: int = _setting(
-        count(), "The sequence length for training the GRU.", 32, algo_specific=True
+        count(),
+        "The sequence length for training the GRU.",
+        32,
+        auto="32; SAC 16",
+        algo_specific=True,
     )
 
     learning_rate: float | None = _setting(
@@ -320,8 +324,23 @@ class Settings:
     keep_checkpoints: int = _setting(count(), "Checkpoints to keep, besides the best.", 3)
 
     @property
+    def algos(self) -> list[str]:
+        """The algorithms that may run. The first does, unless the planner prefers another."""
+        if self.algo != AUTO:
+            return [self.algo]
+        unused = {name: len(_unused_keys(self, name)) for name in algorithms.REGISTRY}
+        fitting = [name for name in algorithms.AUTO_CHOICES if not unused[name]]
+        return fitting or [min(unused, key=unused.__getitem__)]
+
+    @property
     def algorithm(self) -> Algorithm:
-        return algorithms.get(self.algo)
+        return algorithms.get(self.algos[0])
+
+    @property
+    def may_relabel_goals(self) -> bool:
+        """A memory learns from sequences, in which a step cannot have a goal of its own."""
+        can_relabel = any(applies("hindsight", algo) for algo in self.algos)
+        return can_relabel and self.hindsight and not self.recurrent
 
     @classmethod
     def of(cls, parsed: Mapping[str, Any]) -> Self:
@@ -377,17 +396,30 @@ def settings(algo: str = Settings.algo) -> list[Setting]:
 
 
 def applies(key: str, algo: str) -> bool:
-    """Whether the algorithm uses this setting."""
-    return not _FIELDS[key].metadata["algo_specific"] or key in algorithms.get(algo).settings
+    """Whether the algorithm uses this setting. `auto` takes any."""
+    is_for_all = algo == AUTO or not _FIELDS[key].metadata["algo_specific"]
+    return is_for_all or key in algorithms.get(algo).settings
 
 
 def refuse_what_would_be_ignored(settings: Settings) -> None:
-    for key, value in settings.set_values().items():
-        if not applies(key, settings.algo) and value is not None and value is not False:
-            raise UsageError(
-                f"{settings.algorithm.title} has no use for {key}. Leave it out, or use --algo "
-                f"{algorithms.one_of_these(algorithms.using(key))}."
-            )
+    unused = _unused_keys(settings, settings.algos[0])
+    if not unused:
+        return
+    users = algorithms.one_of_these(algorithms.using(unused[0]))
+    if settings.algo == AUTO:
+        other = _unused_keys(settings, algorithms.using(unused[0])[0])[0]
+        raise UsageError(
+            f"No algorithm takes all of these settings: {unused[0]} is for {users}, and {other} "
+            f"for {algorithms.one_of_these(algorithms.using(other))}. Leave one out."
+        )
+    title = settings.algorithm.title
+    raise UsageError(f"{title} has no use for {unused[0]}. Leave it out, or use --algo {users}.")
+
+
+def _unused_keys(settings: Settings, algo: str) -> list[str]:
+    """Of the settings that were given. Switching off what an algorithm lacks is harmless."""
+    given = settings.set_values().items()
+    return [k for k, v in given if not applies(k, algo) and v is not None and v is not False]
 
 
 def parse(user_settings: Mapping[str, Any], where: str = "") -> dict[str, Any]:
@@ -403,7 +435,7 @@ def parse(user_settings: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         elif key not in _FIELDS:
             raise UsageError(
                 f"There is no setting {written!r}{where}.{_suggestion(key)} "
-                "`outpace settings --algo NAME` lists them all."
+                "`outpace settings` lists them all."
             )
         elif key in parsed:
             raise UsageError(f"{key} is set twice{where}. Keep one.")

@@ -7,6 +7,7 @@ written, and stacked frames and n-step returns are found by following the links.
 from __future__ import annotations
 
 import logging
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from outpace.data.priorities import Priorities
 from outpace.data.ring_buffer import Layout, Ring, read_arrays, write_arrays
 from outpace.data.rollout import Rollout
 from outpace.utils.files import PARTIAL, sync_folder
-from outpace.utils.jit import Array
+from outpace.utils.jit import Array, kernel
 from outpace_worker.envs.hindsight import GOALS_PER_STEP, goal_spans
 from outpace_worker.errors import EnvError
 from outpace_worker.spec import NUMBERS, Spec, spans
@@ -25,6 +26,7 @@ _RELABELLED = {"step": ("i8",), "goal": ("i8",), "reward": ("f4",), "terminated"
 _RELABELLED_SHARE = GOALS_PER_STEP / (GOALS_PER_STEP + 1)
 _INDEX_BYTES = 40  # For each row: its successor, and its share of the sum tree.
 _LARGEST_ERROR = 1e-3  # The most that float32's rounding may change an observation.
+_NO_POSITIONS = np.zeros((2, 0, 0), np.int64)
 _PRIORITIES = "priorities.safetensors"
 
 log = logging.getLogger("outpace")
@@ -44,6 +46,22 @@ class Sample(NamedTuple):
     discount: Array  # For the value of `next_obs`. Zero if the episode terminated.
     next_obs: StackedObs
     next_invalid_actions: Array
+    invalid_actions: Array
+    # For a memory, `obs` holds whole sequences, side by side, and `next_obs` is empty. This has the
+    # places in `obs` of each sample and of its next observation, with a column for each sequence.
+    positions: Array
+
+
+class Returns(NamedTuple):
+    """How to add up a sample's rewards."""
+
+    n_step: int
+    gamma: float
+    reward_clip: float
+    reward_offset: float = 0.0  # It is subtracted first.
+
+    def adjusted(self, rewards: Array) -> Array:
+        return np.asarray((rewards - self.reward_offset).clip(-self.reward_clip, self.reward_clip))
 
 
 class Replay:
@@ -114,31 +132,52 @@ class Replay:
         for row, relabelling in rollout.hindsight.items():
             self._add_relabelled(int(numbers[row]), relabelling)
 
-    def sample(
-        self, count: int, rng: np.random.Generator, n_step: int, gamma: float, reward_clip: float
-    ) -> Sample:
-        columns, indices = self._columns, self._priorities.sample(count, rng)
+    def sample(self, count: int, rng: np.random.Generator, returns: Returns) -> Sample:
+        indices = self._priorities.sample(count, rng)
         swapped, records = self._sample_relabelled(count, rng)
         relabelled = {key: column[records] for key, column in self._relabelled.columns.items()}
         indices[swapped] = relabelled["step"] % self.capacity
-        following = self._successors[indices] % self.capacity
-        last, reward, discount = indices, np.zeros(count), np.ones(count)
-        for _ in range(n_step):
-            has_next = self._successors[last] > 0
-            last = np.where(has_next, self._successors[last] % self.capacity, last)
-            reward += has_next * discount * columns["reward"][last].clip(-reward_clip, reward_clip)
-            discount *= np.where(has_next, gamma * ~columns["terminated"][last], 1.0)
-        last[swapped] = following[swapped]  # Later steps were aimed at another goal.
-        reward[swapped] = relabelled["reward"].clip(-reward_clip, reward_clip)
-        discount[swapped] = gamma * ~relabelled["terminated"]
+        last, reward, discount = self._n_step_returns(indices, returns)
+        if len(swapped):
+            last[swapped] = self._following(indices[swapped])  # Later steps had another goal.
+            reward[swapped] = returns.adjusted(relabelled["reward"])
+            discount[swapped] = returns.gamma * ~relabelled["terminated"]
         obs, next_obs = self._stacked_obs(indices), self._stacked_obs(last)
         if len(swapped):
             achieved, desired = goal_spans(self.spec)
-            goals = columns["vector"][relabelled["goal"] % self.capacity, None, achieved]
+            goals = self._columns["vector"][relabelled["goal"] % self.capacity, None, achieved]
             obs.vectors[swapped, :, desired] = next_obs.vectors[swapped, :, desired] = goals
-        action, invalid_actions = columns["action"][following], columns["forbidden"][last]
-        priority = self._priorities[indices]
-        return Sample(indices, priority, obs, action, reward, discount, next_obs, invalid_actions)
+        return self._sample_of(indices, last, reward, discount, obs, next_obs, _NO_POSITIONS)
+
+    def sample_sequences(
+        self, count: int, rng: np.random.Generator, returns: Returns, length: int
+    ) -> Sample:
+        """About `count` steps, in runs of `length` from one episode each. No goal is relabelled.
+
+        No memory is stored, so a sequence begins up to `length` steps sooner, to rebuild it.
+        """
+        first = self._priorities.sample(math.ceil(count / length), rng)
+        # The run may lie anywhere around the drawn step, so that every step is equally likely.
+        wanted, found = rng.integers(length, size=len(first)), np.zeros(len(first), np.int64)
+        for back in range(2 * length - 1):
+            previous = self._columns["previous"][first]
+            goes_back = (back < length + wanted) & (previous != self._rows.numbers[first])
+            goes_back &= self._can_be_sampled(previous)
+            first, found = np.where(goes_back, previous % self.capacity, first), found + goes_back
+        chain = [first]
+        for _ in range(2 * length + returns.n_step - 1):
+            chain.append(self._following(chain[-1]))
+        rows = np.stack(chain)
+        steps = np.count_nonzero(rows[1:] != rows[:-1], axis=0)
+        start, stop = np.maximum(found - wanted, 0), np.minimum(found - wanted + length, steps)
+        depths = start + np.arange(length)[:, None] % (stop - start)  # A short run is repeated.
+        next_depths = np.minimum(depths + returns.n_step, steps)
+        positions = np.stack([depths, next_depths]) * len(first) + np.arange(len(first))
+        indices = rows.ravel()[positions[0].ravel()]
+        observations = self._stacked_obs(rows.ravel()), self._stacked_obs(indices[:0])
+        return self._sample_of(
+            indices, *self._n_step_returns(indices, returns), *observations, positions
+        )
 
     def prioritize(self, indices: Array, priorities: Array) -> None:
         self._priorities[indices] = priorities
@@ -171,6 +210,27 @@ class Replay:
             kept = self._can_be_sampled(numbers) & (saved["priorities"] > 0)
             if kept.any():
                 self.prioritize(numbers[kept] % self.capacity, saved["priorities"][kept])
+
+    def _following(self, indices: Array) -> Array:
+        """Each row's successor, or the row itself if it has none."""
+        successors = self._successors[indices]
+        return np.where(successors > 0, successors % self.capacity, indices)
+
+    def _n_step_returns(self, indices: Array, returns: Returns) -> tuple[Array, Array, Array]:
+        """The row to bootstrap from, the discounted rewards up to it, and its discount."""
+        columns = self._successors, self._columns["reward"], self._columns["terminated"]
+        return _add_rewards(indices, *columns, returns.n_step, *map(float, returns[1:]))
+
+    def _sample_of(
+        self, indices: Array, last: Array, reward: Array, discount: Array,
+        obs: StackedObs, next_obs: StackedObs, positions: Array,
+    ) -> Sample:  # fmt: skip
+        action = self._columns["action"][self._following(indices)]
+        invalid_actions = self._columns["forbidden"]
+        return Sample(
+            indices, self._priorities[indices], obs, action, reward, discount, next_obs,
+            invalid_actions[last], invalid_actions[indices], positions,
+        )  # fmt: skip
 
     def _refuse_fractions(self, vectors: Array) -> None:
         if self._columns["vector"].dtype != np.uint8:
@@ -247,6 +307,22 @@ class Replay:
         images = (self._columns[f"image{i}"] for i in range(len(self.spec.images)))
         vectors = self._columns["vector"][np.stack(stack, axis=1)].astype(np.float64)
         return StackedObs(vectors, [frames[frame] for frames in images for frame in stack])
+
+
+@kernel
+def _add_rewards(
+    indices: Array, successors: Array, rewards: Array, terminated: Array,
+    n_step: int, gamma: float, clip: float, offset: float,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    last, total, discount = indices.copy(), np.zeros(len(indices)), np.ones(len(indices))
+    for i in range(len(indices)):
+        for _ in range(n_step):
+            if not successors[last[i]]:
+                break
+            last[i] = successors[last[i]] % len(successors)
+            total[i] += discount[i] * min(max(rewards[last[i]] - offset, -clip), clip)
+            discount[i] *= 0.0 if terminated[last[i]] else gamma
+    return last, total, discount
 
 
 def _saved_priorities(folder: Path) -> dict[str, Array] | None:

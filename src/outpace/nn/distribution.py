@@ -81,7 +81,7 @@ def sample_actions(
         first = continuous
         for j in range(continuous, len(parts)):
             stop = first + parts[j]["choices"]
-            _log_softmax(outputs, i, first, stop, invalid_actions, row, continuous)
+            log_softmax(outputs, i, first, stop, invalid_actions, row, continuous)
             picked = first
             for k in range(first, stop):
                 picked = k if outputs[i, k] > outputs[i, picked] else picked
@@ -126,7 +126,7 @@ def log_prob_and_entropy(
         first = continuous
         for branch in range(len(branches)):
             stop = first + branches[branch]
-            entropy[i] += _log_softmax(outputs, i, first, stop, invalid_actions, row, continuous)
+            entropy[i] += log_softmax(outputs, i, first, stop, invalid_actions, row, continuous)
             log_prob[i] += outputs[i, first + int(actions[row, continuous + branch])]
             first = stop
     return log_prob, entropy
@@ -172,7 +172,7 @@ def _inverse_std(log_std: Array) -> Array:
 
 
 @helper
-def _log_softmax(
+def log_softmax(
     outputs: Array, i: int, first: int, stop: int, invalid_actions: Array, row: int, continuous: int
 ) -> float:
     """Turn one branch's logits into log-probabilities, and return its entropy."""

@@ -59,6 +59,14 @@ class Layers(nn.ModuleList):
             x = linear(x, weight, bias)
         return x
 
+    def normalize_hidden_weights(self) -> None:
+        """As in `compiled/mlp.py`. It must run without gradients."""
+        for layer in self.linears[:-1]:
+            squares = layer.weight.square().sum() + layer.bias.square().sum()
+            scale = (layer.out_features / squares).sqrt()
+            layer.weight.mul_(scale)
+            layer.bias.mul_(scale)
+
 
 class TorchNetwork(nn.Module):
     """It stays in eval mode. Dropout or batch statistics would make acting and learning differ."""

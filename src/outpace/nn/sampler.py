@@ -50,13 +50,10 @@ class Sampler:
             self.env_actions,
         )  # fmt: skip
 
-    def normal_noise(self, rows: int, rollout: Rollout, start: int) -> Array:
-        """Standard normal noise, or zeros for a greedy policy. The head must have no `log_stds`."""
-        self.sample(np.zeros((rows, len(self.parts)), np.float32), rollout, start)
-        return rollout.actions[start : start + rows]
-
     def set_continuous_actions(self, actions: Array, rollout: Rollout, start: int) -> None:
-        """Write actions that a head made from `normal_noise`. The bounds are -1 and 1."""
-        rollout.actions[start : start + len(actions)] = actions
-        scaled = self.parts["centre"] + self.parts["half_range"] * actions
-        scaled.clip(self.parts["low"], self.parts["high"], out=self.env_actions[: len(actions)])
+        """Replace the continuous actions that `sample` drew. The bounds are -1 and 1."""
+        rows, size = actions.shape
+        rollout.actions[start : start + rows, :size] = actions
+        parts = self.parts[:size]
+        scaled = parts["centre"] + parts["half_range"] * actions
+        scaled.clip(parts["low"], parts["high"], out=self.env_actions[:rows, :size])

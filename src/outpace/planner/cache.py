@@ -19,6 +19,7 @@ from typing import Any
 
 from outpace.config import stored
 from outpace.config.schema import Settings
+from outpace.nn.policy import NetworkSpec
 from outpace.planner.measurements import Acting, Device, Learning
 from outpace.processes import serialization
 from outpace.utils.machine import usable_cores
@@ -38,7 +39,7 @@ _LIBRARIES = ("torch", "numba", "numpy", "scipy")
 
 @dataclass
 class Measured:
-    cpu: dict[str, Device] = field(default_factory=dict)  # By a digest of the Spec.
+    cpu: dict[str, Device] = field(default_factory=dict)  # By `network_key`.
     was_inline: bool = False  # Then the first env is made in the trainer, which saves a launch.
 
 
@@ -72,6 +73,11 @@ class Cache:
         with contextlib.suppress(OSError):
             if self._path:
                 self._path.unlink()
+
+
+def network_key(network: NetworkSpec) -> str:
+    """Of what the planner may change about a network. The rest is in the file's name."""
+    return digest((network.spec, network.algorithm.title, network.hidden))
 
 
 def digest(value: Any) -> str:

@@ -20,7 +20,7 @@ from outpace.config.schema import Config
 from outpace.data.rollout import NO_ROW, Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec, Policy
-from outpace.planner.cache import digest
+from outpace.planner.cache import network_key
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.load import Load
 from outpace.planner.measurements import Acting, Device, Learning
@@ -50,7 +50,7 @@ def time_devices(
     """
     default_device(config, network)  # This raises an error if the settings conflict.
     names = [found_device(name) for name in (config.device, config.act_device) if name != "auto"]
-    known, key = {} if known is None else known, digest(network.spec)
+    known, key = {} if known is None else known, network_key(network)
     if (cpu := known.get(key)) is None:
         load = Load()
         cpu = _timed("cpu", config, network, cores)

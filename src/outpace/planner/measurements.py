@@ -182,6 +182,11 @@ class PlanRequest:
     def with_settings(self, **changes: Any) -> PlanRequest:
         return replace(self, settings=self.settings.updated(**changes))
 
+    def with_network(self, **changes: Any) -> PlanRequest:
+        """For settings that change the network."""
+        job, network = self.with_settings(**changes), self.network
+        return replace(job, network=NetworkSpec.of(network.spec, job.config(), network.encoder))
+
     def config(self, **chosen: Any) -> Config:
         """With these of the planner's choices, wherever the user made none."""
         unset = {key: value for key, value in chosen.items() if self.is_unset(key)}

@@ -75,6 +75,8 @@ def _by_prediction(probe: EnvProbe, job: PlanRequest, cache: Cache, cached: Meas
     if plan.workers > (job.settings.workers or math.inf):
         log.warning("%s", process_each(env.sharing, env.failure_reason, plan.envs))
     lines = reasons(job, env, auto.machine, decision, probe.worker_problem)
+    if auto.algorithm_reason:
+        lines.insert(1, auto.algorithm_reason)
     if auto.shrinking_gain:
         lines.insert(1, about_shrinking(job, auto.shrinking_gain))
     config = replace(decision.chosen.config, overlap=plan.overlap)

@@ -11,7 +11,9 @@ from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
 from outpace.data.rollout import Rollout
 from outpace.planner import image_size, independence, measure_env
-from outpace.planner.choose import Decision, choose
+from outpace.planner.algorithm import choose_algorithm
+from outpace.planner.cache import network_key
+from outpace.planner.choose import Decision
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measure_devices import time_devices
 from outpace.planner.measurements import Device, EnvMeasurements, Machine, PlanRequest
@@ -34,12 +36,17 @@ class AutoPlanner:
         self._probe, self.job, self._thorough = probe, job, thorough
         self.cpu = dict(cpu or {})  # The CPU timings that are good enough to cache.
         self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
+        self.algorithm_reason = ""
         self._has_tried_second_instance = False
+        self._devices: dict[str, tuple[Device, ...]] = {}  # By the network that was timed.
         small_size = image_size.safe_size(probe, job)
         if small_size:
             self.job = image_size.resized(job, small_size)
             probe.resize(small_size)
-        self.machine = self._measure_machine(measure_env.round_trip(probe))
+        round_trip, devices = measure_env.round_trip(probe), self._timed_devices(self.job)
+        self.machine = Machine(
+            cores=usable_cores(), free_bytes=free_memory(), round_trip=round_trip, devices=devices
+        )
         self.began = perf_counter()
         self.env = measure_env.measure(probe, self.job, thorough)
         # A simulator may load its world only at its first reset.
@@ -49,22 +56,29 @@ class AutoPlanner:
             self._keep_small_images_if_faster(job)
 
     def choose_and_verify(self, tries_plan: bool = True) -> Decision:
-        """Choose a plan and start it. Choose again if that changes the measurements."""
+        """Choose a plan and start it. Choose again if that changes the measurements.
+
+        Afterwards, `job` and `machine` are those of the chosen algorithm and network.
+        """
         while True:
-            decision = choose(self.job, self.env, self.machine)
-            new_measurements = (
-                self._try(decision.chosen.plan, decision.chosen.config) if tries_plan else None
-            )
+            choice = choose_algorithm(self.job, self.env, self.machine_for)
+            chosen = choice.decision.chosen
+            new_measurements = self._try(chosen.plan, chosen.config) if tries_plan else None
             if new_measurements is None:
-                return decision
+                self.job, self.machine = choice.job, choice.machine
+                self.algorithm_reason = choice.reason
+                return choice.decision
             self.env = new_measurements
 
-    def _measure_machine(self, round_trip: float) -> Machine:
-        cores = usable_cores()
-        devices = time_devices(self.job.config(), self.job.network, cores, self._thorough, self.cpu)
-        return Machine(
-            cores=cores, free_bytes=free_memory(), round_trip=round_trip, devices=devices
-        )
+    def machine_for(self, job: PlanRequest) -> Machine:
+        return replace(self.machine, devices=self._timed_devices(job))
+
+    def _timed_devices(self, job: PlanRequest) -> tuple[Device, ...]:
+        key = network_key(job.network)
+        if key not in self._devices:
+            arguments = job.config(), job.network, usable_cores(), self._thorough, self.cpu
+            self._devices[key] = time_devices(*arguments)
+        return self._devices[key]
 
     def _keep_small_images_if_faster(self, full_size: PlanRequest) -> None:
         gain = image_size.gain(full_size, self.job, self.env, self.machine)
@@ -74,7 +88,7 @@ class AutoPlanner:
         self._probe.resize(None)
         self.job = full_size
         self.env = replace(self.env, step_bytes=Rollout.row_bytes(full_size.network.spec))
-        self.machine = self._measure_machine(self.machine.round_trip)
+        self.machine = self.machine_for(full_size)
 
     def _try(self, plan: Plan, config: Config) -> EnvMeasurements | None:
         """Make the plan's env instances. Returns new measurements if they may change the plan."""

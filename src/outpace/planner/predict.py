@@ -37,6 +37,7 @@ class Prediction:
     collecting: float  # The time of collection alone.
     updating: float  # The time of learning alone, with every core.
     busy_cores: float  # The cores that collection uses at this rate.
+    update_ratio: float  # Gradient steps per env step.
 
 
 class _Collection(NamedTuple):
@@ -70,6 +71,10 @@ def predict(
         seconds = _overlapped(plan, config, spec, machine, collecting, collection.cpu)
     if plan.kind == "actors" and (plan.act_backend, plan.device) == ("torch", "cpu"):
         seconds += _ACTOR_CONTENTION * min(seconds, updating)
+    update_ratio, most = defaults.update_ratios(config, spec)
+    if plan.overlap and most > update_ratio:
+        update_ratio, shared = _filling(plan, config, spec, machine, collecting, collection.cpu)
+        seconds = max(seconds, shared)
     total = sum(collection.causes.values())
     causes = {name: collecting * part / total for name, part in collection.causes.items()}
     causes["learning"] = seconds - collecting
@@ -84,6 +89,7 @@ def predict(
         collecting=collecting,
         updating=updating,
         busy_cores=collection.cpu / seconds,
+        update_ratio=update_ratio,
     )
 
 
@@ -109,6 +115,23 @@ def _overlapped(
     if overlapping > collecting:  # It takes every core once collection waits.
         overlapping = collecting + (1 - collecting / overlapping) * updating
     return max(collecting, work, overlapping)
+
+
+def _filling(
+    plan: Plan,
+    config: Config,
+    spec: Spec,
+    machine: Machine,
+    collecting: float,
+    collecting_cpu: float,
+) -> tuple[float, float]:
+    """The update ratio of a learner that runs whenever collection does, and a step's time then."""
+    least, most = defaults.update_ratios(config, spec)
+    gradient_step = update_seconds(plan, config, spec, machine, plan.learn_threads) / least
+    ratio = min(max(collecting / gradient_step, least), most)
+    # Where threads outnumber the cores, both sides are slowed alike.
+    threads = plan.learn_threads if plan.device == "cpu" else 1
+    return ratio, (collecting_cpu + ratio * gradient_step * threads) / machine.cores
 
 
 def ceiling(instances: int, config: Config, env: EnvMeasurements, cores: int) -> float:

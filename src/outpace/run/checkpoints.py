@@ -14,6 +14,7 @@ import safetensors.numpy
 from outpace.config.schema import parse
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import Snapshot
+from outpace.run import format_1
 from outpace.run.learning_record import LearningRecord
 from outpace.run.progress import Progress
 from outpace.run.type_check import require_numbers
@@ -106,10 +107,10 @@ def read(folder: Path) -> Checkpoint:
     for key, array in safetensors.numpy.load(tensors).items():
         group, name = key.split("/", 1)
         groups[group][name] = array.copy()
-    if details["format"] == 1:
-        _upgrade_format_1(groups["normalizer"])
     spec = Spec.from_json(_rename_keys(dict(details["spec"]), _SPEC_FIELDS))
     model_config = details[_MODEL_CONFIG_KEY]
+    if details["format"] == 1:
+        format_1.upgrade(groups, model_config)
     counters = dict(details["progress"])
     learning = LearningRecord(**counters.pop("learning", {}))  # Format 1 has none.
     progress = Progress(**counters, learning=learning)
@@ -141,14 +142,3 @@ def _require_types(details: dict[str, Any], spec: Spec, progress: Progress) -> N
         parse(dict(details[_MODEL_CONFIG_KEY]))
     except UsageError as error:
         raise ValueError(error) from None
-
-
-def _upgrade_format_1(normalizer: dict[str, Array]) -> None:
-    """Convert format 1's statistics so that the network gets the same inputs as before."""
-    for name in [key.removesuffix(".mean") for key in normalizer if key.endswith(".mean")]:
-        mean, variance = normalizer[f"{name}.mean"], normalizer[f"{name}.variance"]
-        if name == "vector":  # Format 1 treated a spread this small as a constant.
-            variance[np.sqrt(variance) <= 1e-11 * np.abs(mean) + 1e-12] = 0.0
-        # With a deviation this large, every input is scaled by its standard deviation.
-        normalizer[f"{name}.deviation"] = np.full_like(variance, np.sqrt(variance.max(initial=0)))
-    normalizer["tail"] = np.zeros(1)

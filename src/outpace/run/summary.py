@@ -32,6 +32,7 @@ class Run:
     """The summary of a run, over all its sessions. A `Run` can be used as the run's path."""
 
     path: Path
+    algo: str
     steps: int
     episodes: int
     seconds: float
@@ -49,11 +50,14 @@ class Run:
     cluster: dict[str, Any] | None
 
     @classmethod
-    def _of(cls, path: Path, progress: Progress, best: Checkpoint | None, sample: bool) -> Run:
+    def _of(
+        cls, path: Path, algo: str, progress: Progress, best: Checkpoint | None, sample: bool
+    ) -> Run:
         seconds = progress.seconds or float("inf")
         shares = {phase: spent / seconds for phase, spent in progress.phase_seconds.items()}
         return cls(
             path=path,
+            algo=algo,
             steps=progress.steps,
             episodes=progress.episodes,
             seconds=progress.seconds,

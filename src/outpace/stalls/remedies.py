@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outpace.config.defaults import may_change_horizon
-from outpace.config.schema import Config
+from outpace.config.schema import Config, applies
 from outpace.run.progress import Progress
 from outpace.stalls import discount
 from outpace.stalls.curve import Sample
@@ -90,9 +90,10 @@ def horizon(now: Situation) -> str | None:
         return None
     # Lambda too, or the policy would take the early reward before the critic knew the late one.
     record.gamma = record.gae_lambda = longer
+    changed = "gamma and gae_lambda" if applies("gae_lambda", now.config.algo) else "gamma"
     return (
         f"With gamma={gamma:g}, episodes with a lower return look better. "
-        f"So the horizon is now longer (gamma and gae_lambda {longer:g})."
+        f"So the horizon is now longer ({changed} {longer:g})."
     )
 
 
@@ -171,5 +172,4 @@ def _entropy_at(share: float, spec: Spec, initial_std: float) -> float:
 
 ON_POLICY = (curiosity, reward_offset, long_horizon_start, horizon, fresh_start)
 WITH_NEW_WEIGHTS = (long_horizon_start, fresh_start)
-# A replay buffer's critic has a range of values that the other remedies would upset.
-OFF_POLICY = (curiosity,)
+OFF_POLICY = ON_POLICY[:-1]  # These algorithms never stop exploring.

@@ -149,7 +149,9 @@ def _summarize(folder: RunFolder, checkpoint: Checkpoint | None, stopped_by: str
     progress = checkpoint.progress if checkpoint else Progress()
     progress.stopped_by = stopped_by
     sample = checkpoint.sample if checkpoint else False
-    run = Run._of(folder.path, progress, folder.checkpoints.best(), sample)
+    run = Run._of(
+        folder.path, folder.settings()["algo"], progress, folder.checkpoints.best(), sample
+    )
     if not folder.summary.exists():  # The run was killed just after its last checkpoint.
         replace_file(folder.summary, run.to_json() + "\n")
     return run

@@ -41,7 +41,7 @@ def for_rerun(saved: dict[str, Any], new: dict[str, Any], progress: Progress) ->
     """Return the settings for `outpace train --resume`. Any new limit replaces all saved limits."""
     if has_limit(new):
         new = dict.fromkeys(LIMITS) | new
-    return _carried_over(saved, new, progress) | new
+    return _carried_over(saved, new, progress) | new | {"algo": saved["algo"]}
 
 
 def require_same_run(path: Path, saved: dict[str, Any], new: dict[str, Any]) -> None:

@@ -168,7 +168,9 @@ class RunWriter:
         """Write the final results, and return the summary."""
         assert self._latest is not None
         latest = self._policy_only(self._latest.snapshot)
-        run = Run._of(self._folder.path, self._progress, self._best, latest.sample)
+        run = Run._of(
+            self._folder.path, self._config.algo, self._progress, self._best, latest.sample
+        )
         with self._writing():  # The last evaluation comes after the last checkpoint.
             self._folder.checkpoints.save_learning(self._latest)
             if self._sample is not None:

@@ -82,3 +82,9 @@ def _assemble(tree: Any, leaves: Any) -> Any:
     if "dict" in tree:
         return {key: _assemble(child, leaves) for key, child in tree["dict"]}
     return tuple(_assemble(child, leaves) for child in tree["tuple"])
+
+
+def has_unbounded_action(spec: Spec) -> bool:
+    return any(
+        abs(bound) >= UNBOUNDED for field in spec.actions for bound in field.low + field.high
+    )

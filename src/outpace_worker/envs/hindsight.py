@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from outpace_worker.envs.actions import has_unbounded_action
 from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.envs.compat import HINDSIGHT, EnvAdapter, method_of
 from outpace_worker.errors import EnvError, raise_env_error
@@ -23,7 +24,12 @@ _PATHS = ("achieved_goal",), ("desired_goal",)
 def has_goals(env: Any, spec: Spec) -> bool:
     shapes = [field.shape for field in spec.env_vectors if field.path in _PATHS]
     has_goal_fields = len(shapes) == 2 and shapes[0] == shapes[1]
-    return has_goal_fields and method_of(env, "compute_reward") is not None
+    # No algorithm with a replay takes an unbounded action.
+    return (
+        has_goal_fields
+        and not has_unbounded_action(spec)
+        and method_of(env, "compute_reward") is not None
+    )
 
 
 def goal_spans(spec: Spec) -> tuple[slice, slice]:

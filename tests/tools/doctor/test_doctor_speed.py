@@ -52,13 +52,15 @@ def time_network(network):
     return (cpu("torch", Acting(3e-4, 2e-4), 3e-6 * pixels),)
 
 
+def machine_for(job):
+    return Machine(cores=2, free_bytes=8e9, round_trip=6e-5, devices=time_network(job.network))
+
+
 def findings_for(env, found=None, spec=VECTORS, **settings):
-    settings = defaults.before_launch({"env": "an id", "seed": 0, **settings})
+    settings = defaults.before_launch({"env": "an id", "seed": 0, "algo": "ppo", **settings})
     job = PlanRequest.of(settings, None, spec, allowed_kinds(settings), None, False)
-    machine = Machine(cores=2, free_bytes=8e9, round_trip=6e-5, devices=time_network(job.network))
-    return list(
-        find_speedups(Scenario(job, env, machine, found or Diagnostics(), time_network, None))
-    )
+    case = Scenario(job, env, machine_for(job), found or Diagnostics(), machine_for, None)
+    return list(find_speedups(case))
 
 
 def named(cause, findings):

@@ -13,7 +13,7 @@ import outpace
 from envs import Quiz, ScriptedEnv, TwoEnvVector, picture
 from helpers import collector_for, open_pool
 from outpace import OutpaceError, UsageError
-from outpace.data.replay import Replay
+from outpace.data.replay import Replay, Returns
 from outpace_worker.checks.probe import Probe
 from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.envs.factory import EnvFactory
@@ -148,7 +148,7 @@ def test_a_replay_keeps_float64_values_of_a_float32_space_apart(tmp_path, offset
     replay.save(tmp_path)
     loaded.load(tmp_path)
     for each in (replay, loaded):
-        sample = each.sample(64, np.random.default_rng(0), 1, 0.9, np.inf)
+        sample = each.sample(64, np.random.default_rng(0), Returns(1, 0.9, np.inf))
         assert np.unique(sample.obs.vectors).tolist() == [stored(offset), stored(offset + 1)]
 
 

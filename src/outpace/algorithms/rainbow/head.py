@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from outpace.data.rollout import Rollout
+from outpace.nn.atoms import expected
 from outpace.nn.distribution import MASKED_LOGIT
 from outpace.nn.heads import Forward, Layout
 from outpace.nn.sampler import Sampler
@@ -64,10 +65,7 @@ class DistributionalQHead:
         return None, (1 - choices.index_select(0, q_values.argmax(1))) * others
 
     def _q_values(self, outputs: Array, invalid_actions: Array) -> Array:
-        logits = duelling_logits(outputs)
-        odds = np.exp(logits - logits.max(axis=2, keepdims=True))
-        # A matrix product might round equal rows differently, and so break a tie.
-        q_values = (odds * SUPPORT).sum(axis=2) / odds.sum(axis=2)
+        q_values = expected(duelling_logits(outputs), SUPPORT)
         return np.where(invalid_actions @ self._choices.T > 0, -np.inf, q_values)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from outpace.algorithms.off_policy_torch import Transitions
 from outpace.algorithms.rainbow.head import ATOMS, SUPPORT, choices_by_action, duelling_logits
 from outpace.data.snapshot import LEARNER_PREFIX
+from outpace.nn.atoms import project
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork
 from outpace.utils.jit import Array
@@ -73,7 +74,7 @@ class Rainbow:
             next_action = (next_probs @ self._support).masked_fill(is_invalid, -math.inf).argmax(1)
             next_logits = duelling_logits(target_net.outputs(target_net.encode(batch.next_obs)))
             returns = batch.reward[:, None] + batch.discount[:, None] * self._support
-            target_dist = project(_select(next_logits, next_action).softmax(1), returns)
+            target_dist = project(_select(next_logits, next_action).softmax(1), returns, 1.0)
 
         logits = duelling_logits(net.actor(net.encode(batch.obs), self._noisy_layers(batch.noise)))
         action = (batch.action.long() * self._strides).sum(1)
@@ -109,15 +110,6 @@ class Rainbow:
             outputs, total = sigma.out_features, sum(sigma.weight.shape)
             yield depth, noise[:outputs], noise[outputs:total]
             noise = noise[total:]
-
-
-def project(probs: Tensor, returns: Tensor) -> Tensor:
-    """Split each return's probability between the two atoms of the support that are around it."""
-    position = (returns.clamp(-1, 1) + 1) * ((ATOMS - 1) / 2)
-    lower = position.floor().clamp(max=ATOMS - 2)
-    upper_probs = probs * (position - lower)
-    result = torch.zeros_like(probs).scatter_add_(1, lower.long(), probs - upper_probs)
-    return result.scatter_add_(1, lower.long() + 1, upper_probs)
 
 
 def _select(logits: Tensor, action: Tensor) -> Tensor:

@@ -5,32 +5,63 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from outpace.config.algorithms import Algorithm, Times
-from outpace_worker.envs.actions import UNBOUNDED
+from outpace_worker.envs.actions import has_unbounded_action
 from outpace_worker.spec import Spec
 
 METRICS = "policy_loss", "value_loss", "entropy", "temperature"
 LARGEST_VALUE = 10.0  # Large enough that an action's small effect is not lost in Adam's noise.
 INITIAL_TEMPERATURE = 0.01
-TARGET_ENTROPY = -1.0  # Per action dimension.
+TARGET_ENTROPY = -1.0  # For each continuous action.
+# For discrete choices it is fixed. A target entropy would force mistakes where every step matters.
+CHOICE_TEMPERATURE = 0.005
+# The lower critic's weight in a target. At 1, ending an episode looks safer than it is.
+PESSIMISM = 0.75
+ACTOR_STRIDE = 2  # The actor learns from one sample in so many. The critics need the time more.
+_MANY_INPUTS = 64  # With more, and few steps, a critic fits the inputs' noise and not the actions.
+
+
+def draw_noise(spec: Spec, rows: int, rng: np.random.Generator) -> NDArray[np.float32]:
+    """By draw, row and column: normal for each continuous action, then Gumbel for each choice.
+
+    The draws are for the next action, the actor's action, and the choice that it is compared with.
+    """
+    continuous, choices = spec.continuous_size, sum(spec.branches)
+    noise = np.zeros((3, rows, continuous + choices), np.float32)
+    noise[:2, :, :continuous] = rng.standard_normal((2, rows, continuous), np.float32)
+    noise[:, :, continuous:] = rng.gumbel(size=(3, rows, choices))
+    return noise
+
+
+def least_odds(spec: Spec) -> float:
+    """Of the worse of two choices, while steps are scarce. Early values are too often wrong."""
+    return 0.1 / max(1, sum(spec.branches) - len(spec.branches))
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {"rollout_steps": 64, "memory_steps": 16}
     if spec.images:
-        return {"hidden": (256, 256), "learning_rate": 5e-4, "rollout_steps": 64, "minibatch": 64}
-    # A few large gradient steps learn as much as many small ones, in less time.
-    large_steps = {"minibatch": 512, "target_rate": 0.08}
-    return {"hidden": (128, 128), "learning_rate": 3e-3, "rollout_steps": 64, **large_steps}
+        return settings | {"hidden": (256, 256), "learning_rate": 5e-4, "minibatch": 64}
+    settings |= {"hidden": (128, 128), "gamma": 0.995}
+    if max(user_settings.get("hidden", ()), default=0) > 128:
+        settings |= {"learning_rate": 1e-3, "minibatch": 256}
+    else:  # A small network is for when there is time for few gradient steps, so each is large.
+        settings |= {"learning_rate": 3e-3, "minibatch": 128, "target_rate": 0.08}
+    is_plain = not user_settings.get("recurrent") and user_settings.get("encoder") is None
+    if is_plain and spec.vector_size > _MANY_INPUTS:
+        settings["input_decay"] = 3.0
+    return settings
 
 
 def _update_ratios(spec: Spec) -> tuple[float, float]:
-    return (1 / 8, 1.0) if spec.images else (1 / 16, 1.0)
+    return (1 / 8, 1.0) if spec.images else (1 / 8, 4.0)
 
 
 def _check_actions(spec: Spec) -> str | None:
-    if spec.branches:
-        return "SAC needs actions that are all continuous, and this env has discrete ones"
-    if any(abs(bound) >= UNBOUNDED for field in spec.actions for bound in field.low + field.high):
+    if has_unbounded_action(spec):
         return "SAC needs actions with both bounds, and this env has an unbounded one"
     return None
 
@@ -42,11 +73,12 @@ ALGORITHM = Algorithm(
     compiled_backend="outpace.algorithms.sac.compiled:CompiledSAC",
     settings=(
         *("minibatch", "update_ratio", "replay_size", "learning_starts", "n_step", "target_rate"),
-        "hindsight",
+        *("hindsight", "recurrent", "memory_size", "memory_steps", "input_decay"),
     ),
     defaults=_defaults,
     min_steps_per_env=2,  # The replay joins rollouts again, so short ones lose nothing.
     update_ratios=_update_ratios,
+    larger_networks=((256, 256), (512, 512)),
     check_actions=_check_actions,
     search_space={
         "minibatch": Times(1 / 4, 1 / 2, 2),

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 
 from outpace.algorithms import sac
 from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch
-from outpace.algorithms.sac.kernels import Networks, Steps, add_gradients
+from outpace.algorithms.sac.kernels import SUMS, Networks, Steps, add_gradients
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
-from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step
+from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step, normalize_hidden_weights
 from outpace.nn.compiled.policy import plain_mlps
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, kernel
 from outpace.utils.machine import Cores
 
-_MIN_PART_ROWS = 128  # A smaller part would spend too much of its time on handing over.
+_MIN_PART_ROWS = 64  # A smaller part would spend too much of its time on handing over.
 
 
 class CompiledSAC:
@@ -31,47 +31,53 @@ class CompiledSAC:
     priority_exponent = 0.0
 
     def __init__(self, network: NetworkSpec, config: Config, cores: Cores) -> None:
+        self._spec, self._cores, self._target_rate = network.spec, cores, config.target_rate
         self._actor_mlp, self._critic_mlp = plain_mlps(network)
         actor, critic = self._new_networks(config.seed)
         twin = self._new_networks(config.seed + 1)[1]
-        # A layer with no inputs is one bias, which Adam can train like any other network.
+        # A layer with no inputs is only biases, which Adam can train like any other network.
         temperature = Mlp("", (0, 1)).new_trainable(np.random.default_rng(0))
-        temperature.parameters[0] = math.log(sac.INITIAL_TEMPERATURE)
+        temperature.parameters[:] = math.log(sac.INITIAL_TEMPERATURE)
         self._trained = actor, critic, twin, temperature
         self._targets = self._critic_mlp.new_parameters(), self._critic_mlp.new_parameters()
         self._copy_critics_to_targets()
         # The parts do not depend on how many cores are free, so neither does the rounding.
         count = max(1, min(cores.total, config.minibatch // _MIN_PART_ROWS))
-        self._parts = [self._new_part() for _ in range(count)]
-        self._part_gradients = tuple(
-            (part.actor.gradient, *(critic.gradient for critic in part.critics))
-            for part in self._parts
-        )
+        self._parts = [self._new_part(is_first=not index) for index in range(count)]
+        self._other_gradients = [
+            tuple(net.gradient for net in (part.actor, *part.critics)) for part in self._parts[1:]
+        ]
         self._threads = ThreadPoolExecutor(max(1, count - 1), "outpace-sac")
-        self._cores, self._target_rate = cores, config.target_rate
-        self._action_size = network.spec.continuous_size
-        self._learning_rate, self._adam_steps = 0.0, 0
+        self._applying: Future[None] | None = None
+        self._learning_rate, self._input_share_kept, self._adam_steps = 0.0, 1.0, 0
 
-    def begin_update(self, normalizer: Normalizer, learning_rate: float) -> None:
-        self._learning_rate = learning_rate
+    def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
+        self._learning_rate, self._input_share_kept = (
+            learning_rate,
+            math.exp(-decay * learning_rate),
+        )
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
-        rows, log_temperature = len(batch.weight), self._trained[-1]
-        noise = rng.standard_normal((rows, 2, self._action_size), np.float32)
         steps = Steps(
-            batch.weight, batch.reward, batch.discount, batch.action, noise,
-            batch.obs[0], batch.next_obs[0], np.empty(rows, np.float32),
+            batch.reward, batch.discount, batch.action,
+            batch.invalid_actions, batch.next_invalid_actions,
+            sac.draw_noise(self._spec, len(batch.reward), rng), batch.obs[0], batch.next_obs[0],
+            sac.least_odds(self._spec) * float(batch.scarcity[0]),
         )  # fmt: skip
-        temperature = math.exp(log_temperature.parameters[0])
-        policy_loss, value_loss, entropy = self._add_gradients(steps, temperature)
-        log_temperature.gradient[0] = entropy / self._action_size - sac.TARGET_ENTROPY
-        self._adam_steps += 1
-        for gradients in self._part_gradients:
-            _move_gradients(self._trained, gradients)
-        _apply(
-            self._trained, self._targets, self._adam_steps, self._learning_rate, self._target_rate
+        self._wait()
+        policy_loss, value_loss, entropy, of_choices = self._gradients(steps)
+        log_temperature, continuous = self._trained[-1], self._spec.continuous_size
+        log_temperature.gradient[:] = entropy / continuous - sac.TARGET_ENTROPY if continuous else 0
+        temperature = (
+            math.exp(log_temperature.parameters[0]) if continuous else sac.CHOICE_TEMPERATURE
         )
-        return np.array([policy_loss, value_loss, entropy, temperature]), steps.error
+        self._adam_steps += 1
+        rates = self._learning_rate, self._input_share_kept, self._target_rate
+        if self._cores.for_learning > 1:  # While the caller samples the next minibatch.
+            self._applying = self._threads.submit(self._apply, *rates)
+        else:
+            self._apply(*rates)
+        return np.array([policy_loss, value_loss, entropy + of_choices, temperature]), np.zeros(0)
 
     def exploration_weights(
         self, weights: dict[str, Array], rng: np.random.Generator
@@ -97,33 +103,46 @@ class CompiledSAC:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _add_gradients(self, steps: Steps, temperature: float) -> Array:
-        count, rows = len(self._parts), len(steps.weight)
+    def _gradients(self, steps: Steps) -> Array:
+        count, rows = len(self._parts), len(steps.reward)
         edges = list(pairwise(rows * index // count for index in range(count + 1)))
-        metrics, threads = np.empty((count, 3)), min(count, self._cores.for_learning)
+        sums, threads = np.empty((count, SUMS)), min(count, self._cores.for_learning)
 
         def run(first: int) -> None:
             for index in range(first, count, threads):
-                metrics[index] = add_gradients(
-                    self._parts[index], steps, *edges[index], temperature
-                )
+                sums[index] = add_gradients(self._parts[index], steps, *edges[index])
 
         jobs = [self._threads.submit(run, first) for first in range(1, threads)]
         run(0)
         for job in jobs:
             job.result()
-        return np.asarray(metrics.sum(axis=0))
+        return np.asarray(sums.sum(axis=0))
+
+    def _apply(self, *rates: float) -> None:
+        for gradients in self._other_gradients:
+            _move_gradients(self._trained, gradients)
+        _step(self._trained, self._targets, self._adam_steps, *rates)
+
+    def _wait(self) -> None:
+        """Until the last gradient has been applied."""
+        if self._applying:
+            self._applying.result()
 
     def _new_networks(self, seed: int) -> list[Trainable]:
         rng = np.random.default_rng(seed)
         return [mlp.new_trainable(rng) for mlp in (self._actor_mlp, self._critic_mlp)]
 
-    def _new_part(self) -> Networks:
-        """The same weights, with a gradient and working memory of their own."""
-        actor, *critics, _ = self._trained
-        own = tuple(self._critic_mlp.sharing_weights(critic) for critic in critics)
-        targets = (net._replace(parameters=p) for net, p in zip(own, self._targets, strict=True))
-        return Networks(self._actor_mlp.sharing_weights(actor), own, tuple(targets))
+    def _new_part(self, is_first: bool) -> Networks:
+        """Every part but the first has a gradient and working memory of its own."""
+        actor, *critics, log_temperature = self._trained
+        if not is_first:
+            actor = self._actor_mlp.sharing_weights(actor)
+            critics = [self._critic_mlp.sharing_weights(critic) for critic in critics]
+        targets = (
+            net._replace(parameters=p) for net, p in zip(critics, self._targets, strict=True)
+        )
+        branches = np.array(self._spec.branches, np.int64)
+        return Networks(actor, tuple(critics), tuple(targets), branches, log_temperature.parameters)
 
     def _copy_critics_to_targets(self) -> None:
         for target, critic in zip(self._targets, self._trained[1:3], strict=True):
@@ -131,6 +150,7 @@ class CompiledSAC:
 
     def _named(self, field: str) -> dict[str, Array]:
         """Views of one field of every network's `Trainable`, under the weights' names."""
+        self._wait()
         actor, critic, twin, log_temperature = (getattr(net, field) for net in self._trained)
         return {
             **self._actor_mlp.named(actor),
@@ -158,13 +178,19 @@ def _move_gradients(nets: tuple[Trainable, ...], gradients: tuple[Array, ...]) -
 
 
 @kernel
-def _apply(
-    nets: tuple[Trainable, ...], targets: tuple[Array, ...], step: int, rate: float, share: float
-) -> None:
-    """Take Adam's step, and move each target network this share of the way to its critic."""
+def _step(
+    nets: tuple[Trainable, ...], targets: tuple[Array, ...], step: int,
+    learning_rate: float, input_share_kept: float, target_rate: float,
+) -> None:  # fmt: skip
+    """Decay the features' weights, take Adam's step, and move each target toward its critic."""
+    for net in nets[:-1]:
+        weights = net.parameters[: nets[0].sizes[0] * net.sizes[1]]
+        for k in range(len(weights)):
+            weights[k] *= np.float32(input_share_kept)
     for net in nets:
-        adam_step(net, step, rate, math.inf)
+        adam_step(net, step, learning_rate, math.inf)
+        normalize_hidden_weights(net)
     for index, target in enumerate(targets):
         critic = nets[1 + index].parameters
         for k in range(len(target)):
-            target[k] += np.float32(share) * (critic[k] - target[k])
+            target[k] += np.float32(target_rate) * (critic[k] - target[k])

@@ -1,68 +1,80 @@
-"""SAC's networks and loss, with an automatically tuned temperature."""
+"""SAC's networks and loss, in PyTorch. `kernels.py` has the same loss in compiled code."""
 
 from __future__ import annotations
 
 import copy
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
+from outpace.algorithms import sac
 from outpace.algorithms.off_policy_torch import Transitions
-from outpace.algorithms.sac import INITIAL_TEMPERATURE, LARGEST_VALUE, METRICS, TARGET_ENTROPY
-from outpace.algorithms.sac.head import mean_and_log_std
-from outpace.nn.distribution import HALF_LOG_TAU
+from outpace.algorithms.sac.head import SUPPORT, SUPPORT_END, split_outputs
+from outpace.nn.atoms import project
+from outpace.nn.distribution import HALF_LOG_TAU, MASKED_LOGIT
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork
 from outpace.utils.jit import Array
 
 
+class _Sample(NamedTuple):
+    continuous: Tensor
+    log_prob: Tensor  # Of the continuous actions.
+    one_hots: Tensor
+    logits: Tensor  # With the mask applied.
+
+
 class SAC:
-    metrics: tuple[str, ...] = METRICS
-    largest_value = LARGEST_VALUE
+    metrics: tuple[str, ...] = sac.METRICS
+    largest_value = sac.LARGEST_VALUE
     priority_exponent = 0.0
 
     def __init__(self, network: NetworkSpec, device: str, seed: int) -> None:
         self.net = TorchNetwork(network, device, seed)
-        self._action_size = network.spec.continuous_size
+        self._continuous, self._branches = network.spec.continuous_size, network.spec.branches
         twin_critic = TorchNetwork(network, device, seed + 1).critic
         self._log_temperature = nn.Parameter(
-            torch.full((1,), math.log(INITIAL_TEMPERATURE), dtype=torch.float32, device=device)
+            torch.full((1,), math.log(sac.INITIAL_TEMPERATURE), dtype=torch.float32, device=device)
         )
         self.extra: nn.Module = nn.ParameterDict({"log_temperature": self._log_temperature})
         self.extra.add_module("twin", twin_critic)
         self.online: nn.Module = nn.ModuleList([self.net.critic, twin_critic])
         self.target: nn.Module = copy.deepcopy(self.online)
+        self.normalized = self.net.actor, self.net.critic, twin_critic
+        self._support = torch.from_numpy(SUPPORT).to(device)
+        # For each choice, its branch and its index in that branch.
+        branch = np.repeat(np.arange(len(self._branches)), self._branches)
+        self._branch = torch.from_numpy(branch).to(device)
+        index = [k for size in self._branches for k in range(size)]
+        self._index = torch.tensor(index, dtype=torch.int64, device=device)
 
     def noise(self, rows: int, rng: np.random.Generator) -> Array:
-        return rng.standard_normal((rows, 2, self._action_size), np.float32)
+        return sac.draw_noise(self.net.spec, rows, rng)
 
     def backward(self, batch: Transitions) -> tuple[list[Tensor], Tensor]:
-        net, temperature = self.net, self._log_temperature.detach().exp()[0]
+        temperature = self._log_temperature.detach().exp()[0]
+        features, next_features = self._features(batch)
         with torch.no_grad():
-            next_features = net.encode(batch.next_obs)
-            next_action, next_log_prob = self._sample_action(next_features, batch.noise[:, 0])
-            next_q = self._q_values(self.target, next_features, next_action).amin(0)
-            target = batch.reward + batch.discount * (next_q - temperature * next_log_prob)
-
-        features = net.encode(batch.obs)
-        errors = (self._q_values(self.online, features, batch.action) - target).square().mean(0)
-        value_loss = batch.weight @ errors
+            target = self._target_distribution(batch, next_features)
+        continuous, choices = batch.action.tensor_split([self._continuous], dim=1)
+        one_hots = (choices[:, self._branch] == self._index).float()
+        log_probs = _logits(self.online, features, continuous, one_hots).log_softmax(2)
+        errors = -(target * log_probs).sum(2).mean(0)
+        value_loss = errors.mean()
         value_loss.backward()
 
         # Only the critics train the encoder. The actor's gradient would make its features drift.
-        features = features.detach()
-        action, log_prob = self._sample_action(features, batch.noise[:, 1])
-        q = self._q_values(self.online, features, action).amin(0)
-        policy_loss = batch.weight @ (temperature * log_prob - q)
-        entropy = -batch.weight @ log_prob.detach()
-        excess_entropy = entropy / self._action_size - TARGET_ENTROPY
-        temperature_loss = self._log_temperature[0] * excess_entropy
-        (policy_loss + temperature_loss).backward(
-            inputs=[*net.actor.parameters(), self._log_temperature]
-        )
+        rows = slice(None, None, sac.ACTOR_STRIDE)
+        policy_loss, entropy = self._backward_actor(
+            features[rows].detach(), batch.invalid_actions[rows], batch.noise[:, rows],
+            temperature, sac.least_odds(self.net.spec) * batch.scarcity,
+        )  # fmt: skip
+        if not self._continuous:
+            temperature = torch.full_like(temperature, sac.CHOICE_TEMPERATURE)
         return [policy_loss, value_loss, entropy, temperature], errors
 
     def exploration_weights(
@@ -70,14 +82,92 @@ class SAC:
     ) -> dict[str, Array]:
         return {}  # SAC explores by sampling its actions.
 
-    def _sample_action(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = mean_and_log_std(self.net.outputs(features), torch.tanh)
-        unsquashed = mean + log_std.exp() * noise
+    def _features(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Of the observations, and of the next ones, which get no gradient."""
+        net, features = self.net, self.net.encode(batch.obs)
+        if not net.memory_size:
+            with torch.no_grad():
+                return features, net.encode(batch.next_obs)
+        sequences = batch.positions.shape[2]
+        empty_memory = features.new_zeros(sequences, net.memory_size)
+        features = net.unroll(
+            features, empty_memory, np.full(len(features) // sequences, sequences)
+        )
+        return features[batch.positions[0].ravel()], features.detach()[batch.positions[1].ravel()]
+
+    def _target_distribution(self, batch: Transitions, features: Tensor) -> Tensor:
+        """It has no entropy bonus, which would make a long episode look better or worse."""
+        action = self._sample(features, batch.next_invalid_actions, batch.noise[0])
+        probs = _logits(self.target, features, action.continuous, action.one_hots).softmax(2)
+        q = probs @ self._support
+        first_weight = torch.where(q[0] <= q[1], sac.PESSIMISM, 1 - sac.PESSIMISM)
+        mixture = probs[1].lerp(probs[0], first_weight[:, None].to(probs.dtype))
+        returns = batch.reward[:, None] + batch.discount[:, None] * self._support
+        target: Tensor = project(mixture, returns, SUPPORT_END)
+        return target
+
+    def _backward_actor(
+        self, features: Tensor, invalid_actions: Tensor, noise: Tensor,
+        temperature: Tensor, least_odds: Tensor,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        action = self._sample(features, invalid_actions, noise[1])
+        q = self._q_values(features, action.continuous, action.one_hots)
+        loss = policy_loss = (temperature * action.log_prob - q).mean()
+        entropy = -action.log_prob.detach().mean()
+        excess = entropy / self._continuous - sac.TARGET_ENTROPY if self._continuous else 0.0
+        loss = loss + self._log_temperature[0] * excess
+        if self._branches:
+            keys = noise[2, :, self._continuous :].masked_fill(invalid_actions, MASKED_LOGIT)
+            loss = loss + self._choice_loss(features, action, q.detach(), keys, least_odds)
+            entropy = entropy + self._entropy(action.logits.detach()).mean()
+        loss.backward(inputs=[*self.net.actor.parameters(), self._log_temperature])
+        return policy_loss, entropy
+
+    def _choice_loss(
+        self, features: Tensor, action: _Sample, q: Tensor, keys: Tensor, least_odds: Tensor
+    ) -> Tensor:
+        """Compare the action with one that makes another choice, the one with the largest key.
+
+        The odds between the two are fitted to those of the soft-optimal policy. Unlike a policy
+        gradient, this does not vanish for a choice that the policy has given up.
+        """
+        keys = keys + MASKED_LOGIT * action.one_hots
+        other = keys.argmax(1, keepdim=True)
+        exists = keys.amax(1) > MASKED_LOGIT / 2
+        taken = action.one_hots * (self._branch == self._branch[other])
+        change = torch.zeros_like(taken).scatter_(1, other, 1.0) - taken
+        with torch.no_grad():
+            gain = self._q_values(features, action.continuous, action.one_hots + change) - q
+        log_odds = (action.logits * change).sum(1)
+        wanted = (gain / sac.CHOICE_TEMPERATURE).sigmoid().clamp(least_odds, 1 - least_odds)
+        losses = binary_cross_entropy_with_logits(log_odds, wanted, reduction="none")
+        return (exists * (gain.abs() + sac.CHOICE_TEMPERATURE) * losses).mean()
+
+    def _sample(self, features: Tensor, invalid_actions: Tensor, noise: Tensor) -> _Sample:
+        mean, log_std, logits = split_outputs(
+            self.net.outputs(features), self._continuous, torch.tanh
+        )
+        normal, gumbel = noise.tensor_split([self._continuous], dim=1)
+        unsquashed = mean + log_std.exp() * normal
         # The logarithm of tanh's slope, in a form that cannot overflow.
         log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
-        log_prob = -0.5 * noise.square() - log_std - HALF_LOG_TAU - log_slope
-        return unsquashed.tanh(), log_prob.sum(1)
+        log_prob = -0.5 * normal.square() - log_std - HALF_LOG_TAU - log_slope
+        logits, one_hots = logits.masked_fill(invalid_actions, MASKED_LOGIT), gumbel
+        if self._branches:
+            branches = (logits + gumbel).split(self._branches, 1)
+            choices = torch.stack([branch.argmax(1) for branch in branches], 1)
+            one_hots = (choices[:, self._branch] == self._index).float()
+        return _Sample(unsquashed.tanh(), log_prob.sum(1), one_hots, logits)
 
-    def _q_values(self, critics: nn.Module, features: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([features, action], dim=1)
-        return torch.stack([critic(inputs)[:, 0] for critic in critics.children()])
+    def _entropy(self, logits: Tensor) -> Tensor:
+        log_probs = torch.cat([each.log_softmax(1) for each in logits.split(self._branches, 1)], 1)
+        return -(log_probs.exp() * log_probs).sum(1)
+
+    def _q_values(self, *inputs: Tensor) -> Tensor:
+        return (_logits(self.online, *inputs).softmax(2) @ self._support).mean(0)
+
+
+def _logits(critics: nn.Module, *inputs: Tensor) -> Tensor:
+    """By critic, row and atom."""
+    joined = torch.cat(inputs, dim=1)
+    return torch.stack([critic(joined) for critic in critics.children()])

@@ -19,12 +19,13 @@ from numba.extending import intrinsic
 from outpace.utils.jit import Array, helper
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-# A tile takes half of the vector registers. The rest hold its operands.
-_ROWS, _COLUMNS = 4, 64 if "+avx512f" in _FEATURES else 16
+_HAS_AVX512 = "+avx512f" in _FEATURES
+# A tile leaves enough of the vector registers for its operands.
+_ROWS, _COLUMNS = (6, 64) if _HAS_AVX512 else (4, 16)
 # Rows of `right` at a time. More of a narrow strip would evict each other from the L1 cache.
-_DEPTH = 32 if _COLUMNS == 16 else 1024
+_DEPTH = 128 if _HAS_AVX512 else 32
 _NARROW = 8
-_WIDE = 512  # From here on, repacking pays for itself.
+_WIDE = 2048 if _HAS_AVX512 else 512  # From here on, repacking pays for itself.
 CACHE_LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
 
 
@@ -139,8 +140,10 @@ def _add_product(
         for j in range(0, columns, _COLUMNS):
             for i in range(0, whole, _ROWS):
                 _add_tile(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
-            for i in range(whole, rows):
-                _add_row(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
+            for i in range(whole, rows - 1, 2):
+                _add_two_rows(result, a, b, i, j, len(b), columns, row_stride, inner_stride)
+            if rows % 2:
+                _add_row(result, a, b, rows - 1, j, len(b), columns, row_stride, inner_stride)
 
 
 def _tile_kernel(height: int) -> Any:
@@ -190,4 +193,4 @@ def _tile_kernel(height: int) -> Any:
     return intrinsic(add_tile)
 
 
-_add_tile, _add_row = _tile_kernel(_ROWS), _tile_kernel(1)
+_add_tile, _add_two_rows, _add_row = map(_tile_kernel, (_ROWS, 2, 1))

@@ -117,7 +117,7 @@ def mlps_of(network: NetworkSpec, features: int) -> list[Mlp]:
     inputs, layout = features + network.rnn_size, network.head.layout
     sizes = inputs, *network.hidden, layout.outputs
     actor = Mlp("actor", sizes, layout.layer_norm, layout.log_stds, network.initial_std)
-    sizes = inputs + layout.critic_action_inputs, *network.hidden, 1
+    sizes = inputs + layout.critic_action_inputs, *network.hidden, layout.critic_outputs
     critic = Mlp("critic", sizes, layout.layer_norm)
     return [actor, critic] if layout.has_critic else [actor]
 
@@ -198,6 +198,24 @@ def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
         mean[k], square[k] = m, v
         parameters[k] -= step_size * m / (np.sqrt(v) * unbias + np.float32(ADAM_EPSILON))
     return norm
+
+
+@helper
+def normalize_hidden_weights(net: Trainable) -> None:
+    """Scale each hidden layer so that its units' weights have a mean square norm of 1.
+
+    Layer norm hides the scale from the outputs. But weights that grew would learn ever more slowly.
+    """
+    start = 0
+    for layer in range(1, len(net.sizes) - 1):
+        stop = start + (net.sizes[layer - 1] + 1) * net.sizes[layer]
+        parameters, squares = net.parameters[start:stop], np.float32(0)
+        for k in range(len(parameters)):
+            squares += parameters[k] * parameters[k]
+        scale = np.float32(math.sqrt(net.sizes[layer] / squares))
+        for k in range(len(parameters)):
+            parameters[k] *= scale
+        start = stop
 
 
 @kernel

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from outpace.utils.format import counted, duration, rate, size
 FORMAT = 1
 _MAX_CANDIDATES = 6
 _SHOWN_FUNCTIONS = 3
+_EXAMPLE_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Report:
     predicted_steps_per_second: float | None = None
     ceiling_steps_per_second: float | None = None
     bottleneck: str = "The env could not be measured."
+    algo: str | None = None
+    predicted_seconds: float | None = None  # For the budget. None if only a return ends the run.
+    outlook: str = ""  # Those two, in words.
     shares: dict[str, float] = field(default_factory=dict)
     candidates: list[dict[str, Any]] = field(default_factory=list)
     devices: list[dict[str, Any]] = field(default_factory=list)
@@ -45,7 +50,7 @@ class Report:
     def _overview(self) -> list[str]:
         if self.plan is None:
             return [f"{self.env}: {self.bottleneck}"]
-        lines = [f"{self.env}: {self.measured['summary']}.", self.bottleneck, ""]
+        lines = [f"{self.env}: {self.measured['summary']}.", self.bottleneck, self.outlook, ""]
         lines.append(
             f"{rate(self.ceiling_steps_per_second or 0):>9} steps/s  the ceiling, with no agent"
         )
@@ -71,8 +76,11 @@ def build_report(
     env: EnvMeasurements,
     machine: Machine,
     diagnostics: Diagnostics,
+    algorithm_reason: str,
 ) -> Report:
     chosen = decision.chosen
+    seconds, budget = _budget(chosen)
+    algorithm = algorithm_reason or f"{chosen.config.algorithm.title}."
     prediction, render_seconds = chosen.prediction, diagnostics.render_seconds
     render = f"; render() takes {duration(render_seconds)}" if render_seconds else ""
     return Report(
@@ -87,6 +95,9 @@ def build_report(
             f"{counted(chosen.plan.envs, 'env instance')} could give on "
             f"{counted(machine.cores, 'core')}."
         ),
+        algo=chosen.config.algo,
+        predicted_seconds=seconds,
+        outlook=f"It would train with {algorithm} {budget}",
         shares={phase: seconds * prediction.rate for phase, seconds in prediction.phases.items()},
         candidates=[_describe_candidate(candidate) for candidate in _candidates_to_show(decision)],
         devices=[
@@ -117,6 +128,17 @@ def build_report(
             "round_trip_seconds": machine.round_trip,
         },
     )
+
+
+def _budget(chosen: Candidate) -> tuple[float | None, str]:
+    """How long the run would take, and that in words."""
+    config, per_second = chosen.config, chosen.prediction.rate
+    if config.time and per_second * config.time < (config.steps or math.inf):
+        taken = rate(per_second * config.time)
+        return config.time, f"In {duration(config.time)} it would take about {taken} steps."
+    steps = config.steps or _EXAMPLE_STEPS
+    words = f"{steps:,} steps would take about {duration(steps / per_second)}."
+    return (steps / per_second if config.steps else None), words
 
 
 def _candidates_to_show(decision: Decision) -> list[Candidate]:

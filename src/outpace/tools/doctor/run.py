@@ -11,10 +11,7 @@ from outpace.config import stored
 from outpace.config.files import PathLike
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings
-from outpace.nn.policy import NetworkSpec
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.measure_devices import time_devices
-from outpace.planner.measurements import Device
 from outpace.planner.planner import job_for
 from outpace.planner.planning import AutoPlanner
 from outpace.tools.doctor.bug_rules import fault_finding, find_bugs
@@ -94,10 +91,6 @@ def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
         diagnostics = run_checks(probe, auto.env)
         decision = auto.choose_and_verify(tries_plan=not (diagnostics.fault or diagnostics.leak))
     job, env, machine = auto.job, auto.env, auto.machine
-
-    def time_network(network: NetworkSpec) -> tuple[Device, ...]:
-        return time_devices(job.config(), network, machine.cores, every=False)
-
-    case = Scenario(job, env, machine, diagnostics, time_network, auto.shrinking_gain)
+    case = Scenario(job, env, machine, diagnostics, auto.machine_for, auto.shrinking_gain)
     findings = ranked([*find_speedups(case), *find_bugs(diagnostics, env, machine)])
-    return build_report(name, findings, decision, env, machine, diagnostics)
+    return build_report(name, findings, decision, env, machine, diagnostics, auto.algorithm_reason)

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from outpace.config import algorithms, defaults
+from outpace.config import defaults
+from outpace.config.algorithms import AUTO
 from outpace.config.plan import allowed_kinds
-from outpace.nn.policy import NetworkSpec
 from outpace.planner import image_size
+from outpace.planner.algorithm import MachineFor, choose_algorithm
 from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, choose
 from outpace.planner.explain import with_more_instances
-from outpace.planner.measurements import Device, EnvMeasurements, Learning, Machine, PlanRequest
+from outpace.planner.measurements import EnvMeasurements, Learning, Machine, PlanRequest
 from outpace.tools.doctor.checks import Diagnostics
 from outpace.tools.report import overheads
 from outpace.tools.report.findings import GPU_GAIN, Finding
@@ -28,8 +29,6 @@ _MIN_REMAINING_SHARE = 0.02  # Sampling cannot tell a smaller share of a step fr
 _HEAVY_INFO_BYTES = 20_000
 _LONG_EPISODE = 100
 _SIDES = (84, 64)
-_SLOW_RATE = 1000
-_MAX_REPLAY_SPEEDUP = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Scenario:
     env: EnvMeasurements
     machine: Machine
     diagnostics: Diagnostics
-    time_network: Callable[[NetworkSpec], tuple[Device, ...]]
+    machine_for: MachineFor
     shrinking_gain: float | None  # If the planner has shrunk the images itself.
 
     @cached_property
@@ -219,7 +218,7 @@ def _images(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
         case,
         job=small,
         env=replace(env, step_bytes=int(env.step_bytes * side**2 / (height * width))),
-        machine=replace(case.machine, devices=case.time_network(small.network)),
+        machine=case.machine_for(small),
     )
     before, after = (c.machine.device(best.plan.device).learning for c in (case, changed))
     yield Finding(
@@ -262,19 +261,16 @@ def _learning(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
 
 
 def _off_policy(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
-    prediction, config, times = best.prediction, best.config, _step_times(best)
-    spare = prediction.collecting / prediction.updating
-    if config.algorithm.is_off_policy or config.recurrent:
+    if best.config.algorithm.is_off_policy:
         return
-    algo = algorithms.accepting(case.job.network.spec)[0]
-    if algorithms.get(algo).is_off_policy and prediction.rate < _SLOW_RATE and spare > 2:
-        yield Finding(
-            "Env steps are expensive, and an off-policy algorithm would reuse them",
-            f"{times} {config.algorithm.title} then drops the step. "
-            "The gain is a rule of thumb, not a measurement.",
-            f"Use --algo {algo}, which learns for as long as the env leaves it time.",
-            min(_MAX_REPLAY_SPEEDUP, math.sqrt(spare)),
-        )
+    choice = choose_algorithm(case.job.with_network(algo=AUTO), case.env, case.machine_for)
+    yield Finding(
+        "Env steps are expensive, and an off-policy algorithm would reuse them",
+        f"{_step_times(best)} {best.config.algorithm.title} then drops the step. "
+        "The gain is in steps to a return. It is a rule of thumb, not a measurement.",
+        f"Leave --algo unset, and the planner chooses {choice.job.settings.algo}.",
+        choice.gain,
+    )
 
 
 def _step_times(best: Candidate) -> str:

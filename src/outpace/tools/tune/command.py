@@ -14,7 +14,7 @@ from typing import Any
 
 from outpace.config import defaults, files, stored, values
 from outpace.config.files import PathLike
-from outpace.config.schema import Config, Settings
+from outpace.config.schema import Config, Settings, refuse_what_would_be_ignored
 from outpace.planner.inspection import InspectedEnv
 from outpace.run.folder import LOCK, RunFolder
 from outpace.tools.tune.parallel import assign_cores
@@ -68,6 +68,9 @@ def tune(
     asked = {key: value for key, value in user_settings.items() if key not in _MAY_CHANGE_ON_RESUME}
     asked |= {"--space": {key: str(d) for key, d in dimensions.items()}, "--only": options.only}
     trials = _TRIALS if user_settings.get("until_return") is None else _TRIALS_WITH_A_TARGET
+    # Trials must not differ in their algorithm, so the planner does not choose it.
+    searched = dict.fromkeys(dimensions, True)
+    refuse_what_would_be_ignored(settings.updated(**searched))
     terms = {
         "asked": json.loads(json.dumps(asked, default=str)),
         "seed": settings.seed,
@@ -76,6 +79,8 @@ def tune(
     with ExitStack() as stack:
         pool = stack.enter_context(closing(TrialPool()))
         inspected = pool.inspect_env(settings)
+        user_settings["algo"] = defaults.algos_for(settings.updated(**searched), inspected.spec)[0]
+        settings = settings.updated(algo=user_settings["algo"])
         first_config = _resolve(settings, inspected)
         default_config = _resolve(without_the_searched(settings, first_config), inspected)
         stack.enter_context(folder.locked())

@@ -1,0 +1,95 @@
+"""Choose the algorithm and the size of its network, from the time that env steps leave."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from outpace.config import defaults
+from outpace.config.algorithms import AUTO
+from outpace.planner.choose import Candidate, Decision, choose
+from outpace.planner.measurements import SIMULATOR_STEP, EnvMeasurements, Machine, PlanRequest
+from outpace.utils.format import duration
+from outpace_worker.errors import UsageError
+
+_CHEAP_STEP = 0.15e-3  # Below this a replay cannot pay, and its learner is not even compiled.
+# An off-policy learner that replays so many samples for each env step needs about as many steps as
+# PPO. With four times the samples it needs about half.
+_BREAK_EVEN_SAMPLES = 16
+_LEAST_RATIO_FOR_A_LARGER_NETWORK = 1.0  # Up to here, more gradient steps help more.
+
+MachineFor = Callable[[PlanRequest], Machine]  # With the timings of that request's network.
+
+
+class Choice(NamedTuple):
+    job: PlanRequest  # With the algorithm and the network's size set.
+    machine: Machine
+    decision: Decision
+    reason: str = ""
+    gain: float = 1.0  # How many times as fast it should learn as the on-policy algorithm.
+
+
+def choose_algorithm(job: PlanRequest, env: EnvMeasurements, machine_for: MachineFor) -> Choice:
+    first, *others = defaults.algos_for(job.settings, job.network.spec)
+    best = _choice(job.with_network(algo=first), env, machine_for)
+    is_measured = job.settings.plan == "auto" and not job.settings.deterministic
+    if others and is_measured:
+        best = _compared(best, job.with_network(algo=others[0]), env, machine_for)
+    elif job.settings.algo == AUTO and best.job.network.is_off_policy:
+        why = "relabels goals" if job.network.spec.has_goals else "takes your settings"
+        best = best._replace(reason=f"{best.job.network.algorithm.title}, since it {why}.")
+    if is_measured and job.is_unset("hidden"):
+        best = _with_the_largest_network(best, env, machine_for)
+    return best
+
+
+def _compared(
+    on_policy: Choice, other: PlanRequest, env: EnvMeasurements, machine_for: MachineFor
+) -> Choice:
+    usual, cores = on_policy.decision.chosen.prediction, on_policy.machine.cores
+    titles = on_policy.job.network.algorithm.title, other.network.algorithm.title
+    step = f"steps come every {duration(usual.collecting)}"
+    # Cheap steps that fill every core are better spent than shared with a learner.
+    has_time = usual.busy_cores < cores - 0.5 or env.step > SIMULATOR_STEP
+    if usual.collecting < _CHEAP_STEP or not has_time:
+        return on_policy._replace(reason=f"{titles[0]}, since {step}: too fast to replay them.")
+    try:
+        off_policy = _choice(other, env, machine_for)
+    except UsageError:  # It does not fit in memory.
+        return on_policy
+    gain = _progress(off_policy.decision.chosen) / usual.rate
+    if gain <= 1:
+        reason = f"{titles[0]}, since {step}, and {titles[1]} would not learn more in this budget."
+        return on_policy._replace(reason=reason)
+    reason = f"{titles[1]}, since {step}, which leaves time to replay them and so need fewer."
+    return off_policy._replace(reason=reason, gain=gain)
+
+
+def _progress(off_policy: Candidate) -> float:
+    """The steps per second at which an on-policy algorithm would learn as much in the budget."""
+    config, prediction = off_policy.config, off_policy.prediction
+    steps = min(config.steps or math.inf, prediction.rate * (config.time or math.inf))
+    learning_share = max(0.0, 1 - 2 * config.learning_starts / steps)  # It must also catch up.
+    worth = math.sqrt(prediction.update_ratio * config.minibatch / _BREAK_EVEN_SAMPLES)
+    return prediction.rate * learning_share * worth
+
+
+def _with_the_largest_network(
+    choice: Choice, env: EnvMeasurements, machine_for: MachineFor
+) -> Choice:
+    if not choice.job.network.is_plain:  # Then the encoder or the memory takes the time.
+        return choice
+    for hidden in choice.job.network.algorithm.larger_networks:
+        if choice.decision.chosen.prediction.update_ratio <= _LEAST_RATIO_FOR_A_LARGER_NETWORK:
+            break
+        larger = _choice(choice.job.with_network(hidden=hidden), env, machine_for)
+        if larger.decision.chosen.prediction.update_ratio < _LEAST_RATIO_FOR_A_LARGER_NETWORK:
+            break
+        choice = larger._replace(reason=choice.reason, gain=choice.gain)
+    return choice
+
+
+def _choice(job: PlanRequest, env: EnvMeasurements, machine_for: MachineFor) -> Choice:
+    machine = machine_for(job)
+    return Choice(job, machine, choose(job, env, machine))
