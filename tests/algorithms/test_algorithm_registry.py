@@ -85,7 +85,8 @@ def test_only_the_registry_names_an_algorithm_by_string():
                     found.add((path.relative_to(SOURCE).as_posix(), first_name))
     assert found == {
         ("outpace/config/algorithms.py", "REGISTRY"),
-        ("outpace/config/schema.py", "algo:"),  # The default.
+        ("outpace/config/algorithms.py", "AUTO_CHOICES"),
+        ("outpace/run/format_1.py", "upgrade"),
         ("outpace/config/schema.py", "_NEAREST_ALGO"),  # Hints for other libraries' names.
         ("outpace/config/mlagents.py", "_translate_trainer"),
     }

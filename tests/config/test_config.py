@@ -184,7 +184,7 @@ def test_an_empty_config_gets_a_warning(caplog):
 def test_a_runs_config_has_every_setting_and_reruns_it_exactly(train):
     first = train(f"{ENVS}:Anything", steps=600, seed=None, frame_stack=2)
     config = first.path / "config.yaml"
-    assert list(stored.read(config)) == [setting.key for setting in outpace.settings()]
+    assert list(stored.read(config)) == [setting.key for setting in outpace.settings("ppo")]
     again = train(None, config=config, seed=None)
     assert same_arrays(latest(first).snapshot.weights, latest(again).snapshot.weights)
 

@@ -168,7 +168,8 @@ def test_only_the_policys_own_memory_makes_it_recurrent(text):
 
 def test_a_trainer_file_serves_another_env_and_another_algorithm(train, caplog):
     settings = settings_from(TODAY, "Pendulum-v1", algo="sac")
-    assert not {"env_args", "clip", "recurrent", "replay_size"} & settings.keys()
+    assert not {"env_args", "clip", "replay_size"} & settings.keys()
+    assert settings["recurrent"]
     assert {"hyperparameters.epsilon", "engine_settings.time_scale", "trainer_type"} < not_honoured(
         caplog
     )

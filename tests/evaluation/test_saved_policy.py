@@ -112,7 +112,7 @@ def test_evaluations_during_training_sample_where_that_is_better(train):
     ("algo", "continuous"), [("ppo", False), ("ppo", True), ("sac", True), ("rainbow", False)]
 )
 def test_act_and_an_exported_file_sample_alike(train, algo, continuous):
-    more = {} if algo == "ppo" else {"learning_starts": 100}
+    more = {} if algo == "ppo" else {"learning_starts": 250}  # So that much noise is left.
     run = train(Aliased, env_arg={"continuous": continuous}, algo=algo, steps=300, **more)
     policy = outpace.load(run, sample=False)
     greedy = policy.act(ALIKE)

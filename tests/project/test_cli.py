@@ -71,7 +71,7 @@ def test_train_resume_and_eval_print_one_json_object_even_when_the_env_prints(tm
         (["trian"], "train"),
         (["train", "CartPole-v9"], "Did you mean 'CartPole-v"),
         (["eval", "nowhere"], "not a run folder: it does not exist"),
-        (["settings", "--algo", "pop"], "must be ppo"),
+        (["settings", "--algo", "pop"], "must be auto, ppo"),
     ],
 )
 def test_bad_usage_exits_with_2_and_no_traceback(args, message):

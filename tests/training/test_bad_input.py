@@ -85,7 +85,7 @@ def needs_an_extra():
         (Endless, {"ent_coef": 1}, "Did you mean 'entropy'"),
         (Endless, {"set": ["gamma"]}, "KEY=VALUE"),
         (Endless, {"gamma": 1.5}, "gamma must be a number from 0 to 1, not 1.5"),
-        (Endless, {"algo": "pop"}, "must be ppo"),
+        (Endless, {"algo": "pop"}, "must be auto, ppo"),
         (Endless, {"device": "cuda:99"}, "no device 'cuda:99'"),
         (Endless, {"minibatch": 64, "rollout_steps": 32}, "more than rollout_steps"),
         (Endless, {"envs": 4, "max_copies": 2}, "max_copies"),
