@@ -28,11 +28,12 @@ def draw_noise(spec: Spec, rows: int, rng: np.random.Generator) -> NDArray[np.fl
     """By draw, row and column: normal for each continuous action, then Gumbel for each choice.
 
     The draws are for the next action, the actor's action, and the choice that it is compared with.
+    The next choice gets no noise, so that the critics learn the value of the greedy policy.
     """
     continuous, choices = spec.continuous_size, sum(spec.branches)
     noise = np.zeros((3, rows, continuous + choices), np.float32)
     noise[:2, :, :continuous] = rng.standard_normal((2, rows, continuous), np.float32)
-    noise[:, :, continuous:] = rng.gumbel(size=(3, rows, choices))
+    noise[1:, :, continuous:] = rng.gumbel(size=(2, rows, choices))
     return noise
 
 
