@@ -93,6 +93,11 @@ def test_ppo_stays_where_the_settings_or_the_budget_call_for_it(settings):
     assert algo_for(one_server(0.01), **settings) == "ppo"
 
 
+def test_images_get_ppo_however_slow_they_are():
+    pixels = read_spec(Box(0, 255, (64, 64, 3), "uint8"), Discrete(4))
+    assert algo_for(one_server(0.5), pixels) == "ppo"
+
+
 def test_only_an_algorithm_that_takes_the_actions_and_every_setting_is_chosen():
     assert algo_for(one_server(0.01), UNBOUNDED) == "ppo"
     assert algo_for(computing(3e-6), replay_size=5000) == "sac"

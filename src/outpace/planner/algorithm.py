@@ -49,6 +49,8 @@ def _compared(
 ) -> Choice:
     usual, cores = on_policy.decision.chosen.prediction, on_policy.machine.cores
     titles = on_policy.job.network.algorithm.title, other.network.algorithm.title
+    if other.network.spec.images:
+        return on_policy._replace(reason=f"{titles[0]}, since {titles[1]} is no quicker on images.")
     step = f"steps come every {duration(usual.collecting)}"
     # Cheap steps that fill every core are better spent than shared with a learner.
     has_time = usual.busy_cores < cores - 0.5 or env.step > SIMULATOR_STEP

@@ -1,6 +1,7 @@
 """`outpace doctor` from end to end. Nothing here depends on what the timings turn out to be."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -8,6 +9,7 @@ import pytest
 
 import faulty_envs
 import outpace
+from envs import Endless
 from faulty_envs import Film, Walker
 from helpers import cli
 
@@ -33,6 +35,14 @@ def test_the_command_prints_a_consistent_report_and_leaves_no_run():
     speedups = [finding["predicted_speedup"] for finding in report["findings"]]
     assert speedups == sorted(speedups, reverse=True)
     assert list(Path().iterdir()) == []
+
+
+def test_the_report_names_the_algorithm_and_the_time_of_the_budget():
+    report = outpace.doctor(partial(Endless, delay=0.02), steps=50_000)
+    assert report.algo == "sac"
+    assert report.predicted_seconds == pytest.approx(50_000 / report.predicted_steps_per_second)
+    assert "50,000 steps would take about" in report.outlook
+    assert outpace.doctor(Endless, time=60).predicted_seconds == 60
 
 
 def test_an_env_that_fails_after_a_while_still_gets_its_named_plan_and_a_page():
