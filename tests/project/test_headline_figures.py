@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 import pytest
 
 import manual
-from benchmarks import suite_report, suite_zoo
+from benchmarks import expensive, suite_report, suite_zoo
 from benchmarks.suite_tasks import TASKS
 
 LIBRARIES = ("outpace", "sb3", "sbx", "sample_factory", "pufferlib", "rllib")
@@ -208,6 +208,26 @@ def test_the_suites_overall_figures_match_the_results():
     assert f"{geometric_mean(ratios):.1f}x sooner" in text
 
 
+def expensive_rows():
+    for task, (env, _, target) in expensive.TASKS.items():
+        rows = [row for row in stored("expensive") if row.rpartition("-")[0] == task]
+        returns = [figure("expensive", row, "return") for row in rows]
+        if returns:
+            cells = target, len(returns), median(returns), min(returns)
+            yield env, *(f"{cell:,.0f}" for cell in cells)
+
+
+def update_rows():
+    for row in sorted(row for row in stored("expensive") if row.startswith("update")):
+        rates = (figure("expensive", row, f"{side} steps/s") for side in ("outpace", "sbx"))
+        yield (
+            row.removeprefix("update-"),
+            *(f"{rate:,.0f}" for rate in rates),
+            ratio("expensive", row, "outpace / sbx"),
+            with_range("expensive", row, "share of the matrix rate", ".0f", "%"),
+        )
+
+
 def returns_rows():
     for row, label in {
         "ppo-breakout": "PPO, MinAtar",
@@ -282,6 +302,8 @@ TABLES = {
     "The suite of public tasks": suite_rows,
     "Beside tuned settings": zoo_rows,
     "Ablations": ablation_rows,
+    "Expensive steps": expensive_rows,
+    "SAC's gradient step": update_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,
