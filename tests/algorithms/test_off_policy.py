@@ -89,9 +89,9 @@ def test_rainbows_online_network_picks_an_allowed_action_and_its_target_network_
         torch.ones(2),
         torch.zeros(2, 1),
         invalid_actions,
-        noise,
+        invalid_actions,
     )
-    model.backward(off_policy_torch.Transitions(*columns, obs, obs, invalid_actions, None, None))
+    model.backward(off_policy_torch.Transitions(*columns, None, None, noise, obs, obs))
     raised = model.net.actor[0].bias.grad[:ATOMS] < -0.5
     assert raised.nonzero().ravel().tolist() == [35, 45]
 

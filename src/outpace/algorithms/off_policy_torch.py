@@ -29,12 +29,12 @@ class Transitions(NamedTuple):
     discount: Tensor
     action: Tensor
     next_invalid_actions: Tensor
-    noise: Tensor
-    obs: Sequence[Tensor]
-    next_obs: Sequence[Tensor]
     invalid_actions: Tensor
     positions: Tensor
     scarcity: Tensor
+    noise: Tensor
+    obs: Sequence[Tensor]
+    next_obs: Sequence[Tensor]
 
 
 _COLUMNS = len(Transitions._fields) - 2  # All but the observations, which are lists.
@@ -106,15 +106,10 @@ class OffPolicyTorchBackend:
 
     def _gradient_step(self, *tensors: Tensor) -> Tensor:
         """It takes a flat list of tensors and returns one tensor, as a CUDA graph needs."""
-        *columns, invalid_actions, positions, scarcity, noise = tensors[:_COLUMNS]
-        both = tensors[_COLUMNS:]
+        columns, both = tensors[:_COLUMNS], tensors[_COLUMNS:]
         obs, next_obs = both[: len(both) // 2], both[len(both) // 2 :]
         self._adam.zero_grad()
-        metrics, errors = self._model.backward(
-            Transitions._make(
-                (*columns, noise, obs, next_obs, invalid_actions, positions, scarcity)
-            )
-        )
+        metrics, errors = self._model.backward(Transitions._make((*columns, obs, next_obs)))
         features = self._net.actor.linears[0].in_features
         for mlp in self._normalized:
             mlp.linears[0].weight.data[:, :features] *= self._input_share_kept

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from outpace.config import files, simulators
-from outpace.config.algorithms import AUTO
 from outpace.config.schema import FORMAT, MAX_MINIBATCH, Config, Settings, applies, parse
 from outpace_worker import names
 from outpace_worker.errors import UsageError
@@ -82,8 +81,6 @@ def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
         # Ignore the folder, since a cluster may copy the code to a new one for each attempt.
         new_name, old_name = (Path(name or "").name for name in (name_of(value), saved.get(key)))
         return new_name == old_name or UNNAMED in (new_name, old_name)
-    if key == "algo" and value == AUTO:
-        return True
     if not applies(key, saved["algo"]):
         return not value
     return bool((_storable(value) if key == "env_args" else value) == saved.get(key))

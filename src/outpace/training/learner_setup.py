@@ -56,10 +56,9 @@ def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     was_off_policy = algorithms.get(model_config["algo"]).is_off_policy
     normalizer = start.snapshot.normalizer.for_a_new_task(resets_return_scale=was_off_policy)
     start = replace(start, snapshot=replace(start.snapshot, normalizer=normalizer), optimizer=None)
-    algo = user_settings.get("algo", algorithms.AUTO)
-    algo = model_config["algo"] if algo == algorithms.AUTO else algo
+    algo = user_settings.get("algo", model_config["algo"])
     inherited = {key: value for key, value in model_config.items() if applies(key, algo)}
-    return start, inherited | {"encoder": encoder} | user_settings | {"algo": algo}
+    return start, inherited | {"encoder": encoder} | user_settings
 
 
 def _load_replay(

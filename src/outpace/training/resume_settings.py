@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from outpace.config import stored
-from outpace.config.algorithms import AUTO
 from outpace.config.merge import LIMITS, has_limit, overlay
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings
@@ -42,7 +41,6 @@ def for_rerun(saved: dict[str, Any], new: dict[str, Any], progress: Progress) ->
     """Return the settings for `outpace train --resume`. Any new limit replaces all saved limits."""
     if has_limit(new):
         new = dict.fromkeys(LIMITS) | new
-    new = {key: value for key, value in new.items() if (key, value) != ("algo", AUTO)}
     return _carried_over(saved, new, progress) | new
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from outpace.collect import factory
 from outpace.config import files, merge, simulators
+from outpace.config.algorithms import AUTO
 from outpace.config.files import PathLike
 from outpace.config.schema import Settings, parse
 
@@ -33,6 +34,8 @@ def merge_settings(
     if config is not None:
         path = Path(config).expanduser()
         settings = merge.overlay_on_file(path, settings, _find_behavior, keep_file_limits)
+    if settings.get("algo") == AUTO:  # It is no choice, so a saved run's algorithm stands.
+        del settings["algo"]
     return simulators.with_absolute_args(settings)
 
 
