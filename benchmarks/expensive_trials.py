@@ -6,7 +6,6 @@ A peer's trial runs in the peer's own Python, so Outpace is imported only where 
 import csv
 import statistics
 import tempfile
-import time
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
+from benchmarks.worker_trials import timed
 from benchmarks.workloads.waiting import Waiting, episodes
 
 EVALUATION_EPISODES = 20
@@ -121,7 +121,7 @@ def outpace_update(seed: int, hidden: list[int], minibatch: int, seconds: float)
             factory.learner_for_timing(config, network, backend, rollout, _GRADIENT_STEPS).step(0.1)
 
         operations = minibatch * _operations_per_row(*(mlp.sizes for mlp in plain_mlps(network)))
-        return _timed(learn, seconds) | {"operations_per_step": operations}
+        return timed(learn, seconds, _GRADIENT_STEPS) | {"operations_per_step": operations}
 
 
 def _operations_per_row(actor_sizes, critic_sizes) -> float:
@@ -142,13 +142,4 @@ def sbx_update(seed: int, hidden: list[int], minibatch: int, seconds: float) -> 
         policy_delay=2, learning_starts=1000, seed=seed, device="cpu",
     )  # fmt: skip
     model.learn(1000)
-    return _timed(lambda: model.train(_GRADIENT_STEPS, minibatch), seconds)
-
-
-def _timed(learn, seconds: float) -> dict:
-    learn()  # This compiles.
-    calls, began = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - began) < seconds:
-        learn()
-        calls += 1
-    return {"steps": calls * _GRADIENT_STEPS, "seconds": elapsed}
+    return timed(lambda: model.train(_GRADIENT_STEPS, minibatch), seconds, _GRADIENT_STEPS)
