@@ -6,6 +6,7 @@ A peer's trial runs in the peer's own Python, so Outpace is imported only where 
 import csv
 import statistics
 import tempfile
+import time
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -117,11 +118,19 @@ def outpace_update(seed: int, hidden: list[int], minibatch: int, seconds: float)
         rollout = synthetic_collector(spec, policy, 1, 1000).collect(1000)
         backend.restore(snapshot.weights, None)
 
-        def learn() -> None:
-            factory.learner_for_timing(config, network, backend, rollout, _GRADIENT_STEPS).step(0.1)
+        def learn() -> float:
+            learner = factory.learner_for_timing(config, network, backend, rollout, _GRADIENT_STEPS)
+            began = time.perf_counter()
+            learner.step(0.1)
+            return time.perf_counter() - began
 
-        operations = minibatch * _operations_per_row(*(mlp.sizes for mlp in plain_mlps(network)))
-        return timed(learn, seconds, _GRADIENT_STEPS) | {"operations_per_step": operations}
+        learn()
+        calls = [learn()]
+        while sum(calls) < seconds:
+            calls.append(learn())
+    operations = minibatch * _operations_per_row(*(mlp.sizes for mlp in plain_mlps(network)))
+    steps = len(calls) * _GRADIENT_STEPS
+    return {"steps": steps, "seconds": sum(calls), "operations_per_step": operations}
 
 
 def _operations_per_row(actor_sizes, critic_sizes) -> float:

@@ -12,7 +12,7 @@ FOLDER = Path(os.environ.get("OUTPACE_PEERS", Path.home() / ".cache" / "outpace-
 _TORCH = "torch==2.13.0"
 _REQUIREMENTS = {
     "sb3": ["stable-baselines3==2.9.2", "gymnasium[mujoco]"],
-    "sbx": ["sbx-rl==0.28.0"],
+    "sbx": ["sbx-rl==0.28.0", "gymnasium[mujoco]"],
     "sample_factory": ["sample-factory==2.1.1", "setuptools<81"],
     "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython"],
     "rllib": ["ray[rllib]==2.61.0"],
