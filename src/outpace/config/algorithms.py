@@ -17,6 +17,7 @@ REGISTRY = {
     "sac": "outpace.algorithms.sac",
     "rainbow": "outpace.algorithms.rainbow",
 }
+MANY_INPUTS = 64  # With more, a network fits the noise of the inputs that do not matter.
 AUTO = "auto"
 AUTO_CHOICES = ("ppo", "sac")  # For cheap env steps, and for expensive ones.
 

@@ -31,17 +31,26 @@ class Choice(NamedTuple):
 
 
 def choose_algorithm(job: PlanRequest, env: EnvMeasurements, machine_for: MachineFor) -> Choice:
+    best = best_algorithm(job, env, machine_for)
+    if _is_measured(job) and job.is_unset("hidden"):
+        return _with_the_largest_network(best, env, machine_for)
+    return best
+
+
+def best_algorithm(job: PlanRequest, env: EnvMeasurements, machine_for: MachineFor) -> Choice:
+    """Each algorithm is judged with its smallest network."""
     first, *others = defaults.algos_for(job.settings, job.network.spec)
     best = _choice(job.with_network(algo=first), env, machine_for)
-    is_measured = job.settings.plan == "auto" and not job.settings.deterministic
-    if others and is_measured:
+    if others and _is_measured(job):
         best = _compared(best, job.with_network(algo=others[0]), env, machine_for)
     elif job.settings.algo == AUTO and best.job.network.is_off_policy:
         why = "relabels goals" if job.network.spec.has_goals else "takes your settings"
         best = best._replace(reason=f"{best.job.network.algorithm.title}, since it {why}.")
-    if is_measured and job.is_unset("hidden"):
-        best = _with_the_largest_network(best, env, machine_for)
     return best
+
+
+def _is_measured(job: PlanRequest) -> bool:
+    return job.settings.plan == "auto" and not job.settings.deterministic
 
 
 def _compared(

@@ -35,7 +35,7 @@ class Prediction:
     phases: dict[str, float]  # As a run logs them. They add up to 1 / rate.
     limit: str  # "env", "reset", "inference", "messages" or "learning".
     collecting: float  # The time of collection alone.
-    updating: float  # The time of learning alone, with every core.
+    updating: float  # The time of learning alone, at the least update ratio.
     busy_cores: float  # The cores that collection uses at this rate.
     update_ratio: float  # Gradient steps per env step.
 

@@ -14,9 +14,7 @@ def space_for(env, own=(), only=False, **settings):
     spec, given = open_pool(env).spec, Settings.of({"env": env, "seed": 0} | settings)
     first = defaults.resolve(given, spec, None, False)
     default = defaults.resolve(without_the_searched(given, first), spec, None, False)
-    return Space(
-        given.set_values(), first, default, read_dimensions(dict(own), first.algo), only
-    ), spec
+    return Space(given.set_values(), first, default, read_dimensions(dict(own)), only), spec
 
 
 @pytest.mark.parametrize(
@@ -63,12 +61,11 @@ def test_the_space_includes_given_values_and_the_users_dimensions_replace_ours()
         ({"hidden": "8..64"}, "is not a range"),
         ({"gamma": []}, "needs values"),
         ({"seed": [1, 2]}, "the same for every trial"),
-        ({"n_step": [1, 3]}, "PPO has no use for n_step"),
     ],
 )
 def test_a_bad_space_is_a_clear_error(pair, problem):
     with pytest.raises(outpace.UsageError, match=problem):
-        read_dimensions(pair, "ppo")
+        read_dimensions(pair)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def trials_take_100_seconds(monkeypatch):
         ({"time": 60}, {"trial_time": "30s"}, "too short for 4 trials"),
         ({"time": 60}, {"jobs": "9999"}, "a core of its own"),
         ({"time": 60}, {"out": "."}, "is not empty"),
+        ({"time": 60, "algo": "ppo"}, {"space": ["n_step=[1,3]"]}, "PPO has no use for n_step"),
     ],
 )
 def test_bad_usage_is_refused_before_anything_starts(given, options, problem):

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from outpace.config.algorithms import Algorithm, Times
+from outpace.config.algorithms import MANY_INPUTS, Algorithm, Times
 from outpace_worker.spec import CATEGORY, Spec
 
 _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noise.
-_MANY_INPUTS = 64  # With more, a network fits the noise of the inputs that do not matter.
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +45,7 @@ def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dic
     # of many actions adds up: a body then falls over, and learns to move while upside down.
     settings["initial_std"] = min(max(round(2.1 / spec.continuous_size, 2), 0.3), 0.9)
     settings["entropy"] = min(round(0.02 / spec.continuous_size, 4), 0.01)
-    if spec.vector_size > _MANY_INPUTS:
+    if spec.vector_size > MANY_INPUTS:
         settings["input_decay"] = 0.2
     return settings
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outpace.config.algorithms import Algorithm, Times
+from outpace.config.algorithms import MANY_INPUTS, Algorithm, Times
 from outpace_worker.envs.actions import has_unbounded_action
 from outpace_worker.spec import Spec
 
@@ -21,7 +21,6 @@ CHOICE_TEMPERATURE = 0.005
 # The lower critic's weight in a target. At 1, ending an episode looks safer than it is.
 PESSIMISM = 0.75
 ACTOR_STRIDE = 2  # The actor learns from one sample in so many. The critics need the time more.
-_MANY_INPUTS = 64  # With more, and few steps, a critic fits the inputs' noise and not the actions.
 
 
 def draw_noise(spec: Spec, rows: int, rng: np.random.Generator) -> NDArray[np.float32]:
@@ -52,7 +51,7 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     else:  # A small network is for when there is time for few gradient steps, so each is large.
         settings |= {"learning_rate": 3e-3, "minibatch": 128, "target_rate": 0.08}
     is_plain = not user_settings.get("recurrent") and user_settings.get("encoder") is None
-    if is_plain and spec.vector_size > _MANY_INPUTS:
+    if is_plain and spec.vector_size > MANY_INPUTS:
         settings["input_decay"] = 3.0
     return settings
 

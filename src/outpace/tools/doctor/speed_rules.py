@@ -12,7 +12,7 @@ from outpace.config import defaults
 from outpace.config.algorithms import AUTO
 from outpace.config.plan import allowed_kinds
 from outpace.planner import image_size
-from outpace.planner.algorithm import MachineFor, choose_algorithm
+from outpace.planner.algorithm import MachineFor, best_algorithm
 from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, choose
 from outpace.planner.explain import with_more_instances
 from outpace.planner.measurements import EnvMeasurements, Learning, Machine, PlanRequest
@@ -263,7 +263,7 @@ def _learning(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
 def _off_policy(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     if best.config.algorithm.is_off_policy:
         return
-    choice = choose_algorithm(case.job.with_network(algo=AUTO), case.env, case.machine_for)
+    choice = best_algorithm(case.job.with_network(algo=AUTO), case.env, case.machine_for)
     yield Finding(
         "Env steps are expensive, and an off-policy algorithm would reuse them",
         f"{_step_times(best)} {best.config.algorithm.title} then drops the step. "

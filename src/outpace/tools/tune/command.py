@@ -58,9 +58,11 @@ def tune(
     settings = prepare_settings(
         inherit(user_settings)[1] if user_settings.get("init_from") else user_settings
     )[0]
-    dimensions = read_dimensions(files.pairs(options.space, "--space"), settings.algo)
+    dimensions = read_dimensions(files.pairs(options.space, "--space"))
     if options.only and not dimensions:
         raise UsageError("--only searches the settings that --space names. Name at least one.")
+    searched = dict.fromkeys(dimensions, True)
+    refuse_what_would_be_ignored(settings.updated(**searched))
     import_optuna()
     folder = RunFolder.new_for(user_settings["env"], "-tuning") if out is None else RunFolder(out)
     _refuse_if_occupied(folder)
@@ -68,9 +70,6 @@ def tune(
     asked = {key: value for key, value in user_settings.items() if key not in _MAY_CHANGE_ON_RESUME}
     asked |= {"--space": {key: str(d) for key, d in dimensions.items()}, "--only": options.only}
     trials = _TRIALS if user_settings.get("until_return") is None else _TRIALS_WITH_A_TARGET
-    # Trials must not differ in their algorithm, so the planner does not choose it.
-    searched = dict.fromkeys(dimensions, True)
-    refuse_what_would_be_ignored(settings.updated(**searched))
     terms = {
         "asked": json.loads(json.dumps(asked, default=str)),
         "seed": settings.seed,
@@ -79,6 +78,7 @@ def tune(
     with ExitStack() as stack:
         pool = stack.enter_context(closing(TrialPool()))
         inspected = pool.inspect_env(settings)
+        # Trials must not differ in their algorithm, so the planner does not choose it.
         user_settings["algo"] = defaults.algos_for(settings.updated(**searched), inspected.spec)[0]
         settings = settings.updated(algo=user_settings["algo"])
         first_config = _resolve(settings, inspected)

@@ -124,7 +124,7 @@ class Space:
         }
 
 
-def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]:
+def read_dimensions(pairs: Mapping[str, Any]) -> dict[str, Dimension]:
     """Parse --space. Each entry is LOW..HIGH, a list of values, or one value."""
     dimensions: dict[str, Dimension] = {}
     for written, text in pairs.items():
@@ -136,7 +136,6 @@ def read_dimensions(pairs: Mapping[str, Any], algo: str) -> dict[str, Dimension]
         (key,) = parsed[0]
         if key in _NOT_SEARCHED:
             raise UsageError(f"{key} is the same for every trial. Take it out of --space.")
-        schema.refuse_what_would_be_ignored(Settings.of({"algo": algo, key: True}))
         values = [each[key] for each in parsed]
         are_numbers = all(type(value) in (int, float) for value in values)
         if is_range and not (are_numbers and len(values) == 2 and values[0] < values[1]):
