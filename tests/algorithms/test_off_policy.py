@@ -133,6 +133,7 @@ def test_an_endless_task_under_a_time_limit_is_worth_one_over_one_minus_gamma(tr
     env = Endless(reward=-500.0)
     env.action_space = ACTIONS[algo]
     settings = {"gamma": 0.8, "max_episode_steps": 12, "target_rate": 0.1}
+    settings["curiosity"] = 0  # The env has no reward to find, and values would include the bonus.
     run = train(env, algo=algo, steps=3000, update_ratio=0.25, **SMALL | settings)
     assert outpace.load(run).value(np.zeros(2)) == pytest.approx(-2500, rel=0.05)
 

@@ -17,8 +17,13 @@ from outpace.algorithms import off_policy_torch
 from outpace.algorithms.sac.compiled import CompiledSAC
 from outpace.algorithms.sac.head import ATOMS, split_outputs
 from outpace.algorithms.sac.sac import SAC
+from outpace.data.normalize import Normalizer
+from outpace.data.rollout import Rollout
+from outpace.data.snapshot import Snapshot
 from outpace.nn.compiled.policy import CompiledPolicy
+from outpace.nn.sampler import Sampler
 from outpace.utils.machine import Cores
+from outpace_worker.envs.spaces import read_spec
 from tasks import Errand, Lobby, Shelf
 
 HYBRID = Dict(push=Box(-2, 2, (2,)), gear=MultiDiscrete([3, 2]))
@@ -39,6 +44,24 @@ def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draw
     acted = np.array([policy.act(case.rollout, 0, 1)[0].copy() for _ in range(count)])
     quantiles = partial(np.quantile, q=[0.1, 0.5, 0.9], axis=0)
     assert quantiles((acted - [2, -20]) / [1, 30]) == pytest.approx(quantiles(action), abs=0.08)
+
+
+@pytest.mark.parametrize(("odds", "is_held"), [(1, True), (0.5, True), (0.2, False)])
+def test_only_a_near_tie_is_broken_the_same_way_for_several_steps(odds, is_held):
+    spec = read_spec(Box(-1, 1, (1,)), Discrete(2))
+    snapshot = Snapshot(0, {}, Normalizer.unknown(spec, True), holds_choices=True)
+
+    def share_repeated(snapshot):
+        sampler, rollout, picks = Sampler(spec, 1, seed=0), Rollout(spec, 1), []
+        sampler.load(snapshot)
+        for _ in range(4000):
+            sampler.sample(np.log([[1, odds]], dtype=np.float32), rollout, 0)
+            picks.append(rollout.actions[0, 0] == 1)
+        return np.mean(np.array(picks[1:])[picks[:-1]])
+
+    chance = pytest.approx(odds / (1 + odds), abs=0.08)
+    assert share_repeated(snapshot) > 0.8 if is_held else share_repeated(snapshot) == chance
+    assert share_repeated(snapshot.for_evaluation(sample=True)) == chance
 
 
 def compiled_twin(case, cores=1, usable=None):

@@ -63,6 +63,12 @@ def test_sac_gets_out_of_a_stall_too(train, env, args, remedy, best):
     assert outpace.evaluate(run).mean_return == best
 
 
+@pytest.mark.parametrize(("algo", "decisions"), [("sac", ["curiosity"]), ("ppo", [])])
+def test_an_off_policy_run_gets_the_bonus_early(train, algo, decisions):
+    run = train(Slope, env_arg={"prize": 0}, algo=algo, steps=2000, deterministic=True)
+    assert kinds(run)[:1] == decisions
+
+
 def test_decisions_survive_resume_and_repeat(train):
     first, second = (train(Slope, steps=40_000, deterministic=True) for _ in range(2))
     assert first.learning["decisions"] == second.learning["decisions"] != []

@@ -139,8 +139,9 @@ class OffPolicyLearner:
         noisy = self._backend.exploration_weights(weights, rng) if self._has_started else {}
         is_correlated = bool(self._adjustments and self._adjustments.has_correlated_noise)
         return Snapshot(
-            self._version, weights, self._normalizer, noisy, has_correlated_noise=is_correlated
-        )
+            self._version, weights, self._normalizer, noisy,
+            has_correlated_noise=is_correlated, holds_choices=True,
+        )  # fmt: skip
 
     def state(self) -> dict[str, Array]:
         return self._backend.optimizer_state() | self._outliers.state()

@@ -18,6 +18,8 @@ LOG_STD_RANGE = (-5.0, 2.0)
 MASKED_LOGIT = -1e9
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 _NOISE_CORRELATION = 0.9  # Between one step's slow noise and the next one's.
+_HOLD_STEPS = 7  # On average. Random choices that change at every step would cancel out.
+_NEAR_TIE = math.log(3)  # Less likely choices are not held, since repeated mistakes end episodes.
 
 # One action dimension. The env gets clip(centre + half_range * action). If continuous, choices = 0.
 _PART = np.dtype(
@@ -52,6 +54,7 @@ def sample_actions(
     parts: Array,
     generators: Array,
     slow_noise: Array,
+    held_draws: Array,
     version: int,
     table: Array,
     actions: Array,
@@ -62,6 +65,7 @@ def sample_actions(
     """Choose an action for each row from `start` on. With no generators, the choice is greedy.
 
     `slow_noise` is empty, or holds each trajectory's part of the noise that is correlated in time.
+    `held_draws` is empty, or holds the random numbers that break its near ties for several steps.
     This overwrites `outputs`.
     """
     continuous, explore = len(log_std), len(generators) > 0
@@ -86,12 +90,13 @@ def sample_actions(
             for k in range(first, stop):
                 picked = k if outputs[i, k] > outputs[i, picked] else picked
             if explore:
-                left = _uniform(generators, trajectory)
-                for k in range(first, stop):
-                    left -= math.exp(outputs[i, k])
-                    if left < 0:
-                        picked = k
-                        break
+                best = picked
+                picked = _pick(outputs, i, first, stop, _uniform(generators, trajectory), best)
+                if len(held_draws):
+                    draw = _held_draw(generators, held_draws, trajectory, j)
+                    held = _pick(outputs, i, first, stop, draw, best)
+                    if min(outputs[i, picked], outputs[i, held]) > outputs[i, best] - _NEAR_TIE:
+                        picked = held
             actions[row, j] = picked - first
             log_prob += outputs[i, picked]
             first = stop
@@ -191,6 +196,23 @@ def log_softmax(
     for k in range(first, stop):
         outputs[i, k] -= log_total
     return float(log_total - weighted / total)
+
+
+@helper
+def _pick(log_probs: Array, i: int, first: int, stop: int, draw: float, best: int) -> int:
+    """The choice that a uniform `draw` falls on, or `best` if rounding has left a gap."""
+    for k in range(first, stop):
+        draw -= math.exp(log_probs[i, k])
+        if draw < 0:
+            return k
+    return best
+
+
+@helper
+def _held_draw(generators: Array, held_draws: Array, trajectory: int, j: int) -> float:
+    if not held_draws[trajectory, j] or _uniform(generators, trajectory) < 1 / _HOLD_STEPS:
+        held_draws[trajectory, j] = _uniform(generators, trajectory)
+    return float(held_draws[trajectory, j])
 
 
 @helper

@@ -20,6 +20,7 @@ class Sampler:
         self.is_evaluating = False  # As `Snapshot.is_evaluating`.
         self._log_std = np.zeros(spec.continuous_size, np.float32)
         self._version, self._is_greedy, self._has_correlated_noise = 0, False, False
+        self._holds_choices = False
         self.seed(seed)
 
     @property
@@ -35,19 +36,21 @@ class Sampler:
         trajectories = len(self.env_actions)
         self._generators = np.random.SeedSequence(seed).generate_state(trajectories, np.uint64)
         self._slow_noise = np.zeros((trajectories, len(self._log_std)))
+        self._held_draws = np.zeros((trajectories, len(self.parts)))
 
     def load(self, snapshot: Snapshot) -> None:
         self._log_std[:] = snapshot.weights.get("log_std", 0)
         self._version, self._is_greedy = snapshot.version, snapshot.is_greedy
         self.is_evaluating = snapshot.is_evaluating
         self._has_correlated_noise = snapshot.has_correlated_noise
+        self._holds_choices = snapshot.holds_choices
 
     def sample(self, means_and_logits: Array, rollout: Rollout, start: int) -> None:
         """Draw an allowed action for each row from `start` on. A greedy policy takes the mode."""
         sample_actions(
             means_and_logits, self._log_std, self.parts, self.generators, self.slow_noise,
-            self._version, rollout.table, rollout.actions, rollout.invalid_actions, start,
-            self.env_actions,
+            self._held_draws if self._holds_choices else self._held_draws[:0], self._version,
+            rollout.table, rollout.actions, rollout.invalid_actions, start, self.env_actions,
         )  # fmt: skip
 
     def set_continuous_actions(self, actions: Array, rollout: Rollout, start: int) -> None:

@@ -13,6 +13,7 @@ from outpace.stalls.curve import Sample
 from outpace.stalls.recent_steps import RecentSteps
 
 MIN_STEPS = 8000  # Before this, a flat return says nothing.
+_MIN_REPLAYED_STEPS = 1000  # An off-policy run may be over by then, so it cannot wait as long.
 _SPARSE = 0.1  # Rewards are sparse if fewer than this share of the steps have one.
 _ALMOST_NONE = 0.001
 _EPISODES_EXPECTED = 100  # In a run of this many episodes' length, some must end in each quarter.
@@ -20,8 +21,11 @@ _STEADY = 0.1  # The standard deviation of returns, as a share of the gain over 
 
 
 class Evidence:
-    def __init__(self, record: LearningRecord, recent: RecentSteps, steps: int) -> None:
+    def __init__(
+        self, record: LearningRecord, recent: RecentSteps, steps: int, is_off_policy: bool = False
+    ) -> None:
         self.record, self.recent, self.steps = record, recent, steps
+        self._steps_to_find_reward = _MIN_REPLAYED_STEPS if is_off_policy else MIN_STEPS
         # Without enough episodes, the reward per step stands in for the return.
         self._has_returns = curve.is_rising(record.returns) is not None
         self._curve = record.returns if self._has_returns else record.step_rewards
@@ -59,7 +63,7 @@ class Evidence:
     @cached_property
     def has_found_no_reward(self) -> bool:
         """Whether the policy meets only costs: no positive reward, and no way to end an episode."""
-        if self._has_a_goal or self.steps < MIN_STEPS:
+        if self._has_a_goal or self.steps < self._steps_to_find_reward:
             return False
         if self._is_above_the_start and np.median(self.recent.column("reward")) == 0:
             return False  # The task may be only to avoid penalties.

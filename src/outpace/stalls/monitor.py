@@ -131,7 +131,8 @@ class LearningMonitor:
         return episode_limit(self._record)
 
     def _evidence(self) -> Evidence:
-        return Evidence(self._record, self._recent, self._progress.steps)
+        is_off_policy = self._config.algorithm.is_off_policy
+        return Evidence(self._record, self._recent, self._progress.steps, is_off_policy)
 
     def _note_first_returns(self, rollout: Rollout, episodes: list[Episode]) -> None:
         """Keep the episodes that began in the first rollout, when the policy was still random."""

@@ -102,6 +102,6 @@ def _act(arrays: Bundle, start: int, stop: int) -> None:
     outputs = forward(parameters, sizes, work, stop - start, False)
     log_std = parameters[len(parameters) - log_stds :]
     sample_actions(
-        outputs, log_std, parts, generators, slow_noise, version,
+        outputs, log_std, parts, generators, slow_noise, slow_noise[:0], version,
         table, actions, invalid_actions, start, env_actions,
     )  # fmt: skip
