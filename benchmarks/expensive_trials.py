@@ -96,7 +96,7 @@ def outpace_update(seed: int, hidden: list[int], minibatch: int, seconds: float)
     from outpace.algorithms import factory
     from outpace.config import defaults
     from outpace.config.plan import Plan
-    from outpace.nn.compiled.policy import plain_mlps
+    from outpace.nn.compiled.mlp import mlps_of
     from outpace.nn.policy import NetworkSpec
     from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
     from outpace.utils.machine import usable_cores
@@ -128,7 +128,7 @@ def outpace_update(seed: int, hidden: list[int], minibatch: int, seconds: float)
         calls = [learn()]
         while sum(calls) < seconds:
             calls.append(learn())
-    operations = minibatch * _operations_per_row(*(mlp.sizes for mlp in plain_mlps(network)))
+    operations = minibatch * _operations_per_row(*(mlp.sizes for mlp in mlps_of(network)))
     steps = len(calls) * _GRADIENT_STEPS
     return {"steps": steps, "seconds": sum(calls), "operations_per_step": operations}
 

@@ -161,7 +161,7 @@ def outpace_cheetah(seed: int, plan: str, cores: int) -> dict:
 
 def outpace_pong(seed: int) -> dict:
     settings = {"envs": 8, "rollout_steps": 8 * 128, "minibatch": 256, "epochs": 4}
-    run, _ = train(PONG, seed=seed, steps=PONG_STEPS, **settings)
+    run, _ = train(PONG, seed=seed, steps=PONG_STEPS, cnn="nature", **settings)
     return figures(run) | {"shares": run.shares}
 
 

@@ -16,7 +16,9 @@ def train(setup: TrialSetup) -> None:
         settings = {key: getattr(task, key) for key in _EQUAL}
         settings |= {"time": "10m", "lr_schedule": "constant"}
         # The planner would shrink an image that the learner cannot keep up with.
-        settings |= {"image_size": 96} if task.has_images else {"hidden": task.hidden}
+        settings |= (
+            {"image_size": 96, "cnn": "nature"} if task.has_images else {"hidden": task.hidden}
+        )
     out = Path(setup.folder, "run")
     outpace.train(setup.plain_env, seed=setup.seed, out=out, quiet=True, **settings)
 

@@ -49,13 +49,13 @@ def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draw
 @pytest.mark.parametrize(("odds", "is_held"), [(1, True), (0.5, True), (0.2, False)])
 def test_only_a_near_tie_is_broken_the_same_way_for_several_steps(odds, is_held):
     spec = read_spec(Box(-1, 1, (1,)), Discrete(2))
-    snapshot = Snapshot(0, {}, Normalizer.unknown(spec, True), holds_choices=True)
+    snapshot = Snapshot(0, {}, Normalizer.unknown(spec, True))
 
     def share_repeated(snapshot):
         sampler, rollout, picks = Sampler(spec, 1, seed=0), Rollout(spec, 1), []
         sampler.load(snapshot)
         for _ in range(4000):
-            sampler.sample(np.log([[1, odds]], dtype=np.float32), rollout, 0)
+            sampler.sample(np.log([[1, odds]], dtype=np.float32), rollout, 0, holds_ties=True)
             picks.append(rollout.actions[0, 0] == 1)
         return np.mean(np.array(picks[1:])[picks[:-1]])
 

@@ -77,8 +77,9 @@ def test_acting_leaves_the_update_its_cores(train, monkeypatch):
     torch.set_num_threads(2)
     try:
         train(
-            picture_quiz, workers=1, steps=300, callback=lambda _: seen.add(torch.get_num_threads())
-        )
+            picture_quiz, workers=1, steps=300, backend="torch",
+            callback=lambda _: seen.add(torch.get_num_threads()),
+        )  # fmt: skip
     finally:
         torch.set_num_threads(before)
     assert seen == {1}

@@ -55,7 +55,7 @@ def test_curiosity_takes_every_algorithm_farther_and_is_not_reported_as_reward(t
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("env", "args", "remedy", "best"),
-    [(Slope, {}, "curiosity", 1), (Cue, {"base": 10_000}, "reward_offset", 80_008)],
+    [(Slope, {"top": 40}, "curiosity", 1), (Cue, {"base": 10_000}, "reward_offset", 80_008)],
 )
 def test_sac_gets_out_of_a_stall_too(train, env, args, remedy, best):
     run = train(env, env_arg=args, algo="sac", steps=30_000, deterministic=True)

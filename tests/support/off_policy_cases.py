@@ -19,8 +19,8 @@ ACTIONS = {"sac": Box(np.float32([1, -50]), np.float32([3, 10])), "rainbow": Dis
 SMALL = {"hidden": [32, 32], "minibatch": 32, "learning_starts": 100, "learning_rate": 3e-3}
 
 
-def make_case(algo, device="cpu", graphs=False, actions=None, **given):
-    pool = open_pool(lambda: Anything(action_space=actions or ACTIONS[algo]), 3, frame_stack=2)
+def make_case(algo, device="cpu", graphs=False, actions=None, observations=None, **given):
+    pool = open_pool(lambda: Anything(observations, actions or ACTIONS[algo]), 3, frame_stack=2)
     given = defaults.before_launch({"algo": algo, "seed": 0, "hidden": (16, 64), **given})
     config = defaults.resolve(given, pool.spec, None, False)
     network = NetworkSpec.of(pool.spec, config, None)

@@ -93,7 +93,7 @@ def needs_an_extra():
         (Endless, {"rollout_steps": "900000M"}, "GB of memory.*Lower rollout_steps"),
         (Endless, {"hidden": [10**6, 10**6]}, "GB for the network"),
         (picture_quiz, {"rollout_steps": "9000M"}, "image_size"),
-        (picture_quiz, {"backend": "compiled"}, "plain MLPs"),
+        (picture_quiz, {"backend": "compiled", "cnn": "nature"}, "Nature CNN"),
         (Endless, {"init_from": "nowhere"}, "not a run folder"),
         (Endless, {"callback": "stop"}, "file.py:Name"),
         (Endless, {"set": ["gama=1"]}, "Did you mean 'gamma'"),

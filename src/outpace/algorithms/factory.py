@@ -45,13 +45,17 @@ def make_policy(
 def greedy_policy(
     network: NetworkSpec, snapshot: Snapshot, trajectories: int, seed: int = 0
 ) -> Policy:
-    backend = "compiled" if network.is_plain else "torch"
+    backend = "compiled" if network.can_compile else "torch"
     policy = make_policy(network, backend, "cpu", trajectories, seed)
     policy.load(snapshot.greedy())
     return policy
 
 
 def make_backend(config: Config, network: NetworkSpec, plan: Plan, cores: Cores) -> Backend:
+    if plan.backend == "compiled" and network.spec.images and not network.is_off_policy:
+        from outpace.algorithms.on_policy_cnn import CompiledCnnBackend
+
+        return CompiledCnnBackend(network, config, cores)
     if plan.backend == "compiled":
         assert network.algorithm.compiled_backend
         backend: Backend = resolve_name(network.algorithm.compiled_backend)(network, config, cores)

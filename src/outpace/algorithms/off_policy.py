@@ -37,6 +37,7 @@ class Minibatch(NamedTuple):
     invalid_actions: Array
     positions: Array  # As in the replay's `Sample`.
     scarcity: Array  # One number, which falls from 1 in inverse proportion to the replay's size.
+    shifts: Array  # For `obs` and `next_obs`, each row's random shift down and right. May be empty.
     obs: list[Array]  # The normalised vector, followed by the frames.
     next_obs: list[Array]
 
@@ -139,9 +140,8 @@ class OffPolicyLearner:
         noisy = self._backend.exploration_weights(weights, rng) if self._has_started else {}
         is_correlated = bool(self._adjustments and self._adjustments.has_correlated_noise)
         return Snapshot(
-            self._version, weights, self._normalizer, noisy,
-            has_correlated_noise=is_correlated, holds_choices=True,
-        )  # fmt: skip
+            self._version, weights, self._normalizer, noisy, has_correlated_noise=is_correlated
+        )
 
     def state(self) -> dict[str, Array]:
         return self._backend.optimizer_state() | self._outliers.state()
@@ -199,6 +199,7 @@ class OffPolicyLearner:
             invalid_actions=sample.invalid_actions,
             positions=sample.positions,
             scarcity=np.full(1, self._scarcity, np.float32),
+            shifts=self._random_shifts(len(sample.obs.vectors), rng),
             obs=[normalizer.stacked_inputs(sample.obs.vectors), *sample.obs.frames],
             next_obs=[normalizer.stacked_inputs(sample.next_obs.vectors), *sample.next_obs.frames],
         )
@@ -207,6 +208,10 @@ class OffPolicyLearner:
         if exponent := self._backend.priority_exponent:
             self._replay.prioritize(sample.indices, np.maximum(errors, _MIN_ERROR) ** exponent)
         return metrics
+
+    def _random_shifts(self, rows: int, rng: np.random.Generator) -> Array:
+        most = self._config.image_shift
+        return rng.integers(-most, most + 1, (2, rows if most else 0, 2))
 
     def _largest_return(self, rollout: Rollout, rows: Array) -> float:
         """The largest running discounted sum of rewards, without outliers.

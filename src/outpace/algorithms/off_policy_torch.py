@@ -32,6 +32,7 @@ class Transitions(NamedTuple):
     invalid_actions: Tensor
     positions: Tensor
     scarcity: Tensor
+    shifts: Tensor
     noise: Tensor
     obs: Sequence[Tensor]
     next_obs: Sequence[Tensor]

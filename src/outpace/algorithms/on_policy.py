@@ -73,6 +73,8 @@ class Loss(NamedTuple):
     # Each returns the sums of its metrics, and last the sum of its gradient norms.
     fit_actor: Callable[..., tuple[float, ...]] | None = None
     fit_critic: Callable[..., tuple[float, ...]] | None = None
+    # With a shared encoder: a kernel that adds to both gradients and to the sums, for a few rows.
+    add_gradients: Callable[..., None] | None = None
 
     def named_metrics(self, means: Array) -> dict[str, float]:
         names = *self.metrics, "actor_grad_norm", "critic_grad_norm"

@@ -13,9 +13,8 @@ from outpace.algorithms.on_policy import Batch, Loss
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout
-from outpace.nn.compiled.mlp import BLOCK, Trainable, forward_rows, predict
-from outpace.nn.compiled.policy import plain_mlps
-from outpace.nn.distribution import log_prob_and_entropy
+from outpace.nn.compiled.mlp import BLOCK, Trainable, forward_rows, mlps_of, predict
+from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
 from outpace.utils.machine import Cores
@@ -45,7 +44,7 @@ class CompiledBackend:
 
     def __init__(self, network: NetworkSpec, config: Config, cores: Cores) -> None:
         rng = np.random.default_rng(config.seed)
-        self._mlps = plain_mlps(network)
+        self._mlps = mlps_of(network)
         self._actor, self._critic = (mlp.new_trainable(rng) for mlp in self._mlps)
         self._config = config
         self._branches = np.array(network.spec.branches, np.int64)
@@ -54,38 +53,31 @@ class CompiledBackend:
         self._adam_steps = 0
 
     def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
-        self._inputs = normalizer.inputs(rollout, 0, rollout.size)
+        self._inputs = self._features(rollout, normalizer)
         self._columns = ActionColumns(self._branches, rollout.actions, rollout.invalid_actions)
         critic, values = self._critic, np.empty((rollout.size, 1), np.float32)
         predict(critic.parameters, critic.sizes, critic.work, self._inputs, values, False)
         return values[:, 0]
 
     def log_probs(self, rows: Array) -> Array:
-        return _log_probs(self._actor, self._inputs, rows, *self._columns)
+        return _log_probs(self._actor, self._inputs, rows, self._columns)
 
     def fit(
         self, batch: Batch, loss: Loss, learning_rate: float, actor_rate_scale: float = 1.0
     ) -> dict[str, float]:
-        assert loss.fit_actor is not None
-        assert loss.fit_critic is not None
         config = self._config
         settings = FitSettings(
             self._adam_steps, learning_rate, config.max_grad_norm,
             config.clip, config.entropy, config.value_weight,
         )  # fmt: skip
-        fit_critic = partial(loss.fit_critic, self._critic, self._inputs, batch, settings)
-        job = self._critic_thread.submit(fit_critic) if self._cores.for_learning > 1 else None
         actor_settings = settings._replace(learning_rate=learning_rate * actor_rate_scale)
-        *actor, actor_norm = loss.fit_actor(
-            self._actor, self._inputs, batch, actor_settings, self._columns
-        )
-        *critic, critic_norm = job.result() if job else fit_critic()
+        sums = self._fit(batch, loss, actor_settings, settings)
         steps = len(batch.order) * (len(batch.edges) - 1)
         self._adam_steps += steps
         for net, own in ((self._actor, actor_settings), (self._critic, settings)):
             first_layer = net.parameters[: net.sizes[0] * net.sizes[1]]
             first_layer *= math.exp(-config.input_decay * own.learning_rate * steps)
-        return loss.named_metrics(np.array([*actor, *critic, actor_norm, critic_norm]) / steps)
+        return loss.named_metrics(sums / steps)
 
     def weights(self) -> dict[str, Array]:
         return self._named("parameters", copy=True)
@@ -108,6 +100,21 @@ class CompiledBackend:
     def close(self) -> None:
         self._critic_thread.shutdown()
 
+    def _features(self, rollout: Rollout, normalizer: Normalizer) -> Array:
+        return normalizer.inputs(rollout, 0, rollout.size)
+
+    def _fit(self, batch: Batch, loss: Loss, actor: FitSettings, critic: FitSettings) -> Array:
+        """The sums of the metrics, and then of the actor's and the critic's gradient norms."""
+        assert loss.fit_actor is not None
+        assert loss.fit_critic is not None
+        fit_critic = partial(loss.fit_critic, self._critic, self._inputs, batch, critic)
+        job = self._critic_thread.submit(fit_critic) if self._cores.for_learning > 1 else None
+        *of_actor, actor_norm = loss.fit_actor(
+            self._actor, self._inputs, batch, actor, self._columns
+        )
+        *of_critic, critic_norm = job.result() if job else fit_critic()
+        return np.array([*of_actor, *of_critic, actor_norm, critic_norm])
+
     def _named(self, part: str, copy: bool) -> dict[str, Array]:
         """One field of both networks' `Trainable`, split up under the weights' names."""
         named: dict[str, Array] = {}
@@ -128,16 +135,22 @@ def minibatch_rows(batch: Batch, step: int) -> Array:
     return rows
 
 
+@helper
+def log_std_of(flat: Array, columns: ActionColumns) -> Array:
+    """The end of the actor's parameters, or of their gradient."""
+    return flat[len(flat) - (columns.actions.shape[1] - len(columns.branches)) :]
+
+
 @kernel
-def _log_probs(
-    net: Trainable,
-    inputs: Array,
-    rows: Array,
-    branches: Array,
-    actions: Array,
-    invalid_actions: Array,
-) -> Array:
-    log_std = net.parameters[len(net.parameters) - (actions.shape[1] - len(branches)) :]
+def clamp_log_std(actor: Trainable, columns: ActionColumns) -> None:
+    log_std = log_std_of(actor.parameters, columns)
+    for j in range(len(log_std)):
+        log_std[j] = min(max(log_std[j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
+
+
+@kernel
+def _log_probs(net: Trainable, inputs: Array, rows: Array, columns: ActionColumns) -> Array:
+    log_std, (branches, actions, invalid_actions) = log_std_of(net.parameters, columns), columns
     log_probs = np.empty(len(rows), np.float64)
     for first in range(0, len(rows), BLOCK):
         block = rows[first : first + BLOCK]

@@ -18,6 +18,7 @@ REGISTRY = {
     "rainbow": "outpace.algorithms.rainbow",
 }
 MANY_INPUTS = 64  # With more, a network fits the noise of the inputs that do not matter.
+SMALL_IMAGE = 48  # An image with a shorter side may be a grid, with one pixel for each cell.
 AUTO = "auto"
 AUTO_CHOICES = ("ppo", "sac")  # For cheap env steps, and for expensive ones.
 

@@ -135,7 +135,7 @@ class Settings:
     )
     backend: str = _setting(
         one_of("auto", "compiled", "torch"),
-        "compiled or torch. auto compiles a plain MLP on the CPU.",
+        "compiled or torch. auto compiles what it can on the CPU.",
         "auto",
     )
 
@@ -167,6 +167,16 @@ class Settings:
     normalize: bool = _setting(flag, "Standardise observations and returns.", True)
     hidden: tuple[int, ...] | None = _setting(
         values.widths, "The widths of the hidden layers.", auto="by spaces"
+    )
+    cnn: str = _setting(
+        one_of("small", "large", "nature"), "The CNN for images: small, large or nature.", "small"
+    )
+    image_shift: int = _setting(
+        count(0, 100),
+        "Shift replayed images at random, by up to this many pixels.",
+        0,
+        auto="by spaces",
+        algo_specific=True,
     )
     encoder: Any = _setting(values.code, "Your own torch.nn.Module, as file.py:Name.", None)
     recurrent: bool = _setting(flag, "Add a GRU to the policy.", False, algo_specific=True)

@@ -17,12 +17,14 @@ from outpace_worker.errors import UsageError
 CODE_KEYS = ("env", "encoder", "callback")
 UNNAMED = "<given from Python>"  # Stored in place of an object that has no importable name.
 _MODEL_KEYS = (
-    *("algo", "hidden", "recurrent", "memory_size", "normalize"),
+    *("algo", "hidden", "cnn", "recurrent", "memory_size", "normalize"),
     *("frame_stack", "image_size", "action_repeat", "action_delay"),
 )
 # Such a run goes on as it began.
-_IN_FORMAT_1 = {"stall_recovery": False, "target_kl": None, "kept_rollouts": 1, "input_decay": 0.0}
-_IN_FORMAT_1 |= {"initial_std": Settings.initial_std}
+_IN_FORMAT_1 = {
+    "stall_recovery": False, "target_kl": None, "kept_rollouts": 1, "input_decay": 0.0,
+    "initial_std": Settings.initial_std, "cnn": "nature", "image_shift": 0,
+}  # fmt: skip
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -30,7 +32,7 @@ def read(path: Path) -> dict[str, Any]:
     if data.get("format") != 1:
         return parse(data, f" in {path}")
     settings = parse(_from_format_1(data), f" in {path}")
-    algo = settings.get("algo", Settings.algo)
+    algo = settings.get("algo", "ppo")
     return {key: value for key, value in _IN_FORMAT_1.items() if applies(key, algo)} | settings
 
 

@@ -21,15 +21,12 @@ class Snapshot:
     is_greedy: bool = False
     is_evaluating: bool = False  # False while the policy collects steps for training.
     has_correlated_noise: bool = False  # In time, on continuous actions.
-    holds_choices: bool = False  # A near tie is then broken the same way for several steps.
 
     def greedy(self) -> Snapshot:
         return self.for_evaluation(sample=False)
 
     def for_evaluation(self, sample: bool) -> Snapshot:
-        plain = replace(
-            self, exploration_weights={}, has_correlated_noise=False, holds_choices=False
-        )
+        plain = replace(self, exploration_weights={}, has_correlated_noise=False)
         return replace(plain, is_greedy=not sample, is_evaluating=True)
 
     def for_acting(self) -> Snapshot:

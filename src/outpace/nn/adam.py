@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from outpace.nn.compiled.mlp import ADAM_BETAS, ADAM_EPSILON
+from outpace.nn.compiled.adam import ADAM_BETAS, ADAM_EPSILON
 from outpace.nn.cuda import to_numpy
 from outpace.utils.jit import Array
 

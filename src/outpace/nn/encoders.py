@@ -11,8 +11,12 @@ import gymnasium
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import layer_norm, pad
 
 from outpace.data.normalize import field_width
+from outpace.nn.cnn import CnnLayers
+from outpace.nn.compiled.mlp import NORM_EPSILON
+from outpace.nn.policy import NetworkSpec
 from outpace_worker.envs.compat import parameters_of
 from outpace_worker.errors import OutpaceError, UsageError
 from outpace_worker.spec import Field, Spec
@@ -24,17 +28,41 @@ _MAX_CELLS = 144  # In the last feature map; each costs 32,768 weights in the la
 _FEATURES, _COMPACT_FEATURES = 512, 50
 
 
-class DefaultEncoder(nn.Module):
-    """A Nature CNN for each image. The observation vector is passed through."""
+class Cnn(nn.Module):
+    """The CNN of `compiled/cnn.py`, in PyTorch."""
 
-    def __init__(self, spec: Spec, is_compact: bool, is_new: bool) -> None:
-        """A compact encoder gives a few bounded features, which do not swamp a Q critic's action.
-
-        Orthogonal weights are slow to make, so they are skipped unless `is_new`.
-        """
+    def __init__(self, shapes: CnnLayers) -> None:
         super().__init__()
-        shapes = (_stacked_shape(field, spec) for field in spec.images)
-        self.cnns = nn.ModuleList(_cnn(*shape, is_compact, is_new) for shape in shapes)
+        self._shapes = shapes.convolutions
+        self.layers = nn.ModuleList(
+            nn.Conv2d(each.input_shape[2], each.channels, each.size, each.stride)
+            for each in self._shapes
+        )
+        self.layers.append(nn.Linear(shapes.weight_shapes[-1][1], shapes.features))
+        self._features = shapes.features
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor) -> Tensor:
+        for each, layer in zip(self._shapes, self.layers, strict=False):
+            below, right, _ = np.subtract(each.padded_shape, each.input_shape).tolist()
+            x = layer(pad(x, (0, right, 0, below)) if below or right else x).relu()
+        sums = self.layers[-1](x.permute(0, 2, 3, 1).flatten(1))
+        return layer_norm(sums, (self._features,), eps=NORM_EPSILON).relu()
+
+
+class DefaultEncoder(nn.Module):
+    """A CNN for each image. The observation vector is passed through."""
+
+    def __init__(self, network: NetworkSpec, is_new: bool) -> None:
+        """The Nature CNN's orthogonal weights are slow to make, so only `is_new` makes them."""
+        super().__init__()
+        spec, is_compact = network.spec, network.head.layout.compact_features
+        self.cnns = nn.ModuleList(
+            _nature_cnn(*_stacked_shape(field, spec), is_compact, is_new)
+            if network.cnn == "nature"
+            else Cnn(shapes)
+            for field, shapes in zip(spec.images, network.cnns, strict=True)
+        )
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         image_features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
@@ -128,7 +156,10 @@ def _vector_shape(field: Field, spec: Spec) -> tuple[int, ...]:
     return (spec.frame_stack * field_width(field),)
 
 
-def _cnn(channels: int, height: int, width: int, is_compact: bool, is_new: bool) -> nn.Sequential:
+def _nature_cnn(
+    channels: int, height: int, width: int, is_compact: bool, is_new: bool
+) -> nn.Sequential:
+    """A compact one gives a few bounded features, which do not swamp a Q critic's action."""
     convolutions = list(_NATURE_LAYERS if min(height, width) >= _NATURE_SMALLEST else _SMALL_LAYERS)
     layers: list[nn.Module] = []
     while convolutions or height * width > _MAX_CELLS:

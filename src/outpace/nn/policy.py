@@ -11,6 +11,7 @@ from outpace.config.algorithms import Algorithm
 from outpace.config.schema import Settings
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
+from outpace.nn.cnn import CnnLayers, cnn_layers
 from outpace.nn.heads import Head
 from outpace.utils.jit import Array
 from outpace_worker.spec import Spec
@@ -29,12 +30,16 @@ class NetworkSpec:
     algorithm: Algorithm = field(default_factory=lambda: Settings().algorithm)
     rnn_size: int = 0  # The width of the GRU, or 0 if there is none.
     initial_std: float = Settings.initial_std
+    cnn: str = Settings.cnn
 
     @classmethod
     def of(cls, spec: Spec, settings: Settings, encoder: Any) -> NetworkSpec:
         assert settings.hidden is not None
         memory = settings.memory_size if settings.recurrent else 0
-        return cls(spec, settings.hidden, encoder, settings.algorithm, memory, settings.initial_std)
+        return cls(
+            spec, settings.hidden, encoder, settings.algorithm, memory, settings.initial_std,
+            settings.cnn,
+        )  # fmt: skip
 
     @cached_property
     def head(self) -> Head:
@@ -43,8 +48,18 @@ class NetworkSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the network is only MLPs, which compiled code can run."""
-        return self.encoder is None and not self.spec.images and not self.rnn_size
+        """Whether the network is only MLPs."""
+        return self.can_compile and not self.spec.images
+
+    @property
+    def can_compile(self) -> bool:
+        has_nature_cnn = self.spec.images and self.cnn == "nature"
+        return self.encoder is None and not has_nature_cnn and not self.rnn_size
+
+    @property
+    def cnns(self) -> list[CnnLayers]:
+        """For each image. The Nature CNN is not described here, since only PyTorch runs it."""
+        return [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in self.spec.images]
 
     @property
     def is_off_policy(self) -> bool:

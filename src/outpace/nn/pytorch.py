@@ -1,4 +1,4 @@
-"""The network and the policy in PyTorch: for images, a GRU, the user's own encoder, and GPUs."""
+"""The network and the policy in PyTorch: for a GRU, the user's own encoder, and GPUs."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from outpace.data.normalize import Normalizer, compressed, input_size
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import LEARNER_PREFIX, Snapshot
+from outpace.nn.cnn import initial_weights
 from outpace.nn.compiled.mlp import NORM_EPSILON, mlps_of
 from outpace.nn.cuda import GraphedForward, to_numpy
 from outpace.nn.encoders import DefaultEncoder, UserEncoder
@@ -82,7 +83,7 @@ class TorchNetwork(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.encoder = (
-                DefaultEncoder(spec, layout.compact_features, is_new)
+                DefaultEncoder(network, is_new)
                 if network.encoder is None
                 else UserEncoder(spec, network.encoder)
             )
@@ -103,6 +104,8 @@ class TorchNetwork(nn.Module):
             flat = mlp.new_parameters()
             mlp.initialize(flat, rng)
             weights |= mlp.named(flat)
+        if network.encoder is None and network.cnn != "nature":
+            weights |= initial_weights(network.cnns, seed)
         self.load_weights(weights)
         # For each image, an offset and a scale. CUDA graphs need them at fixed addresses.
         self._image_scales = [
@@ -127,9 +130,9 @@ class TorchNetwork(nn.Module):
             scales.copy_(torch.from_numpy(np.tile(both, self.spec.frame_stack)))
         self._tail = normalizer.tail if normalizer.enabled else None
 
-    def encode(self, obs: Sequence[Tensor]) -> Tensor:
+    def encode(self, obs: Sequence[Tensor], shifts: Tensor | None = None) -> Tensor:
         """The features. `obs` is the normalised vectors, and then each image's stored frames,
-        oldest first."""
+        oldest first. `shifts` is as in `compiled/pixels.py`."""
         (vector, *frames), images, depth = obs, [], self.spec.frame_stack
         for index, (offset, scale) in enumerate(self._image_scales):
             stack = frames[index * depth : (index + 1) * depth]
@@ -140,6 +143,8 @@ class TorchNetwork(nn.Module):
             else:
                 image = torch.addcmul(offset, stored, scale)
                 image = image if self._tail is None else compressed(image, self._tail)
+            if shifts is not None and len(shifts):
+                image = _shifted(image, shifts)
             images.append(image.permute(0, 3, 1, 2))  # Channels-last, with no copy.
         features: Tensor = self.encoder(vector, images)
         return features
@@ -271,6 +276,15 @@ def load_tensors(own: Mapping[str, Tensor], saved: Mapping[str, Array]) -> None:
             )
     for name, tensor in own.items():
         tensor.copy_(torch.from_numpy(saved[name]))
+
+
+def _shifted(images: Tensor, shifts: Tensor) -> Tensor:
+    """For channels-last images. What is out of view becomes zero."""
+    count, height, width, _ = images.shape
+    samples, down, right = (torch.arange(n, device=images.device) for n in (count, height, width))
+    y, x = (down + shifts[:, :1])[:, :, None], (right + shifts[:, 1:])[:, None, :]
+    is_in_view = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    return images[samples[:, None, None], y % height, x % width] * is_in_view[..., None]
 
 
 def _gru(inputs: int, width: int) -> nn.GRU:

@@ -20,7 +20,6 @@ class Sampler:
         self.is_evaluating = False  # As `Snapshot.is_evaluating`.
         self._log_std = np.zeros(spec.continuous_size, np.float32)
         self._version, self._is_greedy, self._has_correlated_noise = 0, False, False
-        self._holds_choices = False
         self.seed(seed)
 
     @property
@@ -43,13 +42,18 @@ class Sampler:
         self._version, self._is_greedy = snapshot.version, snapshot.is_greedy
         self.is_evaluating = snapshot.is_evaluating
         self._has_correlated_noise = snapshot.has_correlated_noise
-        self._holds_choices = snapshot.holds_choices
 
-    def sample(self, means_and_logits: Array, rollout: Rollout, start: int) -> None:
-        """Draw an allowed action for each row from `start` on. A greedy policy takes the mode."""
+    def sample(
+        self, means_and_logits: Array, rollout: Rollout, start: int, holds_ties: bool = False
+    ) -> None:
+        """Draw an allowed action for each row from `start` on. A greedy policy takes the mode.
+
+        With `holds_ties`, a near tie is broken the same way for several steps of training.
+        """
+        held_draws = self._held_draws[: None if holds_ties and not self.is_evaluating else 0]
         sample_actions(
             means_and_logits, self._log_std, self.parts, self.generators, self.slow_noise,
-            self._held_draws if self._holds_choices else self._held_draws[:0], self._version,
+            held_draws, self._version,
             rollout.table, rollout.actions, rollout.invalid_actions, start, self.env_actions,
         )  # fmt: skip
 

@@ -77,7 +77,7 @@ class Cache:
 
 def network_key(network: NetworkSpec) -> str:
     """Of what the planner may change about a network. The rest is in the file's name."""
-    return digest((network.spec, network.algorithm.title, network.hidden))
+    return digest((network.spec, network.algorithm.title, network.hidden, network.cnn))
 
 
 def digest(value: Any) -> str:

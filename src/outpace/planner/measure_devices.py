@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import shutil
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -24,7 +21,13 @@ from outpace.planner.cache import network_key
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.load import Load
 from outpace.planner.measurements import Acting, Device, Learning
-from outpace.planner.rules import backend_on, default_device, found_device, learning_backend_on
+from outpace.planner.rules import (
+    backend_on,
+    default_device,
+    found_device,
+    learning_backend_on,
+    may_have_a_gpu,
+)
 from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
 
 _BATCH = 8
@@ -56,7 +59,7 @@ def time_devices(
         cpu = _timed("cpu", config, network, cores)
         known |= {} if load.was_busy(cores) else {key: cpu}
     could_win = cpu.backend == "torch" or cpu.learning.gradient_step > _QUICKER_THAN_A_GPU
-    may_look = config.device == "auto" and config.backend != "compiled" and _may_have_a_gpu()
+    may_look = config.device == "auto" and config.backend != "compiled" and may_have_a_gpu()
     devices = [
         cpu,
         *(_timed(n, config, network, cores) for n in dict.fromkeys(names) if n != "cpu"),
@@ -67,16 +70,6 @@ def time_devices(
         except RuntimeError as error:  # It is full, or this PyTorch has no kernels for it.
             log.warning("%s is left out: %s", name, str(error).splitlines()[0])
     return tuple(devices)
-
-
-def _may_have_a_gpu() -> bool:
-    """A guess that avoids importing PyTorch, which takes seconds."""
-    nodes = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
-    return (
-        any(map(os.path.exists, nodes))
-        or bool(shutil.which("nvidia-smi"))
-        or sys.platform == "darwin"
-    )
 
 
 def _timed(name: str, config: Config, network: NetworkSpec, cores: int) -> Device:

@@ -157,7 +157,9 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
     fastest = seconds(device.learning.gradient_step, device.learning.each)
-    is_limited = device.backend == "compiled" and not config.algorithm.is_off_policy
+    is_limited = device.backend == "compiled" and not (
+        config.algorithm.is_off_policy or spec.images
+    )
     most = min(machine.cores, _COMPILED_THREADS) if is_limited else machine.cores
     if threads >= most:
         return fastest

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+import sys
 from dataclasses import replace
 
 from outpace.config.plan import Plan, check_workers, workers_for
@@ -32,17 +35,18 @@ def plan_by_rule(
 
 
 def default_device(config: Config, network: NetworkSpec) -> str:
-    can_compile = network.is_plain and config.device in ("auto", "cpu")
+    can_compile = network.can_compile and config.device in ("auto", "cpu")
     if config.backend == "compiled" and not can_compile:
         raise UsageError(
-            "backend=compiled is only for plain MLPs on the CPU, with no images, GRU or encoder. "
+            "backend=compiled is only for the CPU, with no GRU, Nature CNN or encoder of yours. "
             "Leave backend unset."
         )
-    return "cpu" if can_compile and config.backend != "torch" else found_device(config.device)
+    is_for_the_cpu = config.backend == "compiled" or (network.is_plain and config.backend == "auto")
+    return "cpu" if can_compile and is_for_the_cpu else found_device(config.device)
 
 
 def backend_on(device: str, config: Config, network: NetworkSpec) -> str:
-    can_compile = network.is_plain and device == "cpu" and config.backend != "torch"
+    can_compile = network.can_compile and device == "cpu" and config.backend != "torch"
     return "compiled" if can_compile else "torch"
 
 
@@ -52,8 +56,8 @@ def learning_backend_on(device: str, config: Config, network: NetworkSpec) -> st
 
 def found_device(wanted: str) -> str:
     """The name of a device that exists. "auto" is the first GPU, if there is one."""
-    if wanted == "cpu":
-        return wanted
+    if wanted == "cpu" or (wanted == "auto" and not may_have_a_gpu()):
+        return "cpu"
     import torch
 
     found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -65,3 +69,13 @@ def found_device(wanted: str) -> str:
             "Use one of those, or install a PyTorch build for your GPU."
         )
     return device
+
+
+def may_have_a_gpu() -> bool:
+    """A guess that avoids importing PyTorch, which takes seconds."""
+    nodes = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
+    return (
+        any(map(os.path.exists, nodes))
+        or bool(shutil.which("nvidia-smi"))
+        or sys.platform == "darwin"
+    )

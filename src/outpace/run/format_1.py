@@ -13,6 +13,7 @@ _VARIANCE = (1.5 * (_SUPPORT[1] - _SUPPORT[0])) ** 2  # Wide enough that the mea
 
 
 def upgrade(groups: dict[str, dict[str, Array]], model_config: dict[str, Any]) -> None:
+    model_config["cnn"] = "nature"
     _upgrade_normalizer(groups["normalizer"])
     if model_config["algo"] == "sac":
         _upgrade_sac(groups["weights"], groups["optimizer"], len(model_config["hidden"]))

@@ -80,7 +80,7 @@ def _snapshot_for(start: Checkpoint, config: Config, spec: Spec) -> Snapshot:
     """The checkpoint's snapshot for this env. It raises an error if the two do not fit."""
     saved, snapshot = parse(start.model_config), start.snapshot
     problem = snapshot.normalizer.spec.mismatch(spec)
-    for key in ("hidden", "normalize", "recurrent", "memory_size"):
+    for key in ("hidden", "cnn", "normalize", "recurrent", "memory_size"):
         if key in saved and saved[key] != getattr(config, key):
             problem = f"the policy has {key}={start.model_config[key]}, not {getattr(config, key)}"
     if not _can_share_weights(saved["algo"], config.algo):

@@ -177,7 +177,7 @@ class _LatestEstimator:
 
     def __init__(self, network: NetworkSpec, loop: WatchedLoop) -> None:
         self._network, self._loop = network, loop
-        uses_torch = not network.is_plain
+        uses_torch = not network.can_compile
         self._must_limit_threads = uses_torch
         self._estimator: ValueEstimator | None = None
         # Building a PyTorch network briefly changes the global generator and the default dtype.

@@ -15,7 +15,9 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     # A Gaussian's entropy has no maximum, so a bonus can push actions past their bounds.
     settings: dict[str, Any] = {"entropy": 0.0 if spec.continuous_size else 0.01}
     if spec.images:
-        settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 2.5e-4}
+        settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 1e-3}
+        if user_settings.get("encoder") is not None or user_settings.get("cnn") == "nature":
+            settings["learning_rate"] = 2.5e-4  # It may have no layer norm.
         return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4, "memory_size": 128}
     settings |= {"hidden": (64, 64), "learning_rate": 1e-3, "gamma": 0.995}
     settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}

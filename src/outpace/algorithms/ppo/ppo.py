@@ -1,4 +1,4 @@
-"""PPO's update and its loss. The loss is here twice: for PyTorch, and compiled for plain MLPs."""
+"""PPO's update and its loss. The loss is here twice: for PyTorch, and compiled for the CPU."""
 
 from __future__ import annotations
 
@@ -20,15 +20,18 @@ from outpace.algorithms.on_policy import (
 from outpace.algorithms.on_policy_compiled import (
     ActionColumns,
     FitSettings,
+    clamp_log_std,
     count_minibatches,
+    log_std_of,
     minibatch_rows,
 )
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.returns import v_trace
 from outpace.data.sequences import shuffled_in_chunks
-from outpace.nn.compiled.mlp import BLOCK, Trainable, adam_step, backward, forward_rows
-from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy, log_prob_backward
+from outpace.nn.compiled.adam import adam_step
+from outpace.nn.compiled.mlp import BLOCK, Trainable, backward, forward_rows
+from outpace.nn.distribution import log_prob_and_entropy, log_prob_backward
 from outpace.utils.jit import Array, helper, kernel
 
 _LOG_RATIO_LIMIT = 20.0  # A larger ratio would overflow the gradient, so such a step is ignored.
@@ -148,43 +151,58 @@ def _policy_loss(log_ratio: float, advantage: float, clip: float) -> tuple[float
     return -min(gain, clipped_gain), derivative, ratio - 1 - log_ratio, is_clipped
 
 
+@helper
+def _add_actor_gradient(
+    net: Trainable, inputs: Array, rows: Array, share: float, batch: Batch, settings: FitSettings,
+    columns: ActionColumns, sums: Array,
+) -> None:  # fmt: skip
+    """`share` is one over the minibatch's size. `sums` begins with the actor's metrics."""
+    branches, actions, invalid_actions = columns
+    log_std, d_log_std = log_std_of(net.parameters, columns), log_std_of(net.gradient, columns)
+    outputs = forward_rows(net, inputs, rows)
+    log_prob, entropy = log_prob_and_entropy(
+        outputs, log_std, branches, actions, invalid_actions, rows
+    )
+    d_log_prob, d_entropy = np.empty(len(rows)), np.empty(len(rows))
+    for i, row in enumerate(rows):
+        weight = share * batch.weight[row]
+        loss, derivative, approx_kl, is_clipped = _policy_loss(
+            log_prob[i] - batch.log_prob[row], batch.advantage[row], settings.clip
+        )
+        d_log_prob[i], d_entropy[i] = weight * derivative, -weight * settings.entropy
+        for k, metric in enumerate((loss, entropy[i], approx_kl, is_clipped)):
+            sums[k] += weight * metric
+    log_prob_backward(outputs, log_std, branches, actions, rows, d_log_prob, d_entropy, d_log_std)
+    backward(net, len(rows))
+
+
+@helper
+def _add_critic_gradient(
+    net: Trainable, inputs: Array, rows: Array, share: float, batch: Batch, settings: FitSettings
+) -> float:
+    values, loss = forward_rows(net, inputs, rows), 0.0
+    for i, row in enumerate(rows):
+        weight, error = share * batch.weight[row], values[i, 0] - batch.target[row]
+        loss += weight * error * error
+        values[i, 0] = weight * settings.value_weight * 2 * error  # The derivative.
+    backward(net, len(rows))
+    return loss
+
+
 @kernel
 def _fit_actor(
     net: Trainable, inputs: Array, batch: Batch, settings: FitSettings, columns: ActionColumns
 ) -> tuple[float, ...]:
-    branches, actions, invalid_actions = columns
-    log_std_start = len(net.parameters) - (actions.shape[1] - len(branches))
-    log_std, d_log_std = net.parameters[log_std_start:], net.gradient[log_std_start:]
-    d_log_prob, d_entropy = np.zeros(BLOCK, np.float64), np.zeros(BLOCK, np.float64)
-    total_loss = total_entropy = total_kl = total_clipped = total_norm = 0.0
+    sums, total_norm = np.zeros(4), 0.0
     for step in range(count_minibatches(batch)):
         minibatch = minibatch_rows(batch, step)
         for first in range(0, len(minibatch), BLOCK):
-            rows = minibatch[first : first + BLOCK]
-            outputs = forward_rows(net, inputs, rows)
-            log_prob, entropy = log_prob_and_entropy(
-                outputs, log_std, branches, actions, invalid_actions, rows
-            )
-            for i, row in enumerate(rows):
-                weight = batch.weight[row] / len(minibatch)
-                loss, derivative, approx_kl, is_clipped = _policy_loss(
-                    log_prob[i] - batch.log_prob[row], batch.advantage[row], settings.clip
-                )
-                d_log_prob[i] = weight * derivative
-                d_entropy[i] = -weight * settings.entropy
-                total_loss += weight * loss
-                total_entropy += weight * entropy[i]
-                total_kl += weight * approx_kl
-                total_clipped += weight * is_clipped
-            log_prob_backward(
-                outputs, log_std, branches, actions, rows, d_log_prob, d_entropy, d_log_std
-            )
-            backward(net, len(rows))
+            rows, share = minibatch[first : first + BLOCK], 1 / len(minibatch)
+            _add_actor_gradient(net, inputs, rows, share, batch, settings, columns, sums)
         adam_steps = settings.adam_steps + step + 1
         total_norm += adam_step(net, adam_steps, settings.learning_rate, settings.max_grad_norm)
-        for j in range(len(log_std)):
-            log_std[j] = min(max(log_std[j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
-    return total_loss, total_entropy, total_kl, total_clipped, total_norm
+        clamp_log_std(net, columns)
+    return sums[0], sums[1], sums[2], sums[3], total_norm
 
 
 @kernel
@@ -195,16 +213,20 @@ def _fit_critic(
     for step in range(count_minibatches(batch)):
         minibatch = minibatch_rows(batch, step)
         for first in range(0, len(minibatch), BLOCK):
-            rows = minibatch[first : first + BLOCK]
-            values = forward_rows(net, inputs, rows)
-            for i, row in enumerate(rows):
-                weight, error = batch.weight[row] / len(minibatch), values[i, 0] - batch.target[row]
-                total_loss += weight * error * error
-                values[i, 0] = weight * settings.value_weight * 2 * error  # The derivative.
-            backward(net, len(rows))
+            rows, share = minibatch[first : first + BLOCK], 1 / len(minibatch)
+            total_loss += _add_critic_gradient(net, inputs, rows, share, batch, settings)
         adam_steps = settings.adam_steps + step + 1
         total_norm += adam_step(net, adam_steps, settings.learning_rate, settings.max_grad_norm)
     return total_loss, total_norm
+
+
+@kernel
+def _add_gradients(
+    actor: Trainable, critic: Trainable, inputs: Array, rows: Array, share: float, batch: Batch,
+    settings: FitSettings, columns: ActionColumns, sums: Array,
+) -> None:  # fmt: skip
+    _add_actor_gradient(actor, inputs, rows, share, batch, settings, columns, sums)
+    sums[-1] += _add_critic_gradient(critic, inputs, rows, share, batch, settings)
 
 
 PPO_LOSS = Loss(
@@ -212,4 +234,5 @@ PPO_LOSS = Loss(
     metrics=("policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"),
     fit_actor=_fit_actor,
     fit_critic=_fit_critic,
+    add_gradients=_add_gradients,
 )

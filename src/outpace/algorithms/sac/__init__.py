@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outpace.config.algorithms import MANY_INPUTS, Algorithm, Times
+from outpace.config.algorithms import MANY_INPUTS, SMALL_IMAGE, Algorithm, Times
 from outpace_worker.envs.actions import has_unbounded_action
 from outpace_worker.spec import Spec
 
@@ -44,6 +44,9 @@ def least_odds(spec: Spec) -> float:
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"rollout_steps": 64, "memory_steps": 16}
     if spec.images:
+        # In a small image or a grid, a shift would move things by too much of their size.
+        side = min(min(field.stored_shape[:2]) for field in spec.images)
+        settings["image_shift"] = 4 if side >= SMALL_IMAGE else 0
         return settings | {"hidden": (256, 256), "learning_rate": 5e-4, "minibatch": 64}
     settings |= {"hidden": (128, 128), "gamma": 0.995}
     if max(user_settings.get("hidden", ()), default=0) > 128:
@@ -74,6 +77,7 @@ ALGORITHM = Algorithm(
     settings=(
         *("minibatch", "update_ratio", "replay_size", "learning_starts", "n_step", "target_rate"),
         *("hindsight", "recurrent", "memory_size", "memory_steps", "input_decay"),
+        "image_shift",
     ),
     defaults=_defaults,
     min_steps_per_env=2,  # The replay joins rollouts again, so short ones lose nothing.

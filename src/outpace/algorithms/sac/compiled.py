@@ -1,10 +1,10 @@
-"""SAC's back end for plain MLPs on the CPU. It stores what PyTorch's does, under the same names."""
+"""SAC's back end in compiled code. It stores what PyTorch's does, under the same names."""
 
 from __future__ import annotations
 
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise
+from functools import partial
 
 import numpy as np
 
@@ -14,13 +14,18 @@ from outpace.algorithms.sac.kernels import SUMS, Networks, Steps, add_gradients
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
-from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step, normalize_hidden_weights
-from outpace.nn.compiled.policy import plain_mlps
+from outpace.nn.compiled import cnn
+from outpace.nn.compiled.adam import adam_step, apply_gradient, move_gradient
+from outpace.nn.compiled.encoder import CompiledEncoder, Observed
+from outpace.nn.compiled.mlp import Mlp, Trainable, mlps_of, normalize_hidden_weights
+from outpace.nn.compiled.pixels import Frames
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, kernel
 from outpace.utils.machine import Cores
+from outpace.utils.parallel import in_parallel, split
 
-_MIN_PART_ROWS = 64  # A smaller part would spend too much of its time on handing over.
+# A smaller part would spend too much of its time on handing over.
+_MIN_PART_ROWS, _MIN_PART_IMAGES = 64, 16
 
 
 class CompiledSAC:
@@ -32,7 +37,7 @@ class CompiledSAC:
 
     def __init__(self, network: NetworkSpec, config: Config, cores: Cores) -> None:
         self._spec, self._cores, self._target_rate = network.spec, cores, config.target_rate
-        self._actor_mlp, self._critic_mlp = plain_mlps(network)
+        self._actor_mlp, self._critic_mlp = mlps_of(network)
         actor, critic = self._new_networks(config.seed)
         twin = self._new_networks(config.seed + 1)[1]
         # A layer with no inputs is only biases, which Adam can train like any other network.
@@ -42,30 +47,39 @@ class CompiledSAC:
         self._targets = self._critic_mlp.new_parameters(), self._critic_mlp.new_parameters()
         self._copy_critics_to_targets()
         # The parts do not depend on how many cores are free, so neither does the rounding.
-        count = max(1, min(cores.total, config.minibatch // _MIN_PART_ROWS))
+        least = _MIN_PART_IMAGES if network.spec.images else _MIN_PART_ROWS
+        count = max(1, min(cores.total, config.minibatch // least))
         self._parts = [self._new_part(is_first=not index) for index in range(count)]
-        self._other_gradients = [
-            tuple(net.gradient for net in (part.actor, *part.critics)) for part in self._parts[1:]
+        self._encoder = CompiledEncoder(network, learns=True)
+        self._encoder.initialize(config.seed)
+        self._encoders = [
+            self._encoder,
+            *(self._encoder.sharing_weights() for _ in range(1, count)),
+        ]
+        self._gradients_by_part = [
+            [encoder.weights.gradient, *(net.gradient for net in (part.actor, *part.critics))]
+            for encoder, part in zip(self._encoders, self._parts, strict=True)
         ]
         self._threads = ThreadPoolExecutor(max(1, count - 1), "outpace-sac")
         self._applying: Future[None] | None = None
         self._learning_rate, self._input_share_kept, self._adam_steps = 0.0, 1.0, 0
 
     def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
-        self._learning_rate, self._input_share_kept = (
-            learning_rate,
-            math.exp(-decay * learning_rate),
-        )
+        self._learning_rate = learning_rate
+        self._input_share_kept = math.exp(-decay * learning_rate)
+        self._scales = self._encoder.scales(normalizer)
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
+        obs, next_obs = map(self._observed, (batch.obs, batch.next_obs), batch.shifts)
         steps = Steps(
             batch.reward, batch.discount, batch.action,
             batch.invalid_actions, batch.next_invalid_actions,
-            sac.draw_noise(self._spec, len(batch.reward), rng), batch.obs[0], batch.next_obs[0],
+            sac.draw_noise(self._spec, len(batch.reward), rng), obs.features, next_obs.features,
+            np.zeros_like(obs.features[: None if obs.images else 0]),
             sac.least_odds(self._spec) * float(batch.scarcity[0]),
         )  # fmt: skip
         self._wait()
-        policy_loss, value_loss, entropy, of_choices = self._gradients(steps)
+        policy_loss, value_loss, entropy, of_choices = self._gradients(steps, obs, next_obs)
         log_temperature, continuous = self._trained[-1], self._spec.continuous_size
         log_temperature.gradient[:] = entropy / continuous - sac.TARGET_ENTROPY if continuous else 0
         temperature = (
@@ -103,25 +117,41 @@ class CompiledSAC:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _gradients(self, steps: Steps) -> Array:
-        count, rows = len(self._parts), len(steps.reward)
-        edges = list(pairwise(rows * index // count for index in range(count + 1)))
-        sums, threads = np.empty((count, SUMS)), min(count, self._cores.for_learning)
+    def _observed(self, parts: list[Array], shifts: Array) -> Observed:
+        (inputs, *frames), depth = parts, self._spec.frame_stack
+        stacks = np.ascontiguousarray(np.arange(depth * len(inputs)).reshape(depth, -1).T)
+        images = [
+            Frames(np.concatenate(frames[first : first + depth]), stacks, shifts)
+            for first in range(0, len(frames), depth)
+        ]
+        return self._encoder.observed(inputs, images, self._scales)
+
+    def _gradients(self, steps: Steps, obs: Observed, next_obs: Observed) -> Array:
+        count = len(self._parts)
+        spans = split(len(steps.reward), count)
+        sums, threads = np.zeros((count, SUMS)), min(count, self._cores.for_learning)
+        block = cnn.BLOCK if obs.images else len(steps.reward)
 
         def run(first: int) -> None:
             for index in range(first, count, threads):
-                sums[index] = add_gradients(self._parts[index], steps, *edges[index])
+                encoder, span = self._encoders[index], spans[index]
+                for start in range(span.start, span.stop, block):
+                    rows = np.arange(start, stop := min(start + block, span.stop))
+                    encoder.encode(next_obs, rows)
+                    encoder.encode(obs, rows)
+                    sums[index] += add_gradients(self._parts[index], steps, start, stop)
+                    encoder.backward(obs, rows, steps.d_obs[start:stop])
 
-        jobs = [self._threads.submit(run, first) for first in range(1, threads)]
-        run(0)
-        for job in jobs:
-            job.result()
+        in_parallel(self._threads, [partial(run, first) for first in range(threads)])
         return np.asarray(sums.sum(axis=0))
 
-    def _apply(self, *rates: float) -> None:
-        for gradients in self._other_gradients:
-            _move_gradients(self._trained, gradients)
-        _step(self._trained, self._targets, self._adam_steps, *rates)
+    def _apply(self, learning_rate: float, *rates: float) -> None:
+        totals, *others = self._gradients_by_part
+        for gradients in others:
+            for total, gradient in zip(totals, gradients, strict=True):
+                move_gradient(total, gradient)
+        apply_gradient(self._encoder.weights, self._adam_steps, learning_rate, 1.0)
+        _step(self._trained, self._targets, self._adam_steps, learning_rate, *rates)
 
     def _wait(self) -> None:
         """Until the last gradient has been applied."""
@@ -153,6 +183,7 @@ class CompiledSAC:
         self._wait()
         actor, critic, twin, log_temperature = (getattr(net, field) for net in self._trained)
         return {
+            **self._encoder.named(getattr(self._encoder.weights, field)),
             **self._actor_mlp.named(actor),
             **self._critic_mlp.named(critic),
             **self._critic_mlp.named(twin, f"{LEARNER_PREFIX}.twin"),
@@ -166,15 +197,6 @@ class CompiledSAC:
         for index, target in enumerate(self._targets):
             views |= self._critic_mlp.named(target, f"{TARGET_PREFIX}{index}")
         return views
-
-
-@kernel
-def _move_gradients(nets: tuple[Trainable, ...], gradients: tuple[Array, ...]) -> None:
-    for index, gradient in enumerate(gradients):
-        total = nets[index].gradient
-        for k in range(len(gradient)):
-            total[k] += gradient[k]
-            gradient[k] = 0
 
 
 @kernel

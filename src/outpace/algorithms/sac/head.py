@@ -43,7 +43,7 @@ class SquashedGaussianHead:
     def act(self, outputs: Array, rollout: Rollout, start: int, sampler: Sampler) -> None:
         mean, log_std, logits = split_outputs(outputs, self._continuous, np.tanh)
         # With means of zero, the sampler's continuous actions are standard normal noise.
-        sampler.sample(np.hstack([np.zeros_like(mean), logits]), rollout, start)
+        sampler.sample(np.hstack([np.zeros_like(mean), logits]), rollout, start, holds_ties=True)
         noise = rollout.actions[start : start + len(outputs), : self._continuous]
         sampler.set_continuous_actions(np.tanh(mean + np.exp(log_std) * noise), rollout, start)
 

@@ -16,6 +16,7 @@ from outpace.nn.compiled.atoms import add_projection, means, softmax
 from outpace.nn.compiled.mlp import (
     BLOCK,
     Trainable,
+    add_input_derivatives,
     backward,
     forward,
     forward_rows,
@@ -47,8 +48,9 @@ class Steps(NamedTuple):
     invalid_actions: Array
     next_invalid_actions: Array
     noise: Array
-    obs: Array
+    obs: Array  # The features.
     next_obs: Array
+    d_obs: Array  # It gets the critics' derivatives by the features, unless it is empty.
     least_odds: float
 
 
@@ -92,6 +94,8 @@ def _add_critic_gradients(nets: Networks, steps: Steps, rows: Array, weight: flo
             for k in range(target.shape[1]):
                 outputs[i, k] = share * (outputs[i, k] - target[i, k])  # The derivative.
         backward(critic, len(rows))
+        if len(steps.d_obs):
+            add_input_derivatives(critic, steps.d_obs[rows[0] : rows[-1] + 1])
     return float(share * loss)
 
 

@@ -84,10 +84,10 @@ class SAC:
 
     def _features(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """Of the observations, and of the next ones, which get no gradient."""
-        net, features = self.net, self.net.encode(batch.obs)
+        net, features = self.net, self.net.encode(batch.obs, batch.shifts[0])
         if not net.memory_size:
             with torch.no_grad():
-                return features, net.encode(batch.next_obs)
+                return features, net.encode(batch.next_obs, batch.shifts[1])
         sequences = batch.positions.shape[2]
         empty_memory = features.new_zeros(sequences, net.memory_size)
         features = net.unroll(

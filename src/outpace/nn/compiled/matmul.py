@@ -19,13 +19,14 @@ from numba.extending import intrinsic
 from outpace.utils.jit import Array, helper
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES
 # A tile leaves enough of the vector registers for its operands.
-_ROWS, _COLUMNS = (6, 64) if _HAS_AVX512 else (4, 16)
+_ROWS, _COLUMNS = (6, 64) if HAS_AVX512 else (4, 16)
 # Rows of `right` at a time. More of a narrow strip would evict each other from the L1 cache.
-_DEPTH = 128 if _HAS_AVX512 else 32
+_DEPTH = 128 if HAS_AVX512 else 32
 _NARROW = 8
-_WIDE = 2048 if _HAS_AVX512 else 512  # From here on, repacking pays for itself.
+_LANES = 16 if HAS_AVX512 else 8  # Floats in a vector register.
+_WIDE = 2048 if HAS_AVX512 else 512  # From here on, repacking pays for itself.
 CACHE_LINE = 16  # Floats in a cache line. A vector load that straddles two costs double.
 
 
@@ -71,7 +72,7 @@ def add_affine_gradient(
     n, m = d_weights.shape
     if m <= _NARROW and _is_tiled(n):
         transposed = scratch[: n * m].reshape(m, n)
-        _clear(transposed)
+        clear(transposed)
         _add_product(transposed, d_y, 1, m, x)
         for j in range(m):
             for k in range(n):
@@ -95,29 +96,30 @@ def times_transposed(d_x: Array, d_y: Array, weights: Array, scratch: Array) -> 
     n, m = weights.shape
     if _is_tiled(n):
         transposed = scratch[: n * m].reshape(m, n)
-        _transpose(weights, transposed)
-        _clear(d_x)
+        transpose(weights, transposed)
+        clear(d_x)
         _add_product(d_x, d_y, m, 1, transposed)
     else:
         np.dot(d_y, weights.T, d_x)
 
 
 @helper
-def _clear(matrix: Array) -> None:
+def clear(matrix: Array) -> None:
     flat = matrix.reshape(matrix.size)
     for k in range(len(flat)):
         flat[k] = 0
 
 
 @helper
-def _transpose(matrix: Array, result: Array) -> None:
-    # A line at a time, or the long stride would evict each line before its next use.
-    for first in range(0, len(matrix), CACHE_LINE):
-        strip = matrix[first : first + CACHE_LINE]
-        for j in range(matrix.shape[1]):
-            line = result[j][first : first + CACHE_LINE]
-            for i in range(len(strip)):
-                line[i] = strip[i, j]
+def transpose(matrix: Array, result: Array) -> None:
+    rows, columns = matrix.shape
+    whole_rows, whole_columns = rows - rows % _LANES, columns - columns % _LANES
+    for i in range(0, whole_rows, _LANES):
+        for j in range(0, whole_columns, _LANES):
+            _transpose_square(matrix, result, i, j)
+    for j in range(columns):
+        for i in range(whole_rows if j < whole_columns else 0, rows):
+            result[j, i] = matrix[i, j]
 
 
 @helper
@@ -146,6 +148,19 @@ def _add_product(
                 _add_row(result, a, b, rows - 1, j, len(b), columns, row_stride, inner_stride)
 
 
+def vector_at(code: Any, floats: Any, index: Any, vector: Any) -> Any:
+    """Emit a pointer to the vector that begins at `floats[index]`."""
+    return code.bitcast(code.gep(floats, [index]), vector.as_pointer())
+
+
+def add_multiple(code: Any, total: Any, factor: Any, row: Any) -> None:
+    """Emit `*total += factor * row`, for a number and a vector."""
+    first_lane = ir.Constant(ir.VectorType(ir.IntType(32), row.type.count), None)
+    lanes = code.insert_element(row.type(ir.Undefined), factor, ir.IntType(32)(0))
+    product = code.fmul(code.shuffle_vector(lanes, lanes, first_lane), row, flags=["contract"])
+    code.store(code.fadd(code.load(total), product, flags=["contract"]), total)
+
+
 def _tile_kernel(height: int) -> Any:
     """A function that adds to `height` rows by `_COLUMNS` of the result, from (i, j) on.
 
@@ -153,7 +168,6 @@ def _tile_kernel(height: int) -> Any:
     in registers. LLVM splits the wide vector into the machine's own.
     """
     vector = ir.VectorType(ir.FloatType(), _COLUMNS)
-    first_lane = ir.Constant(ir.VectorType(ir.IntType(32), _COLUMNS), None)
 
     def generate(context: Any, code: Any, signature: Any, args: Any) -> Any:
         result, left, right = (
@@ -163,25 +177,19 @@ def _tile_kernel(height: int) -> Any:
         i, j, inner, columns, row_stride, inner_stride = args[3:]
         rows = [code.add(i, i.type(offset)) for offset in range(height)]
 
-        def vector_at(matrix: Any, row: Any) -> Any:
-            element = code.gep(matrix, [code.add(code.mul(row, columns), j)])
-            return code.bitcast(element, vector.as_pointer())
+        def row_at(matrix: Any, row: Any) -> Any:
+            return vector_at(code, matrix, code.add(code.mul(row, columns), j), vector)
 
         sums = [
-            cgutils.alloca_once_value(code, code.load(vector_at(result, row), align=4))
-            for row in rows
+            cgutils.alloca_once_value(code, code.load(row_at(result, row), align=4)) for row in rows
         ]
         with cgutils.for_range(code, inner) as k:
-            right_row = code.load(vector_at(right, k.index), align=4)
+            right_row = code.load(row_at(right, k.index), align=4)
             for row, total in zip(rows, sums, strict=True):
                 at = code.add(code.mul(row, row_stride), code.mul(k.index, inner_stride))
-                factor = code.load(code.gep(left, [at]))
-                lanes = code.insert_element(vector(ir.Undefined), factor, ir.IntType(32)(0))
-                lanes = code.shuffle_vector(lanes, lanes, first_lane)
-                product = code.fmul(lanes, right_row, flags=["contract"])
-                code.store(code.fadd(code.load(total), product, flags=["contract"]), total)
+                add_multiple(code, total, code.load(code.gep(left, [at])), right_row)
         for row, total in zip(rows, sums, strict=True):
-            code.store(code.load(total), vector_at(result, row), align=4)
+            code.store(code.load(total), row_at(result, row), align=4)
         return context.get_dummy_value()
 
     def add_tile(
@@ -194,3 +202,28 @@ def _tile_kernel(height: int) -> Any:
 
 
 _add_tile, _add_two_rows, _add_row = map(_tile_kernel, (_ROWS, 2, 1))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _transpose_square(typing: Any, matrix: Any, result: Any, i: Any, j: Any) -> Any:
+    """Transpose `_LANES` by `_LANES` from (i, j) on, in registers, by repeated interleaving."""
+    vector, half = ir.VectorType(ir.FloatType(), _LANES), _LANES // 2
+    interleaved = np.arange(2 * _LANES).reshape(2, _LANES).T.reshape(2, _LANES).tolist()
+    masks = [ir.Constant(ir.VectorType(ir.IntType(32), _LANES), lanes) for lanes in interleaved]
+
+    def generate(context: Any, code: Any, signature: Any, args: Any) -> Any:
+        def places(operand: int, row: Any, column: Any) -> list[Any]:
+            array = context.make_array(signature.args[operand])(context, code, args[operand])
+            width = code.extract_value(array.shape, 1)
+            starts = (code.mul(code.add(row, row.type(k)), width) for k in range(_LANES))
+            return [vector_at(code, array.data, code.add(s, column), vector) for s in starts]
+
+        rows = [code.load(place, align=4) for place in places(0, args[2], args[3])]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [code.shuffle_vector(*pair, mask) for pair in pairs for mask in masks]
+        for row, place in zip(rows, places(1, args[3], args[2]), strict=True):
+            code.store(row, place, align=4)
+        return context.get_dummy_value()
+
+    return types.void(matrix, result, types.intp, types.intp), generate

@@ -1,4 +1,4 @@
-"""An MLP in compiled code: forward, backward and Adam over one flat array of parameters.
+"""An MLP in compiled code: forward and backward over one flat array of parameters.
 
 `sizes` lists the widths from input to output. Each layer stores its weights, inputs by outputs,
 and then its biases. A `work` array holds every layer's output for one block of rows. Hidden layers
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from outpace.data.normalize import input_size
+from outpace.nn.compiled.adam import Weights
 from outpace.nn.compiled.matmul import (
     CACHE_LINE,
     add_affine_gradient,
@@ -24,7 +26,6 @@ from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
 
 BLOCK = 256  # Rows at a time, so that a block's activations stay in a core's own cache.
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 NORM_EPSILON = 1e-5
 
 # A minimax fit of tanh(x) = x P(x^2) / Q(x^2), good to float32. Unlike libm's, it vectorises.
@@ -47,6 +48,10 @@ class Trainable(NamedTuple):
     work: Array
     scratch: Array  # Two rows, each with room for any one layer's weights or output.
     layer_norm: bool
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.parameters, self.gradient, self.mean, self.square)
 
 
 class Mlp:
@@ -112,8 +117,10 @@ class Mlp:
             views["log_std"][:] = math.log(self._initial_std)
 
 
-def mlps_of(network: NetworkSpec, features: int) -> list[Mlp]:
-    """The actor, and the critic if there is one."""
+def mlps_of(network: NetworkSpec, features: int | None = None) -> list[Mlp]:
+    """The actor, and the critic if there is one. An encoder in PyTorch must give its `features`."""
+    if features is None:
+        features = input_size(network.spec) + sum(cnn.features for cnn in network.cnns)
     inputs, layout = features + network.rnn_size, network.head.layout
     sizes = inputs, *network.hidden, layout.outputs
     actor = Mlp("actor", sizes, layout.layer_norm, layout.log_stds, network.initial_std)
@@ -141,7 +148,7 @@ def forward(parameters: Array, sizes: Array, work: Array, rows: int, layer_norm:
         sums = _norm_input(work, sizes, layer, rows) if is_hidden and layer_norm else y
         affine(sums, x, *_layer_of(parameters, sizes, layer))
         if is_hidden and layer_norm:
-            _layer_norm_and_relu(y, sums)
+            layer_norm_and_relu(y, sums)
         elif is_hidden:
             _tanh(y.reshape(y.size))
         x = y
@@ -176,28 +183,13 @@ def input_derivatives(net: Trainable, rows: int) -> Array:
     return _derivatives_before(net, 1, rows)
 
 
-@helper
-def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
-    """Clip, apply and clear the gradient, and return its norm before clipping."""
-    parameters, gradient, mean, square = net.parameters, net.gradient, net.mean, net.square
-    total = 0.0
-    for k in range(len(gradient)):
-        total += np.float64(gradient[k]) * gradient[k]
-    norm = math.sqrt(total)
-    clip_scale = np.float32(min(1.0, max_norm / (norm + 1e-6)))
-    step_size = np.float32(rate / (1 - ADAM_BETAS[0] ** float(step)))
-    unbias = np.float32(1 / math.sqrt(1 - ADAM_BETAS[1] ** float(step)))
-    new_mean, new_square = np.float32(1 - ADAM_BETAS[0]), np.float32(1 - ADAM_BETAS[1])
-    for k in range(len(gradient)):
-        g = gradient[k] * clip_scale
-        gradient[k] = 0
-        # A moment that decays for long enough turns denormal, and those are slow.
-        m = mean[k] + new_mean * (g - mean[k])
-        m = m if abs(m) > np.float32(1e-30) else np.float32(0)
-        v = max(square[k] + new_square * (g * g - square[k]), np.float32(1e-30))
-        mean[k], square[k] = m, v
-        parameters[k] -= step_size * m / (np.sqrt(v) * unbias + np.float32(ADAM_EPSILON))
-    return norm
+@kernel
+def add_input_derivatives(net: Trainable, total: Array) -> None:
+    """After `backward`, add the derivatives by the first so many inputs to `total`."""
+    derivatives = _derivatives_before(net, 1, len(total))
+    for i in range(len(total)):
+        for j in range(total.shape[1]):
+            total[i, j] += derivatives[i, j]
 
 
 @helper
@@ -258,7 +250,7 @@ def _backward_through(net: Trainable, layer: int, rows: int) -> None:
     d_x = _derivatives_before(net, layer, rows)
     x = layer_output(net.work, net.sizes, layer - 1, rows)
     if net.layer_norm:
-        _layer_norm_and_relu_backward(x, d_x, _norm_input(net.work, net.sizes, layer - 1, rows))
+        layer_norm_and_relu_backward(x, d_x, _norm_input(net.work, net.sizes, layer - 1, rows))
     else:
         flat, d_flat = x.reshape(x.size), d_x.reshape(x.size)
         for k in range(len(flat)):
@@ -283,7 +275,7 @@ def _mean_and_scale(x: Array, i: int) -> tuple[Any, Any]:
 
 
 @helper
-def _layer_norm_and_relu(y: Array, x: Array) -> None:
+def layer_norm_and_relu(y: Array, x: Array) -> None:
     for i in range(len(x)):
         mean, scale = _mean_and_scale(x, i)
         for j in range(x.shape[1]):
@@ -291,7 +283,7 @@ def _layer_norm_and_relu(y: Array, x: Array) -> None:
 
 
 @helper
-def _layer_norm_and_relu_backward(y: Array, d_y: Array, x: Array) -> None:
+def layer_norm_and_relu_backward(y: Array, d_y: Array, x: Array) -> None:
     """Replace the outputs `y` with the derivatives by the inputs `x`."""
     width = np.float32(x.shape[1])
     for i in range(len(x)):

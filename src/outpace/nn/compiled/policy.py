@@ -1,4 +1,4 @@
-"""The policy for plain MLPs on the CPU."""
+"""The policy for MLPs and the built-in CNNs on the CPU."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from outpace.data.normalize import Normalizer, input_size, write_inputs
+from outpace.data.normalize import Normalizer, write_inputs
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
+from outpace.nn.compiled.encoder import CompiledEncoder, frames_of
 from outpace.nn.compiled.mlp import Mlp, forward, layer_output, mlps_of, predict
 from outpace.nn.distribution import sample_actions
 from outpace.nn.heads import ActorCriticHead
@@ -18,10 +19,6 @@ from outpace.utils.bound_call import INT, Bundle, bound
 from outpace.utils.jit import Array, kernel
 
 
-def plain_mlps(network: NetworkSpec) -> list[Mlp]:
-    return mlps_of(network, input_size(network.spec))
-
-
 class CompiledPolicy:
     rnn_size = 0
 
@@ -29,8 +26,9 @@ class CompiledPolicy:
         self._head = network.head
         # The kernel `_act` has this head built in, so it goes from observations to actions in one
         # call. A subclass may act differently.
-        self._has_compiled_head = type(self._head) is ActorCriticHead
-        self._mlps = plain_mlps(network)
+        self._has_compiled_head = type(self._head) is ActorCriticHead and network.is_plain
+        self._encoder = CompiledEncoder(network, learns=False)
+        self._mlps = mlps_of(network)
         self._actor = self._mlps[0]
         self._parameters = self._actor.new_parameters()
         self._views = self._actor.named(self._parameters)
@@ -45,6 +43,8 @@ class CompiledPolicy:
         self._bound_to = None
         for name, view in self._views.items():
             view[...] = self._snapshot.weights[name]
+        self._encoder.load(self._snapshot.weights)
+        self._scales = self._encoder.scales(snapshot.normalizer)
 
     def seed(self, seed: int) -> None:
         self._sampler.seed(seed)
@@ -53,7 +53,7 @@ class CompiledPolicy:
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         sampler, snapshot = self._sampler, self._snapshot
         if not self._has_compiled_head:
-            inputs = snapshot.normalizer.inputs(rollout, start, stop)
+            inputs = self._features(rollout, start, stop)
             outputs = self._predict(self._actor, inputs, self._parameters, self._work)
             self._head.act(outputs, rollout, start, sampler)
             return sampler.env_actions[: stop - start]
@@ -77,9 +77,15 @@ class CompiledPolicy:
                 view[...] = self._snapshot.weights[name]
             return self._predict(mlp, inputs, parameters, mlp.new_work())
 
-        features = self._snapshot.normalizer.inputs(rollout, start, stop)
+        features = self._features(rollout, start, stop)
         actor, critic = partial(run, 0), partial(run, 1)
         return self._head.value(features, actor, critic, rollout.invalid_actions[start:stop])
+
+    def _features(self, rollout: Rollout, start: int, stop: int) -> Array:
+        inputs = self._snapshot.normalizer.inputs(rollout, start, stop)
+        observed = self._encoder.observed(inputs, frames_of(rollout, start, stop), self._scales)
+        self._encoder.encode(observed, np.arange(stop - start))
+        return observed.features
 
     def _predict(self, mlp: Mlp, inputs: Array, parameters: Array, work: Array) -> Array:
         outputs = np.empty((len(inputs), mlp.sizes[-1]), np.float32)

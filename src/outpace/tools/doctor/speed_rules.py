@@ -244,7 +244,8 @@ def _learning(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
             f"Try --set {key}={half:g}, and compare the return after the same time.",
             gain(case.with_settings(**{key: half})),
         )
-    if prediction.limit == "learning" and best.plan.backend == "torch" and len(machine.devices) < 2:
+    suits_a_gpu = best.plan.backend == "torch" or bool(case.job.network.spec.images)
+    if prediction.limit == "learning" and suits_a_gpu and len(machine.devices) < 2:
         cpu = machine.devices[0]
         quick = Learning(cpu.learning.gradient_step / GPU_GAIN, cpu.learning.each / GPU_GAIN)
         gpu = replace(cpu, name="cuda:0", learning=quick, learning_alone=quick)

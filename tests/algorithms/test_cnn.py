@@ -1,0 +1,115 @@
+"""The built-in CNNs: the compiled code agrees with PyTorch, and no pixel is lost."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+
+from backends import assert_close
+from envs import Anything
+from helpers import PPO_SETTINGS, collector_for, open_pool, same_arrays
+from off_policy_cases import make_case, run_update
+from outpace.algorithms.on_policy import OnPolicyLearner
+from outpace.algorithms.on_policy_cnn import CompiledCnnBackend
+from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
+from outpace.algorithms.ppo import ppo
+from outpace.algorithms.sac.compiled import CompiledSAC
+from outpace.algorithms.sac.head import ATOMS
+from outpace.nn.compiled.policy import CompiledPolicy
+from outpace.nn.policy import NetworkSpec
+from outpace.nn.pytorch import TorchNetwork, TorchPolicy
+from outpace.planner.synthetic import perturbed_snapshot
+from outpace.utils.machine import Cores
+from outpace_worker.envs.spaces import read_spec
+
+
+def image(*shape):
+    return Box(0, 255, shape, np.uint8)
+
+
+SENSORS = Dict(rgb=image(17, 22, 3), depth=Box(0, 50, (33, 32)), speed=Box(-1, 1, (3,)))
+CASES = {
+    "whole patches": (image(48, 48, 3), "small", 1),
+    "padded and deep": (image(101, 130, 1), "small", 2),
+    "sensors": (SENSORS, "small", 3),
+    "overlapping patches": (image(50, 61, 2), "large", 1),
+}
+
+
+@pytest.fixture(params=CASES.values(), ids=CASES)
+def case(request):
+    observations, cnn, stack = request.param
+    pool = open_pool(lambda: Anything(observations), 3, frame_stack=stack)
+    network, rollout = NetworkSpec(pool.spec, (9,), cnn=cnn), collector_for(pool).collect(80)
+    snapshot = perturbed_snapshot(TorchNetwork(network, "cpu", 0).weights(), network, True)
+    normalizer = snapshot.normalizer.with_observations(rollout, rollout.steps())
+    snapshot = replace(snapshot, normalizer=normalizer)
+    for images in rollout.observations.images:
+        if images.dtype == np.float32:
+            images[::5, 3, 4] = 1e6  # Far enough out to be compressed.
+    policy = CompiledPolicy(network, rollout.size, seed=1)
+    policy.load(snapshot)
+    policy.act(rollout, 0, rollout.size)
+    return network, snapshot, rollout
+
+
+def test_both_policies_give_the_same_actions_and_values(case):
+    network, snapshot, rollout = case
+    results = []
+    for policy in (CompiledPolicy(network, 70, 5), TorchPolicy(network, 70, 5, "cpu")):
+        policy.load(snapshot)
+        actions = policy.act(rollout, 10, 80).copy()
+        results.append({"action": actions, "value": policy.values(rollout, 10, 80)})
+    assert_close(*results, 1e-4)
+
+
+@pytest.mark.parametrize(("cores", "max_grad_norm"), [(1, 1e9), (3, 0.01)])
+def test_both_on_policy_learners_find_the_same_gradient(case, cores, max_grad_norm):
+    network, snapshot, rollout = case
+    one_step = {"epochs": 1, "minibatch": len(rollout.steps()), "max_grad_norm": max_grad_norm}
+    config, found = replace(PPO_SETTINGS, **one_step), []
+    compiled = CompiledCnnBackend(network, config, Cores(cores, cores))
+    pytorch = OnPolicyTorchBackend(network, config, "cpu", Cores(1, 1))
+    assert same_arrays(compiled.weights(), pytorch.weights())
+    for backend in (compiled, pytorch):
+        learner = OnPolicyLearner(ppo.update, config, backend, snapshot.normalizer)
+        learner.restore(snapshot, None)
+        learner.observe(rollout)
+        found.append(learner.step(1.0))
+    assert found[0] == pytest.approx(found[1], rel=1e-3, abs=1e-5)
+    # After one step, Adam's first moment is a tenth of the gradient.
+    assert all(np.abs(moment).max() > 0 for moment in compiled.optimizer_state().values())
+    assert_close(compiled.optimizer_state(), pytorch.optimizer_state(), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("observations", "shift", "minibatch", "cores"),
+    [(SENSORS, 3, 70, 1), (image(18, 19, 2), 25, 40, 2), (image(16, 16, 1), 0, 5, 1)],
+)
+def test_both_of_sacs_back_ends_find_the_same_gradient(observations, shift, minibatch, cores):
+    case = make_case("sac", observations=observations, image_shift=shift, minibatch=minibatch)
+    for critic in case.model.online:
+        critic[-1].bias.data[:] = torch.linspace(-0.1, 0.1, ATOMS)
+    pytorch, compiled = case.backend, CompiledSAC(case.network, case.config, Cores(cores, cores))
+    compiled.restore(pytorch.weights(), pytorch.optimizer_state())
+    expected, case.backend = run_update(case, 1), compiled
+    assert run_update(case, 1) == pytest.approx(expected, rel=1e-4)
+    assert np.abs(compiled.optimizer_state()["mean.encoder.cnns.0.layers.0.weight"]).max() > 0
+    assert_close(compiled.optimizer_state(), pytorch.optimizer_state(), 1e-3)
+
+
+@pytest.mark.parametrize("cnn", ["small", "large"])
+@pytest.mark.parametrize("shape", [(16, 16), (17, 300), (49, 51), (84, 84), (239, 321)])
+def test_every_pixel_reaches_the_features(shape, cnn):
+    network = NetworkSpec(read_spec(image(*shape, 1), Discrete(2)), (), cnn=cnn)
+    pixels = torch.randn(8, 1, *shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    TorchNetwork(network, "cpu", 0).encoder(torch.zeros(8, 0), [pixels]).sum().backward()
+    assert (pixels.grad.abs().sum(0) > 0).all()
+
+
+def test_the_default_cnn_costs_a_tenth_of_the_nature_cnn():
+    spec = replace(read_spec(image(84, 84, 1), Discrete(2)), frame_stack=4)
+    nature = 20 * 20 * 32 * 8 * 8 * 4 + 9 * 9 * 64 * 4 * 4 * 32 + 7 * 7 * 64 * (3 * 3 * 64 + 512)
+    assert NetworkSpec(spec, ()).cnns[0].multiply_adds < nature / 10
