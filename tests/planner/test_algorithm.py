@@ -118,6 +118,12 @@ def test_the_network_grows_with_the_step_and_the_env_never_waits_for_it():
     assert repeatable(one_server(0.5)).job.network == repeatable(computing(3e-6)).job.network
 
 
+@pytest.mark.parametrize("step", [0.004, 0.008, 0.016, 0.024, 0.032, 0.064])
+def test_a_wider_network_must_get_more_gradient_steps(step):
+    chosen = choice_for(one_server(step)).decision.chosen
+    assert chosen.prediction.update_ratio >= chosen.config.hidden[0] // 256
+
+
 def test_many_instances_make_a_slow_env_cheap():
     env = replace(one_server(1e-3), takes_index=True, sharing=INDEPENDENT)
     assert (algo_for(env), algo_for(env, envs=1)) == ("ppo", "sac")

@@ -17,7 +17,8 @@ _CHEAP_STEP = 0.15e-3  # Below this a replay cannot pay, and its learner is not 
 # An off-policy learner that replays so many samples for each env step needs about as many steps as
 # PPO. With four times the samples it needs about half.
 _BREAK_EVEN_SAMPLES = 16
-_LEAST_RATIO_FOR_A_LARGER_NETWORK = 1.0  # Up to here, more gradient steps help more.
+# A network must get an update ratio of its width over this. Else more steps would help more.
+_WIDTH_FOR_EACH_GRADIENT_STEP = 256
 
 MachineFor = Callable[[PlanRequest], Machine]  # With the timings of that request's network.
 
@@ -92,10 +93,11 @@ def _with_the_largest_network(
     if not choice.job.network.is_plain:  # Then the encoder or the memory takes the time.
         return choice
     for hidden in choice.job.network.algorithm.larger_networks:
-        if choice.decision.chosen.prediction.update_ratio <= _LEAST_RATIO_FOR_A_LARGER_NETWORK:
+        least_ratio = max(hidden) / _WIDTH_FOR_EACH_GRADIENT_STEP
+        if choice.decision.chosen.prediction.update_ratio <= least_ratio:
             break
         larger = _choice(choice.job.with_network(hidden=hidden), env, machine_for)
-        if larger.decision.chosen.prediction.update_ratio < _LEAST_RATIO_FOR_A_LARGER_NETWORK:
+        if larger.decision.chosen.prediction.update_ratio < least_ratio:
             break
         choice = larger._replace(reason=choice.reason, gain=choice.gain)
     return choice
