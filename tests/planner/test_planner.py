@@ -179,7 +179,7 @@ def test_a_gpu_that_has_gone_is_not_remembered(train, monkeypatch):
         return replace(cpu, name=name, learning=Learning(1.0 if name == "cpu" else 1e-9, 0.0))
 
     with monkeypatch.context() as patch, ExitStack() as stack:
-        patch.setattr(measure_devices, "_may_have_a_gpu", lambda: True)
+        patch.setattr(measure_devices, "may_have_a_gpu", lambda: True)
         patch.setattr(measure_devices, "found_device", lambda _: "cuda:7")
         patch.setattr(measure_devices, "_timed", with_a_quick_gpu)
         given = prepare_settings({"env": Walker, "steps": 10**7, "workers": 0, "overlap": False})[0]

@@ -60,7 +60,8 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _update_ratios(spec: Spec) -> tuple[float, float]:
-    return (1 / 8, 1.0) if spec.images else (1 / 8, 4.0)
+    # With more, the critics overfit, and their errors hide the small differences between choices.
+    return (1 / 8, 4.0) if spec.continuous_size and not spec.images else (1 / 8, 1.0)
 
 
 def _check_actions(spec: Spec) -> str | None:
