@@ -3,6 +3,7 @@
 A row that ends in a number is one seed. All rows together take about five hours.
 """
 
+import math
 from functools import partial
 from statistics import median
 
@@ -42,6 +43,26 @@ def peer(name: str, task: str) -> dict:
     env, steps, _ = TASKS[task]
     arguments = {"seed": 0, "peer": name, "env": env, "steps": steps}
     return one_run(trial(trials.peer_run, python=python_of("sbx"), **arguments))
+
+
+def race(results: dict, task: str) -> dict:
+    """Each side's seconds to the training return that the better peer ends with."""
+
+    def curve(row: str, wait: float = 0.0) -> list[tuple[float, float]]:
+        points = (
+            map(float, point.split(",")) for point in results[row]["runs"][0]["curve"].split()
+        )
+        return [(seconds + wait * steps, mean) for seconds, steps, mean in points]
+
+    peers = {name: curve(f"{name}-{task}-0", WAIT) for name in PEERS}
+    better = max(peers, key=lambda name: peers[name][-1][1])
+    goal = peers[better][-1][1]
+
+    def seconds(points: list[tuple[float, float]]) -> float:
+        return next((seconds for seconds, mean in points if mean >= goal), math.inf)
+
+    ours = [seconds(curve(f"{task}-{seed}")) for seed in range(SEEDS)]
+    return {"peer": better, "goal": goal, "peer seconds": seconds(peers[better]), "seconds": ours}
 
 
 def auto(wait_in_ms: float) -> dict:

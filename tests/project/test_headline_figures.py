@@ -217,6 +217,29 @@ def expensive_rows():
             yield env, *(f"{cell:,.0f}" for cell in cells)
 
 
+def race_rows():
+    for task in expensive.PEER_TASKS:
+        race = expensive.race(stored("expensive"), task)
+        ours, theirs = race["seconds"], race["peer seconds"]
+        finals = (figure("expensive", f"{peer}-{task}-0", "return") for peer in expensive.PEERS)
+        cells = *finals, race["goal"], theirs, median(ours), max(ours)
+        label = expensive.TASKS[task][0]
+        shown = (f"{cell:,.0f}".replace("inf", "not reached") for cell in cells)
+        sooner = theirs / median(ours)
+        yield label, *shown, f"{sooner:.1f}x" if sooner else "none"
+
+
+def auto_rows():
+    for wait in expensive.WAITS_IN_MS:
+        if (row := f"auto-{wait:g}ms") in stored("expensive"):
+            seconds = (figure("expensive", row, f"{a} seconds") for a in ("ppo", "sac", "auto"))
+            yield (
+                f"{wait:g} ms",
+                *(f"{each:.1f}" for each in seconds),
+                ratio("expensive", row, "auto / the better"),
+            )
+
+
 def update_rows():
     for row in sorted(row for row in stored("expensive") if row.startswith("update")):
         rates = (figure("expensive", row, f"{side} steps/s") for side in ("outpace", "sbx"))
@@ -303,6 +326,8 @@ TABLES = {
     "Beside tuned settings": zoo_rows,
     "Ablations": ablation_rows,
     "Expensive steps": expensive_rows,
+    "Beside SB3's SAC and CrossQ": race_rows,
+    "Choosing the algorithm": auto_rows,
     "SAC's gradient step": update_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
