@@ -86,6 +86,7 @@ def test_only_the_registry_names_an_algorithm_by_string():
     assert found == {
         ("outpace/config/algorithms.py", "REGISTRY"),
         ("outpace/config/algorithms.py", "AUTO_CHOICES"),
+        ("outpace/config/stored.py", "_IN_FORMAT_1"),
         ("outpace/run/format_1.py", "upgrade"),
         ("outpace/config/schema.py", "_NEAREST_ALGO"),  # Hints for other libraries' names.
         ("outpace/config/mlagents.py", "_translate_trainer"),

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from outpace.algorithms.on_policy_cnn import CompiledCnnBackend
-from outpace.algorithms.on_policy_compiled import CompiledBackend
+from outpace.algorithms.on_policy_cnn import compiled_backend
 from outpace.collect.actor import ActorConfig
 from outpace.collect.actor_pool import ActorPool
 from outpace.collect.collector import Collector
@@ -74,8 +73,7 @@ def living(pids):
 def random_snapshot(network, seed=0, spread=0.3):
     """Weights with no zeros in them, so that every path of a gradient is exercised."""
     rng = np.random.default_rng(seed)
-    backend = CompiledCnnBackend if network.spec.images else CompiledBackend
-    weights = backend(network, replace(PPO_SETTINGS, seed=seed), Cores(1, 1)).weights()
+    weights = compiled_backend(network, replace(PPO_SETTINGS, seed=seed), Cores(1, 1)).weights()
     weights = {k: w + rng.normal(0, spread, w.shape).astype(np.float32) for k, w in weights.items()}
     return Snapshot(1, weights, Normalizer.unknown(network.spec, True))
 

@@ -52,10 +52,6 @@ def greedy_policy(
 
 
 def make_backend(config: Config, network: NetworkSpec, plan: Plan, cores: Cores) -> Backend:
-    if plan.backend == "compiled" and network.spec.images and not network.is_off_policy:
-        from outpace.algorithms.on_policy_cnn import CompiledCnnBackend
-
-        return CompiledCnnBackend(network, config, cores)
     if plan.backend == "compiled":
         assert network.algorithm.compiled_backend
         backend: Backend = resolve_name(network.algorithm.compiled_backend)(network, config, cores)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from outpace.algorithms.on_policy_compiled import CompiledBackend, FitSettings, 
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout
-from outpace.nn.compiled.adam import apply_gradient, move_gradient, sum_of_squares
+from outpace.nn.compiled.adam import Weights, add_up, apply_gradient, clip_scale, sum_of_squares
 from outpace.nn.compiled.cnn import BLOCK
 from outpace.nn.compiled.encoder import CompiledEncoder, frames_of
 from outpace.nn.compiled.mlp import Trainable, add_input_derivatives
@@ -35,8 +34,12 @@ class _Part(NamedTuple):
     critic: Trainable
 
     @property
-    def gradients(self) -> tuple[Array, Array, Array]:
-        return self.encoder.weights.gradient, self.actor.gradient, self.critic.gradient
+    def weights(self) -> tuple[Weights, Weights, Weights]:
+        return self.encoder.weights, self.actor.weights, self.critic.weights
+
+
+def compiled_backend(network: NetworkSpec, config: Config, cores: Cores) -> CompiledBackend:
+    return (CompiledCnnBackend if network.spec.images else CompiledBackend)(network, config, cores)
 
 
 class CompiledCnnBackend(CompiledBackend):
@@ -51,11 +54,6 @@ class CompiledCnnBackend(CompiledBackend):
             nets = zip(self._mlps, (self._actor, self._critic), strict=True)
             copies = (mlp.sharing_weights(net) for mlp, net in nets)
             self._parts.append(_Part(self._encoder.sharing_weights(), *copies))
-        self._threads = ThreadPoolExecutor(len(self._parts), "outpace-learner")
-
-    def close(self) -> None:
-        super().close()
-        self._threads.shutdown()
 
     def _features(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         encoder, frames = self._encoder, frames_of(rollout, 0, rollout.size)
@@ -102,19 +100,13 @@ class CompiledCnnBackend(CompiledBackend):
         self, parts: int, step: int, actor: FitSettings, critic: FitSettings
     ) -> tuple[float, float]:
         """As in PyTorch, the encoder has the actor's rate, and is clipped together with it."""
-        totals = self._parts[0].gradients
-        for part in self._parts[1:parts]:
-            for total, gradient in zip(totals, part.gradients, strict=True):
-                move_gradient(total, gradient)
-        of_encoder, of_actor, of_critic = map(sum_of_squares, totals)
+        add_up([part.weights for part in self._parts[:parts]])
+        totals = self._parts[0].weights
+        of_encoder, of_actor, of_critic = (sum_of_squares(each.gradient) for each in totals)
         actor_norm, critic_norm = math.sqrt(of_encoder + of_actor), math.sqrt(of_critic)
-        for net, own, norm in (
-            (self._encoder.weights, actor, actor_norm),
-            (self._actor.weights, actor, actor_norm),
-            (self._critic.weights, critic, critic_norm),
-        ):
-            scale = min(1.0, own.max_grad_norm / (norm + 1e-6))
-            apply_gradient(net, step, own.learning_rate, scale)
+        norms = actor_norm, actor_norm, critic_norm
+        for weights, own, norm in zip(totals, (actor, actor, critic), norms, strict=True):
+            apply_gradient(weights, step, own.learning_rate, clip_scale(norm, own.max_grad_norm))
         clamp_log_std(self._actor, self._columns)
         return actor_norm, critic_norm
 

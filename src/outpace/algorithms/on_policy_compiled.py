@@ -18,6 +18,7 @@ from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
 from outpace.utils.machine import Cores
+from outpace.utils.parallel import in_parallel
 
 
 class FitSettings(NamedTuple):
@@ -48,7 +49,7 @@ class CompiledBackend:
         self._actor, self._critic = (mlp.new_trainable(rng) for mlp in self._mlps)
         self._config = config
         self._branches = np.array(network.spec.branches, np.int64)
-        self._critic_thread = ThreadPoolExecutor(1, "outpace-critic")
+        self._threads = ThreadPoolExecutor(cores.total, "outpace-learner")
         self._cores = cores
         self._adam_steps = 0
 
@@ -98,7 +99,7 @@ class CompiledBackend:
         self._adam_steps = int(optimizer["steps"][0]) if optimizer else 0
 
     def close(self) -> None:
-        self._critic_thread.shutdown()
+        self._threads.shutdown()
 
     def _features(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         return normalizer.inputs(rollout, 0, rollout.size)
@@ -107,12 +108,15 @@ class CompiledBackend:
         """The sums of the metrics, and then of the actor's and the critic's gradient norms."""
         assert loss.fit_actor is not None
         assert loss.fit_critic is not None
-        fit_critic = partial(loss.fit_critic, self._critic, self._inputs, batch, critic)
-        job = self._critic_thread.submit(fit_critic) if self._cores.for_learning > 1 else None
-        *of_actor, actor_norm = loss.fit_actor(
-            self._actor, self._inputs, batch, actor, self._columns
+        jobs = (
+            partial(loss.fit_actor, self._actor, self._inputs, batch, actor, self._columns),
+            partial(loss.fit_critic, self._critic, self._inputs, batch, critic),
         )
-        *of_critic, critic_norm = job.result() if job else fit_critic()
+        (*of_actor, actor_norm), (*of_critic, critic_norm) = (
+            in_parallel(self._threads, jobs)
+            if self._cores.for_learning > 1
+            else [job() for job in jobs]
+        )
         return np.array([*of_actor, *of_critic, actor_norm, critic_norm])
 
     def _named(self, part: str, copy: bool) -> dict[str, Array]:

@@ -63,7 +63,7 @@ class Algorithm:
     check_actions: Callable[[Spec], str | None] = _accepts_any_actions
     # What `outpace tune` searches, besides `learning_rate`, `gamma` and `hidden`.
     search_space: Mapping[str, tuple[float, ...] | Times] = field(default_factory=dict)
-    # If its loss has Numba kernels, the back end with which a plain MLP learns without PyTorch.
+    # If its loss has Numba kernels, the back end with which it learns without PyTorch.
     # It is built from (network, config, cores).
     compiled_backend: str | None = None
 

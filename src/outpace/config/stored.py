@@ -22,8 +22,8 @@ _MODEL_KEYS = (
 )
 # Such a run goes on as it began.
 _IN_FORMAT_1 = {
-    "stall_recovery": False, "target_kl": None, "kept_rollouts": 1, "input_decay": 0.0,
-    "initial_std": Settings.initial_std, "cnn": "nature", "image_shift": 0,
+    "algo": "ppo", "stall_recovery": False, "target_kl": None, "kept_rollouts": 1,
+    "input_decay": 0.0, "initial_std": Settings.initial_std, "cnn": "nature", "image_shift": 0,
 }  # fmt: skip
 
 
@@ -32,7 +32,7 @@ def read(path: Path) -> dict[str, Any]:
     if data.get("format") != 1:
         return parse(data, f" in {path}")
     settings = parse(_from_format_1(data), f" in {path}")
-    algo = settings.get("algo", "ppo")
+    algo = (_IN_FORMAT_1 | settings)["algo"]
     return {key: value for key, value in _IN_FORMAT_1.items() if applies(key, algo)} | settings
 
 

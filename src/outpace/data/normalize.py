@@ -181,6 +181,13 @@ class Normalizer:
         channels = Moments(moments.count, means.mean(axis=(0, 1)), variance, deviation)
         return means if by_pixel else channels.mean, channels.scale
 
+    def pixel_transform(self, index: int, by_pixel: bool) -> Array:
+        """`image_scale` as two images. An input is the first, plus the second times the pixel."""
+        shift, scale = self.image_scale(index, by_pixel)
+        both = np.empty((2, *self.spec.images[index].stored_shape), np.float32)
+        both[0], both[1] = -shift * scale, scale
+        return both
+
     def inputs(self, rollout: Rollout, start: int, stop: int) -> Array:
         """The network's inputs for the observation vectors of these rows."""
         inputs = np.empty((stop - start, input_size(self.spec)), np.float32)

@@ -39,14 +39,14 @@ class Cnn(nn.Module):
             for each in self._shapes
         )
         self.layers.append(nn.Linear(shapes.weight_shapes[-1][1], shapes.features))
-        self._features = shapes.features
+        self._features, self._flatten = shapes.features, _FlattenChannelsLast()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:
         for each, layer in zip(self._shapes, self.layers, strict=False):
             below, right, _ = np.subtract(each.padded_shape, each.input_shape).tolist()
             x = layer(pad(x, (0, right, 0, below)) if below or right else x).relu()
-        sums = self.layers[-1](x.permute(0, 2, 3, 1).flatten(1))
+        sums = self.layers[-1](self._flatten(x))
         return layer_norm(sums, (self._features,), eps=NORM_EPSILON).relu()
 
 
@@ -58,10 +58,8 @@ class DefaultEncoder(nn.Module):
         super().__init__()
         spec, is_compact = network.spec, network.head.layout.compact_features
         self.cnns = nn.ModuleList(
-            _nature_cnn(*_stacked_shape(field, spec), is_compact, is_new)
-            if network.cnn == "nature"
-            else Cnn(shapes)
-            for field, shapes in zip(spec.images, network.cnns, strict=True)
+            [Cnn(shapes) for shapes in network.cnns]
+            or [_nature_cnn(*_stacked_shape(f, spec), is_compact, is_new) for f in spec.images]
         )
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:

@@ -53,13 +53,14 @@ class NetworkSpec:
 
     @property
     def can_compile(self) -> bool:
-        has_nature_cnn = self.spec.images and self.cnn == "nature"
-        return self.encoder is None and not has_nature_cnn and not self.rnn_size
+        has_every_cnn = len(self.cnns) == len(self.spec.images)
+        return self.encoder is None and has_every_cnn and not self.rnn_size
 
     @property
     def cnns(self) -> list[CnnLayers]:
         """For each image. The Nature CNN is not described here, since only PyTorch runs it."""
-        return [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in self.spec.images]
+        images = () if self.cnn == "nature" else self.spec.images
+        return [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in images]
 
     @property
     def is_off_policy(self) -> bool:

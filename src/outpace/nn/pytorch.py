@@ -104,7 +104,7 @@ class TorchNetwork(nn.Module):
             flat = mlp.new_parameters()
             mlp.initialize(flat, rng)
             weights |= mlp.named(flat)
-        if network.encoder is None and network.cnn != "nature":
+        if network.encoder is None:
             weights |= initial_weights(network.cnns, seed)
         self.load_weights(weights)
         # For each image, an offset and a scale. CUDA graphs need them at fixed addresses.
@@ -124,9 +124,7 @@ class TorchNetwork(nn.Module):
 
     def set_normalizer(self, normalizer: Normalizer) -> None:
         for index, scales in enumerate(self._image_scales):
-            shift, scale = normalizer.image_scale(index, self._centres_pixels)
-            both = np.empty((2, *self.spec.images[index].stored_shape), np.float32)
-            both[0], both[1] = -shift * scale, scale
+            both = normalizer.pixel_transform(index, self._centres_pixels)
             scales.copy_(torch.from_numpy(np.tile(both, self.spec.frame_stack)))
         self._tail = normalizer.tail if normalizer.enabled else None
 

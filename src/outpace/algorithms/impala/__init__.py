@@ -34,5 +34,5 @@ ALGORITHM = Algorithm(
         "rollout_steps": Times(1 / 2, 2, 4, 8),
         "epochs": (1, 2, 4),
     },
-    compiled_backend="outpace.algorithms.on_policy_compiled:CompiledBackend",
+    compiled_backend="outpace.algorithms.on_policy_cnn:compiled_backend",
 )

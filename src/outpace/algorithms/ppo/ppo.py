@@ -29,8 +29,7 @@ from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.returns import v_trace
 from outpace.data.sequences import shuffled_in_chunks
-from outpace.nn.compiled.adam import adam_step
-from outpace.nn.compiled.mlp import BLOCK, Trainable, backward, forward_rows
+from outpace.nn.compiled.mlp import BLOCK, Trainable, adam_step, backward, forward_rows
 from outpace.nn.distribution import log_prob_and_entropy, log_prob_backward
 from outpace.utils.jit import Array, helper, kernel
 

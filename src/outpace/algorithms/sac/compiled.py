@@ -15,9 +15,9 @@ from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.compiled import cnn
-from outpace.nn.compiled.adam import adam_step, apply_gradient, move_gradient
+from outpace.nn.compiled.adam import add_up, apply_gradient
 from outpace.nn.compiled.encoder import CompiledEncoder, Observed
-from outpace.nn.compiled.mlp import Mlp, Trainable, mlps_of, normalize_hidden_weights
+from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step, mlps_of, normalize_hidden_weights
 from outpace.nn.compiled.pixels import Frames
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, kernel
@@ -56,8 +56,8 @@ class CompiledSAC:
             self._encoder,
             *(self._encoder.sharing_weights() for _ in range(1, count)),
         ]
-        self._gradients_by_part = [
-            [encoder.weights.gradient, *(net.gradient for net in (part.actor, *part.critics))]
+        self._weights_by_part = [
+            [encoder.weights, *(net.weights for net in (part.actor, *part.critics))]
             for encoder, part in zip(self._encoders, self._parts, strict=True)
         ]
         self._threads = ThreadPoolExecutor(max(1, count - 1), "outpace-sac")
@@ -146,10 +146,7 @@ class CompiledSAC:
         return np.asarray(sums.sum(axis=0))
 
     def _apply(self, learning_rate: float, *rates: float) -> None:
-        totals, *others = self._gradients_by_part
-        for gradients in others:
-            for total, gradient in zip(totals, gradients, strict=True):
-                move_gradient(total, gradient)
+        add_up(self._weights_by_part)
         apply_gradient(self._encoder.weights, self._adam_steps, learning_rate, 1.0)
         _step(self._trained, self._targets, self._adam_steps, learning_rate, *rates)
 

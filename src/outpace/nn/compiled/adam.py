@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from outpace.utils.jit import Array, helper, kernel
-
-if TYPE_CHECKING:
-    from outpace.nn.compiled.mlp import Trainable
+from outpace.utils.jit import Array, kernel
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 
@@ -22,12 +20,16 @@ class Weights(NamedTuple):
     square: Array
 
 
-@helper
-def adam_step(net: Weights | Trainable, step: int, rate: float, max_norm: float) -> float:
-    """Clip, apply and clear the gradient, and return its norm before clipping."""
-    norm = math.sqrt(sum_of_squares(net.gradient))
-    apply_gradient(net, step, rate, min(1.0, max_norm / (norm + 1e-6)))
-    return norm
+def add_up(parts: Sequence[Sequence[Weights]]) -> None:
+    """Move each thread's gradients into the first thread's."""
+    for part in parts[1:]:
+        for total, own in zip(parts[0], part, strict=True):
+            _move(total.gradient, own.gradient)
+
+
+@kernel
+def clip_scale(norm: float, max_norm: float) -> float:
+    return min(1.0, max_norm / (norm + 1e-6))
 
 
 @kernel
@@ -39,9 +41,9 @@ def sum_of_squares(gradient: Array) -> float:
 
 
 @kernel
-def apply_gradient(net: Weights | Trainable, step: int, rate: float, scale: float) -> None:
+def apply_gradient(net: Weights, step: int, rate: float, scale: float) -> None:
     """Take Adam's step for the gradient times `scale`, and clear the gradient."""
-    parameters, gradient, mean, square = net.parameters, net.gradient, net.mean, net.square
+    parameters, gradient, mean, square = net
     step_size = np.float32(rate / (1 - ADAM_BETAS[0] ** float(step)))
     unbias = np.float32(1 / math.sqrt(1 - ADAM_BETAS[1] ** float(step)))
     new_mean, new_square = np.float32(1 - ADAM_BETAS[0]), np.float32(1 - ADAM_BETAS[1])
@@ -57,8 +59,7 @@ def apply_gradient(net: Weights | Trainable, step: int, rate: float, scale: floa
 
 
 @kernel
-def move_gradient(total: Array, part: Array) -> None:
-    """Add another thread's gradient to the total, and clear it."""
+def _move(total: Array, part: Array) -> None:
     for k in range(len(part)):
         total[k] += part[k]
         part[k] = 0

@@ -64,7 +64,8 @@ class Cnn:
         height, width, channels = convolutions[0].padded_shape
         self._image_shape = frame_stack, height, width * channels // frame_stack
         maps = [*(each.padded_shape for each in convolutions[1:]), convolutions[-1].output_shape]
-        inputs = [_indices(self._image_shape, channels // frame_stack), *map(_indices_of, maps)]
+        inputs = [_indices(self._image_shape, channels // frame_stack)]
+        inputs += [np.arange(math.prod(shape)).reshape(shape) for shape in maps]
         tables: list[Array] = []
         layers, self._starts = [], [0]
         for shape in shapes.weight_shapes:
@@ -112,10 +113,6 @@ def _indices(shape: tuple[int, int, int], channels: int) -> Array:
     frames, height, _ = shape
     planes = np.arange(math.prod(shape)).reshape(frames, height, -1, channels)
     return planes.transpose(1, 2, 0, 3).reshape(height, -1, frames * channels)
-
-
-def _indices_of(shape: tuple[int, int, int]) -> Array:
-    return np.arange(math.prod(shape)).reshape(shape)
 
 
 @kernel

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outpace.data.normalize import input_size
-from outpace.nn.compiled.adam import Weights
+from outpace.nn.compiled.adam import Weights, apply_gradient, clip_scale, sum_of_squares
 from outpace.nn.compiled.matmul import (
     CACHE_LINE,
     add_affine_gradient,
@@ -190,6 +190,15 @@ def add_input_derivatives(net: Trainable, total: Array) -> None:
     for i in range(len(total)):
         for j in range(total.shape[1]):
             total[i, j] += derivatives[i, j]
+
+
+@helper
+def adam_step(net: Trainable, step: int, rate: float, max_norm: float) -> float:
+    """Clip, apply and clear the gradient, and return its norm before clipping."""
+    norm = math.sqrt(sum_of_squares(net.gradient))
+    weights = Weights(net.parameters, net.gradient, net.mean, net.square)
+    apply_gradient(weights, step, rate, clip_scale(norm, max_norm))
+    return norm
 
 
 @helper

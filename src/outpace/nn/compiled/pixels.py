@@ -29,12 +29,9 @@ class PixelScale(NamedTuple):
 
     @classmethod
     def of(cls, normalizer: Normalizer, index: int) -> PixelScale:
-        field = normalizer.spec.images[index]
-        shift, scale = normalizer.image_scale(index, by_pixel=True)
-        both = np.empty((2, *field.stored_shape), np.float32)
-        both[0], both[1] = -shift * scale, scale
-        is_compressed = normalizer.enabled and field.stored_dtype != "uint8"
-        return cls(both[0].ravel(), both[1].ravel(), normalizer.tail if is_compressed else -1.0)
+        offset, scale = normalizer.pixel_transform(index, by_pixel=True)
+        is_compressed = normalizer.enabled and normalizer.spec.images[index].stored_dtype != "uint8"
+        return cls(offset.ravel(), scale.ravel(), normalizer.tail if is_compressed else -1.0)
 
 
 @helper
