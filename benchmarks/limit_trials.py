@@ -125,9 +125,7 @@ def training(seed: int, workload: str) -> dict:
     """Train with the defaults, under the plan that the planner picks."""
     task = WORKLOADS[workload]
     instances = {"envs": task.instances} if task.instances > 1 else {}
-    # rgbd's frames are noise, so the planner would not shrink them.
-    size = {"image_size": [60, 80]} if workload == "rgbd" else {}
-    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **instances, **size)
+    run, _ = train(task.make, seed=seed, time=_SECONDS.get(workload, 3), **instances)
     return figures(run) | {"shares": run.shares, "plan": run.plan["kind"]}
 
 

@@ -65,9 +65,10 @@ def against_a_grid(workload: str) -> dict:
     """Find the grid's fastest plan, then measure it again so that a lucky run does not count."""
     seconds, given, grid = GRIDS[workload]
     timed = partial(trial, trials.timed, workload=workload, seconds=seconds)
-    learning = timed(seed=0, **given)["learning"]  # So that every plan does the same work.
+    first = timed(seed=0, **given)
+    learning = first["learning"]  # So that every plan does the same work.
     if import_module("torch").cuda.is_available():
-        other = "cpu" if "image_size" in learning else "cuda"
+        other = "cuda" if first["device"] == "cpu" else "cpu"
         grid = [*grid, grid[1] | {"device": other}, grid[4] | {"device": other}]
     grid_runs = [timed(seed=0, **learning, **settings) | {"given": settings} for settings in grid]
     winner = max(grid_runs, key=rate)["given"]

@@ -10,7 +10,7 @@ from benchmarks.workloads import WORKLOADS
 
 DOOM = "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"
 _IDS = {"cheetah": "HalfCheetah-v5", "doom": DOOM}
-_LEARNING = ("rollout_steps", "first_rollout_steps", "minibatch", "epochs", "image_size")
+_LEARNING = ("rollout_steps", "first_rollout_steps", "minibatch", "epochs")
 _SHOWN = ("kind", "envs", "workers", "overlap", "device", "act_device")
 
 

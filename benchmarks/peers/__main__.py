@@ -8,19 +8,15 @@ from functools import partial
 from statistics import median
 
 from benchmarks.harness import alternating, main, rate, rate_ratio, spread, time_ratio
-from benchmarks.peers import stepping
 from benchmarks.peers.environments import PEERS, NotInstalled, python_of, versions
 from benchmarks.peers.plots import plot
 from benchmarks.peers.running import SideFailed, trial
 from benchmarks.peers.tasks import TASKS
 
-_SIDES = {"rgbd": stepping.SIDES, "cheetah": ("outpace", "sb3")}
-_SEEDS = {"cheetah": 1}
-
 
 def compared(row: str) -> dict:
     absent: dict[str, str] = {}
-    sides = _SIDES.get(row, ("outpace", *PEERS))
+    sides = "outpace", *(TASKS[row].peers or PEERS)
     for peer in sides[1:]:  # Install the peers before anything is timed.
         try:
             python_of(peer)
@@ -38,7 +34,7 @@ def compared(row: str) -> dict:
             absent[side] = f"It failed with seed {seed}: {reason}"
             return None
 
-    runs = alternating(_SEEDS.get(row, 3), **{side: partial(attempt, side) for side in sides})
+    runs = alternating(TASKS[row].seeds, **{side: partial(attempt, side) for side in sides})
     runs = {side: results for side, results in runs.items() if side not in absent}
     for side, reason in absent.items():
         print(f"{row} is without {side}. {reason}")

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 from benchmarks.peers.stopwatch import Stopwatch
 from benchmarks.peers.tasks import TASKS, Task
 from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.first_person import FIRST_PERSON
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class TrialSetup:
         name = self.task.workload
         if name == "cartpole":
             env = gymnasium.wrappers.TimeLimit(_cartpole_class(self.cartpole_file)(), 500)
+        elif name in FIRST_PERSON:
+            env = FIRST_PERSON[name]()
         else:
             env = WORKLOADS[name].make() if name in WORKLOADS else gymnasium.make(name)
         # PufferLib spends a step on each reset, and learns from it.

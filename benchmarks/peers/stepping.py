@@ -5,8 +5,6 @@ import numpy as np
 
 from benchmarks.peers.side import TrialSetup
 
-SIDES = ("outpace", "sb3", "pufferlib", "rllib")  # SBX uses SB3's, and Sample Factory has none.
-
 
 def vector_env(setup: TrialSetup):
     """Make the side's vector env. It returns a view of shared memory where the side offers one."""

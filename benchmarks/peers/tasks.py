@@ -30,6 +30,8 @@ class Task:
     is_slow_env: bool = False  # If so, each env instance gets a process.
     reward_scale: float = 1.0
     threads: int = 1  # For a peer's PyTorch.
+    seeds: int = 3
+    peers: tuple[str, ...] = ()  # If there are none, every peer runs.
     overrides: dict[str, dict] = field(default_factory=dict)  # Better settings for single peers.
 
 
@@ -38,6 +40,8 @@ _SMALL_BATCHES = {"envs": 16, "rollout_steps": 512, "minibatch": 256, "epochs": 
 _LOWER_RATE = {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95}
 _PIXELS = {"rollout_steps": 256, "minibatch": 64, "epochs": 4, "learning_rate": 2.5e-4}
 _PIXELS |= {"has_images": True, "threads": os.cpu_count()}
+# The two peers that have been soonest from pixels.
+_PIXEL_RACE = _PIXELS | {"envs": 8, "entropy": 0.01, "peers": ("sb3", "sample_factory")}
 
 TASKS = {
     "target-1": Task("target", 4, envs=1, **_TARGET),
@@ -54,17 +58,23 @@ TASKS = {
         "bandit", 15, **_SMALL_BATCHES, learning_rate=4e-3, reward_scale=1e-3,
         goal=WORKLOADS["bandit"].goal,
     ),
-    "arena": Task(
-        "arena", 30, envs=8, **_PIXELS, entropy=0.01, goal=WORKLOADS["arena"].goal,
-    ),
+    "arena": Task("arena", 60, **_PIXEL_RACE, seeds=10, goal=WORKLOADS["arena"].goal),
+    # Walking over and shooting once gives about 80, and random play about -170.
+    "doom-basic": Task("doom-basic", 90, **_PIXEL_RACE, seeds=10, reward_scale=0.01, goal=70),
+    # Random play kills one or two monsters before it dies, which costs 1.
+    "doom-center": Task("doom-center", 300, **_PIXEL_RACE, goal=5),
+    "hallway": Task("hallway", 300, **_PIXEL_RACE, goal=0.9),
     "camera": Task("camera", 8, envs=1, **_PIXELS, is_slow_env=True),
     "straggler": Task("straggler", 8, **_SMALL_BATCHES, learning_rate=1e-3, is_slow_env=True),
     # Nothing learns here: one env steps in another process, through each side's vector env.
-    "rgbd": Task("rgbd", 2, envs=1, rollout_steps=64, minibatch=0, epochs=0, learning_rate=0),
+    "rgbd": Task(
+        "rgbd", 2, envs=1, rollout_steps=64, minibatch=0, epochs=0, learning_rate=0, seeds=10,
+        peers=("sb3", "pufferlib", "rllib"),  # SBX uses SB3's, and Sample Factory has none.
+    ),
     # The settings of RL Baselines3 Zoo, which has more of them in `with_sb3.py`.
     "cheetah": Task(
         "HalfCheetah-v5", 2400, envs=1, rollout_steps=512, minibatch=64, epochs=20,
         learning_rate=2.0633e-5, hidden=(256, 256), gamma=0.98, gae_lambda=0.92,
-        entropy=0.000401762, goal=2000,
+        entropy=0.000401762, goal=2000, seeds=1, peers=("sb3",),
     ),
 }  # fmt: skip

@@ -15,10 +15,7 @@ def train(setup: TrialSetup) -> None:
     else:
         settings = {key: getattr(task, key) for key in _EQUAL}
         settings |= {"time": "10m", "lr_schedule": "constant"}
-        # The planner would shrink an image that the learner cannot keep up with.
-        settings |= (
-            {"image_size": 96, "cnn": "nature"} if task.has_images else {"hidden": task.hidden}
-        )
+        settings |= {"cnn": "nature"} if task.has_images else {"hidden": task.hidden}
     out = Path(setup.folder, "run")
     outpace.train(setup.plain_env, seed=setup.seed, out=out, quiet=True, **settings)
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
+import outpace
 from backends import assert_close
-from envs import Anything
+from envs import Anything, Quiz
 from helpers import PPO_SETTINGS, collector_for, open_pool, same_arrays
 from off_policy_cases import make_case, run_update
+from outpace.algorithms.centering import centered
 from outpace.algorithms.on_policy import OnPolicyLearner
 from outpace.algorithms.on_policy_cnn import CompiledCnnBackend
 from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
@@ -30,11 +32,14 @@ def image(*shape):
 
 
 SENSORS = Dict(rgb=image(17, 22, 3), depth=Box(0, 50, (33, 32)), speed=Box(-1, 1, (3,)))
+BOARDS = Dict(a=Discrete(3), b=MultiBinary((2, 13, 12)), c=image(16, 16, 1), d=image(5, 6))
 CASES = {
     "whole patches": (image(48, 48, 3), "small", 1),
     "padded and deep": (image(101, 130, 1), "small", 2),
     "sensors": (SENSORS, "small", 3),
     "overlapping patches": (image(50, 61, 2), "large", 1),
+    "a grid": (image(7, 7, 3), "small", 1),
+    "grids and a camera": (BOARDS, "small", 2),
 }
 
 
@@ -86,7 +91,7 @@ def test_both_on_policy_learners_find_the_same_gradient(case, cores, max_grad_no
 
 @pytest.mark.parametrize(
     ("observations", "shift", "minibatch", "cores"),
-    [(SENSORS, 3, 70, 1), (image(18, 19, 2), 25, 40, 2), (image(16, 16, 1), 0, 5, 1)],
+    [(SENSORS, 3, 70, 1), (image(18, 19, 2), 25, 40, 2), (BOARDS, 0, 5, 1)],
 )
 def test_both_of_sacs_back_ends_find_the_same_gradient(observations, shift, minibatch, cores):
     case = make_case("sac", observations=observations, image_shift=shift, minibatch=minibatch)
@@ -113,3 +118,60 @@ def test_the_default_cnn_costs_a_tenth_of_the_nature_cnn():
     spec = replace(read_spec(image(84, 84, 1), Discrete(2)), frame_stack=4)
     nature = 20 * 20 * 32 * 8 * 8 * 4 + 9 * 9 * 64 * 4 * 4 * 32 + 7 * 7 * 64 * (3 * 3 * 64 + 512)
     assert NetworkSpec(spec, ()).cnns[0].multiply_adds < nature / 10
+
+
+@pytest.mark.parametrize(
+    ("space", "found"),
+    [
+        (image(7, 7, 3), (7, 7, 3)),
+        (image(3, 7, 7), (7, 7, 3)),
+        (MultiBinary((8, 8, 111)), (8, 8, 111)),
+        (Box(0, 1, (20, 9, 9)), (9, 9, 20)),
+        (Box(0, 1, (6, 7, 2), np.int8), (6, 7, 2)),
+        (Box(0, 3, (10, 12), np.int64), (10, 12, 1)),
+        (Box(0, 1, (10, 12)), None),
+        (image(3, 3, 2), None),
+        (image(128), None),
+    ],
+)
+def test_a_grid_is_known_by_its_shape_and_not_by_the_nature_cnn_or_a_users_encoder(space, found):
+    spec = read_spec(space, Discrete(2))
+    assert [grid.shape[1:] for grid in NetworkSpec(spec, ()).grids] == ([found] if found else [])
+    assert NetworkSpec(spec, (), cnn="nature").is_plain
+    assert not NetworkSpec(spec, (), encoder=torch.nn.Flatten()).grids
+
+
+def test_a_centred_step_is_a_plain_step_on_centred_inputs():
+    rng = np.random.default_rng(0)
+    x, d_y = rng.random((20, 5)), rng.normal(size=(20, 3))
+    weight, bias, mean = rng.normal(size=(3, 5)), rng.normal(size=3), x.mean(0)
+    d_weight, d_bias = d_y.T @ x, d_y.sum(0)
+    expected = x @ weight.T + bias - (x - mean) @ np.sign(d_y.T @ (x - mean)).T - np.sign(d_bias)
+    with centered(weight, bias, d_weight, d_bias, mean):
+        weight -= np.sign(d_weight)  # Adam's first step.
+        bias -= np.sign(d_bias)
+    assert x @ weight.T + bias == pytest.approx(expected)
+
+
+def dot(bit, rng):
+    frame = np.full((150, 150, 3), 40, np.uint8)
+    y, x = 70 * bit + rng.integers(60), rng.integers(148)
+    frame[y : y + 2, x : x + 2] = 255
+    return frame
+
+
+def stripes(bit, rng):
+    frame = np.zeros((150, 150, 3), np.uint8)
+    frame.swapaxes(0, bit)[rng.integers(2) :: 2] = 255
+    return frame
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("draw", [dot, stripes])
+def test_small_things_in_a_large_image_are_learnt_with_no_option(train, draw):
+    def make():
+        rng = np.random.default_rng(0)
+        return Quiz(image(150, 150, 3), lambda bit: draw(bit, rng))
+
+    run = train(make, plan="auto", steps=6000)
+    assert outpace.evaluate(run, make, episodes=100).mean_return > 0.9

@@ -84,7 +84,7 @@ def compiled_twin(case, cores=1, usable=None):
 )
 def test_compiled_sac_learns_as_pytorchs_does_and_can_take_over(actions, hidden, minibatch, cores):
     settings = {"hidden": hidden, "minibatch": minibatch, "learning_rate": 1e-4, "input_decay": 5}
-    case = make_case("sac", actions=actions, **settings)
+    case = make_case("sac", actions=actions, actor_update_ratio=0.01, **settings)
     case.model._log_temperature.data[:] = -1  # So that its effect shows.
     for critic in case.model.online:  # From zero, Adam's steps would be mostly rounding.
         critic[-1].bias.data[:] = torch.linspace(-0.1, 0.1, ATOMS)
@@ -95,6 +95,17 @@ def test_compiled_sac_learns_as_pytorchs_does_and_can_take_over(actions, hidden,
     assert run_update(twin, 3) == pytest.approx(run_update(case, 3), rel=1e-4)
     assert_close(twin.backend.optimizer_state(), case.backend.optimizer_state(), 1e-3)
     assert_close(twin.backend.weights(), case.backend.weights(), 1e-5)
+
+
+@pytest.mark.parametrize(("limit", "share"), [(None, 1), (9.0, 1), (0.001, 0.2)])
+def test_only_the_actor_slows_down_beyond_its_update_ratio(limit, share):
+    case = make_case("sac", actor_update_ratio=limit, learning_rate=1e-3)
+    before = case.backend.weights()
+    assert len(case.rollout.steps()) == 300  # So the ratio is 1.5 / 300.
+    run_update(case, 1)
+    moved = {name: np.abs(w - before[name]).max() for name, w in case.backend.weights().items()}
+    rates = moved["actor.2.bias"], moved["critic.2.bias"]  # Adam's first step is as long as that.
+    assert rates == pytest.approx((1e-3 * share, 1e-3), rel=0.05)
 
 
 def test_both_of_sacs_back_ends_start_from_the_same_weights():

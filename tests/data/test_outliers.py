@@ -123,9 +123,10 @@ def test_a_glitch_in_each_instance_is_reported_once_and_does_no_harm(
 @pytest.mark.integration
 @pytest.mark.parametrize("glitch", [{"reading": 1e6}, {"reward": -1e4}])
 @pytest.mark.parametrize("algo", ["sac", "rainbow"])
-def test_a_glitch_does_not_harm_off_policy_learning(train, algo, glitch):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_glitch_does_not_harm_off_policy_learning(train, algo, glitch, seed):
     args = glitch | {"at": 3, "continuous": algo == "sac"}
-    run = train(Sign, env_arg=args, algo=algo, steps=10_000, deterministic=True)
+    run = train(Sign, env_arg=args, algo=algo, steps=10_000, seed=seed, deterministic=True)
     assert outpace.evaluate(run, Sign(continuous=algo == "sac")).mean_return > 19
 
 

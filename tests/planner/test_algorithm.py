@@ -28,6 +28,7 @@ from tasks import Reach
 VECTORS = read_spec(Box(-1, 1, (17,)), Box(-1, 1, (6,)))
 UNBOUNDED = read_spec(Box(-1, 1, (17,)), Box(0, float("inf"), (6,)))
 CHOICES = read_spec(Box(-1, 1, (17,)), Discrete(4))
+PIXELS = read_spec(Box(0, 255, (64, 64, 3), "uint8"), Discrete(4))
 
 
 def one_server(step):
@@ -44,6 +45,7 @@ def choice_for(env, spec=VECTORS, timed=None, **settings):
         if timed is not None:
             timed.append(config.algo)
         seconds = 2e-10 * config.minibatch * sum(width**2 for width in config.hidden) / 2
+        seconds += 6e-11 * config.minibatch * sum(c.multiply_adds for c in job.network.cnns)
         both, alone, acting = Learning(seconds, 0), Learning(1.8 * seconds, 0), Acting(2e-5, 2e-6)
         cpu = Device(
             name="cpu", backend="compiled", act_backend="compiled", acting=acting,
@@ -93,9 +95,20 @@ def test_ppo_stays_where_the_settings_or_the_budget_call_for_it(settings):
     assert algo_for(one_server(0.01), **settings) == "ppo"
 
 
-def test_images_get_ppo_however_slow_they_are():
-    pixels = read_spec(Box(0, 255, (64, 64, 3), "uint8"), Discrete(4))
-    assert algo_for(one_server(0.5), pixels) == "ppo"
+@pytest.mark.parametrize(
+    ("step", "settings", "expected"),
+    [
+        (2e-4, {}, ("ppo", "small")),
+        (0.01, {}, ("sac", "small")),
+        (0.5, {}, ("sac", "large")),
+        (0.5, {"algo": "ppo"}, ("ppo", "large")),
+        (0.5, {"cnn": "small"}, ("sac", "small")),
+        (0.5, {"deterministic": True}, ("ppo", "small")),
+    ],
+)
+def test_slow_images_get_sac_and_then_the_large_cnn(step, settings, expected):
+    config = choice_for(one_server(step), PIXELS, **settings).decision.chosen.config
+    assert (config.algo, config.cnn) == expected
 
 
 def test_only_an_algorithm_that_takes_the_actions_and_every_setting_is_chosen():

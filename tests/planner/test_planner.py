@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -252,37 +251,10 @@ def test_an_env_that_cannot_be_made_again_here_stays_in_its_worker(train):
     assert (run.steps, run.plan["workers"]) == (100, 1)
 
 
-@pytest.mark.parametrize("settings", [{}, {"envs": 3, "workers": 2, "env_threads": True}])
+@pytest.mark.parametrize("settings", [{}, {"set": ["image_size=none"]}])
 @slow
-def test_large_images_are_shrunk_and_the_run_opens_and_goes_on(train, settings):
-    for _ in ("measured", "remembered"):
-        run = train(Film, steps=20, device="cpu", **settings)
-        assert saved(run)["image_size"] == [80, 80]
-        assert "shrunk to 80x80" in reasons(run)
-    assert outpace.load(run).act(Film().reset()[0]) in (0, 1)
+def test_large_images_stay_whole_and_the_run_opens_and_goes_on(train, settings):
+    run = train(Film, env_arg={"side": 640}, steps=20, envs=2, device="cpu", **settings)
+    assert (saved(run)["image_size"], saved(run)["rollout_steps"] <= 384) == (None, True)
+    assert outpace.load(run).act(Film(640).reset()[0]) in (0, 1)
     assert outpace.resume(run, steps=30, quiet=True).steps >= 30
-
-
-@slow
-def test_images_stay_whole_if_shrinking_would_erase_what_they_show(train):
-    class Striped(Film):
-        def step(self, action):
-            frame, *rest = super().step(action)
-            frame[:] = 0
-            frame[self.t % 2 :: 2] = 255
-            return frame, *rest
-
-    assert saved(train(Striped, steps=20, device="cpu"))["image_size"] is None
-
-
-@slow
-def test_images_stay_whole_if_the_user_says_so_or_the_env_is_slower_still(train):
-    class SlowFilm(Film):
-        def step(self, action):
-            time.sleep(0.3)
-            return super().step(action)
-
-    assert saved(train(Film, steps=5, set=["image_size=none"]))["image_size"] is None
-    run = train(SlowFilm, steps=2)
-    assert saved(run)["image_size"] is None
-    assert outpace.resume(run, env=SlowFilm, steps=3, quiet=True).steps == 3

@@ -42,6 +42,12 @@ class Minibatch(NamedTuple):
     next_obs: list[Array]
 
 
+class Rates(NamedTuple):
+    learning_rate: float
+    actor_scale: float  # An actor that has a critic learns at this share of the rate.
+    input_share_kept: float  # Of the first layers' weights from the features, in each step.
+
+
 class OffPolicyBackend(Backend, Protocol):
     """`Model`, in off_policy_torch.py, explains the attributes and `exploration_weights`."""
 
@@ -49,8 +55,7 @@ class OffPolicyBackend(Backend, Protocol):
     largest_value: float
     priority_exponent: float
 
-    def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
-        """`decay` is AdamW's, for the first layers' weights from the features."""
+    def begin_update(self, normalizer: Normalizer, rates: Rates) -> None: ...
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
         """Take one gradient step. Returns its metrics, and with priorities each sample's error."""
@@ -79,6 +84,7 @@ class OffPolicyLearner:
         self._outliers = Outliers(normalizer.spec, config.reward_clip)
         self._new_steps, self._policy_lag = 0, 0.0
         self._gradient_steps_due = 0.0  # The fraction that the last update left over.
+        self._last_update_ratio = 0.0
         self._running_returns: dict[int, float] = {}  # By trajectory id.
         self._novelty, self._reward_size = Novelty(), 0.0
         self._adjustments: Adjustments | None = None
@@ -118,17 +124,16 @@ class OffPolicyLearner:
         metrics: list[Array] = []
         if self._has_started:
             least, most = (self._gradient_steps_due + r * env_steps for r in self._update_ratios)
-            backend.begin_update(
-                self._normalizer, learning_rate, config.input_decay * self._scarcity
-            )
+            backend.begin_update(self._normalizer, self._rates(learning_rate))
             # All cores are free once collection has its next rollout and is waiting for this one.
             while len(metrics) + 1 <= (least if self._cores.are_all_free else most):
                 metrics.append(self._gradient_step(rng))
             self._gradient_steps_due = max(0.0, least - len(metrics))
         self._version += 1
+        self._last_update_ratio = len(metrics) / env_steps
         means = np.mean(metrics, axis=0).tolist() if metrics else ()
         return dict(zip(backend.metrics, means, strict=False)) | {
-            "update_ratio": len(metrics) / env_steps,
+            "update_ratio": self._last_update_ratio,
             "replay_size": len(self._replay),
             "learning_rate": learning_rate,
             "policy_lag": self._policy_lag,
@@ -165,6 +170,13 @@ class OffPolicyLearner:
         has_enough = self._replay.steps >= self._config.learning_starts
         is_full = len(self._replay) == self._replay.capacity
         return (has_enough or is_full) and self._replay.can_sample
+
+    def _rates(self, learning_rate: float) -> Rates:
+        least, most = self._update_ratios
+        expected_ratio = min(max(self._last_update_ratio, least), most)
+        actor_scale = min(1.0, (self._config.actor_update_ratio or math.inf) / expected_ratio)
+        decay = self._config.input_decay * self._scarcity
+        return Rates(learning_rate, actor_scale, math.exp(-decay * learning_rate))
 
     def _add_novelty(self, rollout: Rollout, rows: Array, curiosity: float) -> None:
         """Add a bonus of about the size of the env's own rewards. The replay keeps the sums."""
@@ -206,6 +218,9 @@ class OffPolicyLearner:
         metrics, errors = self._backend.fit(batch, rng)
         require_finite(metrics)
         if exponent := self._backend.priority_exponent:
+            # A glitch's error never falls, so it would be replayed until it had been learnt.
+            is_outlier = np.abs(batch.reward) > self._backend.largest_value
+            errors = np.where(is_outlier, np.median(errors), errors)
             self._replay.prioritize(sample.indices, np.maximum(errors, _MIN_ERROR) ** exponent)
         return metrics
 

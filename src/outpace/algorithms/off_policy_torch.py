@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from threading import current_thread, main_thread
 from typing import NamedTuple, Protocol
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch
+from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch, Rates
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.adam import Adam
@@ -77,7 +76,8 @@ class OffPolicyTorchBackend:
         self._target_rate, self._cores = target_rate, cores
         self._extra = dict(model.extra.named_parameters(LEARNER_PREFIX))
         trained = dict(self._net.named_parameters()) | self._extra
-        self._adam = Adam(trained, self._net.device, graphs)
+        actors = ("actor.",) if self._net.critic else ()  # With no critic, it is a Q-network.
+        self._adam = Adam(trained, self._net.device, graphs, lambda name: name.startswith(actors))
         self._online: list[Tensor] = list(model.online.parameters())
         self._target: list[Tensor] = list(model.target.requires_grad_(False).parameters())
         self._normalized: Sequence[Layers] = getattr(model, "normalized", ())
@@ -85,9 +85,9 @@ class OffPolicyTorchBackend:
         written = self._adam.written + self._target
         self._graphed_step = GraphedStep(self._gradient_step, 0, written) if graphs else None
 
-    def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
-        self._adam.set_learning_rate(learning_rate)
-        self._input_share_kept.fill_(math.exp(-decay * learning_rate))
+    def begin_update(self, normalizer: Normalizer, rates: Rates) -> None:
+        self._adam.set_learning_rate(rates.learning_rate, rates.actor_scale)
+        self._input_share_kept.fill_(rates.input_share_kept)
         for net in (self._net, self._model.target):
             if isinstance(net, TorchNetwork):
                 net.set_normalizer(normalizer)

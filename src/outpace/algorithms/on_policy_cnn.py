@@ -1,4 +1,4 @@
-"""The compiled on-policy back end for images, whose CNNs the actor and the critic share."""
+"""The compiled on-policy back end with CNNs, which the actor and the critic share."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outpace.algorithms.centering import centered
 from outpace.algorithms.on_policy import Batch, Loss
 from outpace.algorithms.on_policy_compiled import CompiledBackend, FitSettings, clamp_log_std
 from outpace.config.schema import Config
@@ -39,7 +40,7 @@ class _Part(NamedTuple):
 
 
 def compiled_backend(network: NetworkSpec, config: Config, cores: Cores) -> CompiledBackend:
-    return (CompiledCnnBackend if network.spec.images else CompiledBackend)(network, config, cores)
+    return (CompiledCnnBackend if network.cnns else CompiledBackend)(network, config, cores)
 
 
 class CompiledCnnBackend(CompiledBackend):
@@ -54,6 +55,9 @@ class CompiledCnnBackend(CompiledBackend):
             nets = zip(self._mlps, (self._actor, self._critic), strict=True)
             copies = (mlp.sharing_weights(net) for mlp, net in nets)
             self._parts.append(_Part(self._encoder.sharing_weights(), *copies))
+        own, gradient = map(self._mlps[0].named, (self._actor.parameters, self._actor.gradient))
+        weight, bias = "actor.0.weight", "actor.0.bias"
+        self._first_layer = own[weight], own[bias], gradient[weight], gradient[bias]
 
     def _features(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         encoder, frames = self._encoder, frames_of(rollout, 0, rollout.size)
@@ -63,6 +67,7 @@ class CompiledCnnBackend(CompiledBackend):
         in_parallel(
             self._threads, [partial(p.encoder.encode, self._observed, rows) for p, rows in shares]
         )
+        self._mean_features = self._observed.features.mean(axis=0)
         return self._observed.features
 
     def _fit(self, batch: Batch, loss: Loss, actor: FitSettings, critic: FitSettings) -> Array:
@@ -74,7 +79,9 @@ class CompiledCnnBackend(CompiledBackend):
                 found = in_parallel(self._threads, [partial(add, *share) for share in shares])
                 step += 1
                 sums[:-2] += sum(found)
-                sums[-2:] += self._step(len(found), step, actor, critic)
+                add_up([part.weights for part in self._parts[: len(found)]])
+                with centered(*self._first_layer, self._mean_features):
+                    sums[-2:] += self._step(step, actor, critic)
         return sums
 
     def _add_gradients(
@@ -96,11 +103,8 @@ class CompiledCnnBackend(CompiledBackend):
             part.encoder.backward(observed, block, d_features)
         return sums
 
-    def _step(
-        self, parts: int, step: int, actor: FitSettings, critic: FitSettings
-    ) -> tuple[float, float]:
+    def _step(self, step: int, actor: FitSettings, critic: FitSettings) -> tuple[float, float]:
         """As in PyTorch, the encoder has the actor's rate, and is clipped together with it."""
-        add_up([part.weights for part in self._parts[:parts]])
         totals = self._parts[0].weights
         of_encoder, of_actor, of_critic = (sum_of_squares(each.gradient) for each in totals)
         actor_norm, critic_norm = math.sqrt(of_encoder + of_actor), math.sqrt(of_critic)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import cast
@@ -11,7 +12,9 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 
+from outpace.algorithms.centering import centered
 from outpace.algorithms.on_policy import Batch, Loss, LossInputs
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
@@ -48,12 +51,15 @@ class OnPolicyTorchBackend:
         self._caller_threads = torch.get_num_threads()
         self._head = cast(OnPolicyHead, network.head)
         self._net = TorchNetwork(network, device, config.seed)
-        self._adam = Adam(dict(self._net.named_parameters()), self._net.device, graphs)
+        named = dict(self._net.named_parameters())
+        self._adam = Adam(named, self._net.device, graphs, lambda k: not k.startswith("critic."))
         # The two gradients are clipped separately, so that a large value error cannot shrink the
         # actor's step.
         trained = self._adam.trained.items()
         self._critic_parameters = [p for name, p in trained if name.startswith("critic.")]
         self._actor_parameters = [p for name, p in trained if not name.startswith("critic.")]
+        self._has_cnn = bool(network.cnns) and network.encoder is None
+        self._mean_features = torch.zeros_like(self._net.actor.linears[0].weight.data[0])
         self._graphed_steps: dict[Loss, GraphedStep] = {}
         self._rollout = Rollout(network.spec, 0)
         self._columns: dict[str, Tensor] = {}  # On the device, and indexed by rollout row.
@@ -75,6 +81,7 @@ class OnPolicyTorchBackend:
         features = torch.cat([self._encode(self._observations(rows)) for rows in chunks])
         if self._net.memory_size:
             features = self._unroll_rollout(features)
+        self._mean_features.copy_(features.mean(dim=0))
         self._columns["outputs"] = self._net.outputs(features)
         return self._net.values(features).cpu().numpy()
 
@@ -132,9 +139,12 @@ class OnPolicyTorchBackend:
 
         self._adam.zero_grad()
         (weight * losses).sum().backward()
-        actor_norm = torch.nn.utils.clip_grad_norm_(self._actor_parameters, config.max_grad_norm)
-        critic_norm = torch.nn.utils.clip_grad_norm_(self._critic_parameters, config.max_grad_norm)
-        self._adam.step()
+        weights, biases = net.actor.linears[0].parameters()
+        layer = weights.data, biases.data, weights.grad, biases.grad
+        with centered(*layer, self._mean_features) if self._has_cnn else nullcontext():
+            actor_norm = clip_grad_norm_(self._actor_parameters, config.max_grad_norm)
+            critic_norm = clip_grad_norm_(self._critic_parameters, config.max_grad_norm)
+            self._adam.step()
         with torch.no_grad():
             net.log_std.clamp_(*LOG_STD_RANGE)
             means = (torch.stack(metrics) * weight).sum(1)

@@ -74,9 +74,6 @@ class LocalHost(Host, Protocol):
     def process_usage(self) -> ProcessUsage:
         """Measure the process that has the first instance."""
 
-    def resize(self, image_size: tuple[int, int] | None) -> None:
-        """Change the image size, while there is only the first instance."""
-
     def place(self, envs: int, workers: int, threaded: bool = False) -> None:
         """Start the workers for a plan, if this host has workers."""
 

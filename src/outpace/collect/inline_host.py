@@ -39,10 +39,6 @@ class InlineHost:
     def process_usage(self) -> ProcessUsage:
         return self._usage
 
-    def resize(self, image_size: tuple[int, int] | None) -> None:
-        self.ask_first("resize", image_size)
-        self.spec = self._env_factory.spec
-
     def place(self, envs: int, workers: int, threaded: bool = False) -> None:
         pass
 

@@ -96,14 +96,6 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         address = process.socket.getsockname()
         return ProcessUsage(process.pid, address[1] if address else None)
 
-    def resize(self, image_size: tuple[int, int] | None) -> None:
-        spec = self.ask_first("resize", image_size)
-        if isinstance(spec, Fault):
-            raise spec.error()
-        self.spec = Spec.from_json(spec)
-        preprocessing = self._env_config.preprocessing | {"image_size": image_size}
-        self._set_env_config(self._env_config._replace(preprocessing=preprocessing))
-
     def place(self, envs: int, workers: int, threaded: bool = False) -> None:
         self.spawn(split_evenly(envs, workers), threaded)
 

@@ -77,6 +77,11 @@ class Algorithm:
         return not self.is_off_policy and "minibatch" in self.settings
 
 
+def default_image_shift(spec: Spec) -> int:
+    """In a small image or a grid, a shift would move things by too much of their size."""
+    return 4 if all(min(field.stored_shape[:2]) >= SMALL_IMAGE for field in spec.images) else 0
+
+
 def get(name: str) -> Algorithm:
     if name not in REGISTRY:
         raise UsageError(f"There is no algo {name!r}. Use --algo {one_of_these([*REGISTRY])}.")

@@ -169,7 +169,10 @@ class Settings:
         values.widths, "The widths of the hidden layers.", auto="by spaces"
     )
     cnn: str = _setting(
-        one_of("small", "large", "nature"), "The CNN for images: small, large or nature.", "small"
+        one_of("small", "large", "nature"),
+        "The CNN for images: small, large or nature.",
+        "small",
+        auto="small, or planned",
     )
     image_shift: int = _setting(
         count(0, 100),
@@ -303,6 +306,13 @@ class Settings:
         count(1, 10_000),
         "The n of n-step returns.",
         3,
+        algo_specific=True,
+    )
+    actor_update_ratio: float | None = _setting(
+        number(0, above=True),
+        "Beyond this update ratio, lower the actor's learning rate in proportion.",
+        None,
+        auto="by spaces",
         algo_specific=True,
     )
     target_rate: float = _setting(

@@ -24,6 +24,7 @@ _MODEL_KEYS = (
 _IN_FORMAT_1 = {
     "algo": "ppo", "stall_recovery": False, "target_kl": None, "kept_rollouts": 1,
     "input_decay": 0.0, "initial_std": Settings.initial_std, "cnn": "nature", "image_shift": 0,
+    "actor_update_ratio": None,
 }  # fmt: skip
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -16,18 +18,23 @@ _MOMENTS = {
 
 
 class Adam:
-    def __init__(self, named: dict[str, nn.Parameter], device: torch.device, graphs: bool) -> None:
+    def __init__(
+        self,
+        named: dict[str, nn.Parameter],
+        device: torch.device,
+        graphs: bool,
+        is_actors: Callable[[str], bool],
+    ) -> None:
+        """`is_actors` tells by a weight's name whether it learns at the actor's rate."""
         self.trained = {name: p for name, p in named.items() if p.requires_grad and p.numel()}
         self._device = device
         groups = [
             {
-                "params": [
-                    p for k, p in self.trained.items() if k.startswith("critic.") == is_critic
-                ],
+                "params": [p for k, p in self.trained.items() if is_actors(k) == is_actor],
                 "lr": torch.zeros((), dtype=torch.float32, device=device) if graphs else 0.0,
-                "is_critic": is_critic,
+                "is_actor": is_actor,
             }
-            for is_critic in (False, True)
+            for is_actor in (True, False)
         ]
         self._optimizer = torch.optim.Adam(
             [group for group in groups if group["params"]],
@@ -47,10 +54,9 @@ class Adam:
             self._optimizer.state[parameter] = state
             self.written += [parameter, *state.values()]
 
-    def set_learning_rate(self, rate: float, actor_scale: float = 1.0) -> None:
-        """`actor_scale` is for every weight but the critic's, so also for a shared encoder."""
+    def set_learning_rate(self, rate: float, actor_scale: float) -> None:
         for group in self._optimizer.param_groups:
-            own = rate if group["is_critic"] else rate * actor_scale
+            own = rate * actor_scale if group["is_actor"] else rate
             group["lr"] = group["lr"].fill_(own) if isinstance(group["lr"], Tensor) else own
 
     def state(self) -> dict[str, Array]:

@@ -63,7 +63,18 @@ def cnn_layers(name: str, field: Field, frame_stack: int) -> CnnLayers:
     wanted, features = [(16, patch, patch), (32, 3, 3)], 128
     if name == "large":
         wanted, features = [(32, 2 * patch, patch), (64, 4, 2), (64, 3, 1)], 256
-    shape, convolutions = (height, width, channels * frame_stack), []
+    return _layers((height, width, channels * frame_stack), wanted, features)
+
+
+def grid_layers(frames: int, height: int, width: int, channels: int) -> CnnLayers:
+    """Each cell matters, so the patches overlap."""
+    return _layers((height, width, channels * frames), [(16, 3, 1)], 128)
+
+
+def _layers(
+    shape: tuple[int, int, int], wanted: list[tuple[int, int, int]], features: int
+) -> CnnLayers:
+    convolutions = []
     while wanted or shape[0] * shape[1] > _MAX_CELLS:
         convolutions.append(Convolution(*(wanted.pop(0) if wanted else (shape[2], 2, 2)), shape))
         shape = convolutions[-1].output_shape

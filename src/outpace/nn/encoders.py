@@ -17,6 +17,7 @@ from outpace.data.normalize import field_width
 from outpace.nn.cnn import CnnLayers
 from outpace.nn.compiled.mlp import NORM_EPSILON
 from outpace.nn.policy import NetworkSpec
+from outpace.utils.jit import Array
 from outpace_worker.envs.compat import parameters_of
 from outpace_worker.errors import OutpaceError, UsageError
 from outpace_worker.spec import Field, Spec
@@ -51,7 +52,7 @@ class Cnn(nn.Module):
 
 
 class DefaultEncoder(nn.Module):
-    """A CNN for each image. The observation vector is passed through."""
+    """A CNN for each image and grid. The observation vector is passed through."""
 
     def __init__(self, network: NetworkSpec, is_new: bool) -> None:
         """The Nature CNN's orthogonal weights are slow to make, so only `is_new` makes them."""
@@ -61,8 +62,10 @@ class DefaultEncoder(nn.Module):
             [Cnn(shapes) for shapes in network.cnns]
             or [_nature_cnn(*_stacked_shape(f, spec), is_compact, is_new) for f in spec.images]
         )
+        self._grids = nn.ModuleList(map(_Grid, network.grids))
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
+        images = images + [grid(vector) for grid in self._grids]
         image_features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
         return torch.cat([vector, *image_features] if vector.shape[1] else image_features, dim=1)
 
@@ -136,6 +139,21 @@ class UserEncoder(nn.Module):
         if self._keys == [""]:
             return boxes[0]
         return gymnasium.spaces.Dict(dict(zip(self._keys, boxes, strict=True)))
+
+
+class _Grid(nn.Module):
+    """Takes a grid out of the vector, with its frames stacked as channels."""
+
+    columns: Tensor
+
+    def __init__(self, columns: Array) -> None:
+        super().__init__()
+        stacked = np.concatenate(columns, axis=2)
+        self._shape = stacked.shape
+        self.register_buffer("columns", torch.from_numpy(stacked.ravel()), persistent=False)
+
+    def forward(self, vector: Tensor) -> Tensor:
+        return vector.index_select(1, self.columns).reshape(-1, *self._shape).permute(0, 3, 1, 2)
 
 
 class _FlattenChannelsLast(nn.Module):

@@ -11,7 +11,8 @@ from outpace.config.algorithms import Algorithm
 from outpace.config.schema import Settings
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
-from outpace.nn.cnn import CnnLayers, cnn_layers
+from outpace.nn.cnn import CnnLayers, cnn_layers, grid_layers
+from outpace.nn.grids import grid_columns
 from outpace.nn.heads import Head
 from outpace.utils.jit import Array
 from outpace_worker.spec import Spec
@@ -49,18 +50,24 @@ class NetworkSpec:
     @property
     def is_plain(self) -> bool:
         """Whether the network is only MLPs."""
-        return self.can_compile and not self.spec.images
+        return self.can_compile and not self.cnns
 
     @property
     def can_compile(self) -> bool:
-        has_every_cnn = len(self.cnns) == len(self.spec.images)
-        return self.encoder is None and has_every_cnn and not self.rnn_size
+        has_nature_cnn = self.spec.images and self.cnn == "nature"
+        return self.encoder is None and not has_nature_cnn and not self.rnn_size
 
-    @property
+    @cached_property
+    def grids(self) -> list[Array]:
+        """The input columns of the grids that get a CNN."""
+        return [] if self.cnn == "nature" or self.encoder is not None else grid_columns(self.spec)
+
+    @cached_property
     def cnns(self) -> list[CnnLayers]:
-        """For each image. The Nature CNN is not described here, since only PyTorch runs it."""
+        """For each image, and then each grid. The Nature CNN, which only PyTorch runs, has none."""
         images = () if self.cnn == "nature" else self.spec.images
-        return [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in images]
+        of_images = [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in images]
+        return of_images + [grid_layers(*columns.shape) for columns in self.grids]
 
     @property
     def is_off_policy(self) -> bool:

@@ -19,6 +19,8 @@ _CHEAP_STEP = 0.15e-3  # Below this a replay cannot pay, and its learner is not 
 _BREAK_EVEN_SAMPLES = 16
 # A network must get an update ratio of its width over this. Else more steps would help more.
 _WIDTH_FOR_EACH_GRADIENT_STEP = 256
+_LARGE_CNN_COST = 6  # On a CPU, its update takes at least this many times as long.
+_NO_SLOWER = 0.98
 
 MachineFor = Callable[[PlanRequest], Machine]  # With the timings of that request's network.
 
@@ -33,8 +35,13 @@ class Choice(NamedTuple):
 
 def choose_algorithm(job: PlanRequest, env: EnvMeasurements, machine_for: MachineFor) -> Choice:
     best = best_algorithm(job, env, machine_for)
-    if _is_measured(job) and job.is_unset("hidden"):
-        return _with_the_largest_network(best, env, machine_for)
+    if not _is_measured(job):
+        return best
+    if job.network.spec.images and job.network.encoder is None and job.is_unset("cnn"):
+        return _with_the_large_cnn_if_free(best, env, machine_for)
+    # An encoder or a memory would take the time that a wider MLP needs.
+    if best.job.network.is_plain and job.is_unset("hidden"):
+        return _with_the_widest_mlp(best, env, machine_for)
     return best
 
 
@@ -59,8 +66,6 @@ def _compared(
 ) -> Choice:
     usual, cores = on_policy.decision.chosen.prediction, on_policy.machine.cores
     titles = on_policy.job.network.algorithm.title, other.network.algorithm.title
-    if other.network.spec.images:
-        return on_policy._replace(reason=f"{titles[0]}, since {titles[1]} is no quicker on images.")
     step = f"steps come every {duration(usual.collecting)}"
     # Cheap steps that fill every core are better spent than shared with a learner.
     has_time = usual.busy_cores < cores - 0.5 or env.step > SIMULATOR_STEP
@@ -87,11 +92,25 @@ def _progress(off_policy: Candidate) -> float:
     return prediction.rate * learning_share * worth
 
 
-def _with_the_largest_network(
+def _with_the_large_cnn_if_free(
     choice: Choice, env: EnvMeasurements, machine_for: MachineFor
 ) -> Choice:
-    if not choice.job.network.is_plain:  # Then the encoder or the memory takes the time.
+    small = choice.decision.chosen
+    before = small.prediction
+    if small.plan.device == "cpu" and before.collecting < _LARGE_CNN_COST * before.updating:
+        return choice  # It is not worth timing.
+    try:
+        large = _choice(choice.job.with_network(cnn="large"), env, machine_for)
+    except UsageError:  # It does not fit in memory.
         return choice
+    after = large.decision.chosen.prediction
+    if min(after.rate / before.rate, after.update_ratio / before.update_ratio) < _NO_SLOWER:
+        return choice
+    reason = f"{choice.reason} There is time for the large CNN.".lstrip()
+    return large._replace(reason=reason, gain=choice.gain)
+
+
+def _with_the_widest_mlp(choice: Choice, env: EnvMeasurements, machine_for: MachineFor) -> Choice:
     for hidden in choice.job.network.algorithm.larger_networks:
         least_ratio = max(hidden) / _WIDTH_FOR_EACH_GRADIENT_STEP
         if choice.decision.chosen.prediction.update_ratio <= least_ratio:

@@ -84,10 +84,6 @@ class EnvProbe:
     def process_usage(self) -> ProcessUsage:
         return self.host.process_usage()
 
-    def resize(self, image_size: tuple[int, int] | None) -> None:
-        self._settings = self._settings.updated(image_size=image_size)
-        self.host.resize(image_size)
-
     def replace_first_instance(self) -> None:
         """Drop a first instance that has shared its process. Closing the other might break it."""
         if self._workers:

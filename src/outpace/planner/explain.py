@@ -54,15 +54,6 @@ def reasons(
     return [printable(line) for line in lines]
 
 
-def about_shrinking(job: PlanRequest, gain: float) -> str:
-    assert job.settings.image_size is not None
-    height, width = job.settings.image_size
-    return (
-        f"Images are shrunk to {height}x{width}, which trains about {gain:.0f} times as fast. "
-        "To keep them whole, use --set image_size=none."
-    )
-
-
 def measured(env: EnvMeasurements) -> str:
     doing = "computing"
     if env.waits:

@@ -9,7 +9,7 @@ from typing import Any
 from outpace.config.plan import acting_only
 from outpace.config.schema import Settings
 from outpace.nn.policy import NetworkSpec
-from outpace.planner import image_size, independence, measure_env
+from outpace.planner import independence, measure_env
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements, PlanRequest
 from outpace.utils.machine import free_memory, usable_cores
@@ -25,7 +25,6 @@ class InspectedEnv:
     env: EnvMeasurements
     cores: int  # This and `free_bytes` are of the machine that measured.
     free_bytes: int
-    image_size: tuple[int, int] | None = None  # A smaller size at which its frames lose little.
 
 
 def inspect_env(settings: Settings) -> InspectedEnv:
@@ -36,7 +35,6 @@ def inspect_env(settings: Settings) -> InspectedEnv:
         network = NetworkSpec(host.spec, ())
         job = PlanRequest(unplanned, network, probe.kinds, host.fixed_num_envs, host.is_atari)
         users_job = replace(job, settings=settings)
-        small_size = image_size.safe_size(probe, users_job)
         env = measure_env.measure(probe, job, thorough=False)
         if not (job.fixed_num_envs or settings.max_copies == 1):
             if not (env.has_children or env.is_connected):
@@ -48,5 +46,5 @@ def inspect_env(settings: Settings) -> InspectedEnv:
                 env = independence.check_interference(probe, users_job, env, two_workers) or env
     return InspectedEnv(
         host.spec, host.fixed_num_envs, host.is_atari, host.resolved_env_args, env,
-        usable_cores(), free_memory(), small_size,
+        usable_cores(), free_memory(),
     )  # fmt: skip

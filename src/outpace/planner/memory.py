@@ -10,6 +10,7 @@ from outpace.data.normalize import input_size
 from outpace.data.replay import Replay
 from outpace.data.rollout import Rollout, rows_needed
 from outpace.nn.policy import NetworkSpec
+from outpace.planner.rules import learning_backend_on
 from outpace.utils.format import size
 from outpace_worker.errors import UsageError
 
@@ -17,7 +18,7 @@ _MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
 _REPLAY_SHARE, _DEFAULT_REPLAY, _MIN_REPLAY = 0.5, 1_000_000, 1000
 _LEARNER_COLUMNS = 10  # Values, advantages, targets and the like, each a float64 for every row.
 _WEIGHT_COPIES = 8  # The gradient, Adam's moments, scratch space, the policy and snapshots.
-_ACTIVATION_COPIES = 5  # What a CNN keeps for its backward pass, as a multiple of its float input.
+_ACTIVATION_COPIES = 5  # What PyTorch keeps for a CNN's backward pass, in float inputs.
 
 
 class MemoryNeeds(NamedTuple):
@@ -42,7 +43,9 @@ def needs(config: Config, network: NetworkSpec, kind: str, overlap: bool) -> Mem
         learner_bytes += 2 * Rollout.row_bytes(spec, network.rnn_size)
         learner_bytes *= config.kept_rollouts
     pixels = sum(h * w * c for h, w, c in (field.stored_shape for field in spec.images))
-    minibatch = 4 * pixels * spec.frame_stack * config.minibatch * _ACTIVATION_COPIES
+    minibatch = 4 * pixels * spec.frame_stack * config.minibatch
+    if learning_backend_on("cpu", config, network) == "torch":
+        minibatch *= _ACTIVATION_COPIES
     weights = sum(
         n * m for n, m in pairwise((inputs, *network.hidden, network.head.layout.outputs))
     )

@@ -14,11 +14,11 @@ from typing import Any
 
 from outpace.config.plan import Plan
 from outpace.config.schema import Config, Settings
-from outpace.planner import image_size, memory
+from outpace.planner import memory
 from outpace.planner.cache import Cache, Measured
 from outpace.planner.drift import Drift
 from outpace.planner.env_probe import EnvProbe
-from outpace.planner.explain import about_shrinking, reasons
+from outpace.planner.explain import reasons
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.independence_messages import process_each
 from outpace.planner.measurements import CrashRisk, EnvMeasurements, PlanRequest
@@ -56,9 +56,8 @@ def job_for(settings: Settings, encoder: Any, probe: EnvProbe) -> PlanRequest:
     job = PlanRequest.of(
         settings, encoder, host.spec, probe.kinds, host.fixed_num_envs, host.is_atari
     )
-    config, sizes = job.config(), image_size.smaller_sizes(job)
-    smallest = image_size.resized(job, sizes[0]) if sizes else job
-    memory.rollout_capacity(config, smallest.network, job.kinds[0], False, free_memory())
+    config = job.config()
+    memory.rollout_capacity(config, job.network, job.kinds[0], False, free_memory())
     if host.steps_as_batch and (config.recycle_episodes or config.recycle_memory):
         raise UsageError("A vector env's instances cannot be recycled. Give a single env instead.")
     return job
@@ -77,8 +76,6 @@ def _by_prediction(probe: EnvProbe, job: PlanRequest, cache: Cache, cached: Meas
     lines = reasons(job, env, auto.machine, decision, probe.worker_problem)
     if auto.algorithm_reason:
         lines.insert(1, auto.algorithm_reason)
-    if auto.shrinking_gain:
-        lines.insert(1, about_shrinking(job, auto.shrinking_gain))
     config = replace(decision.chosen.config, overlap=plan.overlap)
     if plan.device != "cpu":
         config = replace(config, mixed_precision=plan.mixed_precision)

@@ -9,8 +9,7 @@ from time import perf_counter
 
 from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
-from outpace.data.rollout import Rollout
-from outpace.planner import image_size, independence, measure_env
+from outpace.planner import independence, measure_env
 from outpace.planner.algorithm import choose_algorithm
 from outpace.planner.cache import network_key
 from outpace.planner.choose import Decision
@@ -35,14 +34,9 @@ class AutoPlanner:
         """`thorough` is for the doctor, which measures for longer and does not train."""
         self._probe, self.job, self._thorough = probe, job, thorough
         self.cpu = dict(cpu or {})  # The CPU timings that are good enough to cache.
-        self.shrinking_gain: float | None = None  # Set if the images have been shrunk.
         self.algorithm_reason = ""
         self._has_tried_second_instance = False
         self._devices: dict[str, tuple[Device, ...]] = {}  # By the network that was timed.
-        small_size = image_size.safe_size(probe, job)
-        if small_size:
-            self.job = image_size.resized(job, small_size)
-            probe.resize(small_size)
         round_trip, devices = measure_env.round_trip(probe), self._timed_devices(self.job)
         self.machine = Machine(
             cores=usable_cores(), free_bytes=free_memory(), round_trip=round_trip, devices=devices
@@ -52,8 +46,6 @@ class AutoPlanner:
         # A simulator may load its world only at its first reset.
         self.machine = replace(self.machine, free_bytes=free_memory())
         self.source_files = probe.ask("sources")
-        if small_size:
-            self._keep_small_images_if_faster(job)
 
     def choose_and_verify(self, tries_plan: bool = True) -> Decision:
         """Choose a plan and start it. Choose again if that changes the measurements.
@@ -79,16 +71,6 @@ class AutoPlanner:
             arguments = job.config(), job.network, usable_cores(), self._thorough, self.cpu
             self._devices[key] = time_devices(*arguments)
         return self._devices[key]
-
-    def _keep_small_images_if_faster(self, full_size: PlanRequest) -> None:
-        gain = image_size.gain(full_size, self.job, self.env, self.machine)
-        if gain >= image_size.MIN_GAIN:
-            self.shrinking_gain = gain
-            return
-        self._probe.resize(None)
-        self.job = full_size
-        self.env = replace(self.env, step_bytes=Rollout.row_bytes(full_size.network.spec))
-        self.machine = self.machine_for(full_size)
 
     def _try(self, plan: Plan, config: Config) -> EnvMeasurements | None:
         """Make the plan's env instances. Returns new measurements if they may change the plan."""

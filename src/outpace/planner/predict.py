@@ -9,6 +9,7 @@ from typing import NamedTuple
 from outpace.config import defaults
 from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
+from outpace.nn.grids import is_grid
 from outpace.planner.measurements import Acting, EnvMeasurements, Machine
 from outpace_worker.spec import Spec
 
@@ -157,9 +158,8 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
     fastest = seconds(device.learning.gradient_step, device.learning.each)
-    is_limited = device.backend == "compiled" and not (
-        config.algorithm.is_off_policy or spec.images
-    )
+    has_cnn = spec.images or any(map(is_grid, spec.vectors))
+    is_limited = device.backend == "compiled" and not (config.algorithm.is_off_policy or has_cnn)
     most = min(machine.cores, _COMPILED_THREADS) if is_limited else machine.cores
     if threads >= most:
         return fastest

@@ -19,7 +19,7 @@ from outpace.collect.ray.layout import ClusterLayout
 from outpace.collect.ray.transport import RayTransport
 from outpace.config import defaults
 from outpace.config.schema import Config, Settings
-from outpace.planner import image_size, memory
+from outpace.planner import memory
 from outpace.planner.fast_paths import with_fast_paths
 from outpace.planner.inspection import InspectedEnv, inspect_env
 from outpace.planner.measurements import PlanRequest
@@ -46,8 +46,6 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
     cluster, new_transport = _connect(settings, stack)
     inspected = _inspect(settings, new_transport)
     job = PlanRequest.of(settings, encoder, inspected.spec, ("actors",), None, inspected.is_atari)
-    if small_size := inspected.image_size if image_size.smaller_sizes(job) else None:
-        job = image_size.resized(job, small_size)
 
     nodes = [cpus for cpus in cluster.node_cpus.values() if cpus]
     max_instances = int(min(_max_instances(job), inspected.env.max_instances or math.inf))
@@ -76,7 +74,7 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
         network=job.network,
         plan=plan,
         config=config,
-        reasons=_reasons(settings, nodes, layout, is_alone, small_size),
+        reasons=_reasons(settings, nodes, layout, is_alone),
         allows_another_instance=(
             envs + for_evaluation <= config.max_copies if config.max_copies else not is_alone
         ),
@@ -131,11 +129,7 @@ def _config_for(job: PlanRequest, envs: int) -> Config:
 
 
 def _reasons(
-    settings: Settings,
-    nodes: list[int],
-    layout: ClusterLayout,
-    is_alone: bool,
-    small_size: tuple[int, int] | None,
+    settings: Settings, nodes: list[int], layout: ClusterLayout, is_alone: bool
 ) -> list[str]:
     how = "itself" if layout.actor.is_inline else "in workers of its own"
     if layout.actor.is_threaded:
@@ -150,11 +144,6 @@ def _reasons(
         lines.append(
             "One env instance, since the env waits on something outside it and takes no index. "
             "If instances do not disturb each other, give --envs."
-        )
-    if small_size:
-        lines.append(
-            f"Images are shrunk to {small_size[0]}x{small_size[1]} before they cross the network. "
-            "To keep them whole, use --set image_size=none."
         )
     return lines
 

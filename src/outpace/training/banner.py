@@ -39,13 +39,10 @@ def banner_lines(
         lines.append(f"{usual}up to {spec.agents} agents in each env, which share the policy")
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")
-    parts = (
-        ["your encoder"]
-        if network.encoder is not None
-        else [f"{network.cnn} CNN"]
-        if spec.images
-        else []
-    )
+    parts = [f"{network.cnn} CNN"] if spec.images else []
+    parts += ["grid CNN"] if network.grids else []
+    if network.encoder is not None:
+        parts = ["your encoder"]
     parts += [f"GRU of {network.rnn_size}"] if network.rnn_size else []
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
     network_words = " + ".join(parts) or "linear"

@@ -12,7 +12,6 @@ from outpace_worker.checks import shared_state
 from outpace_worker.checks.conformance import ConformanceChecks
 from outpace_worker.checks.determinism import RandomTransitions, seeding
 from outpace_worker.checks.hot_spots import profiled
-from outpace_worker.checks.image_detail import first_safe_size
 from outpace_worker.checks.sanity import SanityCheck, render_seconds
 from outpace_worker.checks.timing import StepTimer
 from outpace_worker.envs.compat import close_env, unwrapped
@@ -46,11 +45,6 @@ class Probe:
             "takes_index": env_factory.takes_index,
             "runs_as": env_factory.adapter.runs_as if env_factory.adapter else "",
         }
-
-    def resize(self, image_size: tuple[int, int] | None) -> dict[str, Any]:
-        self._timer = None
-        self._env_factory.resize(image_size)
-        return self._env_factory.spec.to_json()
 
     def make_instances(self, count: int) -> tuple[int, float, str]:
         """Make up to `count` instances. Return their number, the last one's time, and any error."""
@@ -107,10 +101,6 @@ class Probe:
     def transition(self) -> Any:
         """Take one random step."""
         return self._transitions.step()
-
-    def first_safe_size(self, sizes: list[tuple[int, int]]) -> tuple[int, int] | None:
-        self._timer = None
-        return first_safe_size(self._env_factory, sizes, self._heartbeat)
 
     def sanity_check(self, seconds: float) -> dict[str, Any]:
         self._timer = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from time import perf_counter
 from typing import Any, Callable, Iterator, Union
 
@@ -132,11 +132,6 @@ class EnvFactory:
             index = self._first_index + len(self._envs)
             self._check_matches_first(self._make(index), index)
             heartbeat()
-
-    def resize(self, image_size: tuple[int, int] | None) -> None:
-        """Change `image_size` before `start`. Atari envs fix their size when they are made."""
-        self._preprocessing = replace(self._preprocessing, image_size=image_size)
-        self.spec = spec_of(self._first, self._preprocessing, self.is_atari)
 
     def first_runner(self) -> Runner:
         """Return a runner of the first env alone, with no action delay, for checks and timings."""

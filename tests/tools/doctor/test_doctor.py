@@ -53,9 +53,9 @@ def test_an_env_that_fails_after_a_while_still_gets_its_named_plan_and_a_page():
     assert "the gearbox fell out" in Path("new/page.html").read_text()
 
 
-def test_images_that_train_would_shrink_are_reported():
-    report = outpace.doctor(Film, device="cpu")
-    assert "They are 160x160. The plan above shrinks them to 80x80" in str(report.findings)
+def test_large_images_are_reported():
+    report = outpace.doctor(Film, env_arg={"side": 320}, device="cpu")
+    assert "At 320x320 a gradient step takes" in str(report.findings)
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def machine_for(job):
 def findings_for(env, found=None, spec=VECTORS, **settings):
     settings = defaults.before_launch({"env": "an id", "seed": 0, "algo": "ppo", **settings})
     job = PlanRequest.of(settings, None, spec, allowed_kinds(settings), None, False)
-    case = Scenario(job, env, machine_for(job), found or Diagnostics(), machine_for, None)
+    case = Scenario(job, env, machine_for(job), found or Diagnostics(), machine_for)
     return list(find_speedups(case))
 
 

@@ -127,6 +127,8 @@ CASES = {
     "resized": (CAMERAS, PUSH, 0, {"image_size": [17, 23], "frame_stack": 2}),
     "halved": (RGB, PUSH, 0, {"image_size": [24, 30], "algo": "sac", "learning_starts": 32}),
     "enlarged": (DEPTH, PUSH, 0, {"image_size": [40, 64], "backend": "torch"}),
+    "grid": (Dict(a=VECTOR, b=Box(0, 9, (2, 6, 6), np.uint8)), PUSH, 0, {"frame_stack": 2}),
+    "large": (RGB, PUSH, 0, {"cnn": "large"}),
     "encoder": (Dict(rgb=RGB, state=VECTOR), PUSH, 0, {"encoder": Encoder}),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from outpace.config.algorithms import MANY_INPUTS, Algorithm, Times
 from outpace_worker.spec import CATEGORY, Spec
 
 _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noise.
+_ROLLOUT_PIXELS = 2**29  # Large images get shorter rollouts, so that they fit in memory.
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,7 +20,9 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
         settings |= {"hidden": (128,) if spec.vectors else (), "learning_rate": 1e-3}
         if user_settings.get("encoder") is not None or user_settings.get("cnn") == "nature":
             settings["learning_rate"] = 2.5e-4  # It may have no layer norm.
-        return settings | {"rollout_steps": 1024, "minibatch": 64, "epochs": 4, "memory_size": 128}
+        pixels = sum(math.prod(field.stored_shape) for field in spec.images)
+        settings["rollout_steps"] = min(1024, 64 * max(2, _ROLLOUT_PIXELS // (64 * pixels)))
+        return settings | {"minibatch": 64, "epochs": 4, "memory_size": 128}
     settings |= {"hidden": (64, 64), "learning_rate": 1e-3, "gamma": 0.995}
     settings |= {"rollout_steps": 2048, "minibatch": 256, "epochs": 8}
     if user_settings.get("recurrent"):  # A gradient step through a GRU is far more expensive.

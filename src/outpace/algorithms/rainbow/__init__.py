@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from outpace.config.algorithms import Algorithm, Times
+from outpace.config.algorithms import Algorithm, Times, default_image_shift
 from outpace_worker.spec import Spec
 
 _MAX_COMBINATIONS = 256
@@ -14,7 +14,8 @@ _MAX_COMBINATIONS = 256
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     if spec.images:
-        return {"hidden": (256,), "learning_rate": 5e-4, "rollout_steps": 64, "minibatch": 64}
+        settings = {"hidden": (256,), "learning_rate": 5e-4, "rollout_steps": 64, "minibatch": 64}
+        return settings | {"image_shift": default_image_shift(spec)}
     return {"hidden": (128, 128), "learning_rate": 3e-3, "rollout_steps": 64, "minibatch": 128}
 
 
@@ -38,12 +39,8 @@ ALGORITHM = Algorithm(
     head="outpace.algorithms.rainbow.head:DistributionalQHead",
     learning="outpace.algorithms.rainbow.rainbow:Rainbow",
     settings=(
-        "minibatch",
-        "update_ratio",
-        "replay_size",
-        "learning_starts",
-        "n_step",
-        "target_rate",
+        *("minibatch", "update_ratio", "replay_size", "learning_starts", "n_step", "target_rate"),
+        "image_shift",
     ),
     defaults=_defaults,
     min_steps_per_env=2,

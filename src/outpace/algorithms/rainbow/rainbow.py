@@ -67,16 +67,17 @@ class Rainbow:
 
     def backward(self, batch: Transitions) -> tuple[list[Tensor], Tensor]:
         net, target_net = self.net, self._target_net
+        obs, next_obs = (batch.obs, batch.shifts[0]), (batch.next_obs, batch.shifts[1])
         with torch.no_grad():
             # Double Q-learning: the online network picks the next action, and the target rates it.
-            next_probs = duelling_logits(net.outputs(net.encode(batch.next_obs))).softmax(2)
+            next_probs = duelling_logits(net.outputs(net.encode(*next_obs))).softmax(2)
             is_invalid = batch.next_invalid_actions.float() @ self._choices.T > 0
             next_action = (next_probs @ self._support).masked_fill(is_invalid, -math.inf).argmax(1)
-            next_logits = duelling_logits(target_net.outputs(target_net.encode(batch.next_obs)))
+            next_logits = duelling_logits(target_net.outputs(target_net.encode(*next_obs)))
             returns = batch.reward[:, None] + batch.discount[:, None] * self._support
             target_dist = project(_select(next_logits, next_action).softmax(1), returns, 1.0)
 
-        logits = duelling_logits(net.actor(net.encode(batch.obs), self._noisy_layers(batch.noise)))
+        logits = duelling_logits(net.actor(net.encode(*obs), self._noisy_layers(batch.noise)))
         action = (batch.action.long() * self._strides).sum(1)
         log_probs = _select(logits, action).log_softmax(1)
         kl = (torch.xlogy(target_dist, target_dist) - target_dist * log_probs).sum(1)

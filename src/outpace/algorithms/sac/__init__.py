@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outpace.config.algorithms import MANY_INPUTS, SMALL_IMAGE, Algorithm, Times
+from outpace.config.algorithms import MANY_INPUTS, Algorithm, Times, default_image_shift
 from outpace_worker.envs.actions import has_unbounded_action
 from outpace_worker.spec import Spec
 
@@ -21,6 +21,7 @@ CHOICE_TEMPERATURE = 0.005
 # The lower critic's weight in a target. At 1, ending an episode looks safer than it is.
 PESSIMISM = 0.75
 ACTOR_STRIDE = 2  # The actor learns from one sample in so many. The critics need the time more.
+_FEW_ACTIONS = 4
 
 
 def draw_noise(spec: Spec, rows: int, rng: np.random.Generator) -> NDArray[np.float32]:
@@ -44,13 +45,16 @@ def least_odds(spec: Spec) -> float:
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"rollout_steps": 64, "memory_steps": 16}
     if spec.images:
-        # In a small image or a grid, a shift would move things by too much of their size.
-        side = min(min(field.stored_shape[:2]) for field in spec.images)
-        settings["image_shift"] = 4 if side >= SMALL_IMAGE else 0
+        settings["image_shift"] = default_image_shift(spec)
         return settings | {"hidden": (256, 256), "learning_rate": 5e-4, "minibatch": 64}
     settings |= {"hidden": (128, 128), "gamma": 0.995}
-    if max(user_settings.get("hidden", ()), default=0) > 128:
+    # Among many actions, a quick actor finds its critics' passing errors. With few, it explores.
+    if has_many_actions := spec.continuous_size > _FEW_ACTIONS:
+        settings["actor_update_ratio"] = 0.5
+    if (width := max(user_settings.get("hidden", ()), default=0)) > 128:
         settings |= {"learning_rate": 1e-3, "minibatch": 256}
+        if has_many_actions:
+            settings |= {"minibatch": 128 if width <= 256 else 256, "target_rate": 0.01}
     else:  # A small network is for when there is time for few gradient steps, so each is large.
         settings |= {"learning_rate": 3e-3, "minibatch": 128, "target_rate": 0.08}
     is_plain = not user_settings.get("recurrent") and user_settings.get("encoder") is None
@@ -78,7 +82,7 @@ ALGORITHM = Algorithm(
     settings=(
         *("minibatch", "update_ratio", "replay_size", "learning_starts", "n_step", "target_rate"),
         *("hindsight", "recurrent", "memory_size", "memory_steps", "input_decay"),
-        "image_shift",
+        *("image_shift", "actor_update_ratio"),
     ),
     defaults=_defaults,
     min_steps_per_env=2,  # The replay joins rollouts again, so short ones lose nothing.

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from outpace.algorithms import sac
-from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch
+from outpace.algorithms.off_policy import TARGET_PREFIX, Minibatch, Rates
 from outpace.algorithms.sac.kernels import SUMS, Networks, Steps, add_gradients
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
@@ -47,7 +47,7 @@ class CompiledSAC:
         self._targets = self._critic_mlp.new_parameters(), self._critic_mlp.new_parameters()
         self._copy_critics_to_targets()
         # The parts do not depend on how many cores are free, so neither does the rounding.
-        least = _MIN_PART_IMAGES if network.spec.images else _MIN_PART_ROWS
+        least = _MIN_PART_IMAGES if network.cnns else _MIN_PART_ROWS
         count = max(1, min(cores.total, config.minibatch // least))
         self._parts = [self._new_part(is_first=not index) for index in range(count)]
         self._encoder = CompiledEncoder(network, learns=True)
@@ -62,12 +62,10 @@ class CompiledSAC:
         ]
         self._threads = ThreadPoolExecutor(max(1, count - 1), "outpace-sac")
         self._applying: Future[None] | None = None
-        self._learning_rate, self._input_share_kept, self._adam_steps = 0.0, 1.0, 0
+        self._adam_steps = 0
 
-    def begin_update(self, normalizer: Normalizer, learning_rate: float, decay: float) -> None:
-        self._learning_rate = learning_rate
-        self._input_share_kept = math.exp(-decay * learning_rate)
-        self._scales = self._encoder.scales(normalizer)
+    def begin_update(self, normalizer: Normalizer, rates: Rates) -> None:
+        self._scales, self._rates = self._encoder.scales(normalizer), rates
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
         obs, next_obs = map(self._observed, (batch.obs, batch.next_obs), batch.shifts)
@@ -86,11 +84,10 @@ class CompiledSAC:
             math.exp(log_temperature.parameters[0]) if continuous else sac.CHOICE_TEMPERATURE
         )
         self._adam_steps += 1
-        rates = self._learning_rate, self._input_share_kept, self._target_rate
         if self._cores.for_learning > 1:  # While the caller samples the next minibatch.
-            self._applying = self._threads.submit(self._apply, *rates)
+            self._applying = self._threads.submit(self._apply, self._rates)
         else:
-            self._apply(*rates)
+            self._apply(self._rates)
         return np.array([policy_loss, value_loss, entropy + of_choices, temperature]), np.zeros(0)
 
     def exploration_weights(
@@ -145,10 +142,10 @@ class CompiledSAC:
         in_parallel(self._threads, [partial(run, first) for first in range(threads)])
         return np.asarray(sums.sum(axis=0))
 
-    def _apply(self, learning_rate: float, *rates: float) -> None:
+    def _apply(self, rates: Rates) -> None:
         add_up(self._weights_by_part)
-        apply_gradient(self._encoder.weights, self._adam_steps, learning_rate, 1.0)
-        _step(self._trained, self._targets, self._adam_steps, learning_rate, *rates)
+        apply_gradient(self._encoder.weights, self._adam_steps, rates.learning_rate, 1.0)
+        _step(self._trained, self._targets, self._adam_steps, rates, self._target_rate)
 
     def _wait(self) -> None:
         """Until the last gradient has been applied."""
@@ -198,16 +195,16 @@ class CompiledSAC:
 
 @kernel
 def _step(
-    nets: tuple[Trainable, ...], targets: tuple[Array, ...], step: int,
-    learning_rate: float, input_share_kept: float, target_rate: float,
+    nets: tuple[Trainable, ...], targets: tuple[Array, ...], step: int, rates: Rates,
+    target_rate: float,
 ) -> None:  # fmt: skip
     """Decay the features' weights, take Adam's step, and move each target toward its critic."""
     for net in nets[:-1]:
         weights = net.parameters[: nets[0].sizes[0] * net.sizes[1]]
         for k in range(len(weights)):
-            weights[k] *= np.float32(input_share_kept)
-    for net in nets:
-        adam_step(net, step, learning_rate, math.inf)
+            weights[k] *= np.float32(rates.input_share_kept)
+    for index, net in enumerate(nets):
+        adam_step(net, step, rates.learning_rate * (1.0 if index else rates.actor_scale), math.inf)
         normalize_hidden_weights(net)
     for index, target in enumerate(targets):
         critic = nets[1 + index].parameters

@@ -1,4 +1,4 @@
-"""The built-in encoder in compiled code: the vector's inputs, followed by each image's features."""
+"""The built-in encoder in compiled code: the vector's inputs, followed by each CNN's features."""
 
 from __future__ import annotations
 
@@ -30,10 +30,11 @@ class Observed(NamedTuple):
 
 
 class CompiledEncoder:
-    """All the CNNs' parameters are in one flat array. With no images, that is empty."""
+    """All the CNNs' parameters are in one flat array. With no CNN, that is empty."""
 
     def __init__(self, network: NetworkSpec, learns: bool) -> None:
         self._layers, self._learns = network.cnns, learns
+        self._grids = network.grids
         self._cnns = [cnn.Cnn(each, network.spec.frame_stack) for each in self._layers]
         *self._columns, self.width = accumulate(
             (each.features for each in self._cnns), initial=input_size(network.spec)
@@ -66,9 +67,11 @@ class CompiledEncoder:
         return other
 
     def scales(self, normalizer: Normalizer) -> list[PixelScale]:
-        return [PixelScale.of(normalizer, index) for index in range(len(self._cnns))]
+        images = [PixelScale.of(normalizer, index) for index in range(len(normalizer.spec.images))]
+        return images + [PixelScale.unchanged(columns[0].size) for columns in self._grids]
 
     def observed(self, inputs: Array, images: list[Frames], scales: list[PixelScale]) -> Observed:
+        images = images + [_grid_frames(inputs, columns) for columns in self._grids]
         if not images:
             return Observed(images, scales, inputs)
         features = np.empty((len(inputs), self.width), np.float32)
@@ -96,6 +99,11 @@ class CompiledEncoder:
             (each.layout, self.weights.parameters[span], work, frames, scale)
             for each, span, work, frames, scale in zip(*parts, strict=True)
         ]
+
+
+def _grid_frames(inputs: Array, columns: Array) -> Frames:
+    stored = inputs.take(columns, axis=1).reshape(-1, *columns.shape[1:])
+    return Frames(stored, np.arange(len(stored)).reshape(-1, len(columns)), NO_SHIFTS)
 
 
 def frames_of(rollout: Rollout, start: int, stop: int) -> list[Frames]:

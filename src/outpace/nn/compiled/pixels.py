@@ -33,6 +33,10 @@ class PixelScale(NamedTuple):
         is_compressed = normalizer.enabled and normalizer.spec.images[index].stored_dtype != "uint8"
         return cls(offset.ravel(), scale.ravel(), normalizer.tail if is_compressed else -1.0)
 
+    @classmethod
+    def unchanged(cls, size: int) -> PixelScale:
+        return cls(np.zeros(size, np.float32), np.ones(size, np.float32), -1.0)
+
 
 @helper
 def write_pixels(image: Array, frames: Frames, scale: PixelScale, row: int) -> None:

@@ -91,6 +91,6 @@ def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
         diagnostics = run_checks(probe, auto.env)
         decision = auto.choose_and_verify(tries_plan=not (diagnostics.fault or diagnostics.leak))
     job, env, machine = auto.job, auto.env, auto.machine
-    case = Scenario(job, env, machine, diagnostics, auto.machine_for, auto.shrinking_gain)
+    case = Scenario(job, env, machine, diagnostics, auto.machine_for)
     findings = ranked([*find_speedups(case), *find_bugs(diagnostics, env, machine)])
     return build_report(name, findings, decision, env, machine, diagnostics, auto.algorithm_reason)

@@ -11,7 +11,6 @@ from typing import Any
 from outpace.config import defaults
 from outpace.config.algorithms import AUTO
 from outpace.config.plan import allowed_kinds
-from outpace.planner import image_size
 from outpace.planner.algorithm import MachineFor, best_algorithm
 from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, choose
 from outpace.planner.explain import with_more_instances
@@ -38,7 +37,6 @@ class Scenario:
     machine: Machine
     diagnostics: Diagnostics
     machine_for: MachineFor
-    shrinking_gain: float | None  # If the planner has shrunk the images itself.
 
     @cached_property
     def best(self) -> Candidate:
@@ -200,20 +198,13 @@ def _repeat(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
 def _images(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     network, env = case.job.network, case.env
     height, width = max((f.stored_shape[:2] for f in network.spec.images), default=(0, 0))
-    if case.shrinking_gain:
-        yield Finding(
-            "The images are large",
-            f"They are {'x'.join(map(str, image_size.full_size(case.job) or ()))}. The plan above "
-            f"shrinks them to {height}x{width}, and the gain is over keeping them whole.",
-            "`outpace train` does that itself; --set image_size picks another size. To have the "
-            "simulator draw them small would save its time too.",
-            case.shrinking_gain,
-        )
-        return
     side = next((side for side in _SIDES if height * width > 1.5 * side**2), None)
     if side is None or case.job.is_atari or network.encoder is not None:
         return
-    small = image_size.resized(case.job, (side, side))
+    size = side, side
+    fields = tuple(replace(f, resize=size) if f.axes else f for f in network.spec.observations)
+    network = replace(network, spec=replace(network.spec, observations=fields))
+    small = replace(case.job.with_settings(image_size=size), network=network)
     changed = replace(
         case,
         job=small,
@@ -225,7 +216,8 @@ def _images(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
         "The images are large",
         f"At {height}x{width} a gradient step takes {duration(before.gradient_step)}, and at "
         f"{side}x{side} {duration(after.gradient_step)}.",
-        f"Use --set image_size={side}, or better, have the simulator draw them that small.",
+        f"If the task needs no fine detail, use --set image_size={side}, or better, have the "
+        "simulator draw them that small.",
         gain(changed),
     )
 
