@@ -67,8 +67,8 @@ def cnn_layers(name: str, field: Field, frame_stack: int) -> CnnLayers:
 
 
 def grid_layers(frames: int, height: int, width: int, channels: int) -> CnnLayers:
-    """Each cell matters, so the patches overlap."""
-    return _layers((height, width, channels * frames), [(16, 3, 1)], 128)
+    """Each cell matters, so the first patches overlap. It is narrow, as such envs are fast."""
+    return _layers((height, width, channels * frames), [(16, 3, 1), (16, 2, 2)], 64)
 
 
 def _layers(

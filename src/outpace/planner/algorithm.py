@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outpace.config import defaults
 from outpace.config.algorithms import AUTO
-from outpace.planner.choose import Candidate, Decision, choose
+from outpace.planner.choose import Decision, choose
 from outpace.planner.measurements import SIMULATOR_STEP, EnvMeasurements, Machine, PlanRequest
 from outpace.utils.format import duration
 from outpace_worker.errors import UsageError
@@ -16,7 +16,7 @@ from outpace_worker.errors import UsageError
 _CHEAP_STEP = 0.15e-3  # Below this a replay cannot pay, and its learner is not even compiled.
 # An off-policy learner that replays so many samples for each env step needs about as many steps as
 # PPO. With four times the samples it needs about half.
-_BREAK_EVEN_SAMPLES = 16
+_BREAK_EVEN_SAMPLES, _BREAK_EVEN_IMAGES = 16, 32
 # A network must get an update ratio of its width over this. Else more steps would help more.
 _WIDTH_FOR_EACH_GRADIENT_STEP = 256
 _LARGE_CNN_COST = 6  # On a CPU, its update takes at least this many times as long.
@@ -75,7 +75,7 @@ def _compared(
         off_policy = _choice(other, env, machine_for)
     except UsageError:  # It does not fit in memory.
         return on_policy
-    gain = _progress(off_policy.decision.chosen) / usual.rate
+    gain = _progress(off_policy) / usual.rate
     if gain <= 1:
         reason = f"{titles[0]}, since {step}, and {titles[1]} would not learn more in this budget."
         return on_policy._replace(reason=reason)
@@ -83,12 +83,13 @@ def _compared(
     return off_policy._replace(reason=reason, gain=gain)
 
 
-def _progress(off_policy: Candidate) -> float:
+def _progress(off_policy: Choice) -> float:
     """The steps per second at which an on-policy algorithm would learn as much in the budget."""
-    config, prediction = off_policy.config, off_policy.prediction
+    config, prediction = off_policy.decision.chosen.config, off_policy.decision.chosen.prediction
+    break_even = _BREAK_EVEN_IMAGES if off_policy.job.network.spec.images else _BREAK_EVEN_SAMPLES
     steps = min(config.steps or math.inf, prediction.rate * (config.time or math.inf))
     learning_share = max(0.0, 1 - 2 * config.learning_starts / steps)  # It must also catch up.
-    worth = math.sqrt(prediction.update_ratio * config.minibatch / _BREAK_EVEN_SAMPLES)
+    worth = math.sqrt(prediction.update_ratio * config.minibatch / break_even)
     return prediction.rate * learning_share * worth
 
 
