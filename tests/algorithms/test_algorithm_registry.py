@@ -68,6 +68,15 @@ def test_an_algorithm_brings_its_own_settings_checks_and_search_space(train):
     assert set(searched) == {"learning_rate", "gamma", "hidden", "target_rate"}
 
 
+@pytest.mark.parametrize("is_only_own", [False, True])
+def test_a_search_leaves_no_trials_network_to_the_planner(is_only_own):
+    spec = read_spec(Box(0, 1, (1,)), Discrete(2))
+    config = defaults.resolve(Settings.of({"algo": "sac"}), spec, None, False)
+    space = Space({"algo": "sac"}, config, config, {}, is_only_own)
+    for _, settings in (space.first(), space.defaults()):
+        assert space.whole(settings)["hidden"] == config.hidden
+
+
 def test_an_unknown_name_is_an_error():
     with pytest.raises(outpace.UsageError, match=r"no algo .toy_dqn.*--algo ppo, "):
         _ = Settings(algo="toy_dqn").algorithm

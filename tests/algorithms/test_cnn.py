@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import outpace
 from backends import assert_close
@@ -129,6 +129,8 @@ def test_the_default_cnn_costs_a_tenth_of_the_nature_cnn():
         (Box(0, 1, (20, 9, 9)), (9, 9, 20)),
         (Box(0, 1, (6, 7, 2), np.int8), (6, 7, 2)),
         (Box(0, 3, (10, 12), np.int64), (10, 12, 1)),
+        (MultiBinary((6, 7, 8)), (6, 7, 8)),
+        (MultiDiscrete(np.full((6, 7), 7)), (6, 7, 7)),
         (Box(0, 1, (10, 12)), None),
         (image(3, 3, 2), None),
         (image(128), None),

@@ -91,7 +91,9 @@ def test_rainbows_online_network_picks_an_allowed_action_and_its_target_network_
         invalid_actions,
         invalid_actions,
     )
-    model.backward(off_policy_torch.Transitions(*columns, None, None, None, noise, obs, obs))
+    model.backward(
+        off_policy_torch.Transitions(*columns, None, None, [None, None], noise, obs, obs)
+    )
     raised = model.net.actor[0].bias.grad[:ATOMS] < -0.5
     assert raised.nonzero().ravel().tolist() == [35, 45]
 

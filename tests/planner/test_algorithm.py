@@ -137,6 +137,17 @@ def test_a_wider_network_must_get_more_gradient_steps(step):
     assert chosen.prediction.update_ratio >= chosen.config.hidden[0] // 256
 
 
+def test_a_given_update_ratio_does_not_get_a_network_that_slows_the_env():
+    assert choice_for(one_server(0.002), update_ratio=4).decision.chosen.config.hidden == (128, 128)
+    assert choice_for(one_server(0.5), update_ratio=4).decision.chosen.config.hidden == (512, 512)
+
+
+def test_images_that_are_too_large_for_a_replay_get_ppo():
+    large = read_spec(Box(0, 255, (320, 480, 3), "uint8"), Discrete(4))
+    assert choice_for(one_server(0.5), large).reason.startswith("PPO, since a replay would not fit")
+    assert algo_for(one_server(0.5), large, steps=8000) == "sac"
+
+
 def test_many_instances_make_a_slow_env_cheap():
     env = replace(one_server(1e-3), takes_index=True, sharing=INDEPENDENT)
     assert (algo_for(env), algo_for(env, envs=1)) == ("ppo", "sac")

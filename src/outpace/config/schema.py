@@ -170,7 +170,7 @@ class Settings:
     )
     cnn: str = _setting(
         one_of("small", "large", "nature"),
-        "The CNN for images: small, large or nature.",
+        "The CNN for images: small, large, or nature, which also leaves grids without one.",
         "small",
         auto="small, or planned",
     )

@@ -21,7 +21,7 @@ _MODEL_KEYS = (
     *("frame_stack", "image_size", "action_repeat", "action_delay"),
 )
 # Such a run goes on as it began.
-_IN_FORMAT_1 = {
+_IN_FORMAT_1: dict[str, Any] = {
     "algo": "ppo", "stall_recovery": False, "target_kl": None, "kept_rollouts": 1,
     "input_decay": 0.0, "initial_std": Settings.initial_std, "cnn": "nature", "image_shift": 0,
     "actor_update_ratio": None,

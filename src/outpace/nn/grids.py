@@ -21,20 +21,22 @@ def grid_columns(spec: Spec) -> list[Array]:
     for field in spec.vectors:
         own = frames[:, start : (start := start + field_width(field))]
         if is_grid(field):
-            grids.append(np.stack([_channels_last(each.reshape(field.shape)) for each in own]))
+            grids.append(own[:, _channels_last(field)])
     return grids
 
 
 def is_grid(field: Field) -> bool:
     """Two axes of floats are more likely a table, or a time series."""
-    has_grid_axes = len(field.shape) == 3 or (len(field.shape) == 2 and "float" not in field.dtype)
-    if field.kind == CATEGORY or not has_grid_axes:
-        return False
-    return bool(min(_channels_last(np.empty(field.shape)).shape[:2]) >= _MIN_SIDE)
+    if field.kind == CATEGORY:
+        has_grid_axes = len(field.shape) == 2 and len(set(field.choices)) == 1
+    else:
+        has_grid_axes = len(field.shape) in ((3,) if "float" in field.dtype else (2, 3))
+    return has_grid_axes and field.size > 0 and min(_channels_last(field).shape[:2]) >= _MIN_SIDE
 
 
-def _channels_last(grid: Array) -> Array:
-    """Two equal axes are the sides. Without those, the shorter end has the channels."""
-    first, middle, last = (grid := np.atleast_3d(grid)).shape
-    is_channels_first = first != middle and (middle == last or first < last)
-    return grid.transpose(1, 2, 0) if is_channels_first else grid
+def _channels_last(field: Field) -> Array:
+    """The index of each of the field's inputs. A one-hot cell has a channel for each value."""
+    grid = np.arange(field_width(field)).reshape(*field.shape[:2], -1)
+    first, middle, last = grid.shape
+    is_channels_first = first != middle and (middle == last or first < _MIN_SIDE)
+    return grid.transpose(1, 2, 0) if is_channels_first and len(field.shape) == 3 else grid

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from outpace.config import defaults
 from outpace.config.algorithms import AUTO
+from outpace.planner import memory
 from outpace.planner.choose import Decision, choose
 from outpace.planner.measurements import SIMULATOR_STEP, EnvMeasurements, Machine, PlanRequest
 from outpace.utils.format import duration
@@ -20,7 +21,8 @@ _BREAK_EVEN_SAMPLES, _BREAK_EVEN_IMAGES = 16, 32
 # A network must get an update ratio of its width over this. Else more steps would help more.
 _WIDTH_FOR_EACH_GRADIENT_STEP = 256
 _LARGE_CNN_COST = 6  # On a CPU, its update takes at least this many times as long.
-_NO_SLOWER = 0.98
+_NO_SLOWER = 0.95
+_USEFUL_REPLAY = 20_000  # Steps. A smaller one forgets too soon.
 
 MachineFor = Callable[[PlanRequest], Machine]  # With the timings of that request's network.
 
@@ -71,6 +73,9 @@ def _compared(
     has_time = usual.busy_cores < cores - 0.5 or env.step > SIMULATOR_STEP
     if usual.collecting < _CHEAP_STEP or not has_time:
         return on_policy._replace(reason=f"{titles[0]}, since {step}: too fast to replay them.")
+    room = memory.default_replay_size(other.network.spec, on_policy.machine.free_bytes)
+    if room < min(_USEFUL_REPLAY, other.settings.steps or math.inf):
+        return on_policy._replace(reason=f"{titles[0]}, since a replay would not fit in memory.")
     try:
         off_policy = _choice(other, env, machine_for)
     except UsageError:  # It does not fit in memory.
@@ -117,7 +122,8 @@ def _with_the_widest_mlp(choice: Choice, env: EnvMeasurements, machine_for: Mach
         if choice.decision.chosen.prediction.update_ratio <= least_ratio:
             break
         larger = _choice(choice.job.with_network(hidden=hidden), env, machine_for)
-        if larger.decision.chosen.prediction.update_ratio < least_ratio:
+        before, after = (each.decision.chosen.prediction for each in (choice, larger))
+        if after.update_ratio < least_ratio or after.rate < _NO_SLOWER * before.rate:
             break
         choice = larger._replace(reason=choice.reason, gain=choice.gain)
     return choice

@@ -13,6 +13,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.planner.rules import learning_backend_on
 from outpace.utils.format import size
 from outpace_worker.errors import UsageError
+from outpace_worker.spec import Spec
 
 _MEMORY_SHARE = 0.9  # Of what is free; the envs need some too.
 _REPLAY_SHARE, _DEFAULT_REPLAY, _MIN_REPLAY = 0.5, 1_000_000, 1000
@@ -79,17 +80,22 @@ def rollout_capacity(
     return min(affordable, need.max_rows)
 
 
+def default_replay_size(spec: Spec, room_bytes: int) -> int:
+    return min(_DEFAULT_REPLAY, int(_REPLAY_SHARE * room_bytes / Replay.row_bytes(spec)))
+
+
 def replay_capacity(
     config: Config, network: NetworkSpec, free_bytes: int, disk_bytes: int, stored: int = 0
 ) -> int:
     """How many observations the replay holds. By default, at least the `stored` ones."""
     row_bytes = Replay.row_bytes(network.spec)
-    fitting = int(_REPLAY_SHARE * min(free_bytes, disk_bytes) / row_bytes)
-    wanted = config.replay_size or max(_MIN_REPLAY, stored, min(_DEFAULT_REPLAY, fitting))
+    fitting = default_replay_size(network.spec, min(free_bytes, disk_bytes))
+    wanted = config.replay_size or max(_MIN_REPLAY, stored, fitting)
     for place, room in (("memory", free_bytes), ("disk", disk_bytes)):
         if wanted * row_bytes > _MEMORY_SHARE * room:
             raise UsageError(
                 f"A replay of {wanted:,} observations needs {size(wanted * row_bytes)} of {place}, "
-                f"and {size(room)} is free. Make room, or lower replay_size or image_size."
+                f"and {size(room)} is free. Make room, lower replay_size or image_size, or "
+                "start a run with --algo ppo, which has no replay."
             )
     return wanted

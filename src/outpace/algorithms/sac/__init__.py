@@ -57,8 +57,8 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
             settings |= {"minibatch": 128 if width <= 256 else 256, "target_rate": 0.01}
     else:  # A small network is for when there is time for few gradient steps, so each is large.
         settings |= {"learning_rate": 3e-3, "minibatch": 128, "target_rate": 0.08}
-    is_plain = not user_settings.get("recurrent") and user_settings.get("encoder") is None
-    if is_plain and spec.vector_size > MANY_INPUTS:
+    mlp_reads_it = not user_settings.get("recurrent") and user_settings.get("encoder") is None
+    if mlp_reads_it and spec.vector_size > MANY_INPUTS:
         settings["input_decay"] = 3.0
     return settings
 

@@ -82,6 +82,8 @@ def tune(
         user_settings["algo"] = defaults.algos_for(settings.updated(**searched), inspected.spec)[0]
         settings = settings.updated(algo=user_settings["algo"])
         first_config = _resolve(settings, inspected)
+        if inspected.spec.images:  # Nor in their CNN.
+            user_settings.setdefault("cnn", first_config.cnn)
         default_config = _resolve(without_the_searched(settings, first_config), inspected)
         stack.enter_context(folder.locked())
         study = Study(folder.following(folder.study), terms)

@@ -116,6 +116,8 @@ class Space:
     def whole(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A trial's settings, with everything else that the user gave."""
         kept = {key: value for key, value in self._given.items() if key not in self.dimensions}
+        if self._usual.algorithm.larger_networks:  # Else the planner might widen the network.
+            kept.setdefault("hidden", self._usual.hidden)
         return kept | schema.parse(settings)
 
     def _position_of(self, config: Config) -> dict[str, float]:
