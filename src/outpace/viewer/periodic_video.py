@@ -29,10 +29,11 @@ class PeriodicVideo:
         self._every, self._estimator = every, estimator
         self._video: Video | None = None
         self._clip_id = 0
+        self._named_step = -1  # The next video must get another name, or it would replace this one.
 
     def poll(self, steps: int, is_stopping: Callable[[], bool]) -> None:
         """Request an episode if one is due, and encode the waiting frames until the run stops."""
-        if not self.episode_number and self._every.is_due(steps):
+        if not self.episode_number and steps > self._named_step and self._every.is_due(steps):
             self._every.mark(steps)
             self._episodes_requested += 1
             self.episode_number = self._episodes_requested
@@ -47,7 +48,7 @@ class PeriodicVideo:
                 self._folder.mkdir(exist_ok=True)
                 name = f"step-{steps:012d}.mp4"
                 self._video = Video(self._folder / name, self._spec, self._queue.folder)
-                self._clip_id = batch.clip_id
+                self._clip_id, self._named_step = batch.clip_id, steps
             self._video.add(batch, self._estimator().estimate(batch))
             if batch.is_last:
                 self.finish()
