@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 import pytest
 
 import manual
-from benchmarks import expensive, suite_report, suite_zoo
+from benchmarks import expensive, pixel_trials, pixels, suite_report, suite_zoo
 from benchmarks.suite_tasks import TASKS
 
 LIBRARIES = ("outpace", "sb3", "sbx", "sample_factory", "pufferlib", "rllib")
@@ -161,7 +161,7 @@ def planner_rows():
 
 
 def doom_rows():
-    for side, label in {"outpace": "Outpace", "sb3": "SB3", "as_registered": "240x320"}.items():
+    for side, label in {"outpace": "Outpace", "sb3": "SB3"}.items():
         yield label, *(with_range("doom", "basic", f"{side} {key}") for key in ("seconds", "steps"))
 
 
@@ -251,6 +251,22 @@ def update_rows():
         )
 
 
+def pixels_rows():
+    for task, label in {"catch": "catch", "doom-240x320": "ViZDoom", "camera": "camera"}.items():
+        seconds, steps = (
+            [figure("pixels", f"{task}-{seed}", name) for seed in range(pixels.SEEDS)]
+            for name in ("seconds", "steps")
+        )
+        times = (f"{each:.1f}" for each in (median(seconds), max(seconds)))
+        yield label, f"{pixel_trials.TASKS[task][1]:g}", *times, f"{median(steps):,.0f}"
+
+
+def cnn_rows():
+    for cnn in ("small", "large"):
+        share = with_range("pixels", f"update-{cnn}", "share of the matrix rate", ".0f", "%")
+        yield cnn, f"{figure('pixels', f'update-{cnn}', 'samples/s'):,.0f}", share
+
+
 def returns_rows():
     for row, label in {
         "ppo-breakout": "PPO, MinAtar",
@@ -329,6 +345,8 @@ TABLES = {
     "Beside SB3's SAC and CrossQ": race_rows,
     "Choosing the algorithm": auto_rows,
     "SAC's gradient step": update_rows,
+    "Pixels": pixels_rows,
+    "PPO's update with a CNN": cnn_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,
