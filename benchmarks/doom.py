@@ -38,6 +38,6 @@ def basic() -> dict:
 
 
 if __name__ == "__main__":
-    from benchmarks.doom import basic as named  # A trial finds its function by the module's name.
+    from benchmarks import doom as named  # A trial finds its function by the module's name.
 
-    main({"basic": named}, "doom", __doc__)
+    main({"basic": named.basic}, "doom", __doc__)
