@@ -91,7 +91,7 @@ def test_only_the_registry_names_an_algorithm_by_string():
                 strings = {n.value for n in ast.walk(part) if isinstance(n, ast.Constant)}
                 if strings & algorithms.REGISTRY.keys():
                     first_name = ast.unparse(part).removeprefix("def ").replace("(", " ").split()[0]
-                    found.add((path.relative_to(SOURCE).as_posix(), first_name))
+                    found.add((path.relative_to(SOURCE).as_posix(), first_name.rstrip(":")))
     assert found == {
         ("outpace/config/algorithms.py", "REGISTRY"),
         ("outpace/config/algorithms.py", "AUTO_CHOICES"),
