@@ -68,7 +68,7 @@ def against_a_grid(workload: str) -> dict:
     first = timed(seed=0, **given)
     learning = first["learning"]  # So that every plan does the same work.
     if import_module("torch").cuda.is_available():
-        other = "cuda" if first["device"] == "cpu" else "cpu"
+        other = "cuda" if first["plan"]["device"] == "cpu" else "cpu"
         grid = [*grid, grid[1] | {"device": other}, grid[4] | {"device": other}]
     grid_runs = [timed(seed=0, **learning, **settings) | {"given": settings} for settings in grid]
     winner = max(grid_runs, key=rate)["given"]
