@@ -7,13 +7,13 @@ import csv
 import statistics
 import tempfile
 import time
-from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 
+from benchmarks.update_setup import compiled_learning
 from benchmarks.worker_trials import timed
 from benchmarks.workloads.waiting import Waiting, episodes
 
@@ -94,28 +94,11 @@ def _curve(means: np.ndarray) -> str:
 def outpace_update(seed: int, hidden: list[int], minibatch: int, seconds: float) -> dict:
     """Time SAC's gradient steps on every core, with their sampling from the replay."""
     from outpace.algorithms import factory
-    from outpace.config import defaults
-    from outpace.config.plan import Plan
     from outpace.nn.compiled.mlp import mlps_of
-    from outpace.nn.policy import NetworkSpec
-    from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
-    from outpace.utils.machine import usable_cores
-    from outpace_worker.envs.spaces import read_spec
 
-    env, cores = gymnasium.make(_UPDATE_ENV), usable_cores()
-    spec = read_spec(env.observation_space, env.action_space)
     settings = {"algo": "sac", "seed": seed, "hidden": tuple(hidden), "minibatch": minibatch}
-    config = defaults.resolve(defaults.before_launch(settings), spec, None, False)
-    network = NetworkSpec.of(spec, config, None)
-    plan = Plan("inline", 1, 0, "cpu", "compiled", False, "cpu", "compiled", cores, cores)
-    with (
-        factory.tuned_libraries(plan, False) as usable,
-        closing(factory.make_backend(config, network, plan, usable)) as backend,
-    ):
-        snapshot = perturbed_snapshot(backend.weights(), network, True)
-        policy = factory.make_policy(network, "compiled", "cpu", 1, seed)
-        policy.load(snapshot)
-        rollout = synthetic_collector(spec, policy, 1, 1000).collect(1000)
+    setup = compiled_learning(gymnasium.make(_UPDATE_ENV), settings, envs=1, steps=1000)
+    with setup as (config, network, backend, rollout, snapshot):
         backend.restore(snapshot.weights, None)
 
         def learn() -> float:

@@ -2,10 +2,10 @@
 
 import math
 import tempfile
-from contextlib import closing
 
 from benchmarks.planner_trials import DOOM
 from benchmarks.trials import to_a_return
+from benchmarks.update_setup import compiled_learning
 from benchmarks.worker_trials import timed
 from benchmarks.workloads import Arena, Camera
 from benchmarks.workloads.catch import Catch
@@ -41,27 +41,9 @@ def update(seed: int, cnn: str, seconds: float) -> dict:
     Only the CNN's multiply-adds count as work done.
     """
     from outpace.algorithms import factory
-    from outpace.config import defaults
-    from outpace.config.plan import Plan
-    from outpace.nn.policy import NetworkSpec
-    from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
-    from outpace.utils.machine import usable_cores
-    from outpace_worker.envs.spaces import read_spec
 
-    env, cores = Arena(), usable_cores()
-    spec = read_spec(env.observation_space, env.action_space)
-    settings = defaults.before_launch({"algo": "ppo", "seed": seed, "cnn": cnn})
-    config = defaults.resolve(settings, spec, None, False)
-    network, steps = NetworkSpec.of(spec, config, None), config.rollout_steps
-    plan = Plan("inline", 8, 0, "cpu", "compiled", False, "cpu", "compiled", cores, cores)
-    with (
-        factory.tuned_libraries(plan, False) as usable,
-        closing(factory.make_backend(config, network, plan, usable)) as backend,
-    ):
-        snapshot = perturbed_snapshot(backend.weights(), network, True)
-        policy = factory.make_policy(network, "compiled", "cpu", 8, seed)
-        policy.load(snapshot)
-        rollout = synthetic_collector(spec, policy, 8, steps).collect(steps)
+    setup = compiled_learning(Arena(), {"algo": "ppo", "seed": seed, "cnn": cnn}, envs=8)
+    with setup as (config, network, backend, rollout, snapshot):
         learner = factory.learner_for_timing(config, network, backend, rollout, config.epochs)
         learner.restore(snapshot, None)
 
@@ -70,7 +52,7 @@ def update(seed: int, cnn: str, seconds: float) -> dict:
             learner.step(1e-3)
 
         learn()
-        result = timed(learn, seconds, steps * config.epochs)
+        result = timed(learn, seconds, config.rollout_steps * config.epochs)
     (layers,) = network.cnns
     first = math.prod(layers.convolutions[0].output_shape[:2]) * math.prod(layers.weight_shapes[0])
     # The pixels need no gradient, and one more forward pass for each update gives the values.

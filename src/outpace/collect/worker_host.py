@@ -198,10 +198,8 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         self.is_atari = info.is_atari
         self.resolved_env_args = info.resolved_env_args
         if info.resolved_env_args:
-            self._set_env_config(self._env_config.with_args(info.resolved_env_args))
-
-    def _set_env_config(self, env_config: EnvConfig) -> None:
-        self._env_config, self._packed_env_config = env_config, None
+            self._env_config = self._env_config.with_args(info.resolved_env_args)
+            self._packed_env_config = None
 
     def _first_worker(self) -> EnvWorker:
         if not self.workers[0].process:
