@@ -8,7 +8,16 @@ from functools import partial
 from statistics import median
 
 from benchmarks import expensive_trials as trials
-from benchmarks.harness import alternating, main, rate, rate_ratio, spread, trial
+from benchmarks.harness import (
+    alternating,
+    main,
+    matrix_rate_share,
+    one_run,
+    rate,
+    rate_ratio,
+    spread,
+    trial,
+)
 from benchmarks.limit_trials import matrix_multiply
 from benchmarks.peers.environments import python_of
 from outpace.utils.machine import usable_cores
@@ -27,11 +36,6 @@ PEERS, PEER_TASKS = ("sb3", "crossq"), ("hopper", "walker")
 WAITS_IN_MS = (0.02, 0.2, 2, 20)
 _AUTO_ENV, _AUTO_GOAL = "Pendulum-v1", -200
 _AUTO_STEPS, _AUTO_SECONDS = 200_000, 150  # A run that is not there by then is cut off.
-
-
-def one_run(run: dict) -> dict:
-    numbers = {key: value for key, value in run.items() if isinstance(value, int | float)}
-    return {"figures": {key: spread([value]) for key, value in numbers.items()}, "runs": [run]}
 
 
 def default_command(task: str, seed: int) -> dict:
@@ -89,10 +93,9 @@ def update(width: int) -> dict:
         sbx=partial(trial, trials.sbx_update, python=python_of("sbx"), **work),
         multiply=partial(trial, matrix_multiply, threads=usable_cores(), seconds=1.5),
     )
-    work_done = [r | {"steps": r["steps"] * r["operations_per_step"]} for r in runs["outpace"]]
     figures = {f"{side} steps/s": spread(map(rate, runs[side])) for side in ("outpace", "sbx")}
     figures["outpace / sbx"] = rate_ratio(runs["outpace"], runs["sbx"])
-    figures["share of the matrix rate"] = rate_ratio(work_done, runs["multiply"])
+    figures["share of the matrix rate"] = matrix_rate_share(runs["outpace"], runs["multiply"])
     return {"figures": figures, "runs": runs}
 
 

@@ -71,12 +71,23 @@ def spread(values) -> dict[str, float]:
     return {"median": median(values), "least": min(values), "most": max(values)}
 
 
+def one_run(run: dict) -> dict:
+    """A row whose figures are the numbers of a single trial."""
+    numbers = {key: value for key, value in run.items() if isinstance(value, int | float)}
+    return {"figures": {key: spread([value]) for key, value in numbers.items()}, "runs": [run]}
+
+
 def rate(run: dict) -> float:
     return run["steps"] / run["seconds"]
 
 
 def rate_ratio(numerators: list[dict], denominators: list[dict]) -> dict[str, float]:
     return spread(rate(a) / rate(b) for a, b in zip(numerators, denominators, strict=True))
+
+
+def matrix_rate_share(updates: list[dict], multiplies: list[dict]) -> dict[str, float]:
+    work_done = [run | {"steps": run["steps"] * run["operations_per_step"]} for run in updates]
+    return rate_ratio(work_done, multiplies)
 
 
 def time_ratio(numerators: list[dict], denominators: list[dict]) -> dict[str, float]:

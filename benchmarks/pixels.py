@@ -6,7 +6,15 @@ A row that ends in a number is one seed. The races against other libraries are i
 from functools import partial
 
 from benchmarks import pixel_trials as trials
-from benchmarks.harness import alternating, main, rate, rate_ratio, spread, trial
+from benchmarks.harness import (
+    alternating,
+    main,
+    matrix_rate_share,
+    one_run,
+    rate,
+    spread,
+    trial,
+)
 from benchmarks.limit_trials import matrix_multiply
 from outpace.utils.machine import usable_cores
 
@@ -14,9 +22,7 @@ SEEDS = 3
 
 
 def to_the_goal(task: str, seed: int) -> dict:
-    run = trial(trials.to_the_goal, task=task, seed=seed)
-    figures = {key: spread([run[key]]) for key in ("seconds", "steps", "return", "evaluated")}
-    return {"figures": figures, "runs": [run]}
+    return one_run(trial(trials.to_the_goal, task=task, seed=seed))
 
 
 def update(cnn: str) -> dict:
@@ -25,9 +31,8 @@ def update(cnn: str) -> dict:
         update=partial(trial, trials.update, cnn=cnn, seconds=1.5),
         multiply=partial(trial, matrix_multiply, threads=usable_cores(), seconds=1.5),
     )
-    work_done = [r | {"steps": r["steps"] * r["operations_per_step"]} for r in runs["update"]]
     figures = {"samples/s": spread(map(rate, runs["update"]))}
-    figures["share of the matrix rate"] = rate_ratio(work_done, runs["multiply"])
+    figures["share of the matrix rate"] = matrix_rate_share(runs["update"], runs["multiply"])
     return {"figures": figures, "runs": runs}
 
 

@@ -58,7 +58,7 @@ class OnPolicyTorchBackend:
         trained = self._adam.trained.items()
         self._critic_parameters = [p for name, p in trained if name.startswith("critic.")]
         self._actor_parameters = [p for name, p in trained if not name.startswith("critic.")]
-        self._has_cnn = bool(network.cnns) and network.encoder is None
+        self._has_cnn = bool(network.cnns)
         self._mean_features = torch.zeros_like(self._net.actor.linears[0].weight.data[0])
         self._graphed_steps: dict[Loss, GraphedStep] = {}
         self._rollout = Rollout(network.spec, 0)
@@ -81,7 +81,8 @@ class OnPolicyTorchBackend:
         features = torch.cat([self._encode(self._observations(rows)) for rows in chunks])
         if self._net.memory_size:
             features = self._unroll_rollout(features)
-        self._mean_features.copy_(features.mean(dim=0))
+        if self._has_cnn:
+            self._mean_features.copy_(features.mean(dim=0))
         self._columns["outputs"] = self._net.outputs(features)
         return self._net.values(features).cpu().numpy()
 

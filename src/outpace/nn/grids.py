@@ -20,12 +20,12 @@ def grid_columns(spec: Spec) -> list[Array]:
     frames, grids, start = np.arange(input_size(spec)).reshape(spec.frame_stack, -1), [], 0
     for field in spec.vectors:
         own = frames[:, start : (start := start + field_width(field))]
-        if is_grid(field):
+        if _is_grid(field):
             grids.append(own[:, _channels_last(field)])
     return grids
 
 
-def is_grid(field: Field) -> bool:
+def _is_grid(field: Field) -> bool:
     """Two axes of floats are more likely a table, or a time series."""
     if field.kind == CATEGORY:
         has_grid_axes = len(field.shape) == 2 and len(set(field.choices)) == 1

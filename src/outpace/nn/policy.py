@@ -60,14 +60,18 @@ class NetworkSpec:
     @cached_property
     def grids(self) -> list[Array]:
         """The input columns of the grids that get a CNN."""
-        return [] if self.cnn == "nature" or self.encoder is not None else grid_columns(self.spec)
+        return grid_columns(self.spec) if self._has_own_cnns else []
 
     @cached_property
     def cnns(self) -> list[CnnLayers]:
         """For each image, and then each grid. The Nature CNN, which only PyTorch runs, has none."""
-        images = () if self.cnn == "nature" else self.spec.images
+        images = self.spec.images if self._has_own_cnns else ()
         of_images = [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in images]
         return of_images + [grid_layers(*columns.shape) for columns in self.grids]
+
+    @property
+    def _has_own_cnns(self) -> bool:
+        return self.encoder is None and self.cnn != "nature"
 
     @property
     def is_off_policy(self) -> bool:

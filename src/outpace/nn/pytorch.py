@@ -104,9 +104,7 @@ class TorchNetwork(nn.Module):
             flat = mlp.new_parameters()
             mlp.initialize(flat, rng)
             weights |= mlp.named(flat)
-        if network.encoder is None:
-            weights |= initial_weights(network.cnns, seed)
-        self.load_weights(weights)
+        self.load_weights(weights | initial_weights(network.cnns, seed))
         # For each image, an offset and a scale. CUDA graphs need them at fixed addresses.
         self._image_scales = [
             torch.zeros(2, height, width, channels * spec.frame_stack, device=self.device)

@@ -54,7 +54,7 @@ def with_fast_paths(plan: Plan, config: Config, network: NetworkSpec) -> Plan:
 
 
 def _with_verified_paths(plan: Plan, trial: Plan, config: Config, network: NetworkSpec) -> Plan:
-    tolerance = _CNN_TOLERANCE if network.spec.images or network.grids else _MLP_TOLERANCE
+    tolerance = _MLP_TOLERANCE if network.is_plain else _CNN_TOLERANCE
     with closing(factory.make_backend(config, network, trial, Cores(1, 1))) as backend:
         snapshot = perturbed_snapshot(backend.weights(), network, config.normalize)
     # Two uneven minibatches, so that padding is tested there too.

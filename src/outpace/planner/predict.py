@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outpace.config import defaults
 from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
-from outpace.nn.grids import is_grid
+from outpace.nn.policy import NetworkSpec
 from outpace.planner.measurements import Acting, EnvMeasurements, Machine
 from outpace_worker.spec import Spec
 
@@ -158,7 +158,7 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
     fastest = seconds(device.learning.gradient_step, device.learning.each)
-    has_cnn = spec.images or any(map(is_grid, spec.vectors))
+    has_cnn = NetworkSpec.of(spec, config, None).cnns
     is_limited = device.backend == "compiled" and not (config.algorithm.is_off_policy or has_cnn)
     most = min(machine.cores, _COMPILED_THREADS) if is_limited else machine.cores
     if threads >= most:
