@@ -97,6 +97,12 @@ class _TrainingOptions:
     init_from: Annotated[
         Text, _option("--init-from", "RUN", "Start from a run's weights and normalisers.")
     ] = None
+    expert: Annotated[
+        Text, _option("--expert", "file.py:NAME", "Learn first from this function.")
+    ] = None
+    demos: Annotated[
+        Texts, _option("--demos", "PATH", "Learn first from these recordings. Repeatable.")
+    ] = None
 
 
 def _with_training_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -272,8 +278,13 @@ def resume(
 
 @app.command("eval")
 def evaluate(
-    run: RunPath,
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run's folder. With --expert, it may be ENV.")
+    ],
     env: Env = None,
+    expert: Annotated[
+        Text, _option("--expert", "file.py:NAME", "Play this function instead, or `random`.")
+    ] = None,
     env_arg: EnvArg = None,
     python: Python = None,
     checkpoint: Checkpoint = "latest",
@@ -289,7 +300,7 @@ def evaluate(
 ) -> None:
     """Play episodes with a run's policy, on its own env or on ENV."""
     options = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "python": python}
-    options |= {"video": video, "record": record}
+    options |= {"video": video, "record": record, "expert": expert}
 
     def work() -> Any:
         from outpace.evaluation import api

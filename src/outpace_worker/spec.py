@@ -31,6 +31,7 @@ class Field:
     axes: str = ""  # An image's axes in the env's order: Stack, Channel, Height, Width.
     resize: tuple[int, ...] = ()  # The height and width to store, if they differ from the env's.
     screen: tuple[int, ...] = ()  # Shape of the RGB screen that this grey image was made from.
+    is_critic_only: bool = False
 
     @property
     def key(self) -> str:
@@ -99,11 +100,20 @@ class Spec:
     spare_slots: int = 0  # The number of agent slots that are usually empty.
     is_endless: bool = False  # Whether only the agents' episodes end, and never the env's.
     has_goals: bool = False  # Whether episodes are relabelled with hindsight goals.
+    has_expert: bool = False  # Whether each observation comes with an expert's action.
     text_paths: tuple[tuple[str | int, ...], ...] = ()  # Text fields, which are left out.
 
     @property
     def usual_agents(self) -> int:
         return self.agents - self.spare_slots
+
+    @property
+    def actor_observations(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.observations if not field.is_critic_only)
+
+    @property
+    def has_critic_only(self) -> bool:
+        return any(field.is_critic_only for field in self.observations)
 
     @property
     def env_vectors(self) -> list[Field]:
@@ -151,6 +161,9 @@ class Spec:
             if list(map(_signature, in_policy)) != list(map(_signature, in_env)):
                 expected, actual = _describe(in_policy, root), _describe(in_env, root)
                 return f"the policy has {expected}, but the env has {actual}"
+        ours, theirs = ([f.key for f in s.observations if f.is_critic_only] for s in (self, env))
+        if ours != theirs:
+            return f"the policy has critic_only={ours}, not {theirs}"
         for key in ("frame_stack", "action_delay"):
             if getattr(self, key) != getattr(env, key):
                 return f"the policy has {key}={getattr(self, key)}, not {getattr(env, key)}"

@@ -91,8 +91,11 @@ def test_rainbows_online_network_picks_an_allowed_action_and_its_target_network_
         invalid_actions,
         invalid_actions,
     )
+    imitation = torch.zeros(2, 0), torch.zeros(2), torch.ones(2)
     model.backward(
-        off_policy_torch.Transitions(*columns, None, None, [None, None], noise, obs, obs)
+        off_policy_torch.Transitions(
+            *columns, None, None, [None, None], *imitation, noise, obs, obs
+        )
     )
     raised = model.net.actor[0].bias.grad[:ATOMS] < -0.5
     assert raised.nonzero().ravel().tolist() == [35, 45]

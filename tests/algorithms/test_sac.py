@@ -27,6 +27,7 @@ from outpace_worker.envs.spaces import read_spec
 from tasks import Errand, Lobby, Shelf
 
 HYBRID = Dict(push=Box(-2, 2, (2,)), gear=MultiDiscrete([3, 2]))
+PICTURE_AND_STATE = Dict(picture=Box(0, 255, (20, 20, 1), np.uint8), state=Box(-1, 1, (3,)))
 
 
 def test_sacs_log_probability_is_that_of_a_squashed_gaussian_and_the_policy_draws_from_it():
@@ -95,6 +96,24 @@ def test_compiled_sac_learns_as_pytorchs_does_and_can_take_over(actions, hidden,
     assert run_update(twin, 3) == pytest.approx(run_update(case, 3), rel=1e-4)
     assert_close(twin.backend.optimizer_state(), case.backend.optimizer_state(), 1e-3)
     assert_close(twin.backend.weights(), case.backend.weights(), 1e-5)
+
+
+@pytest.mark.parametrize("observations", [None, PICTURE_AND_STATE], ids=["vector", "image"])
+def test_both_back_ends_imitate_alike_and_hide_the_same_inputs_from_the_actor(observations):
+    hidden = {"critic_only": ("state",)} if observations else {}
+    case = make_case(
+        "sac", actions=HYBRID, observations=observations, learning_rate=1e-4, expert="random",
+        minibatch=48, **hidden,
+    )  # fmt: skip
+    case.rollout.expert_actions[::3] = np.nan
+    for critic in case.model.online:
+        critic[-1].bias.data[:] = torch.linspace(-0.1, 0.1, ATOMS)
+    twin, plain = compiled_twin(case, 2), compiled_twin(case, 2)
+    assert run_update(twin, 2, 0.3) == pytest.approx(run_update(case, 2, 0.3), rel=1e-4)
+    assert_close(twin.backend.optimizer_state(), case.backend.optimizer_state(), 2e-3)
+    run_update(plain, 2)
+    with pytest.raises(AssertionError):
+        assert_close(plain.backend.optimizer_state(), case.backend.optimizer_state(), 0.1)
 
 
 @pytest.mark.parametrize(("limit", "share"), [(None, 1), (9.0, 1), (0.001, 0.2)])

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import crashing
+import experts
 from benchmarks.nodes import Nodes
 from helpers import ENVS, SIMS, cli, command, living, metrics, wait_for
 from sims import events
@@ -290,3 +291,10 @@ def test_a_script_trains_twice_with_a_class_of_its_own():
         "assert (run.cluster['actors'], run.steps // 1000) == (2, 4)\n"
     )
     subprocess.run([sys.executable, "script.py"], check=True, timeout=200)
+
+
+def test_an_expert_runs_beside_the_envs_on_the_nodes(two_nodes):
+    env, expert = (f"{experts.__file__}:{name}" for name in ("Lock", "look_inside"))
+    run, _ = trained("train", env, f"--expert={expert}", f"--ray={two_nodes}", "--steps=40k")
+    assert (run["expert_return"], run["info"]["asked"]) == (1, 0)
+    assert run["mean_return"] > 0.8

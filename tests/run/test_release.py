@@ -66,7 +66,9 @@ def test_a_loaded_policy_gives_the_same_actions_and_values(name, checkpoint):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_an_evaluation_gives_the_same_rows_and_records(name):
+def test_an_evaluation_gives_the_same_rows_and_records(name, monkeypatch):
+    # The release seeded only the first episode.
+    monkeypatch.setattr("outpace.collect.factory.can_seed_every_episode", lambda _: False)
     evaluation = outpace.evaluate(copied(name), episodes=2, record="records")
     for now, then in zip(evaluation.rows, expected(name)["evaluation"], strict=True):
         assert now["length"] == then["length"]

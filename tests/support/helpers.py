@@ -49,8 +49,9 @@ PPO_SETTINGS = Settings(
 )
 
 
-def open_pool(env, instances=1, *, native=False, args=None, **preprocessing):
-    env_factory = EnvFactory(EnvSource(env, args or {}), Preprocessing(**preprocessing), seed=0)
+def open_pool(env, instances=1, *, native=False, args=None, expert=None, **preprocessing):
+    source = EnvSource(env, args or {})
+    env_factory = EnvFactory(source, Preprocessing(**preprocessing), seed=0, expert=expert)
     return InlinePool(env_factory.start(instances, native))
 
 

@@ -1,5 +1,6 @@
 """An off-policy back end with perturbed weights, and a rollout for it to learn from."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +21,9 @@ SMALL = {"hidden": [32, 32], "minibatch": 32, "learning_starts": 100, "learning_
 
 
 def make_case(algo, device="cpu", graphs=False, actions=None, observations=None, **given):
-    pool = open_pool(lambda: Anything(observations, actions or ACTIONS[algo]), 3, frame_stack=2)
+    env = partial(Anything, observations, actions or ACTIONS[algo])
+    beside_env = {key: given[key] for key in ("expert", "critic_only") if key in given}
+    pool = open_pool(env, 3, frame_stack=2, **beside_env)
     given = defaults.before_launch({"algo": algo, "seed": 0, "hidden": (16, 64), **given})
     config = defaults.resolve(given, pool.spec, None, False)
     network = NetworkSpec.of(pool.spec, config, None)
@@ -31,6 +34,8 @@ def make_case(algo, device="cpu", graphs=False, actions=None, observations=None,
     return SimpleNamespace(**locals(), rollout=collector_for(pool).collect(300))
 
 
-def run_update(case, gradient_steps):
+def run_update(case, gradient_steps, imitation_weight=0.0):
     args = case.config, case.network, case.backend, case.rollout, gradient_steps
-    return factory.learner_for_timing(*args).step(1.0)
+    learner = factory.learner_for_timing(*args)
+    learner.imitate(imitation_weight, expert_plays=False)
+    return learner.step(1.0)

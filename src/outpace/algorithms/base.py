@@ -26,6 +26,15 @@ class Learner(Protocol):
     def adjust(self, adjustments: Adjustments) -> None:
         """Use these values from the next rollout on."""
 
+    def imitate(self, weight: float, expert_plays: bool) -> None:
+        """Learn an expert's actions with this weight. At 1, rewards hardly move the actor."""
+
+    def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
+        """`is_new` is false if the normaliser has seen them in an earlier session."""
+
+    def pretrain(self, gradient_steps: int) -> None:
+        """Learn from the demonstrations and the expert's steps, with no new rollout."""
+
     def observe(self, rollout: Rollout) -> None:
         """Receive a rollout. The caller must not change it until `step` has returned."""
 

@@ -13,7 +13,8 @@ from threadpoolctl import threadpool_limits
 
 from outpace.algorithms.base import Backend, Learner
 from outpace.algorithms.off_policy import OffPolicyBackend, OffPolicyLearner
-from outpace.algorithms.on_policy import OnPolicyBackend, OnPolicyLearner
+from outpace.algorithms.on_policy import OnPolicyLearner
+from outpace.algorithms.on_policy_backend import OnPolicyBackend
 from outpace.config.plan import Plan
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer

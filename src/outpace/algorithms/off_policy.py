@@ -13,9 +13,10 @@ from outpace.config import defaults
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
-from outpace.data.replay import Replay, Returns
+from outpace.data.replay import Replay, Returns, Sample
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
+from outpace.nn.distribution import action_parts, in_policy_units
 from outpace.utils.jit import Array
 from outpace.utils.machine import Cores
 from outpace_worker.envs.hindsight import goal_spans
@@ -38,6 +39,9 @@ class Minibatch(NamedTuple):
     positions: Array  # As in the replay's `Sample`.
     scarcity: Array  # One number, which falls from 1 in inverse proportion to the replay's size.
     shifts: Array  # For `obs` and `next_obs`, each row's random shift down and right. May be empty.
+    expert_action: Array  # It has no columns if the run imitates nothing.
+    imitation: Array  # Each row's weight for its expert's action, and zero where there is none.
+    loss_weights: Array  # The value loss's weight, and the encoder's share of the actor's gradient.
     obs: list[Array]  # The normalised vector, followed by the frames.
     next_obs: list[Array]
 
@@ -88,6 +92,31 @@ class OffPolicyLearner:
         self._running_returns: dict[int, float] = {}  # By trajectory id.
         self._novelty, self._reward_size = Novelty(), 0.0
         self._adjustments: Adjustments | None = None
+        self._action_parts = action_parts(normalizer.spec)
+        self._imitation_weight, self._gradient_steps = 0.0, 0
+        self._demonstrations: Replay | None = None
+        self._demonstrations_have_rewards = False
+
+    def imitate(self, weight: float, expert_plays: bool) -> None:
+        self._imitation_weight = weight
+        if not weight:
+            self._demonstrations = None
+
+    def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
+        self._demonstrations = Replay(rollouts[0].spec, sum(each.size for each in rollouts))
+        self._demonstrations_have_rewards = has_rewards
+        for rollout in rollouts:
+            self._demonstrations.add(rollout)
+            if is_new:
+                self._update_normalizer(rollout, rollout.steps())
+        self._running_returns.clear()
+
+    def pretrain(self, gradient_steps: int) -> None:
+        rng = np.random.default_rng([self._config.seed, self._version])
+        self._backend.begin_update(self._normalizer, self._rates(self._config.learning_rate))
+        for _ in range(gradient_steps):
+            self._gradient_step(rng)
+        self._version += 1
 
     def adjust(self, adjustments: Adjustments) -> None:
         before, self._adjustments = self._adjustments or adjustments, adjustments
@@ -105,16 +134,7 @@ class OffPolicyLearner:
         rollout["reward"][:] -= self._reward_offset  # The replay subtracts it when it samples.
         self._new_steps += len(rows)
         self._policy_lag = float(np.mean(self._version - rollout["version"][rows]))
-        normalizer = self._outliers.update(self._normalizer, rollout, rows)
-        if not normalizer.moments["returns"].count:  # The scale of returns has been reset.
-            self._running_returns.clear()
-        if rollout.spec.has_goals:  # Relabelling will show achieved goals as desired goals.
-            achieved, desired = goal_spans(rollout.spec)
-            relabelled = self._outliers.without_outliers(rollout.observations.vector[rows])
-            relabelled[:, desired] = relabelled[:, achieved]
-            normalizer = normalizer.with_vectors(relabelled)
-        unit = self._largest_return(rollout, rows) / self._backend.largest_value
-        self._normalizer = normalizer.with_return_unit_of_at_least(unit)
+        self._update_normalizer(rollout, rows)
 
     def step(self, rate_scale: float) -> dict[str, float]:
         config, backend = self._config, self._backend
@@ -162,14 +182,26 @@ class OffPolicyLearner:
 
     @property
     def _scarcity(self) -> float:
-        return min(1.0, _FEW_ROWS / len(self._replay))
+        return min(1.0, _FEW_ROWS / max(1, len(self._replay)))
 
     @property
     def _has_started(self) -> bool:
         """Whether learning has started. Until then, a new policy acts at random."""
-        has_enough = self._replay.steps >= self._config.learning_starts
+        has_enough = self._replay.steps >= self._config.learning_starts or self._config.imitates
         is_full = len(self._replay) == self._replay.capacity
         return (has_enough or is_full) and self._replay.can_sample
+
+    def _update_normalizer(self, rollout: Rollout, rows: Array) -> None:
+        normalizer = self._outliers.update(self._normalizer, rollout, rows)
+        if not normalizer.moments["returns"].count:  # The scale of returns has been reset.
+            self._running_returns.clear()
+        if rollout.spec.has_goals:  # Relabelling will show achieved goals as desired goals.
+            achieved, desired = goal_spans(rollout.spec)
+            relabelled = self._outliers.without_outliers(rollout.observations.vector[rows])
+            relabelled[:, desired] = relabelled[:, achieved]
+            normalizer = normalizer.with_vectors(relabelled)
+        unit = self._largest_return(rollout, rows) / self._backend.largest_value
+        self._normalizer = normalizer.with_return_unit_of_at_least(unit)
 
     def _rates(self, learning_rate: float) -> Rates:
         least, most = self._update_ratios
@@ -188,7 +220,11 @@ class OffPolicyLearner:
         rollout["reward"][:] += curiosity * unit * self._novelty.bonus(rollout, self._normalizer)
 
     def _gradient_step(self, rng: np.random.Generator) -> Array:
-        config, normalizer = self._config, self._normalizer
+        config, normalizer, replay = self._config, self._normalizer, self._replay
+        self._gradient_steps += 1
+        # Half of the minibatches are demonstrations (arXiv 2302.02948).
+        if self._demonstrations and (self._gradient_steps % 2 or not replay.can_sample):
+            replay = self._demonstrations
         # No ordinary reward is over twice the largest return, so this only clips outliers.
         largest_return = normalizer.return_scale[1] * self._backend.largest_value
         limit = min(self._outliers.reward_limit, 2 * largest_return)
@@ -198,10 +234,14 @@ class OffPolicyLearner:
             Returns(config.n_step, config.gamma, limit, self._reward_offset),
         )
         if config.recurrent:
-            sample = self._replay.sample_sequences(*draw, config.memory_steps)
+            sample = replay.sample_sequences(*draw, config.memory_steps)
         else:
-            sample = self._replay.sample(*draw)
+            sample = replay.sample(*draw)
         importance = sample.priority**-_IMPORTANCE_EXPONENT
+        expert_action, imitation = self._labels(sample)
+        value_weight = replay is self._replay or self._demonstrations_have_rewards
+        # A critic with parts of its own may not need the encoder, and so would not train it.
+        encoder_share = 1.0 if normalizer.spec.has_critic_only else self._imitation_weight
         batch = Minibatch(
             weight=(importance / importance.sum()).astype(np.float32),
             reward=(sample.reward / normalizer.return_scale[1]).astype(np.float32),
@@ -212,6 +252,9 @@ class OffPolicyLearner:
             positions=sample.positions,
             scarcity=np.full(1, self._scarcity, np.float32),
             shifts=self._random_shifts(len(sample.obs.vectors), rng),
+            expert_action=expert_action,
+            imitation=imitation,
+            loss_weights=np.array([value_weight, encoder_share], np.float32),
             obs=[normalizer.stacked_inputs(sample.obs.vectors), *sample.obs.frames],
             next_obs=[normalizer.stacked_inputs(sample.next_obs.vectors), *sample.next_obs.frames],
         )
@@ -221,8 +264,20 @@ class OffPolicyLearner:
             # A glitch's error never falls, so it would be replayed until it had been learnt.
             is_outlier = np.abs(batch.reward) > self._backend.largest_value
             errors = np.where(is_outlier, np.median(errors), errors)
-            self._replay.prioritize(sample.indices, np.maximum(errors, _MIN_ERROR) ** exponent)
+            replay.prioritize(sample.indices, np.maximum(errors, _MIN_ERROR) ** exponent)
         return metrics
+
+    def _labels(self, sample: Sample) -> tuple[Array, Array]:
+        """The expert's actions, and their weights."""
+        weights = np.zeros(len(sample.action), np.float32)
+        if not self._config.imitates:
+            return sample.action[:, :0].copy(), weights
+        if not (self._imitation_weight and sample.expert_action.size):
+            return sample.action, weights
+        labels = in_policy_units(self._action_parts, sample.expert_action)
+        is_labelled = ~np.isnan(labels[:, :1])
+        weights[is_labelled[:, 0]] = self._imitation_weight
+        return np.where(is_labelled, labels, sample.action), weights
 
     def _random_shifts(self, rows: int, rng: np.random.Generator) -> Array:
         most = self._config.image_shift

@@ -32,6 +32,9 @@ class Transitions(NamedTuple):
     positions: Tensor
     scarcity: Tensor
     shifts: Tensor
+    expert_action: Tensor
+    imitation: Tensor
+    loss_weights: Tensor
     noise: Tensor
     obs: Sequence[Tensor]
     next_obs: Sequence[Tensor]

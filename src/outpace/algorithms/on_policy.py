@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from outpace.algorithms.base import Adjustments, Backend, require_finite
+from outpace.algorithms.base import Adjustments
+from outpace.algorithms.cloning import Cloning
 from outpace.algorithms.novelty import Novelty
+from outpace.algorithms.on_policy_backend import OnPolicyBackend
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
@@ -23,6 +25,8 @@ _NOVELTY_DISCOUNT = 0.9  # With no critic for the bonus, a longer horizon would 
 _RATE_SCALE_KEY = "actor_rate_scale"  # In the learner's state.
 _MIN_RATE_SCALE, _MAX_RATE_CHANGE = 0.01, 1.5
 _KL_RESPONSE = 0.3  # The KL divergence is noisy, so one update corrects only a part of its error.
+_CLONING_RATIO = 0.25  # Gradient steps of cloning for each env step, at full weight.
+_CLONING_RATE = 2.0  # Times the learning rate. Cloning's gradient is far less noisy.
 
 
 class Experience(NamedTuple):
@@ -40,61 +44,7 @@ class Experience(NamedTuple):
     critic_reward_clip: float
     # For each row, the advantage of novelty, or None. The critic knows nothing of the bonus.
     novelty: Array | None
-    actor_rate_scale: float  # For the actor's learning rate. It is below 1 to hold `target_kl`.
-
-
-class Batch(NamedTuple):
-    """What the gradient steps learn from. The last four arrays are indexed by rollout row."""
-
-    order: Array  # For each epoch, the rows in the order in which they are used.
-    edges: Array  # Where each minibatch of an epoch begins, and where the last one ends.
-    log_prob: Array
-    advantage: Array
-    target: Array  # For the critic, in normalised units.
-    weight: Array
-
-
-class LossInputs(NamedTuple):
-    """PyTorch tensors, with one value for each step of a minibatch."""
-
-    log_prob: Any
-    entropy: Any
-    value: Any
-    old_log_prob: Any
-    advantage: Any
-    target: Any
-
-
-class Loss(NamedTuple):
-    # For PyTorch. It returns each step's loss, and each step's value of every metric.
-    function: Callable[[LossInputs, Config], tuple[Any, list[Any]]]
-    metrics: tuple[str, ...]
-    # For the compiled back end: kernels that run all gradient steps of the actor and of the critic.
-    # Each returns the sums of its metrics, and last the sum of its gradient norms.
-    fit_actor: Callable[..., tuple[float, ...]] | None = None
-    fit_critic: Callable[..., tuple[float, ...]] | None = None
-    # With a shared encoder: a kernel that adds to both gradients and to the sums, for a few rows.
-    add_gradients: Callable[..., None] | None = None
-
-    def named_metrics(self, means: Array) -> dict[str, float]:
-        names = *self.metrics, "actor_grad_norm", "critic_grad_norm"
-        return dict(zip(names, require_finite(means).tolist(), strict=True))
-
-
-class OnPolicyBackend(Backend, Protocol):
-    # True if its log-probabilities differ from those of acting even at zero lag.
-    recompute_log_probs: bool
-
-    def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
-        """Keep the rollout for `log_probs` and `fit`. Returns the critic's output for every row."""
-
-    def log_probs(self, rows: Array) -> Array:
-        """The log-probabilities of these rows' actions under the current weights."""
-
-    def fit(
-        self, batch: Batch, loss: Loss, learning_rate: float, actor_rate_scale: float = 1.0
-    ) -> dict[str, float]:
-        """Take a gradient step on each minibatch, and return the means of the metrics."""
+    actor_rate_scale: float  # For the actor's learning rate. `target_kl` and imitation lower it.
 
 
 # The float is the learning rate. An update returns its metrics and the next policy's normaliser.
@@ -123,6 +73,23 @@ class OnPolicyLearner:
         self._novelty = Novelty()
         self._adjustments: Adjustments | None = None
         self._actor_rate_scale = 1.0
+        self._cloning = Cloning(config, backend)
+        self._imitation_weight, self._expert_plays = 0.0, False
+
+    def imitate(self, weight: float, expert_plays: bool) -> None:
+        self._imitation_weight, self._expert_plays = weight, expert_plays
+        if not weight:
+            self._cloning.clear()
+
+    def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
+        for rollout in rollouts:
+            if is_new:
+                self._update_normalizer(rollout)
+            self._cloning.add_demonstration(rollout)
+
+    def pretrain(self, gradient_steps: int) -> None:
+        self._clone(gradient_steps, 1.0)
+        self._version += 1
 
     def adjust(self, adjustments: Adjustments) -> None:
         before, self._adjustments = self._adjustments or adjustments, adjustments
@@ -136,26 +103,23 @@ class OnPolicyLearner:
 
     def observe(self, rollout: Rollout) -> None:
         self._rollout = rollout
+        if self._imitation_weight and rollout.spec.has_expert:
+            self._cloning.add_labelled(rollout)
         if self._adjustments:
             rollout["reward"][:] -= self._adjustments.reward_offset
 
     def step(self, rate_scale: float) -> dict[str, float]:
-        config, experience = self._config, self._experience()
-        learning_rate = config.learning_rate * rate_scale
-        rng = np.random.default_rng([config.seed, self._version])
-        metrics, self._normalizer = self._update(
-            self._backend, experience, config, learning_rate, rng
-        )
+        learning_rate = self._config.learning_rate * rate_scale
+        if self._expert_plays:  # Those steps say nothing about this policy's actions.
+            self._update_normalizer(self._rollout)
+            metrics = {"learning_rate": learning_rate}
+        else:
+            metrics = self._learn_from_rewards(learning_rate)
+        if root := math.sqrt(self._imitation_weight):  # Last, or the rollout would be off-policy.
+            steps = math.ceil(_CLONING_RATIO * root * len(self._rollout.steps()))
+            metrics |= self._clone(steps, root * rate_scale)
         self._version += 1
-        if config.target_kl:
-            metrics["actor_learning_rate"] = learning_rate * self._actor_rate_scale
-            self._follow_target_kl(config.target_kl, metrics["approx_kl"])
-        lag = experience.lag[: experience.new_steps]
-        return metrics | {
-            "learning_rate": learning_rate,
-            "policy_lag": float(lag.sum()) / len(lag),
-            "stale_steps": int(np.count_nonzero(lag > config.max_policy_lag)),
-        }
+        return metrics
 
     def snapshot(self) -> Snapshot:
         is_correlated = bool(self._adjustments and self._adjustments.has_correlated_noise)
@@ -173,6 +137,30 @@ class OnPolicyLearner:
         self._recent.clear()
         is_saved = state and _RATE_SCALE_KEY in state and self._config.target_kl
         self._actor_rate_scale = float(state[_RATE_SCALE_KEY][0]) if state and is_saved else 1.0
+
+    def _clone(self, steps: int, rate_scale: float) -> dict[str, float]:
+        rng = np.random.default_rng([self._config.seed, self._version, 1])
+        learning_rate = _CLONING_RATE * self._config.learning_rate * rate_scale
+        return self._cloning.fit(steps, self._normalizer, learning_rate, rng)
+
+    def _update_normalizer(self, rollout: Rollout) -> None:
+        self._normalizer = self._outliers.update(self._normalizer, rollout, rollout.steps())
+
+    def _learn_from_rewards(self, learning_rate: float) -> dict[str, float]:
+        config, experience = self._config, self._experience()
+        rng = np.random.default_rng([config.seed, self._version])
+        metrics, self._normalizer = self._update(
+            self._backend, experience, config, learning_rate, rng
+        )
+        if config.target_kl:
+            metrics["actor_learning_rate"] = learning_rate * experience.actor_rate_scale
+            self._follow_target_kl(config.target_kl, metrics["approx_kl"])
+        lag = experience.lag[: experience.new_steps]
+        return metrics | {
+            "learning_rate": learning_rate,
+            "policy_lag": float(lag.sum()) / len(lag),
+            "stale_steps": int(np.count_nonzero(lag > config.max_policy_lag)),
+        }
 
     def _follow_target_kl(self, target_kl: float, kl: float) -> None:
         """As a policy's noise falls, the same learning rate takes ever larger steps."""
@@ -205,7 +193,7 @@ class OnPolicyLearner:
             reward_clip=reward_clip,
             critic_reward_clip=min(limit, reward_clip) if has_outlier else reward_clip,
             novelty=novelty,
-            actor_rate_scale=self._actor_rate_scale,
+            actor_rate_scale=self._actor_rate_scale * (1 - self._imitation_weight),
         )
 
     def _novelty_advantage(self, rows: Array, normalizer: Normalizer) -> Array:

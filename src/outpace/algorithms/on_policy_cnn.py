@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outpace.algorithms.centering import centered
-from outpace.algorithms.on_policy import Batch, Loss
+from outpace.algorithms.on_policy_backend import Batch, Loss
 from outpace.algorithms.on_policy_compiled import CompiledBackend, FitSettings, clamp_log_std
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
@@ -68,6 +68,7 @@ class CompiledCnnBackend(CompiledBackend):
             self._threads, [partial(p.encoder.encode, self._observed, rows) for p, rows in shares]
         )
         self._mean_features = self._observed.features.mean(axis=0)
+        self._mean_features[self._actor.unseen] = 0
         return self._observed.features
 
     def _fit(self, batch: Batch, loss: Loss, actor: FitSettings, critic: FitSettings) -> Array:
@@ -99,7 +100,8 @@ class CompiledCnnBackend(CompiledBackend):
             )  # fmt: skip
             d_features = np.zeros((len(block), part.encoder.width), np.float32)
             add_input_derivatives(part.actor, d_features)
-            add_input_derivatives(part.critic, d_features)
+            if not loss.is_cloning:
+                add_input_derivatives(part.critic, d_features)
             part.encoder.backward(observed, block, d_features)
         return sums
 

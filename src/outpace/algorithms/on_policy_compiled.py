@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outpace.algorithms.on_policy import Batch, Loss
+from outpace.algorithms.on_policy_backend import Batch, Loss
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from outpace.algorithms.centering import centered
-from outpace.algorithms.on_policy import Batch, Loss, LossInputs
+from outpace.algorithms.on_policy_backend import Batch, Loss, LossInputs
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout
@@ -82,7 +82,7 @@ class OnPolicyTorchBackend:
         if self._net.memory_size:
             features = self._unroll_rollout(features)
         if self._has_cnn:
-            self._mean_features.copy_(features.mean(dim=0))
+            self._mean_features.copy_(self._net.seen_by_actor(features).mean(dim=0))
         self._columns["outputs"] = self._net.outputs(features)
         return self._net.values(features).cpu().numpy()
 
@@ -132,14 +132,18 @@ class OnPolicyTorchBackend:
         features = self._encode(obs)
         if sequences:
             features = self._unroll(features, sequences)
+        log_std = net.log_std.detach() if loss.is_cloning else net.log_std
         log_prob, entropy = self._head.log_prob_and_entropy(
-            net.log_std, net.outputs(features), action, invalid_actions
+            log_std, net.outputs(features), action, invalid_actions
         )
         inputs = LossInputs(log_prob, entropy, net.values(features), *fixed.unbind(1))
         losses, metrics = loss.function(inputs, config)
 
         self._adam.zero_grad()
-        (weight * losses).sum().backward()
+        total = (weight * losses).sum()
+        if loss.is_cloning:  # Gradients of zero, so that Adam treats every weight alike.
+            total = total + 0 * (inputs.value.sum() + net.log_std.sum())
+        total.backward()
         weights, biases = net.actor.linears[0].parameters()
         layer = weights.data, biases.data, weights.grad, biases.grad
         with centered(*layer, self._mean_features) if self._has_cnn else nullcontext():

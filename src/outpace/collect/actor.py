@@ -13,6 +13,7 @@ import numpy as np
 
 from outpace.algorithms import factory
 from outpace.collect.collector import Collector
+from outpace.collect.expert_policy import with_expert
 from outpace.collect.fragments import Fragment
 from outpace.collect.host import CollectorConfig
 from outpace.collect.pool import InlinePool, Pool
@@ -94,7 +95,8 @@ class Actor:
             recyclable.recycle_after(config.recycle_episodes)
         network = replace(config.network, encoder=stored.loaded(config.network.encoder, "encoder"))
         trajectories, steps = len(config.instances) * network.spec.agents, config.max_fragment
-        self._policy = factory.make_policy(network, config.backend, "cpu", trajectories, seed=0)
+        policy = factory.make_policy(network, config.backend, "cpu", trajectories, seed=0)
+        self._policy = with_expert(network.spec, policy)
         factory.warm_up_policy(self._policy, config.snapshot)
         capacity = rows_needed(steps, trajectories, network.spec.frame_stack, endings=steps)
         self._collector = Collector(pool, self._policy, capacity)

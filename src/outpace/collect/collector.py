@@ -194,10 +194,13 @@ class Collector:
                     rollout.hindsight[row] = info.pop(HINDSIGHT)
                 is_last = not slots.status[trajectory] & ENV_CONTINUES
                 self._episodes.append(Episode(trajectory, reward, length, info, is_last))
-        if slots.current.images:
-            ready = self._waiting_ids[: self._waiting]
+        if slots.current.images or rollout.spec.has_expert:
+            ready, rows = self._waiting_ids[: self._waiting], slice(first + endings, rollout.size)
             for images, new in zip(rollout.observations.images, slots.current.images, strict=True):
-                images[first + endings : rollout.size] = new[ready]
+                images[rows] = new[ready]
+            if rollout.spec.has_expert:
+                rollout.expert_actions[first : rows.start] = np.nan
+                rollout.expert_actions[rows] = slots.expert_action[ready]
         return None
 
     def _check_values(self, ids: Array) -> None:

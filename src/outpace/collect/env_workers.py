@@ -171,8 +171,9 @@ class EnvWorkers(Generic[T]):
 
     def _start(self, worker: EnvWorker) -> None:
         if self._packed_env_config is None:
+            config = self._env_config
             self._packed_env_config = serialization.pack(
-                self._env_config, "the env", self._uses_other_python, self._env_config.env
+                config, "the env", self._uses_other_python, (config.env, config.expert)
             )
         self._supervisor.start(worker)
         worker.generation += 1

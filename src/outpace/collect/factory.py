@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from typing import Any
 
 from outpace.collect.env_workers import MIN_START_SECONDS
 from outpace.collect.host import LocalHost
@@ -56,13 +57,27 @@ def env_config_for(
 ) -> EnvConfig:
     env = settings.env
     args = simulators.args_for_an_instance(env, settings.env_args)
-    if settings.python and not isinstance(env, str):
-        env = stored.name_of(env)
-        if env == stored.UNNAMED:
-            raise UsageError(
-                "Another interpreter can only be given the env by name. Put it in a file of its "
-                "own, and name it as file.py:Name."
-            )
+    expert = settings.expert
+    if settings.python:
+        env, expert = _by_name(env, "env"), _by_name(expert, "expert")
     preprocessing = Preprocessing.select(settings.set_values())
     preprocessing["hindsight"] = settings.may_relabel_goals
-    return EnvConfig(env, args, preprocessing, settings.seed, first_instance, evaluates)
+    return EnvConfig(
+        env, args, preprocessing, settings.seed, first_instance, evaluates, expert,
+        seeds_every_episode=evaluates and can_seed_every_episode(settings),
+    )  # fmt: skip
+
+
+def can_seed_every_episode(settings: Settings) -> bool:
+    """Habitat goes through a list of episodes, which a seed would start again."""
+    return simulators.prefix_of(settings.env) != "habitat"
+
+
+def _by_name(code: Any, role: str) -> Any:
+    name = code if isinstance(code, str) else stored.name_of(code)
+    if name == stored.UNNAMED:
+        raise UsageError(
+            f"Another interpreter can only be given the {role} by name. Put it in a file of its "
+            "own, and name it as file.py:Name."
+        )
+    return name

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from outpace.algorithms import factory
 from outpace.collect.collector import RolloutSource
+from outpace.collect.expert_policy import with_expert
 from outpace.collect.pool import Pool
 from outpace.config.plan import Plan
 from outpace.config.schema import Config
@@ -36,6 +37,7 @@ class CollectorConfig:
         policy = factory.make_policy(
             network, plan.act_backend, plan.act_device, trajectories, self.seed, plan.cuda_graphs
         )
+        policy = with_expert(network.spec, policy)
         factory.warm_up_policy(policy, self.snapshot)
         return policy
 

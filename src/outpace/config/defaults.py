@@ -19,6 +19,7 @@ from outpace_worker.spec import Spec
 ENVS = 8
 _STEPS = 1_000_000
 _FIRST_ROLLOUT_STEPS = 256
+_STD_OF_A_CLONE = 0.25  # More noise would undo what it has cloned.
 
 
 def before_launch(parsed: Mapping[str, Any]) -> Settings:
@@ -39,6 +40,8 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
     algorithm, user_settings = user.algorithm, user.set_values()
     algorithms.require_accepted_actions(algorithm, spec)
     settings = algorithm.defaults(spec, user_settings)
+    if user.imitates and applies("initial_std", user.algo):
+        settings["initial_std"] = min(settings.get("initial_std", 1.0), _STD_OF_A_CLONE)
     settings |= asdict(Preprocessing(hindsight=user.may_relabel_goals))
     settings |= (atari.DEFAULTS if is_atari else {}) | user_settings
     settings.setdefault("adapt_horizon", user_settings.keys().isdisjoint({"gamma", "gae_lambda"}))

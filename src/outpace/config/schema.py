@@ -72,7 +72,7 @@ def _setting(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What the user asked for. `env`, `encoder` and `callback` may be names or objects.
+    """What the user asked for. Those that are code may be names or objects.
 
     A default that depends on the env is filled in later, in the `Config`.
     """
@@ -97,6 +97,15 @@ class Settings:
     deterministic: bool = _setting(flag, "Make a seed give the same weights.", False)
     init_from: str | None = _setting(
         values.path, "Start from this run's weights and normalisers.", None
+    )
+    expert: Any = _setting(
+        values.code, "Learn first from this function of the observation, as file.py:Name.", None
+    )
+    demos: tuple[str, ...] | None = _setting(
+        values.demo_paths, "Learn first from these records, .demo files or Minari data sets.", None
+    )
+    critic_only: tuple[str, ...] | None = _setting(
+        values.keys, "Keys of a Dict observation that only the critic sees.", None
     )
 
     envs: int | None = _setting(
@@ -355,6 +364,10 @@ class Settings:
     @property
     def algorithm(self) -> Algorithm:
         return algorithms.get(self.algos[0])
+
+    @property
+    def imitates(self) -> bool:
+        return self.expert is not None or bool(self.demos)
 
     @property
     def may_relabel_goals(self) -> bool:

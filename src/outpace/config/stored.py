@@ -14,11 +14,11 @@ from outpace.config.schema import FORMAT, MAX_MINIBATCH, Config, Settings, appli
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 
-CODE_KEYS = ("env", "encoder", "callback")
+CODE_KEYS = ("env", "encoder", "callback", "expert")
 UNNAMED = "<given from Python>"  # Stored in place of an object that has no importable name.
 _MODEL_KEYS = (
     *("algo", "hidden", "cnn", "recurrent", "memory_size", "normalize"),
-    *("frame_stack", "image_size", "action_repeat", "action_delay"),
+    *("frame_stack", "image_size", "action_repeat", "action_delay", "critic_only"),
 )
 # Such a run goes on as it began.
 _IN_FORMAT_1: dict[str, Any] = {

@@ -169,6 +169,27 @@ def path(value: Any) -> str:
     return names.full_path(value)
 
 
+def demo_paths(value: Any) -> tuple[str, ...] | None:
+    """Each is a path, or the id of a Minari data set."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in items):
+        raise InvalidValue("a path, or a list of paths")
+
+    def is_id(text: str) -> bool:
+        return bool(re.fullmatch(r"[\w/-]+-v\d+", text)) and not os.path.exists(text)
+
+    return tuple(each if is_id(each) else path(each) for each in map(os.fspath, items)) or None
+
+
+def keys(value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, str):
+        value = [part.strip(" '\"") for part in value.strip("[]() ").split(",") if part.strip()]
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str | int) and each != "" for each in items):
+        raise InvalidValue("a list of the observation's keys, such as [state]")
+    return tuple(map(str, items)) or None
+
+
 def interpreter(value: Any) -> str:
     """Find a Python interpreter from its path, its name on PATH, or its environment's folder.
 

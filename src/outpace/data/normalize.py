@@ -244,6 +244,12 @@ def input_size(spec: Spec) -> int:
     return spec.frame_stack * sum(field_width(field) for field in spec.vectors)
 
 
+def critic_only_inputs(spec: Spec) -> Array:
+    """For each of the network's inputs, whether only the critic sees it."""
+    flags = np.array([field.is_critic_only for field in spec.vectors], bool)
+    return np.tile(flags.repeat(list(map(field_width, spec.vectors))), spec.frame_stack)
+
+
 def _brightest(field: Field) -> float:
     return field.high[0] if 0 < field.high[0] < 1e30 else 1.0
 

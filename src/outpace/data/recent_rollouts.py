@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from outpace.data.rollout import NO_ROW, Rollout
@@ -22,17 +24,26 @@ class RecentRollouts:
         self._sizes = [rollout.size, *self._sizes][: self._count]
         if self._count == 1:
             return rollout
-        earlier, new = self._joined or rollout, rollout.size
-        joined = self._joined = Rollout(rollout.spec, sum(self._sizes), rollout.rnn_state.shape[1])
-        joined.size = sum(self._sizes)
-        for column, first, rest in zip(joined.columns, rollout.used(), earlier.used(), strict=True):
-            column[:new], column[new:] = first, rest[: joined.size - new]
-        moved = joined.table[new:]
-        moved["successor"] += new * (moved["successor"] != NO_ROW)
-        moved["previous"] += new
-        moved["trajectory"] += rollout["trajectory"].max() + 1
-        return joined
+        self._joined = joined([rollout, self._joined or rollout], sum(self._sizes))
+        return self._joined
 
     def ages(self) -> Array:
         """For each row of the last result, how many rollouts have come since its own."""
         return np.repeat(np.arange(len(self._sizes)), self._sizes)
+
+
+def joined(rollouts: Sequence[Rollout], size: int | None = None) -> Rollout:
+    """A copy of the rollouts' first `size` rows, one after another, on separate trajectories."""
+    size = sum(rollout.size for rollout in rollouts) if size is None else size
+    whole = Rollout(rollouts[0].spec, size, rollouts[0].rnn_state.shape[1])
+    trajectories = 0
+    for rollout in rollouts:
+        start, whole.size = whole.size, min(size, whole.size + rollout.size)
+        for column, part in zip(whole.columns, rollout.columns, strict=True):
+            column[start : whole.size] = part[: whole.size - start]
+        moved = whole.table[start : whole.size]
+        moved["successor"] += start * (moved["successor"] != NO_ROW)
+        moved["previous"] += start
+        moved["trajectory"] += trajectories
+        trajectories += rollout["trajectory"].max() + 1
+    return whole

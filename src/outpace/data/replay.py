@@ -50,6 +50,7 @@ class Sample(NamedTuple):
     # For a memory, `obs` holds whole sequences, side by side, and `next_obs` is empty. This has the
     # places in `obs` of each sample and of its next observation, with a column for each sequence.
     positions: Array
+    expert_action: Array  # In the env's units, or NaN. It has no columns if there is no expert.
 
 
 class Returns(NamedTuple):
@@ -125,6 +126,7 @@ class Replay:
                 "terminated": rollout["terminated"][source_rows],
                 "forbidden": observed.invalid_actions[new],
                 "vector": vectors,
+                **({"expert": rollout.expert_actions[new]} if self.spec.has_expert else {}),
                 **{f"image{i}": images[new] for i, images in enumerate(observed.images)},
             }
         )
@@ -147,7 +149,9 @@ class Replay:
             achieved, desired = goal_spans(self.spec)
             goals = self._columns["vector"][relabelled["goal"] % self.capacity, None, achieved]
             obs.vectors[swapped, :, desired] = next_obs.vectors[swapped, :, desired] = goals
-        return self._sample_of(indices, last, reward, discount, obs, next_obs, _NO_POSITIONS)
+        sample = self._sample_of(indices, last, reward, discount, obs, next_obs, _NO_POSITIONS)
+        sample.expert_action[swapped] = np.nan  # It was for another goal.
+        return sample
 
     def sample_sequences(
         self, count: int, rng: np.random.Generator, returns: Returns, length: int
@@ -227,9 +231,10 @@ class Replay:
     ) -> Sample:  # fmt: skip
         action = self._columns["action"][self._following(indices)]
         invalid_actions = self._columns["forbidden"]
+        expert_actions = self._columns.get("expert", self._columns["action"][:, :0])
         return Sample(
             indices, self._priorities[indices], obs, action, reward, discount, next_obs,
-            invalid_actions[last], invalid_actions[indices], positions,
+            invalid_actions[last], invalid_actions[indices], positions, expert_actions[indices],
         )  # fmt: skip
 
     def _refuse_fractions(self, vectors: Array) -> None:
@@ -337,6 +342,7 @@ def _layout(spec: Spec) -> Layout:
         "terminated": ("?",),
         "forbidden": ("?", sum(spec.branches)),
         "vector": (_smallest_dtype(spec), spec.vector_size),
+        **({"expert": ("f8", spec.action_size)} if spec.has_expert else {}),
         **{f"image{i}": (f.stored_dtype, *f.stored_shape) for i, f in enumerate(spec.images)},
     }
 

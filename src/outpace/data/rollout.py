@@ -44,6 +44,8 @@ class Rollout:
         self.table = np.zeros(capacity, ROW)
         self.observations = Observations(spec, capacity)  # Raw. Each frame is stored once.
         self.actions = np.zeros((capacity, spec.action_size), np.float32)  # In the policy's units.
+        # In the env's units. It is NaN where there is none.
+        self.expert_actions = np.zeros((capacity, spec.has_expert * spec.action_size))
         self.invalid_actions = self.observations.invalid_actions
         self.rnn_state = np.zeros((capacity, rnn_size), np.float32)  # After this row.
         self.hindsight: dict[int, dict[str, Any]] = {}  # Other goals, by an episode's last row.
@@ -54,7 +56,8 @@ class Rollout:
 
     @property
     def columns(self) -> list[Array]:
-        return [self.table, self.actions, self.rnn_state, *self.observations.arrays]
+        own = self.table, self.actions, self.expert_actions, self.rnn_state
+        return [*own, *self.observations.arrays]
 
     def steps(self) -> Array:
         """The rows that can be learnt from."""
@@ -71,6 +74,16 @@ class Rollout:
         """The GRU's state before these rows. An episode begins with zeros."""
         previous = self.table["previous"][rows]
         return np.where((previous != rows)[:, None], self.rnn_state[previous], np.float32(0))
+
+    def drop_forbidden_expert_actions(self) -> bool:
+        """Return whether there were any."""
+        spec, actions = self.spec, self.expert_actions[: self.size]
+        rows = np.flatnonzero(~np.isnan(actions[:, 0]))
+        firsts = np.cumsum([0, *spec.branches])[:-1] - np.array(spec.branch_lows)
+        choices = (actions[rows, spec.continuous_size :] + firsts).astype(np.int64)
+        forbidden = rows[self.invalid_actions[rows[:, None], choices].any(axis=1)]
+        actions[forbidden] = np.nan
+        return bool(len(forbidden))
 
     def begin_with(self, source: Rollout, rows: Array) -> None:
         """Start again with these rows of `source`, after the earlier frames that they need."""

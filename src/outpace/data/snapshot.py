@@ -21,12 +21,15 @@ class Snapshot:
     is_greedy: bool = False
     is_evaluating: bool = False  # False while the policy collects steps for training.
     has_correlated_noise: bool = False  # In time, on continuous actions.
+    follows_expert: bool = False  # Then the expert's actions are taken in place of the policy's.
 
     def greedy(self) -> Snapshot:
         return self.for_evaluation(sample=False)
 
     def for_evaluation(self, sample: bool) -> Snapshot:
-        plain = replace(self, exploration_weights={}, has_correlated_noise=False)
+        plain = replace(
+            self, exploration_weights={}, has_correlated_noise=False, follows_expert=False
+        )
         return replace(plain, is_greedy=not sample, is_evaluating=True)
 
     def for_acting(self) -> Snapshot:

@@ -21,9 +21,9 @@ from outpace.nn.policy import NetworkSpec
 from outpace.run.folder import RunFolder
 from outpace.utils.format import actions
 from outpace_worker import names
-from outpace_worker.envs.actions import each_decoder, idle_action
+from outpace_worker.envs.actions import each_decoder, idle_action, nearest_zero
 from outpace_worker.envs.masks import KEY, MaskReader, is_observed
-from outpace_worker.envs.observations import ObservationWriter
+from outpace_worker.envs.observations import ObservationWriter, Write
 from outpace_worker.errors import EnvError, UsageError
 
 
@@ -52,6 +52,14 @@ class Agent:
         writer = ObservationWriter(spec)
         rows = range(spec.frame_stack + 1)
         self._write = [writer.to_row(self._frames.observations, row) for row in rows]
+        self._write_for_actor = [
+            writer.to_row(self._frames.observations, row, is_for_actor=True) for row in rows
+        ]
+        sensed = [not field.is_critic_only for field in spec.env_vectors]
+        sizes = [field.size for field in spec.env_vectors]
+        self._sensed = np.flatnonzero(np.repeat(np.array(sensed, bool), sizes))
+        # What stands in the vector for the parts that only the critic sees.
+        self._blank = nearest_zero(spec.vectors)
         self.reset()
 
     def __repr__(self) -> str:
@@ -71,7 +79,7 @@ class Agent:
         if (sample := self._samples(sample)) != self._is_sampling:
             self._policy.load(self._snapshot.for_evaluation(sample))
             self._is_sampling = sample
-        self._last = row = self._write_observation(observation, mask)
+        self._last = row = self._write_observation(self._write_for_actor, observation, mask)
         action = self._policy.act(self._frames, row, row + 1)
         if self._network.spec.action_delay:
             action, self._pending = self._pending, action.copy()
@@ -81,12 +89,14 @@ class Agent:
         """The discounted return that the critic expects from here, in the env's reward units."""
         if self._network.head.value_needs_mask:
             self._require_mask(mask)
-        row, last = self._write_observation(observation, mask), self._last
-        spec, observations = self._network.spec, self._frames.observations
-        sensed = spec.vector_size - spec.action_delay * spec.action_size
-        arrays = [observations.vector[:, :sensed], *observations.images]
+        row, last = self._write_observation(self._write, observation, mask), self._last
+        observations = self._frames.observations
+        images = zip(self._network.spec.images, observations.images, strict=True)
+        arrays = [observations.vector[:, self._sensed]]
+        arrays += [frames for field, frames in images if not field.is_critic_only]
         if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
             observations.invalid_actions[last] = observations.invalid_actions[row]
+            self._write[last](observation)  # With what only the critic sees.
             row = last  # `act` has just stacked this same observation.
         values = self._policy.values(self._frames, row, row + 1)
         return float(self._snapshot.normalizer.unscale_values(values)[0])
@@ -103,12 +113,13 @@ class Agent:
                 "forbidden actions. Pass mask=, which is true for each choice that is allowed."
             )
 
-    def _write_observation(self, observation: Any, mask: Any) -> int:
-        row = 0 if self._last is None else (self._last + 1) % len(self._write)
+    def _write_observation(self, writes: list[Write], observation: Any, mask: Any) -> int:
+        row = 0 if self._last is None else (self._last + 1) % len(writes)
+        self._frames.observations.vector[row] = self._blank
         if self._network.spec.action_delay:
             self._frames.observations.vector[row, -self._pending.size :] = self._pending[0]
         try:
-            self._write[row](observation)
+            writes[row](observation)
             self._bounds.check(self._frames.observations.vector[row])
             mask = observation[KEY] if mask is None and self._reads_masks else mask
             self._masks.write(self._frames.observations, row, mask)

@@ -1,4 +1,4 @@
-"""`outpace.evaluate`: run whole episodes with a run_settings policy."""
+"""`outpace.evaluate`: run whole episodes with a trained policy, or with an expert."""
 
 from __future__ import annotations
 
@@ -7,18 +7,22 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from outpace.algorithms.factory import greedy_policy
 from outpace.collect import factory
 from outpace.collect.collector import Collector
+from outpace.collect.expert_policy import ExpertPolicy
 from outpace.collect.host import LocalHost
 from outpace.config import files, stored, values
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings, parse
+from outpace.data.normalize import Normalizer
 from outpace.data.rollout import rows_needed
+from outpace.data.snapshot import Snapshot
 from outpace.evaluation.agent import Agent, load
 from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, run_episodes
+from outpace.nn.policy import Policy
 from outpace.run.folder import RunFolder
 from outpace.utils import logs
 from outpace_worker.envs.preprocessing import Preprocessing
@@ -34,9 +38,10 @@ log = logging.getLogger("outpace")
 
 
 def evaluate(
-    policy: Agent | str | os.PathLike[str],
+    policy: Any,
     env: Any = None,
     *,
+    expert: Any = None,
     env_arg: Mapping[str, Any] | Iterable[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     checkpoint: str | int = "latest",
@@ -48,6 +53,9 @@ def evaluate(
     record: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Evaluate a loaded policy or a run, on its own env or on `env`.
+
+    `policy` may also be any function from an observation to an action. `expert` is such a function,
+    its name or "random", and plays on the env or the run's env that comes first.
 
     An episode that has not ended after `max_steps` is cut there, and marked as capped. The
     run's own env uses the run's interpreter, unless `python` names another. `video` is an .mp4 or
@@ -64,19 +72,17 @@ def evaluate(
             from outpace.evaluation.recording import open_recorder  # Imports OpenCV and Pillow.
 
             recorder = stack.enter_context(open_recorder(video, record))
-        if not isinstance(policy, Agent):
-            # Evaluation already runs the env that the config names, so trust its encoder too.
-            folder = RunFolder(policy)
-            stack.enter_context(folder.hinting_at_directory())
-            encoder = (folder.runnable_settings() if env is None else folder.settings()).get(
-                "encoder"
-            )
-            stored.require_code({"encoder": encoder}, ("encoder",))
-            policy = load(policy, checkpoint=checkpoint, encoder=encoder)
-        elif checkpoint != "latest":
-            raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
-        eval_spec = eval_spec._replace(sample=policy._samples(sample))
-        run_settings = policy._settings
+        if expert is None and callable(policy):
+            policy, expert = None, policy
+        elif expert is not None and env is None and not _is_a_run(policy):
+            policy, env = None, policy
+        if expert is None:
+            agent = _agent_for(policy, env, checkpoint, stack)
+            run_settings = agent._settings
+            eval_spec = eval_spec._replace(sample=agent._samples(sample))
+        else:
+            agent, run_settings = None, _settings_for_expert(policy, env, stack)
+            expert = stored.with_absolute_names(parse({"expert": expert}))["expert"]
         time_limit = run_settings.max_episode_steps
         args = files.pairs(env_arg, "--env-arg")
         python = parse({"python": python})["python"]
@@ -93,13 +99,16 @@ def evaluate(
             seed=eval_spec.seed,
             envs=1,
             hindsight=False,
+            expert=expert,
             max_episode_steps=time_limit,
             python=python,
             step_timeout=run_settings.step_timeout if python else None,
         )
         kind = allowed_kinds(settings.without("action_delay"))[0]
         with closing(factory.open_host(settings, kind, evaluates=True)) as host:
-            evaluation = _evaluate_on(policy, host, eval_spec, recorder)
+            is_seeded = factory.can_seed_every_episode(settings) and not host.steps_as_batch
+            eval_spec = eval_spec._replace(seeds_every_episode=is_seeded)
+            evaluation = _evaluate_on(agent, host, eval_spec, recorder)
         if recorder:
             recorder.finish()
         if capped := sum(row["capped"] for row in evaluation.rows):
@@ -111,17 +120,58 @@ def evaluate(
     return evaluation
 
 
+def _is_a_run(policy: Any) -> bool:
+    return isinstance(policy, Agent) or (
+        isinstance(policy, str | os.PathLike) and RunFolder(policy).holds_a_run()
+    )
+
+
+def _agent_for(policy: Any, env: Any, checkpoint: str | int, stack: ExitStack) -> Agent:
+    if isinstance(policy, Agent):
+        if checkpoint != "latest":
+            raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
+        return policy
+    # Evaluation already runs the env that the config names, so trust its encoder too.
+    folder = RunFolder(policy)
+    stack.enter_context(folder.hinting_at_directory())
+    encoder = (folder.runnable_settings() if env is None else folder.settings()).get("encoder")
+    stored.require_code({"encoder": encoder}, ("encoder",))
+    return load(policy, checkpoint=checkpoint, encoder=encoder)
+
+
+def _settings_for_expert(policy: Any, env: Any, stack: ExitStack) -> Settings:
+    """With a run, the expert gets the same env and preprocessing as the run's policy."""
+    if policy is None:
+        if env is None:
+            raise UsageError(
+                "Say which env the function plays on: outpace.evaluate(function, env)."
+            )
+        return Settings()
+    if isinstance(policy, Agent):
+        return policy._settings
+    folder = RunFolder(policy)
+    stack.enter_context(folder.hinting_at_directory())
+    return Settings.of(folder.runnable_settings())
+
+
 def _evaluate_on(
-    agent: Agent, host: LocalHost, eval_spec: EvalSpec, recorder: EvalRecorder | None
+    agent: Agent | None, host: LocalHost, eval_spec: EvalSpec, recorder: EvalRecorder | None
 ) -> Evaluation:
-    spec, snapshot = host.spec, agent._snapshot
-    if problem := agent._network.spec.mismatch(spec):
-        raise UsageError(f"The policy does not fit this env: {problem}. Use one with its spaces.")
-    instances = host.fixed_num_envs or 1
+    """With no agent, the host's expert plays."""
+    spec, instances = host.spec, host.fixed_num_envs or 1
     trajectories = instances * spec.agents
-    snapshot = replace(snapshot, normalizer=replace(snapshot.normalizer, spec=spec))
-    network = replace(agent._network, spec=spec)
-    policy = greedy_policy(network, snapshot, trajectories, eval_spec.seed)
+    network, policy = None, cast(Policy, ExpertPolicy(spec, None))
+    snapshot = Snapshot(0, {}, Normalizer.unknown(spec, enabled=False))
+    if agent:
+        if problem := agent._network.spec.mismatch(spec):
+            raise UsageError(
+                f"The policy does not fit this env: {problem}. Use one with its spaces."
+            )
+        snapshot = replace(
+            agent._snapshot, normalizer=replace(agent._snapshot.normalizer, spec=spec)
+        )
+        network = replace(agent._network, spec=spec)
+        policy = greedy_policy(network, snapshot, trajectories, eval_spec.seed)
     frame_queue = (
         recorder.start(network, snapshot, trajectories, eval_spec.episodes) if recorder else None
     )
@@ -129,4 +179,4 @@ def _evaluate_on(
     collector = Collector(pool, policy, rows_needed(1, trajectories, spec.frame_stack, endings=1))
     evaluation = run_episodes(collector, instances, snapshot, eval_spec, observer=recorder)
     assert evaluation is not None  # It has no deadline, and nothing halts the collector.
-    return evaluation
+    return evaluation if agent else replace(evaluation, sample=None)

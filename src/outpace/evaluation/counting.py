@@ -9,6 +9,7 @@ import numpy as np
 
 from outpace.data.episode import Episode
 from outpace.data.rollout import NO_ROW, Rollout
+from outpace_worker.envs.seeds import instance_seed
 
 Row = dict[str, Any]
 
@@ -27,7 +28,10 @@ class EpisodeCounter:
     def remaining(self) -> int:
         return int(self._quotas.sum())
 
-    def reset(self) -> None:
+    def reset(self, seed: int | None = None) -> None:
+        """Give the envs' seed if they seed every episode."""
+        instances = range(len(self._quotas))
+        self.seeds = [] if seed is None else [instance_seed(seed, i) for i in instances]
         # For each instance and agent slot: the current agent's length and return, and the slot's
         # steps since the instance's episode began.
         self._lengths, self._returns = np.zeros(self._shape, int), np.zeros(self._shape)
@@ -50,6 +54,8 @@ class EpisodeCounter:
             self._finished[instance].append((episode.trajectory, row))
             if episode.is_last:
                 self._end_episode(instance)
+                if self.seeds:
+                    self.seeds[instance] = instance_seed(self.seeds[instance], instance)
         too_long = (self._slot_steps.max(axis=1) >= self._max_steps) & (self._quotas > 0)
         for instance in np.flatnonzero(too_long).tolist():
             for slot in np.flatnonzero(self._lengths[instance]).tolist():
@@ -63,7 +69,8 @@ class EpisodeCounter:
         if self._quotas[instance]:
             self._quotas[instance] -= 1
             self.trajectories += [trajectory for trajectory, _ in self._finished[instance]]
-            self.rows += [row for _, row in self._finished[instance]]
+            seed = self.seeds[instance] if self.seeds else None
+            self.rows += [row | {"seed": seed} for _, row in self._finished[instance]]
         self._finished[instance] = []
         self._slot_steps[instance] = self._lengths[instance]
 
@@ -78,7 +85,8 @@ class EndlessEnvCounter:
         self._agents, self._max_steps = agents, max_steps
         self.reset()
 
-    def reset(self) -> None:
+    def reset(self, seed: int | None = None) -> None:
+        self.seeds: list[int] = []  # An agent's episode has none of its own.
         self._running: dict[int, Row] = {}  # The counted episodes in progress, by trajectory.
         self._has_capped = False
 
@@ -124,4 +132,10 @@ class EndlessEnvCounter:
 
 
 def _row(episode_return: float, length: int, info: Any, capped: bool) -> Row:
-    return {"return": episode_return, "length": length, "capped": capped, "info": info}
+    return {
+        "return": episode_return,
+        "length": length,
+        "capped": capped,
+        "seed": None,
+        "info": info,
+    }

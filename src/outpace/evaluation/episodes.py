@@ -28,7 +28,7 @@ class NoEpisodeEnds(OutpaceError):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each of `rows` is an episode: its `return`, `length`, `capped` and `info` numbers.
+    """Each of `rows` is an episode: its `return`, `length`, `capped`, `seed` and `info` numbers.
 
     In a multi-agent env, each agent's episode has its own row.
     """
@@ -37,17 +37,18 @@ class Evaluation:
     std_return: float
     episodes: int
     rows: list[dict[str, Any]]
-    sample: bool = False  # Whether the actions were sampled, or greedy.
+    sample: bool | None = False  # Whether the actions were sampled, or greedy. None for an expert.
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
         means = means_of(self)
+        chosen = "the expert's actions" if self.sample is None else actions(self.sample)
         lines = [
             f"Return {self.mean_return:,.5g} (standard deviation {self.std_return:,.3g}) "
             f"over {counted(self.episodes, 'episode')} "
-            f"of {means.pop('mean_length'):,.0f} steps on average, with {actions(self.sample)}."
+            f"of {means.pop('mean_length'):,.0f} steps on average, with {chosen}."
         ]
         for key, mean in means.items():
             lines.append(f"  {printable(key.removeprefix('info/'))}: {mean:.4g}")
@@ -60,6 +61,7 @@ class EvalSpec(NamedTuple):
     max_steps: int = MAX_STEPS  # An episode is cut at this length.
     rollout_steps: int = 1  # Steps to collect at a time.
     sample: bool = False
+    seeds_every_episode: bool = False  # Whether the source's envs do.
 
 
 class ReturnStats(NamedTuple):
@@ -112,9 +114,11 @@ def run_episodes(
     counter_class = EndlessEnvCounter if spec.is_endless else EpisodeCounter
     counter = counter_class(instances, spec.agents, eval_spec.episodes, eval_spec.max_steps)
     for attempt in itertools.count():
-        source.reset(eval_spec.seed + attempt)
+        # The next episode keeps its seed, whether or not this policy's last one was capped.
+        seed = counter.seeds[0] if counter.seeds else eval_spec.seed + attempt
+        source.reset(seed)
         source.load(snapshot.for_evaluation(eval_spec.sample))
-        counter.reset()
+        counter.reset(seed if eval_spec.seeds_every_episode else None)
         if observer:
             observer.on_reset()
         restarts, remaining_before, can_continue = source.restarts, counter.remaining, True

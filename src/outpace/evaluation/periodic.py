@@ -161,6 +161,7 @@ class Evaluator:
             workers=1,
             deterministic=True,
             hindsight=False,
+            expert=None,
         )
         host = factory.open_workers(settings, kind, first_instance=self._plan.envs, evaluates=True)
         self._host, instances = host, host.fixed_num_envs or 1
@@ -176,7 +177,7 @@ class Evaluator:
             CollectorConfig(
                 config=config,
                 plan=plan,
-                network=self._network,
+                network=replace(self._network, spec=replace(self._network.spec, has_expert=False)),
                 snapshot=snapshot,
                 capacity=capacity,
                 seed=0,

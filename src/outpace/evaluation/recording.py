@@ -17,6 +17,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.utils.files import refuse_to_overwrite
 from outpace.utils.signals import stopping_on_signals
 from outpace.viewer import video
+from outpace.viewer.mailbox import FrameValues
 from outpace.viewer.values import ValueEstimator
 from outpace_worker import names
 from outpace_worker.capture.queue import (
@@ -71,19 +72,20 @@ class EvalRecorder:
         self._render_problem = ""
 
     def start(
-        self, network: NetworkSpec, snapshot: Snapshot, trajectories: int, episodes: int
+        self, network: NetworkSpec | None, snapshot: Snapshot, trajectories: int, episodes: int
     ) -> str:
         """Request every step, and return the frame queue's folder for the envs to write to."""
-        self._estimator, self._agents = ValueEstimator(network, snapshot), network.spec.agents
+        spec = snapshot.normalizer.spec
+        self._estimator, self._agents = network and ValueEstimator(network, snapshot), spec.agents
         with self._explaining_write_errors():
             captured = trajectories if self._record_folder else self._agents
             requests = CaptureRequests(every_step_trajectories=captured, preserve_rng=True)
             self._frame_queue.write_requests(requests)
             if self._video_path:
-                self._video = video.Video(self._video_path, network.spec)
+                self._video = video.Video(self._video_path, spec)
             if self._record_folder:
                 max_rows = episodes * self._agents
-                self._records = records.EpisodeRecords(self._record_folder, network.spec, max_rows)
+                self._records = records.EpisodeRecords(self._record_folder, spec, max_rows)
         return str(self._frame_queue.folder)
 
     def on_reset(self) -> None:
@@ -122,7 +124,8 @@ class EvalRecorder:
         shutil.rmtree(self._frame_queue.folder, ignore_errors=True)
 
     def _add_batch(self, batch: FrameBatch) -> None:
-        values = self._estimator.estimate(batch)
+        values = FrameValues([None] * len(batch.frames), [True] * len(batch.frames))
+        values = self._estimator.estimate(batch) if self._estimator else values
         if self._video and batch.trajectory == self._video_trajectory:
             self._video.add(batch, values)
             self._video_trajectory = None if batch.frames[-1].end_flags else batch.trajectory

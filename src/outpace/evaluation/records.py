@@ -18,7 +18,7 @@ from outpace_worker.capture.queue import Frame, FrameBatch
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 from outpace_worker.spec import Field, Spec, spans
 
-FORMAT = 1
+FORMAT = 2
 PATTERN = "episode-*.npz"
 
 log = logging.getLogger("outpace")
@@ -84,8 +84,8 @@ class _RecordedEpisode:
         self._final: dict[str, Array] = {}
 
     def add(self, frame: Frame, value: float | None) -> None:
-        vector, _, *obs_images = frame.obs
-        names = (_key("observation", field) for field in self._spec.images)
+        vector, invalid_actions, *obs_images = frame.obs
+        names = (key_of("observation", field.path) for field in self._spec.images)
         images = dict(zip(names, obs_images, strict=True))
         if frame.rendered is not None:
             images["scene"] = frame.rendered
@@ -97,7 +97,7 @@ class _RecordedEpisode:
             if key not in self._images:
                 self._images[key] = _DiskArray(self._folder / str(len(self._images)), image)
             self._images[key].add(image)
-        self._steps.append(frame._replace(obs=[vector], rendered=None))
+        self._steps.append(frame._replace(obs=[vector, invalid_actions], rendered=None))
         self._values.append(value)
 
     @property
@@ -123,6 +123,7 @@ class _RecordedEpisode:
         vectors = np.array([step.obs[0] for step in steps])
         arrays = {
             "format": np.array(FORMAT),
+            "action_repeat": np.array(spec.action_repeat),
             **_by_field("observation", spec.env_vectors, vectors),
             **_by_field("action", list(spec.actions), np.array([step.action for step in steps])),
             "reward": np.array([step.reward for step in steps], np.float64),
@@ -130,6 +131,8 @@ class _RecordedEpisode:
             "terminated": end_flags & TERMINATED != 0,
             "truncated": end_flags & TRUNCATED != 0,
         }
+        if (invalid_actions := np.array([step.obs[1] for step in steps])).any():
+            arrays["action_mask"] = ~invalid_actions
         for key in dict.fromkeys(key for info in infos for key in info):
             arrays[f"info/{_safe_name(key)}"] = np.array([info.get(key, np.nan) for info in infos])
         for key, column in self._images.items():
@@ -168,12 +171,12 @@ def _by_field(root: str, fields: list[Field], rows: Array) -> dict[str, Array]:
         typed = (np.rint(values) if is_integer else values).astype(field.dtype)
         # The env gets actions in its dtype, but its observations may not match their space.
         use_dtype = root == "action" or np.array_equal(typed, values)
-        arrays[_key(root, field)] = np.asarray(typed if use_dtype else values)
+        arrays[key_of(root, field.path)] = np.asarray(typed if use_dtype else values)
     return arrays
 
 
-def _key(root: str, field: Field) -> str:
-    return f"{root}/{_safe_name(field.key)}" if field.path else root
+def key_of(root: str, path: tuple[str | int, ...]) -> str:
+    return f"{root}/{_safe_name('.'.join(map(str, path)))}" if path else root
 
 
 def _safe_name(name: str) -> str:

@@ -47,6 +47,11 @@ def action_parts(spec: Spec) -> Array:
     return np.array(parts, _PART)
 
 
+def in_policy_units(parts: Array, env_actions: Array) -> Array:
+    half_range = np.where(parts["half_range"] > 0, parts["half_range"], 1.0)
+    return np.asarray((env_actions - parts["centre"]) / half_range, np.float32)
+
+
 @kernel
 def sample_actions(
     outputs: Array,

@@ -71,23 +71,29 @@ class DefaultEncoder(nn.Module):
 
 
 class UserEncoder(nn.Module):
-    """Wraps the user's module, which gets one tensor, or a dict if the observation has parts."""
+    """Wraps the user's module, which gets one tensor, or a dict if the observation has parts.
+
+    The parts that only the critic sees go past it.
+    """
 
     def __init__(self, spec: Spec, encoder: Any) -> None:
         super().__init__()
         self._spec = spec
         self._widths = [field_width(field) for field in spec.vectors]
-        self._keys = [field.key for field in spec.vectors + spec.images]
+        seen = [field for field in spec.vectors if not field.is_critic_only]
+        self._keys = [field.key for field in seen + spec.images]
         if len(self._keys) > 1:  # With action_delay, even a plain observation has two parts.
             self._keys = [key or "observation" for key in self._keys]
-        self._shapes = [_vector_shape(field, spec) for field in spec.vectors]
+        self._shapes = [_vector_shape(field, spec) for field in seen]
         self._channels_last = True
         self.module = self._build(encoder)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         # This uses `shape`, because an export would turn `len` into a constant.
         frames = vector.reshape(vector.shape[0], self._spec.frame_stack, sum(self._widths))
-        parts = frames.split(self._widths, dim=2) if self._widths else ()
+        split = frames.split(self._widths, dim=2) if self._widths else ()
+        by_field = list(zip(self._spec.vectors, split, strict=True))
+        parts = [part for field, part in by_field if not field.is_critic_only]
         shaped = [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
         if not self._channels_last:
             images = [image.clone(memory_format=torch.contiguous_format) for image in images]
@@ -109,7 +115,9 @@ class UserEncoder(nn.Module):
                 f"The encoder returned a {type(features).__name__}. "
                 "Return one tensor, with a row of features for each observation."
             )
-        return features.reshape(tensors[0].shape[0], -1).float()
+        features = features.reshape(tensors[0].shape[0], -1).float()
+        critics = [part.flatten(1) for field, part in by_field if field.is_critic_only]
+        return torch.cat([*critics, features], dim=1) if critics else features
 
     def _build(self, encoder: Any) -> nn.Module:
         if isinstance(encoder, nn.Module):

@@ -7,14 +7,18 @@ from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
+import numpy as np
+
 from outpace.config.algorithms import Algorithm
 from outpace.config.schema import Settings
+from outpace.data.normalize import critic_only_inputs
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.cnn import CnnLayers, cnn_layers, grid_layers
 from outpace.nn.grids import grid_columns
 from outpace.nn.heads import Head
 from outpace.utils.jit import Array
+from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
 
@@ -68,6 +72,24 @@ class NetworkSpec:
         images = self.spec.images if self._has_own_cnns else ()
         of_images = [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in images]
         return of_images + [grid_layers(*columns.shape) for columns in self.grids]
+
+    @cached_property
+    def critic_only(self) -> Array:
+        """The features that the actor and the memory do not see.
+
+        Learning hides them, so their weights stay at zero, and acting needs to do nothing.
+        """
+        inputs = critic_only_inputs(self.spec)
+        images = [field.is_critic_only for field in self.spec.images]
+        if not self._has_own_cnns:
+            if any(images):
+                raise UsageError(
+                    "An image can be critic_only with cnn=small or cnn=large, and no encoder."
+                )
+            # They come before the features of the user's encoder.
+            return np.flatnonzero(inputs) if self.encoder is None else np.arange(inputs.sum())
+        by_cnn = np.array(images + [inputs[columns.flat[0]] for columns in self.grids], bool)
+        return np.flatnonzero(np.append(inputs, by_cnn.repeat([c.features for c in self.cnns])))
 
     @property
     def _has_own_cnns(self) -> bool:

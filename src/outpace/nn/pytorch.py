@@ -96,6 +96,12 @@ class TorchNetwork(nn.Module):
             self.memory_size = network.rnn_size
             self.memory = _gru(features, network.rnn_size) if network.rnn_size else None
         self.log_std = nn.Parameter(torch.zeros(layout.log_stds))
+        self._is_seen: Tensor | None = None
+        if len(network.critic_only):
+            self._is_seen = torch.ones(features + network.rnn_size, device=self.device)
+            self._is_seen[network.critic_only] = 0
+            if self.memory:
+                self.memory.get_parameter("weight_ih_l0").data[:, network.critic_only] = 0
         self.eval().to(self.device)
         if self.memory:
             self.memory.train()  # It has no dropout, and cuDNN has no backward pass in eval mode.
@@ -150,15 +156,21 @@ class TorchNetwork(nn.Module):
     ) -> Tensor:
         """Append the GRU's next state to the features. With `batch_sizes`, they are packed."""
         assert self.memory is not None
+        seen = self.seen_by_actor(features)
         if batch_sizes is None:
-            next_state = self.memory(features[None], rnn_state[None])[0][0]
+            next_state = self.memory(seen[None], rnn_state[None])[0][0]
         else:
-            sequences = PackedSequence(features, torch.from_numpy(batch_sizes))
+            sequences = PackedSequence(seen, torch.from_numpy(batch_sizes))
             next_state = self.memory(sequences, rnn_state[None])[0].data
         return torch.cat([features, next_state], dim=1)
 
+    def seen_by_actor(self, features: Tensor) -> Tensor:
+        """The features, with or without the GRU's state, and with zeros for the critic's own."""
+        is_seen = self._is_seen
+        return features if is_seen is None else features * is_seen[: int(features.shape[1])]
+
     def outputs(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.actor(features)
+        outputs: Tensor = self.actor(self.seen_by_actor(features))
         return outputs
 
     def values(self, features: Tensor) -> Tensor:

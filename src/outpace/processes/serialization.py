@@ -14,10 +14,11 @@ from outpace_worker.ipc.protocol import pack_portably
 
 
 def pack(value: Any, what: str, uses_other_python: bool = False, code: Any = None) -> bytes:
-    """`code` is the user's class or function within the value, if there is one."""
-    module = None if uses_other_python else _unimportable_module(code)
+    """`code` is the user's class or function within the value, or a tuple of them."""
+    codes = () if uses_other_python else code if isinstance(code, tuple) else (code,)
+    modules = set(filter(None, map(_unimportable_module, codes)))
     try:
-        if module:
+        for module in modules:
             cloudpickle.register_pickle_by_value(module)
         return pack_portably(value) if uses_other_python else bytes(cloudpickle.dumps(value))
     except Exception as error:
@@ -26,7 +27,7 @@ def pack(value: Any, what: str, uses_other_python: bool = False, code: Any = Non
             "the env's own code, not before it."
         ) from None
     finally:
-        if module:
+        for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
 
 

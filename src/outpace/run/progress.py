@@ -31,6 +31,9 @@ class Progress:
     cluster: dict[str, Any] | None = None  # The bottleneck report, if the last session used Ray.
     has_met_masks: bool = False  # Whether the env has given an action mask.
     learning: LearningRecord = field(default_factory=LearningRecord)
+    expert_returns: list[float] = field(default_factory=list)  # Or else the demonstrations'.
+    pretrained_at: int | None = None  # The step at which a policy that imitates began to play.
+    imitation_weight: float = 0.0
     # These three lists cover the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)

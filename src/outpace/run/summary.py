@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from outpace.run.checkpoints import Checkpoint
@@ -39,6 +40,7 @@ class Run:
     startup_seconds: float
     steps_per_second: float
     mean_return: float | None
+    expert_return: float | None  # Or else the demonstrations'.
     info: dict[str, float]
     learning: dict[str, Any]
     stopped_by: str | None
@@ -64,6 +66,7 @@ class Run:
             startup_seconds=progress.startup_seconds,
             steps_per_second=progress.steps / seconds,
             mean_return=progress.mean_return,
+            expert_return=fmean(progress.expert_returns) if progress.expert_returns else None,
             info=progress.mean_info,
             learning=progress.learning.summary(),
             stopped_by=progress.stopped_by,
@@ -98,6 +101,8 @@ class Run:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
             episodes = counted(min(self.episodes, WINDOW), "episode")
             lines.append(f"Last {episodes}: return {self.mean_return:,.5g}{numbers}.")
+        if self.expert_return is not None:
+            lines.append(f"The expert's return: {self.expert_return:,.5g}.")
         verdict, *findings = describe(self.learning)
         lines += [verdict, *(f"  {finding}" for finding in findings)]
         if self.best and self.best["is_evaluated"]:

@@ -47,6 +47,10 @@ class Situation(NamedTuple):
         return may_change_horizon(self.config, self.evidence.recent.spec)
 
     @property
+    def must_keep_weights(self) -> bool:
+        return bool(self.config.init_from or self.progress.imitation_weight)
+
+    @property
     def may_get_harder(self) -> bool:
         """The return can be flat while skill grows, if rivals improve or a callback sets levels."""
         return self.evidence.recent.spec.is_multi_agent or self.config.callback is not None
@@ -100,7 +104,10 @@ def horizon(now: Situation) -> str | None:
 def long_horizon_start(now: Situation) -> str | None:
     """A discount can favour one push over a steady gait, and no small change leads between them."""
     config, record, evidence = now.config, now.progress.learning, now.evidence
-    if not (now.may_change_horizon and evidence.recent.spec.continuous_size) or config.init_from:
+    if (
+        not (now.may_change_horizon and evidence.recent.spec.continuous_size)
+        or now.must_keep_weights
+    ):
         return None
     if now.may_get_harder or now.is_ending or record.last_decided_at(LONG_HORIZON_START):
         return None
@@ -135,7 +142,7 @@ def reward_offset(now: Situation) -> str | None:
         return "Episodes now differ in length, so the rewards' mean is no longer subtracted."
     if record.reward_offset or not is_equal or not now.evidence.is_flat or now.is_ending:
         return None
-    if now.config.init_from:  # A trained policy's episodes may be equally long by its own skill.
+    if now.config.init_from or now.config.imitates:  # Then skill may make the episodes equal.
         return None
     rewards = now.evidence.recent.column("reward")
     mean, std = float(np.mean(rewards)), float(np.std(rewards))
@@ -154,7 +161,7 @@ def fresh_start(now: Situation) -> str | None:
     # With nothing but costs, less noise is all that the policy has learnt.
     share = _WANING_SHARE if evidence.has_found_no_reward else _COLLAPSED_SHARE
     limit = _entropy_at(share, spec, now.config.initial_std)
-    if now.entropy is None or now.entropy > limit or now.config.init_from:
+    if now.entropy is None or now.entropy > limit or now.must_keep_weights:
         return None
     is_stuck = (evidence.is_at_chance and not now.may_get_harder) or evidence.has_found_no_reward
     if not is_stuck or now.is_ending or not now.has_waited_since(FRESH_START, growth=2):

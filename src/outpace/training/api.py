@@ -59,19 +59,20 @@ def resume(
     env_arg: Pairs | None = None,
     callback: Any = None,
     encoder: Any = None,
+    expert: Any = None,
     ray: str | None = None,
     quiet: bool = False,
     watch: bool = False,
 ) -> Run:
     """Continue a run from its latest checkpoint.
 
-    `steps` is the new total, and `time` is for this session. `env`, `env_arg`, `callback` and
-    `encoder` supply the objects that the run's config.yaml cannot name. `ray` moves the run to
-    another cluster, or with "none" to this machine.
+    `steps` is the new total, and `time` is for this session. `env`, `env_arg`, `callback`,
+    `encoder` and `expert` supply the objects that the run's config.yaml cannot name. `ray` moves
+    the run to another cluster, or with "none" to this machine.
     """
     options = SessionOptions(perf_counter(), watch, is_in_script=True)
     keywords = {"steps": steps, "time": time, "ray": ray}
-    keywords |= {"env": env, "callback": callback, "encoder": encoder}
+    keywords |= {"env": env, "callback": callback, "encoder": encoder, "expert": expert}
     with logs.showing(quiet):
         return _report(resume_run(run, merge_settings(None, None, env_arg, keywords), options))
 

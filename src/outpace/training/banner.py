@@ -20,7 +20,9 @@ def banner_lines(
 ) -> list[str]:
     spec = network.spec
     lines = [
-        f"{field.name()}: {_describe_observation(field, config)}" for field in spec.observations
+        f"{field.name()}: {_describe_observation(field, config)}"
+        + (", for the critic only" if field.is_critic_only else "")
+        for field in spec.observations
     ]
     lines += [f"{field.name('action')}: {_describe_action(field)}" for field in spec.actions]
     if len(lines) > _MAX_FIELDS:

@@ -68,7 +68,7 @@ def _load_replay(
     capacity = replay_capacity(config, network, *room, Replay.stored_rows(folder.replay))
     replay = Replay(network.spec, capacity)
     replay.load(folder.replay)
-    if replay.steps + steps_left < config.learning_starts:
+    if replay.steps + steps_left < config.learning_starts and not config.imitates:
         log.warning(
             "Nothing will be learnt: the steps end before learning_starts=%d. Raise --steps.",
             config.learning_starts,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -30,9 +30,11 @@ from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.stalls.monitor import LearningMonitor
 from outpace.training.callback import Callback
+from outpace.training.imitation import Imitation
 from outpace.training.run_writer import RunWriter
 from outpace.utils.machine import Cores
 from outpace.utils.signals import stopping_on_signals
+from outpace_worker.envs.expert import STOP_ASKING
 from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import EnvError, OutpaceError
 
@@ -72,6 +74,7 @@ class Loop:
     cores: Cores
     on_metrics: Callable[[Row, Progress], None] | None
     should_prune: Callable[[Row], bool] | None = None
+    imitation: Imitation | None = None
 
     def __post_init__(self) -> None:
         self._keep_last_good()
@@ -86,6 +89,7 @@ class Loop:
         self._stopped_by: str | None = None
         self._was_signalled = False
         self._is_evaluating = False  # On the training envs. Those steps do not count.
+        self._asks_expert = self.config.expert is not None
 
     def position(self) -> tuple[int, float]:
         """The run's steps and seconds at this instant, for a display on another thread."""
@@ -116,6 +120,9 @@ class Loop:
             return self._finish(stopped_by)
 
     def _train(self) -> str:
+        imitation = self.imitation
+        if imitation and imitation.needs_pretraining and not imitation.expert_plays:
+            self._pretrain(imitation)
         self.collector.load(self.snapshot())
         while True:
             collected = self._collect()
@@ -128,9 +135,14 @@ class Loop:
             evaluates_here = bool(
                 collected.episodes and self.evaluator and self.evaluator.needs_training_envs(steps)
             )
-            may_reset = self.monitor.may_need_reset(collected.rollout, collected.episodes)
+            may_reset = not self._expert_plays and self.monitor.may_need_reset(
+                collected.rollout, collected.episodes
+            )
             waits = is_last or evaluates_here or may_reset or collected.was_halted
-            waits = waits or not self.overlap
+            hands_over = self._expert_plays and bool(
+                imitation and imitation.expert_has_played_enough(steps, seconds)
+            )
+            waits = waits or hands_over or not self.overlap
             self._set_idle(waits)
             self._update = self._submit(self._learn, collected)
             if waits:
@@ -139,11 +151,30 @@ class Loop:
                     return self._stopped_by or "signal"
                 if reason := self.budget.spent(self.progress):
                     return reason
-            if evaluates_here and self.evaluator:
+            if hands_over and imitation:
+                self._pretrain(imitation)
+            elif evaluates_here and self.evaluator:
                 self._evaluate_on_training_envs(self.evaluator)
             elif may_reset and self.monitor.decides_to_reset():
-                self.collector.reset(instance_seed(self.config.seed, steps))
-                self.collector.load(self.snapshot())
+                self._reset_envs()
+
+    @property
+    def _expert_plays(self) -> bool:
+        return bool(self.imitation and self.imitation.expert_plays)
+
+    def _pretrain(self, imitation: Imitation) -> None:
+        began, self.cores.are_all_free = perf_counter(), True
+        imitation.pretrain(perf_counter, lambda: self.collector.halt)
+        self._keep_last_good()
+        self.progress.phase_seconds["learning"] += perf_counter() - began
+        self._trace("pretraining", began)
+        self.cores.are_all_free = False
+        if not self.collector.halt:  # No episode is part the expert's and part the policy's.
+            self._reset_envs()
+
+    def _reset_envs(self) -> None:
+        self.collector.reset(instance_seed(self.config.seed, self.progress.steps))
+        self.collector.load(self.snapshot())
 
     def _evaluate_on_training_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self.snapshot(), self.progress.steps
@@ -152,8 +183,7 @@ class Loop:
         self._trace("evaluation", began)
         self._is_evaluating = False
         if not self.collector.halt:
-            self.collector.reset(instance_seed(self.config.seed, steps))
-            self.collector.load(snapshot)
+            self._reset_envs()
         self.collector.take_seconds()  # Those seconds were not training.
 
     def _collect(self) -> _Collected:
@@ -184,6 +214,9 @@ class Loop:
         self.collector.load(self.snapshot())
         if self.collector.halt:
             return
+        if self._asks_expert and self.imitation and self.imitation.has_ended:
+            self._asks_expert = False
+            self.collector.call(STOP_ASKING)
         has_updated = "learning_rate" in row
         if has_updated and self.callback and self.callback.wants_to_stop(row, self._call):
             self._stopped_by = "callback"
@@ -208,9 +241,13 @@ class Loop:
         """One update, and its row of metrics."""
         acting_snapshot, update_metrics, began = self.snapshot(), {}, perf_counter()
         is_check_due = False
+        if self.imitation:
+            own_episodes = self.imitation.observe(collected.rollout, collected.episodes)
+            collected = collected._replace(episodes=own_episodes)
         if collected.steps:
             steps = self.progress.steps + collected.steps
-            is_check_due = self.monitor.observe(collected.rollout, collected.episodes, steps)
+            if not self._expert_plays:
+                is_check_due = self.monitor.observe(collected.rollout, collected.episodes, steps)
             self.learner.observe(collected.rollout)
         # After a signal there may be only seconds left to save.
         if collected.steps and not (collected.was_halted or self.collector.halt):
@@ -223,6 +260,9 @@ class Loop:
             )
             self._keep_last_good()
         row = self._advance(collected, update_metrics, began)
+        if self.imitation:
+            row["imitation_weight"] = self.progress.imitation_weight
+            self.imitation.advance(collected.steps)
         if is_check_due and update_metrics:
             share_done = self.budget.share_done(self.config, self.progress)
             if self.monitor.check(update_metrics.get("entropy"), share_done):
@@ -331,4 +371,7 @@ class Loop:
 
     def _keep_last_good(self) -> None:
         """Checkpoints save this, since an interrupted update leaves the learner half changed."""
-        self._last_good = _LearnerState(self.learner.snapshot(), self.learner.state())
+        snapshot = self.learner.snapshot()
+        if self._expert_plays:
+            snapshot = replace(snapshot, follows_expert=True)
+        self._last_good = _LearnerState(snapshot, self.learner.state())

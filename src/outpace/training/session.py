@@ -19,6 +19,7 @@ from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
 from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
+from outpace.demos.load import load_demonstrations
 from outpace.evaluation.periodic import Evaluator
 from outpace.planner.measurements import CrashRisk
 from outpace.planner.memory import rollout_capacity
@@ -29,11 +30,12 @@ from outpace.run import journal
 from outpace.run.budget import Budget
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
-from outpace.run.progress import Progress
+from outpace.run.progress import WINDOW, Progress
 from outpace.run.summary import Run
 from outpace.stalls.monitor import LearningMonitor
 from outpace.training.banner import banner_lines
 from outpace.training.callback import Callback
+from outpace.training.imitation import Imitation
 from outpace.training.learner_setup import build_learner, inherit
 from outpace.training.loop import Loop
 from outpace.training.progress_bar import showing_progress
@@ -135,6 +137,7 @@ class _Session:
         self._learner, self._untrained, self._replay, self._cores = build_learner(
             config, network, plan, folder, start, steps_left, will_lag, self._stack
         )
+        demonstrations = self._add_demonstrations()
         setup = CollectorConfig(
             config=config,
             plan=plan,
@@ -150,7 +153,7 @@ class _Session:
         self._evaluator = None
         if config.eval_every:
             self._evaluator = self._make_evaluator(self._collector, setup.snapshot)
-        self._banner = self._banner_lines(self._replay)
+        self._banner = self._banner_lines(self._replay) + demonstrations
 
     def make_loop(self, callback: Callback | None, directory: str) -> Loop:
         planned, progress, evaluator = self._planned, self._progress, self._evaluator
@@ -163,7 +166,14 @@ class _Session:
         needs_weights = self._is_ragged and self._replay is None
         # Evaluating on the training envs would look like a slowdown.
         shares_envs = evaluator is not None and not evaluator.has_own_env
+        imitation = None
+        if planned.config.imitates:
+            imitation = Imitation(
+                planned.config, self._budget, progress, self._learner, self._demonstrated_steps,
+                writer.log_decision,
+            )  # fmt: skip
         return Loop(
+            imitation=imitation,
             config=planned.config,
             budget=self._budget,
             collector=self._collector,
@@ -201,6 +211,19 @@ class _Session:
         if run.stopped_by != "signal":
             host.report_last_faults()
         return run
+
+    def _add_demonstrations(self) -> list[str]:
+        """Give the learner those that it still needs. Return the lines for the banner."""
+        config, progress = self._planned.config, self._progress
+        self._demonstrated_steps, is_new = 0, progress.pretrained_at is None
+        if not (config.demos and (is_new or progress.imitation_weight)):
+            return []
+        found = load_demonstrations(config, self._planned.network, free_memory())
+        self._demonstrated_steps = found.steps
+        self._learner.add_demonstrations(found.rollouts, bool(found.returns), is_new)
+        if config.expert is None:
+            progress.expert_returns = found.returns[:WINDOW]
+        return [f"  {found.description}"]
 
     def _make_evaluator(self, collector: RolloutSource, snapshot: Snapshot) -> Evaluator:
         planned, best = self._planned, self._folder.checkpoints.best()

@@ -1,11 +1,15 @@
-"""Convert rows of numbers to actions in the env's action space."""
+"""Convert between rows of numbers and actions in the env's action space."""
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import getitem
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from outpace_worker.envs.arrays import to_numpy
+from outpace_worker.errors import EnvError
 from outpace_worker.spec import NUMBERS, Field, Spec, spans
 
 Decode = Callable[[Any], Any]
@@ -15,25 +19,57 @@ UNBOUNDED = 1e18  # Larger bounds count as infinite: envs often use a dtype's ma
 
 def idle_action(spec: Spec) -> np.ndarray[Any, Any]:
     """Return the action to take when the policy has chosen none: the valid one nearest zero."""
-    bounds = (pair for field in spec.actions for pair in zip(field.low, field.high))
+    return nearest_zero(spec.actions)
+
+
+def nearest_zero(fields: Sequence[Field]) -> np.ndarray[Any, Any]:
+    bounds = (pair for field in fields for pair in zip(field.low, field.high))
     return np.array([min(max(0.0, low), high) for low, high in bounds])
 
 
-def random_rows(fields: Sequence[Field], count: int, seed: int) -> np.ndarray[Any, Any]:
+def random_rows(fields: Sequence[Field], count: int, seed: Any) -> np.ndarray[Any, Any]:
     """Sample valid values uniformly. An unbounded side ends 1 from the valid value nearest zero."""
-    rng = np.random.RandomState(seed)
+    rng = seed if isinstance(seed, np.random.RandomState) else np.random.RandomState(seed)
     parts = [np.zeros((count, 0))]
     for field in fields:
         low, high = np.array(field.low, np.float64), np.array(field.high, np.float64)
         if field.kind == NUMBERS:
-            nearest_zero = np.clip(0.0, low, high)
-            low = np.where(low < -UNBOUNDED, nearest_zero - 1, low).clip(low, None)
-            high = np.where(high > UNBOUNDED, nearest_zero + 1, high).clip(None, high)
+            middle = nearest_zero([field])
+            low = np.where(low < -UNBOUNDED, middle - 1, low).clip(low, None)
+            high = np.where(high > UNBOUNDED, middle + 1, high).clip(None, high)
             values = rng.uniform(low, high, (count, field.size))
             parts.append(values if np.dtype(field.dtype).kind == "f" else np.rint(values))
         else:
             parts.append(np.floor(rng.uniform(low, high + 1, (count, field.size))))
     return np.concatenate(parts, axis=1)
+
+
+def row_of(spec: Spec, action: Any, name: str) -> np.ndarray[Any, Any]:
+    """Convert an action of the env's space to a row. `name` is for the error if it is none."""
+    try:
+        leaves = [reduce(getitem, field.path, action) for field in spec.actions]
+        parts = [np.asarray(to_numpy(leaf), np.float64).ravel() for leaf in leaves]
+    except (LookupError, TypeError, ValueError):
+        parts = []
+    if action is None or [len(part) for part in parts] != [field.size for field in spec.actions]:
+        raise _not_an_action(spec, name, action)
+    return np.asarray(checked_rows(spec, np.concatenate(parts)[None], name)[0])
+
+
+def checked_rows(spec: Spec, rows: np.ndarray[Any, Any], name: str) -> np.ndarray[Any, Any]:
+    """Clip continuous actions to their bounds, as a policy's are. Raise for any other fault."""
+    low = [value for field in spec.actions for value in field.low]
+    high = [value for field in spec.actions for value in field.high]
+    clipped, size = rows.clip(low, high).astype(np.float64), spec.continuous_size
+    is_valid = np.isfinite(rows).all(1) & (clipped[:, size:].round() == rows[:, size:]).all(1)
+    if not is_valid.all():
+        raise _not_an_action(spec, name, rows[is_valid.argmin()].tolist())
+    return np.asarray(clipped)
+
+
+def _not_an_action(spec: Spec, name: str, action: Any) -> EnvError:
+    spaces = " and ".join(f"{f.name('action')} in {f.describe_space()}" for f in spec.actions)
+    return EnvError(f"{name} is {action!r:.80}, but the env takes {spaces}. Make the two agree.")
 
 
 def batch_decoder(spec: Spec) -> Decode:

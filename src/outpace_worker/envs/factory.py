@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from time import perf_counter
 from typing import Any, Callable, Iterator, Union
 
@@ -16,6 +16,7 @@ from outpace_worker.envs import atari
 from outpace_worker.envs.action_delay import DelayedRunner
 from outpace_worker.envs.async_agents import AsyncAgentsAdapter
 from outpace_worker.envs.compat import EnvAdapter, close_env, method_of, unwrapped
+from outpace_worker.envs.expert import Expert, load_expert, takes_env
 from outpace_worker.envs.hindsight import GoalEnvAdapter
 from outpace_worker.envs.masks import MaskReader
 from outpace_worker.envs.multi_agent import MultiAgentRunner
@@ -40,9 +41,16 @@ class EnvFactory:
     """Makes env instances and closes them. An env object that the user passed is left open."""
 
     def __init__(
-        self, source: EnvSource, preprocessing: Preprocessing, seed: int, first_index: int = 0
+        self,
+        source: EnvSource,
+        preprocessing: Preprocessing,
+        seed: int,
+        first_index: int = 0,
+        expert: Any = None,
     ) -> None:
         self.seed = seed
+        self.seeds_every_episode = False
+        self._expert = load_expert(expert)
         self.is_native = False
         self.is_atari = source.is_atari
         self.takes_index = bool(source.index_names)
@@ -56,7 +64,13 @@ class EnvFactory:
         self._working_directory = os.getcwd()
         try:
             self._first = self._make(first_index)
-            self.spec = spec_of(self._first, preprocessing, self.is_atari)
+            spec = spec_of(self._first, preprocessing, self.is_atari)
+            self.spec = replace(spec, has_expert=expert is not None)
+            if self.steps_as_batch and callable(self._expert) and takes_env(self._expert):
+                raise UsageError(
+                    "The expert takes `env`, but a vector env hides its instances. "
+                    "Give a function that makes one single env."
+                )
             self.adapter = self._first if isinstance(self._first, Adapter) else None
             self.resolved_env_args = self.adapter.resolved_env_args if self.adapter else {}
             source.args.update(self.resolved_env_args)
@@ -122,6 +136,10 @@ class EnvFactory:
                 runner = self._vector_runner(self._first, slots, self._tick_limit)
             else:
                 runner = self.serial_runner(self.made, slots, heartbeat)
+                runner.seeds_every_episode = self.seeds_every_episode
+        if self._expert is not None:
+            seed = instance_seed(self.seed, self._first_index) + 2  # Not the env's own.
+            runner.expert = Expert(self._expert, self.spec, runner.slots, seed)
         if frame_queue:
             self._capture = self._start_capture(runner, FrameQueue(frame_queue))
         return DelayedRunner(runner) if self.spec.action_delay else runner
@@ -159,7 +177,7 @@ class EnvFactory:
     def clone(self, instance: int) -> EnvFactory:
         """Return a new factory, whose first env has the index of this factory's `instance`."""
         first_index = self._first_index + instance
-        return EnvFactory(self._source, self._preprocessing, self.seed, first_index)
+        return EnvFactory(self._source, self._preprocessing, self.seed, first_index, self._expert)
 
     @contextlib.contextmanager
     def temporarily_closed(self) -> Iterator[None]:

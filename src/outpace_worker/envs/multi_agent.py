@@ -81,7 +81,7 @@ class MultiAgentRunner(SerialRunner):
         self._agent_slots[instance].clear()
         self.slots.status[self.trajectories_of(instance)] = 0
         try:
-            results = self._resets[instance](seed)
+            results = self._reset_instance(instance, seed)
         except Exception as error:
             raise_env_error(error, "reset()", instance)
         try:
@@ -131,6 +131,9 @@ class MultiAgentRunner(SerialRunner):
                 mask = self._masks.find(obs, info, partial(masks.get, agent))
                 target = slots.final if ending else slots.current
                 self._masks.write(target, trajectory, mask, is_final=bool(ending))
+            if self.expert and not ending:
+                env, is_first = self.instances[instance].env, not self._ages[trajectory]
+                self.expert.ask(trajectory, obs, is_first, env, agent)
 
     def _free_slot(self, instance: int) -> int:
         trajectories = self.trajectories_of(instance)

@@ -36,14 +36,14 @@ class ObservationWriter:
         self._first_texts: dict[tuple[str | int, ...], str] = {}
         self._changed_texts: set[tuple[str | int, ...]] = set()
 
-    def to_row(self, target: Observations, row: int) -> Write:
+    def to_row(self, target: Observations, row: int, is_for_actor: bool = False) -> Write:
         """Return a function that writes one env's observation."""
         writes = [
             self._vector_writer(field, target.vector[row, span].reshape(field.shape))
             for field, span in self._vectors
         ]
         writes += [each.to_image(array[row]) for each, array in zip(self._images, target.images)]
-        return self._combine(writes)
+        return self._combine(writes, is_for_actor)
 
     def to_all_rows(self, target: Observations) -> Write:
         """Return a function that writes a vector env's batch of observations."""
@@ -79,13 +79,14 @@ class ObservationWriter:
 
         return write_final
 
-    def _combine(self, writes: list[Write]) -> Write:
+    def _combine(self, writes: list[Write], is_for_actor: bool = False) -> Write:
         fields = self._spec.env_vectors + self._spec.images
         if not fields[0].path:
             return writes[0]
+        wanted = [p for p in zip(fields, writes) if not (is_for_actor and p[0].is_critic_only)]
 
         def write(obs: Any) -> None:
-            for field, write_field in zip(fields, writes):
+            for field, write_field in wanted:
                 write_field(_value_of(obs, field))
             for path in self._spec.text_paths:
                 self._warn_if_text_changes(obs, path)

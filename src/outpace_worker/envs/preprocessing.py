@@ -12,8 +12,8 @@ from outpace_worker.envs.pettingzoo import is_parallel_env, parallel_env_spec
 from outpace_worker.envs.spaces import read_spec
 from outpace_worker.envs.vector import is_vector
 from outpace_worker.envs.vector_api import is_bare_sync_vector
-from outpace_worker.errors import UsageError
-from outpace_worker.spec import Spec
+from outpace_worker.errors import UsageError, suggest
+from outpace_worker.spec import Field, Spec
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Preprocessing:
     action_masks: bool = True
     max_agents: int | None = None
     hindsight: bool = False
+    critic_only: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], is_atari: bool) -> Preprocessing:
@@ -53,11 +54,34 @@ def spec_of(env: Any, settings: Preprocessing, is_atari: bool) -> Spec:
         screen = (*env.unwrapped.observation_space.shape[:2], 3)
         spec = replace(spec, observations=(replace(spec.observations[0], screen=screen),))
     return replace(
-        spec,
+        _with_critic_only(spec, settings.critic_only or ()),
         action_repeat=settings.action_repeat,
         frame_stack=settings.frame_stack,
         action_delay=settings.action_delay,
     )
+
+
+def _with_critic_only(spec: Spec, keys: tuple[str, ...]) -> Spec:
+    """A key names a field, or a Dict of fields. Dots join the keys of nested Dicts."""
+
+    def is_under(field: Field, key: str) -> bool:
+        return f"{field.key}.".startswith(f"{key}.")
+
+    known = [field.key for field in spec.observations if field.key]
+    for key in keys:
+        if not any(is_under(field, key) for field in spec.observations):
+            parts = f"Its parts are {', '.join(known)}." if known else "Make it a Dict."
+            raise UsageError(
+                f"critic_only names {key!r}, which the observation does not have."
+                f"{suggest(key, known)} {parts}"
+            )
+    fields = tuple(
+        replace(field, is_critic_only=any(is_under(field, key) for key in keys))
+        for field in spec.observations
+    )
+    if all(field.is_critic_only or not field.size for field in fields):
+        raise UsageError("critic_only leaves the actor nothing to see. Take a key out of it.")
+    return replace(spec, observations=fields)
 
 
 def _spaces_of(env: Any) -> list[Any]:

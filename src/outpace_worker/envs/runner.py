@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from outpace_worker.capture.hook import CaptureHook, PendingFrame
+from outpace_worker.envs.expert import Expert
 from outpace_worker.envs.masks import MaskReader
 from outpace_worker.envs.slots import Slots
 from outpace_worker.spec import Spec
@@ -33,6 +34,7 @@ class Runner(ABC):
         self.reset_seconds = 0.0
         self.episodes_ended = 0
         self.capture_hook: CaptureHook | None = None  # Set by the capture thread while it records.
+        self.expert: Expert | None = None
         self._masks = masks
 
     @property
@@ -58,6 +60,11 @@ class Runner(ABC):
     @abstractmethod
     def info_of(self, trajectory: int) -> Any:
         """Return the `info` of the trajectory's latest step."""
+
+    def stop_asking_the_expert(self) -> list[Any]:
+        """Return what `call` does."""
+        self.expert, self.slots.expert_action[:] = None, np.nan
+        return [None] * (len(self.slots.status) // self.spec.agents)
 
     def begin(self, instance: int, seed: int | None) -> None:
         """Reset one instance."""

@@ -14,6 +14,7 @@ from outpace_worker.capture.hook import PendingFrame
 from outpace_worker.envs.actions import each_decoder
 from outpace_worker.envs.arrays import copied
 from outpace_worker.envs.compat import final_info, find_attribute, method_of
+from outpace_worker.envs.expert import STOP_ASKING
 from outpace_worker.envs.masks import MASK_METHOD, MaskReader
 from outpace_worker.envs.observations import ObservationWriter
 from outpace_worker.envs.runner import Runner
@@ -41,6 +42,8 @@ class SerialRunner(Runner):
         super().__init__(spec, slots or Slots(spec, len(instances) * spec.agents), masks)
         self.instances = instances
         self.autoreset = True  # If False, the caller calls `begin` after each episode.
+        self.seeds_every_episode = False
+        self._seeds = [0] * len(instances)  # The latest that each instance was reset with.
         self._first_index = first_index
         self._heartbeat = heartbeat
         self._generators: dict[int, IsolatedGenerators] = {}
@@ -88,7 +91,7 @@ class SerialRunner(Runner):
     def step(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         actions, steps, write = self._decode(rows), self._steps, self._write
         rewards, status, masks, infos = self._reward, self._status, self._masks, self._infos
-        capture_hook = self.capture_hook
+        capture_hook, expert = self.capture_hook, self.expert
         if capture_hook:
             capture_hook.before(ids, rows)
         # Index `actions`: iterating over an array ends in an exception that costs more than a step.
@@ -110,6 +113,8 @@ class SerialRunner(Runner):
                     write[trajectory](obs)
                     if masks and (info or masks.is_in_use):
                         self._read_mask(trajectory, obs, info, False, False)
+                    if expert:
+                        expert.ask(trajectory, obs, False, self.instances[trajectory].env)
                     status[trajectory] = READY
             except Exception as error:
                 raise_read_error(error, "step()", trajectory)
@@ -124,6 +129,8 @@ class SerialRunner(Runner):
         return self._infos[trajectory]
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        if name == STOP_ASKING:
+            return self.stop_asking_the_expert()
         results = []
         for instance, adapter in enumerate(self.instances):
             member = find_attribute(adapter.env, name)
@@ -139,12 +146,14 @@ class SerialRunner(Runner):
     def begin(self, instance: int, seed: int | None) -> None:
         start = perf_counter()
         try:
-            obs = self._resets[instance](seed)
+            obs = self._reset_instance(instance, seed)
         except Exception as error:
             raise_env_error(error, "reset()", instance)
         try:
             self._write[instance](obs)
             self._read_mask(instance, obs, self.instances[instance].reset_info, False, False)
+            if self.expert:
+                self.expert.ask(instance, obs, True, self.instances[instance].env)
         except Exception as error:
             raise_read_error(error, "reset()", instance)
         self._results_ahead[instance].clear()
@@ -176,6 +185,13 @@ class SerialRunner(Runner):
     def has_ended_ahead(self, trajectory: int) -> bool:
         terminated, truncated = self._results_ahead[trajectory][0][2:4]
         return bool(terminated or truncated)
+
+    def _reset_instance(self, instance: int, seed: int | None) -> Any:
+        if self.seeds_every_episode:
+            if seed is None:
+                seed = instance_seed(self._seeds[instance], self._first_index + instance)
+            self._seeds[instance] = seed
+        return self._resets[instance](seed)
 
     def _read_mask(
         self, trajectory: int, obs: Any, info: Any, terminated: Any, truncated: Any

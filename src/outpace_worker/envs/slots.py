@@ -52,6 +52,10 @@ class Slots:
         self.current = Observations(spec, trajectories, allocate)
         self.final = Observations(spec, trajectories, allocate)
         self.reward = allocate((trajectories,), np.float64)
+        # For the current observation, in the env's units. It is NaN if the expert was not asked.
+        self.expert_action = allocate(
+            (trajectories, spec.has_expert * spec.action_size), np.float64
+        )
         self.status = np.zeros(trajectories, np.uint8)
         self.final_info: list[dict[str, Any]] = [{} for _ in range(trajectories)]
 
@@ -63,7 +67,7 @@ class Slots:
         part, rows = copy.copy(self), slice(trajectories.start, trajectories.stop)
         part.current, part.final = self.current.part(rows), self.final.part(rows)
         part.reward, part.status = self.reward[rows], self.status[rows]
-        part.final_info = self.final_info[rows]
+        part.expert_action, part.final_info = self.expert_action[rows], self.final_info[rows]
         return part
 
 

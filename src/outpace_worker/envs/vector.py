@@ -13,6 +13,7 @@ from outpace_worker.envs import vector_api
 from outpace_worker.envs.actions import batch_decoder
 from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.envs.compat import info_numbers, unwrapped
+from outpace_worker.envs.expert import STOP_ASKING
 from outpace_worker.envs.masks import KEY, MaskReader, call_mask_method
 from outpace_worker.envs.observations import ObservationWriter
 from outpace_worker.envs.runner import Runner
@@ -105,6 +106,8 @@ class VectorRunner(Runner):
         return instance_info(self._info, trajectory)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        if name == STOP_ASKING:
+            return self.stop_asking_the_expert()
         base = unwrapped(self.env)
         if not hasattr(base, "call"):
             raise UsageError(
@@ -138,8 +141,12 @@ class VectorRunner(Runner):
         if timed_out is not None:
             ended, truncated = ended | timed_out, np.logical_or(truncated, timed_out)
         self._read_masks(obs, info, ended)
+        if self.expert:
+            self._ask_expert(obs, ~ended & (self._ticks % self._repeat == 0), self._ticks == 0)
         if ended.any():
             self._end_episodes(ended, timed_out, terminated, truncated, info)
+            if self.expert and self._mode == SAME_STEP:
+                self._ask_expert(obs, ended if timed_out is None else ended & ~timed_out, ended)
         if self._repeat == 1:
             return self._all_ids
         return np.flatnonzero(ended | (self._ticks % self._repeat == 0))
@@ -224,6 +231,11 @@ class VectorRunner(Runner):
                 mask = from_method[i]
             masks.write(self.slots.current, i, mask, may_be_final[i])
 
+    def _ask_expert(self, obs: Any, needs_action: Any, is_first: Any) -> None:
+        if self.expert:
+            for i in np.flatnonzero(needs_action).tolist():
+                self.expert.ask(i, _instance_obs(obs, i), is_first[i], env=None)
+
     def _reset(self, **kwargs: Any) -> None:
         start = perf_counter()
         try:
@@ -235,9 +247,18 @@ class VectorRunner(Runner):
             self._write(obs)
             was_reset = kwargs.get("options", {}).get("reset_mask", self._all_ids >= 0)
             self._read_masks(obs, info, may_be_final=~was_reset)
+            self._ask_expert(obs, was_reset, was_reset)
         except Exception as error:
             raise_read_error(error, "reset()", None)
         self.reset_seconds += perf_counter() - start
+
+
+def _instance_obs(obs: Any, instance: int) -> Any:
+    if isinstance(obs, Mapping):
+        return {key: _instance_obs(part, instance) for key, part in obs.items()}
+    if isinstance(obs, tuple) and not isinstance(obs[0], str):  # Texts are batched in a tuple.
+        return tuple(_instance_obs(part, instance) for part in obs)
+    return obs[instance]
 
 
 def _column(values: Any, shape: tuple[int, ...]) -> Any:

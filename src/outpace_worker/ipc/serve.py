@@ -26,6 +26,8 @@ class EnvConfig(NamedTuple):
     seed: int
     offset: int = 0  # Added to each instance's index, where other instances come first.
     evaluates: bool = False
+    expert: Any = None
+    seeds_every_episode: bool = False  # Then each seed is the `instance_seed` of the one before.
 
     def with_args(self, args: dict[str, Any]) -> EnvConfig:
         return self._replace(args={**self.args, **args})
@@ -33,7 +35,8 @@ class EnvConfig(NamedTuple):
     def launch(self, first: int = 0) -> EnvFactory:
         source = EnvSource(self.env, self.args)
         preprocessing = Preprocessing.of(self.preprocessing, source.is_atari)
-        env_factory = EnvFactory(source, preprocessing, self.seed, self.offset + first)
+        env_factory = EnvFactory(source, preprocessing, self.seed, self.offset + first, self.expert)
+        env_factory.seeds_every_episode = self.seeds_every_episode
         if self.evaluates and env_factory.adapter:
             env_factory.adapter.prepare_for_evaluation()
         return env_factory

@@ -74,7 +74,8 @@ class StepServer:
             self._serial.recycle_after(config.recycle_episodes)
             if config.lock_step:
                 self._serial.separate_global_generators()
-        if self._ticks_ahead and any(field.resize for field in spec.images):
+        # An expert may read the env, which must then stand still.
+        if self._ticks_ahead and any(f.resize for f in spec.images) and not spec.has_expert:
             self._resizer = ThreadPoolExecutor(1, "outpace-sensors")
 
     def handle(self, kind: int, payload: bytes) -> None:

@@ -10,6 +10,8 @@ _TARGET_SPEED = 8.0  # Metres a second.
 _MARGIN = 0.5  # Metres beyond the lane's edge.
 _CRASH_REWARD, _CROSSING_REWARD = -10.0, -1.0
 _LOOK_AHEAD, _MIN_MOVE = 10.0, 0.1  # Metres.
+_STEER_FOR_A_BEND = 0.24  # For a wheelbase of 2.9 m, and wheels that turn by up to 70 degrees.
+_CRUISING_THROTTLE = 0.4
 
 
 class Drive(NamedTuple):
@@ -40,6 +42,14 @@ def reward(drive: Drive) -> tuple[float, bool]:
     centred = max(0.0, 1 - abs(drive.offset) / half_width)
     penalty = _CROSSING_REWARD if drive.crossings else 0.0
     return min(speed_score, speed_score * centred) + penalty, False
+
+
+def expert(obs: Any) -> tuple[float, float]:
+    """Steer into the bend and back to the middle of the lane, and hold the target speed."""
+    speed, offset, heading, bend = obs["state"][:4]
+    wanted_heading = -math.atan(offset / (2.0 + 0.5 * abs(speed)))
+    steer = _STEER_FOR_A_BEND * bend + 0.6 * (wanted_heading - heading)
+    return steer, _CRUISING_THROTTLE + 0.5 * (_TARGET_SPEED - speed)
 
 
 class Lane:

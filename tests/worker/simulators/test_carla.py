@@ -26,6 +26,7 @@ from simulated import (
 from standins import carla_facts, carla_server
 
 pytestmark = pytest.mark.integration
+EXPERT = "outpace_worker.simulators.lane_following:expert"
 ORIGINAL_STATE = {"actors": [], "settings": [False, False, [], 10]}
 TASK = """
 import numpy as np
@@ -49,6 +50,14 @@ def name_of(*servers):
 
 def is_restored(server):
     return carla_facts(server.port).items() >= ORIGINAL_STATE.items()
+
+
+def test_the_expert_keeps_its_lane_and_is_cloned_under_the_clients_interpreter(python, train):
+    with carla_server() as server:
+        settings = {"python": python, "env_arg": {"sensors": {}}, "max_episode_steps": 300}
+        run = train(name_of(server), expert=EXPERT, steps=3000, **settings)
+        assert run.expert_return > 240
+        assert outpace.evaluate(run, episodes=3).mean_return > 0.9 * run.expert_return
 
 
 def test_lane_following_is_learnt_and_a_crashed_server_is_relaunched(python, train):

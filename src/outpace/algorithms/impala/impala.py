@@ -6,13 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from outpace.algorithms.on_policy import (
-    Batch,
-    Experience,
-    OnPolicyBackend,
-    explained_variance,
-    standardized,
-)
+from outpace.algorithms.on_policy import Experience, explained_variance, standardized
+from outpace.algorithms.on_policy_backend import Batch, OnPolicyBackend
 from outpace.algorithms.ppo.ppo import PPO_LOSS
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
@@ -54,7 +49,7 @@ def update(
         )
         # `log_prob` is the current policy's, so PPO's ratio is 1 and nothing is clipped. The
         # gradient of PPO's loss is then the plain policy gradient, which is IMPALA's.
-        metrics = backend.fit(batch, PPO_LOSS, learning_rate)
+        metrics = backend.fit(batch, PPO_LOSS, learning_rate, experience.actor_rate_scale)
     del metrics["approx_kl"], metrics["clip_fraction"]
     metrics["explained_variance"] = explained_variance(values, returns, rows)
     metrics["importance"] = float(ratio[rows].mean())

@@ -8,15 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from outpace.algorithms.on_policy import (
-    Batch,
-    Experience,
-    Loss,
-    LossInputs,
-    OnPolicyBackend,
-    explained_variance,
-    standardized,
-)
+from outpace.algorithms.on_policy import Experience, explained_variance, standardized
+from outpace.algorithms.on_policy_backend import Batch, Loss, LossInputs, OnPolicyBackend
 from outpace.algorithms.on_policy_compiled import (
     ActionColumns,
     FitSettings,

@@ -24,13 +24,18 @@ _EPSILON = 0.2  # When a trained policy is asked to sample. Training explores wi
 
 
 class DistributionalQHead:
-    """The actor outputs the state's atoms, and then each action's. There is no separate critic."""
+    """The actor outputs the state's atoms, and then each action's.
+
+    Only `critic_only` adds a critic. It has the same outputs, and gives the actor its targets.
+    """
 
     value_needs_mask = True
 
     def __init__(self, spec: Spec) -> None:
         outputs = (1 + math.prod(spec.branches)) * ATOMS
-        self.layout = Layout(outputs=outputs, has_critic=False, layer_norm=True)
+        self.layout = Layout(
+            outputs, has_critic=spec.has_critic_only, layer_norm=True, critic_outputs=outputs
+        )
         self._choices = choices_by_action(spec.branches)
         # For epsilon-greedy sampling: the logit of each other choice, when the best one's is zero.
         probs = _EPSILON / np.repeat(spec.branches, spec.branches)

@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from outpace.algorithms.off_policy_torch import Transitions
 from outpace.algorithms.rainbow.head import ATOMS, SUPPORT, choices_by_action, duelling_logits
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.atoms import project
+from outpace.nn.distribution import MASKED_LOGIT
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork
 from outpace.utils.jit import Array
 
 _INITIAL_SIGMA = 0.5  # It is divided by the square root of a layer's input size.
 _MAX_GRAD_NORM = 10.0
+_IMITATION_TEMPERATURE = 0.02  # The expert's action is put a few times this far above the others.
 
 
 class Rainbow:
@@ -56,6 +59,8 @@ class Rainbow:
         for sigma in self._sigmas.values():
             for parameter in sigma.parameters():
                 nn.init.constant_(parameter, _INITIAL_SIGMA / math.sqrt(sigma.in_features))
+        if 0 in self._sigmas:
+            self._sigmas[0].weight.data[:, network.critic_only] = 0
         self._last_sigma = self._sigmas[last]
         self._last_sigma.weight.data.mul_(self._duelling_mask)
 
@@ -71,18 +76,31 @@ class Rainbow:
         with torch.no_grad():
             # Double Q-learning: the online network picks the next action, and the target rates it.
             next_probs = duelling_logits(net.outputs(net.encode(*next_obs))).softmax(2)
-            is_invalid = batch.next_invalid_actions.float() @ self._choices.T > 0
-            next_action = (next_probs @ self._support).masked_fill(is_invalid, -math.inf).argmax(1)
-            next_logits = duelling_logits(target_net.outputs(target_net.encode(*next_obs)))
+            next_action = self._q_values(next_probs, batch.next_invalid_actions).argmax(1)
+            rate = target_net.critic if net.critic else target_net.outputs
+            next_logits = duelling_logits(rate(target_net.encode(*next_obs)))
             returns = batch.reward[:, None] + batch.discount[:, None] * self._support
             target_dist = project(_select(next_logits, next_action).softmax(1), returns, 1.0)
 
-        logits = duelling_logits(net.actor(net.encode(*obs), self._noisy_layers(batch.noise)))
-        action = (batch.action.long() * self._strides).sum(1)
-        log_probs = _select(logits, action).log_softmax(1)
-        kl = (torch.xlogy(target_dist, target_dist) - target_dist * log_probs).sum(1)
-        loss = batch.weight @ kl
-        loss.backward()
+        def error_of(logits: Tensor) -> Tensor:
+            log_probs = _select(logits, self._index_of(batch.action)).log_softmax(1)
+            return (torch.xlogy(target_dist, target_dist) - target_dist * log_probs).sum(1)
+
+        features = net.encode(*obs)
+        noisy_layers = self._noisy_layers(batch.noise)
+        logits = duelling_logits(net.actor(net.seen_by_actor(features), noisy_layers))
+        kl = error_of(logits)
+        if net.critic:
+            kl = (kl + error_of(duelling_logits(net.critic(features)))) / 2
+        total = loss = batch.loss_weights[0] * (batch.weight @ kl)
+        if batch.expert_action.shape[1]:
+            q_values = self._q_values(logits.softmax(2), batch.invalid_actions)
+            expert_action = self._index_of(batch.expert_action)
+            errors = cross_entropy(
+                q_values / _IMITATION_TEMPERATURE, expert_action, reduction="none"
+            )
+            total = total + batch.weight @ (batch.imitation * errors)
+        total.backward()
         nn.utils.clip_grad_norm_([*net.parameters(), *self.extra.parameters()], _MAX_GRAD_NORM)
         return [loss, self._last_sigma.bias.abs().mean()], kl
 
@@ -95,6 +113,13 @@ class Rainbow:
                 name, sigma = f"actor.{depth}.{part}", f"{LEARNER_PREFIX}.sigma{depth}.{part}"
                 noisy[name] = weights[name] + weights[sigma] * noise
         return noisy
+
+    def _q_values(self, probs: Tensor, invalid_actions: Tensor) -> Tensor:
+        is_invalid = invalid_actions.float() @ self._choices.T > 0
+        return (probs @ self._support).masked_fill(is_invalid, MASKED_LOGIT)
+
+    def _index_of(self, action: Tensor) -> Tensor:
+        return (action.long() * self._strides).sum(1)
 
     def _noisy_layers(self, noise: Tensor) -> list[tuple[Tensor, Tensor]]:
         layers: list[tuple[Tensor, Tensor]] = [(a.weight, a.bias) for a in self.net.actor.linears]

@@ -50,8 +50,12 @@ class Steps(NamedTuple):
     noise: Array
     obs: Array  # The features.
     next_obs: Array
-    d_obs: Array  # It gets the critics' derivatives by the features, unless it is empty.
+    d_obs: Array  # It gets the derivatives by the features, unless it is empty.
     least_odds: float
+    expert_action: Array
+    imitation: Array
+    value_weight: float
+    encoder_share: float
 
 
 class _Sample(NamedTuple):
@@ -68,7 +72,7 @@ def add_gradients(nets: Networks, steps: Steps, start: int, stop: int) -> Array:
     sums, count = np.zeros(SUMS), len(steps.reward)
     for first in range(start, stop, BLOCK):
         rows = np.arange(first, min(first + BLOCK, stop))
-        sums[VALUE_LOSS] += _add_critic_gradients(nets, steps, rows, 1 / count)
+        sums[VALUE_LOSS] += _add_critic_gradients(nets, steps, rows, steps.value_weight / count)
     start += -start % ACTOR_STRIDE
     for first in range(start, stop, BLOCK * ACTOR_STRIDE):
         rows = np.arange(first, min(first + BLOCK * ACTOR_STRIDE, stop), ACTOR_STRIDE)
@@ -124,31 +128,59 @@ def _add_actor_gradient(
     other_probs, other_q = _distribution(nets.critics[1], steps.obs, rows, sample.action)
     temperature, mean_q = math.exp(nets.log_temperature[0]), np.empty_like(q)
     d_q = np.float32(-weight / 2)
-    for i in range(len(rows)):
-        mean_q[i] = (q[i] + other_q[i]) / 2
+    expert = sample.action  # Which leaves no distance.
+    if steps.expert_action.shape[1]:
+        expert = _with_one_hots(steps.expert_action, rows, nets.branches)
+    size = sample.offset.shape[1]
+    for i, row in enumerate(rows):
+        mean_q[i] = (q[i] + other_q[i]) / 2 - steps.imitation[row] * _distance(
+            sample.action, expert, i, size
+        )
         sums[POLICY_LOSS] += weight * (temperature * sample.log_prob[i] - mean_q[i])
         sums[ENTROPY] -= weight * sample.log_prob[i]
         for k in range(len(SUPPORT)):  # The derivatives by the critics' logits.
             probs[i, k] *= d_q * (SUPPORT[k] - q[i])
             other_probs[i, k] *= d_q * (SUPPORT[k] - other_q[i])
-    if sample.offset.shape[1]:
-        _set_gaussian_derivatives(outputs, nets, sample, weight * temperature)
+    if size:
+        d_actions = np.empty((len(rows), size))
+        for i, row in enumerate(rows):
+            for j in range(size):
+                pull = 2 * weight * steps.imitation[row]
+                d_actions[i, j] = pull * (sample.action[i, j] - expert[i, j])
+        _set_gaussian_derivatives(outputs, nets, sample, d_actions, weight * temperature)
     if len(nets.branches):
         sums[CHOICE_ENTROPY] += weight * sample.choice_entropy
-        _set_choice_derivatives(outputs, nets, steps, rows, sample, mean_q, weight)
+        _set_choice_derivatives(outputs, nets, steps, rows, sample, expert, mean_q, weight)
     backward(nets.actor, len(rows))
+    if len(steps.d_obs) and steps.encoder_share:
+        d_obs = np.zeros((len(rows), steps.d_obs.shape[1]), np.float32)
+        add_input_derivatives(nets.actor, d_obs)
+        for i, row in enumerate(rows):
+            for j in range(d_obs.shape[1]):
+                steps.d_obs[row, j] += steps.encoder_share * d_obs[i, j]
+
+
+@helper
+def _distance(action: Array, expert: Array, i: int, size: int) -> float:
+    """The squared distance of the continuous actions, plus the number of choices that differ."""
+    total = 0.0
+    for j in range(action.shape[1]):
+        difference = action[i, j] - expert[i, j]
+        total += difference * (difference if j < size else action[i, j])
+    return total
 
 
 @helper
 def _set_gaussian_derivatives(
-    outputs: Array, nets: Networks, sample: _Sample, d_log_prob: float
+    outputs: Array, nets: Networks, sample: _Sample, d_actions: Array, d_log_prob: float
 ) -> None:
+    """`d_actions` has the derivatives that do not come through the critics."""
     d_inputs = input_derivatives(nets.critics[0], len(outputs))
     other_d_inputs = input_derivatives(nets.critics[1], len(outputs))
     features, size = nets.actor.sizes[0], sample.offset.shape[1]
     for i in range(len(outputs)):
         for j in range(size):
-            d_action = d_inputs[i, features + j] + other_d_inputs[i, features + j]
+            d_action = d_actions[i, j] + d_inputs[i, features + j] + other_d_inputs[i, features + j]
             a = sample.action[i, j]
             outputs[i, j] = d_mean = d_action * (1 - a * a) + d_log_prob * 2 * a
             d_log_std = d_mean * sample.offset[i, j] - d_log_prob
@@ -157,8 +189,8 @@ def _set_gaussian_derivatives(
 
 @helper
 def _set_choice_derivatives(
-    outputs: Array, nets: Networks, steps: Steps, rows: Array, sample: _Sample, q: Array,
-    weight: float,
+    outputs: Array, nets: Networks, steps: Steps, rows: Array, sample: _Sample, expert: Array,
+    q: Array, weight: float,
 ) -> None:  # fmt: skip
     """This changes `sample.action` into the action that it is compared with."""
     action, size = sample.action, sample.offset.shape[1]
@@ -180,6 +212,7 @@ def _set_choice_derivatives(
     for i in range(len(rows)):
         taken, other = size + pairs[i, 0], size + pairs[i, 1]
         gain = (new_q[i] + other_new_q[i]) / 2 - q[i]
+        gain -= steps.imitation[rows[i]] * _distance(action, expert, i, size)
         wanted = min(
             max(_sigmoid(gain / CHOICE_TEMPERATURE), steps.least_odds), 1 - steps.least_odds
         )

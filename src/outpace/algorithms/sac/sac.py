@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -57,22 +58,24 @@ class SAC:
 
     def backward(self, batch: Transitions) -> tuple[list[Tensor], Tensor]:
         temperature = self._log_temperature.detach().exp()[0]
-        features, next_features = self._features(batch)
+        encoded, next_features = self._features(batch)
+        features = encoded.detach().requires_grad_(encoded.requires_grad)
         with torch.no_grad():
             target = self._target_distribution(batch, next_features)
-        continuous, choices = batch.action.tensor_split([self._continuous], dim=1)
-        one_hots = (choices[:, self._branch] == self._index).float()
-        log_probs = _logits(self.online, features, continuous, one_hots).log_softmax(2)
+        log_probs = _logits(self.online, features, *self._parts(batch.action)).log_softmax(2)
         errors = -(target * log_probs).sum(2).mean(0)
-        value_loss = errors.mean()
+        value_weight, encoder_share = batch.loss_weights
+        value_loss = value_weight * errors.mean()
         value_loss.backward()
 
-        # Only the critics train the encoder. The actor's gradient would make its features drift.
-        rows = slice(None, None, sac.ACTOR_STRIDE)
-        policy_loss, entropy = self._backward_actor(
-            features[rows].detach(), batch.invalid_actions[rows], batch.noise[:, rows],
-            temperature, sac.least_odds(self.net.spec) * batch.scarcity,
-        )  # fmt: skip
+        # As a rule only the critics train the encoder. The actor would make its features drift.
+        may_share = bool(batch.expert_action.shape[1]) or self.net.spec.has_critic_only
+        seen = features.detach().requires_grad_(encoded.requires_grad and may_share)
+        policy_loss, entropy = self._backward_actor(batch, seen, temperature)
+        if features.grad is not None:
+            encoded.backward(
+                features.grad if seen.grad is None else features.grad + encoder_share * seen.grad
+            )
         if not self._continuous:
             temperature = torch.full_like(temperature, sac.CHOICE_TEMPERATURE)
         return [policy_loss, value_loss, entropy, temperature], errors
@@ -107,25 +110,39 @@ class SAC:
         return target
 
     def _backward_actor(
-        self, features: Tensor, invalid_actions: Tensor, noise: Tensor,
-        temperature: Tensor, least_odds: Tensor,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        action = self._sample(features, invalid_actions, noise[1])
-        q = self._q_values(features, action.continuous, action.one_hots)
+        self, batch: Transitions, seen: Tensor, temperature: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rows = slice(None, None, sac.ACTOR_STRIDE)
+        invalid_actions, noise = batch.invalid_actions[rows], batch.noise[:, rows]
+        action = self._sample(seen[rows], invalid_actions, noise[1])
+
+        def value_of(one_hots: Tensor) -> Tensor:
+            """To the actor, an action is worth less the further it is from the expert's."""
+            q = self._q_values(seen[rows].detach(), action.continuous, one_hots)
+            if not batch.expert_action.shape[1]:
+                return q
+            continuous, choices = self._parts(batch.expert_action[rows])
+            distance = (action.continuous - continuous).square().sum(1)
+            return q - batch.imitation[rows] * (distance + (one_hots * (1 - choices)).sum(1))
+
+        q = value_of(action.one_hots)
         loss = policy_loss = (temperature * action.log_prob - q).mean()
         entropy = -action.log_prob.detach().mean()
         excess = entropy / self._continuous - sac.TARGET_ENTROPY if self._continuous else 0.0
         loss = loss + self._log_temperature[0] * excess
         if self._branches:
             keys = noise[2, :, self._continuous :].masked_fill(invalid_actions, MASKED_LOGIT)
-            loss = loss + self._choice_loss(features, action, q.detach(), keys, least_odds)
+            least_odds = sac.least_odds(self.net.spec) * batch.scarcity
+            loss = loss + self._choice_loss(value_of, action, q.detach(), keys, least_odds)
             entropy = entropy + self._entropy(action.logits.detach()).mean()
-        loss.backward(inputs=[*self.net.actor.parameters(), self._log_temperature])
+        trained = *self.net.actor.parameters(), self._log_temperature
+        loss.backward(inputs=[*trained, seen] if seen.requires_grad else trained)
         return policy_loss, entropy
 
     def _choice_loss(
-        self, features: Tensor, action: _Sample, q: Tensor, keys: Tensor, least_odds: Tensor
-    ) -> Tensor:
+        self, value_of: Callable[[Tensor], Tensor], action: _Sample, q: Tensor, keys: Tensor,
+        least_odds: Tensor,
+    ) -> Tensor:  # fmt: skip
         """Compare the action with one that makes another choice, the one with the largest key.
 
         The odds between the two are fitted to those of the soft-optimal policy. Unlike a policy
@@ -137,7 +154,7 @@ class SAC:
         taken = action.one_hots * (self._branch == self._branch[other])
         change = torch.zeros_like(taken).scatter_(1, other, 1.0) - taken
         with torch.no_grad():
-            gain = self._q_values(features, action.continuous, action.one_hots + change) - q
+            gain = value_of(action.one_hots + change) - q
         log_odds = (action.logits * change).sum(1)
         wanted = (gain / sac.CHOICE_TEMPERATURE).sigmoid().clamp(least_odds, 1 - least_odds)
         losses = binary_cross_entropy_with_logits(log_odds, wanted, reduction="none")
@@ -158,6 +175,11 @@ class SAC:
             choices = torch.stack([branch.argmax(1) for branch in branches], 1)
             one_hots = (choices[:, self._branch] == self._index).float()
         return _Sample(unsquashed.tanh(), log_prob.sum(1), one_hots, logits)
+
+    def _parts(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The continuous actions, and the choices as one-hot vectors."""
+        continuous, choices = action.tensor_split([self._continuous], dim=1)
+        return continuous, (choices[:, self._branch] == self._index).float()
 
     def _entropy(self, logits: Tensor) -> Tensor:
         log_probs = torch.cat([each.log_softmax(1) for each in logits.split(self._branches, 1)], 1)

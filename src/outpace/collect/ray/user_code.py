@@ -72,17 +72,18 @@ class UserCode:
 
 
 def pack(settings: Settings, environment: dict[str, str]) -> UserCode:
-    """Gather the env's and the encoder's files, the user's files they import, and data they name.
+    """Gather the files of the user's code, the user's files they import, and data they name.
 
     Nothing is imported here, since this machine need not have the simulator.
     """
     folders = [os.path.abspath(entry) for entry in (*sys.path, os.getcwd())]
     roots = [Path(folder) for folder in dict.fromkeys(folders) if _is_users(Path(folder))]
     setup: list[Path] = []
-    for code in (settings.env, settings.encoder):
+    codes = settings.env, settings.encoder, settings.expert
+    for code in codes:
         if code is not None and not (isinstance(code, str) and names.split(code)[0]):
             setup += _imported_so_far()  # An object or an id, which may come from any of them.
-    for value in (settings.env, settings.encoder, *settings.env_args.values()):
+    for value in (*codes, *settings.env_args.values()):
         if isinstance(value, str):
             place = names.split(value)[0]
             if names.is_file(place):

@@ -41,6 +41,7 @@ def serve(connection: Connection) -> None:
         settings = settings.updated(
             env=local_path(settings.env),
             encoder=local_path(settings.encoder),
+            expert=local_path(settings.expert),
             env_args=local_args(settings.env_args),
         )
         connection.send_object(protocol.ANSWER, inspect(settings))
@@ -48,7 +49,9 @@ def serve(connection: Connection) -> None:
 
     packed, first = pickle.loads(payload)
     env: EnvConfig = unpack(packed, "the env and its arguments")
-    env = env._replace(env=local_path(env.env), args=local_args(env.args))
+    env = env._replace(
+        env=local_path(env.env), args=local_args(env.args), expert=local_path(env.expert)
+    )
     layout, job = connection.expect(protocol.START)
     config: ActorConfig = unpack(job, "the encoder")[1]
     encoder = local_path(config.network.encoder)

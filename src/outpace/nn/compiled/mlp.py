@@ -35,6 +35,7 @@ _Q1, _Q2, _Q3, _Q4 = np.array(
     [4.626693843e-1, 2.385090183e-2, 2.399037716e-4, 2.490040313e-7], np.float32
 )
 _ONE = np.float32(1)
+_NO_INPUTS = np.zeros(0, np.int64)
 
 
 class Trainable(NamedTuple):
@@ -48,6 +49,7 @@ class Trainable(NamedTuple):
     work: Array
     scratch: Array  # Two rows, each with room for any one layer's weights or output.
     layer_norm: bool
+    unseen: Array  # The inputs that `forward_rows` replaces with zeros.
 
     @property
     def weights(self) -> Weights:
@@ -64,8 +66,9 @@ class Mlp:
         layer_norm: bool = False,
         log_stds: int = 0,
         initial_std: float = 1.0,
+        unseen: Array = _NO_INPUTS,
     ) -> None:
-        self.name, self.layer_norm = name, layer_norm
+        self.name, self.layer_norm, self._unseen = name, layer_norm, unseen
         self.sizes = np.array(sizes, np.int64)
         self._log_stds, self._initial_std = log_stds, initial_std
         self.count = sum((n + 1) * m for n, m in pairwise(sizes)) + log_stds
@@ -83,7 +86,15 @@ class Mlp:
         work = self.new_work()
         scratch = aligned_zeros(2, max(self.count, len(work)))
         return Trainable(
-            self.sizes, parameters, gradient, mean, square, work, scratch, self.layer_norm
+            self.sizes,
+            parameters,
+            gradient,
+            mean,
+            square,
+            work,
+            scratch,
+            self.layer_norm,
+            self._unseen,
         )
 
     def sharing_weights(self, net: Trainable) -> Trainable:
@@ -113,6 +124,7 @@ class Mlp:
             q *= np.sign(np.diag(r))
             views[f"{self.name}.{layer}.weight"][:] = math.sqrt(2) * (q if m >= n else q.T)
             views[f"{self.name}.{layer}.bias"][:] = rng.uniform(-0.1, 0.1, m)
+        views[f"{self.name}.0.weight"][:, self._unseen] = 0
         if self._log_stds:
             views["log_std"][:] = math.log(self._initial_std)
 
@@ -123,7 +135,9 @@ def mlps_of(network: NetworkSpec, features: int | None = None) -> list[Mlp]:
         features = input_size(network.spec) + sum(cnn.features for cnn in network.cnns)
     inputs, layout = features + network.rnn_size, network.head.layout
     sizes = inputs, *network.hidden, layout.outputs
-    actor = Mlp("actor", sizes, layout.layer_norm, layout.log_stds, network.initial_std)
+    actor = Mlp(
+        "actor", sizes, layout.layer_norm, layout.log_stds, network.initial_std, network.critic_only
+    )
     sizes = inputs + layout.critic_action_inputs, *network.hidden, layout.critic_outputs
     critic = Mlp("critic", sizes, layout.layer_norm)
     return [actor, critic] if layout.has_critic else [actor]
@@ -161,6 +175,8 @@ def forward_rows(net: Trainable, inputs: Array, rows: Array) -> Array:
     for i in range(len(rows)):
         for j in range(x.shape[1]):
             x[i, j] = inputs[rows[i], j]
+        for j in net.unseen:
+            x[i, j] = 0
     return forward(net.parameters, net.sizes, net.work, len(rows), net.layer_norm)
 
 

@@ -51,7 +51,7 @@ class PolicyGraph(nn.Module):
     def forward(
         self, obs: Sequence[Tensor], allowed: Tensor | None, state: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Take a tensor for each observation field.
+        """Take a tensor for each observation field that the actor sees.
 
         Return the flat action, the flat greedy action, and the next state.
         """
@@ -60,7 +60,12 @@ class PolicyGraph(nn.Module):
             state[:, start:stop] if state is not None and stop > start else None
             for start, stop in pairwise(edges)
         )
-        raw = dict(zip(spec.observations, obs, strict=True))
+        raw = dict(zip(spec.actor_observations, obs, strict=True))
+        for field in [
+            f for f in spec.observations if f.is_critic_only
+        ]:  # The actor's weights for these are zero.
+            batch = obs[0].float().reshape(-1, spec.actor_observations[0].size)[:, :1] * 0
+            raw[field] = (batch + torch.zeros(field.size)).reshape(-1, *field.shape)
         vectors = [raw[field].reshape(-1, field.size) for field in spec.env_vectors]
         if pending is not None and has_started is not None:
             pending = has_started * pending + (1 - has_started) * _constant(idle_action(spec))

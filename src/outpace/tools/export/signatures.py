@@ -42,7 +42,7 @@ class OnnxSignature:
 
     def __init__(self, graph: PolicyGraph, has_masks: bool, reads_masks: bool) -> None:
         self.graph, spec = graph, graph.spec
-        self._observed = _named("observation", spec.observations)
+        self._observed = _named("observation", spec.actor_observations)
         self._mask_is_observed = reads_masks and is_observed(spec)
         self.inputs = [
             Port(name, graph.input_dtype(f), f.screen or f.shape)
@@ -83,12 +83,12 @@ class UnitySignature:
 
     def __init__(self, graph: PolicyGraph) -> None:
         self.graph, spec = graph, graph.spec
-        keys = [str(field.path[0]) if field.path else "" for field in spec.observations]
+        keys = [str(field.path[0]) if field.path else "" for field in spec.actor_observations]
         is_from_unity = all(re.fullmatch(r"obs_\d+", key) for key in keys)
         self._names = keys if is_from_unity else [f"obs_{index}" for index in range(len(keys))]
         self.inputs = [
             Port(name, "float32", _sensor_shape(field), "" if is_from_unity else field.name())
-            for name, field in zip(self._names, spec.observations, strict=True)
+            for name, field in zip(self._names, spec.actor_observations, strict=True)
         ]
         self.outputs: list[Port] = []
         self.constants: dict[str, list[Any]] = {
@@ -115,7 +115,8 @@ class UnitySignature:
     def __call__(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         graph, spec = self.graph, self.graph.spec
         observed = [
-            _from_sensor(inputs[n], f) for n, f in zip(self._names, spec.observations, strict=True)
+            _from_sensor(inputs[n], f)
+            for n, f in zip(self._names, spec.actor_observations, strict=True)
         ]
         state = inputs["recurrent_in"].flatten(1) if graph.state_size else None
         row, greedy, state = graph(observed, inputs.get("action_masks"), state)

@@ -1,0 +1,1 @@
+"""Read demonstrations, and turn them into rollouts."""

@@ -1,0 +1,141 @@
+"""The schedule of learning from an expert or from demonstrations.
+
+An expert plays first. The policy is then pretrained on all that it has been shown, and takes over.
+For a while it only imitates, and the critic catches up. Then imitation's weight falls to zero.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from statistics import fmean, pstdev
+
+import numpy as np
+
+from outpace.algorithms.base import Learner
+from outpace.config.schema import Config
+from outpace.data.episode import Episode
+from outpace.data.rollout import Rollout
+from outpace.run.budget import Budget
+from outpace.run.progress import WINDOW, Progress
+from outpace.utils.format import counted
+
+# The expert plays whole episodes if it can, so that its return is known.
+_MIN_EXPERT_STEPS, _MAX_EXPERT_STEPS = 1000, 10_000
+_BUDGET_SHARE = 0.25  # The most that the expert's own play may take, and also pretraining.
+_PRETRAINING_ROUND = 100  # Gradient steps between two looks at the clock.
+_MIN_ROUNDS, _MAX_ROUNDS, _STEPS_FOR_EACH_ROUND = 15, 200, 400
+_FULL_WEIGHT_STEPS = 2000
+_HALF_LIFE = 1000  # Steps, while the policy is as good as the expert.
+_MIN_WEIGHT = 0.002
+_COMPARED_EPISODES = 10
+
+log = logging.getLogger("outpace")
+
+
+class Imitation:
+    def __init__(
+        self,
+        config: Config,
+        budget: Budget,
+        progress: Progress,
+        learner: Learner,
+        demonstrated_steps: int,
+        announce: Callable[[dict[str, object]], None],
+    ) -> None:
+        self._config, self._budget, self._progress = config, budget, progress
+        self._learner, self._announce = learner, announce
+        self._demonstrated_steps = demonstrated_steps
+        self._has_warned = False
+        if self.needs_pretraining:
+            progress.imitation_weight = 1.0
+        self._tell_learner()
+
+    @property
+    def needs_pretraining(self) -> bool:
+        return self._progress.pretrained_at is None
+
+    @property
+    def expert_plays(self) -> bool:
+        return self.needs_pretraining and self._config.expert is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._progress.imitation_weight
+
+    def expert_has_played_enough(self, steps: int, seconds: float) -> bool:
+        budget, progress = self._budget, self._progress
+        has_episodes = len(progress.expert_returns) >= min(WINDOW, progress.plan["envs"])
+        return (
+            (has_episodes and steps >= _MIN_EXPERT_STEPS)
+            or steps >= min(_MAX_EXPERT_STEPS, _BUDGET_SHARE * budget.steps)
+            or self._is_late(seconds)
+        )
+
+    def observe(self, rollout: Rollout, episodes: list[Episode]) -> list[Episode]:
+        """Return the episodes that are the policy's own."""
+        if self._config.expert is not None and rollout.drop_forbidden_expert_actions():
+            if not self._has_warned:
+                log.warning("The expert chose an action that the mask forbids. Those are left out.")
+            self._has_warned = True
+        if not self.expert_plays:
+            return episodes
+        returns = [*self._progress.expert_returns, *(episode.reward for episode in episodes)]
+        self._progress.expert_returns = returns[-WINDOW:]
+        return []
+
+    def pretrain(self, clock: Callable[[], float], is_halted: Callable[[], bool]) -> None:
+        """A signal leaves it to be done again."""
+        progress, began = self._progress, clock()
+        rounds = (self._demonstrated_steps + progress.steps) // _STEPS_FOR_EACH_ROUND
+        for _ in range(min(max(rounds, _MIN_ROUNDS), _MAX_ROUNDS)):
+            self._learner.pretrain(_PRETRAINING_ROUND)
+            if is_halted():
+                return
+            if self._is_late(clock() - began):
+                break
+        progress.pretrained_at = progress.steps
+        self._tell_learner()
+        if self._config.expert is not None:
+            returns = progress.expert_returns
+            played = f"got {fmean(returns):,.5g} over" if returns else "ended"
+            self._say(
+                f"The expert {played} {counted(len(returns), 'episode')}. The policy has cloned "
+                "it, and now plays while the expert labels its steps."
+            )
+
+    def advance(self, steps: int) -> None:
+        """Lower the weight, after an update on so many steps."""
+        progress = self._progress
+        if progress.pretrained_at is None or self.has_ended:
+            return
+        age = progress.steps - progress.pretrained_at
+        if age <= _FULL_WEIGHT_STEPS:
+            return
+        # It falls in any case, since the expert may know what the policy cannot see.
+        progress.imitation_weight *= max(age - steps, _FULL_WEIGHT_STEPS) / age
+        if self._has_caught_up():
+            progress.imitation_weight *= 0.5 ** (steps / _HALF_LIFE)
+        if progress.imitation_weight < _MIN_WEIGHT:
+            progress.imitation_weight = 0.0
+            self._say("Imitation has ended. The policy now learns only from rewards.")
+        self._tell_learner()
+
+    def _has_caught_up(self) -> bool:
+        ours, theirs = self._progress.returns[-_COMPARED_EPISODES:], self._progress.expert_returns
+        if not (ours and theirs):
+            return False
+        error = pstdev(theirs) / math.sqrt(len(ours))
+        return bool(np.mean(ours) >= fmean(theirs) - error)
+
+    def _is_late(self, seconds: float) -> bool:
+        return not self._config.deterministic and seconds >= _BUDGET_SHARE * self._budget.seconds
+
+    def _tell_learner(self) -> None:
+        self._learner.imitate(self._progress.imitation_weight, self.expert_plays)
+
+    def _say(self, message: str) -> None:
+        decision = {"kind": "imitation", "steps": self._progress.steps, "message": message}
+        self._progress.learning.decisions.append(decision)
+        self._announce(decision)

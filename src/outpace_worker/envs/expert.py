@@ -1,0 +1,82 @@
+"""Ask the user's expert for its action at each observation, beside the env."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable
+
+import numpy as np
+
+from outpace_worker import names
+from outpace_worker.envs.actions import random_rows, row_of
+from outpace_worker.envs.compat import parameters_of
+from outpace_worker.envs.slots import Slots
+from outpace_worker.errors import EnvError, UsageError
+from outpace_worker.spec import Spec
+
+RANDOM = "random"
+STOP_ASKING = "outpace.stop_asking_the_expert"  # For `Runner.call`, which restarts repeat.
+_OPTIONAL = ("env", "agent", "mask")  # An expert gets these if it has parameters of these names.
+
+
+def load_expert(code: Any) -> Any:
+    if isinstance(code, str) and code != RANDOM:
+        code = names.load(code, "expert")
+    if not (callable(code) or code is None or (isinstance(code, str) and code == RANDOM)):
+        raise UsageError(
+            f"The expert is a {type(code).__name__}, which cannot be called. "
+            "Give a function from an observation to an action."
+        )
+    return code
+
+
+def takes_env(code: Any) -> bool:
+    return "env" in parameters_of(code.__call__ if isinstance(code, type) else code)
+
+
+class Expert:
+    """Writes the expert's actions into `slots.expert_action`.
+
+    A class, or an object with a `reset` method, may have a state. So each trajectory gets its own.
+    """
+
+    def __init__(self, code: Any, spec: Spec, slots: Slots, seed: int) -> None:
+        self._code, self._spec, self._slots = code, spec, slots
+        self._rng = np.random.RandomState(seed)
+        self._players: dict[int, tuple[Callable[..., Any], list[str], bool]] = {}
+
+    def ask(self, trajectory: int, obs: Any, is_first: bool, env: Any, agent: Any = None) -> None:
+        """`is_first` says that the observation begins an episode. Its mask must be in place."""
+        allowed = ~self._slots.current.invalid_actions[trajectory]
+        if isinstance(self._code, str):
+            self._slots.expert_action[trajectory] = self._random_action(allowed)
+            return
+        offered = {"env": env, "agent": agent, "mask": allowed}
+        try:
+            player, wanted, takes_obs = self._players.get(trajectory) or self._add(trajectory)
+            if is_first and hasattr(player, "reset"):
+                player.reset()
+            action = player(*[obs] * takes_obs, **{name: offered[name] for name in wanted})
+        except Exception as error:
+            raise EnvError(f"the expert raised {type(error).__name__}: {error}") from error
+        self._slots.expert_action[trajectory] = row_of(self._spec, action, "the expert's action")
+
+    def _add(self, trajectory: int) -> tuple[Callable[..., Any], list[str], bool]:
+        player = self._code
+        if isinstance(player, type):
+            player = player()
+        elif hasattr(player, "reset") and self._players:
+            player = copy.deepcopy(player)
+        parameters = parameters_of(player)
+        wanted = [name for name in _OPTIONAL if name in parameters]
+        self._players[trajectory] = player, wanted, len(parameters) > len(wanted)
+        return self._players[trajectory]
+
+    def _random_action(self, allowed: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        spec, rng = self._spec, self._rng
+        row: np.ndarray[Any, Any] = random_rows(spec.actions, 1, rng)[0]
+        branches = np.split(allowed * rng.uniform(1, 2, len(allowed)), np.cumsum(spec.branches))
+        row[spec.continuous_size :] = [
+            low + keys.argmax() for low, keys in zip(spec.branch_lows, branches)
+        ]
+        return row
