@@ -76,7 +76,7 @@ def test_an_expert_that_takes_the_env_runs_beside_it_until_imitation_ends(train,
     run = train(Lock, expert=f"{FILE}:look_inside", plan=plan, envs=2, steps=40_000)
     rows = [row for row in metrics(run) if row["mean_return"]]
     assert float(rows[0]["info/asked"]) > 1
-    assert (rows[-1]["imitation_weight"], float(rows[-1]["info/asked"])) == ("0.0", 0)
+    assert (rows[-1]["imitation_weight"], rows[-1]["info/asked"]) == ("0", "0")
     assert greedy_return(run) == 1
 
 
@@ -99,9 +99,9 @@ def test_many_agents_are_each_asked_for(train):
     assert [policy.act([0, 1, 1, bit], mask=[1, 1, 0]) for bit in (0, 1)] == [0, 1]
 
 
-def test_actions_that_the_mask_forbids_are_not_cloned(train, caplog):
+def test_actions_that_the_mask_forbids_are_not_cloned(train, capfd):
     run = train(partial(Shelf, lenient=True), expert=lambda obs: 4, steps=1500, quiet=False)
-    assert caplog.text.count("the mask forbids") == 1
+    assert (capfd.readouterr().err.count("the mask forbids"), run.restarts) == (1, 0)
     assert max(float(row["imitation_loss"]) for row in metrics(run)) < 2
 
 

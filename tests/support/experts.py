@@ -40,7 +40,7 @@ def look_inside(env):
 
 
 class Aim(gymnasium.Env):
-    """Pays for a number and a choice that match the shown target. `secret` is only a distraction."""
+    """Pays for a number and a choice that match the target. `secret` is only a distraction."""
 
     action_space = Dict(push=Box(0, 10, (1,)), side=Discrete(2))
     observation_space = Dict(target=Box(-1, 1, (1,)), secret=Box(-1, 1, (2,)))

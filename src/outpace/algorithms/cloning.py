@@ -1,7 +1,7 @@
 """Behaviour cloning for the on-policy learner. The loss is here twice, as PPO's is.
 
-It leaves the noise on continuous actions alone. Fitted to an expert, that noise would vanish, and
-the policy could never find anything better.
+The clone must go on exploring, or it could never find anything better. So the noise on continuous
+actions is left alone, and a few of the expert's choices are replaced with random ones.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from outpace.nn.distribution import (
 from outpace.utils.jit import Array, helper, kernel
 
 MINIBATCH = 64
-_ENTROPY = 0.25  # It leaves the other choices a few percent, so that they are still tried.
+_RANDOM_LABELS = 0.04  # The share of choices that is replaced, so that the others are still tried.
 _MAX_BYTES = 2**30  # Of the steps that an expert has labelled. The oldest then go.
 
 
@@ -63,6 +63,7 @@ class Cloning:
     ) -> dict[str, float]:
         """Take so many gradient steps."""
         rollout = self._sample(steps * MINIBATCH, rng)
+        _smooth_labels(rollout, rng)
         rows, config = rollout.steps(), self._config
         epochs = math.ceil(steps * MINIBATCH / len(rows))
         length = min(len(rows), steps * MINIBATCH)
@@ -94,14 +95,23 @@ class Cloning:
 
 def _with_experts_actions(rollout: Rollout) -> Rollout:
     """Change the rollout so that a step with no such action has no weight."""
-    labels = in_policy_units(action_parts(rollout.spec), rollout.expert_actions[: rollout.size])
+    labels = in_policy_units(action_parts(rollout.spec), rollout.labels())
     rollout["weight"][:] = is_labelled = ~np.isnan(labels[:, 0])
     rollout.actions[: rollout.size][is_labelled] = labels[is_labelled]
     return rollout
 
 
+def _smooth_labels(rollout: Rollout, rng: np.random.Generator) -> None:
+    spec = rollout.spec
+    keys = rng.uniform(1, 2, rollout.invalid_actions.shape) * ~rollout.invalid_actions
+    branches = np.hsplit(keys, np.cumsum(spec.branches))[:-1]
+    for column, branch in enumerate(branches, spec.continuous_size):
+        rows = np.flatnonzero(rng.random(rollout.size) < _RANDOM_LABELS / len(branches))
+        rollout.actions[rows, column] = branch[rows].argmax(axis=1)
+
+
 def _cloning_loss(step: LossInputs, config: Config) -> tuple[Any, list[Any]]:
-    return -step.log_prob - _ENTROPY * step.entropy, [-step.log_prob]
+    return -step.log_prob, [-step.log_prob]
 
 
 @helper
@@ -111,10 +121,10 @@ def _add_gradient(
     branches, actions, invalid_actions = columns
     log_std, outputs = log_std_of(net.parameters, columns), forward_rows(net, inputs, rows)
     log_prob, _ = log_prob_and_entropy(outputs, log_std, branches, actions, invalid_actions, rows)
-    d_log_prob, d_entropy, loss = np.empty(len(rows)), np.empty(len(rows)), 0.0
+    d_log_prob, d_entropy, loss = np.empty(len(rows)), np.zeros(len(rows)), 0.0
     for i, row in enumerate(rows):
         weight = share * batch.weight[row]
-        d_log_prob[i], d_entropy[i] = -weight, -weight * _ENTROPY
+        d_log_prob[i] = -weight
         loss -= weight * log_prob[i]
     unused = np.zeros_like(log_std)
     log_prob_backward(outputs, log_std, branches, actions, rows, d_log_prob, d_entropy, unused)

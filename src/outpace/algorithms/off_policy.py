@@ -276,7 +276,7 @@ class OffPolicyLearner:
             return sample.action, weights
         labels = in_policy_units(self._action_parts, sample.expert_action)
         is_labelled = ~np.isnan(labels[:, :1])
-        weights[is_labelled[:, 0]] = self._imitation_weight
+        weights[is_labelled[:, 0]] = self._imitation_weight**2
         return np.where(is_labelled, labels, sample.action), weights
 
     def _random_shifts(self, rows: int, rng: np.random.Generator) -> Array:

@@ -115,9 +115,9 @@ class OnPolicyLearner:
             metrics = {"learning_rate": learning_rate}
         else:
             metrics = self._learn_from_rewards(learning_rate)
-        if root := math.sqrt(self._imitation_weight):  # Last, or the rollout would be off-policy.
-            steps = math.ceil(_CLONING_RATIO * root * len(self._rollout.steps()))
-            metrics |= self._clone(steps, root * rate_scale)
+        if weight := self._imitation_weight:  # Last, or the rollout would be off-policy.
+            steps = math.ceil(_CLONING_RATIO * weight * len(self._rollout.steps()))
+            metrics |= self._clone(steps, weight * rate_scale)
         self._version += 1
         return metrics
 

@@ -126,7 +126,7 @@ class Replay:
                 "terminated": rollout["terminated"][source_rows],
                 "forbidden": observed.invalid_actions[new],
                 "vector": vectors,
-                **({"expert": rollout.expert_actions[new]} if self.spec.has_expert else {}),
+                **({"expert": rollout.labels()[new]} if self.spec.has_expert else {}),
                 **{f"image{i}": images[new] for i, images in enumerate(observed.images)},
             }
         )

@@ -75,15 +75,14 @@ class Rollout:
         previous = self.table["previous"][rows]
         return np.where((previous != rows)[:, None], self.rnn_state[previous], np.float32(0))
 
-    def drop_forbidden_expert_actions(self) -> bool:
-        """Return whether there were any."""
-        spec, actions = self.spec, self.expert_actions[: self.size]
+    def labels(self) -> Array:
+        """The expert's actions, with NaN for those that the mask forbids."""
+        spec, actions = self.spec, self.expert_actions[: self.size].copy()
         rows = np.flatnonzero(~np.isnan(actions[:, 0]))
         firsts = np.cumsum([0, *spec.branches])[:-1] - np.array(spec.branch_lows)
         choices = (actions[rows, spec.continuous_size :] + firsts).astype(np.int64)
-        forbidden = rows[self.invalid_actions[rows[:, None], choices].any(axis=1)]
-        actions[forbidden] = np.nan
-        return bool(len(forbidden))
+        actions[rows[self.invalid_actions[rows[:, None], choices].any(axis=1)]] = np.nan
+        return actions
 
     def begin_with(self, source: Rollout, rows: Array) -> None:
         """Start again with these rows of `source`, after the earlier frames that they need."""

@@ -60,7 +60,6 @@ class Converter:
             self._bounds.check(vector)
         episode.actions[:-1] = in_policy_units(action_parts(spec), actions)
         episode.expert_actions[:-1], episode.expert_actions[-1] = labels, np.nan
-        episode.drop_forbidden_expert_actions()
         if "reward" in arrays:
             episode["reward"][:-1] = np.add.reduceat(_column(arrays, "reward", ticks), kept[:-1])
         if "terminated" in arrays:

@@ -67,7 +67,7 @@ def _from_unity(files: list[Path], python: str | None, max_steps: int) -> Episod
             command = [
                 python or sys.executable,
                 unity_script.__file__,
-                file,
+                str(file),
                 folder,
                 str(max_steps),
             ]

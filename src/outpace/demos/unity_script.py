@@ -73,7 +73,9 @@ def _as_record(parameters: Any, pairs: list[Any]) -> dict[str, Any]:
         arrays |= {f"final_observation/obs_{index}": values[-1]}
     if decisions.action_mask:
         arrays["action_mask"] = ~np.concatenate(decisions.action_mask, axis=1)[: len(infos) - 1]
-    actions = np.array([_action(pair.action_info) for pair in pairs[1:]])
+    # An ending holds no new action, so the one before stands in for it.
+    sources = [*pairs[1:-1], pairs[-2] if last.done else pairs[-1]]
+    actions = np.array([_action(pair.action_info) for pair in sources])
     size, branches = spec.action_spec
     if size and branches:
         parts = {"action/continuous": actions[:, :size], "action/discrete": actions[:, size:]}

@@ -179,4 +179,4 @@ def _evaluate_on(
     collector = Collector(pool, policy, rows_needed(1, trajectories, spec.frame_stack, endings=1))
     evaluation = run_episodes(collector, instances, snapshot, eval_spec, observer=recorder)
     assert evaluation is not None  # It has no deadline, and nothing halts the collector.
-    return evaluation if agent else replace(evaluation, sample=None)
+    return replace(evaluation, is_expert=agent is None)

@@ -37,14 +37,15 @@ class Evaluation:
     std_return: float
     episodes: int
     rows: list[dict[str, Any]]
-    sample: bool | None = False  # Whether the actions were sampled, or greedy. None for an expert.
+    sample: bool = False  # Whether a policy's actions were sampled, or greedy.
+    is_expert: bool = False
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
         means = means_of(self)
-        chosen = "the expert's actions" if self.sample is None else actions(self.sample)
+        chosen = "the expert's actions" if self.is_expert else actions(self.sample)
         lines = [
             f"Return {self.mean_return:,.5g} (standard deviation {self.std_return:,.3g}) "
             f"over {counted(self.episodes, 'episode')} "

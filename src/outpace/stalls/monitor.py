@@ -42,10 +42,11 @@ class LearningMonitor:
         self._remedies = (
             remedies.OFF_POLICY if config.algorithm.is_off_policy else remedies.ON_POLICY
         )
-        has_trained = progress.episodes or progress.steps > MIN_STEPS
-        has_trained = has_trained or config.init_from or config.imitates
+        has_trained = progress.episodes or progress.steps > MIN_STEPS or config.init_from
         # Those whose first, nearly random episode is under way. None before the first rollout.
-        self._first_trajectories: set[int] | None = set() if has_trained else None
+        self._first_trajectories: set[int] | None = (
+            set() if has_trained or config.imitates else None
+        )
         self._adjust_learner()
 
     def observe(self, rollout: Rollout, episodes: list[Episode], steps: int) -> bool:

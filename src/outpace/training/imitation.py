@@ -11,8 +11,6 @@ import math
 from collections.abc import Callable
 from statistics import fmean, pstdev
 
-import numpy as np
-
 from outpace.algorithms.base import Learner
 from outpace.config.schema import Config
 from outpace.data.episode import Episode
@@ -30,6 +28,7 @@ _FULL_WEIGHT_STEPS = 2000
 _HALF_LIFE = 1000  # Steps, while the policy is as good as the expert.
 _MIN_WEIGHT = 0.002
 _COMPARED_EPISODES = 10
+_COST_OF_NOISE = 0.2  # Exploring may cost a good clone this share of the expert's return.
 
 log = logging.getLogger("outpace")
 
@@ -75,10 +74,11 @@ class Imitation:
 
     def observe(self, rollout: Rollout, episodes: list[Episode]) -> list[Episode]:
         """Return the episodes that are the policy's own."""
-        if self._config.expert is not None and rollout.drop_forbidden_expert_actions():
-            if not self._has_warned:
+        if rollout.spec.has_expert and not (self.has_ended or self._has_warned):
+            given = rollout.expert_actions[: rollout.size]
+            self._has_warned = not np.array_equal(given, rollout.labels(), equal_nan=True)
+            if self._has_warned:
                 log.warning("The expert chose an action that the mask forbids. Those are left out.")
-            self._has_warned = True
         if not self.expert_plays:
             return episodes
         returns = [*self._progress.expert_returns, *(episode.reward for episode in episodes)]
@@ -127,7 +127,7 @@ class Imitation:
         if not (ours and theirs):
             return False
         error = pstdev(theirs) / math.sqrt(len(ours))
-        return bool(np.mean(ours) >= fmean(theirs) - error)
+        return fmean(ours) >= fmean(theirs) - error - _COST_OF_NOISE * abs(fmean(theirs))
 
     def _is_late(self, seconds: float) -> bool:
         return not self._config.deterministic and seconds >= _BUDGET_SHARE * self._budget.seconds

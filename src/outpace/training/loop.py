@@ -167,7 +167,7 @@ class Loop:
         imitation.pretrain(perf_counter, lambda: self.collector.halt)
         self._keep_last_good()
         self.progress.phase_seconds["learning"] += perf_counter() - began
-        self._trace("pretraining", began)
+        self._trace("update", began)
         self.cores.are_all_free = False
         if not self.collector.halt:  # No episode is part the expert's and part the policy's.
             self._reset_envs()

@@ -84,7 +84,7 @@ class Rainbow:
 
         def error_of(logits: Tensor) -> Tensor:
             log_probs = _select(logits, self._index_of(batch.action)).log_softmax(1)
-            return (torch.xlogy(target_dist, target_dist) - target_dist * log_probs).sum(1)
+            return torch.sum(torch.xlogy(target_dist, target_dist) - target_dist * log_probs, 1)
 
         features = net.encode(*obs)
         noisy_layers = self._noisy_layers(batch.noise)

@@ -21,6 +21,7 @@ CHOICE_TEMPERATURE = 0.005
 # The lower critic's weight in a target. At 1, ending an episode looks safer than it is.
 PESSIMISM = 0.75
 ACTOR_STRIDE = 2  # The actor learns from one sample in so many. The critics need the time more.
+IMITATION_COST = 25.0  # Of leaving the expert's action. It outweighs any error of the critics.
 _FEW_ACTIONS = 4
 
 

@@ -123,7 +123,8 @@ class SAC:
                 return q
             continuous, choices = self._parts(batch.expert_action[rows])
             distance = (action.continuous - continuous).square().sum(1)
-            return q - batch.imitation[rows] * (distance + (one_hots * (1 - choices)).sum(1))
+            distance = distance + (one_hots * (1 - choices)).sum(1)
+            return q - sac.IMITATION_COST * batch.imitation[rows] * distance
 
         q = value_of(action.one_hots)
         loss = policy_loss = (temperature * action.log_prob - q).mean()
