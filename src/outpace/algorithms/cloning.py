@@ -15,13 +15,16 @@ from outpace.algorithms.on_policy_backend import Batch, Loss, LossInputs, OnPoli
 from outpace.algorithms.on_policy_compiled import (
     ActionColumns,
     FitSettings,
+    add_critic_gradient,
     count_minibatches,
+    fit_critic,
     log_std_of,
     minibatch_rows,
 )
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.recent_rollouts import joined
+from outpace.data.returns import advantages
 from outpace.data.rollout import Rollout
 from outpace.data.sequences import shuffled_in_chunks
 from outpace.nn.compiled.mlp import BLOCK, Trainable, adam_step, backward, forward_rows
@@ -33,7 +36,7 @@ from outpace.nn.distribution import (
 )
 from outpace.utils.jit import Array, helper, kernel
 
-MINIBATCH = 64
+_MINIBATCH = 64
 _RANDOM_LABELS = 0.04  # The share of choices that is replaced, so that the others are still tried.
 _MAX_BYTES = 2**30  # Of the steps that an expert has labelled. The oldest then go.
 
@@ -45,9 +48,11 @@ class Cloning:
         self._config, self._backend = config, backend
         self._demonstrations: list[Rollout] = []
         self._labelled: list[Rollout] = []
+        self._has_rewards = True
 
-    def add_demonstration(self, rollout: Rollout) -> None:
+    def add_demonstration(self, rollout: Rollout, has_rewards: bool) -> None:
         self._demonstrations.append(_with_experts_actions(rollout))
+        self._has_rewards &= has_rewards
 
     def add_labelled(self, rollout: Rollout) -> None:
         self._labelled.append(_with_experts_actions(joined([rollout])))
@@ -59,29 +64,39 @@ class Cloning:
         self._demonstrations, self._labelled = [], []
 
     def fit(
-        self, steps: int, normalizer: Normalizer, learning_rate: float, rng: np.random.Generator
-    ) -> dict[str, float]:
-        """Take so many gradient steps."""
-        rollout = self._sample(steps * MINIBATCH, rng)
+        self, steps: int, normalizer: Normalizer, learning_rate: float, fits_critic: bool,
+        rng: np.random.Generator,
+    ) -> tuple[float, Normalizer]:  # fmt: skip
+        """Take so many gradient steps. Return the actor's loss, and the next normaliser."""
+        rollout, config = self._sample(steps * _MINIBATCH, rng), self._config
         _smooth_labels(rollout, rng)
-        rows, config = rollout.steps(), self._config
-        epochs = math.ceil(steps * MINIBATCH / len(rows))
-        length = min(len(rows), steps * MINIBATCH)
+        rows = rollout.steps()
+        # A critic that is not fitted keeps its values, while a shared encoder changes under it.
+        target = self._backend.load_rollout(rollout, normalizer).astype(np.float64)
+        if fits_critic and self._has_rewards:
+            # With lambda below 1, it would take many updates to see the end of an episode. Until
+            # then, the actor would give up the clone's return for early rewards.
+            values, clip = normalizer.unscale_values(target), config.reward_clip or math.inf
+            returns = values + advantages(
+                rollout.table[: rollout.size], values, config.gamma, 1.0, clip
+            )
+            normalizer = normalizer.for_a_new_task(False).with_returns(returns, rows)
+            target = normalizer.scale_returns(returns)
+        epochs, length = (
+            math.ceil(steps * _MINIBATCH / len(rows)),
+            min(len(rows), steps * _MINIBATCH),
+        )
         longest = config.memory_steps if config.recurrent else 1
-        minibatches = math.ceil(length / MINIBATCH)
-        unused = np.zeros(rollout.size)
+        minibatches = math.ceil(length / _MINIBATCH)
         batch = Batch(
-            order=np.ascontiguousarray(
-                shuffled_in_chunks(rollout, longest, epochs, rng)[:, :length]
-            ),
+            order=shuffled_in_chunks(rollout, longest, epochs, rng)[:, :length].copy(),
             edges=np.arange(minibatches + 1, dtype=np.int64) * length // minibatches,
-            log_prob=unused,
-            advantage=unused,
-            target=unused,
+            log_prob=np.zeros(rollout.size),
+            advantage=np.zeros(rollout.size),
+            target=target,
             weight=rollout["weight"].astype(np.float64),
         )
-        self._backend.load_rollout(rollout, normalizer)
-        return {"imitation_loss": self._backend.fit(batch, _LOSS, learning_rate)["imitation_loss"]}
+        return self._backend.fit(batch, _LOSS, learning_rate)["imitation_loss"], normalizer
 
     def _sample(self, rows: int, rng: np.random.Generator) -> Rollout:
         """Whole rollouts, since a frame stack or a memory needs the steps before each one."""
@@ -111,7 +126,8 @@ def _smooth_labels(rollout: Rollout, rng: np.random.Generator) -> None:
 
 
 def _cloning_loss(step: LossInputs, config: Config) -> tuple[Any, list[Any]]:
-    return -step.log_prob, [-step.log_prob]
+    value_loss = (step.value - step.target).square()
+    return config.value_weight * value_loss - step.log_prob, [-step.log_prob, value_loss]
 
 
 @helper
@@ -153,13 +169,14 @@ def _add_gradients(
     settings: FitSettings, columns: ActionColumns, sums: Array,
 ) -> None:  # fmt: skip
     sums[0] += _add_gradient(actor, inputs, rows, share, batch, columns)
+    sums[1] += add_critic_gradient(critic, inputs, rows, share, batch, settings)
 
 
 _LOSS = Loss(
     function=_cloning_loss,
-    metrics=("imitation_loss",),
+    metrics=("imitation_loss", "value_loss"),
     fit_actor=_fit_actor,
-    fit_critic=lambda *_: (0.0,),
+    fit_critic=fit_critic,
     add_gradients=_add_gradients,
-    is_cloning=True,
+    trains_noise=False,
 )

@@ -85,7 +85,7 @@ class OnPolicyLearner:
         for rollout in rollouts:
             if is_new:
                 self._update_normalizer(rollout)
-            self._cloning.add_demonstration(rollout)
+            self._cloning.add_demonstration(rollout, has_rewards)
 
     def pretrain(self, gradient_steps: int) -> None:
         self._clone(gradient_steps, 1.0)
@@ -141,7 +141,11 @@ class OnPolicyLearner:
     def _clone(self, steps: int, rate_scale: float) -> dict[str, float]:
         rng = np.random.default_rng([self._config.seed, self._version, 1])
         learning_rate = _CLONING_RATE * self._config.learning_rate * rate_scale
-        return self._cloning.fit(steps, self._normalizer, learning_rate, rng)
+        is_only_imitating = self._imitation_weight == 1
+        loss, self._normalizer = self._cloning.fit(
+            steps, self._normalizer, learning_rate, is_only_imitating, rng
+        )
+        return {"imitation_loss": loss}
 
     def _update_normalizer(self, rollout: Rollout) -> None:
         self._normalizer = self._outliers.update(self._normalizer, rollout, rollout.steps())

@@ -44,7 +44,7 @@ class Loss(NamedTuple):
     fit_critic: Callable[..., tuple[float, ...]] | None = None
     # With a shared encoder: a kernel that adds to both gradients and to the sums, for a few rows.
     add_gradients: Callable[..., None] | None = None
-    is_cloning: bool = False  # Then the critic and the actor's noise get no gradient.
+    trains_noise: bool = True  # Whether `log_std` gets a gradient.
 
     def named_metrics(self, means: Array) -> dict[str, float]:
         names = *self.metrics, "actor_grad_norm", "critic_grad_norm"

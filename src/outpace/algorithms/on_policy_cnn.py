@@ -100,8 +100,7 @@ class CompiledCnnBackend(CompiledBackend):
             )  # fmt: skip
             d_features = np.zeros((len(block), part.encoder.width), np.float32)
             add_input_derivatives(part.actor, d_features)
-            if not loss.is_cloning:
-                add_input_derivatives(part.critic, d_features)
+            add_input_derivatives(part.critic, d_features)
             part.encoder.backward(observed, block, d_features)
         return sums
 

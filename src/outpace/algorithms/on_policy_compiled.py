@@ -13,7 +13,15 @@ from outpace.algorithms.on_policy_backend import Batch, Loss
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout
-from outpace.nn.compiled.mlp import BLOCK, Trainable, forward_rows, mlps_of, predict
+from outpace.nn.compiled.mlp import (
+    BLOCK,
+    Trainable,
+    adam_step,
+    backward,
+    forward_rows,
+    mlps_of,
+    predict,
+)
 from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
@@ -143,6 +151,34 @@ def minibatch_rows(batch: Batch, step: int) -> Array:
 def log_std_of(flat: Array, columns: ActionColumns) -> Array:
     """The end of the actor's parameters, or of their gradient."""
     return flat[len(flat) - (columns.actions.shape[1] - len(columns.branches)) :]
+
+
+@helper
+def add_critic_gradient(
+    net: Trainable, inputs: Array, rows: Array, share: float, batch: Batch, settings: FitSettings
+) -> float:
+    values, loss = forward_rows(net, inputs, rows), 0.0
+    for i, row in enumerate(rows):
+        weight, error = share * batch.weight[row], values[i, 0] - batch.target[row]
+        loss += weight * error * error
+        values[i, 0] = weight * settings.value_weight * 2 * error  # The derivative.
+    backward(net, len(rows))
+    return loss
+
+
+@kernel
+def fit_critic(
+    net: Trainable, inputs: Array, batch: Batch, settings: FitSettings
+) -> tuple[float, ...]:
+    total_loss = total_norm = 0.0
+    for step in range(count_minibatches(batch)):
+        minibatch = minibatch_rows(batch, step)
+        for first in range(0, len(minibatch), BLOCK):
+            rows, share = minibatch[first : first + BLOCK], 1 / len(minibatch)
+            total_loss += add_critic_gradient(net, inputs, rows, share, batch, settings)
+        adam_steps = settings.adam_steps + step + 1
+        total_norm += adam_step(net, adam_steps, settings.learning_rate, settings.max_grad_norm)
+    return total_loss, total_norm
 
 
 @kernel

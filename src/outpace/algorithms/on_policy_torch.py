@@ -132,7 +132,7 @@ class OnPolicyTorchBackend:
         features = self._encode(obs)
         if sequences:
             features = self._unroll(features, sequences)
-        log_std = net.log_std.detach() if loss.is_cloning else net.log_std
+        log_std = net.log_std if loss.trains_noise else net.log_std.detach() + 0 * net.log_std
         log_prob, entropy = self._head.log_prob_and_entropy(
             log_std, net.outputs(features), action, invalid_actions
         )
@@ -140,10 +140,7 @@ class OnPolicyTorchBackend:
         losses, metrics = loss.function(inputs, config)
 
         self._adam.zero_grad()
-        total = (weight * losses).sum()
-        if loss.is_cloning:  # Gradients of zero, so that Adam treats every weight alike.
-            total = total + 0 * (inputs.value.sum() + net.log_std.sum())
-        total.backward()
+        (weight * losses).sum().backward()
         weights, biases = net.actor.linears[0].parameters()
         layer = weights.data, biases.data, weights.grad, biases.grad
         with centered(*layer, self._mean_features) if self._has_cnn else nullcontext():

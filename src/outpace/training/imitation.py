@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable
 from statistics import fmean, pstdev
 
+import numpy as np
+
 from outpace.algorithms.base import Learner
 from outpace.config.schema import Config
 from outpace.data.episode import Episode

@@ -13,8 +13,10 @@ from outpace.algorithms.on_policy_backend import Batch, Loss, LossInputs, OnPoli
 from outpace.algorithms.on_policy_compiled import (
     ActionColumns,
     FitSettings,
+    add_critic_gradient,
     clamp_log_std,
     count_minibatches,
+    fit_critic,
     log_std_of,
     minibatch_rows,
 )
@@ -168,19 +170,6 @@ def _add_actor_gradient(
     backward(net, len(rows))
 
 
-@helper
-def _add_critic_gradient(
-    net: Trainable, inputs: Array, rows: Array, share: float, batch: Batch, settings: FitSettings
-) -> float:
-    values, loss = forward_rows(net, inputs, rows), 0.0
-    for i, row in enumerate(rows):
-        weight, error = share * batch.weight[row], values[i, 0] - batch.target[row]
-        loss += weight * error * error
-        values[i, 0] = weight * settings.value_weight * 2 * error  # The derivative.
-    backward(net, len(rows))
-    return loss
-
-
 @kernel
 def _fit_actor(
     net: Trainable, inputs: Array, batch: Batch, settings: FitSettings, columns: ActionColumns
@@ -198,33 +187,18 @@ def _fit_actor(
 
 
 @kernel
-def _fit_critic(
-    net: Trainable, inputs: Array, batch: Batch, settings: FitSettings
-) -> tuple[float, ...]:
-    total_loss = total_norm = 0.0
-    for step in range(count_minibatches(batch)):
-        minibatch = minibatch_rows(batch, step)
-        for first in range(0, len(minibatch), BLOCK):
-            rows, share = minibatch[first : first + BLOCK], 1 / len(minibatch)
-            total_loss += _add_critic_gradient(net, inputs, rows, share, batch, settings)
-        adam_steps = settings.adam_steps + step + 1
-        total_norm += adam_step(net, adam_steps, settings.learning_rate, settings.max_grad_norm)
-    return total_loss, total_norm
-
-
-@kernel
 def _add_gradients(
     actor: Trainable, critic: Trainable, inputs: Array, rows: Array, share: float, batch: Batch,
     settings: FitSettings, columns: ActionColumns, sums: Array,
 ) -> None:  # fmt: skip
     _add_actor_gradient(actor, inputs, rows, share, batch, settings, columns, sums)
-    sums[-1] += _add_critic_gradient(critic, inputs, rows, share, batch, settings)
+    sums[-1] += add_critic_gradient(critic, inputs, rows, share, batch, settings)
 
 
 PPO_LOSS = Loss(
     function=ppo_loss,
     metrics=("policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"),
     fit_actor=_fit_actor,
-    fit_critic=_fit_critic,
+    fit_critic=fit_critic,
     add_gradients=_add_gradients,
 )
