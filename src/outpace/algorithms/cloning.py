@@ -68,7 +68,8 @@ class Cloning:
         rng: np.random.Generator,
     ) -> tuple[float, Normalizer]:  # fmt: skip
         """Take so many gradient steps. Return the actor's loss, and the next normaliser."""
-        rollout, config = self._sample(steps * _MINIBATCH, rng), self._config
+        samples, config = steps * _MINIBATCH, self._config
+        rollout = self._sample(samples, rng)
         _smooth_labels(rollout, rng)
         rows = rollout.steps()
         # A critic that is not fitted keeps its values, while a shared encoder changes under it.
@@ -77,15 +78,10 @@ class Cloning:
             # With lambda below 1, it would take many updates to see the end of an episode. Until
             # then, the actor would give up the clone's return for early rewards.
             values, clip = normalizer.unscale_values(target), config.reward_clip or math.inf
-            returns = values + advantages(
-                rollout.table[: rollout.size], values, config.gamma, 1.0, clip
-            )
+            returns = values + advantages(rollout.table, values, config.gamma, 1.0, clip)
             normalizer = normalizer.for_a_new_task(False).with_returns(returns, rows)
             target = normalizer.scale_returns(returns)
-        epochs, length = (
-            math.ceil(steps * _MINIBATCH / len(rows)),
-            min(len(rows), steps * _MINIBATCH),
-        )
+        epochs, length = math.ceil(samples / len(rows)), min(len(rows), samples)
         longest = config.memory_steps if config.recurrent else 1
         minibatches = math.ceil(length / _MINIBATCH)
         batch = Batch(

@@ -5,6 +5,7 @@ It runs under the interpreter that has ML-Agents' client, so it imports nothing 
 The file is protobuf messages, each after its length: metadata, the behaviour's parameters at byte
 33, and then one for each decision or ending. A decision is recorded before it is made. So its
 action and its reward are in the next message, and an episode's last action is in none.
+Only the sample files of 2019, which a script converted, have each action beside its observation.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def _episodes(file: BinaryIO, max_steps: int) -> Iterator[tuple[Any, list[Any]]]
     yield parameters, pairs
 
 
-def _as_record(parameters: Any, pairs: list[Any]) -> dict[str, Any]:
+def _as_record(parameters: Any, pairs: list[Any], is_converted: bool) -> dict[str, Any]:
     from mlagents_envs.rpc_utils import behavior_spec_from_proto, steps_from_proto
 
     infos = [pair.agent_info for pair in pairs]
@@ -64,7 +65,7 @@ def _as_record(parameters: Any, pairs: list[Any]) -> dict[str, Any]:
     arrays = {
         "reward": np.array([info.reward + info.group_reward for info in infos[1:]]),
         "terminated": np.array([i.done and not i.max_step_reached for i in infos[1:]]),
-        "is_last_action_lost": np.array(last.done),
+        "is_last_action_lost": np.array(last.done and not is_converted),
     }
     for index, sensor in enumerate(last.observations):
         values = np.concatenate([decisions.obs[index], ending.obs[index]])
@@ -74,7 +75,7 @@ def _as_record(parameters: Any, pairs: list[Any]) -> dict[str, Any]:
     if decisions.action_mask:
         arrays["action_mask"] = ~np.concatenate(decisions.action_mask, axis=1)[: len(infos) - 1]
     # An ending holds no new action, so the one before stands in for it.
-    sources = [*pairs[1:-1], pairs[-2] if last.done else pairs[-1]]
+    sources = pairs[:-1] if is_converted else [*pairs[1:-1], pairs[-2 if last.done else -1]]
     actions = np.array([_action(pair.action_info) for pair in sources])
     size, branches = spec.action_spec
     if size and branches:
@@ -99,8 +100,11 @@ def _put_channels_first(sensor: Any) -> None:
 def main(path: str, folder: str, max_steps: str) -> None:
     with open(path, "rb") as file:
         for index, (parameters, pairs) in enumerate(_episodes(file, int(max_steps))):
+            if not index:  # The recorder has no action yet when it writes its first message.
+                is_old = not parameters.HasField("action_spec")
+                is_converted = is_old and any(_action(pairs[0].action_info) if pairs else ())
             if len(pairs) > 1:
-                np.savez(f"{folder}/{index:09d}.npz", **_as_record(parameters, pairs))
+                np.savez(f"{folder}/{index:09d}.npz", **_as_record(parameters, pairs, is_converted))
 
 
 if __name__ == "__main__":

@@ -75,7 +75,8 @@ class CompiledSAC:
             sac.draw_noise(self._spec, len(batch.reward), rng), obs.features, next_obs.features,
             np.zeros_like(obs.features[: None if obs.images else 0]),
             sac.least_odds(self._spec) * float(batch.scarcity[0]),
-            batch.expert_action, batch.imitation * np.float32(sac.IMITATION_COST), *batch.loss_weights.tolist(),
+            batch.expert_action, batch.imitation * np.float32(sac.IMITATION_COST),
+            *batch.loss_weights.tolist(),
         )  # fmt: skip
         self._wait()
         policy_loss, value_loss, entropy, of_choices = self._gradients(steps, obs, next_obs)
