@@ -1,7 +1,9 @@
 """The trials of `benchmarks.pixels`. Each function measures one side, once."""
 
+import csv
 import math
 import tempfile
+from pathlib import Path
 
 from benchmarks.planner_trials import DOOM
 from benchmarks.trials import to_a_return
@@ -23,16 +25,32 @@ TASKS = {
 _EVALUATION_EPISODES = 10
 
 
-def to_the_goal(seed: int, task: str) -> dict:
+def to_the_goal(seed: int, task: str, time: str | None = None) -> dict:
     import outpace
 
-    env, goal, time, settings = TASKS[task]
+    env, goal, usual_time, settings = TASKS[task]
     with tempfile.TemporaryDirectory() as folder:
-        limits = {"until_return": goal, "time": time}
+        limits = {"until_return": goal, "time": time or usual_time}
         run = outpace.train(env, seed=seed, out=folder, quiet=True, **limits, **settings)
         evaluation = outpace.evaluate(run, episodes=_EVALUATION_EPISODES, seed=1000)
-    outcome = {"reached": run.stopped_by == "return", "evaluated": evaluation.mean_return}
-    return to_a_return(run) | outcome | {"algo": run.algo}
+        outcome = {"reached": run.stopped_by == "return", "evaluated": evaluation.mean_return}
+        if task == "camera":
+            outcome["steps for 10 episodes"] = _steps_for_10_episodes(Path(folder), goal)
+    return to_a_return(run) | outcome | {"algo": getattr(run, "algo", "ppo")}  # As in the release.
+
+
+def _steps_for_10_episodes(run: Path, goal: float) -> int:
+    """When the last 10 episodes reached the goal. Most of a run only fills the window of 100."""
+    with (run / "metrics.csv").open(newline="", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if int(row["episodes"]) <= 100]
+    totals = {int(row["episodes"]): float(row["mean_return"] or 0) for row in rows}
+    totals = {episodes: episodes * mean for episodes, mean in totals.items()} | {0: 0.0}
+    for row in rows:
+        now = int(row["episodes"])
+        before = max((each for each in totals if each <= now - 10), default=None)
+        if before is not None and totals[now] - totals[before] >= goal * (now - before):
+            return int(row["steps"])
+    raise ValueError("The first 100 episodes did not reach the goal.")
 
 
 def update(seed: int, cnn: str, seconds: float) -> dict:

@@ -3,7 +3,9 @@
 A row that ends in a number is one seed. The races against other libraries are in `peers`.
 """
 
+import tempfile
 from functools import partial
+from pathlib import Path
 
 from benchmarks import pixel_trials as trials
 from benchmarks.harness import (
@@ -12,10 +14,12 @@ from benchmarks.harness import (
     matrix_rate_share,
     one_run,
     rate,
+    source_of,
     spread,
     trial,
 )
 from benchmarks.limit_trials import matrix_multiply
+from benchmarks.suite_report import RELEASE
 from outpace.utils.machine import usable_cores
 
 SEEDS = 3
@@ -23,6 +27,13 @@ SEEDS = 3
 
 def to_the_goal(task: str, seed: int) -> dict:
     return one_run(trial(trials.to_the_goal, task=task, seed=seed))
+
+
+def release_on_camera(seed: int) -> dict:
+    """Only its steps are compared. It is given the time that it needs."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = source_of(RELEASE, Path(folder))
+        return one_run(trial(trials.to_the_goal, source, task="camera", seed=seed, time="20m"))
 
 
 def update(cnn: str) -> dict:
@@ -38,6 +49,7 @@ def update(cnn: str) -> dict:
 
 ROWS = {f"update-{cnn}": partial(update, cnn) for cnn in ("small", "large")}
 ROWS |= {f"{t}-{s}": partial(to_the_goal, t, s) for s in range(SEEDS) for t in trials.TASKS}
+ROWS |= {f"release-camera-{seed}": partial(release_on_camera, seed) for seed in range(SEEDS)}
 
 if __name__ == "__main__":
     main(ROWS, "pixels", __doc__)

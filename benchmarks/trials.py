@@ -1,6 +1,5 @@
 """The trials of `benchmarks.speed`. Each function measures one side, once."""
 
-import math
 import statistics
 import tempfile
 import time
@@ -77,15 +76,7 @@ def _sb3_envs(make, count: int, seed: int):
     return make_vec_env(make, count, seed)
 
 
-def sb3(
-    envs,
-    seed: int,
-    threads: int,
-    steps: int,
-    goal: float | None,
-    settings: dict,
-    max_seconds: float = math.inf,
-) -> dict:
+def sb3(envs, seed: int, threads: int, steps: int, goal: float | None, settings: dict) -> dict:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import BaseCallback
@@ -99,8 +90,6 @@ def sb3(
             self.began = time.perf_counter()
 
         def _on_step(self) -> bool:
-            if time.perf_counter() - self.began > max_seconds:
-                return False
             if goal is None or len(model.ep_info_buffer) < 100 or self.n_calls % 32:
                 return True
             return mean_return() < goal

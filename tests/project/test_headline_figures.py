@@ -10,6 +10,7 @@ import pytest
 
 import manual
 from benchmarks import expensive, pixel_trials, pixels, suite_report, suite_zoo
+from benchmarks.peers.tasks import TASKS as PEER_TASKS
 from benchmarks.suite_tasks import TASKS
 
 LIBRARIES = ("outpace", "sb3", "sbx", "sample_factory", "pufferlib", "rllib")
@@ -77,8 +78,8 @@ def test_the_readme_has_six_headline_figures_and_they_match_the_results():
     expected = [
         ("CartPole", *headline_race("peers", "cartpole", "sb3", "SB3, the best tuned peer")),
         ("Pendulum", *headline_race("returns", "sac-pendulum", "sb3", "SB3, tuned")),
-        ("ViZDoom", *headline_race("doom", "basic", "sb3", "SB3's defaults")),
-        ("Outpace loses", *headline_race("peers", "arena", "sample_factory", "Sample Factory")),
+        ("ViZDoom", *headline_race("peers", "doom-basic", "sample_factory", "Sample Factory")),
+        ("food", *headline_race("peers", "arena", "sample_factory", "Sample Factory")),
         ("uneven", *headline_share("straggler"), "Their speed with no agent"),
         ("camera", *headline_share("camera"), "Its speed with no agent"),
     ]
@@ -87,10 +88,15 @@ def test_the_readme_has_six_headline_figures_and_they_match_the_results():
 
 @pytest.mark.parametrize(
     ("row", "fastest"),
-    [("cartpole", ["outpace", "sb3"]), ("arena", ["sample_factory", "outpace"])],
+    [
+        ("cartpole", ["outpace", "sb3"]),
+        ("arena", ["outpace", "sample_factory"]),
+        ("doom-basic", ["outpace", "sample_factory"]),
+    ],
 )
 def test_the_readme_compares_with_the_best_peer_and_names_the_right_winner(row, fastest):
-    ranking = sorted(LIBRARIES, key=lambda library: figure("peers", row, f"{library} seconds"))
+    libraries = stored("peers")[row]["runs"]
+    ranking = sorted(libraries, key=lambda library: figure("peers", row, f"{library} seconds"))
     assert ranking[:2] == fastest
 
 
@@ -101,7 +107,7 @@ def peers_rows():
         (best,) = (name for name in figures if name.startswith("times the best"))
         cells = [f"{rate['median']:,.0f}" if rate else "" for rate in rates]
         yield row.partition("-")[0], *cells, ratio("peers", row, best)
-    for row in ("cartpole", "bandit", "arena"):
+    for row in ("cartpole", "bandit"):
         sides = stored("peers")[row]["runs"]
         ranked = {name: sorted(sides[name], key=lambda run: run["seconds"]) for name in LIBRARIES}
         shown = [*(ranked[library][1] for library in LIBRARIES), ranked["outpace"][-1]]
@@ -158,11 +164,6 @@ def planner_rows():
             f"{figure('planner', row, 'predicted / measured'):.2f}",
             f"{figure('planner', row, 'measuring seconds'):.1f}",
         )
-
-
-def doom_rows():
-    for side, label in {"outpace": "Outpace", "sb3": "SB3"}.items():
-        yield label, *(with_range("doom", "basic", f"{side} {key}") for key in ("seconds", "steps"))
 
 
 def learning_rows():
@@ -252,13 +253,47 @@ def update_rows():
 
 
 def pixels_rows():
-    for task, label in {"catch": "catch", "doom-240x320": "ViZDoom", "camera": "camera"}.items():
-        seconds, steps = (
-            [figure("pixels", f"{task}-{seed}", name) for seed in range(pixels.SEEDS)]
-            for name in ("seconds", "steps")
-        )
+    labels = {"catch": "catch", "doom-240x320": "ViZDoom", "camera": "camera"}
+    for task, label in (labels | {"car-racing": "Car racing", "pong": "Pong"}).items():
+        rows = [row for row in stored("pixels") if row.rpartition("-")[0] == task]
+        assert all(run["reached"] for row in rows for run in stored("pixels")[row]["runs"])
+        seconds, steps = ([figure("pixels", row, k) for row in rows] for k in ("seconds", "steps"))
         times = (f"{each:.1f}" for each in (median(seconds), max(seconds)))
-        yield label, f"{pixel_trials.TASKS[task][1]:g}", *times, f"{median(steps):,.0f}"
+        yield (
+            label,
+            f"{pixel_trials.TASKS[task][1]:g}",
+            str(len(rows)),
+            *times,
+            f"{median(steps):,.0f}",
+        )
+
+
+def test_the_steps_to_learn_camera_match_the_results():
+    now, release = (
+        median(figure("pixels", f"{row}-{s}", "steps for 10 episodes") for s in range(pixels.SEEDS))
+        for row in ("camera", "release-camera")
+    )
+    assert f"after {now:,} steps, against {release:,} for" in section(
+        "docs/benchmarks.md", "Pixels"
+    )
+
+
+def pixel_race_rows():
+    labels = {
+        "arena": "arena",
+        "doom-basic": "Basic",
+        "doom-center": "Center",
+        "hallway": "Hallway",
+    }
+    for row, label in labels.items():
+        (best,) = (name for name in stored("peers")[row]["figures"] if name.startswith("times"))
+        columns = ("outpace", "median"), ("outpace", "most"), ("sb3", "median")
+        seconds = (
+            f"{figure('peers', row, f'{side} seconds', statistic):.1f}"
+            for side, statistic in (*columns, ("sample_factory", "median"))
+        )
+        task = PEER_TASKS[row]
+        yield label, f"{task.goal:g}", str(task.seeds), *seconds, ratio("peers", row, best)
 
 
 def cnn_rows():
@@ -336,7 +371,6 @@ TABLES = {
     "Near the limits": limits_rows,
     "Workers": workers_rows,
     "The planner": planner_rows,
-    "ViZDoom Basic, from pixels": doom_rows,
     "Learning under each plan": learning_rows,
     "The suite of public tasks": suite_rows,
     "Beside tuned settings": zoo_rows,
@@ -346,6 +380,7 @@ TABLES = {
     "Choosing the algorithm": auto_rows,
     "SAC's gradient step": update_rows,
     "Pixels": pixels_rows,
+    "Pixels beside the peers": pixel_race_rows,
     "PPO's update with a CNN": cnn_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,

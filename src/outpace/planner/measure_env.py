@@ -18,7 +18,7 @@ from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
 _FIRST_STEPS = 2  # They follow one untimed step.
 _PLAY_SECONDS = (0.02, 0.6)  # The shortest and the longest time spent on _ENOUGH_STEPS.
-_ENOUGH_STEPS = 1000
+_ENOUGH_STEPS = 300
 _SCALING_SECONDS = 0.6
 _POOR_SCALING = 0.65
 _NATIVE_MAKING, _NATIVE_GROWTH = 0.3, 4
@@ -33,11 +33,11 @@ def measure(probe: EnvProbe, job: PlanRequest, thorough: bool) -> EnvMeasurement
     process_bytes, children_cpu = usage.bytes(), 0.0
     least, most = (3 * each if thorough else each for each in _PLAY_SECONDS)
     seconds = min(max(least, _ENOUGH_STEPS * timings["step"]), most)
-    seconds = max(seconds, most / 2) if has_children else seconds  # Their clocks are coarse.
+    seconds = max(seconds, most / 3) if has_children else seconds  # Their clocks are coarse.
     # Under `deterministic`, the number of steps taken here must not depend on a clock.
     if not job.settings.deterministic and timings["step"] * _FIRST_STEPS < most:
         before = usage.children_cpu_seconds()
-        longer = probe.ask("time_random_steps", seconds, 1, (20 if thorough else 3) * _ENOUGH_STEPS)
+        longer = probe.ask("time_random_steps", seconds, 1, 20_000 if thorough else 3000)
         if isinstance(longer, Fault):
             has_crashed |= longer.kind in (Fault.DIED, Fault.HUNG)
         else:

@@ -149,9 +149,9 @@ def test_an_atari_policy_takes_the_screen(train):
 
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_the_unity_format_has_what_its_loader_checks(is_recurrent, train):
-    observed = Dict(
-        {f"obs_{i}": VECTOR for i in range(11)} | {"obs_2": Box(0, 255, (3, 20, 20), np.uint8)}
-    )
+    camera, grid = (Box(0, 255, (3, side, side), np.uint8) for side in (20, 7))
+    sensors = {"obs_2": camera, "obs_3": grid, "obs_4": Box(0, 1, (2, 6, 6))}
+    observed = Dict({f"obs_{i}": VECTOR for i in range(11)} | sensors)
     acted = Dict(continuous=Box(-1, 1, (2,)), discrete=MultiDiscrete([3, 2]))
     settings = {"recurrent": True, "memory_size": 8} if is_recurrent else {}
     policy = perturbed(train(lambda: Random(observed, acted, 5), steps=64, envs=1, **settings))
@@ -171,7 +171,8 @@ def test_the_unity_format_has_what_its_loader_checks(is_recurrent, train):
     for begins, observation, mask, action in played(policy, Random(observed, acted, 5)):
         if begins:
             state = {"recurrent_in": np.zeros((1, 1, 8), np.float32)} if is_recurrent else {}
-        sensed = observation | {"obs_2": observation["obs_2"] / 255, "action_masks": mask}
+        sensed = observation | {name: observation[name] / 255 for name in ("obs_2", "obs_3")}
+        sensed["action_masks"] = mask
         feed = {name: np.float32(x)[None] for name, x in sensed.items()}
         names = [port.name for port in session.get_outputs()]
         outputs = dict(zip(names, session.run(None, feed | state), strict=True))
