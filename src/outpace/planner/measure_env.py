@@ -19,6 +19,7 @@ from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 _FIRST_STEPS = 2  # They follow one untimed step.
 _PLAY_SECONDS = (0.02, 0.6)  # The shortest and the longest time spent on _ENOUGH_STEPS.
 _ENOUGH_STEPS = 300
+_MAX_STEPS, _MAX_THOROUGH_STEPS = 3000, 20_000
 _SCALING_SECONDS = 0.6
 _POOR_SCALING = 0.65
 _NATIVE_MAKING, _NATIVE_GROWTH = 0.3, 4
@@ -36,8 +37,9 @@ def measure(probe: EnvProbe, job: PlanRequest, thorough: bool) -> EnvMeasurement
     seconds = max(seconds, most / 3) if has_children else seconds  # Their clocks are coarse.
     # Under `deterministic`, the number of steps taken here must not depend on a clock.
     if not job.settings.deterministic and timings["step"] * _FIRST_STEPS < most:
+        max_steps = _MAX_THOROUGH_STEPS if thorough else _MAX_STEPS
         before = usage.children_cpu_seconds()
-        longer = probe.ask("time_random_steps", seconds, 1, 20_000 if thorough else 3000)
+        longer = probe.ask("time_random_steps", seconds, 1, max_steps)
         if isinstance(longer, Fault):
             has_crashed |= longer.kind in (Fault.DIED, Fault.HUNG)
         else:

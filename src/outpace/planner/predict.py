@@ -158,8 +158,9 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
     fastest = seconds(device.learning.gradient_step, device.learning.each)
-    has_cnn = NetworkSpec.of(spec, config, None).cnns
-    is_limited = device.backend == "compiled" and not (config.algorithm.is_off_policy or has_cnn)
+    is_limited = device.backend == "compiled" and not (
+        config.algorithm.is_off_policy or NetworkSpec.of(spec, config, None).cnns
+    )
     most = min(machine.cores, _COMPILED_THREADS) if is_limited else machine.cores
     if threads >= most:
         return fastest
