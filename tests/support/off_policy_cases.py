@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from envs import Anything
 from helpers import collector_for, open_pool
 from outpace.algorithms import factory, off_policy_torch
+from outpace.algorithms.base import ImitationStage
 from outpace.algorithms.rainbow.rainbow import Rainbow
 from outpace.algorithms.sac.sac import SAC
 from outpace.config import defaults
@@ -37,5 +38,5 @@ def make_case(algo, device="cpu", graphs=False, actions=None, observations=None,
 def run_update(case, gradient_steps, imitation_weight=0.0):
     args = case.config, case.network, case.backend, case.rollout, gradient_steps
     learner = factory.learner_for_timing(*args)
-    learner.imitate(imitation_weight, expert_plays=False)
+    learner.imitate(ImitationStage(imitation_weight))
     return learner.step(1.0)

@@ -22,12 +22,18 @@ class Adjustments(NamedTuple):
     has_correlated_noise: bool
 
 
+class ImitationStage(NamedTuple):
+    weight: float = 0.0  # Of the expert's actions. At 1, rewards hardly move the actor.
+    expert_plays: bool = False
+    is_critic_new: bool = False  # It has had too few steps to judge a clone's actions.
+
+
 class Learner(Protocol):
     def adjust(self, adjustments: Adjustments) -> None:
         """Use these values from the next rollout on."""
 
-    def imitate(self, weight: float, expert_plays: bool) -> None:
-        """Learn an expert's actions with this weight. At 1, rewards hardly move the actor."""
+    def imitate(self, stage: ImitationStage) -> None:
+        """Use these values from the next rollout on."""
 
     def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
         """`is_new` is false if the normaliser has seen them in an earlier session."""

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from outpace.algorithms.base import Adjustments, Backend, require_finite
+from outpace.algorithms.base import Adjustments, Backend, ImitationStage, require_finite
 from outpace.algorithms.novelty import Novelty
 from outpace.config import defaults
 from outpace.config.schema import Config
@@ -97,9 +97,9 @@ class OffPolicyLearner:
         self._demonstrations: Replay | None = None
         self._demonstrations_have_rewards = False
 
-    def imitate(self, weight: float, expert_plays: bool) -> None:
-        self._imitation_weight = weight
-        if not weight:
+    def imitate(self, stage: ImitationStage) -> None:
+        self._imitation_weight = stage.weight
+        if not stage.weight:
             self._demonstrations = None
 
     def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outpace.algorithms.base import Adjustments
+from outpace.algorithms.base import Adjustments, ImitationStage
 from outpace.algorithms.cloning import Cloning
 from outpace.algorithms.novelty import Novelty
 from outpace.algorithms.on_policy_backend import OnPolicyBackend
@@ -27,6 +27,8 @@ _MIN_RATE_SCALE, _MAX_RATE_CHANGE = 0.01, 1.5
 _KL_RESPONSE = 0.3  # The KL divergence is noisy, so one update corrects only a part of its error.
 _CLONING_RATIO = 0.25  # Gradient steps of cloning for each env step, at full weight.
 _CLONING_RATE = 2.0  # Times the learning rate. Cloning's gradient is far less noisy.
+# With less, a clone gives up its return for rewards that come early.
+_LAMBDA_OF_A_NEW_CRITIC = 0.99
 
 
 class Experience(NamedTuple):
@@ -74,11 +76,11 @@ class OnPolicyLearner:
         self._adjustments: Adjustments | None = None
         self._actor_rate_scale = 1.0
         self._cloning = Cloning(config, backend)
-        self._imitation_weight, self._expert_plays = 0.0, False
+        self._imitation = ImitationStage()
 
-    def imitate(self, weight: float, expert_plays: bool) -> None:
-        self._imitation_weight, self._expert_plays = weight, expert_plays
-        if not weight:
+    def imitate(self, stage: ImitationStage) -> None:
+        self._imitation = stage
+        if not stage.weight:
             self._cloning.clear()
 
     def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
@@ -103,19 +105,19 @@ class OnPolicyLearner:
 
     def observe(self, rollout: Rollout) -> None:
         self._rollout = rollout
-        if self._imitation_weight and rollout.spec.has_expert:
+        if self._imitation.weight and rollout.spec.has_expert:
             self._cloning.add_labelled(rollout)
         if self._adjustments:
             rollout["reward"][:] -= self._adjustments.reward_offset
 
     def step(self, rate_scale: float) -> dict[str, float]:
         learning_rate = self._config.learning_rate * rate_scale
-        if self._expert_plays:  # Those steps say nothing about this policy's actions.
+        if self._imitation.expert_plays:  # Those steps say nothing about this policy's actions.
             self._update_normalizer(self._rollout)
             metrics = {"learning_rate": learning_rate}
         else:
             metrics = self._learn_from_rewards(learning_rate)
-        if weight := self._imitation_weight:  # Last, or the rollout would be off-policy.
+        if weight := self._imitation.weight:  # Last, or the rollout would be off-policy.
             steps = math.ceil(_CLONING_RATIO * weight * len(self._rollout.steps()))
             metrics |= self._clone(steps, weight * rate_scale)
         self._version += 1
@@ -141,7 +143,7 @@ class OnPolicyLearner:
     def _clone(self, steps: int, rate_scale: float) -> dict[str, float]:
         rng = np.random.default_rng([self._config.seed, self._version, 1])
         learning_rate = _CLONING_RATE * self._config.learning_rate * rate_scale
-        is_only_imitating = self._imitation_weight == 1
+        is_only_imitating = self._imitation.weight == 1
         loss, self._normalizer = self._cloning.fit(
             steps, self._normalizer, learning_rate, is_only_imitating, rng
         )
@@ -152,6 +154,8 @@ class OnPolicyLearner:
 
     def _learn_from_rewards(self, learning_rate: float) -> dict[str, float]:
         config, experience = self._config, self._experience()
+        if self._imitation.is_critic_new and config.adapt_horizon:
+            config = config.updated(gae_lambda=max(config.gae_lambda, _LAMBDA_OF_A_NEW_CRITIC))
         rng = np.random.default_rng([config.seed, self._version])
         metrics, self._normalizer = self._update(
             self._backend, experience, config, learning_rate, rng
@@ -197,7 +201,7 @@ class OnPolicyLearner:
             reward_clip=reward_clip,
             critic_reward_clip=min(limit, reward_clip) if has_outlier else reward_clip,
             novelty=novelty,
-            actor_rate_scale=self._actor_rate_scale * (1 - self._imitation_weight),
+            actor_rate_scale=self._actor_rate_scale * (1 - self._imitation.weight),
         )
 
     def _novelty_advantage(self, rows: Array, normalizer: Normalizer) -> Array:

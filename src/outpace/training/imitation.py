@@ -13,7 +13,7 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
-from outpace.algorithms.base import Learner
+from outpace.algorithms.base import ImitationStage, Learner
 from outpace.config.schema import Config
 from outpace.data.episode import Episode
 from outpace.data.rollout import Rollout
@@ -29,6 +29,7 @@ _MIN_ROUNDS, _MAX_ROUNDS, _STEPS_FOR_EACH_ROUND = 15, 200, 400
 _FULL_WEIGHT_STEPS = 2000
 _HALF_LIFE = 1000  # Steps, while the policy is as good as the expert.
 _MIN_WEIGHT = 0.002
+_NEW_CRITIC_STEPS = 50_000
 _COMPARED_EPISODES = 10
 _COST_OF_NOISE = 0.2  # Exploring may cost a good clone this share of the expert's return.
 
@@ -109,12 +110,18 @@ class Imitation:
 
     def advance(self, steps: int) -> None:
         """Lower the weight, after an update on so many steps."""
+        if not self.has_ended and self._age > _FULL_WEIGHT_STEPS:
+            self._lower_weight(steps)
+        self._tell_learner()
+
+    @property
+    def _age(self) -> int:
+        """The steps since the policy took over."""
         progress = self._progress
-        if progress.pretrained_at is None or self.has_ended:
-            return
-        age = progress.steps - progress.pretrained_at
-        if age <= _FULL_WEIGHT_STEPS:
-            return
+        return 0 if progress.pretrained_at is None else progress.steps - progress.pretrained_at
+
+    def _lower_weight(self, steps: int) -> None:
+        progress, age = self._progress, self._age
         # It falls in any case, since the expert may know what the policy cannot see.
         progress.imitation_weight *= max(age - steps, _FULL_WEIGHT_STEPS) / age
         if self._has_caught_up():
@@ -122,7 +129,6 @@ class Imitation:
         if progress.imitation_weight < _MIN_WEIGHT:
             progress.imitation_weight = 0.0
             self._say("Imitation has ended. The policy now learns only from rewards.")
-        self._tell_learner()
 
     def _has_caught_up(self) -> bool:
         ours, theirs = self._progress.returns[-_COMPARED_EPISODES:], self._progress.expert_returns
@@ -135,7 +141,8 @@ class Imitation:
         return not self._config.deterministic and seconds >= _BUDGET_SHARE * self._budget.seconds
 
     def _tell_learner(self) -> None:
-        self._learner.imitate(self._progress.imitation_weight, self.expert_plays)
+        weight, is_critic_new = self._progress.imitation_weight, self._age < _NEW_CRITIC_STEPS
+        self._learner.imitate(ImitationStage(weight, self.expert_plays, is_critic_new))
 
     def _say(self, message: str) -> None:
         decision = {"kind": "imitation", "steps": self._progress.steps, "message": message}
