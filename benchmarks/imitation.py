@@ -15,8 +15,10 @@ SIDES = {
     "hopper-alone": partial(trial, trials.hopper, has_expert=False),
     "sparse-demos": partial(trial, trials.sparse, has_demos=True),
     "sparse-alone": partial(trial, trials.sparse, has_demos=False),
-    "arena-privileged": partial(trial, trials.arena, is_privileged=True),
-    "arena-alone": partial(trial, trials.arena, is_privileged=False),
+    "pendulum-sac-privileged": partial(trial, trials.pendulum, algo="sac", is_privileged=True),
+    "pendulum-sac-alone": partial(trial, trials.pendulum, algo="sac", is_privileged=False),
+    "pendulum-ppo-privileged": partial(trial, trials.pendulum, algo="ppo", is_privileged=True),
+    "pendulum-ppo-alone": partial(trial, trials.pendulum, algo="ppo", is_privileged=False),
 }
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import outpace
 from benchmarks.suite_tasks import TASKS
-from benchmarks.trials import to_a_return
-from benchmarks.workloads import WORKLOADS, Camera
-from benchmarks.workloads.experts import ArenaWithState, drive, walk_to_the_goal
+from benchmarks.workloads import Camera
+from benchmarks.workloads.experts import PendulumFromPixels, drive, walk_to_the_goal
 
 _EVALUATION = {"episodes": 10, "seed": 1000}
 _HOPPER, _SPARSE = "Hopper-v5", "minigrid:MiniGrid-DoorKey-16x16-v0"
@@ -19,7 +18,8 @@ _CLEARLY_ABOVE, _IN_A_ROW = 1.05, 3
 
 def camera(seed: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        run = outpace.train(Camera, expert=drive, time="60s", seed=seed, out=folder, quiet=True)
+        steps = 60 * 60  # A minute of the simulator's time.
+        run = outpace.train(Camera, expert=drive, steps=steps, seed=seed, out=folder, quiet=True)
         env_arg = {"tick_seconds": 0}
         ours = outpace.evaluate(run, env_arg=env_arg, **_EVALUATION).mean_return
         theirs = outpace.evaluate(drive, Camera, env_arg=env_arg, **_EVALUATION).mean_return
@@ -29,11 +29,11 @@ def camera(seed: int) -> dict:
 def hopper(seed: int, has_expert: bool) -> dict:
     """Count the steps until three checkpoints in a row are clearly better than the expert."""
     with tempfile.TemporaryDirectory() as folder:
-        teacher = Path(folder, "teacher")
-        checkpoint, expert_return = _train_an_expert(teacher, TASKS["Hopper"].target / 3)
+        teacher, target = Path(folder, "teacher"), TASKS["Hopper"].target
+        checkpoint, expert_return = _train_an_expert(teacher, target / 3)
         expert = partial(_act, teacher, checkpoint) if has_expert else None
-        settings = {"steps": "1M", "seed": seed, "quiet": True, **_CHECKPOINTS}
-        run = outpace.train(_HOPPER, expert=expert, out=Path(folder, "run"), **settings)
+        settings = {"steps": "1M", "until_return": target, "seed": seed, **_CHECKPOINTS}
+        run = outpace.train(_HOPPER, expert=expert, out=Path(folder, "run"), quiet=True, **settings)
         curve, passed_at = [], math.inf
         for steps in _checkpoints(run.path):
             curve.append((steps, _greedy(run, steps).mean_return))
@@ -48,27 +48,37 @@ def hopper(seed: int, has_expert: bool) -> dict:
         "expert's return": expert_return,
         "steps to pass the expert": min(passed_at, run.steps),
         "lowest return on the way": lowest,
+        "steps": run.steps,
         "return": final,
     }
 
 
 def sparse(seed: int, has_demos: bool) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        demos = Path(folder, "demos") if has_demos else None
+        demos, out = Path(folder, "demos") if has_demos else None, Path(folder, "run")
+        common = {"env_arg": {"size": 32}, "seed": seed}
         if demos:
-            outpace.evaluate(walk_to_the_goal, _SPARSE, episodes=10, seed=seed, record=demos)
+            outpace.evaluate(walk_to_the_goal, _SPARSE, episodes=10, record=demos, **common)
         limits = {"steps": "1M", "until_return": 0.95}
-        out = Path(folder, "run")
-        run = outpace.train(_SPARSE, demos=demos, seed=seed, out=out, quiet=True, **limits)
-        return to_a_return(run) | {"evaluated": outpace.evaluate(run, **_EVALUATION).mean_return}
+        run = outpace.train(_SPARSE, demos=demos, out=out, quiet=True, **common, **limits)
+        return _result(run)
 
 
-def arena(seed: int, is_privileged: bool) -> dict:
-    workload = WORKLOADS["arena"]
-    env, critic_only = (ArenaWithState, ["state"]) if is_privileged else (workload.make, None)
+def pendulum(seed: int, algo: str, is_privileged: bool) -> dict:
+    """The same steps for both sides. SAC's gradient steps are fixed too."""
+    settings = {"steps": "8k", "update_ratio": 0.5} if algo == "sac" else {"steps": "100k"}
+    settings |= {
+        "algo": algo,
+        "frame_stack": 2,
+        "critic_only": ["state"] if is_privileged else None,
+    }
+    env = partial(PendulumFromPixels, has_state=is_privileged)
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"until_return": workload.goal, "time": "2m", "critic_only": critic_only}
-        return to_a_return(outpace.train(env, seed=seed, out=folder, quiet=True, **settings))
+        return _result(outpace.train(env, seed=seed, out=folder, quiet=True, **settings))
+
+
+def _result(run: outpace.Run) -> dict:
+    return {"steps": run.steps, "return": outpace.evaluate(run, **_EVALUATION).mean_return}
 
 
 def _train_an_expert(folder: Path, wanted: float) -> tuple[int, float]:

@@ -6,10 +6,10 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from benchmarks.workloads.arena import Arena
 from benchmarks.workloads.camera_server import SIDE
 
 _ACROSS = np.linspace(-1, 1, SIDE)
+_PIXELS = np.add.outer(np.arange(36) - 17.5, 1j * (np.arange(36) - 17.5))
 _LEFT, _RIGHT, _FORWARD, _PICK_UP, _TOGGLE = 0, 1, 2, 3, 5
 _AHEAD = (1, 0), (0, 1), (-1, 0), (0, -1)
 
@@ -44,13 +44,19 @@ def walk_to_the_goal(env):
             heapq.heappush(paths, (length + 1, state, actions or (action,)))
 
 
-class ArenaWithState(gymnasium.ObservationWrapper):
-    """The state is where the food is, as seen from the agent."""
+class PendulumFromPixels(gymnasium.ObservationWrapper):
+    """Gymnasium's Pendulum as a 36x36 image, and if asked for, its usual observation too."""
 
-    def __init__(self) -> None:
-        super().__init__(Arena())
-        self.observation_space = Dict(view=self.env.observation_space, state=Box(-20, 20, (3,)))
+    def __init__(self, has_state: bool) -> None:
+        super().__init__(gymnasium.make("Pendulum-v1"))
+        parts = {"view": Box(0, 255, (*_PIXELS.shape, 1), np.uint8)}
+        if has_state:
+            parts["state"] = self.env.observation_space
+        self.observation_space = Dict(parts)
 
     def observation(self, observation):
-        food = (self.env.food - self.env.position) / self.env.heading
-        return {"view": observation, "state": np.float32([food.real, food.imag, abs(food)])}
+        turned = _PIXELS * complex(observation[0], -observation[1])
+        distance = np.abs(turned - turned.real.clip(0, 15))
+        view = (255 * (2.5 - distance).clip(0, 1)).astype(np.uint8)[..., None]
+        parts = {"view": view, "state": observation}
+        return {key: parts[key] for key in self.observation_space}

@@ -27,11 +27,11 @@ _BUDGET_SHARE = 0.25  # The most that the expert's own play may take, and also p
 _PRETRAINING_ROUND = 100  # Gradient steps between two looks at the clock.
 _MIN_ROUNDS, _MAX_ROUNDS, _STEPS_FOR_EACH_ROUND = 15, 200, 400
 _FULL_WEIGHT_STEPS = 2000
-_HALF_LIFE = 1000  # Steps, while the policy is as good as the expert.
+_HALF_LIFE = 1000  # The steps in which the weight halves or doubles.
 _MIN_WEIGHT = 0.002
 _NEW_CRITIC_STEPS = 50_000
 _COMPARED_EPISODES = 10
-_COST_OF_NOISE = 0.2  # Exploring may cost a good clone this share of the expert's return.
+_COST_OF_NOISE = 0.2  # Of the expert's return: what noise on continuous actions may cost a clone.
 
 log = logging.getLogger("outpace")
 
@@ -50,6 +50,8 @@ class Imitation:
         self._learner, self._announce = learner, announce
         self._demonstrated_steps = demonstrated_steps
         self._has_warned = False
+        is_continuous = learner.snapshot().normalizer.spec.continuous_size
+        self._cost_of_noise = _COST_OF_NOISE if is_continuous else 0.0
         if self.needs_pretraining:
             progress.imitation_weight = 1.0
         self._tell_learner()
@@ -109,9 +111,9 @@ class Imitation:
             )
 
     def advance(self, steps: int) -> None:
-        """Lower the weight, after an update on so many steps."""
+        """Move on, after an update on so many steps."""
         if not self.has_ended and self._age > _FULL_WEIGHT_STEPS:
-            self._lower_weight(steps)
+            self._follow_returns(steps)
         self._tell_learner()
 
     @property
@@ -120,13 +122,14 @@ class Imitation:
         progress = self._progress
         return 0 if progress.pretrained_at is None else progress.steps - progress.pretrained_at
 
-    def _lower_weight(self, steps: int) -> None:
+    def _follow_returns(self, steps: int) -> None:
+        """Lower the weight while the policy keeps up with the expert, and raise it otherwise."""
         progress, age = self._progress, self._age
-        # It falls in any case, since the expert may know what the policy cannot see.
-        progress.imitation_weight *= max(age - steps, _FULL_WEIGHT_STEPS) / age
-        if self._has_caught_up():
-            progress.imitation_weight *= 0.5 ** (steps / _HALF_LIFE)
-        if progress.imitation_weight < _MIN_WEIGHT:
+        change = (0.5 if self._has_caught_up() else 2.0) ** min(steps / _HALF_LIFE, 10)
+        # The limit falls in any case, since the expert may know what the policy cannot see.
+        weight = min(progress.imitation_weight * change, _FULL_WEIGHT_STEPS / age)
+        progress.imitation_weight = max(weight, _MIN_WEIGHT)
+        if weight < _MIN_WEIGHT and age >= _NEW_CRITIC_STEPS:
             progress.imitation_weight = 0.0
             self._say("Imitation has ended. The policy now learns only from rewards.")
 
@@ -135,7 +138,7 @@ class Imitation:
         if not (ours and theirs):
             return False
         error = pstdev(theirs) / math.sqrt(len(ours))
-        return fmean(ours) >= fmean(theirs) - error - _COST_OF_NOISE * abs(fmean(theirs))
+        return fmean(ours) >= fmean(theirs) - error - self._cost_of_noise * abs(fmean(theirs))
 
     def _is_late(self, seconds: float) -> bool:
         return not self._config.deterministic and seconds >= _BUDGET_SHARE * self._budget.seconds
