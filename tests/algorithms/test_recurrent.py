@@ -11,7 +11,7 @@ import outpace
 from backends import any_device
 from envs import Anything, Counter
 from helpers import PPO_SETTINGS, metrics, open_pool, open_workers
-from outpace.algorithms.on_policy import Batch
+from outpace.algorithms.on_policy_backend import Batch
 from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 from outpace.algorithms.ppo.ppo import PPO_LOSS
 from outpace.collect.actor import ActorConfig

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from outpace.algorithms.on_policy import Batch, Loss, standardized
+from outpace.algorithms.on_policy import standardized
+from outpace.algorithms.on_policy_backend import Batch, Loss
 from outpace.config.algorithms import Algorithm
 from outpace.data.returns import advantages
 

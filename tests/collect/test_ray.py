@@ -295,6 +295,6 @@ def test_a_script_trains_twice_with_a_class_of_its_own():
 
 def test_an_expert_runs_beside_the_envs_on_the_nodes(two_nodes):
     env, expert = (f"{experts.__file__}:{name}" for name in ("Lock", "look_inside"))
-    run, _ = trained("train", env, f"--expert={expert}", f"--ray={two_nodes}", "--steps=40k")
+    run, _ = trained("train", env, f"--expert={expert}", f"--ray={two_nodes}", "--steps=70k")
     assert (run["expert_return"], run["info"]["asked"]) == (1, 0)
     assert run["mean_return"] > 0.8

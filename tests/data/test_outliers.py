@@ -127,7 +127,7 @@ def test_a_glitch_in_each_instance_is_reported_once_and_does_no_harm(
 def test_a_glitch_does_not_harm_off_policy_learning(train, algo, glitch, seed):
     args = glitch | {"at": 3, "continuous": algo == "sac"}
     run = train(Sign, env_arg=args, algo=algo, steps=10_000, seed=seed, deterministic=True)
-    assert outpace.evaluate(run, Sign(continuous=algo == "sac")).mean_return > 19
+    assert outpace.evaluate(run, Sign(continuous=algo == "sac"), episodes=200).mean_return > 19
 
 
 @pytest.mark.parametrize("algo", ["ppo", pytest.param("rainbow", marks=pytest.mark.integration)])

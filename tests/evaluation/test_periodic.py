@@ -27,14 +27,14 @@ def evaluations(run):
 
 
 class Fading(Endless):
-    """One-step episodes. The reward falls with each evaluation, and rises in training's envs."""
+    """One-step episodes. The reward falls with each one in evaluation, and rises in training's envs."""
 
     def __init__(self, index=0):
         super().__init__()
         self.sign, self.reward = -1 if index == 2 else 1, 0
 
     def reset(self, *, seed=None, options=None):
-        self.reward += self.sign * (seed is not None or self.sign > 0)
+        self.reward += self.sign
         return super().reset(seed=seed)
 
     def step(self, action):
@@ -55,7 +55,7 @@ def test_the_best_checkpoint_is_the_best_evaluated_one_across_sessions(train):
     first, *_, last = evaluations(run)
     assert (first["episodes"], first["info/mood"], last["steps"]) == (3, 3, 2000)
     assert first["mean_return"] > last["mean_return"]
-    best = {"steps": first["steps"], "mean_return": -1, "is_evaluated": True}
+    best = {"steps": first["steps"], "mean_return": -2, "is_evaluated": True}
     assert run.best == best
     assert outpace.load(run, checkpoint="best")._snapshot.version == first["steps"] // 256
     assert outpace.resume(run, quiet=True).best == best

@@ -38,7 +38,7 @@ def test_a_record_holds_every_step_exactly(train):
         assert (episode["info/t"] == steps + 1).all()
         assert (episode["terminated"] == (steps == 11)).all()
         assert episode["final_scene"][0, 0, 0] == episode["final_observation/camera"][0, 0, 0] == 12
-        assert (episode["format"], "info/a_b" in episode) == (1, True)
+        assert (episode["format"], "info/a_b" in episode) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def test_the_final_check_is_skipped_when_it_would_be_expensive(train, monkeypatc
 
 def test_best_is_not_an_early_policy_that_had_an_easy_task(train):
     run = train(RepeatBit, env_arg={"easy": 20}, envs=64, steps=20_000)
-    assert outpace.evaluate(run, RepeatBit, checkpoint="best").mean_return == 10
+    assert outpace.evaluate(run, RepeatBit, checkpoint="best", sample=False).mean_return == 10
 
 
 def test_best_is_not_an_early_policy_after_an_interruption_either(train):

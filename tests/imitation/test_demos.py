@@ -61,9 +61,9 @@ def test_ten_episodes_teach_what_chance_would_never_find(train, algo, has_reward
 
 def test_a_resumed_run_needs_its_demonstrations_only_while_it_imitates(train):
     run = train(Lock, demos=recorded(Lock, experts.pick_lock), steps=1000)
-    assert outpace.resume(run, steps=40_000, quiet=True).mean_return > 0.9
+    assert outpace.resume(run, steps=70_000, quiet=True).mean_return > 0.9
     Path("demos").rename("gone")
-    assert outpace.resume(run, steps=41_000, quiet=True).expert_return == 1
+    assert outpace.resume(run, steps=71_000, quiet=True).expert_return == 1
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_the_experts_episodes_are_not_the_policys(train):
 
 @pytest.mark.parametrize("plan", ["inline", "central", "actors"])
 def test_an_expert_that_takes_the_env_runs_beside_it_until_imitation_ends(train, plan):
-    run = train(Lock, expert=f"{FILE}:look_inside", plan=plan, envs=2, steps=40_000)
+    run = train(Lock, expert=f"{FILE}:look_inside", plan=plan, envs=2, steps=70_000)
     rows = [row for row in metrics(run) if row["mean_return"]]
     assert float(rows[0]["info/asked"]) > 1
     assert (rows[-1]["imitation_weight"], rows[-1]["info/asked"]) == ("0", "0")

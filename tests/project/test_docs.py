@@ -162,7 +162,8 @@ def run_command(words, train):
     if name == "tune":
         search_for_one_trial(words, Path(given["out"] or "runs/search"))
         return
-    if "run" in given and not os.path.exists(given["run"]):  # Another page made it.
+    is_a_run = "run" in given and not given.get("expert")
+    if is_a_run and not os.path.exists(given["run"]):  # Another page made it.
         train("my_env.py:MyEnv", steps=256, out=given["run"])
     if name == "profile":
         words = [sys.executable if word == "python" else word for word in words]

@@ -59,6 +59,7 @@ def test_the_docs_explain_every_logged_metric(train):
     page = (ROOT / "docs/metrics.md").read_text()
     runs = [train(Counter, steps=100, algo=algo) for algo in ("ppo", "impala")]
     runs.append(train("Pendulum-v1", steps=100))
+    runs.append(train(Counter, steps=1000, expert="random"))
     for env, algo in (("Pendulum-v1", "sac"), (Counter, "rainbow")):
         runs.append(train(env, steps=64, algo=algo, learning_starts=0))
     logged = {re.sub("/.*", "/KEY", name) for run in runs for name in metrics(run)[0]}

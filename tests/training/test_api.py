@@ -192,6 +192,7 @@ def test_a_policy_works_after_its_folder_has_moved_and_checks_what_it_is_given(t
 def test_evaluation_takes_other_arguments_and_other_envs_and_reports_each_episode(train):
     run = train(Counter, env_arg={"length": 2}, steps=100)
     result = outpace.evaluate(run, episodes=2, env_arg={"length": 4})
+    assert len({row.pop("seed") for row in result.rows}) == 2
     assert result.rows == [
         {"return": 10, "length": 4, "capped": False, "info": {"success": s}} for s in (1, 0)
     ]

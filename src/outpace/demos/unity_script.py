@@ -51,7 +51,7 @@ def _episodes(file: BinaryIO, max_steps: int) -> Iterator[tuple[Any, list[Any]]]
         if pairs[-1].agent_info.done:
             yield parameters, pairs
             pairs = []
-    yield parameters, pairs
+    yield parameters, pairs if pairs and _action(pairs[-1].action_info) else pairs[:-1]
 
 
 def _as_record(parameters: Any, pairs: list[Any], is_converted: bool) -> dict[str, Any]:
