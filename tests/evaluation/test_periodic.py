@@ -27,7 +27,7 @@ def evaluations(run):
 
 
 class Fading(Endless):
-    """One-step episodes. The reward falls with each one in evaluation, and rises in training's envs."""
+    """One-step episodes. The reward falls with each in evaluation, and rises in training."""
 
     def __init__(self, index=0):
         super().__init__()
