@@ -57,6 +57,7 @@ Watch = Annotated[bool, typer.Option("--watch", help="Serve a live page while it
 Checkpoint = Annotated[
     str, _option("--checkpoint", "WHICH", "latest (the default), best, or a step.")
 ]
+PolicyName = Annotated[Text, _option("--policy", "NAME", "Which one, if the run has several.")]
 Sample = Annotated[
     bool | None,
     typer.Option(
@@ -285,6 +286,10 @@ def evaluate(
     expert: Annotated[
         Text, _option("--expert", "file.py:NAME", "Play this function instead, or `random`.")
     ] = None,
+    opponent: Annotated[
+        Text, _option("--opponent", "WHO", "The other side: random, a run or file.py:NAME.")
+    ] = None,
+    policy: PolicyName = None,
     env_arg: EnvArg = None,
     python: Python = None,
     checkpoint: Checkpoint = "latest",
@@ -301,6 +306,7 @@ def evaluate(
     """Play episodes with a run's policy, on its own env or on ENV."""
     options = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "python": python}
     options |= {"video": video, "record": record, "expert": expert}
+    options |= {"opponent": opponent, "policy": policy}
 
     def work() -> Any:
         from outpace.evaluation import api
@@ -336,6 +342,7 @@ def export(
     run: RunPath,
     out: Annotated[str, _option("--out", "FILE", "Where to write it, ending in .onnx.")],
     format: Annotated[str, _option("--format", "NAME", "onnx (the default) or unity.")] = "onnx",
+    policy: PolicyName = None,
     checkpoint: Checkpoint = "latest",
     sample: Sample = None,
     json: Json = False,
@@ -345,7 +352,9 @@ def export(
     def work() -> Any:
         from outpace.tools.export import onnx_file
 
-        return onnx_file.export(run, out, format=format, checkpoint=checkpoint, sample=sample)
+        return onnx_file.export(
+            run, out, policy=policy, format=format, checkpoint=checkpoint, sample=sample
+        )
 
     run_and_exit(work, json)
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from operator import mul
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from outpace_worker.errors import UsageError
 # The kinds of field: a Box, a Discrete or MultiDiscrete, a MultiBinary, and a Box of pixels.
 NUMBERS, CATEGORY, FLAGS, IMAGE = "numbers", "category", "flags", "image"
 FLOAT32_MAX = float(np.finfo(np.float32).max)  # The largest number that a rollout can hold.
+NO_SIDE = -1
+# The settings that name parts of the observation, and the attribute of a `Field` that each sets.
+FIELD_FLAGS = {
+    "critic_only": "is_critic_only",
+    "entity_keys": "is_entities",
+    "goal_keys": "is_goal",
+}
 _MAX_VALUES_SHOWN = 8
 
 
@@ -32,6 +39,8 @@ class Field:
     resize: tuple[int, ...] = ()  # The height and width to store, if they differ from the env's.
     screen: tuple[int, ...] = ()  # Shape of the RGB screen that this grey image was made from.
     is_critic_only: bool = False
+    is_entities: bool = False  # Its rows are a set, in any order. A row of zeros is padding.
+    is_goal: bool = False  # It says which task to do.
 
     @property
     def key(self) -> str:
@@ -62,6 +71,11 @@ class Field:
         return reduce(mul, self.shape, 1)  # Python 3.7 has no `math.prod`, and NumPy's is slow.
 
     @property
+    def is_standardised(self) -> bool:
+        """Statistics for each element would make an entity's place in the list matter."""
+        return self.kind == NUMBERS and not self.is_entities
+
+    @property
     def choices(self) -> list[int]:
         """The number of values that each element of a discrete field can take."""
         return [int(high - low) + 1 for low, high in zip(self.low, self.high)]
@@ -80,13 +94,22 @@ class Field:
         return "uint8" if self.dtype in ("uint8", "bool") else "float32"
 
 
+class Role(NamedTuple):
+    """Whose an agent slot is."""
+
+    name: str  # A PettingZoo agent, or a Unity behaviour. It is empty if any agent may take it.
+    policy: str
+    side: int  # 0 or 1 in an env with two sides, and else `NO_SIDE`.
+
+
 @dataclass(frozen=True)
 class Spec:
     """An env's observations and actions, and how they are preprocessed.
 
     The observation fields other than images are concatenated into one float64 vector, followed by
-    the pending action if there is an action delay. An action is also one float64 vector, with its
-    `NUMBERS` fields first. Checkpoints store the attributes below by name.
+    any team inputs, and the pending action if there is an action delay. An action is also one
+    float64 vector, with its `NUMBERS` fields first.
+    Checkpoints store the attributes below by name.
     """
 
     observations: tuple[Field, ...]
@@ -97,15 +120,28 @@ class Spec:
     action_delay: int = 0
     is_multi_agent: bool = False
     agents: int = 1  # The agent slots, and so the trajectories, of each env instance.
-    spare_slots: int = 0  # The number of agent slots that are usually empty.
+    spare_slots: int = 0  # The number of agent slots that usually do not act.
     is_endless: bool = False  # Whether only the agents' episodes end, and never the env's.
     has_goals: bool = False  # Whether episodes are relabelled with hindsight goals.
     has_expert: bool = False  # Whether each observation comes with an expert's action.
     text_paths: tuple[tuple[str | int, ...], ...] = ()  # Text fields, which are left out.
+    roles: tuple[Role, ...] = ()  # For each agent slot.
+    policies: tuple[tuple[str, Spec], ...] = ()  # If there are several. See `envs/policies.py`.
+    is_turn_based: bool = False
+    team_inputs: int = 0  # The numbers that the critic sees of an agent's team.
 
     @property
     def usual_agents(self) -> int:
         return self.agents - self.spare_slots
+
+    @property
+    def has_two_sides(self) -> bool:
+        return bool(self.roles) and self.roles[0].side != NO_SIDE
+
+    @property
+    def policy_names(self) -> list[str]:
+        """Those of the whole env, also in one policy's own Spec."""
+        return list(dict.fromkeys(role.policy for role in self.roles))
 
     @property
     def actor_observations(self) -> tuple[Field, ...]:
@@ -113,7 +149,7 @@ class Spec:
 
     @property
     def has_critic_only(self) -> bool:
-        return any(field.is_critic_only for field in self.observations)
+        return bool(self.team_inputs) or any(field.is_critic_only for field in self.observations)
 
     @property
     def env_vectors(self) -> list[Field]:
@@ -122,9 +158,15 @@ class Spec:
 
     @property
     def vectors(self) -> list[Field]:
-        """All fields of the observation vector, including any pending action."""
+        """All fields of the observation vector, including any team inputs and pending action."""
+        fields, size = self.env_vectors, self.team_inputs
+        if size:
+            bounds = (-math.inf,) * size, (math.inf,) * size
+            fields.append(
+                Field(("team",), NUMBERS, (size,), "float64", *bounds, is_critic_only=True)
+            )
         pending = self.actions if self.action_delay else ()
-        return self.env_vectors + [replace(f, path=("pending_action", *f.path)) for f in pending]
+        return fields + [replace(f, path=("pending_action", *f.path)) for f in pending]
 
     @property
     def images(self) -> list[Field]:
@@ -161,9 +203,14 @@ class Spec:
             if list(map(_signature, in_policy)) != list(map(_signature, in_env)):
                 expected, actual = _describe(in_policy, root), _describe(in_env, root)
                 return f"the policy has {expected}, but the env has {actual}"
-        ours, theirs = ([f.key for f in s.observations if f.is_critic_only] for s in (self, env))
-        if ours != theirs:
-            return f"the policy has critic_only={ours}, not {theirs}"
+        for key, flag in FIELD_FLAGS.items():
+            ours, theirs = (
+                [f.key for f in s.observations if getattr(f, flag)] for s in (self, env)
+            )
+            if ours != theirs:
+                return f"the policy has {key}={ours}, not {theirs}"
+        if self.team_inputs != env.team_inputs:
+            return "the policy was trained with other teams"
         for key in ("frame_stack", "action_delay"):
             if getattr(self, key) != getattr(env, key):
                 return f"the policy has {key}={getattr(self, key)}, not {getattr(env, key)}"
@@ -184,7 +231,7 @@ class Spec:
         for field in (*data["observations"], *data["actions"]):
             for bound in ("low", "high"):  # JSON has no infinity.
                 field[bound] = [x if math.isfinite(x) else str(x) for x in field[bound]]
-        return data
+        return {**data, "policies": [[name, spec.to_json()] for name, spec in self.policies]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Spec:
@@ -198,7 +245,10 @@ class Spec:
 
         fields = {side: tuple(map(restore, data[side])) for side in ("observations", "actions")}
         text_paths = tuple(map(tuple, data.get("text_paths", ())))
-        return cls(**{**data, **fields, "text_paths": text_paths})
+        roles = tuple(Role(*role) for role in data.get("roles", ()))
+        policies = tuple((name, cls.from_json(own)) for name, own in data.get("policies", ()))
+        restored = {**fields, "text_paths": text_paths, "roles": roles, "policies": policies}
+        return cls(**{**data, **restored})
 
 
 def name_of(path: tuple[str | int, ...], root: str = "observation") -> str:

@@ -28,19 +28,7 @@ class ImitationStage(NamedTuple):
     is_critic_new: bool = False  # It has had too few steps to judge a clone's actions.
 
 
-class Learner(Protocol):
-    def adjust(self, adjustments: Adjustments) -> None:
-        """Use these values from the next rollout on."""
-
-    def imitate(self, stage: ImitationStage) -> None:
-        """Use these values from the next rollout on."""
-
-    def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
-        """`is_new` is false if the normaliser has seen them in an earlier session."""
-
-    def pretrain(self, gradient_steps: int) -> None:
-        """Learn from the demonstrations and the expert's steps, with no new rollout."""
-
+class RolloutLearner(Protocol):
     def observe(self, rollout: Rollout) -> None:
         """Receive a rollout. The caller must not change it until `step` has returned."""
 
@@ -55,6 +43,22 @@ class Learner(Protocol):
 
     def restore(self, snapshot: Snapshot, state: dict[str, Array] | None) -> None:
         """Continue from a snapshot. If `state` is None, start with a new optimiser."""
+
+
+class Learner(RolloutLearner, Protocol):
+    """The learner of one policy."""
+
+    def adjust(self, adjustments: Adjustments) -> None:
+        """Use these values from the next rollout on."""
+
+    def imitate(self, stage: ImitationStage) -> None:
+        """Use these values from the next rollout on."""
+
+    def add_demonstrations(self, rollouts: list[Rollout], has_rewards: bool, is_new: bool) -> None:
+        """`is_new` is false if the normaliser has seen them in an earlier session."""
+
+    def pretrain(self, gradient_steps: int) -> None:
+        """Learn from the demonstrations and the expert's steps, with no new rollout."""
 
 
 class Backend(Protocol):

@@ -21,7 +21,7 @@ from outpace.data.normalize import Normalizer
 from outpace.data.replay import Replay
 from outpace.data.rollout import NO_ROW, Rollout
 from outpace.data.snapshot import Snapshot
-from outpace.nn.policy import NetworkSpec, Policy
+from outpace.nn.policy import NetworkPolicy, NetworkSpec, Policy
 from outpace.utils.allocator import keeping_freed_memory
 from outpace.utils.machine import Cores, usable_cores
 
@@ -33,7 +33,7 @@ def make_policy(
     trajectories: int,
     seed: int,
     graphs: bool = False,
-) -> Policy:
+) -> NetworkPolicy:
     if backend == "compiled":
         from outpace.nn.compiled.policy import CompiledPolicy
 
@@ -43,11 +43,14 @@ def make_policy(
     return TorchPolicy(network, trajectories, seed, device, graphs and device.startswith("cuda"))
 
 
+def cpu_backend(network: NetworkSpec) -> str:
+    return "compiled" if network.can_compile else "torch"
+
+
 def greedy_policy(
     network: NetworkSpec, snapshot: Snapshot, trajectories: int, seed: int = 0
-) -> Policy:
-    backend = "compiled" if network.can_compile else "torch"
-    policy = make_policy(network, backend, "cpu", trajectories, seed)
+) -> NetworkPolicy:
+    policy = make_policy(network, cpu_backend(network), "cpu", trajectories, seed)
     policy.load(snapshot.greedy())
     return policy
 
@@ -88,6 +91,7 @@ def learner_for_timing(
     """
     ratio = (passes + 0.5) / len(rollout.steps())
     config = replace(config, epochs=passes, update_ratio=ratio, learning_starts=0)
+    config = replace(config, final_entropy=None, final_clip=None)
     replay = Replay(network.spec, rollout.size) if network.is_off_policy else None
     learner = make_learner(config, network, backend, Cores(1, 1), replay)
     learner.observe(rollout)

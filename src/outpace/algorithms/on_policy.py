@@ -75,6 +75,7 @@ class OnPolicyLearner:
         self._novelty = Novelty()
         self._adjustments: Adjustments | None = None
         self._actor_rate_scale = 1.0
+        self._scheduled: dict[str, float] = {}
         self._cloning = Cloning(config, backend)
         self._imitation = ImitationStage()
 
@@ -112,6 +113,7 @@ class OnPolicyLearner:
 
     def step(self, rate_scale: float) -> dict[str, float]:
         learning_rate = self._config.learning_rate * rate_scale
+        self._follow_schedules(rate_scale)
         if self._imitation.expert_plays:  # Those steps say nothing about this policy's actions.
             self._update_normalizer(self._rollout)
             metrics = {"learning_rate": learning_rate}
@@ -139,6 +141,18 @@ class OnPolicyLearner:
         self._recent.clear()
         is_saved = state and _RATE_SCALE_KEY in state and self._config.target_kl
         self._actor_rate_scale = float(state[_RATE_SCALE_KEY][0]) if state and is_saved else 1.0
+
+    def _follow_schedules(self, rate_scale: float) -> None:
+        config, left = self._config, round(rate_scale, 2)  # Each change records new CUDA graphs.
+        ends = {"entropy": config.final_entropy, "clip": config.final_clip}
+        scheduled = {
+            key: end + left * (getattr(config, key) - end)
+            for key, end in ends.items()
+            if end is not None
+        }
+        if scheduled != self._scheduled:
+            self._scheduled = scheduled
+            self._backend.configure(config.updated(**scheduled))
 
     def _clone(self, steps: int, rate_scale: float) -> dict[str, float]:
         rng = np.random.default_rng([self._config.seed, self._version, 1])

@@ -55,6 +55,9 @@ class OnPolicyBackend(Backend, Protocol):
     # True if its log-probabilities differ from those of acting even at zero lag.
     recompute_log_probs: bool
 
+    def configure(self, config: Config) -> None:
+        """Use this `clip` and `entropy` from the next `fit` on."""
+
     def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         """Keep the rollout for `log_probs` and `fit`. Returns the critic's output for every row."""
 

@@ -61,6 +61,9 @@ class CompiledBackend:
         self._cores = cores
         self._adam_steps = 0
 
+    def configure(self, config: Config) -> None:
+        self._config = config
+
     def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         self._inputs = self._features(rollout, normalizer)
         self._columns = ActionColumns(self._branches, rollout.actions, rollout.invalid_actions)

@@ -65,6 +65,10 @@ class OnPolicyTorchBackend:
         self._columns: dict[str, Tensor] = {}  # On the device, and indexed by rollout row.
         self._images: list[Tensor] = []
 
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._graphed_steps.clear()  # They have the old values built in.
+
     @torch.no_grad()
     def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
         size, self._caller_threads = rollout.size, torch.get_num_threads()

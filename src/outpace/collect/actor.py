@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 import pickle
 from collections import deque
-from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 from outpace.algorithms import factory
+from outpace.collect.acting import training_policy
 from outpace.collect.collector import Collector
-from outpace.collect.expert_policy import with_expert
 from outpace.collect.fragments import Fragment
 from outpace.collect.host import CollectorConfig
 from outpace.collect.pool import InlinePool, Pool
@@ -51,7 +50,7 @@ class ActorConfig(NamedTuple):
     def of(cls, setup: CollectorConfig, max_fragment: int) -> ActorConfig:
         config = setup.config
         return cls(
-            replace(setup.network, encoder=config.encoder),
+            setup.network.with_encoder(config.encoder),
             setup.plan.act_backend,
             setup.snapshot,
             max_fragment,
@@ -93,10 +92,9 @@ class Actor:
         self._may_recycle = bool(recyclable and config.recycle_episodes)
         if recyclable:
             recyclable.recycle_after(config.recycle_episodes)
-        network = replace(config.network, encoder=stored.loaded(config.network.encoder, "encoder"))
+        network = config.network.with_encoder(stored.loaded(config.network.encoder, "encoder"))
         trajectories, steps = len(config.instances) * network.spec.agents, config.max_fragment
-        policy = factory.make_policy(network, config.backend, "cpu", trajectories, seed=0)
-        self._policy = with_expert(network.spec, policy)
+        self._policy = training_policy(network, config.backend, "cpu", trajectories, seed=0)
         factory.warm_up_policy(self._policy, config.snapshot)
         capacity = rows_needed(steps, trajectories, network.spec.frame_stack, endings=steps)
         self._collector = Collector(pool, self._policy, capacity)

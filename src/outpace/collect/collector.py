@@ -193,7 +193,12 @@ class Collector:
                 if HINDSIGHT in info:
                     rollout.hindsight[row] = info.pop(HINDSIGHT)
                 is_last = not slots.status[trajectory] & ENV_CONTINUES
-                self._episodes.append(Episode(trajectory, reward, length, info, is_last))
+                episode = Episode(trajectory, reward, length, info, is_last)
+                if rollout.spec.is_multi_agent:
+                    last = rollout.table[rollout.table[row]["previous"]]
+                    opponent = max(0, -int(last["version"]))
+                    episode = episode._replace(last_reward=float(last["reward"]), opponent=opponent)
+                self._episodes.append(episode)
         if slots.current.images or rollout.spec.has_expert:
             ready, rows = self._waiting_ids[: self._waiting], slice(first + endings, rollout.size)
             for images, new in zip(rollout.observations.images, slots.current.images, strict=True):

@@ -34,11 +34,3 @@ class ExpertPolicy:
             actions = rollout.expert_actions[start:stop]
             rollout.actions[start:stop] = in_policy_units(self._parts, actions)
         return actions
-
-    def values(self, rollout: Rollout, start: int, stop: int) -> Array:
-        assert self._own is not None
-        return self._own.values(rollout, start, stop)
-
-
-def with_expert(spec: Spec, policy: Policy) -> Policy:
-    return ExpertPolicy(spec, policy) if spec.has_expert else policy

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from outpace.algorithms import factory
+from outpace.collect.acting import training_policy
 from outpace.collect.collector import RolloutSource
-from outpace.collect.expert_policy import with_expert
 from outpace.collect.pool import Pool
 from outpace.config.plan import Plan
 from outpace.config.schema import Config
@@ -34,10 +34,9 @@ class CollectorConfig:
         """A policy that acts in this process."""
         plan, network = self.plan, self.network
         trajectories = plan.envs * network.spec.agents
-        policy = factory.make_policy(
+        policy = training_policy(
             network, plan.act_backend, plan.act_device, trajectories, self.seed, plan.cuda_graphs
         )
-        policy = with_expert(network.spec, policy)
         factory.warm_up_policy(policy, self.snapshot)
         return policy
 

@@ -9,11 +9,17 @@ from dataclasses import asdict
 from typing import Any
 
 from outpace.config import algorithms, simulators
-from outpace.config.algorithms import Algorithm
-from outpace.config.schema import Config, Settings, applies, refuse_what_would_be_ignored
+from outpace.config.algorithms import AUTO, Algorithm
+from outpace.config.schema import (
+    POLICY_KEYS,
+    Config,
+    Settings,
+    applies,
+    refuse_what_would_be_ignored,
+)
 from outpace_worker.envs import atari
 from outpace_worker.envs.preprocessing import Preprocessing
-from outpace_worker.errors import UsageError
+from outpace_worker.errors import UsageError, suggest
 from outpace_worker.spec import Spec
 
 ENVS = 8
@@ -63,10 +69,52 @@ def resolve(user: Settings, spec: Spec, fixed_envs: int | None, is_atari: bool) 
     return Config.of(settings)
 
 
+def with_policy_settings(config: Config, user: Settings, spec: Spec) -> Config:
+    """Fill in each policy's defaults, by its own spaces. Keep what differs from the run's."""
+    given, specs = user.policy_settings or {}, dict(spec.policies)
+    for name in given.keys() - specs.keys():
+        raise UsageError(
+            f"There are settings for the policy {name!r}.{suggest(name, specs)} "
+            + (
+                f"The run has {', '.join(specs)}."
+                if specs
+                else "This run has only one policy, so give them as the run's own settings."
+            )
+        )
+    if specs and user.imitates:
+        raise UsageError(
+            f"An expert or demonstrations can teach only one policy, and the run has "
+            f"{', '.join(specs)}. Leave them out."
+        )
+    resolved = {name: _policy_settings(config, user, name, own) for name, own in specs.items()}
+    return config.updated(policy_settings=resolved) if specs else config
+
+
+def _policy_settings(config: Config, user: Settings, name: str, spec: Spec) -> dict[str, Any]:
+    given = (user.policy_settings or {}).get(name, {})
+    algo = config.algo if given.get("algo", AUTO) == AUTO else given["algo"]
+    refuse_what_would_be_ignored(Settings.of(given | {"algo": algo}))
+    if config.algorithm.is_off_policy and not algorithms.get(algo).is_off_policy:
+        raise UsageError(
+            f"The policy {name} needs longer rollouts than {config.algorithm.title} takes. "
+            f"Use --algo {algo}, and give the other policies algo={config.algo}."
+        )
+    shared = {key: value for key, value in user.set_values().items() if applies(key, algo)}
+    of_the_run = {"algo": algo, "envs": config.envs, "rollout_steps": config.rollout_steps}
+    own = resolve(Settings.of(shared | given | of_the_run), spec, None, False).all_values()
+    return {
+        key: own[key]
+        for key in POLICY_KEYS
+        if applies(key, algo) and (key in given or own[key] != getattr(config, key))
+    }
+
+
 def algos_for(user: Settings, spec: Spec) -> list[str]:
     """Those of `user.algos` that suit the env's spaces. If none does, they are all returned."""
     suitable = [name for name in user.algos if not algorithms.get(name).check_actions(spec)]
     relabelling = [name for name in suitable if spec.has_goals and applies("hindsight", name)]
+    if spec.is_turn_based or len(spec.policy_names) > 1:  # A replay would hold outdated rivals.
+        suitable = suitable[:1]
     return relabelling or suitable or user.algos
 
 

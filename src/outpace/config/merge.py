@@ -11,8 +11,8 @@ from outpace.config import files, mlagents, simulators, stored
 from outpace.config.schema import Settings, parse
 from outpace_worker.errors import UsageError, printable
 
-# Starts a Unity player with these settings, and returns the name of its behavior.
-FindBehavior = Callable[[Settings], str]
+# Starts a Unity player with these settings, and returns its `behavior`: a name, or several.
+FindBehavior = Callable[[Settings], str | list[str]]
 
 LIMITS = ("steps", "time", "until_return")
 
@@ -46,6 +46,11 @@ def overlay_on_file(
     if has_limit(overrides) and not keep_file_limits:
         # Otherwise a limit in the file could end the run before the one that the user asked for.
         settings = {key: value for key, value in settings.items() if key not in LIMITS}
+    if policies := settings.get("policy_settings"):
+        settings["policy_settings"] = {
+            name: {key: value for key, value in own.items() if key not in overrides}
+            for name, own in policies.items()
+        }
     return overlay(settings, overrides)
 
 
@@ -56,24 +61,29 @@ def _from_trainer_file(
     is_unity = simulators.prefix_of(env) == "unity"
     # The Unity editor is not asked, because the user would have to press Play twice.
     can_ask_player = is_unity and not simulators.max_instances(env)
-    chosen_args = {}
+    chosen_args: dict[str, Any] = {}
 
-    def choose_behavior(names: list[str]) -> str:
+    def choose_behaviors(names: list[str]) -> list[str]:
         if "behavior" in env_args:
-            return str(env_args["behavior"])
+            return _listed(env_args["behavior"])
         if can_ask_player and (len(names) > 1 or mlagents.has_a_default(data)):
             player = {"env": env, "python": overrides.get("python"), "seed": 0}
-            name = find_behavior(Settings.of(player | {"env_args": env_args | {"graphics": False}}))
-        elif len(names) == 1:
-            name = names[0]
+            args = {"env_args": env_args | {"graphics": False}}
+            found = _listed(find_behavior(Settings.of(player | args)))
+        elif len(names) == 1 or (is_unity and mlagents.is_current_format(data)):
+            found = names
         else:
             fix = "Pick one with --env-arg behavior=NAME" if is_unity else "Keep only this env's"
             raise UsageError(f"The trainer file has settings for {', '.join(names)}. {fix}.")
         if is_unity:
-            chosen_args["behavior"] = name
-        return name
+            chosen_args["behavior"] = found if len(found) > 1 else found[0]
+        return found
 
-    settings, ignored = mlagents.translate(data, overrides.get("algo"), is_unity, choose_behavior)
+    algo = overrides.get("algo")
+    settings, ignored, mapped = mlagents.translate(data, algo, is_unity, choose_behaviors)
+    if mapped:
+        lines = [f"Done in Outpace's own way, from {path}:", *(f"  {line}" for line in mapped)]
+        log.info("%s", "\n".join(map(printable, lines)))
     if ignored:
         log.warning("%s", printable(f"Not honoured in {path}: {', '.join(ignored)}."))
     uses_max_steps = "steps" in settings and "steps" not in overrides
@@ -84,3 +94,7 @@ def _from_trainer_file(
         )
     settings = parse(settings | {"env": env}, f" (from ML-Agents' {path})")
     return overlay({"env_args": chosen_args}, settings)
+
+
+def _listed(names: Any) -> list[str]:
+    return list(map(str, names if isinstance(names, list | tuple) else [names]))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outpace.config import algorithms, values
 from outpace.config.algorithms import AUTO, Algorithm
+from outpace.config.curriculum import curriculum
 from outpace.config.values import Parse, count, flag, number, one_of
 from outpace_worker.errors import UsageError, suggest
 
@@ -51,6 +52,19 @@ def _algo(value: Any) -> str:
     if nearest := _NEAREST_ALGO.get(str(value).strip().lower()):
         raise UsageError(f"There is no algo {value!r}. The nearest is --algo {nearest}.")
     return str(one_of(AUTO, *algorithms.REGISTRY)(value))
+
+
+def _policy_settings(value: Any) -> dict[str, dict[str, Any]]:
+    if not (isinstance(value, Mapping) and all(isinstance(x, Mapping) for x in value.values())):
+        raise values.InvalidValue("settings for each policy, such as {prey: {learning_rate: 1e-4}}")
+    parsed = {
+        str(name): parse({str(k): x for k, x in own.items()}, f" for the policy {name}")
+        for name, own in value.items()
+    }
+    for name, own in parsed.items():
+        for key in own.keys() - set(POLICY_KEYS):
+            raise UsageError(f"{key} is for the whole run. Take it out of {name}'s settings.")
+    return parsed
 
 
 def _setting(
@@ -106,6 +120,35 @@ class Settings:
     )
     critic_only: tuple[str, ...] | None = _setting(
         values.keys, "Keys of a Dict observation that only the critic sees.", None
+    )
+    entity_keys: tuple[str, ...] | None = _setting(
+        values.keys, "Keys whose rows are a set of entities.", None, auto="Unity's buffer sensors"
+    )
+    goal_keys: tuple[str, ...] | None = _setting(
+        values.keys, "Keys that say which task to do.", None, auto="Unity's goal sensors"
+    )
+    curriculum: dict[str, list[dict[str, Any]]] | None = _setting(
+        curriculum, "Lessons for each of the env's parameters.", None
+    )
+
+    policies: dict[str, list[str]] | None = _setting(
+        values.patterns_by_name, "The agents that share each policy.", None, auto="by spaces"
+    )
+    policy_settings: dict[str, dict[str, Any]] | None = _setting(
+        _policy_settings, "Each policy's own settings.", None
+    )
+    teams: dict[str, list[str]] | None = _setting(
+        values.patterns_by_name, "The agents that are paid together.", None, auto="Unity's groups"
+    )
+    self_play: bool | None = _setting(
+        flag, "Also play against past snapshots.", None, auto="in a zero-sum game"
+    )
+    opponents: int = _setting(count(1, 1000), "The past snapshots to keep for self-play.", 10)
+    opponent_share: float = _setting(
+        number(0, 1), "The share of games that are against a past snapshot.", 0.5
+    )
+    opponent_every: int | None = _setting(
+        count(), "The steps between two snapshots.", None, auto="15% of the steps so far"
     )
 
     envs: int | None = _setting(
@@ -246,6 +289,15 @@ class Settings:
     entropy: float = _setting(
         number(0), "The weight of the entropy bonus.", 0.0, auto="by spaces", algo_specific=True
     )
+    final_entropy: float | None = _setting(
+        number(0), "entropy falls to this as the learning rate falls.", None, algo_specific=True
+    )
+    final_clip: float | None = _setting(
+        number(0, above=True),
+        "clip falls to this as the learning rate falls.",
+        None,
+        algo_specific=True,
+    )
     value_weight: float = _setting(
         number(0), "The weight of the value loss.", 0.5, algo_specific=True
     )
@@ -382,6 +434,9 @@ class Settings:
     def updated(self, **changes: Any) -> Self:
         return replace(self, set_keys=self.set_keys.union(changes), **changes)
 
+    def for_policy(self, name: str) -> Self:
+        return self.updated(**(self.policy_settings or {}).get(name, {}), policy_settings=None)
+
     def without(self, *keys: str) -> Settings:
         """The settings with these keys back at their defaults."""
         return Settings.of({k: v for k, v in self.set_values().items() if k not in keys})
@@ -408,6 +463,16 @@ class Config(Settings):
 
 
 _FIELDS = {entry.name: entry for entry in fields(Settings) if entry.metadata}
+# The settings in which a run's policies may differ.
+POLICY_KEYS = (
+    *("algo", "hidden", "cnn", "normalize", "reward_clip", "learning_rate", "gamma"),
+    *("adapt_horizon", "curiosity", "stall_recovery"),
+    *(
+        key
+        for key, entry in _FIELDS.items()
+        if entry.metadata["algo_specific"] and key not in ("hindsight", "first_rollout_steps")
+    ),
+)
 
 
 class Setting(NamedTuple):

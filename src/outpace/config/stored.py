@@ -19,12 +19,14 @@ UNNAMED = "<given from Python>"  # Stored in place of an object that has no impo
 _MODEL_KEYS = (
     *("algo", "hidden", "cnn", "recurrent", "memory_size", "normalize"),
     *("frame_stack", "image_size", "action_repeat", "action_delay", "critic_only"),
+    *("entity_keys", "goal_keys", "policies", "teams"),
 )
 # Such a run goes on as it began.
+PLAIN_INPUTS: dict[str, Any] = {"entity_keys": (), "goal_keys": (), "teams": {}}
 _IN_FORMAT_1: dict[str, Any] = {
     "algo": "ppo", "stall_recovery": False, "target_kl": None, "kept_rollouts": 1,
     "input_decay": 0.0, "initial_std": Settings.initial_std, "cnn": "nature", "image_shift": 0,
-    "actor_update_ratio": None,
+    "actor_update_ratio": None, "self_play": False, **PLAIN_INPUTS,
 }  # fmt: skip
 
 
@@ -56,7 +58,9 @@ def text(config: Config) -> str:
 def text_of(settings: dict[str, Any]) -> str:
     data: dict[str, Any] = {"format": FORMAT} | settings
     data |= {key: name_of(data[key]) for key in CODE_KEYS if key in data}
-    data |= {key: list(value) for key, value in data.items() if isinstance(value, tuple)}
+    data = _with_lists(data)
+    if data.get("policy_settings"):
+        data["policy_settings"] = {k: _with_lists(x) for k, x in data["policy_settings"].items()}
     if "env_args" in data:
         data["env_args"] = _storable(data["env_args"])
     return files.dump(data)
@@ -75,6 +79,11 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str
 def model_config(config: Config) -> dict[str, Any]:
     """Return the settings that are needed to rebuild the network and its inputs."""
     kept = {key: value for key, value in _used_settings(config).items() if key in _MODEL_KEYS}
+    if config.policy_settings:
+        kept["policy_settings"] = {
+            name: {key: value for key, value in own.items() if key in _MODEL_KEYS}
+            for name, own in config.policy_settings.items()
+        }
     return kept | {"encoder": name_of(config.encoder)}
 
 
@@ -84,6 +93,9 @@ def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
         # Ignore the folder, since a cluster may copy the code to a new one for each attempt.
         new_name, old_name = (Path(name or "").name for name in (name_of(value), saved.get(key)))
         return new_name == old_name or UNNAMED in (new_name, old_name)
+    if key == "policy_settings":  # The stored ones have their defaults filled in.
+        policies = saved.get(key) or {}
+        return all(own.items() <= policies.get(n, {}).items() for n, own in (value or {}).items())
     if not applies(key, saved["algo"]):
         return not value
     return bool((_storable(value) if key == "env_args" else value) == saved.get(key))
@@ -131,6 +143,10 @@ def with_absolute_names(settings: dict[str, Any]) -> dict[str, Any]:
 def loaded(code: Any, role: str) -> Any:
     """Import code that is given by name. Return any other object unchanged."""
     return names.load(code, role) if isinstance(code, str) else code
+
+
+def _with_lists(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: list(x) if isinstance(x, tuple) else x for key, x in settings.items()}
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:

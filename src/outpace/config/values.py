@@ -181,13 +181,26 @@ def demo_paths(value: Any) -> tuple[str, ...] | None:
     return tuple(each if is_id(each) else path(each) for each in map(os.fspath, items)) or None
 
 
-def keys(value: Any) -> tuple[str, ...] | None:
+def keys(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         value = [part.strip(" '\"") for part in value.strip("[]() ").split(",") if part.strip()]
     items = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(each, str | int) and each != "" for each in items):
         raise InvalidValue("a list of the observation's keys, such as [state]")
-    return tuple(map(str, items)) or None
+    return tuple(map(str, items))
+
+
+def patterns_by_name(value: Any) -> dict[str, list[str]]:
+    expected = "a list of agents' names for each name, such as {hunters: ['wolf_*', 'fox']}"
+    if not isinstance(value, Mapping):
+        raise InvalidValue(expected)
+    try:
+        patterns = {str(name): list(keys(own)) for name, own in value.items()}
+    except InvalidValue:
+        raise InvalidValue(expected) from None
+    if not (all(patterns) and all(patterns.values())):
+        raise InvalidValue(expected)
+    return patterns
 
 
 def interpreter(value: Any) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from outpace.data.rollout import ROW, Rollout
 from outpace.utils.jit import Array, helper, kernel
-from outpace_worker.spec import CATEGORY, FLOAT32_MAX, NUMBERS, Field, Spec
+from outpace_worker.spec import CATEGORY, FLOAT32_MAX, Field, Spec
 
 # In standard deviations. Beyond this limit an input grows as a logarithm. An extreme reading then
 # cannot swamp the network, and different readings still give different inputs.
@@ -82,6 +82,8 @@ class Normalizer:
     @classmethod
     def unknown(cls, spec: Spec, enabled: bool) -> Normalizer:
         sizes = {"vector": spec.vector_size, "returns": 1}
+        if spec.policies:  # Each has its own statistics.
+            return cls(spec, False, {"returns": Moments.unknown(1)})
         sizes |= {f"image{i}": math.prod(f.stored_shape) for i, f in enumerate(spec.images)}
         return cls(spec, enabled, {name: Moments.unknown(size) for name, size in sizes.items()})
 
@@ -155,7 +157,7 @@ class Normalizer:
             part = transforms[span]
             if field.kind == CATEGORY:
                 part["shift"], part["choices"] = field.low, field.choices
-            elif field.kind == NUMBERS and self.enabled:
+            elif field.is_standardised and self.enabled:
                 part["shift"], part["scale"] = moments.mean[span], moments.scale[span]
                 part["limit"], part["tail"] = INPUT_LIMIT, self.tail
         return transforms

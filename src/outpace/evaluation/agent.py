@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import importlib.machinery
 import os
-import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from outpace.algorithms.factory import greedy_policy
 from outpace.collect.validation import Bounds
-from outpace.config import stored, values
-from outpace.config.schema import Settings, parse
+from outpace.config import values
 from outpace.data.rollout import Rollout
-from outpace.data.snapshot import Snapshot
-from outpace.nn.policy import NetworkSpec
-from outpace.run.folder import RunFolder
+from outpace.evaluation.saved import SavedPolicies
 from outpace.utils.format import actions
-from outpace_worker import names
 from outpace_worker.envs.actions import each_decoder, idle_action, nearest_zero
 from outpace_worker.envs.masks import KEY, MaskReader, is_observed
 from outpace_worker.envs.observations import ObservationWriter, Write
@@ -30,17 +23,13 @@ from outpace_worker.errors import EnvError, UsageError
 class Agent:
     """What `outpace.load` returns. It follows one episode at a time, on the CPU."""
 
-    def __init__(
-        self,
-        network: NetworkSpec,
-        snapshot: Snapshot,
-        settings: Settings,
-        has_met_masks: bool,
-        sample: bool = False,
-    ) -> None:
-        self.sample = sample  # Whether `act` samples, if the call does not say.
+    def __init__(self, whole: SavedPolicies, name: str | None, sample: bool | None) -> None:
+        self._whole, self._name, own = whole, name, whole.only(name)
+        network, snapshot, settings = own.network, own.snapshot, own.settings
+        self.sample = own.sample  # Whether `act` samples, if the call does not say.
+        self.sample = self._samples(sample)
         self._is_sampling = False
-        spec, self._has_met_masks = network.spec, has_met_masks
+        spec, self._has_met_masks = network.spec, own.progress.has_met_masks
         self._network, self._snapshot, self._settings = network, snapshot, settings
         self._policy = greedy_policy(network, snapshot, trajectories=1)
         self._bounds = Bounds(spec)
@@ -133,59 +122,16 @@ def load(
     run: str | os.PathLike[str],
     *,
     checkpoint: str | int = "latest",
+    policy: str | None = None,
     encoder: Any = None,
     sample: bool | None = None,
 ) -> Agent:
     """The policy of a run, at its "latest" or "best" checkpoint or at a step.
 
+    `policy` names one, if the run has several.
+
     It unpickles nothing and runs no code from the folder. If the run has its own encoder, the class
     comes from `encoder`, or else from where the config says. Unless you pass `sample`, the policy
     samples or acts greedily as the run's checkpoint recommends.
     """
-    folder = RunFolder(run)
-    settings = folder.settings()
-    saved = folder.checkpoints.pick(checkpoint)
-    model_config = parse(saved.model_config)
-    if model_config["encoder"] is None and encoder is not None:
-        raise UsageError("This run was trained with no encoder of its own. Leave encoder out.")
-    if isinstance(encoder, str):
-        encoder = names.load(encoder, "encoder")
-    elif model_config["encoder"] is not None and encoder is None:
-        encoder = _named_encoder(settings.get("encoder") or model_config["encoder"], folder.path)
-    network = NetworkSpec.of(saved.snapshot.normalizer.spec, Settings.of(model_config), encoder)
-    # The best checkpoint has no counters of its own.
-    progress = (saved if saved.progress.steps else folder.checkpoints.latest() or saved).progress
-    agent = Agent(
-        network,
-        saved.snapshot,
-        Settings.of(settings | model_config),
-        progress.has_met_masks,
-        saved.sample,
-    )
-    agent.sample = agent._samples(sample)
-    return agent
-
-
-def _named_encoder(name: str, folder: Path) -> Any:
-    """Load the encoder. A run folder may be untrusted, so it must name a class outside itself."""
-    import torch
-
-    stored.require_code({"encoder": name}, ("encoder",))
-    advice = f"If you trust it, pass it yourself: outpace.load(run, encoder={name!r})."
-    module = names.split(name)[0]
-    files = [os.path.expanduser(module)]
-    if not names.is_file(module):
-        top = importlib.machinery.PathFinder.find_spec(
-            module.split(".")[0], [*sys.path, os.getcwd()]
-        )
-        inner = module.split(".")[1:]
-        roots = top.submodule_search_locations or [] if top else []
-        files = (
-            [top.origin or ""] if top and not roots else [os.path.join(r, *inner) for r in roots]
-        )
-    if any(Path(file).resolve().is_relative_to(folder.resolve()) for file in files):
-        raise UsageError(f"The run's encoder is code inside its own folder. {advice}")
-    found = names.load(name, "encoder")
-    if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
-        raise UsageError(f"The run's encoder is not a torch.nn.Module class. {advice}")
-    return found
+    return Agent(SavedPolicies.read(run, checkpoint, encoder), policy, sample)

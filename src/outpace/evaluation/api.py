@@ -7,24 +7,25 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from outpace.algorithms.factory import greedy_policy
+import numpy as np
+
 from outpace.collect import factory
 from outpace.collect.collector import Collector
-from outpace.collect.expert_policy import ExpertPolicy
 from outpace.collect.host import LocalHost
 from outpace.config import files, stored, values
+from outpace.config.curriculum import set_lessons
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings, parse
-from outpace.data.normalize import Normalizer
 from outpace.data.rollout import rows_needed
-from outpace.data.snapshot import Snapshot
-from outpace.evaluation.agent import Agent, load
-from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, run_episodes
-from outpace.nn.policy import Policy
+from outpace.evaluation.agent import Agent
+from outpace.evaluation.episodes import MAX_STEPS, EvalSpec, Evaluation, play
+from outpace.evaluation.players import Player, counted_slots
+from outpace.evaluation.saved import SavedPolicies
 from outpace.run.folder import RunFolder
 from outpace.utils import logs
+from outpace_worker.envs.expert import RANDOM
 from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.vector import is_vector
 from outpace_worker.errors import UsageError
@@ -38,10 +39,13 @@ log = logging.getLogger("outpace")
 
 
 def evaluate(
-    policy: Any,
+    run: Any = None,
+    /,
     env: Any = None,
     *,
+    policy: Any = None,
     expert: Any = None,
+    opponent: Any = None,
     env_arg: Mapping[str, Any] | Iterable[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     checkpoint: str | int = "latest",
@@ -54,8 +58,10 @@ def evaluate(
 ) -> Evaluation:
     """Evaluate a loaded policy or a run, on its own env or on `env`.
 
-    `policy` may also be any function from an observation to an action. `expert` is such a function,
-    its name or "random", and plays on the env or the run's env that comes first.
+    In place of the run there may be any function from an observation to an action. `expert` is
+    such a function, its name or "random", and plays on the env or the run's env that comes first.
+    After a run, `policy` names the one of its policies whose episodes count. `opponent` is a run,
+    a loaded policy or an expert, and plays the other agents.
 
     An episode that has not ended after `max_steps` is cut there, and marked as capped. The
     run's own env uses the run's interpreter, unless `python` names another. `video` is an .mp4 or
@@ -72,20 +78,26 @@ def evaluate(
             from outpace.evaluation.recording import open_recorder  # Imports OpenCV and Pillow.
 
             recorder = stack.enter_context(open_recorder(video, record))
-        if expert is None and callable(policy):
-            policy, expert = None, policy
-        elif expert is not None and env is None and not _is_a_run(policy):
-            policy, env = None, policy
-        if expert is None:
-            agent = _agent_for(policy, env, checkpoint, stack)
-            run_settings = agent._settings
-            eval_spec = eval_spec._replace(sample=agent._samples(sample))
-        else:
-            agent, run_settings = None, _settings_for_expert(policy, env, stack)
-            expert = stored.with_absolute_names(parse({"expert": expert}))["expert"]
+        played, name = (policy, None) if run is None else (run, policy)
+        if expert is None and callable(played):
+            played, expert = None, played
+        elif expert is not None and env is None and not _is_a_run(played):
+            played, env = None, played
+        if isinstance(played, Agent) and name is None:
+            name = played._name
+        saved = None if expert is not None else _saved(played, env, checkpoint, stack)
+        run_settings = saved.settings if saved else _settings_for_expert(played, env, stack)
+        if saved:
+            sample = (
+                saved.sample if sample is None else values.checked("sample", values.flag, sample)
+            )
+            eval_spec = eval_spec._replace(sample=bool(sample))
+        opponents_policies, expert = _opponent_and_expert(opponent, expert, stack)
+        expert = stored.with_absolute_names(parse({"expert": expert}))["expert"]
         time_limit = run_settings.max_episode_steps
         args = files.pairs(env_arg, "--env-arg")
         python = parse({"python": python})["python"]
+        curriculum = None if env is not None or args else run_settings.curriculum
         if env is None:
             python = python or run_settings.python
             env, args = run_settings.env, run_settings.env_args | args
@@ -108,7 +120,16 @@ def evaluate(
         with closing(factory.open_host(settings, kind, evaluates=True)) as host:
             is_seeded = factory.can_seed_every_episode(settings) and not host.steps_as_batch
             eval_spec = eval_spec._replace(seeds_every_episode=is_seeded)
-            evaluation = _evaluate_on(agent, host, eval_spec, recorder)
+            player = Player.of(saved, host.spec, "policy")
+            rival = (
+                None if opponent is None else Player.of(opponents_policies, host.spec, "opponent")
+            )
+            parts = counted_slots(host.spec, name, rival is not None)
+            collector = _collector(host, player, rival, eval_spec, recorder)
+            if curriculum:
+                collector.reset(eval_spec.seed)  # A parameter may need an episode to be set in.
+                set_lessons(curriculum, saved.progress.lessons if saved else {}, collector.call)
+            evaluation = _play(collector, host, player, rival, parts, eval_spec, recorder)
         if recorder:
             recorder.finish()
         if capped := sum(row["capped"] for row in evaluation.rows):
@@ -126,17 +147,33 @@ def _is_a_run(policy: Any) -> bool:
     )
 
 
-def _agent_for(policy: Any, env: Any, checkpoint: str | int, stack: ExitStack) -> Agent:
+def _saved(policy: Any, env: Any, checkpoint: str | int, stack: ExitStack) -> SavedPolicies:
     if isinstance(policy, Agent):
         if checkpoint != "latest":
             raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
-        return policy
+        return replace(policy._whole, sample=policy.sample)
+    if policy is None:
+        raise UsageError("Say what to evaluate: a run, a loaded policy or a function.")
     # Evaluation already runs the env that the config names, so trust its encoder too.
     folder = RunFolder(policy)
     stack.enter_context(folder.hinting_at_directory())
     encoder = (folder.runnable_settings() if env is None else folder.settings()).get("encoder")
     stored.require_code({"encoder": encoder}, ("encoder",))
-    return load(policy, checkpoint=checkpoint, encoder=encoder)
+    return SavedPolicies.read(policy, checkpoint, encoder)
+
+
+def _opponent_and_expert(
+    opponent: Any, expert: Any, stack: ExitStack
+) -> tuple[SavedPolicies | None, Any]:
+    """An opponent that is no run is played as the env's expert."""
+    is_code = callable(opponent) or (
+        isinstance(opponent, str) and (opponent == RANDOM or ":" in opponent[2:])
+    )
+    if opponent is None or _is_a_run(opponent) or not is_code:
+        return None if opponent is None else _saved(opponent, None, "latest", stack), expert
+    if expert not in (None, opponent):
+        raise UsageError("Only one side can be a function or random. Give a run for the other.")
+    return None, opponent
 
 
 def _settings_for_expert(policy: Any, env: Any, stack: ExitStack) -> Settings:
@@ -148,35 +185,48 @@ def _settings_for_expert(policy: Any, env: Any, stack: ExitStack) -> Settings:
             )
         return Settings()
     if isinstance(policy, Agent):
-        return policy._settings
+        return policy._whole.settings
     folder = RunFolder(policy)
     stack.enter_context(folder.hinting_at_directory())
     return Settings.of(folder.runnable_settings())
 
 
-def _evaluate_on(
-    agent: Agent | None, host: LocalHost, eval_spec: EvalSpec, recorder: EvalRecorder | None
-) -> Evaluation:
-    """With no agent, the host's expert plays."""
+def _collector(
+    host: LocalHost, player: Player, opponent: Player | None, eval_spec: EvalSpec,
+    recorder: EvalRecorder | None,
+) -> Collector:  # fmt: skip
     spec, instances = host.spec, host.fixed_num_envs or 1
-    trajectories = instances * spec.agents
-    network, policy = None, cast(Policy, ExpertPolicy(spec, None))
-    snapshot = Snapshot(0, {}, Normalizer.unknown(spec, enabled=False))
-    if agent:
-        if problem := agent._network.spec.mismatch(spec):
-            raise UsageError(
-                f"The policy does not fit this env: {problem}. Use one with its spaces."
-            )
-        snapshot = replace(
-            agent._snapshot, normalizer=replace(agent._snapshot.normalizer, spec=spec)
+    trajectories, frame_queue = instances * spec.agents, None
+    if opponent:
+        policy = player.policy_against(opponent, trajectories, eval_spec.seed)
+    else:
+        policy = player.policy(trajectories, eval_spec.seed)
+    if recorder:
+        frame_queue = recorder.start(
+            player.network, player.snapshot, trajectories, eval_spec.episodes
         )
-        network = replace(agent._network, spec=spec)
-        policy = greedy_policy(network, snapshot, trajectories, eval_spec.seed)
-    frame_queue = (
-        recorder.start(network, snapshot, trajectories, eval_spec.episodes) if recorder else None
-    )
     pool = host.evaluation_pool(instances, frame_queue)
-    collector = Collector(pool, policy, rows_needed(1, trajectories, spec.frame_stack, endings=1))
-    evaluation = run_episodes(collector, instances, snapshot, eval_spec, observer=recorder)
-    assert evaluation is not None  # It has no deadline, and nothing halts the collector.
-    return replace(evaluation, is_expert=agent is None)
+    return Collector(pool, policy, rows_needed(1, trajectories, spec.frame_stack, endings=1))
+
+
+def _play(
+    collector: Collector, host: LocalHost, player: Player, opponent: Player | None,
+    parts: list[tuple[bool, ...]], eval_spec: EvalSpec, recorder: EvalRecorder | None,
+) -> Evaluation:  # fmt: skip
+    """The episodes are divided among the `parts`, so that a policy plays each side as often."""
+    rows: list[dict[str, Any]] = []
+    margins: list[float] = []
+    for index, slots in enumerate(parts[: eval_spec.episodes]):
+        episodes = len(range(index, eval_spec.episodes, len(parts)))
+        snapshot = player.snapshot_against(opponent, slots) if opponent else player.snapshot
+        part = eval_spec._replace(episodes=episodes, counted=slots)
+        played = play(collector, host.fixed_num_envs or 1, snapshot, part, observer=recorder)
+        assert played is not None  # It has no deadline, and nothing halts the collector.
+        rows, margins = rows + played.rows, margins + played.margins
+    if not rows:
+        raise UsageError("No agent of that policy took part. Name another, or play more episodes.")
+    evaluation = Evaluation.of(rows, eval_spec.episodes, eval_spec.sample)
+    if opponent:
+        won, drawn, lost = (float(np.mean(np.sign(margins) == sign)) for sign in (1, 0, -1))
+        evaluation = replace(evaluation, won=won, drawn=drawn, lost=lost)
+    return replace(evaluation, is_expert=player.network is None)

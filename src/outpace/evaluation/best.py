@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -53,6 +54,30 @@ class Peak:
         if best is None or best.is_evaluated or best.mean_return is None:
             return True
         return mean_return >= best.mean_return
+
+
+class Peaks:
+    """Chooses the best checkpoint: by the rating in self-play, and else by each policy's return."""
+
+    def __init__(self, progress: Progress, has_risen: bool) -> None:
+        self._progress = progress
+        self._peaks: defaultdict[str | None, Peak] = defaultdict(lambda: Peak(has_risen))
+
+    def best_of(
+        self, best: Checkpoint | None, current: Callable[[], Checkpoint]
+    ) -> Checkpoint | None:
+        progress = self._progress
+        if progress.rating is not None:
+            is_better = best is None or best.rating is None or progress.rating >= best.rating
+            return current() if is_better else best
+        if not progress.policies:
+            return current() if self._peaks[None].is_better(progress, best) else best
+        better = [
+            name
+            for name, own in progress.policies.items()
+            if self._peaks[name].is_better(own, best and best.of_policy(name))
+        ]
+        return (best or current()).with_policies_of(current(), better) if better else best
 
 
 def final_check(

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from outpace.data.episode import Episode
 from outpace.data.rollout import NO_ROW, Rollout
+from outpace.utils.jit import Array
 from outpace_worker.envs.seeds import instance_seed
+from outpace_worker.spec import Spec
 
 Row = dict[str, Any]
+
+_MAX_IDLE_ROLLOUTS = 30_000
 
 
 class EpisodeCounter:
     """Counts a fixed number of episodes from each env instance, however fast each one is."""
 
-    def __init__(self, instances: int, agents: int, episodes: int, max_steps: int) -> None:
+    def __init__(
+        self, instances: int, spec: Spec, counted: Array, episodes: int, max_steps: int
+    ) -> None:
+        """`counted` says which agent slots get rows."""
         self.rows: list[Row] = []
         self.trajectories: list[int] = []  # The trajectory of each row.
+        self.margins: list[float] = []  # For each game, by how much the counted agents won it.
+        agents, self._counted = spec.agents, counted
         self._quotas = np.array([len(x) for x in np.array_split(range(episodes), instances)])
         self._shape, self._agents, self._max_steps = (instances, agents), agents, max_steps
         self.reset()
@@ -68,22 +78,38 @@ class EpisodeCounter:
     def _end_episode(self, instance: int) -> None:
         if self._quotas[instance]:
             self._quotas[instance] -= 1
-            self.trajectories += [trajectory for trajectory, _ in self._finished[instance]]
-            seed = self.seeds[instance] if self.seeds else None
-            self.rows += [row | {"seed": seed} for _, row in self._finished[instance]]
+            seed, returns = self.seeds[instance] if self.seeds else None, defaultdict(list)
+            for trajectory, row in self._finished[instance]:
+                is_counted = bool(self._counted[trajectory % self._agents])
+                returns[is_counted].append(row["return"])
+                if is_counted:
+                    self.trajectories.append(trajectory)
+                    self.rows.append(row | {"seed": seed})
+            self.margins.append(fmean(returns[True] or [0]) - fmean(returns[False] or [0]))
         self._finished[instance] = []
         self._slot_steps[instance] = self._lengths[instance]
 
 
 class EndlessEnvCounter:
-    """For a multi-agent env that never ends: counts the episodes of the first agents to start."""
+    """For a multi-agent env that never ends: counts each policy's first agents to start."""
 
-    def __init__(self, instances: int, agents: int, episodes: int, max_steps: int) -> None:
+    def __init__(
+        self, instances: int, spec: Spec, counted: Array, episodes: int, max_steps: int
+    ) -> None:
         self.rows: list[Row] = []
         self.trajectories: list[int] = []  # The trajectory of each row.
-        self.remaining = episodes
-        self._agents, self._max_steps = agents, max_steps
+        self.margins: list[float] = []  # Each row's last reward, which says who won.
+        self._agents, self._max_steps, self._idle_rollouts = spec.agents, max_steps, 0
+        policies = [role.policy for role in spec.roles]
+        self._policies = [
+            name if own else None for name, own in zip(policies, counted, strict=True)
+        ]
+        self._left = Counter({name: episodes for name in self._policies if name is not None})
         self.reset()
+
+    @property
+    def remaining(self) -> int:
+        return self._left.total()
 
     def reset(self, seed: int | None = None) -> None:
         self.seeds: list[int] = []  # An agent's episode has none of its own.
@@ -104,15 +130,24 @@ class EndlessEnvCounter:
                 del self._running[trajectory]
         for index in np.union1d(rollout.steps(), list(last_rows.values())).astype(int).tolist():
             step, trajectory = table[index], int(table[index]["trajectory"])
-            has_room = trajectory in self._running or len(self._running) < self.remaining
-            if step["start"] and has_room:
+            if step["start"] and (trajectory in self._running or self._has_room_for(trajectory)):
                 self._running[trajectory] = _row(0.0, 0, {}, capped=False)
             if step["successor"] != NO_ROW:
                 has_ended = step["terminated"] or step["truncated"]
                 final_info = final_infos[trajectory].popleft() if has_ended else None
                 self._add_step(trajectory, step["reward"], final_info)
+        self._idle_rollouts = 0 if self._running else self._idle_rollouts + 1
+        if self.rows and self._idle_rollouts > _MAX_IDLE_ROLLOUTS:
+            self._left.clear()  # Some behaviour has no agents.
         # Capped agents stay in their slots, so without a reset no new agent may ever start.
         return bool(self._running) or not self._has_capped
+
+    def _policy_of(self, trajectory: int) -> Any:
+        return self._policies[trajectory % self._agents]
+
+    def _has_room_for(self, trajectory: int) -> bool:
+        policy = self._policy_of(trajectory)
+        return sum(self._policy_of(each) == policy for each in self._running) < self._left[policy]
 
     def _add_step(self, trajectory: int, reward: float, final_info: Any) -> None:
         row = self._running.get(trajectory)
@@ -128,7 +163,8 @@ class EndlessEnvCounter:
             return
         self.rows.append(self._running.pop(trajectory))
         self.trajectories.append(trajectory)
-        self.remaining -= 1
+        self.margins.append(0.0 if row["capped"] else float(reward))
+        self._left[self._policy_of(trajectory)] -= 1
 
 
 def _row(episode_return: float, length: int, info: Any, capped: bool) -> Row:

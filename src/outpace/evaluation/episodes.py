@@ -6,7 +6,8 @@ import itertools
 import json
 import math
 import statistics
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
@@ -30,7 +31,7 @@ class NoEpisodeEnds(OutpaceError):
 class Evaluation:
     """Each of `rows` is an episode: its `return`, `length`, `capped`, `seed` and `info` numbers.
 
-    In a multi-agent env, each agent's episode has its own row.
+    In a multi-agent env, each agent's episode has its own row, with its `agent` and `policy`.
     """
 
     mean_return: float
@@ -39,6 +40,26 @@ class Evaluation:
     rows: list[dict[str, Any]]
     sample: bool = False  # Whether a policy's actions were sampled, or greedy.
     is_expert: bool = False
+    # If the rows are of several policies, each one's `mean_return` and `std_return`.
+    policies: dict[str, dict[str, float]] = field(default_factory=dict)
+    # Against an opponent, the shares of the games.
+    won: float | None = None
+    drawn: float | None = None
+    lost: float | None = None
+
+    @classmethod
+    def of(cls, rows: list[dict[str, Any]], episodes: int, sample: bool) -> Evaluation:
+        def moments(own: Iterable[dict[str, Any]]) -> dict[str, float]:
+            returns = [row["return"] for row in own]
+            return {
+                "mean_return": statistics.fmean(returns),
+                "std_return": statistics.pstdev(returns),
+            }
+
+        names = dict.fromkeys(row["policy"] for row in rows if "policy" in row)
+        policies = {n: moments(row for row in rows if row["policy"] == n) for n in names}
+        mean, std = moments(rows).values()
+        return cls(mean, std, episodes, rows, sample, policies=policies)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -51,6 +72,14 @@ class Evaluation:
             f"over {counted(self.episodes, 'episode')} "
             f"of {means.pop('mean_length'):,.0f} steps on average, with {chosen}."
         ]
+        if len(self.policies) > 1:  # Their mean would say nothing.
+            lines = [f"Over {counted(self.episodes, 'episode')}, with {chosen}:"] + [
+                f"  {printable(name)}: return {own['mean_return']:,.5g} "
+                f"(standard deviation {own['std_return']:,.3g})"
+                for name, own in self.policies.items()
+            ]
+        if self.won is not None:
+            lines.append(f"Won {self.won:.1%}, drew {self.drawn:.1%} and lost {self.lost:.1%}.")
         for key, mean in means.items():
             lines.append(f"  {printable(key.removeprefix('info/'))}: {mean:.4g}")
         return "\n".join(lines)
@@ -63,6 +92,7 @@ class EvalSpec(NamedTuple):
     rollout_steps: int = 1  # Steps to collect at a time.
     sample: bool = False
     seeds_every_episode: bool = False  # Whether the source's envs do.
+    counted: tuple[bool, ...] = ()  # The agent slots whose episodes count. Empty means all.
 
 
 class ReturnStats(NamedTuple):
@@ -105,15 +135,30 @@ def run_episodes(
     snapshot: Snapshot,
     eval_spec: EvalSpec,
     deadline: float = math.inf,
-    observer: EvalObserver | None = None,
 ) -> Evaluation | None:
-    """Evaluate `snapshot`. Return None if the source is halted, or the deadline passes.
+    """Evaluate `snapshot`. Return None if the source is halted, or the deadline passes."""
+    played = play(source, instances, snapshot, eval_spec, deadline)
+    return played and Evaluation.of(played.rows, eval_spec.episodes, eval_spec.sample)
 
-    After a fault or a capped episode, all env instances are reset for another attempt.
-    """
+
+class Played(NamedTuple):
+    rows: list[dict[str, Any]]
+    margins: list[float]  # For each game: above zero if the counted agents won it.
+
+
+def play(
+    source: RolloutSource,
+    instances: int,
+    snapshot: Snapshot,
+    eval_spec: EvalSpec,
+    deadline: float = math.inf,
+    observer: EvalObserver | None = None,
+) -> Played | None:
+    """After a fault or a capped episode, all env instances are reset for another attempt."""
     spec, failed_attempts = snapshot.normalizer.spec, 0
     counter_class = EndlessEnvCounter if spec.is_endless else EpisodeCounter
-    counter = counter_class(instances, spec.agents, eval_spec.episodes, eval_spec.max_steps)
+    slots = np.array(eval_spec.counted or [True] * spec.agents)
+    counter = counter_class(instances, spec, slots, eval_spec.episodes, eval_spec.max_steps)
     for attempt in itertools.count():
         # The next episode keeps its seed, whether or not this policy's last one was capped.
         seed = counter.seeds[0] if counter.seeds else eval_spec.seed + attempt
@@ -140,9 +185,12 @@ def run_episodes(
                 f"The env failed {failed_attempts} times in a row before an evaluation episode "
                 "could end. The warnings above give the causes."
             )
-    returns = [row["return"] for row in counter.rows]
-    mean, std = statistics.fmean(returns), statistics.pstdev(returns)
-    return Evaluation(mean, std, eval_spec.episodes, counter.rows, eval_spec.sample)
+    for row, trajectory in zip(counter.rows, counter.trajectories, strict=True):
+        if spec.is_multi_agent:
+            role = spec.roles[slot := trajectory % spec.agents]
+            row["agent"] = role.name or f"slot {slot}"
+            row |= {"policy": role.policy} if spec.policies else {}
+    return Played(counter.rows, counter.margins)
 
 
 def run_greedy_or_sampled(

@@ -229,12 +229,31 @@ class Evaluator:
             self._last_steps = steps
             log.warning("The evaluation at step %s is left out. %s", f"{steps:,}", error)
             return
-        best = self._best = previous_best or Checkpoint(
+        returns = {name: own["mean_return"] for name, own in evaluation.policies.items()}
+        policies = {n: {"steps": steps, "mean_return": returns.get(n)} for n in snapshot.policies}
+        current = Checkpoint(
             steps, snapshot, stored.model_config(self._config),
             mean_return=evaluation.mean_return, is_evaluated=True, sample=evaluation.sample,
+            policies=policies,
         )  # fmt: skip
+        best = self._best = previous_best or self._with_better_policies(current)
         self._is_best_outdated = False
         self.results.append(EvalResult(steps, evaluation, best))
+
+    def _with_better_policies(self, current: Checkpoint) -> Checkpoint:
+        """With several policies, each has a best of its own."""
+        best = self._best
+        if best is None or self._is_best_outdated or not current.policies:
+            return current
+
+        def return_of(checkpoint: Checkpoint, name: str) -> float:
+            value = checkpoint.of_policy(name).mean_return
+            return -math.inf if value is None else value
+
+        better = [
+            name for name in best.policies if return_of(current, name) >= return_of(best, name)
+        ]
+        return best.with_policies_of(current, better) if better else best
 
     def _best_if_better(
         self, source: RolloutSource, instances: int, evaluation: Evaluation, deadline: float
@@ -243,7 +262,7 @@ class Evaluator:
 
         A callback's call may have changed the task, and then the best is evaluated again.
         """
-        best = self._best
+        best = None if evaluation.policies else self._best
         if best is None or best.mean_return is None or best.mean_return <= evaluation.mean_return:
             return None
         if not self._is_best_outdated:

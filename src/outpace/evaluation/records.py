@@ -14,6 +14,7 @@ import numpy as np
 
 from outpace.utils.jit import Array
 from outpace.viewer.mailbox import FrameValues
+from outpace.viewer.policy_frames import PolicyFrames
 from outpace_worker.capture.queue import Frame, FrameBatch
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 from outpace_worker.spec import Field, Spec, spans
@@ -28,7 +29,7 @@ class EpisodeRecords:
     """Keeps episodes in a hidden folder until they are counted, since some never are."""
 
     def __init__(self, folder: Path, spec: Spec, max_rows: int) -> None:
-        self._folder, self._spec = folder, spec
+        self._folder, self._spec, self._frames = folder, spec, PolicyFrames(spec)
         self._digits = max(3, len(str(max_rows - 1)))
         self._temp_folder = Path(tempfile.mkdtemp(".partial", ".", folder))
         self._running: dict[int, _RecordedEpisode] = {}
@@ -37,9 +38,10 @@ class EpisodeRecords:
 
     def add(self, batch: FrameBatch, values: FrameValues) -> None:
         trajectory = batch.trajectory
-        for frame, value in zip(batch.frames, values.values, strict=True):
+        spec = self._frames.specs[self._frames.policy_of(trajectory)]
+        for frame, value in zip(self._frames.of(batch).frames, values.values, strict=True):
             if frame.step == 0:
-                self._running[trajectory] = _RecordedEpisode(self._spec, self._temp_folder)
+                self._running[trajectory] = _RecordedEpisode(spec, self._temp_folder)
             if episode := self._running.get(trajectory):
                 episode.add(frame, value)
                 if frame.action is None:

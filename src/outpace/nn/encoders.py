@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad
 
-from outpace.data.normalize import field_width
+from outpace.data.normalize import field_width, input_size
 from outpace.nn.cnn import CnnLayers
 from outpace.nn.compiled.mlp import NORM_EPSILON
+from outpace.nn.conditioning import Conditioning
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array
 from outpace_worker.envs.compat import parameters_of
@@ -63,11 +64,18 @@ class DefaultEncoder(nn.Module):
             or [_nature_cnn(*_stacked_shape(f, spec), is_compact, is_new) for f in spec.images]
         )
         self._grids = nn.ModuleList(map(_Grid, network.grids))
+        self.conditioning: nn.Module = nn.Identity()
+        if network.is_conditioned:
+            of_nature_cnns = len(spec.images) * (_COMPACT_FEATURES if is_compact else _FEATURES)
+            of_cnns = sum(cnn.features for cnn in network.cnns) or of_nature_cnns
+            self.conditioning = Conditioning(network, input_size(spec) + of_cnns)
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> Tensor:
         images = images + [grid(vector) for grid in self._grids]
         image_features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
-        return torch.cat([vector, *image_features] if vector.shape[1] else image_features, dim=1)
+        joined = torch.cat([vector, *image_features] if vector.shape[1] else image_features, dim=1)
+        features: Tensor = self.conditioning(joined)
+        return features
 
 
 class UserEncoder(nn.Module):

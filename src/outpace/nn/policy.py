@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, Protocol
@@ -36,15 +36,27 @@ class NetworkSpec:
     rnn_size: int = 0  # The width of the GRU, or 0 if there is none.
     initial_std: float = Settings.initial_std
     cnn: str = Settings.cnn
+    policies: dict[str, NetworkSpec] = field(default_factory=dict)  # If it is several networks.
 
     @classmethod
     def of(cls, spec: Spec, settings: Settings, encoder: Any) -> NetworkSpec:
         assert settings.hidden is not None
+        policies = {n: cls.of(own, settings.for_policy(n), encoder) for n, own in spec.policies}
         memory = settings.memory_size if settings.recurrent else 0
         return cls(
-            spec, settings.hidden, encoder, settings.algorithm, memory, settings.initial_std,
-            settings.cnn,
+            spec, settings.hidden, encoder, settings.algorithm,
+            max((own.rnn_size for own in policies.values()), default=memory), settings.initial_std,
+            settings.cnn, policies,
         )  # fmt: skip
+
+    def with_encoder(self, encoder: Any) -> NetworkSpec:
+        policies = {name: own.with_encoder(encoder) for name, own in self.policies.items()}
+        return replace(self, encoder=encoder, policies=policies)
+
+    def for_spec(self, spec: Spec) -> NetworkSpec:
+        """The same networks for an env with the same spaces, but perhaps other agents."""
+        policies = {name: self.policies[name].for_spec(own) for name, own in spec.policies}
+        return replace(self, spec=spec, policies=policies)
 
     @cached_property
     def head(self) -> Head:
@@ -58,8 +70,15 @@ class NetworkSpec:
 
     @property
     def can_compile(self) -> bool:
+        if self.policies:
+            return all(own.can_compile for own in self.policies.values())
         has_nature_cnn = self.spec.images and self.cnn == "nature"
-        return self.encoder is None and not has_nature_cnn and not self.rnn_size
+        return self.encoder is None and not (has_nature_cnn or self.rnn_size or self.is_conditioned)
+
+    @property
+    def is_conditioned(self) -> bool:
+        """Whether it reads sets of entities, or a goal. See `conditioning.py`."""
+        return any(field.is_entities or field.is_goal for field in self.spec.observations)
 
     @cached_property
     def grids(self) -> list[Array]:
@@ -114,6 +133,10 @@ class Policy(Protocol):
 
         Returns the actions in the env's units. They are valid until the next call.
         """
+
+
+class NetworkPolicy(Policy, Protocol):
+    """A policy that is one network."""
 
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
         """These rows' state values, in the critic's units."""

@@ -26,6 +26,7 @@ from outpace.planner.named import named_plan
 from outpace.planner.planned_run import ROLLOUT_SIZES, PlannedRun
 from outpace.planner.planning import AutoPlanner
 from outpace.planner.ray import plan_on_ray
+from outpace.planner.several_policies import most_expensive, with_every_policy
 from outpace.utils.machine import free_memory
 from outpace_worker.envs.resolve import is_instance
 from outpace_worker.errors import Fault, UsageError
@@ -38,7 +39,7 @@ log = logging.getLogger("outpace")
 def plan_run(settings: Settings, encoder: Any, stack: ExitStack, risk: CrashRisk) -> PlannedRun:
     """`stack` closes the envs."""
     if settings.ray:
-        return plan_on_ray(settings, encoder, stack)
+        return with_every_policy(plan_on_ray(settings, encoder, stack), settings)
     cache = Cache(settings) if settings.plan == "auto" else None
     # Under `deterministic`, every run must put its envs through the same steps.
     cached = cache.read() if cache and not settings.deterministic else Measured()
@@ -47,14 +48,19 @@ def plan_run(settings: Settings, encoder: Any, stack: ExitStack, risk: CrashRisk
     job = replace(job_for(settings, encoder, probe), risk=risk)
     planned = _by_prediction(probe, job, cache, cached) if cache else _by_rule(probe, job)
     probe.report_faults()
-    return planned
+    return with_every_policy(planned, settings)
 
 
 def job_for(settings: Settings, encoder: Any, probe: EnvProbe) -> PlanRequest:
     """Refuses what no plan could run, before anything large is built."""
     host = probe.host
     job = PlanRequest.of(
-        settings, encoder, host.spec, probe.kinds, host.fixed_num_envs, host.is_atari
+        settings,
+        encoder,
+        most_expensive(host.spec),
+        probe.kinds,
+        host.fixed_num_envs,
+        host.is_atari,
     )
     config = job.config()
     memory.rollout_capacity(config, job.network, job.kinds[0], False, free_memory())

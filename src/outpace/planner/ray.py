@@ -26,6 +26,7 @@ from outpace.planner.measurements import PlanRequest
 from outpace.planner.planned_run import ROLLOUT_SIZES, PlannedRun
 from outpace.planner.ray_layout import lay_out
 from outpace.planner.rules import plan_by_rule
+from outpace.planner.several_policies import most_expensive
 from outpace.processes import serialization
 from outpace.processes.faults import LOST_ACTOR
 from outpace.processes.supervisor import ask_once
@@ -45,7 +46,8 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
     _refuse_unsupported(settings)
     cluster, new_transport = _connect(settings, stack)
     inspected = _inspect(settings, new_transport)
-    job = PlanRequest.of(settings, encoder, inspected.spec, ("actors",), None, inspected.is_atari)
+    spec = most_expensive(inspected.spec)
+    job = PlanRequest.of(settings, encoder, spec, ("actors",), None, inspected.is_atari)
 
     nodes = [cpus for cpus in cluster.node_cpus.values() if cpus]
     max_instances = int(min(_max_instances(job), inspected.env.max_instances or math.inf))
@@ -59,7 +61,7 @@ def plan_on_ray(settings: Settings, encoder: Any, stack: ExitStack) -> PlannedRu
 
     for_evaluation = (inspected.fixed_num_envs or 1) if config.eval_every else 0
     host = RayHost(
-        new_transport(), env_config_for(job.settings), job.network.spec,
+        new_transport(), env_config_for(job.settings), inspected.spec,
         inspected.resolved_env_args, layout, for_evaluation, job.is_unset("rollout_steps"),
     )  # fmt: skip
     stack.enter_context(closing(host))

@@ -33,7 +33,10 @@ class Budget:
         """Return whether the run has reached `until_return`."""
         # With many env instances, the first episodes to end are only the shortest ones.
         enough = max(WINDOW, 3 * progress.plan.get("envs", 0))
-        return progress.episodes >= enough and (progress.mean_return or 0) >= self.until_return
+        return all(
+            each.episodes >= enough and (each.mean_return or 0) >= self.until_return
+            for each in progress.policies.values() or [progress]
+        )
 
     def spent(self, progress: Progress) -> str | None:
         """Return the name of the limit that the run has reached, if any."""

@@ -41,6 +41,11 @@ class CheckpointStore:
     def best(self) -> Checkpoint | None:
         return self._newest("best")
 
+    def all(self) -> list[Checkpoint]:
+        """Return every undamaged checkpoint but the best, oldest first."""
+        found = (_read_newest({step: path}) for step, path in sorted(self._paths("step").items()))
+        return [checkpoint for checkpoint in found if checkpoint]
+
     def pick(self, which: str | int) -> Checkpoint:
         """Return the checkpoint that the user named: "latest", "best" or a step."""
         if which in ("latest", "best"):

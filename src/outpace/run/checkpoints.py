@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from outpace.config.schema import parse
+from outpace.config.schema import Settings, parse
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import Snapshot
 from outpace.run import format_1
@@ -43,15 +44,35 @@ class Checkpoint:
     mean_return: float | None = None
     is_evaluated: bool = False  # Whether `mean_return` is from an evaluation or from training.
     sample: bool = False  # Whether the policy's actions should be sampled or greedy.
+    rating: float | None = None  # In self-play.
+    # With several policies, the `steps` and the `mean_return` of each. In `best` the steps differ.
+    policies: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def of_policy(self, name: str) -> Checkpoint:
+        return replace(
+            self, **self.policies[name], snapshot=self.snapshot.policies[name], policies={}
+        )
+
+    def with_policies_of(self, other: Checkpoint, names: list[str]) -> Checkpoint:
+        """Take these policies from the other checkpoint, and keep the rest."""
+        snapshots = self.snapshot.policies | {name: other.snapshot.policies[name] for name in names}
+        return replace(
+            other,
+            snapshot=replace(other.snapshot, policies=snapshots),
+            policies=self.policies | {name: other.policies[name] for name in names},
+        )
 
 
 def write(folder: Path, checkpoint: Checkpoint) -> None:
     snapshot = checkpoint.snapshot
-    groups = {
-        "weights": snapshot.weights,
-        "normalizer": snapshot.normalizer.to_tensors(),
-        "optimizer": checkpoint.optimizer or {},
-    }
+    groups = {"optimizer": checkpoint.optimizer or {}}
+    for prefix, own in zip(
+        _prefixes(snapshot.normalizer.spec), (snapshot, *_in_order(snapshot)), strict=True
+    ):
+        groups |= {
+            f"{prefix}weights": own.weights,
+            f"{prefix}normalizer": own.normalizer.to_tensors(),
+        }
     tensors = safetensors.numpy.save(
         {
             # safetensors ignores strides, so it would scramble a transposed view.
@@ -67,6 +88,9 @@ def write(folder: Path, checkpoint: Checkpoint) -> None:
         "mean_return": checkpoint.mean_return,
         "is_evaluated": checkpoint.is_evaluated,
         "sample": checkpoint.sample,
+        "rating": checkpoint.rating,
+        "policies": checkpoint.policies,
+        "policy_versions": [own.version for own in _in_order(snapshot)],
         "crc32": zlib.crc32(tensors),
         _MODEL_CONFIG_KEY: checkpoint.model_config,
         "spec": _rename_keys(snapshot.normalizer.spec.to_json(), _SPEC_KEYS),
@@ -103,7 +127,7 @@ def read(folder: Path) -> Checkpoint:
     tensors = (folder / _TENSORS).read_bytes()
     if zlib.crc32(tensors) != details["crc32"]:
         raise ValueError("its tensors do not match their checksum")
-    groups: dict[str, dict[str, Array]] = {"weights": {}, "normalizer": {}, "optimizer": {}}
+    groups: dict[str, dict[str, Array]] = defaultdict(dict)
     for key, array in safetensors.numpy.load(tensors).items():
         group, name = key.split("/", 1)
         groups[group][name] = array.copy()
@@ -111,21 +135,43 @@ def read(folder: Path) -> Checkpoint:
     model_config = details[_MODEL_CONFIG_KEY]
     if details["format"] == 1:
         format_1.upgrade(groups, model_config)
-    counters = dict(details["progress"])
-    learning = LearningRecord(**counters.pop("learning", {}))  # Format 1 has none.
-    progress = Progress(**counters, learning=learning)
+    progress = Progress.from_json(dict(details["progress"]))
     _require_types(details, spec, progress)
-    normalizer = Normalizer.from_tensors(spec, model_config["normalize"], groups["normalizer"])
+    settings = Settings.of(parse(model_config))
+
+    def snapshot(prefix: str, own: Spec, version: int, normalize: bool) -> Snapshot:
+        normalizer = Normalizer.from_tensors(own, normalize, groups[f"{prefix}normalizer"])
+        return Snapshot(version, groups[f"{prefix}weights"], normalizer)
+
+    versions = details.get("policy_versions", [])
+    policies = {
+        name: snapshot(prefix, own, version, settings.for_policy(name).normalize)
+        for prefix, (name, own), version in zip(
+            _prefixes(spec)[1:], spec.policies, versions, strict=True
+        )
+    }
+    whole = snapshot("", spec, details["version"], model_config["normalize"])
     return Checkpoint(
         steps=details["steps"],
-        snapshot=Snapshot(details["version"], groups["weights"], normalizer),
+        snapshot=replace(whole, policies=policies),
         model_config=model_config,
         optimizer=groups["optimizer"] or None,
         progress=progress,
         mean_return=details["mean_return"],
         is_evaluated=details["is_evaluated"],
         sample=bool(details.get("sample")),
+        rating=details.get("rating"),
+        policies=details.get("policies", {}),
     )
+
+
+def _prefixes(spec: Spec) -> list[str]:
+    """Of the tensors' names: the whole snapshot's, and then each policy's."""
+    return ["", *(f"policy{index}." for index in range(len(spec.policies)))]
+
+
+def _in_order(snapshot: Snapshot) -> list[Snapshot]:
+    return [snapshot.policies[name] for name, _ in snapshot.normalizer.spec.policies]
 
 
 def _rename_keys(data: dict[str, Any], new_keys: dict[str, str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from outpace.config import files, stored
 from outpace.run import journal
@@ -78,10 +79,22 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> CheckpointStore:
-        # Imported current because it loads Numba, which the viewer does not need.
+        return self._store("checkpoints")
+
+    @property
+    def opponents(self) -> CheckpointStore:
+        """The past snapshots of self-play."""
+        return self._store("opponents")
+
+    def replay_of(self, policy: str | None) -> Path:
+        """`policy` is None in a run that has only one."""
+        return self.replay if policy is None else self.path / f"replay-{quote(policy, safe='')}"
+
+    def _store(self, name: str) -> CheckpointStore:
+        # Imported here because it loads Numba, which the viewer does not need.
         from outpace.run.checkpoint_store import CheckpointStore
 
-        return CheckpointStore(self.path / "checkpoints")
+        return CheckpointStore(self.path / name)
 
     @classmethod
     def new_for(cls, env: Any, suffix: str = "") -> RunFolder:
@@ -94,7 +107,7 @@ class RunFolder:
     def room_for_replay(self) -> int:
         """Return the free bytes on the disk, plus the size of the replay that is already saved."""
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        saved = sum(file.stat().st_size for file in self.replay.glob("*"))
+        saved = sum(file.stat().st_size for file in self.path.glob("replay*/*"))
         return shutil.disk_usage(nearest).free + saved
 
     def holds_a_run(self) -> bool:
@@ -157,9 +170,7 @@ class RunFolder:
                 is_missing or (trained_in and isinstance(error, EnvError))
             ):
                 where = printable(str(trained_in or "another folder, perhaps"))
-                hint = (
-                    f"It was trained in {where}. If it uses relative paths, run it from trained_in."
-                )
+                hint = f"It was trained in {where}. If it uses relative paths, run it from there."
                 error.args = (f"{error.args[0].rstrip('.')}. {hint}",)
                 if isinstance(error, EnvError):
                     error.problem = error.args[0]

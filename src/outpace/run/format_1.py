@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from outpace.config.stored import PLAIN_INPUTS
 from outpace.utils.jit import Array
 
 _SUPPORT = np.linspace(-12.6, 12.6, 64, dtype=np.float32)  # Of SAC's critics, in format 2.
@@ -13,7 +14,7 @@ _VARIANCE = (1.5 * (_SUPPORT[1] - _SUPPORT[0])) ** 2  # Wide enough that the mea
 
 
 def upgrade(groups: dict[str, dict[str, Array]], model_config: dict[str, Any]) -> None:
-    model_config["cnn"] = "nature"
+    model_config |= {"cnn": "nature", **PLAIN_INPUTS}
     _upgrade_normalizer(groups["normalizer"])
     if model_config["algo"] == "sac":
         _upgrade_sac(groups["weights"], groups["optimizer"], len(model_config["hidden"]))

@@ -12,6 +12,7 @@ IMPROVING, CONVERGED, STALLED, TOO_EARLY = "improving", "converged", "stalled", 
 @dataclass
 class LearningRecord:
     state: str = TOO_EARLY
+    measure: str = "return"  # What the state is about. In self-play it is the rating.
     findings: list[dict[str, str]] = field(default_factory=list)  # `kind`, `evidence` and `fix`.
     decisions: list[dict[str, Any]] = field(default_factory=list)  # `kind`, `steps` and `message`.
 
@@ -42,6 +43,7 @@ class LearningRecord:
     def summary(self) -> dict[str, Any]:
         return {
             "state": self.state,
+            "measure": self.measure,
             "random_return": fmean(self.random_returns) if self.random_returns else None,
             "is_random_return_measured": self.has_measured_random_play,
             "findings": self.findings,
@@ -55,9 +57,10 @@ def describe_decision(decision: dict[str, Any]) -> str:
 
 def describe(learning: dict[str, Any]) -> list[str]:
     """The lines that the last printout and the live page show, from a `summary`."""
+    measure = learning.get("measure", "return")
     verdict = {
-        IMPROVING: "Learning: the return is still improving.",
-        CONVERGED: "Learning: the return has converged.",
+        IMPROVING: f"Learning: the {measure} is still improving.",
+        CONVERGED: f"Learning: the {measure} has converged.",
         STALLED: "Learning has stalled.",
         TOO_EARLY: "Learning: it is too early to tell.",
     }[learning["state"]]

@@ -85,6 +85,10 @@ class MetricsFile:
         self._writer = csv.writer(self._file)
 
 
+def policy_column(policy: str, key: str) -> str:
+    return f"policies/{policy}/{key}"
+
+
 def success_first(keys: Iterable[str]) -> list[str]:
     """Sort `info` keys in the order in which to keep them when there are too many."""
     return sorted(keys, key=lambda key: "success" not in key.lower())

@@ -8,7 +8,7 @@ from typing import Any
 
 from outpace.data.episode import Episode
 from outpace.run.learning_record import LearningRecord
-from outpace.run.metrics import MAX_INFO_KEYS, success_first, warn_of_unlogged
+from outpace.run.metrics import MAX_INFO_KEYS, policy_column, success_first, warn_of_unlogged
 from outpace.run.phases import COLLECTION_PHASES
 
 WINDOW = 100  # The number of recent episodes in each mean.
@@ -34,16 +34,38 @@ class Progress:
     expert_returns: list[float] = field(default_factory=list)  # Or else the demonstrations'.
     pretrained_at: int | None = None  # The step at which a policy that imitates began to play.
     imitation_weight: float = 0.0
+    policies: dict[str, Progress] = field(default_factory=dict)  # If there are several.
+    rating: float | None = None  # Set once self-play has begun.
+    matches: list[list[float]] = field(default_factory=list)  # See `training/rating.py`.
+    lessons: dict[str, int] = field(default_factory=dict)  # By the curriculum's parameter.
+    lesson_began_at: int = 0  # In episodes.
     # These three lists cover the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     infos: list[dict[str, float]] = field(default_factory=list)
     _has_warned = False  # Not a field, so it is not saved.
 
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Progress:
+        learning = LearningRecord(**data.get("learning", {}))  # Format 1 has none.
+        policies = {name: cls.from_json(own) for name, own in data.get("policies", {}).items()}
+        return cls(**{**data, "learning": learning, "policies": policies})
+
+    def own_metrics(self) -> dict[str, float | None]:
+        keys = "steps", "episodes", "mean_return", "mean_length"
+        return {key: getattr(self, key) for key in keys}
+
+    def optional_metrics(self) -> dict[str, float | None]:
+        """Of the policies, self-play and the curriculum, if the run has them."""
+        metrics: dict[str, float | None] = {} if self.rating is None else {"rating": self.rating}
+        for name, own in self.policies.items():
+            metrics |= {policy_column(name, key): x for key, x in own.own_metrics().items()}
+        return metrics | {f"lesson/{name}": lesson for name, lesson in self.lessons.items()}
+
     def add_episodes(self, episodes: list[Episode]) -> None:
         if episodes:
             self.episodes += len(episodes)
-            _, returns, lengths, infos, _ = zip(*episodes[-WINDOW:], strict=True)
+            _, returns, lengths, infos, *_ = zip(*episodes[-WINDOW:], strict=True)
             self.returns = [*self.returns, *returns][-WINDOW:]
             self.lengths = [*self.lengths, *lengths][-WINDOW:]
             self.infos = [*self.infos, *map(self._limit_keys, infos)][-WINDOW:]

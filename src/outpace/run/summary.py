@@ -41,6 +41,9 @@ class Run:
     steps_per_second: float
     mean_return: float | None
     expert_return: float | None  # Or else the demonstrations'.
+    rating: float | None  # In self-play.
+    policies: dict[str, dict[str, Any]]  # If there are several.
+    lessons: dict[str, int]
     info: dict[str, float]
     learning: dict[str, Any]
     stopped_by: str | None
@@ -67,6 +70,13 @@ class Run:
             steps_per_second=progress.steps / seconds,
             mean_return=progress.mean_return,
             expert_return=fmean(progress.expert_returns) if progress.expert_returns else None,
+            rating=progress.rating,
+            policies={
+                name: own.own_metrics()
+                | {"learning": own.learning.summary(), "best": best and best.policies.get(name)}
+                for name, own in progress.policies.items()
+            },
+            lessons=progress.lessons,
             info=progress.mean_info,
             learning=progress.learning.summary(),
             stopped_by=progress.stopped_by,
@@ -91,13 +101,17 @@ class Run:
             f"Trained for {self.steps:,} steps in {duration(self.seconds)} "
             f"({self.steps_per_second:,.0f} steps/s), until {reason}."
         ]
-        if self.mean_return is None:
+        if self.rating is not None:
+            lines.append(f"Rating in self-play: {self.rating:,.0f}.")
+        if self.policies and self.mean_return is not None:
+            lines += [_describe_policy(name, own) for name, own in self.policies.items()]
+        elif self.mean_return is None:
             lines.append(
                 "No episode ended. Faults cut them short: the warnings above give the causes."
                 if self.restarts
                 else "No episode ended. Train for longer, or set max_episode_steps."
             )
-        else:
+        elif self.rating is None:
             numbers = "".join(f", {printable(k)} {v:.4g}" for k, v in list(self.info.items())[:4])
             episodes = counted(min(self.episodes, WINDOW), "episode")
             lines.append(f"Last {episodes}: return {self.mean_return:,.5g}{numbers}.")
@@ -105,7 +119,7 @@ class Run:
             lines.append(f"The expert's return: {self.expert_return:,.5g}.")
         verdict, *findings = describe(self.learning)
         lines += [verdict, *(f"  {finding}" for finding in findings)]
-        if self.best and self.best["is_evaluated"]:
+        if self.best and self.best["is_evaluated"] and not self.policies:
             lines.append(
                 f"Best evaluation: return {self.best['mean_return']:,.5g}, at step "
                 f"{self.best['steps']:,}. That policy is --checkpoint best."
@@ -122,6 +136,13 @@ class Run:
         if self.cluster:
             lines.append(_cluster_bottleneck(self.cluster))
         return "\n".join([*lines, f"Saved in {self.path}"])
+
+
+def _describe_policy(name: str, own: dict[str, Any]) -> str:
+    if own["mean_return"] is None:
+        return f"{printable(name)}: no episode ended."
+    episodes = counted(min(own["episodes"], WINDOW), "episode")
+    return f"{printable(name)}, last {episodes}: return {own['mean_return']:,.5g}."
 
 
 def _cluster_bottleneck(figures: dict[str, Any]) -> str:

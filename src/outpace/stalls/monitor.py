@@ -5,7 +5,7 @@ Everything here depends on steps and not on time, so a deterministic run repeats
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -70,11 +70,12 @@ class LearningMonitor:
         curve.add(record.step_rewards, steps, [float(rewards.sum()) / len(rows)])
         return curve.add(record.returns, steps, [episode.reward for episode in episodes])
 
-    def check(self, entropy: float | None, share_done: float) -> bool:
+    def check(self, metrics: Mapping[str, float], share_done: float) -> bool:
         """Update the verdict, and apply any remedy. Return whether the learner has changed."""
         decisions_before = len(self._record.decisions)
         record, evidence = self._record, self._evidence()
         record.state, record.findings = judge(evidence, self._config, 0.0)
+        entropy = metrics.get("entropy")
         now = remedies.Situation(self._config, self._progress, evidence, entropy, share_done)
         for remedy in self._remedies if self._config.stall_recovery else ():
             if message := remedy(now):

@@ -52,8 +52,9 @@ class Situation(NamedTuple):
 
     @property
     def may_get_harder(self) -> bool:
-        """The return can be flat while skill grows, if rivals improve or a callback sets levels."""
-        return self.evidence.recent.spec.is_multi_agent or self.config.callback is not None
+        """The return can be flat while skill grows, if rivals improve or the levels change."""
+        has_levels = self.config.callback is not None or bool(self.config.curriculum)
+        return self.evidence.recent.spec.is_multi_agent or has_levels
 
     def has_waited_since(self, kind: str, growth: float = _GROWTH_BETWEEN_CHANGES) -> bool:
         return self.progress.steps >= growth * self.progress.learning.last_decided_at(kind)

@@ -10,51 +10,79 @@ from outpace.nn.policy import NetworkSpec
 from outpace.utils.format import counted, size
 from outpace_worker.envs.actions import UNBOUNDED
 from outpace_worker.errors import printable
-from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, name_of
+from outpace_worker.spec import CATEGORY, FLAGS, IMAGE, NUMBERS, Field, Spec, name_of
 
-_MAX_FIELDS = 24
+_MAX_FIELDS, _MAX_AGENTS = 24, 4
 
 
 def banner_lines(
     config: Config, network: NetworkSpec, plan: Plan, is_native: bool, replay: Replay | None
 ) -> list[str]:
-    spec = network.spec
+    spec, lines = network.spec, []
+    for name, own in network.policies.items():
+        own_config, agents = config.for_policy(name), _agents_of(name, spec)
+        lines.append(f"policy {name}, for {agents}: {own.algorithm.title}, {_layers(own)}")
+        lines += [f"  {line}" for line in _field_lines(own.spec, own_config)]
+    lines += [] if network.policies else _field_lines(spec, config)
+    lines += _step_lines(spec)
+    parts = [config.algorithm.title, place(plan, is_native), _layers(network)]
+    if network.policies:
+        parts = [f"{len(network.policies)} policies", place(plan, is_native)]
+    lines.append(", ".join([*parts, engine(plan), f"seed {config.seed}"]))
+    if replay is not None:
+        lines.append(f"  {_describe_replay(config, plan, replay)}")
+    return [printable(line) for line in lines]
+
+
+def _agents_of(policy: str, spec: Spec) -> str:
+    names = list(dict.fromkeys(role.name for role in spec.roles if role.policy == policy))
+    return ", ".join(names) if len(names) <= _MAX_AGENTS else f"{len(names)} agents"
+
+
+def _field_lines(spec: Spec, config: Config) -> list[str]:
     lines = [
         f"{field.name()}: {_describe_observation(field, config)}"
         + (", for the critic only" if field.is_critic_only else "")
+        + (", a goal that scales the features" if field.is_goal else "")
         for field in spec.observations
     ]
     lines += [f"{field.name('action')}: {_describe_action(field)}" for field in spec.actions]
     if len(lines) > _MAX_FIELDS:
         lines[_MAX_FIELDS:] = [f"and {len(lines) - _MAX_FIELDS} more fields"]
-    lines += [
+    return lines + [
         f"{name_of(path)}: text, left out: the policy does not see it" for path in spec.text_paths
     ]
+
+
+def _step_lines(spec: Spec) -> list[str]:
+    lines = []
     if spec.frame_stack > 1 or spec.action_repeat > 1:
         lines.append(f"frame_stack {spec.frame_stack}, action_repeat {spec.action_repeat}")
     if spec.action_delay:
         lines.append(
             "action_delay 1: an action takes effect a step late, and is observed meanwhile"
         )
-    if spec.is_multi_agent and spec.agents > 1:
+    shares = "" if spec.policies else ", which share the policy"
+    if spec.is_turn_based:
+        lines.append(f"{spec.agents} agents take turns in each env{shares}")
+    elif spec.is_multi_agent and spec.agents > 1:
         usual = f"about {spec.usual_agents} and " if spec.spare_slots else ""
-        lines.append(f"{usual}up to {spec.agents} agents in each env, which share the policy")
+        lines.append(f"{usual}up to {spec.agents} agents in each env{shares}")
+    if spec.team_inputs:
+        lines.append("the critic sees an agent's team, and one that leaves early is paid with it")
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")
-    parts = [f"{network.cnn} CNN"] if spec.images else []
+    return lines
+
+
+def _layers(network: NetworkSpec) -> str:
+    parts = [f"{network.cnn} CNN"] if network.spec.images else []
     parts += ["grid CNN"] if network.grids else []
     if network.encoder is not None:
         parts = ["your encoder"]
     parts += [f"GRU of {network.rnn_size}"] if network.rnn_size else []
     parts += ["x".join(map(str, network.hidden)) + " MLP"] if network.hidden else []
-    network_words = " + ".join(parts) or "linear"
-    lines.append(
-        f"{config.algorithm.title}, {place(plan, is_native)}, {network_words}, {engine(plan)}, "
-        f"seed {config.seed}"
-    )
-    if replay is not None:
-        lines.append(f"  {_describe_replay(config, plan, replay)}")
-    return [printable(line) for line in lines]
+    return " + ".join(parts) or "linear"
 
 
 def place(plan: Plan, is_native: bool = False) -> str:
@@ -92,6 +120,8 @@ def _describe_replay(config: Config, plan: Plan, replay: Replay) -> str:
 
 def _describe_observation(field: Field, config: Config) -> str:
     standardised = "standardised by running statistics"
+    if field.is_entities:
+        return f"a set of up to {field.shape[0]} entities of {field.shape[1]} numbers, unchanged"
     if field.kind == CATEGORY:
         return f"{field.describe_space()}, one-hot"
     if field.kind == FLAGS:

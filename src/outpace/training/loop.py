@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from outpace.algorithms.base import Learner
+from outpace.algorithms.base import RolloutLearner
 from outpace.collect.collector import RolloutSource
 from outpace.config.schema import Config
 from outpace.data.env_weights import EnvWeights
@@ -29,9 +29,12 @@ from outpace.run.budget import Budget, rollout_steps
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.stalls.monitor import LearningMonitor
+from outpace.stalls.several_monitors import SeveralMonitors
 from outpace.training.callback import Callback
+from outpace.training.curriculum import Curriculum
 from outpace.training.imitation import Imitation
 from outpace.training.run_writer import RunWriter
+from outpace.training.self_play import SelfPlay
 from outpace.utils.machine import Cores
 from outpace.utils.signals import stopping_on_signals
 from outpace_worker.envs.expert import STOP_ASKING
@@ -63,8 +66,8 @@ class Loop:
     config: Config
     budget: Budget
     collector: RolloutSource
-    learner: Learner
-    monitor: LearningMonitor
+    learner: RolloutLearner
+    monitor: LearningMonitor | SeveralMonitors
     writer: RunWriter
     progress: Progress
     callback: Callback | None
@@ -75,6 +78,8 @@ class Loop:
     on_metrics: Callable[[Row, Progress], None] | None
     should_prune: Callable[[Row], bool] | None = None
     imitation: Imitation | None = None
+    self_play: SelfPlay | None = None
+    curriculum: Curriculum | None = None
 
     def __post_init__(self) -> None:
         self._keep_last_good()
@@ -120,10 +125,13 @@ class Loop:
             return self._finish(stopped_by)
 
     def _train(self) -> str:
-        imitation = self.imitation
+        imitation, curriculum = self.imitation, self.curriculum
+        if curriculum:
+            curriculum.begin(self._call)
+            self._reset_envs()
         if imitation and imitation.needs_pretraining and not imitation.expert_plays:
             self._pretrain(imitation)
-        self.collector.load(self.snapshot())
+        self._load_policy()
         while True:
             collected = self._collect()
             self._await_update()
@@ -142,7 +150,8 @@ class Loop:
             hands_over = self._expert_plays and bool(
                 imitation and imitation.expert_has_played_enough(steps, seconds)
             )
-            waits = waits or hands_over or not self.overlap
+            has_new_lesson = bool(curriculum and curriculum.needs_reset)
+            waits = waits or hands_over or has_new_lesson or not self.overlap
             self._set_idle(waits)
             self._update = self._submit(self._learn, collected)
             if waits:
@@ -155,6 +164,9 @@ class Loop:
                 self._pretrain(imitation)
             elif evaluates_here and self.evaluator:
                 self._evaluate_on_training_envs(self.evaluator)
+            elif curriculum and curriculum.needs_reset and waits:
+                curriculum.needs_reset = False
+                self._reset_envs()
             elif may_reset and self.monitor.decides_to_reset():
                 self._reset_envs()
 
@@ -172,9 +184,13 @@ class Loop:
         if not self.collector.halt:  # No episode is part the expert's and part the policy's.
             self._reset_envs()
 
+    def _load_policy(self) -> None:
+        snapshot = self.snapshot()
+        self.collector.load(self.self_play.for_acting(snapshot) if self.self_play else snapshot)
+
     def _reset_envs(self) -> None:
         self.collector.reset(instance_seed(self.config.seed, self.progress.steps))
-        self.collector.load(self.snapshot())
+        self._load_policy()
 
     def _evaluate_on_training_envs(self, evaluator: Evaluator) -> None:
         snapshot, steps = self.snapshot(), self.progress.steps
@@ -211,12 +227,14 @@ class Loop:
         if self._idle_since is None:
             self._set_idle(True)
         row, self._update = self._update.result(), None
-        self.collector.load(self.snapshot())
+        self._load_policy()
         if self.collector.halt:
             return
         if self._asks_expert and self.imitation and self.imitation.has_ended:
             self._asks_expert = False
             self.collector.call(STOP_ASKING)
+        if self.curriculum:
+            self.curriculum.advance(self.budget.share_done(self.config, self.progress), self._call)
         has_updated = "learning_rate" in row
         if has_updated and self.callback and self.callback.wants_to_stop(row, self._call):
             self._stopped_by = "callback"
@@ -244,17 +262,22 @@ class Loop:
         if self.imitation:
             own_episodes = self.imitation.observe(collected.rollout, collected.episodes)
             collected = collected._replace(episodes=own_episodes)
-        if collected.steps:
+        if self.env_weights and collected.steps:
+            self.env_weights.weigh(collected.rollout)
+        has_own_steps = collected.steps > 0
+        if self.self_play:
+            rollout, own_episodes = self.self_play.observe(collected.rollout, collected.episodes)
+            collected = collected._replace(rollout=rollout, episodes=own_episodes)
+            has_own_steps = len(rollout.steps()) > 0
+        if has_own_steps:
             steps = self.progress.steps + collected.steps
             if not self._expert_plays:
                 is_check_due = self.monitor.observe(collected.rollout, collected.episodes, steps)
             self.learner.observe(collected.rollout)
         # After a signal there may be only seconds left to save.
-        if collected.steps and not (collected.was_halted or self.collector.halt):
+        if has_own_steps and not (collected.was_halted or self.collector.halt):
             # A rollout that was cut to a few steps gets a smaller learning rate.
             share = min(1.0, collected.steps / min(collected.planned, self.config.minibatch))
-            if self.env_weights:
-                self.env_weights.weigh(collected.rollout)
             update_metrics = self.learner.step(
                 self.budget.rate_scale(self.config, self.progress) * share
             )
@@ -265,8 +288,11 @@ class Loop:
             self.imitation.advance(collected.steps)
         if is_check_due and update_metrics:
             share_done = self.budget.share_done(self.config, self.progress)
-            if self.monitor.check(update_metrics.get("entropy"), share_done):
+            if self.monitor.check(update_metrics, share_done):
                 self._keep_last_good()
+        if self.self_play and not self._expert_plays:
+            self.self_play.advance(self.snapshot())
+            self.self_play.judge()
         self._trace("update", began, steps=row["steps"])
         if collected.steps:
             self.writer.log(row, acting_snapshot)
@@ -307,6 +333,7 @@ class Loop:
             "mean_return": progress.mean_return,
             "mean_length": progress.mean_length,
             "steps_per_second": collected.steps / seconds,
+            **progress.optional_metrics(),
             **update_metrics,
             **{f"{phase}_seconds": phase_seconds for phase, phase_seconds in spent.items()},
             "update_seconds": now - began,
@@ -336,6 +363,7 @@ class Loop:
         where = self.collector, instances, progress, seed, deadline
         # On Ray, actors come and go, so the episodes could not be shared out among them.
         may_play = not self.config.ray and progress.stopped_by != "pruned"
+        may_play &= progress.rating is None and not progress.policies  # No one return judges those.
         if self.evaluator:
             self.evaluator.finish(self.snapshot(), progress.steps, deadline)
         elif may_play:
@@ -344,6 +372,8 @@ class Loop:
         self.monitor.finish(
             random_play(*where, self.monitor.untrained_policy()) if may_play else None
         )
+        if self.self_play:
+            self.self_play.judge()
 
     def _save(self, state: _LearnerState) -> None:
         began = perf_counter()

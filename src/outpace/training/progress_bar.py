@@ -10,9 +10,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from outpace.run.progress import Progress
 from outpace.training.loop import Loop
 from outpace.utils.format import duration
 from outpace.utils.logs import print_line
+from outpace_worker.errors import printable
 
 _FIRST_GAP = 1.0  # Seconds between plain lines. The gap grows, to keep a long run's log short.
 _MAX_GAP = 300.0
@@ -40,9 +42,9 @@ class _ProgressText:
             recent.popleft()
         rate = (steps - recent[0][0]) / max(seconds - recent[0][1], 1e-9)
         recent.append((steps, seconds))
-        mean_return, budget = loop.progress.mean_return, loop.budget
+        budget = loop.budget
         parts = [f"{steps:,} steps", f"{rate:,.{0 if rate >= 10 else 1}f} steps/s"]
-        parts.append("no episode yet" if mean_return is None else f"return {mean_return:,.5g}")
+        parts.append(_result(loop.progress))
         left = budget.seconds - seconds
         if rate:
             left = min(left, (budget.steps - steps) / rate)
@@ -51,6 +53,15 @@ class _ProgressText:
         elif left < float("inf"):
             parts.append(f"{duration(max(left, 1))} left")
         return max(steps / budget.steps, seconds / budget.seconds) or None, ", ".join(parts)
+
+
+def _result(progress: Progress) -> str:
+    if progress.rating is not None:
+        return f"rating {progress.rating:,.0f}"
+    named = progress.policies or {"return": progress}
+    returns = {printable(name): own.mean_return for name, own in named.items()}
+    known = [f"{name} {value:,.5g}" for name, value in returns.items() if value is not None]
+    return ", ".join(known) or "no episode yet"
 
 
 @contextlib.contextmanager

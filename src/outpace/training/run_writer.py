@@ -13,7 +13,7 @@ from outpace.config import stored
 from outpace.config.schema import Config, applies
 from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
-from outpace.evaluation.best import MIN_EPISODES, Peak
+from outpace.evaluation.best import MIN_EPISODES, Peaks
 from outpace.evaluation.episodes import Evaluation, means_of
 from outpace.processes import trainer_state
 from outpace.run import journal
@@ -22,7 +22,7 @@ from outpace.run.checkpoints import Checkpoint
 from outpace.run.events import EventsWriter
 from outpace.run.folder import RunFolder
 from outpace.run.learning_record import describe_decision
-from outpace.run.metrics import MetricsFile
+from outpace.run.metrics import MetricsFile, policy_column
 from outpace.run.progress import Progress
 from outpace.run.spans import Spans
 from outpace.run.summary import Run
@@ -50,11 +50,12 @@ class RunWriter:
         folder: RunFolder,
         config: Config,
         progress: Progress,
-        replay: Replay | None,
+        replays: dict[str | None, Replay],
+        opponents: list[Checkpoint],
         details: dict[str, Any],
     ) -> None:
         """`details` go into the journal's line for this session."""
-        self._replay = replay
+        self._replays, self._opponents = replays, opponents
         self._folder = folder
         self._config = config
         self._progress = progress
@@ -66,7 +67,7 @@ class RunWriter:
         self._first_events_at = perf_counter() + _FIRST_EVENTS_SECONDS
         self._metrics_flushed_at = 0.0
         self._best = folder.checkpoints.best()
-        self._peak = Peak(has_risen=self._best is not None)
+        self._peaks = Peaks(progress, has_risen=self._best is not None)
         self._latest: Checkpoint | None = None
         self._sample: bool | None = None  # Set once this session has evaluated the policy.
         with self._writing():
@@ -83,8 +84,8 @@ class RunWriter:
 
     def log(self, row: Mapping[str, float | None], acting_policy: Snapshot) -> None:
         """Log an update. `acting_policy` is the policy that collected its rollout."""
-        if not self._evaluations and self._peak.is_better(self._progress, self._best):
-            self._best = self._policy_only(acting_policy)
+        if not self._evaluations or self._progress.rating is not None:
+            self._best = self._peaks.best_of(self._best, lambda: self._policy_only(acting_policy))
         with self._writing():
             self._metrics.write(row)
             self._events.add_update(row)
@@ -99,9 +100,12 @@ class RunWriter:
 
     def log_evaluation(self, steps: int, evaluation: Evaluation, best: Checkpoint) -> None:
         assert self._evaluations is not None
-        self._sample, self._best = evaluation.sample, best
+        if self._progress.rating is None:
+            self._sample, self._best = evaluation.sample, best
         row = {"mean_return": evaluation.mean_return, "std_return": evaluation.std_return}
         row |= means_of(evaluation)
+        for name, own in evaluation.policies.items():
+            row[policy_column(name, "mean_return")] = own["mean_return"]
         with self._writing():
             self._evaluations.write({"steps": steps, "episodes": evaluation.episodes, **row})
             self._evaluations.flush()
@@ -146,8 +150,10 @@ class RunWriter:
     def _save(self, latest: Checkpoint, is_permanent: bool) -> None:
         # The metrics and the replay are saved first, so that they are never behind a checkpoint.
         self._metrics.flush(to_disk=True)
-        if self._replay is not None:
-            self._replay.save(self._folder.replay)
+        for policy, replay in self._replays.items():
+            replay.save(self._folder.replay_of(policy))
+        for opponent in self._opponents:
+            self._folder.opponents.save(opponent, "step", self._config.opponents)
         if self._best is not None:
             self._folder.checkpoints.save(self._best, "best", keep=1)
         self._folder.checkpoints.save(
@@ -197,14 +203,21 @@ class RunWriter:
             self._model_config,
             mean_return=self._progress.mean_return,
             sample=self._should_sample(snapshot) if self._sample is None else self._sample,
+            rating=self._progress.rating,
+            policies={
+                name: {"steps": self._progress.steps, "mean_return": own.mean_return}
+                for name, own in self._progress.policies.items()
+            },
         )
 
     def _should_sample(self, snapshot: Snapshot) -> bool:
         """Choose between sampled and greedy actions for a policy that has not been evaluated.
 
         A stochastic policy over discrete actions often needs its randomness. Noise on continuous
-        actions is rarely needed, and lowers the return.
+        actions is rarely needed, and lowers the return. In a game of turns, the best move is best.
         """
+        if self._progress.rating is not None and snapshot.normalizer.spec.is_turn_based:
+            return False
         if self._best and self._best.sample:
             return True
         is_stochastic = applies("entropy", self._config.algo)

@@ -17,7 +17,6 @@ from outpace.collect.host import CollectorConfig
 from outpace.config import defaults, stored
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
-from outpace.data.replay import Replay
 from outpace.data.snapshot import Snapshot
 from outpace.demos.load import load_demonstrations
 from outpace.evaluation.periodic import Evaluator
@@ -33,13 +32,16 @@ from outpace.run.folder import RunFolder
 from outpace.run.progress import WINDOW, Progress
 from outpace.run.summary import Run
 from outpace.stalls.monitor import LearningMonitor
+from outpace.stalls.several_monitors import SeveralMonitors
 from outpace.training.banner import banner_lines
 from outpace.training.callback import Callback
+from outpace.training.curriculum import Curriculum
 from outpace.training.imitation import Imitation
-from outpace.training.learner_setup import build_learner, inherit
+from outpace.training.learner_setup import build_learners, inherit
 from outpace.training.loop import Loop
 from outpace.training.progress_bar import showing_progress
 from outpace.training.run_writer import RunWriter
+from outpace.training.self_play import SelfPlay
 from outpace.utils.machine import free_memory
 from outpace.viewer.capture import capturing
 from outpace.viewer.server_process import server_process
@@ -134,7 +136,8 @@ class _Session:
         capacity = rollout_capacity(config, network, plan.kind, plan.overlap, free_memory())
         steps_left = self._budget.steps - self._progress.steps
         will_lag = plan.overlap or self._is_ragged
-        self._learner, self._untrained, self._replay, self._cores = build_learner(
+        self._plays_itself = SelfPlay.applies(config, network.spec)
+        self._learners = build_learners(
             config, network, plan, folder, start, steps_left, will_lag, self._stack
         )
         demonstrations = self._add_demonstrations()
@@ -142,7 +145,7 @@ class _Session:
             config=config,
             plan=plan,
             network=network,
-            snapshot=self._learner.snapshot(),
+            snapshot=self._learners.whole.snapshot(),
             capacity=capacity,
             seed=self._seed,
             max_steps=steps_left,
@@ -153,41 +156,49 @@ class _Session:
         self._evaluator = None
         if config.eval_every:
             self._evaluator = self._make_evaluator(self._collector, setup.snapshot)
-        self._banner = self._banner_lines(self._replay) + demonstrations
+        self._banner = self._banner_lines() + demonstrations
 
     def make_loop(self, callback: Callback | None, directory: str) -> Loop:
         planned, progress, evaluator = self._planned, self._progress, self._evaluator
         progress.plan = planned.record()
         progress.startup_seconds = perf_counter() - self._options.began
-        details = {"plan": progress.plan, "lines": self._banner, "directory": directory}
-        writer = RunWriter(self._folder, planned.config, progress, self._replay, details)
+        config, spec, learners = planned.config, planned.network.spec, self._learners
+        details = {
+            "plan": progress.plan,
+            "lines": self._banner,
+            "directory": directory,
+            "policies": list(planned.network.policies),
+            "has_rating": self._plays_itself,
+        }
+        opponents = self._folder.opponents.all()
+        writer = RunWriter(self._folder, config, progress, learners.replays, opponents, details)
         self._stack.enter_context(closing(writer))
         self._report_to_parent(writer)
-        needs_weights = self._is_ragged and self._replay is None
+        needs_weights, announce = self._is_ragged and not learners.replays, writer.log_decision
         # Evaluating on the training envs would look like a slowdown.
         shares_envs = evaluator is not None and not evaluator.has_own_env
-        imitation = None
-        if planned.config.imitates:
-            imitation = Imitation(
-                planned.config, self._budget, progress, self._learner, self._demonstrated_steps,
-                writer.log_decision,
-            )  # fmt: skip
+        imitation = self_play = None
+        if config.imitates:
+            learner, steps = learners.by_policy[None], self._demonstrated_steps
+            imitation = Imitation(config, self._budget, progress, learner, steps, announce)
+        if self._plays_itself:
+            self_play = SelfPlay(config, spec, progress, opponents, announce)
         return Loop(
             imitation=imitation,
-            config=planned.config,
+            self_play=self_play,
+            curriculum=Curriculum(config, spec, progress, announce) if config.curriculum else None,
+            config=config,
             budget=self._budget,
             collector=self._collector,
-            learner=self._learner,
-            monitor=LearningMonitor(
-                planned.config, progress, self._learner, self._untrained, writer.log_decision
-            ),
+            learner=learners.whole,
+            monitor=self._make_monitor(announce),
             writer=writer,
             progress=progress,
             callback=callback,
             evaluator=evaluator,
             env_weights=EnvWeights(planned.plan.envs) if needs_weights else None,
             overlap=planned.plan.overlap,
-            cores=self._cores,
+            cores=learners.cores,
             on_metrics=None if shares_envs else planned.on_metrics,
             should_prune=self._options.should_prune,
         )
@@ -220,10 +231,19 @@ class _Session:
             return []
         found = load_demonstrations(config, self._planned.network, free_memory())
         self._demonstrated_steps = found.steps
-        self._learner.add_demonstrations(found.rollouts, bool(found.returns), is_new)
+        self._learners.by_policy[None].add_demonstrations(
+            found.rollouts, bool(found.returns), is_new
+        )
         if config.expert is None:
             progress.expert_returns = found.returns[:WINDOW]
         return [f"  {found.description}"]
+
+    def _make_monitor(self, announce: Callable[[Any], None]) -> LearningMonitor | SeveralMonitors:
+        config, progress = self._planned.config, self._progress
+        learners, untrained = self._learners.by_policy, self._learners.untrained
+        if untrained.policies:
+            return SeveralMonitors(config, progress, learners, untrained, announce)
+        return LearningMonitor(config, progress, learners[None], untrained, announce)
 
     def _make_evaluator(self, collector: RolloutSource, snapshot: Snapshot) -> Evaluator:
         planned, best = self._planned, self._folder.checkpoints.best()
@@ -236,8 +256,8 @@ class _Session:
         )
         return evaluator
 
-    def _banner_lines(self, replay: Replay | None) -> list[str]:
-        planned = self._planned
+    def _banner_lines(self) -> list[str]:
+        planned, replay = self._planned, self._learners.replays.get(None)
         lines = banner_lines(
             planned.config, planned.network, planned.plan, planned.host.is_native, replay
         )

@@ -39,7 +39,7 @@ def merge_settings(
     return simulators.with_absolute_args(settings)
 
 
-def _find_behavior(settings: Settings) -> str:
-    """Ask the player for its behavior, since one trainer file may cover many Unity builds."""
+def _find_behavior(settings: Settings) -> Any:
+    """Ask the player for its behaviours, since one trainer file may cover many Unity builds."""
     with closing(factory.open_host(settings, "central")) as host:
-        return str(host.resolved_env_args["behavior"])
+        return host.resolved_env_args["behavior"]

@@ -11,6 +11,7 @@ import cv2
 
 from outpace.viewer.draw import MAX_BARS, FrameDrawer, RgbImage
 from outpace.viewer.mailbox import FrameValues, Mailbox
+from outpace.viewer.policy_frames import PolicyFrames
 from outpace_worker.capture.queue import LIVE, FrameBatch, read_batch
 from outpace_worker.spec import Spec
 
@@ -19,12 +20,15 @@ _MAX_PNG_PIXELS = 200 * 200  # The page enlarges small images, which would show 
 
 class Feed:
     def __init__(self, mailbox: Mailbox, spec: Spec) -> None:
-        self._mailbox, self._spec, self._drawer = mailbox, spec, FrameDrawer(spec)
+        self._mailbox, self._agents, self._frames = mailbox, spec.agents, PolicyFrames(spec)
+        self._drawers = {name: FrameDrawer(own) for name, own in self._frames.specs.items()}
 
     def frames_after(self, trajectory: int, cursor: str) -> dict[str, Any]:
         """Return the frames that follow the previous response's `cursor`, and ask for more."""
         self._mailbox.watch(trajectory)
         frames: list[dict[str, Any]] = []
+        policy = self._frames.policy_of(trajectory)
+        spec, drawer = self._frames.specs[policy], self._drawers[policy]
         for path in self._mailbox.batch_paths(LIVE, trajectory):
             if path.stem <= cursor:
                 continue
@@ -36,20 +40,22 @@ class Feed:
                 batch = read_batch(path)
             except OSError:  # The trainer has just deleted this old batch.
                 continue
-            frames += self._describe(batch, values)
+            frames += self._describe(self._frames.of(batch), values, drawer)
         return {
             "cursor": cursor,
-            "agents": self._spec.agents,
-            "bars": self._drawer.bars if frames else None,
-            "action_parts": [(field.key, field.size) for field in self._spec.actions],
+            "agents": self._agents,
+            "bars": drawer.bars if frames else None,
+            "action_parts": [(field.key, field.size) for field in spec.actions],
             "frames": frames,
         }
 
-    def _describe(self, batch: FrameBatch, values: FrameValues) -> Iterator[dict[str, Any]]:
+    def _describe(
+        self, batch: FrameBatch, values: FrameValues, drawer: FrameDrawer
+    ) -> Iterator[dict[str, Any]]:
         for frame, value, is_exact in zip(batch.frames, *values, strict=True):
             if batch.missed_render(frame):
                 continue
-            images, rendered = self._drawer.obs_images(frame), self._drawer.rendered(frame)
+            images, rendered = drawer.obs_images(frame), drawer.rendered(frame)
             yield {
                 "clip_id": str(batch.clip_id),  # Too large for a JavaScript number.
                 "step": frame.step,
@@ -62,7 +68,7 @@ class Feed:
                 "value": value,
                 "is_exact": is_exact,
                 "end_flags": frame.end_flags,
-                "obs_numbers": self._drawer.obs_numbers(frame),
+                "obs_numbers": drawer.obs_numbers(frame),
                 "obs_images": [(name, _to_base64(image)) for name, image in images.items()],
                 "rendered": None if rendered is None else _to_base64(rendered),
                 "render_problem": batch.render_problem,

@@ -14,6 +14,7 @@ from outpace.config import algorithms
 from outpace.run import journal
 from outpace.run.folder import RunFolder
 from outpace.run.learning_record import describe, describe_decision
+from outpace.run.metrics import policy_column
 from outpace.run.phases import PHASES
 from outpace.viewer.history import History, Row, read_history
 from outpace.viewer.mailbox import Mailbox
@@ -36,11 +37,14 @@ class WatchedRun:
     def status(self, known_revision: str) -> dict[str, Any]:
         """Return the run's status, without its chart series if the page has this revision."""
         folder, heartbeat = self.folder, self.mailbox.read_heartbeat()
-        history: History = self._read(folder.metrics, lambda path: read_history(path, _COLUMNS))
         entries = self._read(folder.journal, journal.read)
         summary, settings = self._read(folder.summary, _read_summary), self._settings()
         sessions = [entry for entry in entries if entry.get("event") == journal.SESSION]
         session = sessions[-1] if sessions else {}
+        curves = _own_curves(session)
+        history: History = self._read(
+            folder.metrics, lambda path: read_history(path, _COLUMNS | curves.keys())
+        )
         plan = session.get("plan") or summary.get("plan") or {}
         faults = [entry for entry in entries if entry.get("event") == journal.FAULT]
         last = history.latest[-1] if history.latest else {}
@@ -73,7 +77,8 @@ class WatchedRun:
             "faults": faults[::-1][:_MAX_FAULTS],
             "videos": self.videos(),
             "revision": revision,
-            "series": None if revision == known_revision else _series(history.sample),
+            "series": None if revision == known_revision else _series(history.sample, curves),
+            "curves": curves,
         }
 
     def videos(self) -> dict[str, int]:
@@ -106,6 +111,14 @@ def _read_summary(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def _own_curves(session: dict[str, Any]) -> dict[str, str]:
+    """By column, the title of each curve that says more about this run than its mean return."""
+    curves = {"rating": "Rating"} if session.get("has_rating") else {}
+    return curves | {
+        policy_column(name, "mean_return"): name for name in session.get("policies", ())
+    }
 
 
 def _learning(learning: dict[str, Any]) -> dict[str, Any]:
@@ -151,8 +164,8 @@ def _bottleneck(shares: dict[str, float]) -> str:
     return f"{shares[phase]:.0%} of the time goes to {PHASES[phase].doing}: {PHASES[phase].remedy}."
 
 
-def _series(rows: list[Row]) -> dict[str, list[float | None]]:
-    series = {name: [row.get(name) for row in rows] for name in _CHART_COLUMNS}
+def _series(rows: list[Row], curves: dict[str, str]) -> dict[str, list[float | None]]:
+    series = {name: [row.get(name) for row in rows] for name in (*_CHART_COLUMNS, *curves)}
     # Measure speed over several rows, since with overlap the duration of one row is noisy.
     stride = max(1, math.ceil(len(rows) / _MAX_SPEED_POINTS))
     points = [_START_ROW, *rows[::stride]]

@@ -12,6 +12,7 @@ from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array
 from outpace.viewer.mailbox import FrameValues
+from outpace.viewer.policy_frames import PolicyFrames
 from outpace_worker.capture.queue import Frame, FrameBatch
 
 
@@ -26,6 +27,23 @@ class _ClipState:
 
 
 class ValueEstimator:
+    def __init__(self, network: NetworkSpec, snapshot: Snapshot) -> None:
+        self._frames = PolicyFrames(network.spec)
+        self._estimators = {
+            name: _PolicyValues(own, snapshot.policies.get(name, snapshot))
+            for name, own in (network.policies or {"": network}).items()
+        }
+
+    def load(self, snapshot: Snapshot) -> None:
+        for name, estimator in self._estimators.items():
+            estimator.load(snapshot.policies.get(name, snapshot))
+
+    def estimate(self, batch: FrameBatch) -> FrameValues:
+        estimator = self._estimators[self._frames.policy_of(batch.trajectory)]
+        return estimator.estimate(self._frames.of(batch))
+
+
+class _PolicyValues:
     def __init__(self, network: NetworkSpec, snapshot: Snapshot) -> None:
         self._network, self._snapshot = network, snapshot
         self._policy = greedy_policy(network, snapshot, trajectories=1)

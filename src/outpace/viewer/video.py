@@ -14,6 +14,7 @@ from PIL import GifImagePlugin, Image
 
 from outpace.viewer.draw import RgbImage
 from outpace.viewer.mailbox import FrameValues
+from outpace.viewer.policy_frames import PolicyFrames
 from outpace.viewer.video_frame import VideoLayout
 from outpace_worker.capture.queue import FrameBatch
 from outpace_worker.spec import Spec
@@ -33,14 +34,16 @@ class Video:
     def __init__(self, path: Path, spec: Spec, temp_folder: Path | None = None) -> None:
         self.path = path
         self._partial = (temp_folder or path.parent) / f".{path.stem}.partial{path.suffix}"
-        self._layout = VideoLayout(spec)
+        self._frames = PolicyFrames(spec)
+        self._layouts = {name: VideoLayout(own) for name, own in self._frames.specs.items()}
         self._encoder: _Encoder | None = None
 
     def add(self, batch: FrameBatch, values: FrameValues) -> None:
-        for frame, value in zip(batch.frames, values.values, strict=True):
+        layout = self._layouts[self._frames.policy_of(batch.trajectory)]
+        for frame, value in zip(self._frames.of(batch).frames, values.values, strict=True):
             if batch.missed_render(frame):
                 continue
-            image = self._layout.draw(frame, value)
+            image = layout.draw(frame, value)
             if self._encoder is None:
                 self._encoder = _open_encoder(self._partial, batch.env_fps, image)
             self._encoder.add(image)

@@ -143,8 +143,8 @@ class StepTimer:
     def _step(self) -> int:
         """Take a step, or a group of steps, and return the number of decisions."""
         envs, count = self._envs, len(self._ids)
-        first, is_endless = self._calls % _ACTION_ROWS * count, envs.spec.is_endless
-        decisions = int(np.count_nonzero(envs.slots.status & READY)) if is_endless else count
+        first, all_act = self._calls % _ACTION_ROWS * count, not envs.spec.spare_slots
+        decisions = count if all_act else int(np.count_nonzero(envs.slots.status & READY))
         envs.step(
             self._ids, replace_invalid_actions(envs, self._ids, self._rows[first : first + count])
         )

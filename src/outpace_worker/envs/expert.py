@@ -8,8 +8,9 @@ from typing import Any, Callable
 import numpy as np
 
 from outpace_worker import names
-from outpace_worker.envs.actions import random_rows, row_of
+from outpace_worker.envs.actions import idle_action, random_rows, row_of
 from outpace_worker.envs.compat import parameters_of
+from outpace_worker.envs.policies import columns_by_slot
 from outpace_worker.envs.slots import Slots
 from outpace_worker.errors import EnvError, UsageError
 from outpace_worker.spec import Spec
@@ -41,15 +42,18 @@ class Expert:
     """
 
     def __init__(self, code: Any, spec: Spec, slots: Slots, seed: int) -> None:
-        self._code, self._spec, self._slots = code, spec, slots
+        self._code, self._slots, self._columns = code, slots, columns_by_slot(spec)
+        slots.expert_action[:] = idle_action(spec)  # In the columns of other policies.
         self._rng = np.random.RandomState(seed)
         self._players: dict[int, tuple[Callable[..., Any], list[str], bool]] = {}
 
     def ask(self, trajectory: int, obs: Any, is_first: bool, env: Any, agent: Any = None) -> None:
         """`is_first` says that the observation begins an episode. Its mask must be in place."""
-        allowed = ~self._slots.current.invalid_actions[trajectory]
+        own = self._columns[trajectory % len(self._columns)]
+        allowed = ~self._slots.current.invalid_actions[trajectory, own.choices]
+        row = self._slots.expert_action[trajectory]
         if isinstance(self._code, str):
-            self._slots.expert_action[trajectory] = self._random_action(allowed)
+            row[own.actions] = self._random_action(own.spec, allowed)
             return
         offered = {"env": env, "agent": agent, "mask": allowed}
         try:
@@ -59,7 +63,7 @@ class Expert:
             action = player(*[obs] * takes_obs, **{name: offered[name] for name in wanted})
         except Exception as error:
             raise EnvError(f"the expert raised {type(error).__name__}: {error}") from error
-        self._slots.expert_action[trajectory] = row_of(self._spec, action, "the expert's action")
+        row[own.actions] = row_of(own.spec, action, "the expert's action")
 
     def _add(self, trajectory: int) -> tuple[Callable[..., Any], list[str], bool]:
         player = self._code
@@ -72,8 +76,8 @@ class Expert:
         self._players[trajectory] = player, wanted, len(parameters) > len(wanted)
         return self._players[trajectory]
 
-    def _random_action(self, allowed: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        spec, rng = self._spec, self._rng
+    def _random_action(self, spec: Spec, allowed: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        rng = self._rng
         row: np.ndarray[Any, Any] = random_rows(spec.actions, 1, rng)[0]
         branches = np.split(allowed * rng.uniform(1, 2, len(allowed)), np.cumsum(spec.branches))
         row[spec.continuous_size :] = [

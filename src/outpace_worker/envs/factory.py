@@ -22,6 +22,7 @@ from outpace_worker.envs.masks import MaskReader
 from outpace_worker.envs.multi_agent import MultiAgentRunner
 from outpace_worker.envs.native_vector import make_native_vector
 from outpace_worker.envs.pettingzoo import ParallelEnvAdapter
+from outpace_worker.envs.policies import match_names
 from outpace_worker.envs.preprocessing import Preprocessing, spec_of
 from outpace_worker.envs.process_settings import save_process_settings
 from outpace_worker.envs.resolve import EnvSource
@@ -29,6 +30,7 @@ from outpace_worker.envs.runner import Runner
 from outpace_worker.envs.seeds import instance_seed, save_globals, seed_globals
 from outpace_worker.envs.serial import SerialRunner
 from outpace_worker.envs.slots import Slots
+from outpace_worker.envs.turns import TurnsAdapter
 from outpace_worker.envs.vector import VectorRunner, is_vector
 from outpace_worker.envs.vector_api import is_bare_sync_vector
 from outpace_worker.errors import UsageError
@@ -163,9 +165,13 @@ class EnvFactory:
         slots: Slots | None = None,
         heartbeat: Callable[[], None] = lambda: None,
     ) -> SerialRunner:
-        runner_class = MultiAgentRunner if self.spec.is_multi_agent else SerialRunner
         adapters = [self._adapt(env) for env in envs]
-        return runner_class(adapters, self.spec, slots, self._first_index, heartbeat, self._masks())
+        args = adapters, self.spec, slots, self._first_index, heartbeat, self._masks()
+        if not self.spec.is_multi_agent:
+            return SerialRunner(*args)
+        agents = list(map(str, getattr(envs[0], "possible_agents", ())))
+        team_names = match_names(self._preprocessing.teams or {}, agents, "teams")
+        return MultiAgentRunner(*args, team_names=team_names)
 
     def native_runner(self, count: int, slots: Slots | None = None) -> VectorRunner | None:
         """Return a runner of the id's registered vector env, if that gives the same task."""
@@ -216,7 +222,9 @@ class EnvFactory:
     def _adapt(self, env: Any) -> Any:
         spec, repeat, limit = self.spec, self._repeat, self._tick_limit
         if spec.is_endless:
-            return AsyncAgentsAdapter(env, spec.agents, repeat, limit)
+            return AsyncAgentsAdapter(env, spec, repeat, limit)
+        if spec.is_turn_based:
+            return TurnsAdapter(env, limit)
         if spec.is_multi_agent:
             return ParallelEnvAdapter(env, repeat, limit)
         return (GoalEnvAdapter if spec.has_goals else EnvAdapter)(env, spec, repeat, limit)
@@ -268,8 +276,12 @@ class EnvFactory:
                 "The env function returned the same env twice, but each instance needs its own. "
                 "Make a new env in each call, or use --envs 1."
             )
-        spaces = (env.observation_space, env.action_space)
+        first = self._first
         with contextlib.suppress(ValueError):  # Custom spaces may not support comparison.
-            if spaces == (self._first.observation_space, self._first.action_space):
+            if not self.spec.is_multi_agent and _spaces(env) == _spaces(first):
                 return
         self.spec.require_same_spaces(spec_of(env, self._preprocessing, self.is_atari), index)
+
+
+def _spaces(env: Any) -> tuple[Any, Any]:
+    return env.observation_space, env.action_space

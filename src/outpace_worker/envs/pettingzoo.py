@@ -1,14 +1,24 @@
-"""Multi-agent envs with PettingZoo's parallel API."""
+"""Read the Spec of a PettingZoo env, and step one that has the parallel API."""
 
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from outpace_worker.envs.agent_step import AgentStep
 from outpace_worker.envs.compat import accepts_seed, as_flag, as_reward
+from outpace_worker.envs.policies import (
+    AgentKind,
+    Patterns,
+    have_equal_spaces,
+    match_names,
+    multi_agent_spec,
+)
 from outpace_worker.envs.seeds import seed_globals
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 from outpace_worker.envs.spaces import read_spec
@@ -16,24 +26,22 @@ from outpace_worker.errors import EnvError, UsageError
 from outpace_worker.spec import Spec
 
 
-def is_parallel_env(env: Any) -> bool:
-    """In PettingZoo's API the spaces are methods, which take an agent."""
+def is_pettingzoo(env: Any) -> bool:
+    """In PettingZoo's APIs the spaces are methods, which take an agent."""
     return all(callable(getattr(env, f"{side}_space", None)) for side in ("observation", "action"))
 
 
-def parallel_env_spec(env: Any, image_size: tuple[int, int] | None, max_agents: int | None) -> Spec:
-    """Read the Spec that all the agents share."""
-    if hasattr(env, "agent_iter"):
-        has_parallel_form = getattr(env, "metadata", {}).get("is_parallelizable")
-        raise UsageError(
-            "The env is a PettingZoo AEC env, whose agents take turns. "
-            + (
-                "Give its parallel_env, or wrap it in pettingzoo.utils.aec_to_parallel."
-                if has_parallel_form
-                else "Outpace trains only agents that act together. For a turn-based game, write "
-                "a single env whose step also plays the opponent."
-            )
-        )
+def takes_turns(env: Any) -> bool:
+    return hasattr(env, "agent_iter")
+
+
+def pettingzoo_spec(
+    env: Any,
+    image_size: tuple[int, int] | None,
+    max_agents: int | None,
+    policies: Patterns | None,
+    teams: Patterns | None,
+) -> Spec:
     agents = list(getattr(env, "possible_agents", ()))
     if not (agents or max_agents):
         raise UsageError(
@@ -43,24 +51,37 @@ def parallel_env_spec(env: Any, image_size: tuple[int, int] | None, max_agents: 
     if not agents:
         env.reset()
         agents = list(env.agents)
+    names = list(map(str, agents))
     specs = [read_spec(env.observation_space(a), env.action_space(a), image_size) for a in agents]
-    for agent, spec in zip(agents, specs):
-        if specs[0].mismatch(spec) or specs[0].actions != spec.actions:
-            raise UsageError(
-                f"The agents {agents[0]!r} and {agent!r} have different spaces, so they cannot "
-                "share a policy. Make them equal, as SuperSuit's pad_observations_v0 and "
-                "pad_action_space_v0 do."
-            )
-    return replace(specs[0], is_multi_agent=True, agents=max_agents or len(agents))
+    sides = names if len(names) == 2 else list(map(_without_number, names))
+    if teams:
+        sides = list(map(match_names(teams, names, "teams").get, names, names))
+    kinds = list(map(AgentKind, names, specs, _default_policies(names, specs), sides))
+    spec = multi_agent_spec(kinds, policies)
+    if max_agents and not spec.policies:  # Then any agent may take any slot.
+        anyone = AgentKind("", specs[0], spec.roles[0].policy, None, max_agents, max_agents)
+        spec = multi_agent_spec([anyone], None)
+    return replace(spec, is_turn_based=takes_turns(env))
 
 
-class AgentStep(NamedTuple):
-    """One agent's result from a step. `ending` holds the status bits that end an episode."""
+def _default_policies(names: list[str], specs: list[Spec]) -> list[str]:
+    """Agents with equal spaces share a policy, which is named by their common prefix."""
+    groups: dict[int, list[str]] = {}  # By the index of the first.
+    for index, spec in enumerate(specs):
+        first = next((i for i in groups if have_equal_spaces(specs[i], spec)), index)
+        groups.setdefault(first, []).append(names[index])
+    common = map(os.path.commonprefix, groups.values())
+    prefixes = list(map(_without_number, common))
+    chosen = {
+        name: prefix if prefix and prefixes.count(prefix) == 1 else group[0]
+        for prefix, group in zip(prefixes, groups.values())
+        for name in group
+    }
+    return [chosen[name] for name in names]
 
-    observation: Any
-    reward: float
-    ending: int
-    info: Any
+
+def _without_number(name: str) -> str:
+    return re.sub(r"[\W\d_]+$", "", name)
 
 
 class ParallelEnvAdapter:

@@ -108,7 +108,7 @@ def _registries() -> list[Any]:
 
 
 def _pettingzoo_registries() -> list[Any]:
-    """Return the registries, if this version has any. AEC ids are included for a clear error."""
+    """Return the registries, if this version has any. A parallel env comes first."""
     module = sys.modules.get("pettingzoo")
     return [
         {name: _from_pettingzoo(spec) for name, spec in getattr(module, kind, {}).items()}

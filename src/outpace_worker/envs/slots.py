@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from outpace_worker.envs.policies import PolicyColumns
 from outpace_worker.ipc.shared_memory import Allocate
 from outpace_worker.spec import Spec
 
@@ -41,6 +42,12 @@ class Observations:
         part.vector, part.invalid_actions, *part.images = (array[rows] for array in self.arrays)
         return part
 
+    def of_policy(self, columns: PolicyColumns) -> Observations:
+        part = copy.copy(self)
+        part.vector, part.images = self.vector[:, columns.env_vector], self.images[columns.images]
+        part.invalid_actions = self.invalid_actions[:, columns.choices]
+        return part
+
 
 class Slots:
     """Each trajectory's latest result.
@@ -68,6 +75,12 @@ class Slots:
         part.current, part.final = self.current.part(rows), self.final.part(rows)
         part.reward, part.status = self.reward[rows], self.status[rows]
         part.expert_action, part.final_info = self.expert_action[rows], self.final_info[rows]
+        return part
+
+    def of_policy(self, columns: PolicyColumns) -> Slots:
+        """A view with only what the env observes for this policy."""
+        part = copy.copy(self)
+        part.current, part.final = self.current.of_policy(columns), self.final.of_policy(columns)
         return part
 
 

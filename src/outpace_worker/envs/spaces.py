@@ -108,11 +108,12 @@ def _field(space: Any, path: tuple[str | int, ...], root: str) -> Field:
         np.broadcast_to(np.asarray(bound, np.float64), shape).ravel() for bound in (low, high)
     )
     dtype = np.dtype(getattr(space, "dtype", np.float32 if kind == NUMBERS else np.int64)).name
-    return Field(path, kind, shape, dtype, tuple(low.tolist()), tuple(high.tolist()))
+    flags: dict[str, Any] = {key: getattr(space, key, False) for key in ("is_entities", "is_goal")}
+    return Field(path, kind, shape, dtype, tuple(low.tolist()), tuple(high.tolist()), **flags)
 
 
 def _as_image(field: Field, size: tuple[int, int] | None) -> Field:
-    axes = _image_axes(field) if field.kind == NUMBERS else ""
+    axes = _image_axes(field) if field.is_standardised else ""
     if not axes:
         return field
     image = replace(field, kind=IMAGE, axes=axes, low=(min(field.low),), high=(max(field.high),))

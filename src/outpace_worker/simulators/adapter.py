@@ -42,6 +42,8 @@ class Box(NamedTuple):
     high: Any
     shape: tuple[int, ...]
     dtype: Any = np.float32
+    is_entities: bool = False
+    is_goal: bool = False
 
 
 class MultiDiscrete(NamedTuple):

@@ -94,9 +94,9 @@ class AnimalAI(UnityAgents):
         keys = [
             key for key, is_on in (("camera", camera), ("rays", rays), ("state", True)) if is_on
         ]
-        super().__init__(unity, without_team(next(iter(unity.behavior_specs))), keys)
+        behavior = without_team(next(iter(unity.behavior_specs)))
+        super().__init__(unity, {behavior: max(each.agents for each in arena.arenas)}, 0, keys)
         self._file, self._arena_index = arena, 0
-        self.usual_agents = self.agent_slots = max(each.agents for each in arena.arenas)
         self._step_seconds = decision_period * _TICK_SECONDS
         self._keeps_logs, self._steps = bool(csv_log), 0
         self._states: dict[int, Any] = {}

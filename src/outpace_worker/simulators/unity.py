@@ -6,7 +6,7 @@ import logging
 from typing import Any, Mapping, Sequence
 
 from outpace_worker.envs.async_agents import AgentSteps
-from outpace_worker.errors import UsageError, suggest
+from outpace_worker.errors import UsageError
 from outpace_worker.simulators.adapter import (
     folder_arg,
     import_client,
@@ -16,9 +16,10 @@ from outpace_worker.simulators.adapter import (
     random_seed,
     text_arg,
 )
-from outpace_worker.simulators.unity_agents import UnityAgents, set_actions, teams_of, without_team
+from outpace_worker.simulators.unity_agents import UnityAgents, without_team
 from outpace_worker.simulators.unity_connection import connect, find_player
 from outpace_worker.simulators.unity_statistics import UnityStatistics
+from outpace_worker.simulators.unity_survey import SURVEY_TICKS, survey_scene
 
 EDITOR = "editor"
 _INSTALL = (
@@ -29,10 +30,7 @@ _EDITOR_PORT = 5004
 # The defaults of mlagents-learn, except that its quality level is 5.
 _ENGINE = {"width": 84, "height": 84, "quality_level": 0}
 _ENGINE.update(target_frame_rate=-1, capture_frame_rate=60)
-_SURVEY_TICKS, _MAX_SURVEY_TICKS = 32, 1000  # Agents and behaviours may appear late.
 _MIN_SPARE_SLOTS = 8
-# Parts of the names that Unity gives its sensors.
-_CAMERA_NAMES, _GRID_NAMES = ("Camera", "RenderTexture"), ("GridSensor", "-OneHot")
 _SAMPLERS = {
     "uniform": ("min_value", "max_value"),
     "gaussian": ("mean", "st_dev"),
@@ -47,13 +45,14 @@ class Unity(UnityAgents):
         self,
         location: str,
         index: int = 0,
-        behavior: str | None = None,
+        behavior: str | Sequence[str] | None = None,
         parameters: Mapping[str, Any] | None = None,
         time_scale: float = 20.0,
         graphics: bool | None = None,
         engine: Mapping[str, Any] | None = None,
         areas: int = 1,
-        agents: int | None = None,
+        agents: int | Mapping[str, int] | None = None,
+        groups: bool | None = None,
         args: Sequence[str] | str = (),
         port: int | None = None,
         timeout: float = 100.0,
@@ -62,7 +61,8 @@ class Unity(UnityAgents):
         client_class = import_client("mlagents_envs.environment", _INSTALL).UnityEnvironment
         is_editor = location == EDITOR
         port = port if port is None else int_arg("port", port, high=65535 - index)
-        behavior = behavior if behavior is None else text_arg("behavior", behavior)
+        listed = behavior if isinstance(behavior, (list, tuple)) else [behavior]
+        requested = [] if behavior is None else [text_arg("behavior", name) for name in listed]
         self._engine = _engine_settings(engine or {}, time_scale)
         self._initial_parameters = parameters or {}
         options = {
@@ -79,16 +79,23 @@ class Unity(UnityAgents):
         if is_editor:
             log.warning("Press Play in the Unity Editor.")
         self._index, self._graphics = index, bool(graphics) or is_editor
-        self._start(options, behavior, agents)
+        self._start(options, requested, agents, groups)
         if self._cameras and graphics is None and not is_editor:
             self.close()
             self._graphics = True
-            self._start(options, self.behavior, self.usual_agents)
-        self.agent_slots = self.usual_agents + max(self.usual_agents, _MIN_SPARE_SLOTS)
+            self._start(options, self._behaviors, self._agents, self.has_teams)
+        self._known_behaviors = set(self._behaviors)
+        self._warns_of_others = not requested
 
     @property
     def resolved_env_args(self) -> dict[str, Any]:
-        return {"behavior": self.behavior, "graphics": self._graphics, "agents": self.usual_agents}
+        names, counts = self._behaviors, self._agents
+        return {
+            "behavior": names if len(names) > 1 else names[0],
+            "graphics": self._graphics,
+            "agents": counts if len(counts) > 1 else sum(counts.values()),
+            **({"groups": True} if self.has_teams else {}),
+        }
 
     def set_parameter(self, name: str, value: Any) -> None:
         """Set an environment parameter to a number, or to a sampler in a trainer file's form."""
@@ -125,20 +132,43 @@ class Unity(UnityAgents):
     def read_steps(self) -> AgentSteps:
         """Put the statistics since the last episode ended into the info of each that ends now."""
         steps = super().read_steps()
+        if self._warns_of_others:
+            self._warn_of_late_behaviors()
         self._statistics.add(self._stats_channel.get_and_reset_stats())
         if not (steps and steps[0][1].ending):
             return steps
         info = self._statistics.take(sum(bool(step.ending) for _, step in steps)) or None
         return [(agent, step._replace(info=info) if step.ending else step) for agent, step in steps]
 
-    def _start(self, options: dict[str, Any], behavior: str | None, agents: int | None) -> None:
+    def _warn_of_late_behaviors(self) -> None:
+        for name in set(map(without_team, self.unity.behavior_specs)) - self._known_behaviors:
+            self._known_behaviors.add(name)
+            log.warning(
+                "The behaviour %s appeared late, so its agents get idle actions. To train it too, "
+                "give --env-arg 'behavior=[%s]'.",
+                name,
+                ", ".join(sorted(self._known_behaviors)),
+            )
+
+    def _start(
+        self, options: dict[str, Any], requested: list[str], agents: Any, groups: bool | None
+    ) -> None:
         channels = self._open_side_channels()
         unity = connect(**options, side_channels=channels, no_graphics=not self._graphics)
         try:
-            ticks = _SURVEY_TICKS if agents is None else 0
-            behavior, counted, self._cameras = _survey_scene(unity, behavior, ticks)
-            self.usual_agents = counted if agents is None else int_arg("agents", agents)
-            super().__init__(unity, behavior)
+            by_name = agents if isinstance(agents, Mapping) else {}
+            ticks = 0 if requested and agents is not None else SURVEY_TICKS
+            survey = survey_scene(unity, list(by_name) or requested, ticks)
+            counts = {name: int_arg("agents", count) for name, count in by_name.items()}
+            names = counts or survey.agents
+            self._behaviors = requested or list(dict.fromkeys(map(without_team, names)))
+            if not (by_name or agents is None):
+                counts = dict.fromkeys(self._behaviors, int_arg("agents", agents))
+            counts = counts or survey.agents
+            self._cameras = survey.cameras
+            self.has_teams = survey.has_groups if groups is None else bool(groups)
+            # An agent may change its behaviour, so each has room for them all.
+            super().__init__(unity, counts, max(sum(counts.values()), _MIN_SPARE_SLOTS))
         except BaseException:
             unity.close()
             raise
@@ -167,60 +197,3 @@ def _engine_settings(engine: Mapping[str, Any], time_scale: float) -> dict[str, 
             f"The env's engine is {engine!r}. Give whole numbers for any of {', '.join(_ENGINE)}."
         )
     return {**_ENGINE, **engine, "time_scale": number_arg("time_scale", time_scale)}
-
-
-def _survey_scene(unity: Any, requested: str | None, min_ticks: int) -> tuple[str, int, list[str]]:
-    """Run the scene briefly. Return the behaviour to train, its agent count and its cameras."""
-    present: set[tuple[str, int]] = set()  # Pairs of a team and an agent id.
-    non_blank: set[tuple[str, int]] = set()  # Pairs of a behaviour and a sensor index.
-    teams_by_tick = []
-    unity.reset()
-    for tick in range(_MAX_SURVEY_TICKS):
-        for team in unity.behavior_specs:
-            decisions, terminals = unity.get_steps(team)
-            present -= {(team, agent) for agent in terminals.agent_id}
-            present |= {(team, agent) for agent in decisions.agent_id}
-            sensors = [i for i, batch in enumerate(decisions.obs) if _has_content(batch)]
-            non_blank |= {(without_team(team), i) for i in sensors}
-        teams_by_tick.append([team for team, _ in present])
-        has_appeared = teams_of(unity, requested) if requested else unity.behavior_specs
-        if tick >= min_ticks and has_appeared:
-            break
-        for team in unity.behavior_specs:
-            set_actions(unity, team)
-        unity.step()
-    behavior = _choose_behavior(unity, requested)
-    teams, name = teams_of(unity, behavior), without_team(behavior)
-    cameras = [
-        sensor.name or f"obs_{i}"
-        for i, sensor in enumerate(unity.behavior_specs[teams[0]].observation_specs)
-        if len(sensor.shape) == 3 and _is_camera(sensor.name, (name, i) in non_blank)
-    ]
-    agents = max(sum(team in teams for team in each_tick) for each_tick in teams_by_tick)
-    return behavior, agents or 1, cameras
-
-
-def _choose_behavior(unity: Any, requested: str | None) -> str:
-    names = sorted({without_team(team) for team in unity.behavior_specs})
-    if not names:
-        raise UsageError("No agent asks for a decision. Give one a Decision Requester.")
-    choices = f"Its behaviours are {', '.join(names)}. Pick one with --env-arg behavior=NAME."
-    if requested and not teams_of(unity, requested):
-        raise UsageError(f"The scene has no {requested!r}.{suggest(requested, names)} {choices}")
-    if not requested and len(names) > 1:
-        raise UsageError(f"The scene has agents of several kinds, and a run trains one. {choices}")
-    return requested or names[0]
-
-
-def _is_camera(name: str, has_content: bool) -> bool:
-    """Go by the name first: a camera without graphics and an empty grid both give a flat colour."""
-    if any(part in name for part in _CAMERA_NAMES):
-        return True
-    return not has_content and not any(part in name for part in _GRID_NAMES)
-
-
-def _has_content(batch: Any) -> bool:
-    """Return whether these images, with channels first or last, are not one flat colour."""
-    if batch.ndim != 4:
-        return False
-    return all((batch != corner).any() for corner in (batch[:, :, :1, :1], batch[:, :1, :1]))

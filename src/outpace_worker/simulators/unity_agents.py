@@ -1,4 +1,4 @@
-"""The agents of one behaviour in a Unity scene, as an env with asynchronous agents."""
+"""The agents of some behaviours in a Unity scene, as an env with asynchronous agents."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from outpace_worker.envs.async_agents import AgentSteps
+from outpace_worker.envs.agent_step import AgentStep
+from outpace_worker.envs.async_agents import AgentSteps, AsyncKind
 from outpace_worker.envs.masks import KEY
-from outpace_worker.envs.pettingzoo import AgentStep
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 from outpace_worker.simulators.adapter import Adapter, Box, Dict, MultiDiscrete, byte_box, float_box
+
+_VARIABLE_SIZE = 4  # The client's `DimensionProperty` for the rows of a buffer sensor.
 
 
 def without_team(behavior: str) -> str:
@@ -18,33 +20,22 @@ def without_team(behavior: str) -> str:
 
 
 class UnityAgents(Adapter):
-    """Steps the agents of one behaviour. The agents of other behaviours get idle actions."""
+    """Steps some of a scene's agents. The others get idle actions."""
 
     accepts_reset_seed = False
-    usual_agents = agent_slots = 1
+    has_teams = False
 
-    def __init__(self, unity: Any, behavior: str, keys: Sequence[str] = ()) -> None:
-        """`keys` name the sensors. The defaults are obs_0, obs_1 and so on."""
-        self.unity, self.behavior = unity, behavior
+    def __init__(
+        self, unity: Any, agents: Mapping[str, int], spare_slots: int, keys: Sequence[str] = ()
+    ) -> None:
+        """`agents` is the usual number for each behaviour, which may be named with its team.
+
+        `keys` name the sensors. The defaults are obs_0, obs_1 and so on.
+        """
+        self.unity, self._agents, self._keys = unity, dict(agents), keys
         # The ids of each team's agents that wait for an action.
         self._requesting: dict[str, list[int]] = {}
-        team = teams_of(unity, behavior)[0]
-        sensors, (continuous_size, branches) = unity.behavior_specs[team]
-        self._keys = list(keys) or [f"obs_{index}" for index in range(len(sensors))]
-        self._is_png = unity.is_png_by_team[team]
-        self.observation_space = Dict(
-            {
-                key: (byte_box if is_png else float_box)(*sensor.shape)
-                for key, sensor, is_png in zip(self._keys, sensors, self._is_png)
-            }
-        )
-        parts = {
-            "continuous": Box(-1.0, 1.0, (continuous_size,)),
-            "discrete": MultiDiscrete(branches),
-        }
-        self.action_space: Any = Dict(parts)
-        if not (continuous_size and branches):
-            self.action_space = parts["continuous" if continuous_size else "discrete"]
+        self.agent_kinds = [self._kind(name, usual, spare_slots) for name, usual in agents.items()]
 
     def reset(self) -> AgentSteps:
         self.unity.reset()
@@ -65,23 +56,57 @@ class UnityAgents(Adapter):
         endings: AgentSteps = []
         requests: AgentSteps = []
         self._requesting = {}
-        for team in teams_of(self.unity, self.behavior):
-            decisions, terminals = self.unity.get_steps(team)
-            if len(terminals):
-                flags = [TRUNCATED if cut else TERMINATED for cut in terminals.interrupted.tolist()]
-                obs, infos = self._observations(terminals), [None] * len(flags)
-                steps = map(AgentStep, obs, _rewards(terminals), flags, infos)
-                endings += zip(terminals.agent_id.tolist(), steps)
-            if len(decisions):
-                agents = self._requesting[team] = decisions.agent_id.tolist()
-                obs, infos = self._observations(decisions), _masks(decisions)
-                steps = map(AgentStep, obs, _rewards(decisions), [0] * len(agents), infos)
-                requests += zip(agents, steps)
+        for kind in self._agents:
+            for team in teams_of(self.unity, kind):
+                decisions, terminals = self.unity.get_steps(team)
+                if len(terminals):
+                    flags = [TRUNCATED if cut else TERMINATED for cut in terminals.interrupted]
+                    endings += self._results(team, kind, terminals, flags, [None] * len(flags))
+                if len(decisions):
+                    self._requesting[team] = decisions.agent_id.tolist()
+                    flags = [0] * len(decisions)
+                    requests += self._results(team, kind, decisions, flags, _masks(decisions))
         return endings + requests
 
-    def _observations(self, steps: Any) -> list[dict[str, Any]]:
-        parts = [_as_bytes(x) if is_png else x for x, is_png in zip(steps.obs, self._is_png)]
-        return [dict(zip(self._keys, agent)) for agent in zip(*parts)]
+    def _results(
+        self, team: str, kind: str, steps: Any, endings: list[int], infos: list[Any]
+    ) -> AgentSteps:
+        is_png = self.unity.is_png_by_team[team]
+        parts = [_as_bytes(x) if png else x for x, png in zip(steps.obs, is_png)]
+        keys = self._keys_for(len(parts))
+        obs = [dict(zip(keys, agent)) for agent in zip(*parts)]
+        rewards, kinds = (steps.reward + steps.group_reward).tolist(), [kind] * len(obs)
+        groups = [group or None for group in steps.group_id.tolist()], steps.group_reward.tolist()
+        results = map(AgentStep, obs, rewards, endings, infos, kinds, *groups)
+        return list(zip(steps.agent_id.tolist(), results))
+
+    def _keys_for(self, sensors: int) -> Sequence[str]:
+        return self._keys or [f"obs_{index}" for index in range(sensors)]
+
+    def _kind(self, name: str, usual: int, spare_slots: int) -> AsyncKind:
+        team = teams_of(self.unity, name)[0]
+        sensors, (continuous_size, branches) = self.unity.behavior_specs[team]
+        spaces = map(_space_of, sensors, self.unity.is_png_by_team[team])
+        observation_space = Dict(dict(zip(self._keys_for(len(sensors)), spaces)))
+        parts = {
+            "continuous": Box(-1.0, 1.0, (continuous_size,)),
+            "discrete": MultiDiscrete(branches),
+        }
+        action_space: Any = Dict(parts)
+        if not (continuous_size and branches):
+            action_space = parts["continuous" if continuous_size else "discrete"]
+        behavior, _, side = name.partition("?")
+        slots = usual + spare_slots
+        return AsyncKind(name, observation_space, action_space, usual, slots, behavior, side)
+
+
+def _space_of(sensor: Any, is_png: bool) -> Box:
+    if is_png:
+        return byte_box(*sensor.shape)
+    return float_box(*sensor.shape)._replace(
+        is_entities=len(sensor.shape) == 2 and sensor.dimension_property[0] == _VARIABLE_SIZE,
+        is_goal=len(sensor.shape) == 1 and sensor.observation_type.name == "GOAL_SIGNAL",
+    )
 
 
 def set_actions(unity: Any, team: str, actions: Sequence[Any] = ()) -> None:
@@ -102,10 +127,6 @@ def set_actions(unity: Any, team: str, actions: Sequence[Any] = ()) -> None:
 
 def teams_of(unity: Any, behavior: str) -> list[str]:
     return [name for name in unity.behavior_specs if behavior in (name, without_team(name))]
-
-
-def _rewards(steps: Any) -> list[float]:
-    return list((steps.reward + steps.group_reward).tolist())
 
 
 def _masks(steps: Any) -> list[Any]:

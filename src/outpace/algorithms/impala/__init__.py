@@ -23,7 +23,14 @@ ALGORITHM = Algorithm(
     head="outpace.nn.heads:ActorCriticHead",
     learning="outpace.algorithms.impala.impala:update",
     settings=(
-        *("gae_lambda", "entropy", "value_weight", "max_grad_norm", "max_policy_lag"),
+        *(
+            "gae_lambda",
+            "entropy",
+            "final_entropy",
+            "value_weight",
+            "max_grad_norm",
+            "max_policy_lag",
+        ),
         *("epochs", "recurrent", "memory_size", "initial_std"),
     ),
     defaults=_defaults,

@@ -63,6 +63,7 @@ ALGORITHM = Algorithm(
     settings=(
         *("gae_lambda", "clip", "entropy", "value_weight", "max_grad_norm", "max_policy_lag"),
         *("target_kl", "initial_std", "kept_rollouts", "input_decay"),
+        *("final_entropy", "final_clip"),
         *("first_rollout_steps", "minibatch", "epochs", "recurrent", "memory_size", "memory_steps"),
     ),
     defaults=_defaults,

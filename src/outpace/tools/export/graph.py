@@ -61,12 +61,12 @@ class PolicyGraph(nn.Module):
             for start, stop in pairwise(edges)
         )
         raw = dict(zip(spec.actor_observations, obs, strict=True))
-        for field in [
-            f for f in spec.observations if f.is_critic_only
-        ]:  # The actor's weights for these are zero.
-            batch = obs[0].float().reshape(-1, spec.actor_observations[0].size)[:, :1] * 0
-            raw[field] = (batch + torch.zeros(field.size)).reshape(-1, *field.shape)
+        column = obs[0].float().reshape(-1, spec.actor_observations[0].size)[:, :1] * 0
+        for field in spec.observations:
+            if field.is_critic_only:  # The actor's weights for these are zero.
+                raw[field] = (column + torch.zeros(field.size)).reshape(-1, *field.shape)
         vectors = [raw[field].reshape(-1, field.size) for field in spec.env_vectors]
+        vectors += [column + torch.zeros(spec.team_inputs)] if spec.team_inputs else []
         if pending is not None and has_started is not None:
             pending = has_started * pending + (1 - has_started) * _constant(idle_action(spec))
             vectors += [pending[:, span] for span in spans(spec.actions)]
@@ -117,7 +117,7 @@ class PolicyGraph(nn.Module):
                 for column, choices in enumerate(field.choices):
                     distance = x[:, column : column + 1] - _constant(np.arange(choices))
                     inputs.append((1 - distance.abs()).relu())
-            elif field.kind == NUMBERS and self._normalizer.enabled:
+            elif field.is_standardised and self._normalizer.enabled:
                 inputs.append(compressed(x * _constant(transforms["scale"]), self._normalizer.tail))
             else:
                 inputs.append(x)

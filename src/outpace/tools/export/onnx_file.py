@@ -46,15 +46,18 @@ class Exported:
 
 
 def export(
-    policy: Agent | str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    run: Agent | str | os.PathLike[str] | None = None,
+    /,
+    out: str | os.PathLike[str] = "",
     *,
+    policy: Any = None,
     format: str = "onnx",
     checkpoint: str | int = "latest",
     sample: bool | None = None,
 ) -> Exported:
     """Write a loaded policy, or a run's, as an ONNX file. Print the result to see how to call it.
 
+    After a run, `policy` names one of its policies.
     With `format="unity"` it has the names and constants that ML-Agents loads.
     """
     path = Path(names.full_path(out))
@@ -67,9 +70,12 @@ def export(
         import onnx
     except ImportError:
         raise UsageError("Exporting needs ONNX. Run: pip install onnx") from None
-    if isinstance(policy, Agent) and checkpoint != "latest":
+    source, name = (policy, None) if run is None else (run, policy)
+    if isinstance(source, Agent) and checkpoint != "latest":
         raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
-    agent = policy if isinstance(policy, Agent) else load(policy, checkpoint=checkpoint)
+    agent = (
+        source if isinstance(source, Agent) else load(source, checkpoint=checkpoint, policy=name)
+    )
     sample = agent._samples(sample)
     signature = _signature(agent, format, sample)
     note = {

@@ -78,6 +78,11 @@ def tune(
     with ExitStack() as stack:
         pool = stack.enter_context(closing(TrialPool()))
         inspected = pool.inspect_env(settings)
+        if inspected.spec.policies or (inspected.spec.has_two_sides and settings.self_play):
+            raise UsageError(
+                "A search compares runs by one mean return, which says nothing about self-play "
+                "or about several policies. Train with the defaults, or compare runs by hand."
+            )
         # Trials must not differ in their algorithm, so the planner does not choose it.
         user_settings["algo"] = defaults.algos_for(settings.updated(**searched), inspected.spec)[0]
         settings = settings.updated(algo=user_settings["algo"])

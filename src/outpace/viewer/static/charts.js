@@ -24,9 +24,15 @@ const UNITS = {
 };
 
 export class Charts {
-  constructor(runs) {
+  constructor(statuses) {
     Bokeh.set_log_level("error"); // Bokeh warns about each chart that has no values yet.
-    this.charts = CHARTS.map((config) => new Chart(config, runs));
+    const curves = Object.entries(Object.assign({}, ...statuses.map((status) => status.curves)));
+    const own = curves.map(([y, name]) => ({
+      title: y === "rating" ? name : `Return of ${name}`,
+      x: "steps",
+      y,
+    }));
+    this.charts = [...own, ...CHARTS].map((config) => new Chart(config, statuses.length));
     // Redraw one chart at a time, since all at once would delay a live frame.
     setInterval(() => {
       const i = this.charts.findIndex((chart) => chart.isStale);
@@ -99,7 +105,8 @@ class Chart {
     const [unit, name] = this.#unit();
     const hasCeiling = this.config.hasCeiling && this.#statuses.some((status) => status.ceiling);
     const points = this.#statuses.map(({ series }) => {
-      const all = series[this.config.x].map((x, i) => [x / unit, series[this.config.y][i]]);
+      const ys = series[this.config.y] ?? [];
+      const all = series[this.config.x].map((x, i) => [x / unit, ys[i] ?? null]);
       return all.filter(([, y]) => y !== null);
     });
     points.forEach((pairs, i) => {

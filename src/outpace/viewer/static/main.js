@@ -67,7 +67,7 @@ selected = Math.max(
   statuses.findIndex((status) => status.state === "training"),
 );
 const live = new Live(layOutPlayer);
-const charts = new Charts(statuses.length);
+const charts = new Charts(statuses);
 show();
 await charts.open(statuses);
 live.play(); // Start last, since building the charts would freeze playback.

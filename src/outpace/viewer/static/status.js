@@ -33,15 +33,16 @@ export function showState(state, stoppedBy) {
   setText(byId("state"), unfinished || STATES[state]);
 }
 
-function showFigures({ now, budget, ceiling, state }) {
+function showFigures({ now, budget, ceiling, state, curves }) {
+  const own = Object.entries(curves).filter(([column]) => column in now);
+  const episodes = now.episodes ? `after ${counted(now.episodes, "episode")}` : "";
   const rate = now.steps_per_second;
   const secondsLeft =
     state === "training" && budget.steps && rate ? (budget.steps - now.steps) / rate : 0;
   const texts = {
-    return: [
-      number(now.mean_return),
-      now.episodes ? `after ${counted(now.episodes, "episode")}` : "",
-    ],
+    return: own.length
+      ? [own.map(([column]) => number(now[column])).join(" / "), own.map(([, n]) => n).join(" / ")]
+      : [number(now.mean_return), episodes],
     steps: [integer(now.steps), budget.steps ? `of ${integer(budget.steps)}` : ""],
     rate: [
       number(rate),
