@@ -23,8 +23,10 @@ from animal_arenas import Arenas
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 from mlagents_envs.communicator_objects.unity_to_external_pb2_grpc import UnityToExternalProtoStub
 from PIL import Image
+from unity_scenes import SCENES, Agent, Buffer, Goal
 
 OK, RESET = 200, 1
+GOAL_SIGNAL, VARIABLE_ROWS = 1, [4, 1]
 AVERAGE, MOST_RECENT, SUM, HISTOGRAM = range(4)
 ENGINE, PARAMETERS, ARENA = "e951342c", "534c891e", "9c36c837"
 STATS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
@@ -40,17 +42,6 @@ def png(pixels):
     packed = io.BytesIO()
     Image.fromarray(pixels).save(packed, "PNG")
     return packed.getvalue()
-
-
-class Agent:
-    """`observe` returns lists of floats and PNGs. `act` returns a reward, and may set `ending`."""
-
-    behavior, continuous, branches = "", 0, ()
-    period, ending, forbidden = 1, None, ()
-    leaves = False  # If true, an agent with a new id replaces this one when its episode ends.
-
-    def __init__(self, player, id):
-        self.player, self.id, self.age = player, id, 0
 
 
 class Roller(Agent):
@@ -185,13 +176,15 @@ class Player:
     def __init__(self, options):
         self.options, self.parameters, self.stats = options, {}, []
         self._kind = Hallway if options.hallway else Matcher if options.matchers else Roller
+        self._kind = SCENES.get(options.scene, self._kind)
+        self.shared, self.due = {}, []  # For the agents to talk, and the ids that come back.
         if options.playerMode:
             self._kind = Animal
             # The real player also writes this log, and has no option to turn it off.
             os.makedirs("ObservationLogs", exist_ok=True)
             self.csv = Path(f"ObservationLogs/Observations_{os.getpid()}.csv").open("w", 1)  # noqa: SIM115
-        self._agents, self._waiting, self._announced = [], {}, set()
-        self._ticks = self._ids = self.decisions = 0
+        self.agents, self._waiting, self._announced = [], {}, set()
+        self.ticks = self._ids = self.decisions = 0
         self.last_rewards = deque(maxlen=100)  # A Roller's last reward is its return.
         side = options.resolution
         frames = np.zeros((3, side, side, 3), np.uint8)
@@ -213,7 +206,8 @@ class Player:
         self._read_side_channels(request.side_channel)
         self._reply = UnityMessageProto(header={"status": OK})
         if request.command == RESET:
-            self._agents, self._waiting, self._ticks = [], {}, 0
+            self.agents, self._waiting, self.ticks = [], {}, 0
+            self.shared, self._ids = {}, 0 if self.options.scene else self._ids
             for _ in range(self.options.agents):
                 self._join(self._kind)
         else:
@@ -233,24 +227,27 @@ class Player:
         return self._reply
 
     def _tick(self):
-        self._ticks += 1
-        for agent in list(self._agents):
-            if self._ticks % agent.period == 0:
+        self.ticks += 1
+        for agent in list(self.agents):
+            if self.ticks % agent.period == 0:
                 agent.age += 1
                 self._report(agent, agent.act(*agent.action))
                 if agent.ending:
-                    self._agents.remove(agent)
+                    self.agents.remove(agent)
+                if agent.ending and not agent.is_disabled:
                     self._join(type(agent), None if agent.leaves else agent.id)
-        if self._ticks == 5 and self.options.rival:
+        while self.due:
+            self._join(self._kind, self.due.pop())
+        if self.ticks == 5 and self.options.rival:
             self._join(Rival)
-        if self._ticks == 200:
+        if self.ticks == 200:
             for _ in range(self.options.latecomers):
                 self._join(self._kind)
 
     def _join(self, kind, id=None):
         self._ids += id is None
-        self._agents.append(kind(self, self._ids - 1 if id is None else id))
-        self._report(self._agents[-1], 0.0)
+        self.agents.append(kind(self, self._ids - 1 if id is None else id))
+        self._report(self.agents[-1], 0.0)
 
     def _report(self, agent, reward):
         output = self._reply.unity_output
@@ -261,6 +258,7 @@ class Player:
             brain.action_spec.num_discrete_actions = len(agent.branches)
             brain.action_spec.discrete_branch_sizes.extend(agent.branches)
         info = output.rl_output.agentInfos[agent.behavior].value.add(id=agent.id, reward=reward)
+        info.group_id, info.group_reward = agent.group, agent.group_reward
         for obs in agent.observe():
             if isinstance(obs, bytes):
                 shape = (1 if self.options.grayscale else 3, *[self.options.resolution] * 2)
@@ -271,7 +269,10 @@ class Player:
                     name=name, shape=shape, compression_type=1, compressed_data=bytes(obs)
                 )
             else:
-                info.observations.add(shape=[len(obs)]).float_data.data.extend(obs)
+                sensor = info.observations.add(shape=np.shape(obs))
+                sensor.float_data.data.extend(np.ravel(obs).tolist())
+                sensor.observation_type = GOAL_SIGNAL * isinstance(obs, Goal)
+                sensor.dimension_properties.extend(VARIABLE_ROWS * isinstance(obs, Buffer))
         if agent.ending:
             self.last_rewards.append(reward)
             info.done, info.max_step_reached = True, agent.ending == "interrupted"
@@ -312,6 +313,8 @@ def parse_options():
     for name, default in (("agents", 1), ("latecomers", 0), ("resolution", 16), ("raysPerSide", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--grid", help="the name of a grid sensor")
+    parser.add_argument("--scene", choices=SCENES)
+    parser.add_argument("--shapes", type=json.loads)
     scenes = ("matchers", "hallway", "rival", "camera", "empty", "aimed")
     for name in (*scenes, "noise", "strict", "crash", "channels-last"):
         parser.add_argument(f"--{name}", action="store_true")

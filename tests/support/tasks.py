@@ -4,7 +4,8 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from outpace_worker.envs.pettingzoo import AgentStep
+from outpace_worker.envs.agent_step import AgentStep
+from outpace_worker.envs.async_agents import AsyncKind
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 
 
@@ -172,9 +173,10 @@ class Lobby:
 class Street:
     """Asynchronous agents, like the Unity adapter's. Agent n needs an action every n + 1 ticks."""
 
-    usual_agents, agent_slots = 4, 6
-    observation_space = gymnasium.spaces.Box(0, 9, (3,))
-    action_space = gymnasium.spaces.Discrete(3)
+    agent_kinds = (
+        AsyncKind("", gymnasium.spaces.Box(0, 9, (3,)), gymnasium.spaces.Discrete(3), 4, 6),
+    )
+    has_teams = False
 
     @staticmethod
     def span(agent):

@@ -14,7 +14,7 @@ from typing import TextIO
 from outpace.utils.files import flush_to_disk
 
 # The excluded range is how Python represents bytes that are not UTF-8.
-_COLUMN = re.compile(r"\w+|info/[^\udc80-\udcff]*")
+_COLUMN = re.compile(r"\w+|(info|policies|lesson)/[^\udc80-\udcff]*")
 _NUMBERS = re.compile(r"[-+.,0-9eEnaif]+")  # The letters are for exponents, nan and inf.
 
 log = logging.getLogger("outpace")

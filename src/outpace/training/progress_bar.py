@@ -56,11 +56,11 @@ class _ProgressText:
 
 
 def _result(progress: Progress) -> str:
+    returns = {printable(name): own.mean_return for name, own in progress.policies.items()}
     if progress.rating is not None:
-        return f"rating {progress.rating:,.0f}"
-    named = progress.policies or {"return": progress}
-    returns = {printable(name): own.mean_return for name, own in named.items()}
-    known = [f"{name} {value:,.5g}" for name, value in returns.items() if value is not None]
+        returns = {"rating": round(progress.rating), **returns}
+    named = (returns or {"return": progress.mean_return}).items()
+    known = [f"{name} {value:,.5g}" for name, value in named if value is not None]
     return ", ".join(known) or "no episode yet"
 
 

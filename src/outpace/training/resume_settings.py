@@ -41,6 +41,7 @@ def for_rerun(saved: dict[str, Any], new: dict[str, Any], progress: Progress) ->
     """Return the settings for `outpace train --resume`. Any new limit replaces all saved limits."""
     if has_limit(new):
         new = dict.fromkeys(LIMITS) | new
+    new = {key: x for key, x in new.items() if key != "policy_settings"}  # The saved have more.
     return _carried_over(saved, new, progress) | new
 
 

@@ -68,7 +68,8 @@ class SelfPlay:
         """Return the steps and the episodes that are the current policy's own."""
         games = self._games.add(episodes)
         if self._progress.rating is None:
-            self._judged += games
+            if not self._has_evidence():
+                self._judged += games
             self._last_rewards += (each.last_reward for each in episodes if each.last_reward)
             return rollout, episodes
         self._rate(games)
@@ -130,6 +131,11 @@ class SelfPlay:
     def _next_snapshot_at(self, last: int) -> float:
         every = self._config.opponent_every
         return last + every if every else last * _GROWTH_BETWEEN_SNAPSHOTS
+
+    def _has_evidence(self) -> bool:
+        """Then the answer stands, so that a game that is nearly zero-sum does not change late."""
+        is_full = len(self._judged) == _JUDGED_GAMES
+        return is_full and any(game.scores[0] != game.scores[1] for game in self._judged)
 
     def _is_zero_sum(self) -> bool:
         if len(self._judged) < _MIN_GAMES:

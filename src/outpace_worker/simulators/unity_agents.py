@@ -76,7 +76,7 @@ class UnityAgents(Adapter):
         keys = self._keys_for(len(parts))
         obs = [dict(zip(keys, agent)) for agent in zip(*parts)]
         rewards, kinds = (steps.reward + steps.group_reward).tolist(), [kind] * len(obs)
-        groups = [group or None for group in steps.group_id.tolist()], steps.group_reward.tolist()
+        groups = [group or None for group in steps.group_id], steps.group_reward.tolist()
         results = map(AgentStep, obs, rewards, endings, infos, kinds, *groups)
         return list(zip(steps.agent_id.tolist(), results))
 

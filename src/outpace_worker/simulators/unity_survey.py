@@ -36,7 +36,7 @@ def survey_scene(unity: Any, requested: Sequence[str], min_ticks: int) -> Survey
             teams_by_agent.update(dict.fromkeys(decisions.agent_id, team))
             sensors = [i for i, batch in enumerate(decisions.obs) if _has_content(batch)]
             non_blank |= {(without_team(team), i) for i in sensors}
-            grouped |= {team} if decisions.group_id.any() else set()
+            grouped |= {team} if any(decisions.group_id) else set()
         counts.append(Counter(teams_by_agent.values()))
         if tick >= min_ticks and steps and all(teams_of(unity, name) for name in requested):
             break

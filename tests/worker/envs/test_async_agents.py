@@ -7,9 +7,10 @@ import pytest
 import outpace
 from helpers import actor_pool_for, collector_for, open_pool, open_workers
 from outpace.collect.worker_pool import WorkerPool
+from outpace_worker.envs.agent_step import AgentStep
 from outpace_worker.envs.async_agents import AsyncAgentsAdapter
-from outpace_worker.envs.pettingzoo import AgentStep
 from outpace_worker.envs.slots import TERMINATED
+from outpace_worker.spec import NO_SIDE, Role, Spec
 from tasks import Street
 
 AGENT, AGE, LAST_ACTION = range(3)
@@ -95,19 +96,23 @@ class ScriptedAgents:
         ]
 
 
+def with_slots(count):
+    return Spec((), (), 0, roles=(Role("", "", NO_SIDE),) * count)
+
+
 def observed(results):
     return "".join(step.observation for step in results.values())
 
 
 def test_an_agent_without_a_slot_joins_only_at_the_start_of_an_episode():
-    adapter = AsyncAgentsAdapter(ScriptedAgents("abc", "Abc", "Cbc"), 2, 1, None)
+    adapter = AsyncAgentsAdapter(ScriptedAgents("abc", "Abc", "Cbc"), with_slots(2), 1, None)
     assert observed(adapter.reset()) == "ab"
     assert observed(adapter.step({})) == "Ab"  # A slot is free, but c is in mid-episode.
     assert observed(adapter.step({})) == "bc"
 
 
 def test_the_env_is_reset_when_only_agents_without_a_slot_are_left():
-    adapter = AsyncAgentsAdapter(ScriptedAgents("ab", "Ab", "b"), 1, 1, None)
+    adapter = AsyncAgentsAdapter(ScriptedAgents("ab", "Ab", "b"), with_slots(1), 1, None)
     adapter.reset()
     assert (observed(adapter.step({})), adapter.env.resets) == ("Ab", 2)
 

@@ -46,7 +46,7 @@ def test_one_command_with_a_trainer_file_learns_evaluates_and_exports(python):
     done = cli("train", env, "--python", python, "--config=trainer.yaml", "--out=run", "--json")
     run = json.loads(done.stdout)
     assert (run["steps"] // 100, run["mean_return"] > 0.8) == (160, True), done.stderr
-    assert "Not honoured in trainer.yaml: time_horizon." in done.stderr
+    assert "time_horizon: advantages look ahead to the rollout's end" in done.stderr
     assert all("-nographics" in entry["args"] for entry in logged("args"))
     assert {entry["time_scale"] for entry in logged("time_scale")} == {20}
     assert outpace.evaluate("run", episodes=40).mean_return > 0.8
@@ -144,7 +144,6 @@ def test_the_editor_is_waited_for_and_a_busy_port_is_named(python, train):
 @pytest.mark.parametrize(
     ("flag", "args", "message"),
     [
-        ("--rival", {}, "behaviours are Rival, Roller. Pick one with --env-arg behavior=NAME"),
         ("--rival", {"behavior": "Roler"}, "no 'Roler'. Did you mean 'Roller'"),
         ("--api=2.0.0", {}, "Unity API: 2.0.0. Install the client of the release"),
         ("--crash", {}, "did not start.*return code 7.*log_folder=DIR"),

@@ -36,7 +36,22 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
             # States that share no feature learn nothing from each other, so each must be explored.
             if [(field.kind, field.shape) for field in spec.observations] == [(CATEGORY, ())]:
                 settings["entropy"] = 0.04
+            if spec.is_turn_based and spec.has_two_sides:
+                settings |= _for_a_game_of_turns(user_settings)
     return settings
+
+
+def _for_a_game_of_turns(user_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A policy that seldom errs never meets the positions that follow an opponent's surprise."""
+    settings = {
+        "hidden": (128, 128),
+        "learning_rate": 2e-3,
+        "minibatch": 256,
+        "rollout_steps": 4096,
+    }
+    return settings | (
+        {} if "entropy" in user_settings else {"entropy": 0.25, "final_entropy": 0.1}
+    )
 
 
 def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
