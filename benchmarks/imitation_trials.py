@@ -72,9 +72,9 @@ def pendulum(seed: int, algo: str, is_privileged: bool) -> dict:
         "frame_stack": 2,
         "critic_only": ["state"] if is_privileged else None,
     }
-    env = partial(PendulumFromPixels, has_state=is_privileged)
+    settings |= {"env_arg": {"has_state": is_privileged}, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
-        return _result(outpace.train(env, seed=seed, out=folder, quiet=True, **settings))
+        return _result(outpace.train(PendulumFromPixels, out=folder, quiet=True, **settings))
 
 
 def _result(run: outpace.Run) -> dict:

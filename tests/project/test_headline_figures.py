@@ -366,6 +366,31 @@ def tuning_rows():
         yield rate, before, ratio("tuning", row, "tuned over defaults")
 
 
+def over_seeds(benchmark, side, name, style=",.0f"):
+    """For a benchmark with a row for each seed."""
+    rows = (row for key, row in stored(benchmark).items() if key.rpartition("-")[0] == side)
+    values = [row["runs"][0][name] for row in rows]
+    middle, least, most = (format(f(values), style) for f in (median, min, max))
+    return middle if least == most else f"{middle} ({least} to {most})"
+
+
+def imitation_rows():
+    def pair(helped, alone, name, style=",.0f"):
+        return [over_seeds("imitation", side, name, style) for side in (helped, alone)]
+
+    hopper, sparse = ("hopper-expert", "hopper-alone"), ("sparse-demos", "sparse-alone")
+    return [
+        ("`camera`", over_seeds("imitation", "camera-expert", "return", ".1f"), ""),
+        ("steps to pass", *pair(*hopper, "steps to pass the expert")),
+        ("lowest", over_seeds("imitation", "hopper-expert", "lowest return on the way"), ""),
+        ("steps to 2,410", *pair(*hopper, "steps")),
+        ("steps to 0.95", *pair(*sparse, "steps")),
+        ("return", *pair(*sparse, "return", ".2f")),
+        ("SAC", *pair("pendulum-sac-privileged", "pendulum-sac-alone", "return")),
+        ("PPO", *pair("pendulum-ppo-privileged", "pendulum-ppo-alone", "return")),
+    ]
+
+
 TABLES = {
     "Beside the peers": peers_rows,
     "Near the limits": limits_rows,
@@ -382,6 +407,7 @@ TABLES = {
     "Pixels": pixels_rows,
     "Pixels beside the peers": pixel_race_rows,
     "PPO's update with a CNN": cnn_rows,
+    "Learning from an expert": imitation_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,

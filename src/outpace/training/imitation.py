@@ -31,7 +31,7 @@ _HALF_LIFE = 1000  # The steps in which the weight halves or doubles.
 _MIN_WEIGHT = 0.002
 _NEW_CRITIC_STEPS = 50_000
 _COMPARED_EPISODES = 10
-_COST_OF_NOISE = 0.2  # Of the expert's return: what noise on continuous actions may cost a clone.
+_COST_OF_NOISE = 0.3  # Of the expert's return: what noise on continuous actions may cost a clone.
 
 log = logging.getLogger("outpace")
 
