@@ -16,7 +16,7 @@ _REQUIREMENTS = {
     "sbx": ["sbx-rl==0.28.0", "gymnasium[mujoco]"],
     "sample_factory": ["sample-factory==2.1.1", "setuptools<81", *_FIRST_PERSON],
     "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython"],
-    "rllib": ["ray[rllib]==2.61.0"],
+    "rllib": ["ray[rllib]==2.61.0", "mpe2==1.2.0"],
 }
 PEERS = tuple(_REQUIREMENTS)
 

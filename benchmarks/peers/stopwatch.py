@@ -15,30 +15,40 @@ _MAX_SECONDS_BETWEEN_ENTRIES = 0.01
 WINDOW = 100
 
 
-class Stopwatch(gymnasium.Wrapper):
+class StepWriter:
     """Logs steps and returns. Each env instance writes its own file, in whichever process."""
 
-    def __init__(self, env: gymnasium.Env, folder: str, counts_resets: bool = False) -> None:
-        super().__init__(env)
+    def __init__(self, folder: str) -> None:
         self._file = tempfile.mkstemp(".steps", dir=folder)[0]
-        self._counts_resets = counts_resets
         self._steps, self._return, self._due = 0, 0.0, 0.0
 
-    def reset(self, **options):
+    def begin_episode(self, counts_as_step: bool = False) -> None:
         self._return = 0.0
-        self._steps += self._counts_resets
-        return self.env.reset(**options)
+        self._steps += counts_as_step
 
-    def step(self, action):
-        result = _, reward, terminated, truncated, _ = self.env.step(action)
+    def add_step(self, reward: float, has_ended: bool) -> None:
         self._steps += 1
         self._return += reward
-        now, has_ended = monotonic(), terminated or truncated
+        now = monotonic()
         if has_ended or now > self._due:
             os.write(
                 self._file, _ENTRY.pack(now, self._steps, self._return if has_ended else math.nan)
             )
             self._steps, self._due = 0, now + _MAX_SECONDS_BETWEEN_ENTRIES
+
+
+class Stopwatch(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, folder: str, counts_resets: bool = False) -> None:
+        super().__init__(env)
+        self._writer, self._counts_resets = StepWriter(folder), counts_resets
+
+    def reset(self, **options):
+        self._writer.begin_episode(self._counts_resets)
+        return self.env.reset(**options)
+
+    def step(self, action):
+        result = _, reward, terminated, truncated, _ = self.env.step(action)
+        self._writer.add_step(reward, terminated or truncated)
         return result
 
 

@@ -39,7 +39,11 @@ engine_settings: {time_scale: 50, quality_level: 2, no_graphics: true}
 environment_parameters:
   mass: 2
   height:
-    curriculum: [{name: low, value: 1}, {name: high, value: 4}]
+    curriculum:
+      - name: low
+        value: 1
+        completion_criteria: {measure: progress, behavior: Roller, threshold: 0.1}
+      - {name: high, value: 4}
 """
 OF_2019 = """\
 default:
@@ -80,7 +84,27 @@ behaviors:
 env_settings: {base_port: 5005, max_lifetime_restarts: 10}
 checkpoint_settings: {run_id: ball, resume: false, results_dir: results}
 """
-WHOLE_RATIO = "clips the whole action's ratio and not each dimension's"
+SOCCER = """\
+default_settings:
+  trainer_type: poca
+  hyperparameters: {buffer_size: 2000, learning_rate: 3.0e-4}
+  max_steps: 1.0e4
+  self_play: {window: 5, save_steps: 500, team_change: 9, play_against_latest_model_ratio: 0.75}
+behaviors:
+  Goalie:
+    hyperparameters: {learning_rate: 1.0e-3}
+    network_settings: {hidden_units: 16, goal_conditioning_type: hyper}
+  Striker:
+    reward_signals: {rnd: {strength: 0.01, learning_rate: 1.0e-4}}
+"""
+IMITATION = """\
+behaviors:
+  Pyramids:
+    reward_signals:
+      gail: {strength: 0.01, demo_path: Expert.demo, use_vail: false}
+      curiosity: {strength: 0}
+    behavioral_cloning: {demo_path: Expert.demo, strength: 0.5, steps: 150000}
+"""
 
 
 def settings_from(text, env=None, behavior=None, **options):
@@ -90,8 +114,19 @@ def settings_from(text, env=None, behavior=None, **options):
     )
 
 
+@pytest.fixture
+def caplog(caplog):
+    caplog.set_level("INFO", "outpace")
+    return caplog
+
+
 def not_honoured(caplog):
-    return set(caplog.messages[0].partition("trainer.yaml: ")[2].removesuffix(".").split(", "))
+    lines = [line for line in caplog.messages if line.startswith("Not honoured")]
+    return {key for line in lines for key in line.partition("yaml: ")[2][:-1].split(", ")}
+
+
+def mapped(caplog):
+    return {line.strip().partition(":")[0] for line in caplog.messages[0].splitlines()[1:]}
 
 
 def test_todays_trainer_file_is_taken_as_it_is_and_the_rest_is_listed(caplog):
@@ -100,20 +135,43 @@ def test_todays_trainer_file_is_taken_as_it_is_and_the_rest_is_listed(caplog):
         "minibatch": 64, "rollout_steps": 640, "learning_rate": 3e-4, "entropy": 5e-4, "clip": 0.3,
         "gae_lambda": 0.99, "lr_schedule": "constant", "normalize": True, "hidden": (32, 32, 32),
         "recurrent": True, "memory_size": 32, "memory_steps": 16, "gamma": 0.9,
-        "kept_rollouts": 1, "input_decay": 0.0,
+        "kept_rollouts": 1, "input_decay": 0.0, "cnn": "large", "curiosity": 0.5,
+        "self_play": False,
+        "curriculum": {"height": [
+            {"value": 1, "until_progress": 0.1, "min_episodes": 0, "reset": False,
+             "policy": "Roller"},
+            {"value": 4},
+        ]},
         "env_args": {
             "behavior": "Roller", "time_scale": 50, "engine": {"quality_level": 2},
             "graphics": False, "parameters": {"mass": 2, "height": 1},
         },
     }  # fmt: skip
-    assert not_honoured(caplog) == {
-        "hyperparameters.beta_schedule",
-        "network_settings.vis_encode_type",
-        "reward_signals.curiosity.gamma",
-        "reward_signals.curiosity.network_settings.hidden_units",
-        f"hyperparameters.epsilon ({WHOLE_RATIO})",
-        "environment_parameters.height.curriculum (beyond its first lesson)",
+    assert not_honoured(caplog) == {"hyperparameters.beta_schedule"}
+    assert mapped(caplog) == {"epsilon", "resnet", "curiosity"}
+
+
+def test_each_behaviour_keeps_its_own_settings_unless_an_option_overrides_them(caplog):
+    settings = settings_from(SOCCER, "unity:editor")
+    assert settings["policy_settings"] == {
+        "Goalie": {"learning_rate": 1e-3, "hidden": (16, 16)},
+        "Striker": {"learning_rate": 3e-4, "curiosity": 0.5},
     }
+    of_the_run = "steps", "rollout_steps", "self_play", "opponents", "opponent_every"
+    assert [settings[key] for key in of_the_run] == [20_000, 4000, True, 5, 500]
+    assert (settings["opponent_share"], not_honoured(caplog)) == (0.25, set())
+    assert mapped(caplog) == {"poca", "rnd", "self_play", "max_steps and buffer_size"}
+    overridden = settings_from(SOCCER, "unity:editor", learning_rate=0.1)["policy_settings"]
+    assert overridden == {"Goalie": {"hidden": (16, 16)}, "Striker": {"curiosity": 0.5}}
+
+
+def test_gail_and_cloning_become_demonstrations(caplog):
+    settings = settings_from(IMITATION, "unity:editor")
+    assert (settings["demos"], "curiosity" in settings) == (
+        (str(Path("Expert.demo").absolute()),),
+        False,
+    )
+    assert (mapped(caplog), not_honoured(caplog)) == ({"gail", "behavioral_cloning"}, set())
 
 
 def test_a_file_of_2019_has_each_brain_merged_over_its_default(caplog):
@@ -136,22 +194,21 @@ def test_a_file_of_2019_has_each_brain_merged_over_its_default(caplog):
         0.005,
         0.25,
     ]
-    assert not_honoured(caplog) == {"init_entcoef"}
+    assert (mapped(caplog), not_honoured(caplog)) == ({"init_entcoef"}, set())
 
 
 @pytest.mark.parametrize("schedule", [", learning_rate_schedule: linear", ""])
-def test_a_stock_file_lists_only_the_keys_that_change_learning(schedule, caplog):
-    settings_from(STOCK.replace(", learning_rate_schedule: linear", schedule), "unity:editor")
-    assert not_honoured(caplog) == {
-        "hyperparameters.beta (stays constant and does not fall to 1e-5 with the rate)",
-        "hyperparameters.epsilon (stays constant and does not fall to 0.1 with the rate; "
-        f"{WHOLE_RATIO})",
-    }
+def test_beta_and_epsilon_follow_a_linear_rate(schedule, caplog):
+    text = STOCK.replace(", learning_rate_schedule: linear", schedule)
+    settings = settings_from(text, "unity:editor")
+    assert (settings["final_entropy"], settings["final_clip"]) == (1e-5, 0.1)
+    assert (mapped(caplog), not_honoured(caplog)) == ({"epsilon"}, set())
 
 
-def test_a_time_horizon_is_listed_if_it_would_cut_advantages_short(caplog):
-    settings_from(STOCK.replace("1000", "5").replace("linear", "constant"), "unity:editor")
-    assert not_honoured(caplog) == {"time_horizon", f"hyperparameters.epsilon ({WHOLE_RATIO})"}
+def test_a_time_horizon_gets_a_line_if_it_would_cut_advantages_short(caplog):
+    text = STOCK.replace("1000", "5").replace("linear", "constant")
+    assert "final_clip" not in settings_from(text, "unity:editor")
+    assert mapped(caplog) == {"time_horizon", "epsilon"}
 
 
 @pytest.mark.parametrize(

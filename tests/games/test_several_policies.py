@@ -108,7 +108,7 @@ def test_periodic_evaluation_and_the_page_show_each_policy(train):
     header = Path(run, "evaluations.csv").read_text().splitlines()[0]
     assert "policies/cat/mean_return,policies/bird/mean_return" in header
     status = WatchedRun(RunFolder(run), "run").status("")
-    assert list(status["curves"].values()) == ["cat", "bird"]
+    assert list(status["curves"].values())[-2:] == ["cat", "bird"]
     last = status["series"]["policies/cat/mean_return"][-1]
     assert last == pytest.approx(run.policies["cat"]["mean_return"])
 

@@ -12,6 +12,7 @@ import pytest
 
 import outpace
 from envs import Counter
+from games import Zoo
 from helpers import metrics
 
 ROOT = Path(__file__).parents[2]
@@ -62,5 +63,6 @@ def test_the_docs_explain_every_logged_metric(train):
     runs.append(train(Counter, steps=1000, expert="random"))
     for env, algo in (("Pendulum-v1", "sac"), (Counter, "rainbow")):
         runs.append(train(env, steps=64, algo=algo, learning_starts=0))
+    runs.append(train(Zoo, steps=1000, self_play=True, curriculum={"pay": [{"value": 1}]}))
     logged = {re.sub("/.*", "/KEY", name) for run in runs for name in metrics(run)[0]}
     assert logged == set(re.findall(r"^\| `(\S+)` \|", page.split("## The summary")[0], re.M))

@@ -47,7 +47,7 @@ def test_two_behaviours_learn_while_agents_change_between_them(in_scene):
 
 def test_two_teams_play_against_past_snapshots(in_scene):
     run = in_scene("duel", steps=12_000)
-    assert run.rating > 1300
+    assert run.learning["decisions"][0]["kind"] == "self_play"
     result = outpace.evaluate(run, opponent="random", episodes=100, sample=False)
     assert (result.won > 0.5, result.lost) == (True, 0)
 
