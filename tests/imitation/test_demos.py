@@ -215,3 +215,30 @@ def test_a_unity_demo_without_the_client_says_what_it_needs():
     Path("a.demo").write_bytes(b"")
     with pytest.raises(outpace.UsageError, match="--python an interpreter that has mlagents-envs"):
         loaded(open_pool(Lock).spec, "a.demo")
+
+
+def test_an_expert_that_alternates_does_not_look_like_a_glitch(train, capfd):
+    def balance(obs):
+        return int(obs[2] + 0.2 * obs[3] > 0)
+
+    outpace.evaluate(balance, "CartPole-v1", episodes=1, record="demos")
+    run = train("CartPole-v1", demos="demos", steps=16)
+    std = outpace.load(run)._snapshot.normalizer.moments["vector"].std
+    assert std == pytest.approx(np.load("demos/episode-000.npz")["observation"].std(0), rel=0.3)
+    assert "is usual" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("env", "changes", "message"),
+    [
+        ("Pendulum-v1", {"action": np.full((5, 1), 50)}, "far outside the env's bounds, up to 50"),
+        ("Pendulum-v1", {"reward": np.ones((5, 2))}, "its reward is not a number for each"),
+        ("Pendulum-v1", {"format": np.ones(2)}, "Cannot read .* record it again"),
+        ("CartPole-v1", {"action": np.ones(5), "action_mask": [[1, 0]] * 5}, "forbid every action"),
+    ],
+)
+def test_a_record_that_cannot_be_meant_is_refused(train, env, changes, message):
+    outpace.evaluate("random", env, episodes=1, max_steps=5, record="demos")
+    np.savez("demos/episode-000.npz", **dict(np.load("demos/episode-000.npz")) | changes)
+    with pytest.raises(outpace.UsageError, match=message):
+        train(env, demos="demos", steps=16)

@@ -168,3 +168,60 @@ def test_the_command_plays_an_expert_on_an_env_or_on_a_runs_env(train):
     for where, length in ((f"{FILE}:Lock", 12), (run.path, 3)):
         result = json.loads(cli("eval", where, f"--expert={FILE}:pick_lock", "--json").stdout)
         assert (result["mean_return"], result["rows"][0]["length"]) == (1, length)
+
+
+def test_a_method_gets_an_object_of_its_own_which_is_reset(train):
+    class Counting:
+        steps = 0
+
+        def reset(self):
+            self.steps = 0
+
+        def act(self, obs):
+            self.steps += 1
+            assert self.steps <= 3
+            return 0
+
+    run = train(partial(Errand, length=3), expert=Counting().act, steps=200, envs=4)
+    student = train(
+        Errand, expert=outpace.load(run).act, env_arg={"length": 3}, steps=200, plan="central"
+    )
+    assert student.expert_return is not None
+
+
+@pytest.mark.parametrize(
+    "expert",
+    [
+        lambda env, obs: int(obs[3] > 0),
+        lambda mask, obs, gain=1: int(obs[3] > 0),
+        lambda env, gain=1: int(env.unwrapped.state[3] > 0),
+        lambda obs=None: int(obs[3] > 0),
+    ],
+)
+def test_an_experts_parameters_come_in_any_order(expert):
+    usual = outpace.evaluate(lambda obs: int(obs[3] > 0), "CartPole-v1", episodes=2)
+    assert outpace.evaluate(expert, "CartPole-v1", episodes=2) == usual
+
+
+def test_the_experts_return_does_not_favour_short_episodes(train):
+    class Uneven(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def __init__(self, index):
+            self.length = 400 if index else 10
+
+        def reset(self, *, seed=None, options=None):
+            self.age = 0
+            return 0, {}
+
+        def step(self, action):
+            self.age += 1
+            return 0, 1.0, self.age == self.length, False, {}
+
+    assert train(Uneven, expert=lambda obs: 0, envs=4, steps=8000).expert_return == 302.5
+
+
+def test_the_doctor_asks_the_expert_and_reads_the_demonstrations():
+    assert "the expert's action is" in str(outpace.doctor("CartPole-v1", expert=lambda obs: 5))
+    with pytest.raises(outpace.UsageError, match="There are no demonstrations at"):
+        outpace.doctor("CartPole-v1", demos="nothing")

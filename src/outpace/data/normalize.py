@@ -18,6 +18,7 @@ from outpace_worker.spec import CATEGORY, FLOAT32_MAX, Field, Spec
 # cannot swamp the network, and different readings still give different inputs.
 INPUT_LIMIT = 10.0
 _IMAGES_SAMPLED = 64  # From each rollout, for the statistics of images.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _MIN_CONTRAST = 0.04  # A share of the range. It limits how much a still image is magnified.
 # For one element of the vector: subtract, multiply and compress, or make it one-hot of `choices`.
 _TRANSFORM = np.dtype(
@@ -226,7 +227,16 @@ class Normalizer:
 
 
 def sampled_images(rows: Array) -> Array:
-    return rows[:: 1 + len(rows) // _IMAGES_SAMPLED]
+    return spread_out(rows, _IMAGES_SAMPLED)
+
+
+def spread_out(rows: Array, most: int) -> Array:
+    """Some of the rows. A fixed stride might see only one env, or one phase of a gait."""
+    count = math.ceil(len(rows) / (1 + len(rows) // most))
+    if count == len(rows):
+        return rows
+    steps = np.arange(count)
+    return np.asarray(rows[((steps + steps * _GOLDEN_RATIO % 1) * len(rows) / count).astype(int)])
 
 
 def compressed(inputs: Any, tail: float) -> Any:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from outpace.data.normalize import InlierRange, Moments, Normalizer, sampled_images
+from outpace.data.normalize import InlierRange, Moments, Normalizer, sampled_images, spread_out
 from outpace.data.rollout import Rollout
 from outpace.utils.jit import Array, kernel
 from outpace_worker.spec import NUMBERS, Spec, spans
@@ -70,7 +70,7 @@ class Outliers:
         ranges = self._ranges
         for name, deviations in self._observations.items():
             if name == "vector":
-                samples = rollout.observations.vector[rows[:: 1 + len(rows) // _ROWS_COUNTED]]
+                samples = rollout.observations.vector[spread_out(rows, _ROWS_COUNTED)]
             else:
                 images = rollout.observations.images[int(name.removeprefix("image"))]
                 pixels = images[sampled_images(rows)].reshape(-1, images.shape[-1])

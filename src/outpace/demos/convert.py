@@ -20,6 +20,7 @@ from outpace_worker.errors import EnvError
 from outpace_worker.spec import IMAGE, Field, Spec
 
 _PIECE_STEPS = 1000  # Cloning draws whole rollouts, so a long episode would crowd out the others.
+_MOST_FAR_ACTIONS = 0.5  # A controller may saturate, but with more the units are wrong.
 _OTHER_ENV = "Use demonstrations from an env with the same spaces."
 
 
@@ -72,7 +73,14 @@ class Converter:
             if not (part.ndim and len(part)) or part.size != len(parts[0]) * field.size:
                 raise _other_space(field, "action", part.shape[1:])
         rows = np.hstack([part.reshape(len(parts[0]), -1) for part in parts])
-        return checked_rows(self._spec, rows, "an action")
+        clipped = checked_rows(self._spec, rows, "an action")
+        ranges = action_parts(self._spec)["half_range"]
+        if np.mean((np.abs(rows - clipped) > 2 * ranges).any(axis=1)) > _MOST_FAR_ACTIONS:
+            raise EnvError(
+                f"most of its actions are far outside the env's bounds, up to {abs(rows).max():g}. "
+                "Give them in the env's units."
+            )
+        return clipped
 
     def _observed(self, arrays: Mapping[str, Array], field: Field, steps: int) -> Array:
         values, key = _array(arrays, "observation", field), key_of("observation", field.path)
@@ -135,7 +143,13 @@ def _array(arrays: Mapping[str, Array], root: str, field: Field) -> Array:
 
 def _column(arrays: Mapping[str, Array], key: str, steps: int) -> Array:
     values = arrays[key].ravel()[:steps]
-    if len(values) < steps or values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+    is_a_column = arrays[key].size == max(arrays[key].shape, default=1)
+    if (
+        not is_a_column
+        or len(values) < steps
+        or values.dtype.kind not in "biuf"
+        or not np.isfinite(values).all()
+    ):
         raise EnvError(f"its {key} is not a number for each of its {steps} steps.")
     return values.astype(np.float64)
 

@@ -6,6 +6,8 @@ from contextlib import closing
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from outpace.config.schema import Config
 from outpace.data.rollout import Rollout
 from outpace.demos.convert import Converter
@@ -52,6 +54,11 @@ def load_demonstrations(config: Config, network: NetworkSpec, free_bytes: int) -
                     break
         if not own:
             raise UsageError(f"{path} holds no whole step. Record the demonstrations again.")
+        if all(np.isnan(piece.labels()).all() for piece in own):
+            raise UsageError(
+                f"The masks in {path} forbid every action that was taken. A mask must be true "
+                "where an action is allowed."
+            )
         has_rewards &= any(piece["reward"].any() for piece in own)
         rollouts += own
     found = Demonstrations(rollouts, list(map(float, returns)) if has_rewards else [], "")

@@ -21,6 +21,8 @@ from outpace_worker.errors import UsageError, suggest_file
 
 Episodes = Generator[tuple[str, Mapping[str, Array]], None, None]  # Each with a name for messages.
 
+_NUMBERS = ("format", "action_repeat")  # The entries of a record that are one whole number.
+
 
 def episodes_in(path: str, python: str | None, max_steps: int, seed: int) -> Episodes:
     """One at a time, and in a random order if the format allows, since not all may be wanted."""
@@ -49,13 +51,14 @@ def episodes_in(path: str, python: str | None, max_steps: int, seed: int) -> Epi
 def _from_records(files: list[Path], name: str = "") -> Episodes:
     for file in files:
         try:
-            with np.load(file) as stored:
+            with zipfile.ZipFile(file), np.load(file) as stored:  # NumPy takes other formats too.
                 arrays = {key: stored[key] for key in stored if "scene" not in key.split("/")[0]}
+            numbers = {key: int(arrays[key].item()) for key in _NUMBERS if key in arrays}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(
                 f"Cannot read {file}: {error}. Delete it, or record it again."
             ) from None
-        if arrays.get("format", 1) not in range(1, records.FORMAT + 1):
+        if numbers.get("format", 1) not in range(1, records.FORMAT + 1):
             raise UsageError(f"{file} has format {arrays['format']}. Upgrade Outpace to read it.")
         yield name or str(file), arrays
 

@@ -54,6 +54,10 @@ class Agent:
     def __repr__(self) -> str:
         return f"<{self._settings.algo} policy that takes {actions(self.sample)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the same policy, with an episode of its own."""
+        return Agent, (self._whole, self._name, self.sample)
+
     def reset(self) -> None:
         """Begin a new episode: clear the GRU's state, the stacked frames and any pending action."""
         self._last: int | None = None

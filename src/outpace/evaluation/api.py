@@ -79,7 +79,10 @@ def evaluate(
 
             recorder = stack.enter_context(open_recorder(video, record))
         played, name = (policy, None) if run is None else (run, policy)
-        if expert is None and callable(played):
+        is_random = isinstance(played, str) and played == RANDOM and not _is_a_run(played)
+        if expert is not None and env is not None and not _is_a_run(played):
+            raise UsageError("With an expert, give a run or an env first, and no other function.")
+        if expert is None and (callable(played) or is_random):
             played, expert = None, played
         elif expert is not None and env is None and not _is_a_run(played):
             played, env = None, played
@@ -92,6 +95,8 @@ def evaluate(
                 saved.sample if sample is None else values.checked("sample", values.flag, sample)
             )
             eval_spec = eval_spec._replace(sample=bool(sample))
+        elif sample is not None or checkpoint != "latest":
+            raise UsageError("An expert has no checkpoint, and does not sample. Leave those out.")
         opponents_policies, expert = _opponent_and_expert(opponent, expert, stack)
         expert = stored.with_absolute_names(parse({"expert": expert}))["expert"]
         time_limit = run_settings.max_episode_steps

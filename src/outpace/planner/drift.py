@@ -12,6 +12,7 @@ from outpace.utils.format import duration, rate
 from outpace.utils.jit import compilations
 
 _FAR_BELOW = 0.5
+_LIGHT_CLONING = 0.01
 _WINDOW_SECONDS, _WINDOW_UPDATES = 5.0, 2
 _PARTS = LIMITS | {"other": "logging, saving and the callback"}
 
@@ -28,7 +29,8 @@ class Drift:
         self._compiled = compilations.count
 
     def check(self, row: Mapping[str, Any]) -> None:
-        if self._compiled != compilations.count:  # A stall's remedy can need a new kernel.
+        # A stall's remedy can need a new kernel, and nothing has predicted the cost of cloning.
+        if self._compiled != compilations.count or row.get("imitation_weight", 0) > _LIGHT_CLONING:
             self._compiled, self._rows = compilations.count, []
         self._rows.append(row)
         first = self._rows[0]  # It only marks where the window begins.

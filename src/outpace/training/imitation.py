@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -50,6 +52,7 @@ class Imitation:
         self._learner, self._announce = learner, announce
         self._demonstrated_steps = demonstrated_steps
         self._has_warned = False
+        self._returns_by_instance: defaultdict[int, list[float]] = defaultdict(list)
         is_continuous = learner.snapshot().normalizer.spec.continuous_size
         self._cost_of_noise = _COST_OF_NOISE if is_continuous else 0.0
         if self.needs_pretraining:
@@ -70,7 +73,7 @@ class Imitation:
 
     def expert_has_played_enough(self, steps: int, seconds: float) -> bool:
         budget, progress = self._budget, self._progress
-        has_episodes = len(progress.expert_returns) >= min(WINDOW, progress.plan["envs"])
+        has_episodes = len(self._returns_by_instance) >= progress.plan["envs"]
         return (
             (has_episodes and steps >= _MIN_EXPERT_STEPS)
             or steps >= min(_MAX_EXPERT_STEPS, _BUDGET_SHARE * budget.steps)
@@ -86,8 +89,12 @@ class Imitation:
                 log.warning("The expert chose an action that the mask forbids. Those are left out.")
         if not self.expert_plays:
             return episodes
-        returns = [*self._progress.expert_returns, *(episode.reward for episode in episodes)]
-        self._progress.expert_returns = returns[-WINDOW:]
+        by_instance = self._returns_by_instance
+        for episode in episodes:
+            by_instance[episode.trajectory // rollout.spec.agents].append(episode.reward)
+        if episodes:  # As many from each, or the short ones would count the most.
+            rounds = zip(*by_instance.values(), strict=False)
+            self._progress.expert_returns = list(chain.from_iterable(rounds))[:WINDOW]
         return []
 
     def pretrain(self, clock: Callable[[], float], is_halted: Callable[[], bool]) -> None:
@@ -104,10 +111,12 @@ class Imitation:
         self._tell_learner()
         if self._config.expert is not None:
             returns = progress.expert_returns
-            played = f"got {fmean(returns):,.5g} over" if returns else "ended"
+            played = "ended no episode, so its return is unknown"
+            if returns:
+                played = f"got {fmean(returns):,.5g} over {counted(len(returns), 'episode')}"
             self._say(
-                f"The expert {played} {counted(len(returns), 'episode')}. The policy has cloned "
-                "it, and now plays while the expert labels its steps."
+                f"The expert {played}. The policy has cloned it, and now plays while the expert "
+                "labels its steps."
             )
 
     def advance(self, steps: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any, Callable
 
 import numpy as np
@@ -35,17 +36,22 @@ def takes_env(code: Any) -> bool:
     return "env" in parameters_of(code.__call__ if isinstance(code, type) else code)
 
 
+def _owner_of(player: Any) -> Any:
+    return player.__self__ if inspect.ismethod(player) else player
+
+
 class Expert:
     """Writes the expert's actions into `slots.expert_action`.
 
     A class, or an object with a `reset` method, may have a state. So each trajectory gets its own.
+    The same goes for such an object's method.
     """
 
     def __init__(self, code: Any, spec: Spec, slots: Slots, seed: int) -> None:
         self._code, self._slots, self._columns = code, slots, columns_by_slot(spec)
         slots.expert_action[:] = idle_action(spec)  # In the columns of other policies.
         self._rng = np.random.RandomState(seed)
-        self._players: dict[int, tuple[Callable[..., Any], list[str], bool]] = {}
+        self._players: dict[int, tuple[Callable[..., Any], list[str]]] = {}
 
     def ask(self, trajectory: int, obs: Any, is_first: bool, env: Any, agent: Any = None) -> None:
         """`is_first` says that the observation begins an episode. Its mask must be in place."""
@@ -57,23 +63,30 @@ class Expert:
             return
         offered = {"env": env, "agent": agent, "mask": allowed}
         try:
-            player, wanted, takes_obs = self._players.get(trajectory) or self._add(trajectory)
-            if is_first and hasattr(player, "reset"):
-                player.reset()
-            action = player(*[obs] * takes_obs, **{name: offered[name] for name in wanted})
+            player, names = self._players.get(trajectory) or self._add(trajectory)
+            if is_first and hasattr(_owner_of(player), "reset"):
+                _owner_of(player).reset()
+            keywords = {name: offered[name] for name in names if name in offered}
+            if not names or names[0] in offered:
+                action = player(**keywords, **dict.fromkeys(set(names) - set(offered), obs))
+            else:
+                action = player(obs, **keywords)
         except Exception as error:
             raise EnvError(f"the expert raised {type(error).__name__}: {error}") from error
         row[own.actions] = row_of(own.spec, action, "the expert's action")
 
-    def _add(self, trajectory: int) -> tuple[Callable[..., Any], list[str], bool]:
+    def _add(self, trajectory: int) -> tuple[Callable[..., Any], list[str]]:
         player = self._code
         if isinstance(player, type):
             player = player()
-        elif hasattr(player, "reset") and self._players:
+        elif hasattr(_owner_of(player), "reset") and self._players:
             player = copy.deepcopy(player)
-        parameters = parameters_of(player)
-        wanted = [name for name in _OPTIONAL if name in parameters]
-        self._players[trajectory] = player, wanted, len(parameters) > len(wanted)
+        # The names of its parameters, in order. One that is not optional gets the observation.
+        parameters = list(parameters_of(player).values())
+        others = [each for each in parameters if each.name not in _OPTIONAL]
+        takes_obs = [each for each in others if each.default is each.empty or each is parameters[0]]
+        names = [each.name for each in parameters if each not in others or each in takes_obs[:1]]
+        self._players[trajectory] = player, names
         return self._players[trajectory]
 
     def _random_action(self, spec: Spec, allowed: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

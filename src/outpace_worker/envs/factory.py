@@ -139,9 +139,7 @@ class EnvFactory:
             else:
                 runner = self.serial_runner(self.made, slots, heartbeat)
                 runner.seeds_every_episode = self.seeds_every_episode
-        if self._expert is not None:
-            seed = instance_seed(self.seed, self._first_index) + 2  # Not the env's own.
-            runner.expert = Expert(self._expert, self.spec, runner.slots, seed)
+        self._add_expert(runner)
         if frame_queue:
             self._capture = self._start_capture(runner, FrameQueue(frame_queue))
         return DelayedRunner(runner) if self.spec.action_delay else runner
@@ -156,8 +154,8 @@ class EnvFactory:
     def first_runner(self) -> Runner:
         """Return a runner of the first env alone, with no action delay, for checks and timings."""
         if self.steps_as_batch:
-            return self._vector_runner(self._first, None, self._tick_limit)
-        return self.serial_runner(self.made[:1])
+            return self._add_expert(self._vector_runner(self._first, None, self._tick_limit))
+        return self._add_expert(self.serial_runner(self.made[:1]))
 
     def serial_runner(
         self,
@@ -214,6 +212,12 @@ class EnvFactory:
         if self._preprocessing.max_episode_steps:
             return self._preprocessing.max_episode_steps * self._repeat
         return self.adapter.tick_limit if self.adapter else self._source.tick_limit
+
+    def _add_expert(self, runner: Runner) -> Runner:
+        if self._expert is not None:
+            seed = instance_seed(self.seed, self._first_index) + 2  # Not the env's own.
+            runner.expert = Expert(self._expert, self.spec, runner.slots, seed)
+        return runner
 
     def _masks(self) -> MaskReader | None:
         is_enabled = self._preprocessing.action_masks and self.spec.branches

@@ -11,6 +11,7 @@ from outpace.config import stored
 from outpace.config.files import PathLike
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings
+from outpace.demos.load import load_demonstrations
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.planner import job_for
 from outpace.planner.planning import AutoPlanner
@@ -25,6 +26,7 @@ from outpace.training.learner_setup import inherit
 from outpace.training.session import prepare_settings
 from outpace.training.user_settings import Pairs, merge_settings
 from outpace.utils import logs
+from outpace.utils.machine import free_memory
 from outpace_worker.errors import EnvError, Fault, UsageError
 
 STEP_TIMEOUT = 10.0  # Shorter than in training, since the user is waiting for the report.
@@ -87,6 +89,8 @@ def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
     with closing(EnvProbe(unrestricted, default_timeout=STEP_TIMEOUT)) as probe:
         job = job_for(settings, encoder, probe)
         job = job if probe.worker_problem else replace(job, kinds=allowed_kinds(settings))
+        if settings.demos:  # It raises whatever training would.
+            load_demonstrations(job.config(), job.network, free_memory())
         auto = AutoPlanner(probe, job, thorough=True)
         diagnostics = run_checks(probe, auto.env)
         decision = auto.choose_and_verify(tries_plan=not (diagnostics.fault or diagnostics.leak))
