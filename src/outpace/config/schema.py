@@ -145,7 +145,10 @@ class Settings:
     )
     opponents: int = _setting(count(1, 1000), "The past snapshots to keep for self-play.", 10)
     opponent_share: float = _setting(
-        number(0, 1), "The share of games that are against a past snapshot.", 0.5
+        number(0, 1),
+        "The share of games that are against a past snapshot.",
+        0.5,
+        auto="0.5; turns 0.25",
     )
     opponent_every: int | None = _setting(
         count(), "The steps between two snapshots.", None, auto="15% of the steps so far"

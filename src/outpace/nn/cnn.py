@@ -71,6 +71,11 @@ def grid_layers(frames: int, height: int, width: int, channels: int) -> CnnLayer
     return _layers((height, width, channels * frames), [(16, 3, 1), (16, 2, 2)], 64)
 
 
+def board_layers(frames: int, height: int, width: int, channels: int) -> CnnLayers:
+    """For a grid in a game of turns, where one cell in a wide pattern can decide the game."""
+    return _layers((height, width, channels * frames), [(32, 4, 1)], 128)
+
+
 def _layers(
     shape: tuple[int, int, int], wanted: list[tuple[int, int, int]], features: int
 ) -> CnnLayers:

@@ -14,7 +14,7 @@ from outpace.config.schema import Settings
 from outpace.data.normalize import critic_only_inputs
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
-from outpace.nn.cnn import CnnLayers, cnn_layers, grid_layers
+from outpace.nn.cnn import CnnLayers, board_layers, cnn_layers, grid_layers
 from outpace.nn.grids import grid_columns
 from outpace.nn.heads import Head
 from outpace.utils.jit import Array
@@ -90,7 +90,8 @@ class NetworkSpec:
         """For each image, and then each grid. The Nature CNN, which only PyTorch runs, has none."""
         images = self.spec.images if self._has_own_cnns else ()
         of_images = [cnn_layers(self.cnn, field, self.spec.frame_stack) for field in images]
-        return of_images + [grid_layers(*columns.shape) for columns in self.grids]
+        layers = board_layers if self.spec.is_turn_based else grid_layers
+        return of_images + [layers(*columns.shape) for columns in self.grids]
 
     @cached_property
     def critic_only(self) -> Array:

@@ -35,6 +35,17 @@ def takes_turns(env: Any) -> bool:
     return hasattr(env, "agent_iter")
 
 
+def parallel_if_it_can_be(env: Any) -> Any:
+    """In some AEC envs the agents really act together. They step faster as a parallel env."""
+    if not (takes_turns(env) and getattr(env, "metadata", {}).get("is_parallelizable")):
+        return env
+    from pettingzoo.utils import aec_to_parallel
+
+    parallel = aec_to_parallel(env)
+    vars(parallel).setdefault("env", env)  # Where a wrapper's inner env is looked for.
+    return parallel
+
+
 def pettingzoo_spec(
     env: Any,
     image_size: tuple[int, int] | None,

@@ -42,16 +42,13 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _for_a_game_of_turns(user_settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A policy that seldom errs never meets the positions that follow an opponent's surprise."""
-    settings = {
-        "hidden": (128, 128),
-        "learning_rate": 2e-3,
-        "minibatch": 256,
-        "rollout_steps": 4096,
-    }
-    return settings | (
-        {} if "entropy" in user_settings else {"entropy": 0.25, "final_entropy": 0.1}
-    )
+    settings: dict[str, Any] = {"hidden": (128, 128), "learning_rate": 7e-4, "minibatch": 256}
+    settings |= {"rollout_steps": 4096, "kept_rollouts": 4, "opponent_share": 0.25}
+    # Later errors, by either side, say little about a move. The critic says more.
+    settings |= {"gamma": 0.9, "gae_lambda": 0.5}
+    if "entropy" not in user_settings:  # A policy that seldom errs meets too few positions.
+        settings |= {"entropy": 0.25, "final_entropy": 0.1}
+    return settings
 
 
 def _for_continuous_actions(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
