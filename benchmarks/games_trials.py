@@ -17,7 +17,7 @@ def _trained(env: str, **settings):
 
 
 def tic_tac_toe(seed: int) -> dict:
-    with _trained("classic/tictactoe-v3", time="1m", seed=seed) as run:
+    with _trained("classic/tictactoe-v3", time="2m", seed=seed) as run:
         act = outpace.load(run).act
         return {
             "steps": run.steps,

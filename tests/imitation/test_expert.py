@@ -180,7 +180,7 @@ def test_a_method_gets_an_object_of_its_own_which_is_reset(train):
         def act(self, obs):
             self.steps += 1
             assert self.steps <= 3
-            return 0
+            return {"push": [0], "door": 0}
 
     run = train(partial(Errand, length=3), expert=Counting().act, steps=200, envs=4)
     student = train(

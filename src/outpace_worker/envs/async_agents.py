@@ -21,7 +21,7 @@ from outpace_worker.spec import Spec
 # The agent ids and results of one tick: first the episodes that ended, then the decision requests.
 AgentSteps = List[Tuple[Any, AgentStep]]
 
-_DROPPED = AgentStep(None, 0.0, STEP_DROPPED | TRUNCATED, None)  # An action that has no result.
+_DROPPED = AgentStep(None, 0.0, STEP_DROPPED, None)  # An action that has no result.
 
 log = logging.getLogger("outpace")
 

@@ -102,9 +102,14 @@ def test_a_shared_policy_is_learnt_and_evaluated(train, plan, settings):
 
 def test_evaluation_scores_every_agent_and_caps_long_episodes(train):
     run = train(Lobby, steps=1)
-    whole, cut = (outpace.evaluate(run, episodes=1, max_steps=limit).rows for limit in (99, 4))
+    whole, cut = (outpace.evaluate(run, episodes=1, max_steps=limit).rows for limit in (99, 3))
     assert [row["length"] for row in whole] == [2, 3, 4, 5]
-    assert [row["capped"] for row in cut] == [False, False, True, True]
+    assert [(row["agent"], row["length"], row["capped"]) for row in cut] == [
+        ("0", 2, False),
+        ("1", 3, False),
+        ("2", 2, True),
+        ("3", 1, True),
+    ]
 
 
 class WithMaskMethod(Lobby):
@@ -128,11 +133,10 @@ def test_the_weights_do_not_depend_on_the_number_of_workers(train):
     assert same_arrays(*(latest(run).snapshot.weights for run in runs))
 
 
-def test_a_pettingzoo_parallel_env_trains_and_its_aec_form_is_refused(train):
-    run = train(rps.parallel_env, steps=600)
-    assert (run.episodes, run.mean_return) == (40, 0)
-    with pytest.raises(outpace.UsageError, match=r"AEC.*parallel_env"):
-        train(rps.env)
+@pytest.mark.parametrize("env", [rps.parallel_env, rps.env])
+def test_a_pettingzoo_env_whose_agents_act_together_trains_in_either_form(train, env):
+    run = train(env, steps=600, self_play=False)
+    assert (run.episodes, run.mean_return, run.sample) == (40, 0, True)
 
 
 @pytest.mark.integration
@@ -152,15 +156,9 @@ def test_an_env_that_takes_any_keyword_is_given_its_seed():
     assert adapter.env.kwargs == {"seed": 7}
 
 
-class DifferentSpaces(Lobby):
-    def action_space(self, agent):
-        return Discrete(2 + agent)
-
-
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        (DifferentSpaces, {}, "agents 0 and 1 have different spaces"),
         (partial(Lobby, listed=False), {}, "--set max_agents=N"),
         (Lobby, {"max_agents": 1}, "more than 1 agents at once"),
     ],
