@@ -17,6 +17,8 @@ import pytest
 
 import crashing
 import experts
+import games
+import outpace
 from benchmarks.nodes import Nodes
 from helpers import ENVS, SIMS, cli, command, living, metrics, wait_for
 from sims import events
@@ -298,3 +300,11 @@ def test_an_expert_runs_beside_the_envs_on_the_nodes(two_nodes):
     run, _ = trained("train", env, f"--expert={expert}", f"--ray={two_nodes}", "--steps=70k")
     assert (run["expert_return"], run["info"]["asked"]) == (1, 0)
     assert run["mean_return"] > 0.8
+
+
+def test_several_policies_and_their_opponents_act_on_the_nodes(two_nodes):
+    settings = "--set=policies={late: [second]}", f"--ray={two_nodes}", "--steps=30k"
+    run, _ = trained("train", f"{games.__file__}:Nim", *settings)
+    assert list(run["policies"]) == ["first", "late"]
+    assert outpace.evaluate(run["run"], opponent="random", episodes=100).won > 0.7
+    assert run["rating"] > 1200

@@ -78,3 +78,23 @@ def test_the_entropy_bonus_falls_with_the_learning_rate(train, backend):
         return float(metrics(run)[-1]["entropy"])
 
     assert last_entropy(final_entropy=0, learning_rate=0.01) < 0.8 * last_entropy() < np.log(2)
+
+
+def test_a_lesson_averages_all_the_episodes_that_it_asks_for(train):
+    lessons = [{"value": 1, "until_return": 0.9, "min_episodes": 3000}, {"value": 2}]
+    rows = metrics(train(Levels, steps=8000, curriculum={"level": lessons}))
+    first = next(row for row in rows if row["lesson/level"] == "1")
+    assert int(first["steps"]) > 3000 + 256  # The first 3,000 include the poor early ones.
+
+
+def test_the_target_the_best_and_a_baseline_are_of_the_last_lesson(train):
+    lessons = [{"value": 5, "until_progress": 0.5}, {"value": 1}]
+    run = train(Zoo, steps=8000, until_return=4.5, curriculum={"pay": lessons})
+    assert run.stopped_by == "steps"
+    assert min(own["best"]["steps"] for own in run.policies.values()) > 4000
+    assert outpace.evaluate(run, expert="random").mean_return < 4
+
+
+def test_a_curriculum_needs_an_env_that_takes_parameters(train):
+    with pytest.raises(UsageError, match="A curriculum calls the env's set_parameter"):
+        train("CartPole-v1", steps=10, curriculum={"a": [{"value": 1}]})

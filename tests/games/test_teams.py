@@ -48,9 +48,9 @@ def test_a_new_member_takes_the_place_of_one_that_left():
         return {a: s[:3] for a, s in teams.with_the_absent(steps).items()}
 
     step(a=(0, 0), b=(0, 0), c=(0, 0))
-    assert step(c=(TERMINATED, 0)) == {"c": (ABSENT, 9, 0)}
-    assert step(b=(0, 2)) == {"b": ("b", 9, 0)}  # The same reward will come with a's next step.
-    assert step(a=(0, 2))["c"] == (ABSENT, 2, 0)
+    assert step(c=(TERMINATED, 5)) == {"c": (ABSENT, 9, 0)}
+    assert step(b=(0, 7)) == {"b": ("b", 9, 0)}  # The same reward will come with a's next step.
+    assert step(a=(0, 7))["c"] == (ABSENT, 2, 0)  # It has had the other 5.
     assert step(a=(0, 3), d=(0, 0)) == {
         "a": ("a", 9, 0),
         "c": (None, 3, TRUNCATED),

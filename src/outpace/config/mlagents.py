@@ -84,8 +84,11 @@ def _joined(by_name: dict[str, Translation]) -> Translation:
     own: dict[str, dict[str, Any]] = {name: {} for name in by_name}
     for key in dict.fromkeys(key for each in every for key in each):
         given = [each[key] for each in every if key in each]
-        if key in _SUMMED and len(given) > 1:
-            settings[key] = sum(values.checked(key, values.count(), value) for value in given)
+        if key in _SUMMED and len(every) > 1:  # One that does not say counts as the others do.
+            total = sum(values.checked(key, values.count(), value) for value in given)
+            settings[key] = total * len(every) // len(given)
+        elif key == "self_play":
+            settings[key] = any(given)
         elif key not in POLICY_KEYS or given == given[:1] * len(every):
             settings[key] = given[0]
             ignored += [f"{key} (one behaviour's is used)"] * (given != given[:1] * len(given))

@@ -133,7 +133,7 @@ def evaluate(
             collector = _collector(host, player, rival, eval_spec, recorder)
             if curriculum:
                 collector.reset(eval_spec.seed)  # A parameter may need an episode to be set in.
-                set_lessons(curriculum, saved.progress.lessons if saved else {}, collector.call)
+                set_lessons(curriculum, _lessons_reached(saved, played), collector.call)
             evaluation = _play(collector, host, player, rival, parts, eval_spec, recorder)
         if recorder:
             recorder.finish()
@@ -165,6 +165,13 @@ def _saved(policy: Any, env: Any, checkpoint: str | int, stack: ExitStack) -> Sa
     encoder = (folder.runnable_settings() if env is None else folder.settings()).get("encoder")
     stored.require_code({"encoder": encoder}, ("encoder",))
     return SavedPolicies.read(policy, checkpoint, encoder)
+
+
+def _lessons_reached(saved: SavedPolicies | None, run: Any) -> dict[str, int]:
+    """An expert plays the same lesson as the run's policy."""
+    saved = saved or (run._whole if isinstance(run, Agent) else None)
+    source = saved or RunFolder(run).checkpoints.latest()
+    return source.progress.lessons if source else {}
 
 
 def _opponent_and_expert(

@@ -60,13 +60,16 @@ class Peaks:
     """Chooses the best checkpoint: by the rating in self-play, and else by each policy's return."""
 
     def __init__(self, progress: Progress, has_risen: bool) -> None:
-        self._progress = progress
+        self._progress, self._lessons = progress, dict(progress.lessons)
         self._peaks: defaultdict[str | None, Peak] = defaultdict(lambda: Peak(has_risen))
 
     def best_of(
         self, best: Checkpoint | None, current: Callable[[], Checkpoint]
     ) -> Checkpoint | None:
         progress = self._progress
+        if progress.lessons != self._lessons:  # Returns in another lesson cannot be compared.
+            self._lessons, best = dict(progress.lessons), None
+            self._peaks = defaultdict(lambda: Peak(has_risen=False))
         if progress.rating is not None:
             is_better = best is None or best.rating is None or progress.rating >= best.rating
             return current() if is_better else best

@@ -67,10 +67,12 @@ class SavedPolicies:
         )  # fmt: skip
 
 
-def require_policy(spec: Spec, name: str) -> None:
+def require_policy(spec: Spec, name: str, where: str = "") -> None:
     if name not in (known := spec.policy_names):
         choices = f"Choose from {', '.join(known)}." if spec.policies else "Leave the name out."
-        raise UsageError(f"There is no policy {name!r}.{suggest(str(name), known)} {choices}")
+        raise UsageError(
+            f"There is no policy {name!r}{where}.{suggest(str(name), known)} {choices}"
+        )
 
 
 def _named_encoder(name: str, folder: Path) -> Any:

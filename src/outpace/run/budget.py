@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from outpace.config.schema import Config, Settings
@@ -20,6 +20,7 @@ class Budget:
     steps: float
     seconds: float
     until_return: float
+    last_lessons: dict[str, int] = field(default_factory=dict)  # Only there does a return count.
 
     @classmethod
     def of(cls, settings: Settings, progress: Progress) -> Budget:
@@ -27,12 +28,17 @@ class Budget:
         if settings.steps:  # Together with `steps`, `time` limits only this session.
             seconds += progress.seconds
         until_return = math.inf if settings.until_return is None else settings.until_return
-        return cls(settings.steps or math.inf, seconds, until_return)
+        last_lessons = {name: len(own) - 1 for name, own in (settings.curriculum or {}).items()}
+        return cls(settings.steps or math.inf, seconds, until_return, last_lessons)
 
     def has_return(self, progress: Progress) -> bool:
         """Return whether the run has reached `until_return`."""
         # With many env instances, the first episodes to end are only the shortest ones.
         enough = max(WINDOW, 3 * progress.plan.get("envs", 0))
+        if self.last_lessons and (
+            progress.lessons != self.last_lessons or len(progress.lesson_returns) < WINDOW
+        ):
+            return False
         return all(
             each.episodes >= enough and (each.mean_return or 0) >= self.until_return
             for each in progress.policies.values() or [progress]

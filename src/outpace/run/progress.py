@@ -38,7 +38,8 @@ class Progress:
     rating: float | None = None  # Set once self-play has begun.
     matches: list[list[float]] = field(default_factory=list)  # See `training/rating.py`.
     lessons: dict[str, int] = field(default_factory=dict)  # By the curriculum's parameter.
-    lesson_began_at: int = 0  # In episodes.
+    lesson_returns: list[float] = field(default_factory=list)  # Since the last change of lesson.
+    lesson_window: int = 0  # The most of those that any lesson needs.
     # These three lists cover the last `WINDOW` episodes.
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
@@ -67,6 +68,9 @@ class Progress:
             self.episodes += len(episodes)
             _, returns, lengths, infos, *_ = zip(*episodes[-WINDOW:], strict=True)
             self.returns = [*self.returns, *returns][-WINDOW:]
+            if self.lesson_window:
+                self.lesson_returns += (episode.reward for episode in episodes)
+                del self.lesson_returns[: -self.lesson_window]
             self.lengths = [*self.lengths, *lengths][-WINDOW:]
             self.infos = [*self.infos, *map(self._limit_keys, infos)][-WINDOW:]
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from outpace.config.curriculum import Call, set_lessons
 from outpace.config.schema import Config
-from outpace.run.progress import Progress
-from outpace_worker.errors import UsageError, suggest
+from outpace.evaluation.saved import require_policy
+from outpace.run.progress import WINDOW, Progress
+from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 
 
@@ -24,18 +25,26 @@ class Curriculum:
         self._lessons = config.curriculum or {}
         self._progress, self._announce = progress, announce
         self.needs_reset = False  # The caller clears it.
+        window = WINDOW
         for name, lessons in self._lessons.items():
             progress.lessons.setdefault(name, 0)
-            for policy in (lesson.get("policy") for lesson in lessons if spec.policies):
-                if policy is not None and policy not in spec.policy_names:
-                    raise UsageError(
-                        f"The curriculum of {name} names the policy {policy!r}."
-                        f"{suggest(policy, spec.policy_names)} "
-                        f"The run has {', '.join(spec.policy_names)}."
-                    )
+            for lesson in lessons:
+                window = max(window, lesson.get("min_episodes", 0))
+                if "policy" in lesson:
+                    require_policy(spec, lesson["policy"], f" in the curriculum of {name}")
+        progress.lesson_window = window
+        for name, _ in spec.policies:
+            progress.policies.setdefault(name, Progress()).lesson_window = window
 
     def begin(self, call: Call) -> None:
-        set_lessons(self._lessons, self._progress.lessons, call)
+        try:
+            set_lessons(self._lessons, self._progress.lessons, call)
+        except UsageError as error:
+            if "has no method" not in str(error):
+                raise
+            raise UsageError(
+                "A curriculum calls the env's set_parameter(name, value). Give the env that method."
+            ) from None
 
     def advance(self, share_done: float, call: Call) -> None:
         progress = self._progress
@@ -55,13 +64,13 @@ class Curriculum:
             progress.learning.decisions.append(decision)
             self._announce(decision)
         for each in (progress, *progress.policies.values()) if passed else ():
-            each.lesson_began_at = each.episodes
+            each.lesson_returns = []
 
     def _is_passed(self, lesson: dict[str, Any], share_done: float) -> bool:
         progress = self._progress.policies.get(lesson.get("policy", ""), self._progress)
         wanted = lesson["min_episodes"]
-        if progress.episodes - progress.lesson_began_at < wanted:
+        if len(progress.lesson_returns) < wanted:
             return False
         if "until_progress" in lesson:
             return bool(share_done > lesson["until_progress"])
-        return bool(fmean(progress.returns[-wanted:]) > lesson["until_return"])
+        return bool(fmean(progress.lesson_returns[-wanted:]) > lesson["until_return"])

@@ -71,7 +71,11 @@ def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     start = replace(start, snapshot=snapshot, optimizer=None)
     algo = user_settings.get("algo", model_config["algo"])
     inherited = {key: value for key, value in model_config.items() if applies(key, algo)}
-    return start, inherited | {"encoder": encoder} | user_settings
+    settings = inherited | {"encoder": encoder} | user_settings
+    if policies := inherited.get("policy_settings"):
+        given = user_settings.get("policy_settings") or {}
+        settings["policy_settings"] = given | {n: x | given.get(n, {}) for n, x in policies.items()}
+    return start, settings
 
 
 def _for_a_new_task(snapshot: Snapshot, saved: Settings) -> Snapshot:

@@ -19,8 +19,9 @@ from outpace.data.policy_rows import selected
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Opponent, Snapshot
 from outpace.run.checkpoints import Checkpoint
-from outpace.run.learning_record import CONVERGED, IMPROVING, TOO_EARLY
+from outpace.run.learning_record import CONVERGED, IMPROVING, STALLED, TOO_EARLY
 from outpace.run.progress import Progress
+from outpace.stalls.evidence import MIN_STEPS
 from outpace.training.rating import FIRST_RATING, rating_from, with_match
 from outpace_worker.envs.policies import all_columns
 from outpace_worker.errors import UsageError
@@ -31,7 +32,8 @@ _MIN_GAMES, _JUDGED_GAMES = 20, 200
 _VARIATION_OF_THE_SUM = 0.25
 _MIN_SHARE_OF_EACH_SIGN = 0.25
 _GROWTH_BETWEEN_SNAPSHOTS = 1.15  # So ten of them span the last three quarters of the run.
-_CLEAR_GAIN = 30  # Elo points. That wins 54% of games.
+_CLEAR_GAIN, _CLEAR_LOSS = 30, 100  # Elo points. A lead of 30 wins 54% of games.
+_MIN_RATED = 100  # Games.
 
 
 class SelfPlay:
@@ -57,7 +59,7 @@ class SelfPlay:
         if config.self_play and not spec.has_two_sides:
             raise UsageError(
                 "self_play needs an env with two sides: two agents, two teams in Unity, or names "
-                "such as red_0 and blue_0. Name them with --set teams=..., or leave it unset."
+                "such as red_0 and blue_0. Name them with --set teams=..., and give no max_agents."
             )
         return spec.has_two_sides and config.self_play is not False
 
@@ -111,8 +113,16 @@ class SelfPlay:
             return
         record.measure, record.findings, record.random_returns = "rating", [], []
         earlier = [each.rating for each in self._opponents if each.steps < progress.steps / 2]
-        if not earlier or earlier[-1] is None or progress.episodes < _JUDGED_GAMES:
+        rated_games = sum(match[2] for match in progress.matches)
+        if not (
+            earlier and earlier[-1] and rated_games >= _MIN_RATED and progress.steps >= MIN_STEPS
+        ):
             record.state = TOO_EARLY
+        elif progress.rating < earlier[-1] - _CLEAR_LOSS:
+            record.state = STALLED
+            evidence = f"The rating has fallen from {earlier[-1]:,.0f} to {progress.rating:,.0f}."
+            fix = "Use --checkpoint best, or train with a lower learning_rate."
+            record.findings = [{"kind": "rating_fell", "evidence": evidence, "fix": fix}]
         else:
             record.state = IMPROVING if progress.rating > earlier[-1] + _CLEAR_GAIN else CONVERGED
 

@@ -22,7 +22,6 @@ from outpace_worker.envs.masks import MaskReader
 from outpace_worker.envs.multi_agent import MultiAgentRunner
 from outpace_worker.envs.native_vector import make_native_vector
 from outpace_worker.envs.pettingzoo import ParallelEnvAdapter
-from outpace_worker.envs.policies import match_names
 from outpace_worker.envs.preprocessing import Preprocessing, spec_of
 from outpace_worker.envs.process_settings import save_process_settings
 from outpace_worker.envs.resolve import EnvSource
@@ -167,9 +166,7 @@ class EnvFactory:
         args = adapters, self.spec, slots, self._first_index, heartbeat, self._masks()
         if not self.spec.is_multi_agent:
             return SerialRunner(*args)
-        agents = list(map(str, getattr(envs[0], "possible_agents", ())))
-        team_names = match_names(self._preprocessing.teams or {}, agents, "teams")
-        return MultiAgentRunner(*args, team_names=team_names)
+        return MultiAgentRunner(*args, teams=self._preprocessing.teams or {})
 
     def native_runner(self, count: int, slots: Slots | None = None) -> VectorRunner | None:
         """Return a runner of the id's registered vector env, if that gives the same task."""

@@ -15,7 +15,7 @@ from outpace_worker.envs.agent_step import ABSENT, AgentStep
 from outpace_worker.envs.compat import info_numbers
 from outpace_worker.envs.masks import MaskReader, call_mask_method
 from outpace_worker.envs.observations import ObservationWriter
-from outpace_worker.envs.policies import PolicyColumns, columns_by_policy
+from outpace_worker.envs.policies import Patterns, PolicyColumns, columns_by_policy
 from outpace_worker.envs.serial import SerialRunner
 from outpace_worker.envs.slots import ENDED, ENV_CONTINUES, READY, TERMINATED, Slots
 from outpace_worker.envs.teams import Teams
@@ -40,14 +40,14 @@ class MultiAgentRunner(SerialRunner):
 
     accepts_repeated_ids = False
 
-    def __init__(self, *args: Any, team_names: Mapping[str, str]) -> None:
+    def __init__(self, *args: Any, teams: Patterns) -> None:
         super().__init__(*args)
         spec, slots = self.spec, self.slots
         # For each instance, the trajectory of each agent that is present.
         self._agent_slots: list[dict[Any, int]] = [{} for _ in self.instances]
         self._agent_episodes = [0] * len(self.instances)
         self._ages = [0] * len(slots.status)
-        self._teams = [Teams(spec, team_names) for _ in self.instances if spec.team_inputs]
+        self._teams = [Teams(spec, teams) for _ in self.instances if spec.team_inputs]
         self._slots_by_role: dict[str, list[int]] = {}
         for slot, role in enumerate(spec.roles):
             self._slots_by_role.setdefault(role.name, []).append(slot)

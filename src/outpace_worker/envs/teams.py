@@ -7,11 +7,13 @@ The critic sees the mean observation of an agent's teammates.
 
 from __future__ import annotations
 
+from fnmatch import fnmatchcase
 from typing import Any, Mapping
 
 import numpy as np
 
 from outpace_worker.envs.agent_step import ABSENT, AgentStep
+from outpace_worker.envs.policies import Patterns
 from outpace_worker.envs.slots import READY, TERMINATED, TRUNCATED, Slots
 from outpace_worker.spec import Spec
 
@@ -22,12 +24,15 @@ class _Team:
     def __init__(self) -> None:
         self.present: list[Any] = []  # The oldest first.
         self.absent: dict[Any, Any] = {}  # The last `info` of each.
+        self.paid: dict[Any, float] = {}  # Each member's sum of `team_reward`.
 
 
 class Teams:
-    def __init__(self, spec: Spec, team_names: Mapping[str, str]) -> None:
-        """`team_names` is by agent, for an env that does not report teams itself."""
-        self._team_names = team_names
+    def __init__(self, spec: Spec, patterns: Patterns) -> None:
+        """`patterns` are for an env that does not report teams itself."""
+        self._patterns = patterns
+        # In a game of turns, a teammate's reward would include what the agent has had already.
+        self._keeps_the_absent = not spec.is_turn_based
         self._width = spec.team_inputs - OWN_INPUTS
         self._inputs = slice(self._width, self._width + spec.team_inputs)
         self._teams: dict[Any, _Team] = {}
@@ -47,7 +52,12 @@ class Teams:
         self._teams = {key: team for key, team in self._teams.items() if team.present}
         new = {agent: step for agent, step in results.items() if agent not in known}
         for agent, step in new.items():
-            key = self._team_names.get(str(agent), step.team)
+            named = (
+                k
+                for k, own in self._patterns.items()
+                if any(fnmatchcase(str(agent), p) for p in own)
+            )
+            key = next(named, step.team)
             if key is not None and not step.ending:
                 self._join(self._teams.setdefault(key, _Team()), agent, step, changed)
         return {**changed, **{agent: step for agent, step in new.items() if agent not in changed}}
@@ -71,19 +81,23 @@ class Teams:
 
     def _step_team(self, team: _Team, results: dict[Any, AgentStep]) -> None:
         # Every member reports the same reward, each at its own time. So only one is followed.
-        oldest = results.get(team.present[0])
+        for agent in results.keys() & team.present:
+            team.paid[agent] += results[agent].team_reward or 0.0
+        oldest, total = results.get(team.present[0]), team.paid[team.present[0]]
         leaving = [agent for agent in team.present if agent in results and results[agent].ending]
         team.present = [agent for agent in team.present if agent not in leaving]
-        if oldest:
-            reward = oldest.reward if oldest.team_reward is None else oldest.team_reward
-            for agent, info in team.absent.items():
-                results[agent] = (
-                    AgentStep(ABSENT, reward, 0, None)
-                    if team.present
-                    else AgentStep(None, reward, oldest.ending, info)
-                )
-        for agent in leaving if team.present else ():
-            if results[agent].ending & TERMINATED:
+        for agent, info in team.absent.items():
+            if oldest is None:
+                break
+            reward = oldest.reward if oldest.team_reward is None else total - team.paid[agent]
+            team.paid[agent] = total
+            results[agent] = (
+                AgentStep(ABSENT, reward, 0, None)
+                if team.present
+                else AgentStep(None, reward, oldest.ending, info)
+            )
+        for agent in leaving:
+            if team.present and self._keeps_the_absent and results[agent].ending & TERMINATED:
                 team.absent[agent] = results[agent].info
                 results[agent] = AgentStep(ABSENT, results[agent].reward, 0, None)
 
@@ -91,6 +105,9 @@ class Teams:
         self, team: _Team, agent: Any, step: AgentStep, results: dict[Any, AgentStep]
     ) -> None:
         """A new member replaces one that left. Or else a team that never ends would fill up."""
+        members = [*team.present, *team.absent]
+        paid = team.paid[members[0]] if members else 0.0
+        team.paid = {**{each: team.paid[each] for each in members}, agent: paid}
         team.present.append(agent)
         if team.absent:
             replaced = agent if agent in team.absent else next(iter(team.absent))
