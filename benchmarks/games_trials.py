@@ -38,7 +38,7 @@ def connect_four(seed: int) -> dict:
 
 def particles(seed: int, name: str) -> dict:
     """Each policy, and then random play in its place, plays beside the other trained policies."""
-    with _trained(f"mpe2:mpe/{name}", steps="300k", seed=seed) as run:
+    with _trained(f"mpe2:mpe/{name}", steps="500k", seed=seed) as run:
         figures = {}
         for policy in run.policies:
             played = {"policy": policy, "episodes": 200}

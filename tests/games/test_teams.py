@@ -41,7 +41,7 @@ def test_the_critic_sees_who_is_present_and_the_teammates_mean_observation():
 
 
 def test_a_new_member_takes_the_place_of_one_that_left():
-    teams = Teams(Spec((), (), 0, team_inputs=3), {})
+    teams = Teams(Spec((), (), 0, team_inputs=3, is_endless=True), {})
 
     def step(**results):
         steps = {a: AgentStep(a, 9.0, end, None, "", 7, paid) for a, (end, paid) in results.items()}

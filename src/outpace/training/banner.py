@@ -24,7 +24,7 @@ def banner_lines(
         lines.append(f"policy {name}, for {agents}: {own.algorithm.title}, {_layers(own)}")
         lines += [f"  {line}" for line in _field_lines(own.spec, own_config)]
     lines += [] if network.policies else _field_lines(spec, config)
-    lines += _step_lines(spec)
+    lines += _step_lines(spec, config)
     parts = [config.algorithm.title, place(plan, is_native), _layers(network)]
     if network.policies:
         parts = [f"{len(network.policies)} policies", place(plan, is_native)]
@@ -54,7 +54,7 @@ def _field_lines(spec: Spec, config: Config) -> list[str]:
     ]
 
 
-def _step_lines(spec: Spec) -> list[str]:
+def _step_lines(spec: Spec, config: Config) -> list[str]:
     lines = []
     if spec.frame_stack > 1 or spec.action_repeat > 1:
         lines.append(f"frame_stack {spec.frame_stack}, action_repeat {spec.action_repeat}")
@@ -68,8 +68,10 @@ def _step_lines(spec: Spec) -> list[str]:
     elif spec.is_multi_agent and spec.agents > 1:
         usual = f"about {spec.usual_agents} and " if spec.spare_slots else ""
         lines.append(f"{usual}up to {spec.agents} agents in each env{shares}")
-    if spec.team_inputs:
+    if spec.team_inputs and (config.teams or spec.is_endless):
         lines.append("the critic sees an agent's team, and one that leaves early is paid with it")
+    elif spec.team_inputs:
+        lines.append("each critic also sees the other agents")
     if spec.has_goals:
         lines.append("goals are relabelled in hindsight")
     return lines

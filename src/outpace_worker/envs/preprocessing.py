@@ -54,7 +54,10 @@ def spec_of(env: Any, settings: Preprocessing, is_atari: bool) -> Spec:
     if spec.is_turn_based and settings.action_repeat > 1:
         raise UsageError("The env's agents take turns, so none can act twice. Use action_repeat=1.")
     _require_known_keys([own for _, own in spec.policies] or [spec], settings)
-    has_teams = settings.teams or (spec.is_endless and settings.teams is None and env.has_teams)
+    has_teams = bool(settings.teams)
+    if settings.teams is None and not spec.is_turn_based:
+        # A critic that sees little, as a speaker's does, needs what the other agents see.
+        has_teams = env.has_teams if spec.is_endless else bool(spec.policies)
     width = sum(field.size for field in spec.env_vectors)
 
     def preprocessed(own: Spec) -> Spec:

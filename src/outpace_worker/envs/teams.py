@@ -29,10 +29,10 @@ class _Team:
 
 class Teams:
     def __init__(self, spec: Spec, patterns: Patterns) -> None:
-        """`patterns` are for an env that does not report teams itself."""
-        self._patterns = patterns
+        """`patterns` are for PettingZoo. With none, a critic sees all agents, each paid alone."""
+        self._patterns = patterns or ({} if spec.is_endless else {"all": ["*"]})
         # In a game of turns, a teammate's reward would include what the agent has had already.
-        self._keeps_the_absent = not spec.is_turn_based
+        self._keeps_the_absent = spec.is_endless or (bool(patterns) and not spec.is_turn_based)
         self._width = spec.team_inputs - OWN_INPUTS
         self._inputs = slice(self._width, self._width + spec.team_inputs)
         self._teams: dict[Any, _Team] = {}
