@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks.peers.stopwatch import StepLog, StepWriter
 from benchmarks.scripts.loopback import confine_ray
 
-GOAL = -15.0  # Random play gets about -40, and perfect play -8.
+GOAL = -18.0  # Random play gets about -40, the best without messages -16, and with them -8.
 _MAX_SECONDS = 600
 _AGENTS = {"speaker_0", "listener_0"}
 

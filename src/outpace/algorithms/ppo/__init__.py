@@ -39,7 +39,7 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
             if spec.is_turn_based and spec.has_two_sides:
                 settings |= _for_a_game_of_turns(user_settings)
             elif len(spec.policy_names) > 1:  # Other policies' actions make returns noisy.
-                settings |= {"epochs": 10, "kept_rollouts": 4, "gae_lambda": 0.7}
+                settings |= {"epochs": 10, "kept_rollouts": 4, "gae_lambda": 0.7, "entropy": 0.03}
     return settings
 
 
