@@ -98,7 +98,7 @@ def test_only_the_registry_names_an_algorithm_by_string():
         ("outpace/config/stored.py", "_IN_FORMAT_1"),
         ("outpace/run/format_1.py", "upgrade"),
         ("outpace/config/schema.py", "_NEAREST_ALGO"),  # Hints for other libraries' names.
-        ("outpace/config/mlagents.py", "_translate_trainer"),
+        ("outpace/config/mlagents_behavior.py", "__init__"),
     }
 
 

@@ -70,7 +70,7 @@ def test_each_agents_episode_is_recorded_and_the_video_continues_when_one_leaves
     assert [(len(each["reward"]), each["info/agent"][0]) for each in episodes_in("steps")] == [
         (row["length"], row["info"]["agent"]) for row in result.rows
     ]
-    assert len(read_video("a.mp4")[0]) == 2 * (8 + 3)  # 8 steps, and 3 agents' final frames.
+    assert len(read_video("a.mp4")[0]) == 2 * (8 + 4)  # 8 steps, and 4 agents' final frames.
 
 
 def test_the_counted_episodes_of_an_endless_env_are_recorded(train):

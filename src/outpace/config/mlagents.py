@@ -7,7 +7,7 @@ from typing import Any
 
 from outpace.config import values
 from outpace.config.mlagents_behavior import MEMORY, Translation, is_harmless, translate_behavior
-from outpace.config.schema import POLICY_KEYS
+from outpace.config.schema import POLICY_KEYS, applies
 from outpace_worker.errors import UsageError
 
 _SUMMED = ("steps", "rollout_steps")  # A run counts the steps of all its behaviours together.
@@ -77,7 +77,8 @@ def translate(
 def _joined(by_name: dict[str, Translation]) -> Translation:
     """What the behaviours agree on is the run's. Each keeps the rest as its policy's own."""
     # An on-policy behaviour comes first, since its rollouts suit SAC too.
-    every = sorted((each.settings for each in by_name.values()), key=lambda s: s["algo"] == "sac")
+    every = [each.settings for each in by_name.values()]
+    every.sort(key=lambda own: applies("replay_size", own["algo"]))
     ignored = [key for each in by_name.values() for key in each.ignored]
     mapped = [line for each in by_name.values() for line in each.mapped]
     settings: dict[str, Any] = {"algo": every[0]["algo"]}

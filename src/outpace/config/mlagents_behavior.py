@@ -83,7 +83,8 @@ class _Behavior:
         parts = ((*key.rpartition("."), value) for key, value in flat.items())
         self._own = {name: value for section, _, name, value in parts if section in _OWN_SECTIONS}
         self._kind = self._own.get("trainer_type", self._own.get("trainer", "ppo"))
-        nearest = "sac" if self._kind == "sac" else "ppo"
+        self._is_sac = self._kind == "sac"
+        nearest = "sac" if self._is_sac else "ppo"
         self._algo = nearest if algo in (None, AUTO) else str(algo)
         self.settings = {k: v for k, v in _AS_IN_ML_AGENTS.items() if applies(k, self._algo)}
         self.settings["algo"] = self._algo
@@ -109,7 +110,7 @@ class _Behavior:
         own, has_replay = self._own, applies("replay_size", self._algo)
         for name, key in _SAME_MEANING.items():
             self._put(key, own.get(name), name)
-        if (self._kind == "sac") == has_replay:
+        if self._is_sac == has_replay:
             buffer = "replay_size" if has_replay else "rollout_steps"
             self._put(buffer, own.get("buffer_size"), "buffer_size")
         steps = self._positive("steps_per_update", 1) * self._positive("train_interval", 1)
@@ -122,7 +123,7 @@ class _Behavior:
         decay = self._positive("gamma", 0.99, least=0) * self._positive("lambd", 0.95, least=0)
         matters = min(decay, 1) ** self._positive("time_horizon", 64) > _MIN_WEIGHT_CUT
         self._taken.add("time_horizon")
-        if matters and self._kind != "sac" and "time_horizon" in own:
+        if matters and not self._is_sac and "time_horizon" in own:
             self._map("time_horizon", "time_horizon: advantages look ahead to the rollout's end")
 
     def take_schedules(self) -> None:
@@ -130,7 +131,7 @@ class _Behavior:
         of_the_rate = self._own.get("learning_rate_schedule", "linear")
         for name, (key, last) in _FINAL_VALUES.items():
             schedule = self._own.get(f"{name}_schedule", of_the_rate)
-            if schedule == of_the_rate == "linear" and self._kind != "sac":
+            if schedule == of_the_rate == "linear" and not self._is_sac:
                 self._put(key, last, name, f"{name}_schedule")
             elif schedule == "constant":
                 self._taken.add(f"{name}_schedule")

@@ -71,7 +71,8 @@ def allowed_kinds(settings: Settings) -> tuple[str, ...]:
 
 def tries_native(config: Config) -> bool:
     """A native vector env hides its instances from the user's code, and its test needs a spare."""
-    return config.native_vector and not (config.callback or config.expert or config.max_copies)
+    reaches_instances = config.callback or config.expert or config.curriculum
+    return config.native_vector and not (reaches_instances or config.max_copies)
 
 
 def workers_for(kind: str, envs: int, wanted: int | None, cores: int) -> int:

@@ -35,12 +35,10 @@ class Budget:
         """Return whether the run has reached `until_return`."""
         # With many env instances, the first episodes to end are only the shortest ones.
         enough = max(WINDOW, 3 * progress.plan.get("envs", 0))
-        if self.last_lessons and (
-            progress.lessons != self.last_lessons or len(progress.lesson_returns) < WINDOW
-        ):
-            return False
-        return all(
-            each.episodes >= enough and (each.mean_return or 0) >= self.until_return
+        return progress.lessons == self.last_lessons and all(
+            each.episodes >= enough
+            and (each.mean_return or 0) >= self.until_return
+            and not (self.last_lessons and len(each.lesson_returns) < WINDOW)
             for each in progress.policies.values() or [progress]
         )
 

@@ -70,7 +70,7 @@ def perturbed(run):
         for name, w in policy._snapshot.weights.items()
     }
     snapshot = replace(policy._snapshot, weights=weights)
-    return outpace.Agent(policy._network, snapshot, policy._settings, policy._has_met_masks)
+    return outpace.Agent(replace(policy._whole, snapshot=snapshot), None, sample=False)
 
 
 def leaves(value, name):

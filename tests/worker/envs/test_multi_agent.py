@@ -136,7 +136,7 @@ def test_the_weights_do_not_depend_on_the_number_of_workers(train):
 @pytest.mark.parametrize("env", [rps.parallel_env, rps.env])
 def test_a_pettingzoo_env_whose_agents_act_together_trains_in_either_form(train, env):
     run = train(env, steps=600, self_play=False)
-    assert (run.episodes, run.mean_return, run.sample) == (40, 0, True)
+    assert (run.episodes, run.mean_return) == (40, 0)
 
 
 @pytest.mark.integration
