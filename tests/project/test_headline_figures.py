@@ -391,6 +391,26 @@ def imitation_rows():
     ]
 
 
+def games_rows():
+    def role(env, policy):
+        sides = (over_seeds("games", env, name, ".1f") for name in (policy, f"random {policy}"))
+        return policy, *sides
+
+    return [
+        ("Tic-tac-toe", over_seeds("games", "tic-tac-toe", "games lost to any play"), ""),
+        *(
+            role(env, p)
+            for env in ("simple_tag", "simple_adversary")
+            for p in ("adversary", "agent")
+        ),
+        *(role("simple_speaker_listener", policy) for policy in ("speaker", "listener")),
+        (
+            "seconds",
+            *(over_seeds("games", f"race-{s}", "seconds", ".1f") for s in ("outpace", "rllib")),
+        ),
+    ]
+
+
 TABLES = {
     "Beside the peers": peers_rows,
     "Near the limits": limits_rows,
@@ -408,6 +428,7 @@ TABLES = {
     "Pixels beside the peers": pixel_race_rows,
     "PPO's update with a CNN": cnn_rows,
     "Learning from an expert": imitation_rows,
+    "Games and several policies": games_rows,
     "Other algorithms": returns_rows,
     "Adapters": adapters_rows,
     "Watching": watching_rows,

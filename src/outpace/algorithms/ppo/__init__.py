@@ -11,6 +11,17 @@ from outpace_worker.spec import CATEGORY, Spec
 
 _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noise.
 _ROLLOUT_PIXELS = 2**29  # Large images get shorter rollouts, so that they fit in memory.
+_FOR_A_GAME_OF_TURNS = {
+    "hidden": (128, 128),
+    "learning_rate": 7e-4,
+    "minibatch": 256,
+    "rollout_steps": 4096,
+    "kept_rollouts": 4,
+    "opponent_share": 0.25,
+    "gamma": 0.9,
+    "gae_lambda": 0.5,  # Later errors, by either side, say less about a move than the critic does.
+    "entropy": 0.25,  # A policy that seldom errs meets too few positions.
+}
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,19 +48,9 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
             if [(field.kind, field.shape) for field in spec.observations] == [(CATEGORY, ())]:
                 settings["entropy"] = 0.04
             if spec.is_turn_based and spec.has_two_sides:
-                settings |= _for_a_game_of_turns(user_settings)
+                settings |= _FOR_A_GAME_OF_TURNS
             elif len(spec.policy_names) > 1:  # Other policies' actions make returns noisy.
                 settings |= {"epochs": 10, "kept_rollouts": 4, "gae_lambda": 0.7, "entropy": 0.03}
-    return settings
-
-
-def _for_a_game_of_turns(user_settings: Mapping[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {"hidden": (128, 128), "learning_rate": 7e-4, "minibatch": 256}
-    settings |= {"rollout_steps": 4096, "kept_rollouts": 4, "opponent_share": 0.25}
-    # Later errors, by either side, say little about a move. The critic says more.
-    settings |= {"gamma": 0.9, "gae_lambda": 0.5}
-    if "entropy" not in user_settings:  # A policy that seldom errs meets too few positions.
-        settings |= {"entropy": 0.25, "final_entropy": 0.1}
     return settings
 
 

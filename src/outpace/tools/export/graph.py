@@ -61,7 +61,8 @@ class PolicyGraph(nn.Module):
             for start, stop in pairwise(edges)
         )
         raw = dict(zip(spec.actor_observations, obs, strict=True))
-        column = obs[0].float().reshape(-1, spec.actor_observations[0].size)[:, :1] * 0
+        first = spec.actor_observations[0]
+        column = obs[0].float().reshape(-1, int(np.prod(first.screen or first.shape)))[:, :1] * 0
         for field in spec.observations:
             if field.is_critic_only:  # The actor's weights for these are zero.
                 raw[field] = (column + torch.zeros(field.size)).reshape(-1, *field.shape)
