@@ -39,6 +39,8 @@ class Evidence:
         """Whether the return is flat, and no better than random play's."""
         if not (self.is_flat and self._has_returns and self.returns and self.random_play.size):
             return False
+        if len(self.recent.spec.policy_names) > 1:  # Its first episodes met weaker rivals.
+            return False
         # In a zero-sum game, the mean return is zero at any level of skill.
         is_zero_sum = abs(self.returns.mean) < _STEADY * math.sqrt(self.returns.variance)
         return not (self._is_above_the_start or (is_zero_sum and self.recent.spec.is_multi_agent))
