@@ -63,6 +63,12 @@ class Progress:
             metrics |= {policy_column(name, key): x for key, x in own.own_metrics().items()}
         return metrics | {f"lesson/{name}": lesson for name, lesson in self.lessons.items()}
 
+    def add_decision(self, kind: str, message: str) -> dict[str, Any]:
+        """Record a decision at this step, and return it to be announced."""
+        decision = {"kind": kind, "steps": self.steps, "message": message}
+        self.learning.decisions.append(decision)
+        return decision
+
     def add_episodes(self, episodes: list[Episode]) -> None:
         if episodes:
             self.episodes += len(episodes)

@@ -149,9 +149,7 @@ class LearningMonitor:
                 self._first_trajectories.discard(episode.trajectory)
 
     def _decide(self, kind: str, message: str) -> None:
-        decision = {"kind": kind, "steps": self._progress.steps, "message": message}
-        self._record.decisions.append(decision)
-        self._announce(decision)
+        self._announce(self._progress.add_decision(kind, message))
 
     def _adjust_learner(self) -> None:
         config, record = self._config, self._record

@@ -60,9 +60,7 @@ class Curriculum:
             index = progress.lessons[name] = progress.lessons[name] + 1
             set_lessons({name: lessons}, progress.lessons, call)
             message = f"{name} is now {lessons[index]['value']}, in lesson {index}."
-            decision = {"kind": "lesson", "steps": progress.steps, "message": message}
-            progress.learning.decisions.append(decision)
-            self._announce(decision)
+            self._announce(progress.add_decision("lesson", message))
         for each in (progress, *progress.policies.values()) if passed else ():
             each.lesson_returns = []
 

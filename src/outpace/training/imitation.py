@@ -157,6 +157,4 @@ class Imitation:
         self._learner.imitate(ImitationStage(weight, self.expert_plays, is_critic_new))
 
     def _say(self, message: str) -> None:
-        decision = {"kind": "imitation", "steps": self._progress.steps, "message": message}
-        self._progress.learning.decisions.append(decision)
-        self._announce(decision)
+        self._announce(self._progress.add_decision("imitation", message))

@@ -134,9 +134,7 @@ class SelfPlay:
             f"{reason}Self-play begins: {share:.0%} of the games are against past snapshots, and "
             f"progress is a rating, from {FIRST_RATING:,.0f}."
         )
-        decision = {"kind": "self_play", "steps": progress.steps, "message": message}
-        progress.learning.decisions.append(decision)
-        self._announce(decision)
+        self._announce(progress.add_decision("self_play", message))
 
     def _next_snapshot_at(self, last: int) -> float:
         every = self._config.opponent_every
