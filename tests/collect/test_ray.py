@@ -230,7 +230,8 @@ def test_training_outlives_a_node_uses_new_ones_and_resumes_on_another_cluster()
     assert (before["restarts"], before["cluster"]["actors"]) == (1, 3)
     os.rename("elsewhere", "code")
     with Nodes(1) as nodes:
-        steps = before["steps"] + 3000
+        # `cluster` needs two updates, and a rollout may pass its size by a fragment.
+        steps = before["steps"] + 10_000
         after, _ = trained("resume", "run", f"--steps={steps}", f"--ray={nodes.address}")
     assert (after["plan"]["envs"], after["cluster"]["actors"], after["restarts"]) == (8, 1, 1)
     alone, _ = trained("resume", "run", f"--steps={steps + 3000}", "--ray=none")
