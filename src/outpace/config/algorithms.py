@@ -17,6 +17,7 @@ REGISTRY = {
     "sac": "outpace.algorithms.sac",
     "rainbow": "outpace.algorithms.rainbow",
 }
+CURIOSITY = 0.5  # The weight of the novelty bonus, once it is switched on.
 MANY_INPUTS = 64  # With more, a network fits the noise of the inputs that do not matter.
 SMALL_IMAGE = 48  # An image with a shorter side may be a grid, with one pixel for each cell.
 AUTO = "auto"

@@ -70,8 +70,9 @@ def translate(
             inherited = {key: x for key, x in inherited.items() if not key.startswith(MEMORY)}
         by_name[behavior] = translate_behavior(inherited | dict(_flat(own)), algo)
     trainer, env = _joined(by_name), _translate_env(rest, is_unity)
-    mapped = trainer.mapped + env.mapped
-    return Translation(trainer.settings | env.settings, trainer.ignored + env.ignored, mapped)
+    return trainer._replace(
+        settings=trainer.settings | env.settings, ignored=trainer.ignored + env.ignored
+    )
 
 
 def _joined(by_name: dict[str, Translation]) -> Translation:

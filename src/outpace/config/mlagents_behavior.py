@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from outpace.config.algorithms import AUTO
+from outpace.config.algorithms import AUTO, CURIOSITY
 from outpace.config.schema import applies
 from outpace_worker.errors import UsageError
 
@@ -53,7 +53,6 @@ _HARMLESS = {
 # Where ML-Agents' linear schedules end.
 _FINAL_VALUES = {"beta": ("final_entropy", 1e-5), "epsilon": ("final_clip", 0.1)}
 _MIN_WEIGHT_CUT = 0.1  # A time_horizon matters if it cuts off more of GAE's weight than this.
-_CURIOSITY = 0.5  # As in a stall. A `strength` is in the units of ML-Agents' own bonus.
 
 
 class Translation(NamedTuple):
@@ -160,12 +159,12 @@ class _Behavior:
             self._map("strength", "extrinsic strength: returns are scaled by themselves")
         for name in ("curiosity", "rnd"):
             if self._take_section(f"reward_signals.{name}"):
-                self.settings["curiosity"] = _CURIOSITY
-                self.mapped.append(f"{name}: a bonus for new observations, curiosity={_CURIOSITY}")
+                self.settings["curiosity"] = CURIOSITY  # `strength` is in ML-Agents' own units.
+                self.mapped.append(f"{name}: a bonus for new observations, curiosity={CURIOSITY}")
         for section in ("reward_signals.gail", "behavioral_cloning", "pretraining"):
             path = self._flat.get(f"{section}.demo_path")
             if path and self._take_section(section):
-                self.settings["demos"] = list({*self.settings.get("demos", ()), path})
+                self.settings["demos"] = sorted({*self.settings.get("demos", ()), path})
                 self.mapped.append(
                     f"{section.rpartition('.')[2]}: the policy clones the demonstrations, and "
                     "then learns from the scene's rewards"

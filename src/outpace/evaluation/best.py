@@ -80,7 +80,9 @@ class Peaks:
             for name, own in progress.policies.items()
             if self._peaks[name].is_better(own, best and best.of_policy(name))
         ]
-        return (best or current()).with_policies_of(current(), better) if better else best
+        if not better:
+            return best
+        return best.with_policies_of(current(), better) if best else current()
 
 
 def final_check(

@@ -73,7 +73,7 @@ def grid_layers(frames: int, height: int, width: int, channels: int) -> CnnLayer
 
 def board_layers(frames: int, height: int, width: int, channels: int) -> CnnLayers:
     """For a grid in a game of turns, where one cell in a wide pattern can decide the game."""
-    return _layers((height, width, channels * frames), [(32, 4, 1)], 128)
+    return _layers((height, width, channels * frames), [(48, 3, 1), (96, 2, 1)], 192)
 
 
 def _layers(

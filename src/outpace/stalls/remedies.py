@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outpace.config.algorithms import CURIOSITY
 from outpace.config.defaults import may_change_horizon
 from outpace.config.schema import Config, applies
 from outpace.run.progress import Progress
@@ -18,7 +19,7 @@ from outpace_worker.spec import Spec
 FRESH_START, LONG_HORIZON_START = "fresh_start", "long_horizon_start"
 # A cost for acting pulls steadily toward doing nothing, and must be outweighed. Without one, so
 # large a bonus would only drown the rare rewards.
-_CURIOSITY, _CURIOSITY_AGAINST_COSTS = 0.5, 4.0
+_CURIOSITY_AGAINST_COSTS = 4.0
 _LAST_SHARE = 0.2  # Nothing new is tried in this last share of the budget.
 _SMALL_GAIN = 2.0  # The return is at most this many times the best of the run's first episodes.
 _EARLY_SHARE = 0.7  # Of the return, earned within one horizon.
@@ -71,7 +72,7 @@ def curiosity(now: Situation) -> str | None:
     if is_lost and not record.curiosity and not now.is_ending:
         # Off-policy, so large a bonus would make it pay never to end an episode.
         is_strong = evidence.has_action_costs and not now.config.algorithm.is_off_policy
-        record.curiosity = _CURIOSITY_AGAINST_COSTS if is_strong else _CURIOSITY
+        record.curiosity = _CURIOSITY_AGAINST_COSTS if is_strong else CURIOSITY
         reason = "The return is flat, and rewards are rare"
         reason = "No reward has been found" if evidence.has_found_no_reward else reason
         return f"{reason}, so new observations now earn a bonus (curiosity={record.curiosity:g})."

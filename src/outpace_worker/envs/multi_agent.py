@@ -15,7 +15,7 @@ from outpace_worker.envs.agent_step import ABSENT, AgentStep
 from outpace_worker.envs.compat import info_numbers
 from outpace_worker.envs.masks import MaskReader, call_mask_method
 from outpace_worker.envs.observations import ObservationWriter
-from outpace_worker.envs.policies import Patterns, PolicyColumns, columns_by_policy
+from outpace_worker.envs.policies import Patterns, PolicyColumns, columns_by_policy, columns_by_slot
 from outpace_worker.envs.serial import SerialRunner
 from outpace_worker.envs.slots import ENDED, ENV_CONTINUES, READY, TERMINATED, Slots
 from outpace_worker.envs.teams import Teams
@@ -55,7 +55,8 @@ class MultiAgentRunner(SerialRunner):
         self._policies = [
             _PolicySlots(columns, slots, bool(self._masks)) for columns in columns_by_policy(spec)
         ]
-        self._policy_of = [self._policy_for(trajectory) for trajectory in range(len(slots.status))]
+        by_name = {policy.columns.name: policy for policy in self._policies}
+        self._policy_of = [by_name[own.name] for own in columns_by_slot(spec)] * len(self.instances)
         for trajectory, policy in enumerate(self._policy_of if spec.policies else ()):
             self._write[trajectory] = policy.writer.to_row(policy.slots.current, trajectory)
             self._write_final[trajectory] = policy.writer.to_final(policy.slots, trajectory)
@@ -128,10 +129,6 @@ class MultiAgentRunner(SerialRunner):
         except Exception as error:
             raise_read_error(error, "reset()", instance)
         self.reset_seconds += perf_counter() - start
-
-    def _policy_for(self, trajectory: int) -> _PolicySlots:
-        slot = trajectory % self.spec.agents
-        return next(policy for policy in self._policies if policy.columns.slots[slot])
 
     def _decode_each(self, ids: np.ndarray[Any, Any], rows: np.ndarray[Any, Any]) -> dict[int, Any]:
         if not self.spec.policies:

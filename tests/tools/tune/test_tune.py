@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import outpace
+from games import Nim
 from helpers import ENVS, SIMS, cli, command, living, wait_for
 from outpace.tools.tune import command as tune_command
 from outpace.tools.tune.search import Search
@@ -50,6 +51,12 @@ def test_bad_usage_is_refused_before_anything_starts(given, options, problem):
     with pytest.raises(outpace.UsageError, match=problem):
         tune({"env": "CartPole-v1"} | given, **options)
     assert os.listdir() == ["notes.txt"]
+
+
+@pytest.mark.integration
+def test_a_game_that_turns_out_to_be_zero_sum_is_refused():
+    with pytest.raises(outpace.UsageError, match="says nothing about self-play"):
+        tune({"env": Nim, "time": 600})
 
 
 @pytest.mark.integration

@@ -13,15 +13,15 @@ _FEW_ACTIONS = 100  # With more, the gradient of a small minibatch is mostly noi
 _ROLLOUT_PIXELS = 2**29  # Large images get shorter rollouts, so that they fit in memory.
 _FOR_A_GAME_OF_TURNS = {
     "hidden": (128, 128),
-    "learning_rate": 7e-4,
     "minibatch": 256,
     "rollout_steps": 4096,
     "kept_rollouts": 4,
     "opponent_share": 0.25,
     "gamma": 0.9,
-    "gae_lambda": 0.5,  # Later errors, by either side, say less about a move than the critic does.
+    "gae_lambda": 0.4,  # Later errors, by either side, say less about a move than the critic does.
     "entropy": 0.25,  # A policy that seldom errs meets too few positions.
 }
+_FINAL_ENTROPY_OF_A_GAME = 0.12  # A critic learns of good play only from a policy that plays well.
 
 
 def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +49,8 @@ def _defaults(spec: Spec, user_settings: Mapping[str, Any]) -> dict[str, Any]:
                 settings["entropy"] = 0.04
             if spec.is_turn_based and spec.has_two_sides:
                 settings |= _FOR_A_GAME_OF_TURNS
+                if "entropy" not in user_settings:
+                    settings["final_entropy"] = _FINAL_ENTROPY_OF_A_GAME
             elif len(spec.policy_names) > 1:  # Other policies' actions make returns noisy.
                 settings |= {"epochs": 10, "kept_rollouts": 4, "gae_lambda": 0.7, "entropy": 0.03}
     return settings

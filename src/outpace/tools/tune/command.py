@@ -24,7 +24,7 @@ from outpace.tools.tune.schedule import Schedule
 from outpace.tools.tune.search import Search
 from outpace.tools.tune.space import Space, read_dimensions, without_the_searched
 from outpace.tools.tune.study import Study, import_optuna, is_study
-from outpace.tools.tune.trials import Objective
+from outpace.tools.tune.trials import NOT_COMPARABLE, Objective
 from outpace.training.learner_setup import inherit
 from outpace.training.session import prepare_settings
 from outpace.training.user_settings import Pairs
@@ -79,10 +79,7 @@ def tune(
         pool = stack.enter_context(closing(TrialPool()))
         inspected = pool.inspect_env(settings)
         if inspected.spec.policies or (inspected.spec.has_two_sides and settings.self_play):
-            raise UsageError(
-                "A search compares runs by one mean return, which says nothing about self-play "
-                "or about several policies. Train with the defaults, or compare runs by hand."
-            )
+            raise UsageError(NOT_COMPARABLE)
         # Trials must not differ in their algorithm, so the planner does not choose it.
         user_settings["algo"] = defaults.algos_for(settings.updated(**searched), inspected.spec)[0]
         settings = settings.updated(algo=user_settings["algo"])

@@ -19,6 +19,7 @@ from outpace.tools.tune.trials import (
     FAILED,
     FIRST,
     INTERRUPTED,
+    NOT_COMPARABLE,
     SEARCH,
     Outcome,
     Trial,
@@ -28,7 +29,7 @@ from outpace.tools.tune.worker import TrialConfig
 from outpace.utils.format import duration
 from outpace.utils.signals import stopping_on_signals
 from outpace_worker.envs.seeds import instance_seed
-from outpace_worker.errors import OutpaceError, printable
+from outpace_worker.errors import OutpaceError, UsageError, printable
 
 _SAVE_TIME_EVERY = 5.0  # Seconds. A killed study forgets at most this much of the time it used.
 _MAX_FAILURES = 6  # Applies only while every trial has failed.
@@ -111,6 +112,8 @@ class Search:
 
     def _end(self, trial: Trial, outcome: Outcome) -> None:
         self.study.end(trial, outcome, self.schedule.objective)
+        if outcome.error == NOT_COMPARABLE:
+            raise UsageError(NOT_COMPARABLE)
         level = logging.WARNING if outcome.stopped_by == FAILED else logging.INFO
         log.log(level, "%s", printable(f"{_title(trial)}: {self._describe(trial, outcome)}"))
         ends = [t.outcome.stopped_by for t in self.study.trials if t.outcome]

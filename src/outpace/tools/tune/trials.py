@@ -17,6 +17,11 @@ PRUNED = "pruned"
 FAILED = "error"
 INTERRUPTED = "cut"  # The study stopped first, so the outcome says nothing about the settings.
 
+NOT_COMPARABLE = (
+    "A search compares runs by one mean return, which says nothing about self-play or about "
+    "several policies. Train with the defaults, or compare runs by hand."
+)
+
 
 class TrialProgress(NamedTuple):
     seconds: float

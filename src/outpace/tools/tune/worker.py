@@ -16,7 +16,7 @@ import psutil
 
 from outpace.planner.inspection import inspect_env
 from outpace.run.folder import RunFolder
-from outpace.tools.tune.trials import FAILED, INTERRUPTED, Outcome, TrialProgress
+from outpace.tools.tune.trials import FAILED, INTERRUPTED, NOT_COMPARABLE, Outcome, TrialProgress
 from outpace.training.session import SessionOptions, run_session
 from outpace.utils.format import duration
 from outpace_worker.errors import Fault
@@ -64,7 +64,9 @@ def _train(config: TrialConfig, connection: Connection) -> Outcome:
         options = SessionOptions(began, should_prune=monitor.should_stop)
         run = run_session(folder, config.settings, None, options, new=False)
     stopped_by, error = INTERRUPTED if run.stopped_by == "signal" else str(run.stopped_by), ""
-    if run.mean_return is None and stopped_by in ("time", "steps"):
+    if run.rating is not None:  # Only playing a game shows that it is zero-sum.
+        stopped_by, error = FAILED, NOT_COMPARABLE
+    elif run.mean_return is None and stopped_by in ("time", "steps"):
         stopped_by = FAILED
         error = f"No episode ended in {duration(run.seconds)}. Raise --trial-time."
     return Outcome(
@@ -91,6 +93,8 @@ class _TrialMonitor:
         self._first_sample: tuple[float, float] | None = None
 
     def should_stop(self, row: dict[str, Any]) -> bool:
+        if "rating" in row:
+            return True
         seconds: float = row["seconds"]
         if seconds >= self._next_report:
             self._next_report = min(1.1 * seconds, seconds + 1)
