@@ -52,7 +52,8 @@ def _window(folder: Path, seconds: float) -> dict[str, float]:
 
     before = reading()
     time.sleep(seconds)
-    change = {key: value - before[key] for key, value in reading().items()}
+    after = reading()
+    change = {key: after[key] - before[key] for key in ("steps", "seconds", "capture", "all")}
     return change | {"share": change["capture"] / change["all"]}
 
 
@@ -73,10 +74,10 @@ def _view_once(workload: str, seed: int) -> dict:
         "unwatched": unwatched,
         "watched": watched,
         "fps": (len(times) - 1) / (times[-1] - times[0]),
-        "own_fps": median(frame["fps"] for frame in shown),
         "freeze": max(later - earlier for earlier, later in pairwise([*times, end])),
-        "fresh": sum(not frame["isReplay"] for frame in shown) / len(shown),
+        "new": len({frame["time"] for frame in shown}) / len(shown),
         "age": median(frame["age"] for frame in shown),
+        "oldest": max(frame["age"] for frame in shown),
     }
 
 
@@ -85,9 +86,9 @@ def viewed(workload: str) -> dict:
     watched, unwatched = ([run[side] for run in runs] for side in ("watched", "unwatched"))
     figures = {
         "frames/s": spread(run["fps"] for run in runs),
-        "the env's own rate": spread(run["own_fps"] for run in runs),
         "longest freeze, ms": spread(1000 * run["freeze"] for run in runs),
-        "frames that are not replays": spread(run["fresh"] for run in runs),
+        "new frames": spread(run["new"] for run in runs),
+        "oldest frame, s": spread(run["oldest"] for run in runs),
         "age, s": spread(run["age"] for run in runs),
         "capture's share of CPU, one viewer": spread(each["share"] for each in watched),
         "the same, no viewer": spread(each["share"] for each in unwatched),

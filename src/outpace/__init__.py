@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from outpace.evaluation.api import evaluate
     from outpace.evaluation.episodes import Evaluation
     from outpace.run.summary import Run
+    from outpace.tools.compare.command import compare
+    from outpace.tools.compare.report import Comparison
     from outpace.tools.doctor.report import Report
     from outpace.tools.doctor.run import doctor
     from outpace.tools.export.onnx_file import export
@@ -18,16 +20,20 @@ if TYPE_CHECKING:
     from outpace.tools.vector.for_sb3 import sb3_vector
     from outpace.training.api import resume, train
     from outpace.training.callback import Update
+    from outpace.training.seeds import Group
     from outpace_worker.errors import OutpaceError, UsageError
 
 __all__ = [
     "Agent",
+    "Comparison",
     "Evaluation",
+    "Group",
     "OutpaceError",
     "Report",
     "Run",
     "Update",
     "UsageError",
+    "compare",
     "doctor",
     "evaluate",
     "export",
@@ -43,6 +49,9 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "outpace.evaluation.agent": ("Agent", "load"),
     "outpace.training.callback": ("Update",),
+    "outpace.training.seeds": ("Group",),
+    "outpace.tools.compare.command": ("compare",),
+    "outpace.tools.compare.report": ("Comparison",),
     "outpace.config.schema": ("settings",),
     "outpace.tools.doctor.run": ("doctor",),
     "outpace.tools.doctor.report": ("Report",),

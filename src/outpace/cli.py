@@ -163,12 +163,13 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Start, continue, or exit if done: for requeued jobs.")
     ] = False,
+    seeds: Annotated[Text, _option("--seeds", "N", "Train N runs, in DIR/seed-0 and on.")] = None,
     watch: Watch = False,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Train a policy on ENV."""
-    arguments = _merge_arguments(options)
+    arguments = _merge_arguments(options | {"seeds": seeds})
     _train(options["ray"], settings=arguments, out=out, resume=resume, watch=watch, json=json)
 
 
@@ -180,6 +181,7 @@ def doctor(
     out: Annotated[Text, typer.Option("--out", hidden=True)] = None,
     resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
     watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
+    seeds: Annotated[Text, typer.Option("--seeds", hidden=True)] = None,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -214,6 +216,7 @@ def tune(
     # Accepted and ignored, so that `tune` can replace `train` in any command.
     resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
     watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
+    seeds: Annotated[Text, typer.Option("--seeds", hidden=True)] = None,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -269,12 +272,13 @@ def resume(
     steps: Annotated[Text, _option("--steps", "N", "The run's new total of steps.")] = None,
     time: Annotated[Text, _option("--time", "T", "How long to train in this session.")] = None,
     ray: Annotated[Text, _option("--ray", "ADDRESS", "Another cluster, or none.")] = None,
+    pairs: Annotated[Texts, _option("--set", "KEY=VALUE", "Change a setting. Repeatable.")] = None,
     watch: Watch = False,
     json: Json = False,
 ) -> None:
     """Continue a run from its latest checkpoint."""
     options = {"steps": steps, "time": time, "ray": ray}
-    _train(ray, settings=(None, None, None, options), run=run, watch=watch, json=json)
+    _train(ray, settings=(None, pairs, None, options), run=run, watch=watch, json=json)
 
 
 @app.command("eval")
@@ -335,6 +339,25 @@ def watch(
         server.watch(runs, host, port)
 
     run_and_exit(work, as_json=False)
+
+
+@app.command(short_help="Compare runs, or groups of seeds, in a table and a plot.")
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Runs, or folders that --seeds made.")
+    ],
+    plot: Annotated[Text, _option("--plot", "FILE", "The curves, as .pdf, .svg or .png.")] = None,
+    json: Json = False,
+) -> None:
+    """Compare the final returns of runs. Seeds give a median, and an interval for it."""
+
+    def work() -> Any:
+        from outpace.tools.compare import command
+
+        with logs.showing():
+            return command.compare(*runs, plot=plot)
+
+    run_and_exit(work, json)
 
 
 @app.command(short_help="Write a run's policy as an ONNX file.")

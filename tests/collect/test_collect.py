@@ -96,7 +96,8 @@ def check_counting(collector):
     for trajectory, length in enumerate((3, 4, 5)):
         own = [episode[1:4] for episode in episodes if episode.trajectory == trajectory]
         total = length * (length + 1) / 2
-        assert own[:2] == [(total, length, {"success": 1}), (total, length, {"success": 0})]
+        infos = ({"success": success, "midway.episode_mean": 1} for success in (1, 0))
+        assert own[:2] == [(total, length, info) for info in infos]
 
 
 def test_every_step_is_recorded_once_and_in_its_place(make_collector):

@@ -184,8 +184,8 @@ def test_a_policy_trained_with_action_delay_plays_the_same_loaded_as_in_evaluati
     played = []
     recording = gymnasium.wrappers.TransformAction(make(), lambda a: played.append(a) or a, None)
     policy, env = outpace.load(run), make()
-    outpace.evaluate(policy, recording, episodes=1)
-    observation, _ = env.reset(seed=recording.np_random_seed)
+    [row] = outpace.evaluate(policy, recording, episodes=1).rows
+    observation, _ = env.reset(seed=row["seed"])
     for action in played:
         assert policy.act(observation) == action
         observation = env.step(action)[0]
@@ -200,7 +200,8 @@ def test_an_episode_with_no_final_info_does_not_get_the_previous_episodes():
     with open_workers(Sometimes, 1, 1) as host:
         collector = collector_for(WorkerPool(host, lock_step=False))
         collector.collect(9)
-    assert [episode.info for episode in collector.take_episodes()] == [{"first": 1}, {}, {}]
+    first = {"first": 1, "first.episode_mean": 1}
+    assert [episode.info for episode in collector.take_episodes()] == [first, {}, {}]
 
 
 def test_waiting_workers_use_no_cpu(transport):

@@ -12,6 +12,7 @@ from games import Zoo
 from helpers import cli, latest, metrics, same_arrays
 from outpace import UsageError
 from outpace.run.folder import RunFolder
+from outpace.viewer.curves import charts_for, curves
 from outpace.viewer.status import WatchedRun
 from outpace_worker.envs.pettingzoo import pettingzoo_spec
 
@@ -107,10 +108,16 @@ def test_periodic_evaluation_and_the_page_show_each_policy(train):
     run = train(Zoo, steps=3000, eval_every=1000)
     header = Path(run, "evaluations.csv").read_text().splitlines()[0]
     assert "policies/cat/mean_return,policies/bird/mean_return" in header
-    status = WatchedRun(RunFolder(run), "run").status("")
-    assert list(status["curves"].values())[-2:] == ["cat", "bird"]
-    last = status["series"]["policies/cat/mean_return"][-1]
-    assert last == pytest.approx(run.policies["cat"]["mean_return"])
+    watched = WatchedRun(RunFolder(run))
+    status = watched.status()
+    expected = {name: own["mean_return"] for name, own in run.policies.items()}
+    assert status["returns"] == pytest.approx(expected)
+    charts = charts_for(status["policies"])
+    drawn = zip(charts, curves(charts, [watched.rows], [True]), strict=True)
+    assert {chart.title for chart, curve in drawn if curve} >= {
+        "Return of cat",
+        "Value loss of bird",
+    }
 
 
 def test_the_command_plans_by_itself_and_names_each_return():

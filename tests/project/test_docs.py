@@ -25,6 +25,8 @@ COMMANDS = typer.main.get_command(app).commands
 SETTINGS = {row.key for algo in ("ppo", "sac") for row in outpace.settings(algo)}
 # The last of two equal options wins, so these replace a page's own budgets.
 SHORT = {"train": ["--steps=1100"], "resume": ["--steps=1500"], "eval": ["--episodes=1"]}
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+OFFLINE |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def parsed(words):
@@ -103,7 +105,12 @@ def test_the_synopsis_has_every_command_and_option():
     for usage in re.split(r"^outpace ", synopsis, flags=re.M)[1:]:
         listed[usage.split()[0]] = options_in(usage)
         if "[train's options]" in usage:
-            listed[usage.split()[0]] |= listed["train"] - {"--out", "--resume", "--watch"}
+            listed[usage.split()[0]] |= listed["train"] - {
+                "--out",
+                "--resume",
+                "--seeds",
+                "--watch",
+            }
     assert listed == {name: options_of(name) for name in COMMANDS}
 
 
@@ -179,6 +186,8 @@ def test_a_page_runs_from_top_to_bottom(page, manual_folder, train, monkeypatch)
     monkeypatch.chdir(manual_folder)
     monkeypatch.syspath_prepend(manual_folder)
     monkeypatch.setenv("OUTPACE_CACHE", str(manual_folder / "cache"))
+    for name, value in OFFLINE.items():
+        monkeypatch.setenv(name, value)
     shutil.rmtree("runs", ignore_errors=True)
     script = {"__name__": "__main__"}
     for block in manual.blocks(page):
@@ -186,3 +195,16 @@ def test_a_page_runs_from_top_to_bottom(page, manual_folder, train, monkeypatch)
             exec(block.text, script)
         for words in filter(can_run, manual.commands(block)):
             run_command(words, train)
+    if "mlflow" in script:
+        assert_both_trackers_have_the_returns(script)
+
+
+def assert_both_trackers_have_the_returns(script):
+    mlflow, run = script["mlflow"], script["run"]
+    history = mlflow.MlflowClient().get_metric_history(
+        mlflow.last_active_run().info.run_id, "mean_return"
+    )
+    assert max((each.step, each.value) for each in history) == (run.steps, run.mean_return)
+    script["wandb"].teardown()
+    [saved] = Path("wandb").glob("offline-run-*/*.wandb")
+    assert b"mean_return" in saved.read_bytes()

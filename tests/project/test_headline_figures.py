@@ -399,6 +399,10 @@ def games_rows():
     return [
         ("Tic-tac-toe", over_seeds("games", "tic-tac-toe", "games lost to any play"), ""),
         *(
+            (rival, over_seeds("games", "connect-four", f"won against {rival}", ".1%"), "")
+            for rival in ("random play", "MCTS")
+        ),
+        *(
             role(env, p)
             for env in ("simple_tag", "simple_adversary")
             for p in ("adversary", "agent")

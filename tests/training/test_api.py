@@ -86,7 +86,8 @@ def test_info_numbers_are_logged_as_they_appear_and_their_names_stay_text(train)
 
     run = train(LateInfo, envs=1, steps=600, rollout_steps=60)
     first, *_, last = metrics(run)
-    assert run.info == {"success": 0.5, '=A1,"x"\ny.depth': 2}
+    means = {"midway.episode_mean": 1, '=A1,"x"\ny.depth.episode_mean': 2}
+    assert run.info == {"success": 0.5, '=A1,"x"\ny.depth': 2} | means
     assert (first['info/=A1,"x"\ny.depth'], last['info/=A1,"x"\ny.depth']) == ("", "2")
     assert last["info/success"] == "0.5"
     assert '"x"\\ny' in str(run)
@@ -193,9 +194,8 @@ def test_evaluation_takes_other_arguments_and_other_envs_and_reports_each_episod
     run = train(Counter, env_arg={"length": 2}, steps=100)
     result = outpace.evaluate(run, episodes=2, env_arg={"length": 4})
     assert len({row.pop("seed") for row in result.rows}) == 2
-    assert result.rows == [
-        {"return": 10, "length": 4, "capped": False, "info": {"success": s}} for s in (1, 0)
-    ]
+    infos = ({"success": success, "midway.episode_mean": 1} for success in (1, 0))
+    assert result.rows == [{"return": 10, "length": 4, "capped": False, "info": i} for i in infos]
     assert outpace.evaluate(run).mean_return == 3
     uneven = SyncVectorEnv([partial(Counter, length=1), partial(Counter, length=9)])
     result = outpace.evaluate(run, VectorWrapper(uneven), episodes=6)

@@ -19,6 +19,7 @@ def _poll_quickly_and_keep_every_batch(monkeypatch):
         monkeypatch.setattr(f"{module}._IDLE_POLL_SECONDS", 0.05)
         monkeypatch.setattr(f"{module}._BUSY_POLL_SECONDS", 0.05)
     monkeypatch.setattr("outpace.viewer.live._KEEP_BATCH_SECONDS", math.inf)
+    monkeypatch.setattr("outpace.viewer.feed._MAX_AGE_SECONDS", math.inf)
 
 
 def train_until(train, env, condition, **settings):
@@ -42,17 +43,15 @@ def train_until(train, env, condition, **settings):
     ],
     ids=str,
 )
-def test_a_viewer_gets_consecutive_steps_with_the_render_of_each(train, settings):
-    frames, step_pairs = [], []
+def test_a_viewer_gets_trainings_steps_with_the_render_of_each(train, settings):
+    frames = []
 
     def has_enough(_):
         frames[:] = received  # Later frames may be from the final check, which resets the envs.
-        pairs = (pair for pair in pairwise(frames) if pair[0]["clip_id"] == pair[1]["clip_id"])
-        step_pairs[:] = [(a["step"], b["step"]) for a, b in pairs]
-        return len(step_pairs) > 30
+        return len(frames) > 30
 
     with viewer_of("run", trajectory=3) as received:
-        train_until(train, Numbered, has_enough, out="run", envs=4, **settings)
+        train_until(train, Numbered, has_enough, out="run", envs=4, max_copies=4, **settings)
     for frame in frames:
         assert frame["obs_numbers"][:3] == decode_image(frame["rendered"])[0, 0].tolist()
         assert frame["obs_numbers"][:2] == [frame["step"], 3]
@@ -61,8 +60,54 @@ def test_a_viewer_gets_consecutive_steps_with_the_render_of_each(train, settings
         else:
             assert frame["reward"] == frame["step"] + frame["action"][0] / 2
             assert frame["value"] is not None
-    assert all(following == (step + 1) % 13 for step, following in step_pairs)
+    assert [frame["time"] for frame in frames] == sorted(frame["time"] for frame in frames)
     assert not Path("run/.live").exists()
+
+
+def steps_follow(frames):
+    return all(b["step"] == (a["step"] + 1) % 13 for a, b in pairwise(frames))
+
+
+def test_a_slow_env_is_shown_by_every_step_of_training(train):
+    with viewer_of("run", trajectory=1) as received:
+        frames, settings = [], {"out": "run", "envs": 2, "env_arg": {"delay": 0.015}}
+        train_until(train, Numbered, lambda _: len(copied(received, frames)) > 30, **settings)
+    assert {frame["obs_numbers"][1] for frame in frames} == {1}
+    assert steps_follow(frames)
+
+
+def copied(frames, into):
+    into[:] = frames
+    return into
+
+
+def test_a_fast_env_is_shown_in_real_time_by_an_instance_that_gets_the_calls(train):
+    def has_enough(update):
+        if update.metrics["updates"] == 1:
+            update.call("set_wrapper_attr", "length", 5)
+        return len(frames) > 60
+
+    with viewer_of("run") as frames:
+        train_until(train, Numbered, has_enough, out="run", envs=2)
+    assert {frame["obs_numbers"][1] for frame in frames} == {2}  # Training has 0 and 1.
+    assert all(b["step"] == (a["step"] + 1) % 6 for a, b in pairwise(frames))
+    steps = [frame for frame in frames if frame["action"] is not None]
+    # A busy machine can only make it slower. Late steps may catch up by a tenth of a second.
+    assert steps[-1]["time"] - steps[0]["time"] > len(steps) / 40 - 0.5
+
+
+class OnlyTwo(Numbered):
+    def __init__(self, index=0):
+        if index > 1:
+            raise RuntimeError("no licence")
+        super().__init__(index)
+
+
+def test_training_is_shown_if_no_further_instance_starts(train, capsys):
+    with viewer_of("run") as frames:
+        run = train_until(train, OnlyTwo, lambda _: frames, out="run", envs=2)
+    assert (frames[0]["obs_numbers"][1], run.restarts) == (0, 0)
+    assert "no licence" in capsys.readouterr().err
 
 
 def test_with_no_viewer_nothing_is_rendered(train, monkeypatch):

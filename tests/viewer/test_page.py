@@ -4,6 +4,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -28,17 +29,18 @@ READ = """() => {
 COLLECT = f"""(count) => new Promise((done, fail) => {{
     setTimeout(() => fail("too few frames"), 300000);
     const frames = [];
-    const note = () => frames.push(({READ})()) === count && done([...frames]);
+    const note = ({{ detail }}) =>
+        frames.push({{ ...({READ})(), ...detail }}) === count && done([...frames]);
     document.getElementById("live").addEventListener("frame", note);
 }})"""
-# Waits for `count` paints, and then until the frame that the player has chosen is on the page.
-SETTLE = """async (count) => {
-    const live = document.getElementById("live");
-    while (count-- > 0 || live.classList.contains("decoding"))
-        await new Promise(requestAnimationFrame);
-}"""
+PAINTS = "async (count) => { while (count-- > 0) await new Promise(requestAnimationFrame); }"
 CURVES = """() => Bokeh.documents.map((each) => each.roots()[0].renderers
-    .filter((line) => line.data_source.data.x.length).length)"""
+    .filter((line) => line.name && line.visible && line.data_source.data.x.length).length)"""
+# As a browser treats a tab that has been hidden for some minutes.
+HIDE = """() => {
+    Object.defineProperty(document, "hidden", { value: true });
+    window.setTimeout = window.requestAnimationFrame = () => 0;
+}"""
 
 
 @pytest.fixture
@@ -59,7 +61,8 @@ def training(*args):
 
 
 def test_observation_and_render_show_the_same_step_and_the_controls_move_both(page):
-    with training("--plan=central", "--envs=2", "--env-arg=length=200") as (address, trainer):
+    slow = "--env-arg=length=200", "--env-arg=delay=0.015"
+    with training("--plan=central", "--envs=2", *slow) as (address, trainer):
         page.goto(address)
         frames = page.evaluate(COLLECT, 90)
         assert len({frame["obs"][0] for frame in frames}) > 20
@@ -74,10 +77,9 @@ def test_observation_and_render_show_the_same_step_and_the_controls_move_both(pa
 
         page.get_by_label("Pause").click()
         expect(page.locator("#age")).to_contain_text("Paused")
-        page.get_by_label("Step forward").click()  # Now there is an earlier frame to go back to.
-        page.evaluate(SETTLE, 2)
+        page.evaluate(PAINTS, 2)
         held = page.evaluate(READ)
-        page.evaluate(SETTLE, 20)
+        page.evaluate(PAINTS, 20)
         assert page.evaluate(READ) == held
         page.get_by_label("Step back").click()
         expect(page.locator("#step")).not_to_have_text(str(held["obs"][0]))
@@ -85,13 +87,40 @@ def test_observation_and_render_show_the_same_step_and_the_controls_move_both(pa
         expect(page.locator("#step")).to_have_text(str(held["obs"][0]))
         assert page.evaluate(READ) == held
 
-        page.get_by_label("Speed").select_option("0.25")
         page.keyboard.press(" ")  # A button that was clicked has the focus.
-        expect(page.locator("#age")).to_contain_text("frames/s")
-        assert float(page.inner_text("#age").split(" · ")[1].split()[0]) <= 40 / 4
+        expect(page.locator("#age")).to_have_text("Training, live")
+        expect(page.locator("#time-note")).to_contain_text("left")
 
         trainer.terminate()
         expect(page.locator("#state")).to_have_text("Interrupted")
+        expect(page.get_by_label("The env instance to follow")).to_be_disabled()
+
+
+def test_no_frame_is_shown_twice_and_a_hidden_tab_learns_how_the_run_ended(page):
+    with training("--plan=inline", "--until-return=1000") as (address, trainer):
+        page.goto(address)
+        frames = page.evaluate(COLLECT, 60)
+        expect(page.locator("#age")).to_have_text("The newest policy, in real time")
+        expect(page.locator("#return-note")).to_contain_text("target 1,000")
+        times = [frame["time"] for frame in frames[10:]]  # At first, the layout redraws some.
+        assert all(earlier < later for earlier, later in pairwise(times))
+        page.evaluate(HIDE)
+        trainer.terminate()
+        trainer.wait()
+        expect(page.locator("#state")).to_have_text("Interrupted")
+        expect(page.locator("#reason")).to_contain_text(f"outpace watch {Path('run').absolute()}")
+
+
+def test_the_page_says_when_steps_stop_and_when_the_trainer_is_killed(page):
+    with training("--plan=inline") as (_, trainer), serving("watch", "run", "--port=0") as server:
+        page.goto(server[0])
+        expect(page.locator("#state")).to_have_text("Training")
+        psutil.Process(trainer.pid).children()[0].suspend()
+        expect(page.locator("#state")).to_have_text("No steps")
+        expect(page.locator("#rate")).to_have_text("0")
+        trainer.kill()
+        expect(page.locator("#state")).to_have_text("Not running")
+        expect(page.locator("#reason")).to_contain_text("outpace resume")
 
 
 def test_a_slow_browser_drops_frames_and_keeps_moving(page):
@@ -118,15 +147,19 @@ def test_finished_runs_overlay_and_fit_a_phone(page, train):
             update.stop()
 
     train(Numbered, time="10m", out="<b>one", video_every="1s", callback=stop_after_a_video)
-    train("CartPole-v1", steps=5000, out="two")
+    train("CartPole-v1", steps=5000, out="two", seeds=2, entropy=0.5)
     with serving("watch", "<b>one", "two", "--port=0") as (address, _):
         page.goto(address)
         page.wait_for_selector("#charts[aria-busy=false]")
-        assert page.evaluate(CURVES) == [2, 2, 4, 2, 2, 2]  # Each run has a ceiling too.
+        assert page.evaluate(CURVES) == [2] * 6
+        expect(page.locator("#differences tbody tr").last).to_contain_text("two/seed-1")
+        expect(page.locator("#differences thead")).to_contain_text("entropy")
+        page.get_by_role("checkbox", name="two").uncheck()
+        assert page.evaluate(CURVES) == [1] * 6
         expect(page.locator("h1")).to_have_text("<b>one")
         expect(page.locator("video")).to_have_js_property("videoHeight", 424)
         assert page.locator("#videos option").count() == len(list(Path("<b>one/videos").iterdir()))
-        page.get_by_role("button", name="two").click()
+        page.get_by_role("button", name="two/seed-0").click()
         expect(page.locator("#steps-note")).to_have_text("of 5,000")
         page.set_viewport_size({"width": 360, "height": 700})
         page.wait_for_function("() => document.documentElement.scrollWidth <= 360")

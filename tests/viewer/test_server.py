@@ -26,7 +26,7 @@ def test_only_the_named_runs_are_served_and_a_busy_port_is_skipped(train):
         with serving("watch", "a/run", "b/run", "--port", port) as (address, _):
             assert address.startswith("http://127.0.0.1:")
             assert f"Port {port} is not free" in Path("server-0.log").read_text()
-            runs = json.loads(request(address, "/runs")[1])
+            runs = json.loads(request(address, "/runs")[1])["runs"]
             assert [(run["name"], run["state"]) for run in runs] == [
                 ("a/run", "finished"),
                 ("b/run", "finished"),
@@ -64,7 +64,7 @@ def test_train_watch_serves_frames_from_a_process_that_never_outlives_it():
             return status == 200 and json.loads(body)["frames"]
 
         wait_for(has_frames)
-        assert json.loads(request(address, "/runs")[1])[0]["state"] == "training"
+        assert json.loads(request(address, "/runs")[1])["runs"][0]["state"] == "training"
         children = [child.pid for child in psutil.Process(trainer.pid).children()]
         assert children
         trainer.kill()

@@ -21,6 +21,7 @@ from outpace.data.rollout import rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array
+from outpace.utils.machine import seconds_queued
 from outpace_worker.envs.action_delay import undelayed
 from outpace_worker.envs.factory import EnvFactory, Envs
 from outpace_worker.envs.seeds import instance_seed
@@ -89,6 +90,7 @@ class Actor:
         self._connection, self._config, self._recyclable = connection, config, recyclable
         self._first = config.instances.start
         self._is_fresh = True  # Its next fragment continues nothing that the trainer has.
+        self._queued_before = 0.0
         self._may_recycle = bool(recyclable and config.recycle_episodes)
         if recyclable:
             recyclable.recycle_after(config.recycle_episodes)
@@ -131,7 +133,7 @@ class Actor:
 
     def _collect(self, steps: int) -> None:
         collector, config = self._collector, self._config
-        steps_before = collector.steps
+        steps_before, self._queued_before = collector.steps, seconds_queued()
         deadline = math.inf if config.lock_step else perf_counter() + config.fragment_seconds
         # Only where it can matter, since even this check slows a cheap step.
         between_steps = self._halt_for_recycling if self._may_recycle else None
@@ -151,8 +153,9 @@ class Actor:
         return bool(self._recyclable and self._recyclable.are_all_parked)
 
     def _send_fragment(self, steps: int) -> None:
+        queued = seconds_queued() - self._queued_before
         fragment = Fragment.of(self._collector, steps, self._is_fresh, self._wants_recycling())
-        self._connection.send_object(protocol.REPORT, fragment)
+        self._connection.send_object(protocol.REPORT, fragment._replace(queued=queued))
         self._is_fresh = False
 
 

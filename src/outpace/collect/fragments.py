@@ -14,7 +14,7 @@ from outpace.data.episode import Episode
 from outpace.data.rollout import NO_ROW, Rollout
 from outpace.nn.policy import NetworkSpec
 from outpace.processes.restart_policy import RestartPolicy
-from outpace.run.phases import COLLECTION_PHASES
+from outpace.run.phases import COLLECTION_PHASES, QUEUED
 from outpace.utils.jit import Array
 
 
@@ -27,6 +27,7 @@ class Fragment(NamedTuple):
     episodes: list[Episode]
     seconds: dict[str, float]
     wants_recycling: bool  # Every env instance is waiting to be recycled.
+    queued: float = 0.0  # Of the seconds, those in which the actor waited for a core.
 
     @classmethod
     def of(
@@ -56,6 +57,7 @@ class FragmentMerger:
         self._tails: dict[Hashable, Array] = {}  # By actor: each trajectory's last row.
         self._episodes: list[Episode] = []
         self._actor_seconds = dict.fromkeys(COLLECTION_PHASES, 0.0)
+        self._queued = 0.0
 
     def begin(self, capacity: int) -> Rollout:
         self._rollouts.rotate()
@@ -78,6 +80,7 @@ class FragmentMerger:
         self._episodes += [e._replace(trajectory=e.trajectory + first) for e in fragment.episodes]
         for phase, seconds in fragment.seconds.items():
             self._actor_seconds[phase] += seconds
+        self._queued += fragment.queued
         return True
 
     def take_episodes(self) -> list[Episode]:
@@ -91,4 +94,5 @@ class FragmentMerger:
             dict.fromkeys(COLLECTION_PHASES, 0.0),
         )
         scale, self.waited = self.waited / (sum(actor_seconds.values()) or math.inf), 0.0
+        actor_seconds[QUEUED], self._queued = self._queued, 0.0
         return {phase: seconds * scale for phase, seconds in actor_seconds.items()}

@@ -54,9 +54,6 @@ class Host(Protocol):
 
     def collector(self, setup: CollectorConfig) -> RolloutSource: ...
 
-    def worker_pids(self) -> list[int]:
-        """The ids of the workers on this machine."""
-
     def report_last_faults(self) -> None: ...
 
     def close(self) -> None: ...

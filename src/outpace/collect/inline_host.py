@@ -56,9 +56,6 @@ class InlineHost:
     def evaluation_pool(self, instances: int, frame_queue: str | None) -> InlinePool:
         return InlinePool(self._env_factory.start(instances, False, frame_queue=frame_queue))
 
-    def worker_pids(self) -> list[int]:
-        return []
-
     def report_last_faults(self) -> None:
         if self._pool:
             self._pool.report_last_fault()

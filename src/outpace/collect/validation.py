@@ -62,6 +62,11 @@ class Bounds:
                 )
                 log.warning(message, extra={"topic": field.name()})
 
+    def check_rows(self, vectors: Array) -> None:
+        if not (fits := self._fits(vectors)).all():
+            for vector in vectors[~fits.all(axis=1)]:
+                self.check(vector)
+
     def _fits(self, vector: Array) -> Array:
         low, high, _, extra = self.limits
         fits: Array = (low <= vector) & (vector <= high)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,11 @@ def overlay(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def without_overridden(policies: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+    """A setting that the user gives for the whole run replaces each policy's earlier one."""
+    return {n: {k: x for k, x in own.items() if k not in keys} for n, own in policies.items()}
+
+
 def has_limit(settings: dict[str, Any]) -> bool:
     return any(settings.get(limit) is not None for limit in LIMITS)
 
@@ -47,10 +52,7 @@ def overlay_on_file(
         # Otherwise a limit in the file could end the run before the one that the user asked for.
         settings = {key: value for key, value in settings.items() if key not in LIMITS}
     if policies := settings.get("policy_settings"):
-        settings["policy_settings"] = {
-            name: {key: value for key, value in own.items() if key not in overrides}
-            for name, own in policies.items()
-        }
+        settings["policy_settings"] = without_overridden(policies, overrides)
     return overlay(settings, overrides)
 
 

@@ -108,6 +108,7 @@ class Settings:
         number(), "Stop at this mean return over the last 100 episodes.", None
     )
     seed: int = _setting(count(0), "Seeds the envs, the weights and the actions.", 0, auto="random")
+    seeds: int | None = _setting(count(1, 1000), "Train this many runs, with a seed each.", None)
     deterministic: bool = _setting(flag, "Make a seed give the same weights.", False)
     init_from: str | None = _setting(
         values.path, "Start from this run's weights and normalisers.", None
@@ -397,9 +398,11 @@ class Settings:
         values.steps_or_duration, "Record an episode this often (10m, 500k), into videos/.", None
     )
     watch_share: float = _setting(
-        number(0, 0.5, above=True), "The share of CPU time for the live viewer's frames.", 0.04
+        number(0, 0.5, above=True), "The share of time for capturing training's steps.", 0.04
     )
-    callback: Any = _setting(values.code, "Called after each update, as file.py:Name.", None)
+    callback: Any = _setting(
+        values.callbacks, "Called after each update, as file.py:Name, or a list of those.", None
+    )
     checkpoint_every: int | str = _setting(
         values.steps_or_duration,
         "Save a checkpoint this often (60s, 100k).",

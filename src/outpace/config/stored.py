@@ -16,7 +16,7 @@ from outpace_worker.errors import UsageError
 
 CODE_KEYS = ("env", "encoder", "callback", "expert")
 UNNAMED = "<given from Python>"  # Stored in place of an object that has no importable name.
-_MODEL_KEYS = (
+MODEL_KEYS = (
     *("algo", "hidden", "cnn", "recurrent", "memory_size", "normalize"),
     *("frame_stack", "image_size", "action_repeat", "action_delay", "critic_only"),
     *("entity_keys", "goal_keys", "policies", "teams"),
@@ -57,7 +57,7 @@ def text(config: Config) -> str:
 
 def text_of(settings: dict[str, Any]) -> str:
     data: dict[str, Any] = {"format": FORMAT} | settings
-    data |= {key: name_of(data[key]) for key in CODE_KEYS if key in data}
+    data |= {key: _names_of(data[key]) for key in CODE_KEYS if key in data}
     data = _with_lists(data)
     if data.get("policy_settings"):
         data["policy_settings"] = {k: _with_lists(x) for k, x in data["policy_settings"].items()}
@@ -68,7 +68,7 @@ def text_of(settings: dict[str, Any]) -> str:
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the differences between two stored configs, in a form that JSON can hold."""
-    old, new = _flat(before), _flat(after)
+    old, new = flat(before), flat(after)
     return {
         key: {"from": old.get(key), "to": new.get(key)}
         for key in old | new
@@ -78,10 +78,10 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str
 
 def model_config(config: Config) -> dict[str, Any]:
     """Return the settings that are needed to rebuild the network and its inputs."""
-    kept = {key: value for key, value in _used_settings(config).items() if key in _MODEL_KEYS}
+    kept = {key: value for key, value in _used_settings(config).items() if key in MODEL_KEYS}
     if config.policy_settings:
         kept["policy_settings"] = {
-            name: {key: value for key, value in own.items() if key in _MODEL_KEYS}
+            name: {key: value for key, value in own.items() if key in MODEL_KEYS}
             for name, own in config.policy_settings.items()
         }
     return kept | {"encoder": name_of(config.encoder)}
@@ -91,8 +91,10 @@ def agrees(key: str, value: Any, saved: dict[str, Any]) -> bool:
     """Return whether a setting matches the stored one. Unnamed code matches anything."""
     if key in CODE_KEYS:
         # Ignore the folder, since a cluster may copy the code to a new one for each attempt.
-        new_name, old_name = (Path(name or "").name for name in (name_of(value), saved.get(key)))
-        return new_name == old_name or UNNAMED in (new_name, old_name)
+        new, old = (
+            [Path(name_of(each) or "").name for each in each_of(x)] for x in (value, saved.get(key))
+        )
+        return new == old or UNNAMED in new + old
     if key == "policy_settings":  # The stored ones have their defaults filled in.
         policies = saved.get(key) or {}
         return all(own.items() <= policies.get(n, {}).items() for n, own in (value or {}).items())
@@ -111,7 +113,7 @@ def require_code(settings: dict[str, Any], keys: tuple[str, ...] = CODE_KEYS) ->
                 f"Pass it again as env_arg={{{name!r}: ...}} from Python."
             )
     for key in keys:
-        if isinstance(settings.get(key), str) and settings[key] == UNNAMED:
+        if any(isinstance(each, str) and each == UNNAMED for each in each_of(settings.get(key))):
             raise UsageError(
                 f"This run's {key} was a Python object that no file can name. Pass it again as "
                 f"{key}=... from Python, or name it as file.py:Name in the run's config.yaml."
@@ -136,8 +138,18 @@ def name_of(code: Any) -> str | None:
 
 def with_absolute_names(settings: dict[str, Any]) -> dict[str, Any]:
     """Make the names of code absolute, so that they work from any directory."""
-    named = [key for key in CODE_KEYS if isinstance(settings.get(key), str)]
-    return settings | {key: name_of(settings[key]) for key in named}
+
+    def absolute(code: Any) -> Any:
+        if type(code) is tuple:
+            return tuple(map(absolute, code))
+        return name_of(code) if isinstance(code, str) else code
+
+    return settings | {key: absolute(settings[key]) for key in CODE_KEYS if key in settings}
+
+
+def each_of(code: Any) -> tuple[Any, ...]:
+    """There may be several callbacks."""
+    return tuple(code) if type(code) in (tuple, list) else (code,)
 
 
 def loaded(code: Any, role: str) -> Any:
@@ -145,20 +157,24 @@ def loaded(code: Any, role: str) -> Any:
     return names.load(code, role) if isinstance(code, str) else code
 
 
+def _names_of(code: Any) -> Any:
+    return list(map(name_of, code)) if type(code) is tuple else name_of(code)
+
+
 def _with_lists(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: list(x) if isinstance(x, tuple) else x for key, x in settings.items()}
 
 
-def _flat(config: dict[str, Any]) -> dict[str, Any]:
+def flat(config: dict[str, Any]) -> dict[str, Any]:
     """Give each env argument its own key, `env_args.NAME`."""
-    flat = {key: value for key, value in config.items() if key != "env_args"}
+    result = {key: value for key, value in config.items() if key != "env_args"}
     for name, value in (config.get("env_args") or {}).items():
         try:
             json.dumps(value, allow_nan=False)
         except (TypeError, ValueError):
             value = files.dump({name: value})
-        flat[f"env_args.{name}"] = value
-    return flat
+        result[f"env_args.{name}"] = value
+    return result
 
 
 def _used_settings(config: Config) -> dict[str, Any]:

@@ -225,6 +225,10 @@ def code(value: Any) -> Any:
     return value
 
 
+def callbacks(value: Any) -> Any:
+    return tuple(map(code, value)) or None if type(value) in (list, tuple) else code(value)
+
+
 def keywords(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise InvalidValue("a mapping of names to values")

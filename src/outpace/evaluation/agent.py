@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from outpace.algorithms.factory import greedy_policy
-from outpace.collect.validation import Bounds
 from outpace.config import values
-from outpace.data.rollout import Rollout
+from outpace.evaluation.agent_frames import AgentFrames
 from outpace.evaluation.saved import SavedPolicies
 from outpace.utils.format import actions
-from outpace_worker.envs.actions import each_decoder, idle_action, nearest_zero
-from outpace_worker.envs.masks import KEY, MaskReader, is_observed
-from outpace_worker.envs.observations import ObservationWriter, Write
-from outpace_worker.errors import EnvError, UsageError
+from outpace.utils.jit import Array
+from outpace_worker.envs.actions import batch_decoder, each_decoder
+from outpace_worker.envs.masks import is_observed
+from outpace_worker.errors import UsageError
 
 
 class Agent:
-    """What `outpace.load` returns. It follows one episode at a time, on the CPU."""
+    """What `outpace.load` returns. It follows one episode, or one batch of them, on the CPU."""
 
     def __init__(self, whole: SavedPolicies, name: str | None, sample: bool | None) -> None:
         self._whole, self._name, own = whole, name, whole.only(name)
@@ -31,25 +31,11 @@ class Agent:
         self._is_sampling = False
         spec, self._has_met_masks = network.spec, own.progress.has_met_masks
         self._network, self._snapshot, self._settings = network, snapshot, settings
-        self._policy = greedy_policy(network, snapshot, trajectories=1)
-        self._bounds = Bounds(spec)
-        self._decode = each_decoder(spec)
-        # A ring of frames. One row is spare, so that `value` can look without disturbing them.
-        self._frames = Rollout(spec, spec.frame_stack + 1, network.rnn_size)
-        self._masks = MaskReader(replace(spec, action_delay=0, action_repeat=1))
+        self._policy, self._trajectories = greedy_policy(network, snapshot, trajectories=1), 1
+        self._decode, self._decode_batch = each_decoder(spec), batch_decoder(spec)
         self._reads_masks = settings.action_masks and is_observed(spec)
-        writer = ObservationWriter(spec)
-        rows = range(spec.frame_stack + 1)
-        self._write = [writer.to_row(self._frames.observations, row) for row in rows]
-        self._write_for_actor = [
-            writer.to_row(self._frames.observations, row, is_for_actor=True) for row in rows
-        ]
-        sensed = [not field.is_critic_only for field in spec.env_vectors]
-        sizes = [field.size for field in spec.env_vectors]
-        self._sensed = np.flatnonzero(np.repeat(np.array(sensed, bool), sizes))
-        # What stands in the vector for the parts that only the critic sees.
-        self._blank = nearest_zero(spec.vectors)
-        self.reset()
+        self._frames = AgentFrames(network, None, self._reads_masks)
+        self._batch: AgentFrames | None = None
 
     def __repr__(self) -> str:
         return f"<{self._settings.algo} policy that takes {actions(self.sample)}>"
@@ -58,68 +44,106 @@ class Agent:
         """A copy is the same policy, with an episode of its own."""
         return Agent, (self._whole, self._name, self.sample)
 
-    def reset(self) -> None:
-        """Begin a new episode: clear the GRU's state, the stacked frames and any pending action."""
-        self._last: int | None = None
-        self._pending = idle_action(self._network.spec)[None]
+    def reset(self, done: Any = None) -> None:
+        """Begin a new episode: clear the GRU's state, the stacked frames and any pending action.
+
+        `done` has a flag for each row of `act_batch`, and only those episodes begin again.
+        """
+        if done is None:
+            self._frames.reset()
+            self._batch = None
+        elif self._batch:
+            if np.shape(done) != (self._batch.size,):
+                raise UsageError(f"done needs a flag for each of the {self._batch.size} rows.")
+            self._batch.reset(np.asarray(done, bool))
 
     def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
         """Choose an action. `mask` is true for each allowed choice, one branch after another.
 
         With `action_delay=1` it returns the action that the previous call chose.
         """
-        self._require_mask(mask)
-        if (sample := self._samples(sample)) != self._is_sampling:
-            self._policy.load(self._snapshot.for_evaluation(sample))
-            self._is_sampling = sample
-        self._last = row = self._write_observation(self._write_for_actor, observation, mask)
-        action = self._policy.act(self._frames, row, row + 1)
-        if self._network.spec.action_delay:
-            action, self._pending = self._pending, action.copy()
-        return self._decode(action)[0]
+        self._require_mask(mask, "mask=")
+        return self._decode(self._act(self._frames, observation, mask, sample))[0]
+
+    def act_batch(self, observations: Any, masks: Any = None, *, sample: bool | None = None) -> Any:
+        """As `act`, with a leading batch axis on each part, as a Gymnasium vector env has it.
+
+        Each row continues an episode of its own.
+        """
+        self._require_mask(masks, "masks=")
+        frames = self._frames_for(self._batch_size(observations))
+        return self._decode_batch(self._act(frames, observations, masks, sample))
 
     def value(self, observation: Any, *, mask: Any = None) -> float:
         """The discounted return that the critic expects from here, in the env's reward units."""
         if self._network.head.value_needs_mask:
-            self._require_mask(mask)
-        row, last = self._write_observation(self._write, observation, mask), self._last
-        observations = self._frames.observations
-        images = zip(self._network.spec.images, observations.images, strict=True)
-        arrays = [observations.vector[:, self._sensed]]
-        arrays += [frames for field, frames in images if not field.is_critic_only]
-        if last is not None and all(np.array_equal(array[row], array[last]) for array in arrays):
-            observations.invalid_actions[last] = observations.invalid_actions[row]
-            self._write[last](observation)  # With what only the critic sees.
-            row = last  # `act` has just stacked this same observation.
-        values = self._policy.values(self._frames, row, row + 1)
+            self._require_mask(mask, "mask=")
+        rows = self._frames.look_at(observation, mask, is_for_actor=False)
+        values = self._policy.values(self._frames.rollout, rows.start, rows.stop)
         return float(self._snapshot.normalizer.unscale_values(values)[0])
+
+    def probabilities(self, observation: Any, *, mask: Any = None) -> Array:
+        """The chance of each discrete choice when `act` samples, one branch after another."""
+        import torch
+
+        branches, frames = self._network.spec.branches, self._frames.rollout
+        if not branches:
+            raise UsageError("This policy has no discrete actions. Use act(sample=True) to draw.")
+        self._require_mask(mask, "mask=")
+        rows = self._frames.look_at(observation, mask, is_for_actor=True)
+        outputs = torch.from_numpy(self._policy.outputs(frames, rows.start, rows.stop))
+        allowed = torch.from_numpy(~frames.invalid_actions[rows.start : rows.stop])
+        logits = self._network.head.export(None, outputs, allowed, False)[1]
+        parts = logits.double().masked_fill(~allowed, -torch.inf)[0].split(branches)
+        return np.concatenate([part.softmax(0).numpy() for part in parts])
+
+    def _act(self, frames: AgentFrames, observation: Any, mask: Any, sample: bool | None) -> Array:
+        if (sample := self._samples(sample)) != self._is_sampling:
+            self._policy.load(self._snapshot.for_evaluation(sample))
+            self._is_sampling = sample
+        rows = frames.add(observation, mask)
+        return frames.delayed(self._policy.act(frames.rollout, rows.start, rows.stop))
+
+    def _batch_size(self, observations: Any) -> int:
+        spec = self._network.spec
+        field = next(each for each in spec.env_vectors + spec.images if not each.is_critic_only)
+        try:
+            shape = np.shape(reduce(getitem, field.path, observations))
+        except (LookupError, TypeError, ValueError):
+            shape = ()
+        if len(shape) != 1 + len(field.shape) or not shape[0]:
+            raise UsageError(
+                f"act_batch needs {field.name()} as one array of shape "
+                f"({', '.join(map(str, ('rows', *field.shape)))}). For one observation, use act."
+            )
+        return int(shape[0])
+
+    def _frames_for(self, size: int) -> AgentFrames:
+        network, spec = self._network, self._network.spec
+        if self._batch and self._batch.size == size:
+            return self._batch
+        if self._batch and (network.rnn_size or spec.frame_stack > 1 or spec.action_delay):
+            raise UsageError(
+                f"This policy remembers the episodes of the last batch, which had "
+                f"{self._batch.size} rows and not {size}. Call reset() to begin new ones."
+            )
+        if size > self._trajectories:
+            self._policy = greedy_policy(network, self._snapshot, size, seed=size)
+            self._trajectories, self._is_sampling = size, False
+        self._batch = AgentFrames(network, size, self._reads_masks)
+        return self._batch
 
     def _samples(self, sample: bool | None) -> bool:
         return bool(
             self.sample if sample is None else values.checked("sample", values.flag, sample)
         )
 
-    def _require_mask(self, mask: Any) -> None:
+    def _require_mask(self, mask: Any, parameter: str) -> None:
         if mask is None and self._has_met_masks and not self._reads_masks:
             raise UsageError(
                 "This policy was trained with action masks, and without one it would choose "
-                "forbidden actions. Pass mask=, which is true for each choice that is allowed."
+                f"forbidden actions. Pass {parameter}, which is true for each allowed choice."
             )
-
-    def _write_observation(self, writes: list[Write], observation: Any, mask: Any) -> int:
-        row = 0 if self._last is None else (self._last + 1) % len(writes)
-        self._frames.observations.vector[row] = self._blank
-        if self._network.spec.action_delay:
-            self._frames.observations.vector[row, -self._pending.size :] = self._pending[0]
-        try:
-            writes[row](observation)
-            self._bounds.check(self._frames.observations.vector[row])
-            mask = observation[KEY] if mask is None and self._reads_masks else mask
-            self._masks.write(self._frames.observations, row, mask)
-        except EnvError as error:
-            raise UsageError(error.problem) from None
-        self._frames.table["previous"][row] = row if self._last is None else self._last
-        return row
 
 
 def load(

@@ -10,14 +10,11 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from outpace.collect import factory
 from outpace.collect.collector import RolloutSource
-from outpace.collect.host import CollectorConfig
 from outpace.collect.worker_host import WorkerHost
 from outpace.config import stored
-from outpace.config.plan import Plan, acting_only
-from outpace.config.schema import Config, Settings
-from outpace.data.rollout import rows_needed
+from outpace.config.plan import Plan
+from outpace.config.schema import Config
 from outpace.data.snapshot import Snapshot
 from outpace.evaluation.best import MIN_EPISODES
 from outpace.evaluation.episodes import (
@@ -29,7 +26,7 @@ from outpace.evaluation.episodes import (
     run_greedy_or_sampled,
 )
 from outpace.nn.policy import NetworkSpec
-from outpace.planner.rules import backend_on
+from outpace.planner.extra_env import MAX_ROLLOUT_STEPS, open_extra_env
 from outpace.run.budget import IntervalTimer
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import Progress
@@ -37,7 +34,6 @@ from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import OutpaceError, UsageError, printable
 from outpace_worker.ipc.serve import numbered_from
 
-_ROLLOUT_STEPS = 32
 _SEED = 2**40  # Sessions derive their seeds from a step count, and never reach this one.
 
 log = logging.getLogger("outpace")
@@ -68,7 +64,10 @@ class Evaluator:
         self._every = IntervalTimer(config.eval_every, progress.steps)
         self._progress, self._best = progress, best if best and best.is_evaluated else None
         self._calls: deque[tuple[str, Any, Any]] = deque()  # To repeat before the next evaluation.
-        seed, steps = instance_seed(config.seed, _SEED), min(_ROLLOUT_STEPS, config.rollout_steps)
+        seed, steps = (
+            instance_seed(config.seed, _SEED),
+            min(MAX_ROLLOUT_STEPS, config.rollout_steps),
+        )
         self._eval_spec = EvalSpec(config.eval_episodes, seed, rollout_steps=steps)
         self._host: WorkerHost | None = None
         self._own_source: RolloutSource | None = None
@@ -89,7 +88,10 @@ class Evaluator:
         if is_allowed:
             try:
                 with numbered_from(self._plan.envs):
-                    self._own_source = self._open_own_source(snapshot, resolved_env_args)
+                    self._host, self._own_source = open_extra_env(
+                        self._config, self._network, snapshot, resolved_env_args, self._plan.envs,
+                        evaluates=True,
+                    )  # fmt: skip
             except OutpaceError as error:
                 self._drop_own_env(error)
         if not (self._own_source or self._can_share_envs):
@@ -149,40 +151,6 @@ class Evaluator:
         self._executor.shutdown()
         if self._host:
             self._host.close()
-
-    def _open_own_source(
-        self, snapshot: Snapshot, resolved_env_args: dict[str, Any]
-    ) -> RolloutSource:
-        """Start the evaluation env. Use an actor if possible, so that training keeps the GIL."""
-        config, kind = self._config, "central" if self._config.python else "actors"
-        settings = Settings.of(config.all_values()).updated(
-            env_args=config.env_args | resolved_env_args,
-            envs=1,
-            workers=1,
-            deterministic=True,
-            hindsight=False,
-            expert=None,
-        )
-        host = factory.open_workers(settings, kind, first_instance=self._plan.envs, evaluates=True)
-        self._host, instances = host, host.fixed_num_envs or 1
-        host.spawn([range(instances)])
-        plan = acting_only(
-            kind, instances, workers=1, backend=backend_on("cpu", config, self._network)
-        )
-        trajectories = instances * host.spec.agents
-        config = replace(config, rollout_steps=_ROLLOUT_STEPS, deterministic=False)
-        steps = 2 * _ROLLOUT_STEPS
-        capacity = rows_needed(steps, 4 * trajectories, host.spec.frame_stack, endings=steps)
-        return host.collector(
-            CollectorConfig(
-                config=config,
-                plan=plan,
-                network=replace(self._network, spec=replace(self._network.spec, has_expert=False)),
-                snapshot=snapshot,
-                capacity=capacity,
-                seed=0,
-            )
-        )
 
     def _start_in_background(self, snapshot: Snapshot, steps: int) -> None:
         self._every.mark(steps)

@@ -139,5 +139,8 @@ class Policy(Protocol):
 class NetworkPolicy(Policy, Protocol):
     """A policy that is one network."""
 
+    def outputs(self, rollout: Rollout, start: int, stop: int) -> Array:
+        """What the actor gives its head for these rows. It changes no state."""
+
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
         """These rows' state values, in the critic's units."""

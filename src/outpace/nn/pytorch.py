@@ -239,6 +239,12 @@ class TorchPolicy:
         return self._sampler.env_actions[: stop - start]
 
     @torch.inference_mode()
+    def outputs(self, rollout: Rollout, start: int, stop: int) -> Array:
+        with self._on_acting_stream():
+            outputs = self._outputs(*map(self._to_device, self._inputs(rollout, start, stop)))
+            return np.asarray(outputs[:, : self._head.layout.outputs].cpu().numpy())
+
+    @torch.inference_mode()
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
         def run(layers: Layers, inputs: Array) -> Array:
             return np.asarray(layers(self._to_device(inputs)).cpu().numpy())

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import time
 
-import psutil
+from outpace.utils.machine import cpu_seconds_of_all
 
 _MIN_CORES, _SHARE = 0.3, 0.1  # Other programs may use the larger of these.
 _MIN_OWN_SHARE = 0.8
@@ -26,7 +25,4 @@ class Load:
 
 def _clocks() -> tuple[float, float, float]:
     """Wall time, this process's CPU time, and all of the CPU time on the cores that it may use."""
-    cpus = psutil.cpu_times(percpu=True)
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cpus))
-    ours = [cpu for number, cpu in enumerate(cpus) if number in usable]
-    return time.perf_counter(), time.process_time(), sum(c.user + c.system for c in ours)
+    return time.perf_counter(), time.process_time(), cpu_seconds_of_all()

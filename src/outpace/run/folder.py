@@ -118,6 +118,16 @@ class RunFolder:
     def holds_a_study(self) -> bool:
         return self.study.is_file() and not self.holds_a_run()
 
+    def seed(self, index: int) -> RunFolder:
+        """A run of the group that `--seeds` makes in this folder."""
+        return RunFolder(self.path / f"seed-{index}")
+
+    def seeds(self) -> list[RunFolder]:
+        """The runs of the group in this folder, or none if it holds no group."""
+        names = (re.fullmatch(r"seed-(\d+)", path.name) for path in self.path.glob("seed-*"))
+        folders = map(self.seed, sorted({int(name[1]) for name in names if name}))
+        return [folder for folder in folders if folder.holds_a_run()]
+
     def settings(self) -> dict[str, Any]:
         if self.holds_a_study():
             raise UsageError(
@@ -143,8 +153,8 @@ class RunFolder:
             raise UsageError(f"{self.config} {problem}. Restore it from {where}.")
         return settings
 
-    def begin_session(self, steps: int, config: str, details: dict[str, Any]) -> None:
-        """Record the session and its changed settings in the journal, and write config.yaml."""
+    def begin_session(self, steps: int, config: str, details: dict[str, Any]) -> dict[str, Any]:
+        """Record the session in the journal, and write config.yaml. Return the changed settings."""
         last = (journal.sessions(self.journal) or [{}])[-1]
         if "config" in last:  # The user may have edited config.yaml since then.
             before = files.load(last["config"])
@@ -156,6 +166,7 @@ class RunFolder:
             self.journal, journal.SESSION, steps, **details, changes=changes, config=config
         )
         replace_file(self.config, config)
+        return changes
 
     @contextmanager
     def hinting_at_directory(self) -> Iterator[None]:
@@ -177,6 +188,11 @@ class RunFolder:
             raise
 
     def _why_not_a_run(self) -> str:
+        if seeds := self.seeds():
+            return (
+                f"it holds a run for each seed. Name one, such as {seeds[0].path}. To continue "
+                "them all, repeat their train command with --resume."
+            )
         if runs := sorted(self.path.glob("*/config.yaml"), key=os.path.getmtime):
             return f"it holds runs. Name one, such as the newest: {runs[-1].parent}"
         siblings = [config.parent.name for config in self.path.parent.glob("*/config.yaml")]
@@ -192,6 +208,11 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} already holds a run. Add --resume to continue it, "
                 "or choose another --out."
+            )
+        if self.seeds():
+            raise UsageError(
+                f"{self.path} already holds a run for each seed. Give --seeds and --resume to "
+                "continue them, or choose another --out."
             )
         leftovers = [LOCK, self.config.name + PARTIAL]  # From a run that was killed at its start.
         if journal.sessions(self.journal):

@@ -1,4 +1,4 @@
-"""`journal.jsonl`: one line for each session, each fault, and each decision in a stall."""
+"""`journal.jsonl`: one line for each session, fault, decision, and error that ends a run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-SESSION, FAULT, DECISION = "sitting", "fault", "decision"  # The values of `event` in the file.
+# The values of `event` in the file.
+SESSION, FAULT, DECISION, ERROR = "sitting", "fault", "decision", "error"
 
 
 def append(path: Path, event: str, steps: int, **details: Any) -> None:

@@ -25,14 +25,14 @@ class MetricsFile:
         """Open the file and set aside the rows after `last_step`, since those steps are redone."""
         self._path = path
         self._last_step = last_step
-        self._pending: deque[dict[str, float | None]] = deque()
+        self._pending: deque[Mapping[str, float | None]] = deque()
         self._has_warned = False
         self._file: IO[str] = io.StringIO()
         self._rewrite()
 
     def write(self, row: Mapping[str, float | None]) -> None:
-        """Queue a row for the next `flush`."""
-        self._pending.append(dict(row))
+        """Queue a row for the next `flush`. Until then, a callback may add to it."""
+        self._pending.append(row)
 
     def flush(self, *, to_disk: bool = False) -> None:
         # An editor that saves the file replaces it, and our handle then points to a deleted file.

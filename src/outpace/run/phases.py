@@ -23,3 +23,17 @@ PHASES = {
 
 
 COLLECTION_PHASES = ("env", "reset", "inference")
+QUEUED = "queued"  # The part of those three in which actors waited for a core.
+
+
+def with_learning(collection: dict[str, float], idle: float, shared: float) -> dict[str, float]:
+    """Add the learning phase: collection's `idle` seconds, and those that an update slowed it by.
+
+    `shared` is how long an update ran beside the actors, on their machine.
+    """
+    total = sum(collection[phase] for phase in COLLECTION_PHASES)
+    taken = min(collection.get(QUEUED, 0.0), shared, total)
+    left = 1 - taken / total if taken else 1.0
+    return {phase: left * collection[phase] for phase in COLLECTION_PHASES} | {
+        "learning": idle + taken
+    }

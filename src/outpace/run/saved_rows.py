@@ -13,8 +13,9 @@ from typing import TextIO
 
 from outpace.utils.files import flush_to_disk
 
+LOGGED_NAME = r"[^\W\d][\w ./-]{0,99}"  # What a callback may call a column.
 # The excluded range is how Python represents bytes that are not UTF-8.
-_COLUMN = re.compile(r"\w+|(info|policies|lesson)/[^\udc80-\udcff]*")
+_COLUMN = re.compile(rf"{LOGGED_NAME}|(info|policies|lesson)/[^\udc80-\udcff]*")
 _NUMBERS = re.compile(r"[-+.,0-9eEnaif]+")  # The letters are for exponents, nan and inf.
 
 log = logging.getLogger("outpace")

@@ -17,7 +17,7 @@ from outpace_worker.errors import printable
 
 FORMAT = 1
 _BEST_FIELDS = ("steps", "mean_return", "is_evaluated")
-_STOP_REASONS = {
+STOP_REASONS = {
     "steps": "its steps were done",
     "time": "its time was up",
     "return": "it reached its target return",
@@ -88,6 +88,11 @@ class Run:
             cluster=progress.cluster,
         )
 
+    @classmethod
+    def _from_json(cls, data: dict[str, Any]) -> Run:
+        own = {key: value for key, value in data.items() if key not in ("format", "run")}
+        return cls(Path(data["run"]), **own)
+
     def to_json(self) -> str:
         data = asdict(self)
         return json.dumps({"format": FORMAT, "run": str(data.pop("path")), **data}, indent=2)
@@ -96,7 +101,7 @@ class Run:
         return str(self.path)
 
     def __str__(self) -> str:
-        reason = _STOP_REASONS[self.stopped_by or "error"]
+        reason = STOP_REASONS[self.stopped_by or "error"]
         lines = [
             f"Trained for {self.steps:,} steps in {duration(self.seconds)} "
             f"({self.steps_per_second:,.0f} steps/s), until {reason}."
@@ -136,6 +141,14 @@ class Run:
         if self.cluster:
             lines.append(_cluster_bottleneck(self.cluster))
         return "\n".join([*lines, f"Saved in {self.path}"])
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    """It is empty if the run has not ended, or if the file is damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _describe_policy(name: str, own: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from outpace.config.files import PathLike
 from outpace.config.merge import LIMITS
@@ -16,15 +16,23 @@ from outpace.run.folder import RunFolder
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.training import resume_settings
+from outpace.training.seed_processes import SeedProcesses
+from outpace.training.seeds import Group, open_group, settings_for
 from outpace.training.session import SessionOptions, run_session
 from outpace.training.user_settings import Pairs, merge_settings
 from outpace.utils import logs
 from outpace.utils.files import replace_file
 from outpace_worker.errors import UsageError
 
+Result = TypeVar("Result", bound=Run | Group)
+
 log = logging.getLogger("outpace")
 
 
+@overload
+def train(env: Any = None, *, seeds: int | str, **settings: Any) -> Group: ...
+@overload
+def train(env: Any = None, **settings: Any) -> Run: ...
 def train(
     env: Any = None,
     *,
@@ -36,8 +44,8 @@ def train(
     quiet: bool = False,
     watch: bool = False,
     **settings: Any,
-) -> Run:
-    """Train a policy and return the run's summary.
+) -> Run | Group:
+    """Train a policy and return the run's summary. With `seeds`, return a group of them.
 
     `env` is an id, a name such as "file.py:Name", a class, a function that makes an env, or an
     env. Every key of `outpace settings` is a keyword here, and overrides the `config` file.
@@ -53,41 +61,63 @@ def train(
 def resume(
     run: PathLike,
     *,
-    steps: int | str | None = None,
-    time: float | str | None = None,
-    env: Any = None,
     env_arg: Pairs | None = None,
-    callback: Any = None,
-    encoder: Any = None,
-    expert: Any = None,
-    ray: str | None = None,
+    set: Pairs | None = None,
     quiet: bool = False,
     watch: bool = False,
+    **settings: Any,
 ) -> Run:
-    """Continue a run from its latest checkpoint.
+    """Continue a run from its latest checkpoint, with any settings that should change.
 
     `steps` is the new total, and `time` is for this session. `env`, `env_arg`, `callback`,
     `encoder` and `expert` supply the objects that the run's config.yaml cannot name. `ray` moves
     the run to another cluster, or with "none" to this machine.
     """
     options = SessionOptions(perf_counter(), watch, is_in_script=True)
-    keywords = {"steps": steps, "time": time, "ray": ray}
-    keywords |= {"env": env, "callback": callback, "encoder": encoder, "expert": expert}
     with logs.showing(quiet):
-        return _report(resume_run(run, merge_settings(None, None, env_arg, keywords), options))
+        return _report(resume_run(run, merge_settings(None, set, env_arg, settings), options))
 
 
 def start(
     user_settings: dict[str, Any], out: PathLike | None, resume: bool, options: SessionOptions
-) -> Run:
+) -> Run | Group:
     """Start a new run. With `resume`, continue the run in `out` if there is one."""
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which run to continue.")
+    if user_settings.get("seeds"):
+        return _train_seeds(user_settings, out, resume, options)
     folder = RunFolder.new_for(user_settings.get("env")) if out is None else RunFolder(out)
-    if resume and folder.holds_a_run():
-        return _rerun(folder, user_settings, options)
+    return _start_one(folder, user_settings, resume, options)
+
+
+def _train_seeds(
+    user_settings: dict[str, Any], out: PathLike | None, resume: bool, options: SessionOptions
+) -> Group:
+    group = open_group(user_settings, out, resume)
+    _require_env(settings_for(group, 0, user_settings))
+    if not options.is_in_script:
+        return SeedProcesses(group, user_settings, options.watch).run()
+    runs: list[Run] = []
+    for index in range(user_settings["seeds"]):  # In this process, where the script's objects are.
+        settings = settings_for(group, index, user_settings)
+        runs.append(_start_one(group.seed(index), settings, True, options))
+        if runs[-1].stopped_by == "signal":
+            return Group(group.path, runs, is_interrupted=True)
+        options = options._replace(began=perf_counter())
+    return Group(group.path, runs)
+
+
+def _require_env(user_settings: dict[str, Any]) -> None:
     if user_settings.get("env") is None:
         raise UsageError("Say which env to train on: a Gymnasium id, or file.py:Name.")
+
+
+def _start_one(
+    folder: RunFolder, user_settings: dict[str, Any], resume: bool, options: SessionOptions
+) -> Run:
+    if resume and folder.holds_a_run():
+        return _rerun(folder, user_settings, options)
+    _require_env(user_settings)
     folder.refuse_if_occupied()
     return run_session(folder, user_settings, None, options, new=True)
 
@@ -158,7 +188,7 @@ def _summarize(folder: RunFolder, checkpoint: Checkpoint | None, stopped_by: str
     return run
 
 
-def _report(run: Run) -> Run:
+def _report(run: Result) -> Result:
     """Print the summary. After a signal, raise KeyboardInterrupt so that the script stops too."""
     log.info("%s", run)
     if run.stopped_by == "signal":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from outpace.config import defaults
 from outpace.config.plan import Plan
 from outpace.config.schema import Config
@@ -154,3 +156,9 @@ def _describe_action(field: Field) -> str:
 
 def _numbers(field: Field) -> str:
     return f"{field.size:,} {field.dtype} {'number' if field.size == 1 else 'numbers'}"
+
+
+def change_lines(changes: dict[str, Any]) -> list[str]:
+    """The settings that differ from the last session's."""
+    parts = [f"{key} from {each['from']} to {each['to']}" for key, each in changes.items()]
+    return [printable(f"Changed: {', '.join(parts)}.")] if parts else []

@@ -1,47 +1,86 @@
-"""The user's callback, and the `Update` that it receives."""
+"""The user's callbacks, and the `Update` that they receive."""
 
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from outpace.config import stored
-from outpace_worker.envs.compat import parameters_of
+from outpace.evaluation.episodes import Evaluation
+from outpace.run.saved_rows import LOGGED_NAME
+from outpace_worker.envs.compat import is_number, parameters_of
 from outpace_worker.errors import OutpaceError, UsageError
+
+_MAX_LOGGED_NAMES = 256
+_OWN_PREFIXES = ("info/", "eval/", "policies/", "lesson/")
+
+Call = Callable[..., list[Any]]
 
 
 class Update:
-    """Passed to the callback after each update. `metrics` is that update's row of metrics.csv."""
+    """Passed to each callback after an update. `metrics` is that update's row of metrics.csv."""
 
-    def __init__(self, metrics: dict[str, Any], call: Callable[..., list[Any]]) -> None:
+    def __init__(self, metrics: dict[str, Any], folder: Path, call: Call) -> None:
         self.metrics = dict(metrics)
         self.steps: int = metrics["steps"]
-        self._call = call
+        self.folder = folder
+        self._row, self._call = metrics, call
+        self._logged: dict[str, float] = {}
         self._stopped = False
 
     def stop(self) -> None:
-        """Save and end the run when the callback returns."""
+        """Save and end the run when the callbacks have returned."""
         self._stopped = True
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method on every env instance, through any wrappers, and return the results."""
         return self._call(method, *args, **kwargs)
 
+    def log(self, name: str, value: float) -> None:
+        """Add a number to this update's row of metrics.csv, and to TensorBoard."""
+        if not (isinstance(name, str) and re.fullmatch(LOGGED_NAME, name)):
+            raise UsageError(
+                f"update.log cannot take the name {name!r:.80}. Begin with a letter, and use at "
+                "most 100 letters, digits, spaces and _ . / -"
+            )
+        if name in self._row or name == "rating" or name.startswith(_OWN_PREFIXES):
+            raise UsageError(f"Outpace logs {name!r} itself. Give update.log another name.")
+        if not is_number(value):
+            raise UsageError(f"update.log takes one number for {name}, not {value!r:.80}.")
+        number = value.item() if hasattr(value, "item") else value
+        self.metrics[name] = self._logged[name] = float(number)
 
-class Callback:
-    def __init__(self, callback: Any) -> None:
-        """`callback` is a function, a callable object or its class, or the name of one of these."""
-        loaded = stored.loaded(callback, "callback")
-        self._function = _call_user_code(loaded) if inspect.isclass(loaded) else loaded
-        if not callable(self._function) or not parameters_of(self._function):
+
+class Callbacks:
+    def __init__(self, setting: Any) -> None:
+        """Each is a function, a callable object or its class, or the name of one of these."""
+        loaded = (stored.loaded(each, "callback") for each in stored.each_of(setting))
+        self._all = [_call_user_code(each) if inspect.isclass(each) else each for each in loaded]
+        self._logged_names: set[str] = set()
+        if not all(callable(each) and parameters_of(each) for each in self._all):
             raise UsageError("The callback must be callable with one argument, the update.")
 
-    def wants_to_stop(self, metrics: dict[str, Any], call: Callable[..., list[Any]]) -> bool:
-        """Run the callback, and return whether it called `stop`."""
-        update = Update(metrics, call)
-        _call_user_code(self._function, update)
+    def wants_to_stop(self, row: dict[str, Any], folder: Path, call: Call) -> bool:
+        """Run the callbacks, add what they log to `row`, and return whether one called `stop`."""
+        update = Update(row, folder, call)
+        for callback in self._all:
+            _call_user_code(callback, update)
+        self._logged_names.update(update._logged)
+        if len(self._logged_names) > _MAX_LOGGED_NAMES:
+            raise UsageError(
+                f"update.log was given over {_MAX_LOGGED_NAMES} names, and each is a column. "
+                "Use the same names in every update."
+            )
+        row |= update._logged
         return update._stopped
+
+    def on_evaluation(self, steps: int, evaluation: Evaluation) -> None:
+        for callback in self._all:
+            if hasattr(callback, "on_evaluation"):
+                _call_user_code(callback.on_evaluation, steps, evaluation)
 
 
 def _call_user_code(function: Callable[..., Any], *args: Any) -> Any:

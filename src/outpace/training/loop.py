@@ -26,11 +26,12 @@ from outpace.data.snapshot import Snapshot
 from outpace.evaluation.best import final_check, random_play
 from outpace.evaluation.periodic import Evaluator
 from outpace.run.budget import Budget, rollout_steps
+from outpace.run.phases import with_learning
 from outpace.run.progress import Progress
 from outpace.run.summary import Run
 from outpace.stalls.monitor import LearningMonitor
 from outpace.stalls.several_monitors import SeveralMonitors
-from outpace.training.callback import Callback
+from outpace.training.callback import Callbacks
 from outpace.training.curriculum import Curriculum
 from outpace.training.imitation import Imitation
 from outpace.training.run_writer import RunWriter
@@ -70,7 +71,7 @@ class Loop:
     monitor: LearningMonitor | SeveralMonitors
     writer: RunWriter
     progress: Progress
-    callback: Callback | None
+    callbacks: Callbacks | None
     evaluator: Evaluator | None
     env_weights: EnvWeights | None  # Where env instances give unequal numbers of steps.
     overlap: bool
@@ -94,6 +95,10 @@ class Loop:
         self._stopped_by: str | None = None
         self._was_signalled = False
         self._is_evaluating = False  # On the training envs. Those steps do not count.
+        self.is_waiting_for_envs = False
+        self.calls: list[
+            tuple[str, Any, Any]
+        ] = []  # On the envs, for an instance that starts later.
         self._asks_expert = self.config.expert is not None
 
     def position(self) -> tuple[int, float]:
@@ -205,12 +210,14 @@ class Loop:
     def _collect(self) -> _Collected:
         collector, done = self.collector, self.position()[0]
         planned, began = rollout_steps(self.config, done), perf_counter()
+        self.is_waiting_for_envs = True
         rollout = collector.collect(
             int(min(planned, self.budget.steps - done)),
             self._deadline,
             # New weights are used at once, unless timing must not change the result.
             self._take_any_update if self._update and not self.config.deterministic else None,
         )
+        self.is_waiting_for_envs = False
         steps, episodes = self.position()[0] - done, collector.take_episodes()
         seconds = collector.take_seconds()
         self._trace("rollout", began, steps=steps, **seconds)
@@ -236,13 +243,16 @@ class Loop:
         if self.curriculum:
             self.curriculum.advance(self.budget.share_done(self.config, self.progress), self._call)
         has_updated = "learning_rate" in row
-        if has_updated and self.callback and self.callback.wants_to_stop(row, self._call):
+        self._log_evaluations()
+        callbacks = self.callbacks if has_updated else None
+        if callbacks and callbacks.wants_to_stop(row, self.writer.path, self._call):
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"
         elif self.should_prune and self.should_prune(row) and not self.budget.spent(self.progress):
             self._stopped_by = "pruned"
         self.collector.halt |= self._stopped_by is not None
+        self.writer.flush_if_due()  # Only now, since the row has what the callbacks logged.
         if self._saving and self._saving.done():
             self._saving.result()  # A full disk ends the run.
         is_over = self._stopped_by or self.budget.spent(self.progress)
@@ -251,6 +261,7 @@ class Loop:
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = self.collector.call(method, *args, **kwargs)
+        self.calls.append((method, args, kwargs))
         if self.evaluator:
             self.evaluator.repeat_call(method, args, kwargs)
         return results
@@ -300,12 +311,14 @@ class Loop:
                 self.on_metrics(row, self.progress)
         if self.evaluator and update_metrics:
             self.evaluator.offer(self.snapshot(), self.progress.steps)
-            self._log_evaluations(self.evaluator)
         return row
 
-    def _log_evaluations(self, evaluator: Evaluator) -> None:
-        while evaluator.results:
-            self.writer.log_evaluation(*evaluator.results.popleft())
+    def _log_evaluations(self) -> None:
+        while self.evaluator and self.evaluator.results:
+            result = self.evaluator.results.popleft()
+            self.writer.log_evaluation(*result)
+            if self.callbacks and self.progress.stopped_by not in ("signal", "error"):
+                self.callbacks.on_evaluation(result.steps, result.evaluation)
 
     def _advance(
         self, collected: _Collected, update_metrics: dict[str, float], began: float
@@ -313,7 +326,8 @@ class Loop:
         """Bring the counters up to date, and return the row of metrics."""
         progress, idle_since, now = self.progress, self._idle_since, perf_counter()
         seconds = now - self._clock_zero - progress.seconds
-        spent = collected.seconds | {"learning": now - idle_since if idle_since else 0.0}
+        shared = now - began if self.overlap and not self.config.ray else 0.0
+        spent = with_learning(collected.seconds, now - idle_since if idle_since else 0.0, shared)
         progress.steps += collected.steps
         progress.seconds += seconds
         progress.updates += bool(update_metrics)
@@ -349,9 +363,11 @@ class Loop:
         self._save(self._last_good)
         if stopped_by not in ("signal", "error"):
             self._evaluate_last_policy()
-        if self.evaluator:
-            self._log_evaluations(self.evaluator)
-        return self.writer.finish()
+        try:
+            self._log_evaluations()
+        finally:  # A callback's error must not lose the best policy or the summary.
+            run = self.writer.finish()
+        return run
 
     def _evaluate_last_policy(self) -> None:
         self.collector.halt = False  # From here on, `halt` means a signal.

@@ -53,6 +53,16 @@ def supervise(command: dict[str, Any]) -> NoReturn:
     sys.exit(status)
 
 
+def supervise_seed(command_as_json: str) -> NoReturn:
+    """The process of one of `--seeds`."""
+    from outpace.training.trainer_process import exit_with_parent
+
+    command = json.loads(command_as_json)
+    exit_with_parent(command["parent"])
+    del sys.argv[1:]
+    supervise(command | {"began": perf_counter()})
+
+
 def _describe_restart(saved: dict[str, Any] | None) -> str:
     if saved is None:
         return "Starting it again."
@@ -163,6 +173,8 @@ class _Parent:
             with contextlib.suppress(OSError):
                 path = Path(saved["journal"])
                 journal.append(path, journal.FAULT, saved["steps"], cause=cause, stack=stack)
+                if reason_to_stop and not self._signals:
+                    journal.append(path, journal.ERROR, saved["steps"], cause=cause)
             self._state.update(saved=saved | {"restarts": saved["restarts"] + 1})
         if reason_to_stop and not self._signals:
             raise OutpaceError(cause) from WorkerTraceback(stack) if stack else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.config import stored
-from outpace.config.merge import LIMITS, has_limit, overlay
+from outpace.config.merge import LIMITS, has_limit, overlay, without_overridden
 from outpace.config.plan import allowed_kinds
 from outpace.config.schema import Settings
 from outpace.run.budget import Budget
@@ -22,11 +22,24 @@ _CHANGEABLE = (
     *("eval_every", "eval_episodes", "video_every", "watch_share", "replay_size", "ray"),
     "check_copies",
 )
+# The saved weights or counters depend on these, or they matter only when a run begins.
+_FIXED = (
+    *stored.MODEL_KEYS,
+    *("seed", "seeds", "init_from", "initial_std", "demos", "curriculum", "self_play"),
+    *("action_masks", "max_agents", "hindsight"),
+)
 
 
 def for_resume(saved: dict[str, Any], new: dict[str, Any], progress: Progress) -> dict[str, Any]:
     """Return the settings for `outpace resume`, whose `time` is for this session only."""
+    _refuse_fixed(saved, new)
     settings = overlay(_carried_over(saved, new, progress), new)
+    if policies := saved.get("policy_settings"):
+        given = new.get("policy_settings") or {}
+        for name, own in given.items():
+            _refuse_fixed(saved | policies.get(name, {}), own)
+        kept = without_overridden(policies, new.keys() - set(_FIXED))
+        settings["policy_settings"] = given | {n: x | given.get(n, {}) for n, x in kept.items()}
     if settings.get("steps"):
         settings["time"] = new.get("time")
     elif new.get("time"):
@@ -58,6 +71,15 @@ def require_same_run(path: Path, saved: dict[str, Any], new: dict[str, Any]) -> 
 def without_planned(saved: dict[str, Any], planned: dict[str, Any]) -> dict[str, Any]:
     """Remove what the planner chose for the last machine, unless the user has edited it since."""
     return {key: value for key, value in saved.items() if (key, value) not in planned.items()}
+
+
+def _refuse_fixed(saved: dict[str, Any], new: dict[str, Any]) -> None:
+    for key, value in new.items():
+        if key in _FIXED and not stored.agrees(key, value, saved):
+            raise UsageError(
+                f"{key} cannot change within a run, and this one has {saved.get(key)!r}. "
+                "Train a new run, with --init-from if the network stays the same."
+            )
 
 
 def _carried_over(saved: dict[str, Any], new: dict[str, Any], progress: Progress) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -71,7 +72,7 @@ class RunWriter:
         self._latest: Checkpoint | None = None
         self._sample: bool | None = None  # Set once this session has evaluated the policy.
         with self._writing():
-            folder.begin_session(progress.steps, stored.text(config), details)
+            self.changes = folder.begin_session(progress.steps, stored.text(config), details)
             folder.checkpoints.clear_after(progress.steps)
             folder.summary.unlink(missing_ok=True)  # It would be stale if this session crashed.
             self._metrics = MetricsFile(folder.following(folder.metrics), progress.steps)
@@ -86,12 +87,18 @@ class RunWriter:
         """Log an update. `acting_policy` is the policy that collected its rollout."""
         if not self._evaluations or self._progress.rating is not None:
             self._best = self._peaks.best_of(self._best, lambda: self._policy_only(acting_policy))
-        with self._writing():
-            self._metrics.write(row)
-            self._events.add_update(row)
-            if perf_counter() - self._metrics_flushed_at > _METRICS_SECONDS:
+        self._metrics.write(row)
+        self._events.add_update(row)
+
+    def flush_if_due(self) -> None:
+        if perf_counter() - self._metrics_flushed_at > _METRICS_SECONDS:
+            with self._writing():
                 self._metrics.flush()
-                self._metrics_flushed_at = perf_counter()
+            self._metrics_flushed_at = perf_counter()
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
 
     def log_decision(self, decision: dict[str, Any]) -> None:
         log.info("%s", describe_decision(decision))

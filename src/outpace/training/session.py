@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -33,8 +34,8 @@ from outpace.run.progress import WINDOW, Progress
 from outpace.run.summary import Run
 from outpace.stalls.monitor import LearningMonitor
 from outpace.stalls.several_monitors import SeveralMonitors
-from outpace.training.banner import banner_lines
-from outpace.training.callback import Callback
+from outpace.training.banner import banner_lines, change_lines
+from outpace.training.callback import Callbacks
 from outpace.training.curriculum import Curriculum
 from outpace.training.imitation import Imitation
 from outpace.training.learner_setup import build_learners, inherit
@@ -83,7 +84,7 @@ def run_session(
     if start is None and user_settings.get("init_from"):
         start, user_settings = inherit(user_settings)
     settings, encoder = prepare_settings(user_settings)
-    callback = None if settings.callback is None else Callback(settings.callback)
+    callbacks = None if settings.callback is None else Callbacks(settings.callback)
     will_render = bool(options.watch or settings.video_every)
     risk = CrashRisk(options.is_in_script, will_render, options.has_crashed)
 
@@ -94,7 +95,7 @@ def run_session(
         if new:
             stack.enter_context(folder.locked())
             folder.refuse_if_occupied()
-        return session.run(session.make_loop(callback, directory))
+        return session.run(session.make_loop(callbacks, directory))
 
 
 def prepare_settings(user_settings: dict[str, Any]) -> tuple[Settings, Any]:
@@ -158,7 +159,7 @@ class _Session:
             self._evaluator = self._make_evaluator(self._collector, setup.snapshot)
         self._banner = self._banner_lines() + demonstrations
 
-    def make_loop(self, callback: Callback | None, directory: str) -> Loop:
+    def make_loop(self, callbacks: Callbacks | None, directory: str) -> Loop:
         planned, progress, evaluator = self._planned, self._progress, self._evaluator
         progress.plan = planned.record()
         progress.startup_seconds = perf_counter() - self._options.began
@@ -174,6 +175,7 @@ class _Session:
         writer = RunWriter(self._folder, config, progress, learners.replays, opponents, details)
         self._stack.enter_context(closing(writer))
         self._report_to_parent(writer)
+        self._banner += change_lines(writer.changes)
         needs_weights, announce = self._is_ragged and not learners.replays, writer.log_decision
         # Evaluating on the training envs would look like a slowdown.
         shares_envs = evaluator is not None and not evaluator.has_own_env
@@ -194,7 +196,7 @@ class _Session:
             monitor=self._make_monitor(announce),
             writer=writer,
             progress=progress,
-            callback=callback,
+            callbacks=callbacks,
             evaluator=evaluator,
             env_weights=EnvWeights(planned.plan.envs) if needs_weights else None,
             overlap=planned.plan.overlap,
@@ -206,19 +208,22 @@ class _Session:
     def run(self, loop: Loop) -> Run:
         folder, host, options = self._folder, self._planned.host, self._options
 
-        def journal_fault(cause: str) -> None:
+        def add_to_journal(event: str, cause: str) -> None:
             with suppress(OSError):  # The run writer reports a full disk.
-                journal.append(folder.journal, journal.FAULT, loop.position()[0], cause=cause)
+                journal.append(folder.journal, event, loop.position()[0], cause=cause)
 
-        host.faults.listen(journal_fault)
-        network, is_restart = self._planned.network, options.restart is not None
-        self._stack.enter_context(capturing(folder, loop, network, host.worker_pids, is_restart))
+        host.faults.listen(partial(add_to_journal, journal.FAULT))
+        self._stack.enter_context(capturing(folder, self._planned, loop, bool(options.restart)))
         if options.watch:
             self._banner.append(self._stack.enter_context(server_process(folder)))
             if not log.isEnabledFor(logging.INFO):  # Even a quiet run must say where its page is.
                 print(self._banner[-1], file=sys.stderr, flush=True)
-        with showing_progress(loop):
-            run = loop.run(lambda: log.info("%s", "\n".join(self._banner)))
+        try:
+            with showing_progress(loop):
+                run = loop.run(lambda: log.info("%s", "\n".join(self._banner)))
+        except Exception as error:
+            add_to_journal(journal.ERROR, str(error))
+            raise
         if run.stopped_by != "signal":
             host.report_last_faults()
         return run

@@ -21,6 +21,7 @@ from outpace_worker.std_streams import guard_streams
 
 if TYPE_CHECKING:
     from outpace.run.summary import Run
+    from outpace.training.seeds import Group
 
 _PR_SET_PDEATHSIG = 1
 
@@ -36,7 +37,7 @@ def main(descriptor: int, size: int) -> NoReturn:
     shared = trainer_state.SharedState(descriptor, size)
     trainer_state.attach(shared)
     state = shared.read()
-    _exit_with_parent(state["parent"])
+    exit_with_parent(state["parent"])
     faulthandler.enable(descriptor, all_threads=False)
     if hasattr(signal, "SIGUSR2"):
         faulthandler.register(signal.SIGUSR2, descriptor, all_threads=False)
@@ -53,7 +54,7 @@ def main(descriptor: int, size: int) -> NoReturn:
 def run(command: dict[str, Any], state: dict[str, Any]) -> NoReturn:
     """`state` is what the parent process knows, if there is one."""
 
-    def work() -> Run:
+    def work() -> Run | Group:
         from outpace.training import api
         from outpace.training.session import Restart, SessionOptions
         from outpace.training.user_settings import merge_settings
@@ -74,7 +75,7 @@ def run(command: dict[str, Any], state: dict[str, Any]) -> NoReturn:
     run_and_exit(work, command["json"], status_of_training)
 
 
-def _exit_with_parent(parent_pid: int) -> None:
+def exit_with_parent(parent_pid: int) -> None:
     """So that `kill -9` of the command leaves no trainer."""
     if sys.platform == "linux":  # This works even while an env holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

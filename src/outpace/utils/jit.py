@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 log = logging.getLogger("outpace")
 
+_PROGRESS_SECONDS = 4.0
 _OPTIONS = {
     "nogil": True,
     "error_model": "numpy",
@@ -54,18 +56,22 @@ def _cache_folder(user_cache_dir: str) -> Path:
 
 
 class _Compilations(event.Listener):  # type: ignore[misc]
-    """Counts what this process compiles, and explains the first wait."""
+    """Counts what this process compiles, and explains the wait."""
 
     count = 0
-    was_shown = False
+    _shown_at: float | None = None
 
     def on_start(self, compilation: Any) -> None:
         module = compilation.data["dispatcher"].__module__ or ""  # Generated code may have none.
-        if not self.was_shown and module.startswith("outpace."):
-            self.was_shown = True
-            log.info(
-                "Compiling for this machine. It takes several seconds, and the result is cached."
-            )
+        if not module.startswith("outpace."):
+            return
+        if self._shown_at is None:
+            log.info("Compiling for this machine, which can take a minute. The result is cached.")
+        elif time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
+            log.info("Still compiling. %d functions are done.", self.count)
+        else:
+            return
+        self._shown_at = time.monotonic()
 
     def on_end(self, compilation: Any) -> None:
         self.count += 1

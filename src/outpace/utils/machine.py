@@ -25,10 +25,28 @@ class Cores:
         return self.total if self.are_all_free else self.beside_collection
 
 
+def usable_cpus() -> set[int]:
+    """Those that this process may run on. A quota may allow fewer at a time."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def cpu_seconds_of_all() -> float:
+    """The CPU time of all programs on the usable CPUs."""
+    usable, cpus = usable_cpus(), enumerate(psutil.cpu_times(percpu=True))
+    busy = (cpu for number, cpu in cpus if number in usable)
+    return float(sum(cpu.user + cpu.system + getattr(cpu, "nice", 0.0) for cpu in busy))
+
+
+def seconds_queued() -> float:
+    """How long this thread has waited for a core. Only Linux says."""
+    numbers = _numbers(Path("/proc/thread-self/schedstat"))
+    return numbers[1] / 1e9 if numbers else 0.0
+
+
 def usable_cores() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = len(usable_cpus())
     for group in _groups("cpu"):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")

@@ -9,17 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
-from outpace.config.schema import Config
-from outpace.data.snapshot import Snapshot
-from outpace.nn.policy import NetworkSpec
+from outpace.planner.planned_run import PlannedRun
 from outpace.run.budget import IntervalTimer
 from outpace.run.folder import RunFolder
-from outpace.run.progress import Progress
-from outpace.viewer.live import LiveFrames
+from outpace.viewer.live import LiveFrames, WatchedLoop
 from outpace.viewer.mailbox import Mailbox
 from outpace.viewer.values import ValueEstimator
 from outpace_worker.capture.queue import CaptureRequests
@@ -28,39 +25,18 @@ from outpace_worker.errors import printable
 if TYPE_CHECKING:
     from outpace.viewer.periodic_video import PeriodicVideo
 
-_IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS, _HEARTBEAT_SECONDS = 0.5, 0.25, 0.9
+_IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS, _HEARTBEAT_SECONDS = 0.5, 0.1, 0.45
+_MIN_HANG_SECONDS, _MAX_HANG_SECONDS = 4.0, 30.0  # In between, the run's own pauses decide.
 
 log = logging.getLogger("outpace")
 
 
-class Haltable(Protocol):
-    halt: bool
-
-
-class WatchedLoop(Protocol):
-    """What the viewer reads of the training loop."""
-
-    config: Config
-    progress: Progress
-
-    @property
-    def collector(self) -> Haltable: ...
-
-    def position(self) -> tuple[int, float]: ...
-
-    def snapshot(self) -> Snapshot: ...
-
-
 @contextlib.contextmanager
 def capturing(
-    folder: RunFolder,
-    loop: WatchedLoop,
-    network: NetworkSpec,
-    worker_pids: Callable[[], list[int]],
-    is_a_restart: bool,
+    folder: RunFolder, planned: PlannedRun, loop: WatchedLoop, is_a_restart: bool
 ) -> Iterator[None]:
     """Serve viewers and record videos until the block ends. A failure here is only a warning."""
-    scheduler = _CaptureScheduler(folder, loop, network, worker_pids)
+    scheduler = _CaptureScheduler(folder, planned, loop)
     try:
         with _warn_on_error("The run cannot be watched"):
             scheduler.start(is_a_restart)
@@ -72,18 +48,11 @@ def capturing(
 class _CaptureScheduler:
     """One thread turns viewers into capture requests. With `video_every`, another encodes."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        loop: WatchedLoop,
-        network: NetworkSpec,
-        worker_pids: Callable[[], list[int]],
-    ) -> None:
-        self._folder, self._loop, self._network = folder, loop, network
+    def __init__(self, folder: RunFolder, planned: PlannedRun, loop: WatchedLoop) -> None:
+        self._folder, self._planned, self._loop = folder, planned, loop
         self._mailbox = Mailbox(folder.live)
-        self._live = LiveFrames(
-            self._mailbox, loop.config.watch_share, _LatestEstimator(network, loop), worker_pids
-        )
+        self._live = LiveFrames(self._mailbox, planned, loop, _LatestEstimator(planned, loop))
+        self._steps, self._moved_at, self._longest_pause = -1, time.monotonic(), 0.0
         self._video: PeriodicVideo | None = None
         self._requests = CaptureRequests()
         self._heartbeat_at = 0.0
@@ -98,8 +67,8 @@ class _CaptureScheduler:
         if has_render_crashed:
             marker.write_bytes(b"\1")
             log.warning("render() crashed or hung the trainer, so it is no longer called.")
-        self._mailbox.write_spec(self._network.spec)
-        if interval := self._loop.config.video_every:
+        self._mailbox.write_spec(self._planned.network.spec)
+        if interval := self._planned.config.video_every:
             with _warn_on_error("No videos will be recorded"):
                 self._start_videos(IntervalTimer(interval, self._loop.position()[0]))
         self._start_thread(self._serve_viewers)
@@ -109,6 +78,7 @@ class _CaptureScheduler:
         try:
             for thread in self._threads:
                 thread.join()
+            self._live.close()
         finally:
             for _ in range(2):  # A last batch may arrive while the folder is being emptied.
                 shutil.rmtree(self._folder.live, ignore_errors=True)
@@ -116,7 +86,7 @@ class _CaptureScheduler:
     def _start_videos(self, every: IntervalTimer) -> None:
         from outpace.viewer.periodic_video import PeriodicVideo  # Imports OpenCV and Pillow.
 
-        spec, estimator = self._network.spec, _LatestEstimator(self._network, self._loop)
+        spec, estimator = self._planned.network.spec, _LatestEstimator(self._planned, self._loop)
         video = PeriodicVideo(self._mailbox, self._folder.videos, spec, every, estimator)
         self._video = video
         self._start_thread(lambda: self._record_videos(video))
@@ -136,8 +106,8 @@ class _CaptureScheduler:
                     )
                     break
                 with contextlib.suppress(OSError):  # The run's own writer reports a full disk.
-                    self._write_heartbeat()
                     self._write_requests()
+                    self._write_heartbeat()
                 self._wait(is_busy=bool(self._requests.live_trajectories))
         with contextlib.suppress(OSError):
             self._mailbox.write_requests(CaptureRequests())
@@ -158,16 +128,28 @@ class _CaptureScheduler:
         return self._stop.wait(_BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS)
 
     def _write_heartbeat(self) -> None:
-        if time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
-            self._heartbeat_at = time.monotonic()
-            learning = self._loop.progress.learning.summary()
-            self._mailbox.write_heartbeat(*self._loop.position(), learning)
+        loop, now = self._loop, time.monotonic()
+        if now - self._heartbeat_at < _HEARTBEAT_SECONDS:
+            return
+        self._heartbeat_at, (steps, seconds), pause = now, loop.position(), now - self._moved_at
+        if steps != self._steps or not loop.is_waiting_for_envs:
+            self._longest_pause = max(self._longest_pause, pause)
+            self._steps, self._moved_at, pause = steps, now, 0.0
+        is_unusual = pause > min(max(_MIN_HANG_SECONDS, 2 * self._longest_pause), _MAX_HANG_SECONDS)
+        self._mailbox.write_heartbeat(
+            steps=steps,
+            seconds=seconds,
+            last_second=loop.budget.seconds,
+            learning=loop.progress.learning.summary(),
+            seconds_without_steps=pause if is_unusual else 0.0,
+            extra_instance=self._live.extra_instance,
+        )
 
     def _write_requests(self) -> None:
         episode_number = self._video.episode_number if self._video else 0
         requests = self._live.poll()._replace(episode_number=episode_number)
         if requests != self._requests:
-            preserve_rng = self._loop.config.deterministic
+            preserve_rng = self._planned.config.deterministic
             self._mailbox.write_requests(requests._replace(preserve_rng=preserve_rng))
             self._requests = requests
 
@@ -175,8 +157,9 @@ class _CaptureScheduler:
 class _LatestEstimator:
     """Gives one thread a value estimator with the newest weights, built on first use."""
 
-    def __init__(self, network: NetworkSpec, loop: WatchedLoop) -> None:
-        self._network, self._loop = network, loop
+    def __init__(self, planned: PlannedRun, loop: WatchedLoop) -> None:
+        network = self._network = planned.network
+        self._loop = loop
         uses_torch = not network.can_compile
         self._must_limit_threads = uses_torch
         self._estimator: ValueEstimator | None = None
@@ -184,7 +167,7 @@ class _LatestEstimator:
         # Where an env could notice that, build it now, before any env steps.
         torch = sys.modules.get("torch")
         has_custom_dtype = torch is not None and torch.get_default_dtype() != torch.float32
-        if uses_torch and (loop.config.deterministic or has_custom_dtype):
+        if uses_torch and (planned.config.deterministic or has_custom_dtype):
             self._estimator = ValueEstimator(network, loop.snapshot())
 
     def __call__(self) -> ValueEstimator:

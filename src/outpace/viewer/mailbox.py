@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import socket
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from outpace_worker.capture.queue import FrameQueue
 from outpace_worker.spec import Spec
 
-_WATCH_TIMEOUT = 3.0  # Seconds. A viewer that has not asked for this long has left.
-_HEARTBEAT_TIMEOUT = 20.0  # Seconds. An env that holds the GIL can delay a heartbeat.
+NICENESS = 5  # Of the processes that exist only for the page. Training gets the CPU first.
+_WATCH_TIMEOUT = 2.0  # Seconds. A viewer that has not asked for this long has left.
+_LATE_SECONDS, _REMOTE_TIMEOUT = 2.5, 20.0  # For a heartbeat, and for one of another machine.
 _HEARTBEAT, _SPEC = "heartbeat.json", "spec.json"
 _WATCH_PREFIX = "watch-"
 
@@ -37,13 +42,24 @@ class Mailbox(FrameQueue):
         recent = (path for path in paths if _age(path) < _WATCH_TIMEOUT)
         return sorted(int(path.name.removeprefix(_WATCH_PREFIX)) for path in recent)
 
-    def write_heartbeat(self, steps: int, seconds: float, learning: dict[str, Any]) -> None:
-        self.write_json(_HEARTBEAT, {"steps": steps, "seconds": seconds, "learning": learning})
+    def write_heartbeat(self, **facts: Any) -> None:
+        self.write_json(_HEARTBEAT, facts | {"host": socket.gethostname(), "pid": os.getpid()})
 
     def read_heartbeat(self) -> dict[str, Any] | None:
-        """Return the run's steps, seconds and verdict, or None if the run is not training."""
-        is_recent = _age(self.folder / _HEARTBEAT) < _HEARTBEAT_TIMEOUT
-        return self.read_json(_HEARTBEAT) if is_recent else None
+        """Return what the trainer last said of itself, or None if the run is not training."""
+        heartbeat, age = self.read_json(_HEARTBEAT), _age(self.folder / _HEARTBEAT)
+        if not isinstance(heartbeat, dict) or age < _LATE_SECONDS:
+            return heartbeat if isinstance(heartbeat, dict) else None
+        # The trainer is dead, or else it is suspended, or an env holds its GIL.
+        if heartbeat.get("host") != socket.gethostname():
+            return heartbeat if age < _REMOTE_TIMEOUT else None
+        try:
+            trainer = psutil.Process(heartbeat["pid"])
+            is_the_same = trainer.create_time() < time.time() - age + 1  # Ids are reused.
+            is_alive = is_the_same and trainer.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return None
+        return heartbeat | {"seconds_without_steps": age} if is_alive else None
 
     def write_spec(self, spec: Spec) -> None:
         self.write_json(_SPEC, spec.to_json())

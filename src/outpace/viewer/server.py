@@ -16,19 +16,19 @@ from outpace.run.folder import RunFolder
 from outpace.viewer.address import DEFAULT_PORT, Endpoint, listen
 from outpace.viewer.app import ViewerApp
 from outpace.viewer.auth import AuthMiddleware
-from outpace.viewer.status import WatchedRun
+from outpace.viewer.mailbox import NICENESS
 from outpace_worker.errors import UsageError, printable
 
-_NICENESS = 5  # Training gets the CPU first.
 _MAX_TRIALS = 24
-_LINGER_SECONDS = 1.5  # Time for an open page to fetch how the run ended.
+_LINGER_SECONDS = 0.3  # For the last answers to leave.
 
 
 def watch(paths: list[str], host: str, port: str | None) -> NoReturn:
     """Serve the page for these runs or studies, until a signal arrives."""
     if port is not None and not (port.isdecimal() and len(port) < 6 and int(port) < 1 << 16):
         raise UsageError(f"--port must be a number from 0 to 65535, not {port!r}.")
-    app, requested_port = ViewerApp(_open_runs(paths)), DEFAULT_PORT if port is None else int(port)
+    app = ViewerApp([str(run) for path in paths for run in _expand_study(RunFolder(path))])
+    requested_port = DEFAULT_PORT if port is None else int(port)
     endpoint = listen(host, requested_port)
     if requested_port not in (0, endpoint.port):
         print(
@@ -43,7 +43,7 @@ def watch(paths: list[str], host: str, port: str | None) -> NoReturn:
 def serve(app: ViewerApp, endpoint: Endpoint) -> None:
     cv2.setNumThreads(0)
     if hasattr(os, "nice"):
-        os.nice(_NICENESS)
+        os.nice(NICENESS)
     config = uvicorn.Config(
         AuthMiddleware(app.asgi, endpoint.host, endpoint.token),
         log_level="error",
@@ -57,34 +57,22 @@ def serve(app: ViewerApp, endpoint: Endpoint) -> None:
 
 def serve_until_stdin_closes(endpoint: Endpoint, path: str) -> None:
     """Serve until the trainer closes our standard input, which happens even if it is killed."""
-    app = ViewerApp(_open_runs([path]))
+    app = ViewerApp([path], ends_with_the_run=True)
     threading.Thread(target=serve, args=(app, endpoint), daemon=True).start()
     sys.stdin.buffer.read()
-    if time.monotonic() - app.last_polled_at < 2 * _LINGER_SECONDS:
-        time.sleep(_LINGER_SECONDS)
+    assert app.is_ending is not None
+    has_pages = app.waiting_pages
+    app.is_ending.set()
+    while app.waiting_pages:  # The trainer ends this process if it takes too long.
+        time.sleep(0.05)
+    time.sleep(_LINGER_SECONDS if has_pages else 0)
     os._exit(0)
 
 
-def _open_runs(paths: list[str]) -> list[WatchedRun]:
-    named = [run for path in paths for run in _expand_study(RunFolder(path))]
-    folders = list({folder.path: folder for folder in named}.values())
-    for folder in folders:
-        if not folder.holds_a_run() and any(folder.path.glob("*/config.yaml")):
-            raise UsageError(f"{folder.path} holds runs. To see them all, name {folder.path}/*")
-        folder.settings()  # Raises if the folder is not a run.
-    # Name the runs by the shortest ends of their paths that are all different.
-    depth = next(
-        depth
-        for depth in range(1, 2 + max(len(folder.path.parts) for folder in folders))
-        if len({folder.path.parts[-depth:] for folder in folders}) == len(folders)
-    )
-    return [WatchedRun(f, Path(*f.path.parts[-depth:]).as_posix()) for f in folders]
-
-
-def _expand_study(folder: RunFolder) -> list[RunFolder]:
+def _expand_study(folder: RunFolder) -> list[Path]:
     """Replace a study with its first trial and its latest ones, which have its best settings."""
     if not folder.holds_a_study():
-        return [folder]
+        return [folder.path]
     trials = [config.parent for config in folder.trials.glob("[0-9]*/config.yaml")]
     if not trials:
         raise UsageError(f"The study in {folder.path} has no trial yet. Try again in a moment.")
@@ -92,4 +80,4 @@ def _expand_study(folder: RunFolder) -> list[RunFolder]:
     if len(trials) > _MAX_TRIALS:
         print(f"Showing the first and latest trials. All are in {folder.trials}", file=sys.stderr)
         del trials[1 : 1 - _MAX_TRIALS]
-    return [RunFolder(path) for path in trials]
+    return trials

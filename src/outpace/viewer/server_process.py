@@ -13,7 +13,7 @@ from outpace.viewer.address import listen
 if TYPE_CHECKING:
     from outpace.run.folder import RunFolder
 
-_EXIT_TIMEOUT = 3.0
+_EXIT_TIMEOUT = 5.0
 
 
 @contextlib.contextmanager

@@ -2,83 +2,81 @@
 
 from __future__ import annotations
 
-import json
-import math
 import re
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from outpace.config import algorithms
+from outpace.config import algorithms, stored
 from outpace.run import journal
 from outpace.run.folder import RunFolder
+from outpace.run.history import START_ROW, History, Row, read_history
 from outpace.run.learning_record import describe, describe_decision
 from outpace.run.metrics import policy_column
 from outpace.run.phases import PHASES
-from outpace.viewer.history import History, Row, read_history
+from outpace.run.summary import STOP_REASONS, read_summary
+from outpace.utils.format import duration
+from outpace.viewer.curves import charts_for
 from outpace.viewer.mailbox import Mailbox
 from outpace_worker.errors import OutpaceError
 
-_CHART_COLUMNS = ("steps", "seconds", "mean_return", "policy_loss", "value_loss", "policy_lag")
 _PHASE_COLUMNS = {phase: f"{phase}_seconds" for phase in PHASES if phase != "other"}
-_COLUMNS = {*_CHART_COLUMNS, *_PHASE_COLUMNS.values(), "episodes", "restarts"}
+_COLUMNS = {"steps", "seconds", "episodes", "restarts", *_PHASE_COLUMNS.values()}
 _RECENT_SECONDS = 30.0
-_MAX_SPEED_POINTS, _MAX_FAULTS = 120, 50
-_START_ROW = {"steps": 0.0, "seconds": 0.0}
+_MAX_FAULTS = 50
 _VIDEO_NAME = re.compile(r"step-(\d+)\.mp4")
+_UNFINISHED = {"signal": "Interrupted", "error": "Failed", "pruned": "Pruned"}
 
 
 class WatchedRun:
-    def __init__(self, folder: RunFolder, name: str) -> None:
-        self.folder, self.name, self.mailbox = folder, name, Mailbox(folder.live)
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.mailbox = folder, Mailbox(folder.live)
+        self.rows: list[Row] = []  # A sample of metrics.csv, as of the last status.
         self._cache: dict[Path, tuple[Any, Any]] = {}
 
-    def status(self, known_revision: str) -> dict[str, Any]:
-        """Return the run's status, without its chart series if the page has this revision."""
+    def status(self) -> dict[str, Any]:
         folder, heartbeat = self.folder, self.mailbox.read_heartbeat()
         entries = self._read(folder.journal, journal.read)
-        summary, settings = self._read(folder.summary, _read_summary), self._settings()
+        summary, settings = self._read(folder.summary, read_summary), self._settings()
         sessions = [entry for entry in entries if entry.get("event") == journal.SESSION]
         session = sessions[-1] if sessions else {}
-        curves = _own_curves(session)
-        history: History = self._read(
-            folder.metrics, lambda path: read_history(path, _COLUMNS | curves.keys())
-        )
+        policies = list(session.get("policies", ()))
+        columns = _COLUMNS | {chart.y for chart in charts_for(policies)}
+        history: History = self._read(folder.metrics, lambda path: read_history(path, columns))
         plan = session.get("plan") or summary.get("plan") or {}
         faults = [entry for entry in entries if entry.get("event") == journal.FAULT]
-        last = history.latest[-1] if history.latest else {}
+        self.rows, last = history.sample, history.latest[-1] if history.latest else {}
         rate, shares = _recent_speed(history.latest, last.get("seconds", 0.0) - _RECENT_SECONDS)
-        # The first update may be minutes away.
-        if rate is None and heartbeat and heartbeat["steps"]:
-            rate = heartbeat["steps"] / max(heartbeat["seconds"], 1e-9)
-        if summary:
+        live = heartbeat if heartbeat and not summary else {}
+        if live.get("seconds_without_steps"):
+            rate = 0.0
+        elif rate is None and live.get("steps"):  # The first update may be minutes away.
+            rate = live["steps"] / max(live["seconds"], 1e-9)
+        elif summary:
             rate, shares = summary.get("steps_per_second"), summary.get("shares") or {}
-        revision = f"{last.get('steps')}-{last.get('seconds')}"
-        state = "finished" if summary else "training" if heartbeat else "stopped"
-        position = dict(heartbeat) if heartbeat and not summary else {}
-        learning = position.pop("learning", None) or summary.get("learning")
-        algo = str(settings.get("algo"))
+        learning, algo = live.get("learning") or summary.get("learning"), str(settings.get("algo"))
+        now = last | {key: live[key] for key in ("steps", "seconds") if key in live}
+        returns = {name: last.get(policy_column(name, "mean_return")) for name in policies}
         return {
-            "name": self.name,
-            "env": str(settings.get("env") or ""),
+            "path": str(folder.path),
             "algo": algorithms.get(algo).title if algo in algorithms.REGISTRY else None,
-            "state": state,
-            "stopped_by": summary.get("stopped_by"),
-            "budget": {key: settings.get(key) for key in ("steps", "time")},
-            "now": last | position | {"steps_per_second": rate},
-            "learning": _learning(learning) if learning else None,
+            **_state(live, summary, entries[-1] if entries else {}, folder),
+            "settings": {key: _as_text(value) for key, value in stored.flat(settings).items()},
+            "budget": {key: settings.get(key) for key in ("steps", "until_return")},
+            "seconds_left": _seconds_left(live, settings.get("steps"), rate),
+            "now": now | {"steps_per_second": rate},
+            "returns": ({"rating": last["rating"]} if "rating" in last else {}) | returns,
+            "policies": policies,
+            "learning": _learning(learning) if learning else [],
             "ceiling": _ceiling(plan, rate, shares),
             "shares": [(p, PHASES[p].doing, shares[p]) for p in PHASES if p in shares],
             "bottleneck": _bottleneck(shares),
             "plan": _plan_first(session.get("lines") or plan.get("reasons") or []),
             "instances": plan.get("envs") or 1,
+            "has_extra_instance": live.get("extra_instance") is not None,
             "session": session.get("time"),
             "faults": faults[::-1][:_MAX_FAULTS],
             "videos": self.videos(),
-            "revision": revision,
-            "series": None if revision == known_revision else _series(history.sample, curves),
-            "curves": curves,
         }
 
     def videos(self) -> dict[str, int]:
@@ -106,24 +104,46 @@ class WatchedRun:
         return self._cache[path][1]
 
 
-def _read_summary(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+def _state(
+    live: dict[str, Any], summary: dict[str, Any], last_entry: dict[str, Any], folder: RunFolder
+) -> dict[str, str]:
+    """A state for the page's code, a word for it, and a sentence that explains it."""
+    stopped_by = str(summary.get("stopped_by"))
+    if seconds := live.get("seconds_without_steps"):
+        state, label = "waiting", "No steps"
+        reason = f"No step has ended for {duration(seconds)}. The env may be hanging."
+    elif live:
+        state, label, reason = "training", "Training", ""
+    elif summary:
+        state = "stopped" if stopped_by in _UNFINISHED else "finished"
+        label = _UNFINISHED.get(stopped_by, "Finished")
+        reason = f"It trained until {STOP_REASONS.get(stopped_by, 'it ended')}."
+    else:
+        state, label = "stopped", "Not running"
+        reason = f"Its process has gone. To go on: outpace resume {folder.path}"
+    has_failed = stopped_by == "error" or not (summary or live)
+    if has_failed and last_entry.get("event") == journal.ERROR:
+        label, reason = "Failed", str(last_entry.get("cause"))
+    return {"state": state, "label": label, "reason": reason}
 
 
-def _own_curves(session: dict[str, Any]) -> dict[str, str]:
-    """By column, the title of each curve that says more about this run than its mean return."""
-    curves = {"rating": "Rating"} if session.get("has_rating") else {}
-    return curves | {
-        policy_column(name, "mean_return"): name for name in session.get("policies", ())
-    }
+def _seconds_left(live: dict[str, Any], steps: int | None, rate: float | None) -> float | None:
+    """Until the first limit. It is infinite if the run has only a target return."""
+    if not (live and rate):
+        return None
+    by_time = live["last_second"] - live["seconds"]
+    return float(max(0.0, min(by_time, (steps - live["steps"]) / rate) if steps else by_time))
 
 
-def _learning(learning: dict[str, Any]) -> dict[str, Any]:
-    decisions = [describe_decision(each) for each in learning["decisions"]]
-    return {"state": learning["state"], "lines": describe(learning) + decisions[::-1]}
+def _as_text(value: Any) -> str:
+    """As config.yaml has it."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(list(value) if isinstance(value, tuple) else value)
+
+
+def _learning(learning: dict[str, Any]) -> list[str]:
+    return describe(learning) + [describe_decision(each) for each in learning["decisions"][::-1]]
 
 
 def _plan_first(lines: list[str]) -> list[str]:
@@ -137,7 +157,7 @@ def _recent_speed(rows: list[Row], since: float) -> tuple[float | None, dict[str
     if not rows:
         return None, {}
     if len(rows) == 1:
-        rows = [_START_ROW, *rows]
+        rows = [START_ROW, *rows]
     first = max(0, sum(row["seconds"] <= since for row in rows[:-1]) - 1)
     seconds = max(rows[-1]["seconds"] - rows[first]["seconds"], 1e-9)
     spent = {
@@ -162,14 +182,3 @@ def _bottleneck(shares: dict[str, float]) -> str:
         return ""
     phase = max(shares.keys() & PHASES.keys(), key=shares.__getitem__)
     return f"{shares[phase]:.0%} of the time goes to {PHASES[phase].doing}: {PHASES[phase].remedy}."
-
-
-def _series(rows: list[Row], curves: dict[str, str]) -> dict[str, list[float | None]]:
-    series = {name: [row.get(name) for row in rows] for name in (*_CHART_COLUMNS, *curves)}
-    # Measure speed over several rows, since with overlap the duration of one row is noisy.
-    stride = max(1, math.ceil(len(rows) / _MAX_SPEED_POINTS))
-    points = [_START_ROW, *rows[::stride]]
-    pairs = [(a, b) for a, b in pairwise(points) if b["seconds"] > a["seconds"]]
-    series["speed_seconds"] = [b["seconds"] for _, b in pairs]
-    series["speed"] = [(b["steps"] - a["steps"]) / (b["seconds"] - a["seconds"]) for a, b in pairs]
-    return series

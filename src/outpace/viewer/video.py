@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import shutil
 from fractions import Fraction
 from pathlib import Path
-from typing import Protocol
 
-import cv2
 from PIL import GifImagePlugin, Image
 
 from outpace.viewer.draw import RgbImage
@@ -24,19 +21,13 @@ SIGNATURE = b"Made by Outpace"  # Marks a file as safe to overwrite. Players ign
 _MIN_GIF_DELAY = 2  # In hundredths of a second. Browsers play a shorter delay as ten.
 
 
-class _Encoder(Protocol):
-    def add(self, image: RgbImage) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class Video:
     def __init__(self, path: Path, spec: Spec, temp_folder: Path | None = None) -> None:
         self.path = path
         self._partial = (temp_folder or path.parent) / f".{path.stem}.partial{path.suffix}"
         self._frames = PolicyFrames(spec)
         self._layouts = {name: VideoLayout(own) for name, own in self._frames.specs.items()}
-        self._encoder: _Encoder | None = None
+        self._encoder: _H264 | _Gif | None = None
 
     def add(self, batch: FrameBatch, values: FrameValues) -> None:
         layout = self._layouts[self._frames.policy_of(batch.trajectory)]
@@ -45,7 +36,9 @@ class Video:
                 continue
             image = layout.draw(frame, value)
             if self._encoder is None:
-                self._encoder = _open_encoder(self._partial, batch.env_fps, image)
+                path, fps = self._partial, batch.env_fps
+                is_gif = path.suffix.lower() == ".gif"
+                self._encoder = _Gif(path, fps) if is_gif else _H264(path, fps, image)
             self._encoder.add(image)
 
     def finish(self) -> None:
@@ -63,14 +56,6 @@ class Video:
             if encoder:
                 encoder.close()
         self._partial.unlink(missing_ok=True)
-
-
-def _open_encoder(path: Path, fps: float, first: RgbImage) -> _Encoder:
-    if path.suffix.lower() == ".gif":
-        return _Gif(path, fps)
-    if importlib.util.find_spec("av"):
-        return _H264(path, fps, first)
-    return _Mpeg4(path, fps, first)
 
 
 class _H264:
@@ -91,22 +76,6 @@ class _H264:
     def close(self) -> None:
         with self._file:
             self._file.mux(self._stream.encode())
-
-
-class _Mpeg4:
-    """OpenCV's built-in codec. Video players can play it, but browsers cannot."""
-
-    def __init__(self, path: Path, fps: float, first: RgbImage) -> None:
-        size = first.shape[1], first.shape[0]
-        self._writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), fps, size)
-        if not self._writer.isOpened():
-            raise OSError("OpenCV cannot encode the video; `pip install av` may help")
-
-    def add(self, image: RgbImage) -> None:
-        self._writer.write(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
-
-    def close(self) -> None:
-        self._writer.release()
 
 
 class _Gif:

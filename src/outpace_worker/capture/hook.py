@@ -13,12 +13,14 @@ from outpace_worker.capture.clips import FRAMES_PER_BATCH, Clip
 from outpace_worker.capture.queue import EVERY_STEP, Frame
 from outpace_worker.capture.render import Renderer
 from outpace_worker.envs.compat import info_numbers
+from outpace_worker.envs.info_means import SUFFIX
 from outpace_worker.envs.slots import ENDED, READY, STEP_DROPPED, Observations
 
 if TYPE_CHECKING:
     from outpace_worker.envs.serial import SerialRunner
     from outpace_worker.envs.vector import VectorRunner
 
+_CATCH_UP_SECONDS = 0.1  # Steps in real time that are later than this stay late.
 _MAX_SIDE = 800  # Pixels. Larger rendered frames are shrunk, except in an evaluation.
 
 
@@ -42,6 +44,8 @@ class CaptureHook:
         """`flush` is called when the clips hold frames that should be written now."""
         self.clips: tuple[Clip, ...] = ()  # The capture thread replaces the whole tuple.
         self.preserve_rng = False
+        self.step_seconds = 0.0  # The least time from one step to the next.
+        self._step_due = 0.0
         self._envs, self._renderer, self._flush = envs, renderer, flush
         self._agents = envs.spec.agents
         self._final_renders: dict[int, PendingFrame] = {}  # By env instance.
@@ -49,6 +53,10 @@ class CaptureHook:
     def before(self, ids: np.ndarray[Any, Any], actions: np.ndarray[Any, Any]) -> None:
         """Start a frame for each clip whose trajectory is about to step."""
         envs, acting = self._envs, ids.tolist()
+        if self.step_seconds:
+            now = perf_counter()
+            self._step_due = max(self._step_due + self.step_seconds, now - _CATCH_UP_SECONDS)
+            time.sleep(max(0.0, self._step_due - now))
         renders: dict[int, PendingFrame] = {}
         for clip in self.clips:
             trajectory = clip.trajectory
@@ -66,7 +74,7 @@ class CaptureHook:
                 continue
             obs = _copy_obs(envs.slots.current, trajectory)
             action = actions[acting.index(trajectory)].tolist()
-            clip.pending = Frame(step, time.time(), obs, render.rendered, action)
+            clip.pending = Frame(step, 0.0, obs, render.rendered, action)
             clip.pending_seconds = perf_counter() - start
 
     def after(self, reported: np.ndarray[Any, Any]) -> None:
@@ -116,13 +124,14 @@ class CaptureHook:
             info = info_numbers(
                 envs.slots.final_info[trajectory] if end_flags else envs.info_of(trajectory)
             )
-        frame = frame._replace(reward=reward, end_flags=end_flags, info=info)
+            info = {key: value for key, value in info.items() if not key.endswith(SUFFIX)}
+        frame = frame._replace(time=time.time(), reward=reward, end_flags=end_flags, info=info)
         if not end_flags:
             return [frame]
         has_reset_itself = envs.resets_before_render and status & READY
         rendered = None if has_reset_itself else self._render_once(clip, renders).rendered
         final_obs = _copy_obs(envs.slots.final, trajectory)
-        return [frame, Frame(frame.step + 1, time.time(), final_obs, rendered, end_flags=end_flags)]
+        return [frame, Frame(frame.step + 1, frame.time, final_obs, rendered, end_flags=end_flags)]
 
     def _render_once(self, clip: Clip, renders: dict[int, PendingFrame]) -> PendingFrame:
         """Share one `render()` call among all the clips and agents of an env instance."""

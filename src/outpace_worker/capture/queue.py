@@ -23,8 +23,8 @@ class CaptureRequests(NamedTuple):
     """Which frames the env processes should capture."""
 
     live_trajectories: Sequence[int] = ()  # The trajectories that viewers are watching.
-    cpu_share: float = 0.0  # The share of one core that each live trajectory may use.
-    value_seconds: float = 0.0  # What the trainer spends to estimate one frame's value.
+    time_share: float = 1.0  # The most of its process's time that a live trajectory's frames take.
+    is_real_time: bool = False  # Whether their env instance must keep to its own frame rate.
     episode_number: int = 0  # Each new number requests one episode of trajectory 0. Zero is none.
     every_step_trajectories: int = 0  # Capture every step of this many trajectories, from 0 up.
     preserve_rng: bool = False  # Whether to restore the global random generators after `render()`.
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
     """One step: the observation, the rendered frame, the action taken there, and its result."""
 
     step: int  # Counted from the start of the episode.
-    time: float
+    time: float  # When the step ended.
     obs: list[np.ndarray[Any, Any]]  # In the order of `Observations.arrays`.
     rendered: np.ndarray[Any, Any] | None
     action: list[float] | None = None  # None for an episode's final observation.
@@ -44,15 +44,12 @@ class Frame(NamedTuple):
 
 
 class FrameBatch(NamedTuple):
-    """Some consecutive frames of one clip."""
+    """Some frames of one clip, in order."""
 
     purpose: str
     trajectory: int
     clip_id: int
     env_fps: float  # The env's own frame rate, which videos use.
-    playback_fps: float  # The rate for the live page, which is never above the env's steps/s.
-    is_real_time: bool  # Whether `playback_fps` equals the env's steps/s.
-    frame_seconds: float  # What one frame costs the thread that steps the env.
     render_problem: str  # Why the env cannot render, or "".
     is_last: bool
     frames: list[Frame]
@@ -80,7 +77,7 @@ class FrameQueue:
     def write_batch(self, batch: FrameBatch) -> None:
         """Write a file of consecutive NPY arrays: JSON metadata, observations, rendered frames.
 
-        An NPZ would also checksum each rendered frame, out of the live page's small CPU budget.
+        An NPZ would also checksum each rendered frame, which costs more than writing it.
         """
         obs = [np.array(part) for part in zip(*(frame.obs for frame in batch.frames))]
         rendered = [frame.rendered for frame in batch.frames if frame.rendered is not None]

@@ -18,7 +18,7 @@ import numpy as np
 
 from outpace_worker.errors import OWN_FILES
 from outpace_worker.profiler.libraries import CAPPING, LIBRARIES, OWN_FUNCTIONS, RENDERING, SLEEPING
-from outpace_worker.profiler.lines import calls_at, is_standard, text_of
+from outpace_worker.profiler.lines import calls_at, is_standard, line_to_change, text_of
 from outpace_worker.profiler.sampler import QUICK_SWITCH
 
 _INTERVAL = 1e-3
@@ -60,7 +60,12 @@ class _StackSamples:
         frames, is_reset = _env_frames(innermost)
         if not frames:
             return
-        code, line = frames[-1].f_code, _line_of(frames[-1])
+        described = [
+            (f.f_globals.get("__name__") or "", f.f_code.co_filename, f.f_code.co_name)
+            for f in frames
+        ]
+        charged = frames[line_to_change(described)]
+        code, line = charged.f_code, _line_of(charged)
         function = code.co_name, code.co_filename, code.co_firstlineno
         self._lines.setdefault(function, defaultdict(float))[line] += seconds
         if is_reset:
@@ -73,7 +78,7 @@ class _StackSamples:
         if renders:
             self._add_overhead("rendering", renders[0], seconds)
         elif any(self._sleeps.match(call) for call in _calls_at(frames[-1])):
-            self._add_overhead("sleeping", frames[-1], seconds)
+            self._add_overhead("sleeping", charged, seconds)
 
     def summary(self) -> dict[str, Any]:
         totals = {function: sum(lines.values()) for function, lines in self._lines.items()}

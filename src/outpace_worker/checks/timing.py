@@ -91,9 +91,16 @@ class StepTimer:
             "reset_waiting": self._reset_waiting,
             "resets_seen": len(self._reset_times),
             "steps_seen": agent_steps,
-            "episode_steps": agent_steps / self._endings if self._endings else None,
+            "episode_steps": self._episode_steps(agent_steps),
             "episode_limit": self._limit,
         }
+
+    def _episode_steps(self, agent_steps: int) -> float | None:
+        """Of the episodes that have ended."""
+        if not self._endings:
+            return None
+        ready = np.flatnonzero(self._envs.slots.status & READY).tolist()
+        return max(1.0, (agent_steps - sum(map(self._envs.age, ready))) / self._endings)
 
     @property
     def _endings(self) -> int:

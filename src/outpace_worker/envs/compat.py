@@ -97,7 +97,7 @@ def info_numbers(info: Any, prefix: str = "") -> dict[str, float]:
     for key, value in info.items() if isinstance(info, Mapping) else ():
         if isinstance(value, Mapping) and key != HINDSIGHT:
             numbers.update(info_numbers(value, f"{prefix}{key}."))
-        elif _is_number(value) and key != "TimeLimit.truncated":
+        elif is_number(value) and key != "TimeLimit.truncated":
             number = float(value.item() if hasattr(value, "item") else value)
             if math.isfinite(number):
                 numbers[f"{prefix}{key}"[:_MAX_INFO_KEY_LENGTH]] = number
@@ -191,7 +191,7 @@ def as_flag(flag: Any) -> bool:
         raise EnvError(f"terminated or truncated is {flag!r:.80}. Return one bool.") from None
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     if isinstance(getattr(value, "dtype", None), np.dtype):  # NumPy's arrays, JAX's and CuPy's.
         return bool(getattr(value, "size", 0) == 1 and value.dtype.kind in "biuf")
     if hasattr(value, "numel"):  # A tensor.

@@ -164,13 +164,17 @@ class MultiAgentRunner(SerialRunner):
             if agent in agents:
                 self._reward[agents[agent]], self._infos[agents[agent]] = step.reward, step.info
                 self._ages[agents[agent]] += 1
+                if step.info and not step.ending:
+                    self._info_means.add(agents[agent], step.info)
             else:
                 agents[agent] = self._free_slot(instance, step.kind or str(agent))
                 self._ages[agents[agent]] = 0
+                self._info_means.clear(agents[agent])
             trajectory = agents.pop(agent) if step.ending else agents[agent]
             self._status[trajectory] |= step.ending or READY
             if step.ending:
-                slots.final_info[trajectory] = info_numbers(step.info) if step.info else {}
+                numbers = info_numbers(step.info) if step.info else {}
+                slots.final_info[trajectory] = self._info_means.finish(trajectory, numbers)
                 if teams:
                     teams.keep_as_final(slots, trajectory)
             self._write_observation(trajectory, agent, step, partial(masks.get, agent))

@@ -45,7 +45,7 @@ class ObservationWriter:
         writes += [each.to_image(array[row]) for each, array in zip(self._images, target.images)]
         return self._combine(writes, is_for_actor)
 
-    def to_all_rows(self, target: Observations) -> Write:
+    def to_all_rows(self, target: Observations, is_for_actor: bool = False) -> Write:
         """Return a function that writes a vector env's batch of observations."""
         rows = len(target.vector)
         writes = [
@@ -53,7 +53,7 @@ class ObservationWriter:
             for field, span in self._vectors
         ]
         writes += [each.to_batch(array) for each, array in zip(self._images, target.images)]
-        return self._combine(writes)
+        return self._combine(writes, is_for_actor)
 
     def to_final(self, slots: Slots, trajectory: int) -> Callable[[Any, Any], bool]:
         """Return a function that writes a final observation and returns whether it was valid.
@@ -79,7 +79,7 @@ class ObservationWriter:
 
         return write_final
 
-    def _combine(self, writes: list[Write], is_for_actor: bool = False) -> Write:
+    def _combine(self, writes: list[Write], is_for_actor: bool) -> Write:
         fields = self._spec.env_vectors + self._spec.images
         if not fields[0].path:
             return writes[0]

@@ -15,6 +15,7 @@ from outpace_worker.envs.actions import each_decoder
 from outpace_worker.envs.arrays import copied
 from outpace_worker.envs.compat import final_info, find_attribute, method_of
 from outpace_worker.envs.expert import STOP_ASKING
+from outpace_worker.envs.info_means import InfoMeans
 from outpace_worker.envs.masks import MASK_METHOD, MaskReader
 from outpace_worker.envs.observations import ObservationWriter
 from outpace_worker.envs.runner import Runner
@@ -61,6 +62,7 @@ class SerialRunner(Runner):
         self._write = [writer.to_row(self.slots.current, i) for i in trajectories]
         self._write_final = [writer.to_final(self.slots, i) for i in trajectories]
         self._infos: list[Any] = [None] * len(trajectories)
+        self._info_means = InfoMeans(len(trajectories))
         # Writing one number to a memoryview takes half as long as writing it to an array.
         self._reward: Any = self.slots.reward.data
         self._status: Any = self.slots.status.data
@@ -106,11 +108,14 @@ class SerialRunner(Runner):
                 if terminated or truncated:
                     if self._write_final[trajectory](obs, terminated) and masks:
                         self._read_mask(trajectory, obs, info, terminated, truncated)
-                    self.slots.final_info[trajectory] = final_info(info) if info else {}
+                    numbers = final_info(info) if info else {}
+                    self.slots.final_info[trajectory] = self._info_means.finish(trajectory, numbers)
                     ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
                     status[trajectory] = ending | self._finish_episode(trajectory)
                 else:
                     write[trajectory](obs)
+                    if info:
+                        self._info_means.add(trajectory, info)
                     if masks and (info or masks.is_in_use):
                         self._read_mask(trajectory, obs, info, False, False)
                     if expert:
@@ -157,6 +162,7 @@ class SerialRunner(Runner):
         except Exception as error:
             raise_read_error(error, "reset()", instance)
         self._results_ahead[instance].clear()
+        self._info_means.clear(instance)
         self._status[instance] = READY
         self.reset_seconds += perf_counter() - start
 

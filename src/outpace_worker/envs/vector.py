@@ -14,6 +14,7 @@ from outpace_worker.envs.actions import batch_decoder
 from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.envs.compat import info_numbers, unwrapped
 from outpace_worker.envs.expert import STOP_ASKING
+from outpace_worker.envs.info_means import VectorInfoMeans
 from outpace_worker.envs.masks import KEY, MaskReader, call_mask_method
 from outpace_worker.envs.observations import ObservationWriter
 from outpace_worker.envs.runner import Runner
@@ -68,6 +69,7 @@ class VectorRunner(Runner):
         self._actions = np.zeros((count, spec.action_size))
         self._ticks = np.zeros(count, np.int64)  # In this episode, or -1 before a next-step reset.
         self._info: Any = None
+        self._info_means = VectorInfoMeans(count)
         # A same-step reset overwrites the final observation if the env reuses its array. Until
         # that is ruled out, the observations before each truncation are kept as a substitute.
         self._may_overwrite = self._mode in (SAME_STEP, None)
@@ -79,6 +81,8 @@ class VectorRunner(Runner):
         seed_globals(first_seed)
         self._reset(seed=first_seed)
         self._ticks[:] = 0
+        for trajectory in self._all_ids.tolist():
+            self._info_means.clear(trajectory)
         self.slots.status[:] = READY
         return self._all_ids
 
@@ -141,6 +145,9 @@ class VectorRunner(Runner):
         if timed_out is not None:
             ended, truncated = ended | timed_out, np.logical_or(truncated, timed_out)
         self._read_masks(obs, info, ended)
+        if info:  # A tick that resets an instance is not a step.
+            is_step = (self._ticks > 0) & (self._ticks % self._repeat == 0)
+            self._info_means.add_batch(info, is_step & ~ended)
         if self.expert:
             self._ask_expert(obs, ~ended & (self._ticks % self._repeat == 0), self._ticks == 0)
         if ended.any():
@@ -168,7 +175,7 @@ class VectorRunner(Runner):
                 final_info = self._read_final_from_info(i, final_info, key, terminated[i])
             else:
                 slots.keep_as_final(i)
-            slots.final_info[i] = info_numbers(final_info)
+            slots.final_info[i] = self._info_means.finish(i, info_numbers(final_info))
             slots.status[i] = (
                 (0 if mode == NEXT_STEP else READY)
                 | (TERMINATED if terminated[i] else 0)

@@ -18,6 +18,7 @@ from .sampler import StackSampler
 from .timers import SYS_ATTRIBUTE, EnvTimer
 
 LAUNCH_FILE = "launched"  # It holds the Unix time at which the command was launched.
+INTERRUPTED_FILE = "interrupted"  # It exists once `--duration` has ended the script.
 
 
 def start(folder: str) -> None:
@@ -39,6 +40,7 @@ class _Probe:
         ImportHook(self._timer).install()
         atexit.register(lambda: self._sampler.finish())
         self._patch_os_exit()
+        self._hide_our_interrupt()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -58,6 +60,17 @@ class _Probe:
 
     def _counters_path(self, thread: int) -> str:
         return f"{self._prefix}.{thread}.counters"
+
+    def _hide_our_interrupt(self) -> None:
+        """The user did not cause it, so its traceback would only look like an error."""
+        real_hook = sys.excepthook
+
+        def excepthook(kind: Any, error: Any, traceback: Any) -> None:
+            is_ours = os.path.exists(os.path.join(self._folder, INTERRUPTED_FILE))
+            if not (is_ours and issubclass(kind, KeyboardInterrupt)):
+                real_hook(kind, error, traceback)
+
+        sys.excepthook = excepthook
 
     def _patch_os_exit(self) -> None:
         """Flush on `os._exit` too, since `multiprocessing` workers skip the atexit handlers."""

@@ -9,6 +9,7 @@ import pytest
 
 import faulty_envs
 from faulty_envs import Film, Walker
+from helpers import open_pool
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import EnvMeasurements
 from outpace.tools.doctor.bug_rules import find_bugs
@@ -16,6 +17,8 @@ from outpace.tools.doctor.checks import ENDLESS_STEPS, find_leak, run_checks
 from outpace.training.session import prepare_settings
 from outpace.training.user_settings import merge_settings
 from outpace_worker.checks import hot_spots
+from outpace_worker.checks.timing import StepTimer
+from outpace_worker.profiler.lines import line_to_change
 
 integration = pytest.mark.integration
 MEASURED = EnvMeasurements(step=1e-5, step_cpu=1e-5)
@@ -134,6 +137,32 @@ def test_a_sample_between_two_lines_counts_for_its_function():
     code = sys._getframe().f_code
     profiled = SimpleNamespace(f_code=hot_spots.profiled.__code__)
     tally = hot_spots._StackSamples()
-    tally.add(SimpleNamespace(f_code=code, f_lineno=None, f_back=profiled), 1.0)
+    tally.add(SimpleNamespace(f_code=code, f_globals={}, f_lineno=None, f_back=profiled), 1.0)
     (spot,) = tally.summary()["functions"]
     assert (spot["function"], spot["line"]) == (code.co_name, code.co_firstlineno)
+
+
+@pytest.mark.parametrize(
+    ("stack", "expected"),
+    [
+        (["own.step", "own.tidy", "pandas.concat", "pandas.core.inner"], "own.tidy"),
+        (["own.step", "highway.step", "highway.road.act", "scipy.solve"], "highway.road.act"),
+        (["highway.step", "own.reward", "pandas.groupby"], "own.reward"),
+    ],
+)
+def test_time_in_a_library_is_charged_to_the_line_that_called_it(stack, expected):
+    def frame(name):
+        module, _, function = name.rpartition(".")
+        return (
+            module,
+            "/work/own.py" if module == "own" else f"/site-packages/{module}.py",
+            function,
+        )
+
+    assert stack[line_to_change([frame(name) for name in stack])] == expected
+
+
+def test_an_episodes_length_leaves_out_the_unfinished_one():
+    timer = StepTimer(open_pool("Pendulum-v1", max_episode_steps=50)._envs, None, lambda _: None)
+    timer.run(0, min_steps=130)
+    assert timer.timings()["episode_steps"] == 50

@@ -1,6 +1,7 @@
 """The doctor's speed findings, for envs and machines that are written down as numbers."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,9 +79,9 @@ def test_an_env_with_no_overhead_is_not_said_to_have_any(env):
     ("env", "found", "cause", "evidence", "min_speedup"),
     [
         (COMPUTES, RENDERS, "Rendering is in", "env.py:7", 5),
-        (WAITS, SLEEPS, "locked to real time", "env.py:7", 10),
+        (WAITS, SLEEPS, "The env sleeps", "env.py:7", 10),
         (WAITS, None, "side by side", "With 1 ", 8),
-        (WAITS, None, "off-policy", "rule of thumb", 1.5),
+        (WAITS, None, "off-policy", "would take 100 steps/s", 1),
         (replace(FAST, reset=0.02), None, "Resets are slow", "takes 20 ms", 2),
         (FAST, HEAVY_INFO, "info is heavy", "400 kB", 1),
     ],
@@ -89,6 +90,15 @@ def test_an_overhead_is_found_with_its_speedup(env, found, cause, evidence, min_
     finding = named(cause, findings_for(env, found))
     assert evidence in finding.evidence
     assert finding.predicted_speedup >= min_speedup
+
+
+def test_only_a_measured_gain_is_shown_as_a_prediction():
+    Path("env.py").write_text("\n" * 6 + "time.sleep(1 / fps)")
+    capped = Diagnostics(profile={"sleeping": (0.99, f"{Path('env.py').absolute()}:7")})
+    at_50_hz = replace(WAITS, step=0.02, step_median=0.02)
+    assert named("locked to real time", findings_for(at_50_hz, capped)).badge[0].isdigit()
+    assert named("seems locked", findings_for(at_50_hz)).badge[0] == "<"
+    assert named("off-policy", findings_for(WAITS)).badge == "?"
 
 
 def test_large_images_and_a_decision_at_every_tick_are_found():

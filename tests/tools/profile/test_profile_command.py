@@ -48,10 +48,11 @@ def test_a_duration_interrupts_the_script_and_is_not_a_failure(monkeypatch, capf
     assert capfd.readouterr().out == "saved\n"
 
 
-def test_a_duration_also_ends_a_script_that_never_steps(monkeypatch):
+def test_a_duration_also_ends_a_script_that_never_steps(monkeypatch, capfd):
     skip_a_day_once_running(monkeypatch)
     report = profile("open('pid', 'w').close()\nwhile True: time.sleep(0.01)", duration="10h")
     assert (report.steps, report.stopped_by) == (0, "duration")
+    assert "KeyboardInterrupt" not in capfd.readouterr().err
 
 
 @pytest.mark.integration

@@ -64,7 +64,7 @@ PLANTED = {
     ),
     causes.SMALL_ON_GPU.name: (
         run(spent("env", 2), spent("learning", 8, forward=ForwardPass(64, "cuda", 20_000, False))),
-        10 / 6,
+        10 / 2,
     ),
     causes.LARGE_ON_CPU.name: (
         run(
@@ -72,7 +72,7 @@ PLANTED = {
             spent("learning", 5, forward=ForwardPass(64, "cpu", 9, True)),
             usage=MachineUsage(2, gpu="T4", gpu_busy=0),
         ),
-        10 / 5.5,
+        2,
     ),
     causes.THREADS.name: (
         run(
@@ -91,7 +91,12 @@ PLANTED = {
     causes.LOGGING.name: (run(*HEALTHY, spent("other", 5, activity=libraries.LOGGING)), 10 / 5.5),
     causes.EVALUATION.name: (run(*HEALTHY, spent("env", 5, is_evaluation=True)), 10 / 5.5),
     causes.SLEEP.name: (run(*HEALTHY, spent("other", 5, 0, libraries.SLEEPING)), 2),
-    causes.HOT_SPOT.name: (run(*HEALTHY, spent("other", 5)), 10 / 5.5),
+    causes.HOT_SPOT.name: (run(*HEALTHY, spent("other", 5)), 2),
+    causes.HOT_LINE.name: (run(spent("env", 7), HEALTHY[1], cores=1), 10 / 3),
+    "The env sleeps": (
+        run(HEALTHY[1], spent("env", 7, 0, libraries.SLEEPING), steps=10**6),
+        10 / 3,
+    ),
 }
 
 
@@ -119,6 +124,24 @@ def test_a_cause_ranks_first_with_the_speedup_of_its_fix(cause):
 )
 def test_nothing_is_found_where_nothing_is_wrong(stats):
     assert apply_rules(stats) == []
+
+
+def crowded(threads):
+    """Four busy programs leave the script a third of its time."""
+    usage = MachineUsage(2, 0.6, 0.67 * threads, threads, threads, 0, 1.4, {"python a.py": 1.4})
+    return run(spent("env", 4, 1.3), spent("learning", 6, 2), steps=1000, usage=usage)
+
+
+def test_on_a_busy_machine_the_other_programs_are_named_and_no_processes_are_advised():
+    [finding] = apply_rules(crowded(threads=1))
+    assert finding.cause == causes.OTHER_PROGRAMS.name
+    assert "python a.py (1.4)" in finding.evidence
+    assert finding.predicted_speedup == pytest.approx(3, rel=0.02)
+
+
+def test_the_advised_threads_are_fewer_than_the_script_has():
+    [fix] = [each.fix for each in apply_rules(crowded(2)) if each.cause == causes.THREADS.name]
+    assert "OMP_NUM_THREADS=1 " in fix
 
 
 def test_a_workers_overhead_counts_as_the_trainers():
@@ -171,7 +194,9 @@ entries = st.builds(
 def test_any_run_gives_finite_speedups_in_order(own, workers, steps, instances):
     pool = pool_of(3, *workers, mean_busy=0.2, any_busy=0.9) if workers else WorkerStats()
     stats = run(*own, steps=steps, instances=instances, workers=pool, resets=3, gradient_steps=99)
-    speedups = [finding.predicted_speedup for finding in apply_rules(stats)]
-    assert speedups == sorted(speedups, reverse=True)
+    findings = apply_rules(stats)
+    speedups = [finding.predicted_speedup for finding in findings]
+    measured = [finding.predicted_speedup for finding in findings if finding.basis == "measured"]
+    assert measured == sorted(measured, reverse=True)
     assert all(1 < speedup < 1001 for speedup in speedups)
     assert sum(stats.time.shares().values()) == pytest.approx(1)

@@ -8,6 +8,7 @@ import pytest
 
 import outpace
 from outpace.config.schema import Settings
+from outpace.planner import side_by_side
 from outpace.planner.inspection import InspectedEnv
 from outpace.planner.measurements import EnvMeasurements
 from outpace.tools.tune import parallel
@@ -157,16 +158,16 @@ def test_a_study_reopens_from_any_path_with_its_running_trials_interrupted():
     ],
 )
 def test_trials_run_side_by_side_only_if_they_do_not_compete(first, env, count, monkeypatch):
-    monkeypatch.setattr(parallel, "_physical_cores", lambda: [[core] for core in range(8)])
+    monkeypatch.setattr(side_by_side, "physical_cores", lambda: [[core] for core in range(8)])
     inspected = InspectedEnv(
         None, None, False, {}, EnvMeasurements(step=1e-5, step_cpu=1e-5, **env), 8, 10**10
     )
-    outcome = Outcome("time", **{"cores": 1.0, "bytes": 10**8} | first)
-    assert parallel.jobs_that_fit(outcome, inspected, Settings())[0] == count
+    outcome = side_by_side.Usage(**{"device": "cpu", "cores": 1.0, "bytes": 10**8} | first)
+    assert side_by_side.jobs_that_fit(outcome, inspected, Settings())[0] == count
 
 
 def test_jobs_get_whole_cores_until_there_are_more_jobs_than_cores(monkeypatch):
-    monkeypatch.setattr(parallel, "_physical_cores", lambda: [[0, 4], [1, 5], [2, 6], [3, 7]])
+    monkeypatch.setattr(parallel, "physical_cores", lambda: [[0, 4], [1, 5], [2, 6], [3, 7]])
     monkeypatch.setattr(parallel, "usable_cores", lambda: 6)
     assert parallel.assign_cores(3, None, None, None) == [[0, 4], [1, 5], [2, 6]]
     assert parallel.assign_cores(4, None, None, None) == [[0], [4], [1], [5]]

@@ -3,23 +3,21 @@
 import pytest
 
 from outpace_worker.capture import clips
-from outpace_worker.capture.queue import CaptureRequests, Frame
+from outpace_worker.capture.queue import Frame
 
 
-@pytest.mark.parametrize("cost", [1e-5, 0.004, 0.3])
-def test_clips_stay_within_their_cpu_share_and_the_playback_rate(cost, monkeypatch):
+@pytest.mark.parametrize(
+    ("step", "cost", "fps"),
+    [(1 / 60, 1e-4, 60), (1e-3, 1e-5, 75), (0.01, 0.004, 10), (0.01, 0.2, 0.2)],
+)
+def test_steps_are_skipped_only_beyond_the_screens_rate_or_the_share(step, cost, fps, monkeypatch):
     now = 0.0
     monkeypatch.setattr(clips, "perf_counter", lambda: now)
-    limiter, lengths = clips.RateLimiter(30.0), []
-    limiter.requests = CaptureRequests(cpu_share=0.04)
-    while now < 2000:
-        now += 0.25
-        if not limiter.can_start_clip():
-            continue
-        clip = clips.LiveClip(0, limiter)
-        while not clip.is_over:
-            now, clip.pending_seconds = now + 1e-4 + cost, cost
+    clip = clips.LiveClip(0, time_share=0.04)
+    while now < 200:
+        now += step
+        if clip.wants(0):
+            clip.pending_seconds = cost if clip.frames else 2.0  # The renderer loads.
+            now += clip.pending_seconds
             clip.add_step([Frame(0, now, [], None)])
-        lengths.append(clip.steps)
-    assert sum(lengths) / now == pytest.approx(min(30, 0.04 / cost), rel=0.1)
-    assert min(lengths) >= min(24, 2 / cost)
+    assert len(clip.frames) / now == pytest.approx(fps, rel=0.1)

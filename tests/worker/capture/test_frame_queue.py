@@ -18,7 +18,7 @@ FRAMES = [frame(0, np.ones((4, 5, 3), np.uint8)), frame(1, None), frame(2, np.fu
 @pytest.mark.parametrize("frames", [FRAMES, []], ids=["three frames", "no frames"])
 def test_a_batch_is_read_as_it_was_written(frames):
     queue = FrameQueue(".")
-    batch = FrameBatch(LIVE, 3, 2**62 + 1, 30.0, 20.0, True, 0.01, "", True, frames)
+    batch = FrameBatch(LIVE, 3, 2**62 + 1, 30.0, "", True, frames)
     queue.write_batch(batch)
     [path] = queue.batch_paths(LIVE, 3)
     np.testing.assert_equal(read_batch(path), batch)

@@ -73,9 +73,6 @@ class RayHost(EnvWorkers[RayTransport]):
         running = list(self.transport.running.items())
         return [(process.node, w.instances) for w, process in running if w.is_running]
 
-    def worker_pids(self) -> list[int]:
-        return []
-
     def start_jobs(self, job: Callable[[EnvWorker], bytes], listener: Listener) -> None:
         super().start_jobs(lambda worker: pickle.dumps((self._layout.actor, job(worker))), listener)
         self._is_training = True

@@ -53,9 +53,7 @@ class CompiledPolicy:
     def act(self, rollout: Rollout, start: int, stop: int) -> Array:
         sampler, snapshot = self._sampler, self._snapshot
         if not self._has_compiled_head:
-            inputs = self._features(rollout, start, stop)
-            outputs = self._predict(self._actor, inputs, self._parameters, self._work)
-            self._head.act(outputs, rollout, start, sampler)
+            self._head.act(self.outputs(rollout, start, stop), rollout, start, sampler)
             return sampler.env_actions[: stop - start]
         if rollout is not self._bound_to:
             arrays = (
@@ -68,6 +66,10 @@ class CompiledPolicy:
             self._bound_to, self._act = rollout, bound(_act, arrays, INT, INT)
         self._act(start, stop)
         return sampler.env_actions[: stop - start]
+
+    def outputs(self, rollout: Rollout, start: int, stop: int) -> Array:
+        inputs = self._features(rollout, start, stop)
+        return self._predict(self._actor, inputs, self._parameters, self._work)
 
     def values(self, rollout: Rollout, start: int, stop: int) -> Array:
         def run(index: int, inputs: Array) -> Array:

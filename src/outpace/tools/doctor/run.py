@@ -20,15 +20,18 @@ from outpace.tools.doctor.checks import run_checks
 from outpace.tools.doctor.page import render_page
 from outpace.tools.doctor.report import Report, build_report
 from outpace.tools.doctor.speed_rules import Scenario, find_speedups
-from outpace.tools.report.findings import ranked
+from outpace.tools.report import other_programs
+from outpace.tools.report.findings import UNKNOWN, Finding, ranked
 from outpace.tools.report.outputs import ReportFile
 from outpace.training.learner_setup import inherit
 from outpace.training.session import prepare_settings
 from outpace.training.user_settings import Pairs, merge_settings
 from outpace.utils import logs
+from outpace.utils.format import counted
 from outpace.utils.machine import free_memory
 from outpace_worker.errors import EnvError, Fault, UsageError
 
+_BUSY_SHARE = 0.25
 STEP_TIMEOUT = 10.0  # Shorter than in training, since the user is waiting for the report.
 
 log = logging.getLogger("outpace")
@@ -85,7 +88,7 @@ def _name_of(env: Any) -> str:
 
 def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
     # Whatever the plan, run the env in a worker, so that a hang or a crash can be reported.
-    unrestricted = settings.without("plan", "workers")
+    unrestricted, others = settings.without("plan", "workers"), other_programs.OtherPrograms()
     with closing(EnvProbe(unrestricted, default_timeout=STEP_TIMEOUT)) as probe:
         job = job_for(settings, encoder, probe)
         job = job if probe.worker_problem else replace(job, kinds=allowed_kinds(settings))
@@ -97,4 +100,13 @@ def _measure_and_report(name: str, settings: Settings, encoder: Any) -> Report:
     job, env, machine = auto.job, auto.env, auto.machine
     case = Scenario(job, env, machine, diagnostics, auto.machine_for)
     findings = ranked([*find_speedups(case), *find_bugs(diagnostics, env, machine)])
+    busy = others.cores_by_name()
+    if sum(busy.values()) > _BUSY_SHARE * machine.cores:  # First, since it affects all the rest.
+        evidence = (
+            f"Of {counted(machine.cores, 'core')}, they took: {other_programs.listed(busy)}. "
+            "Training beside them will be slower than is predicted here."
+        )
+        findings.insert(
+            0, Finding(other_programs.CAUSE, evidence, other_programs.FIX, basis=UNKNOWN)
+        )
     return build_report(name, findings, decision, env, machine, diagnostics, auto.algorithm_reason)

@@ -17,10 +17,11 @@ from outpace.planner.explain import with_more_instances
 from outpace.planner.measurements import EnvMeasurements, Learning, Machine, PlanRequest
 from outpace.tools.doctor.checks import Diagnostics
 from outpace.tools.report import overheads
-from outpace.tools.report.findings import GPU_GAIN, Finding
+from outpace.tools.report.findings import UNKNOWN, UPPER_BOUND, Finding
 from outpace.training.banner import engine, place
 from outpace.utils.format import counted, duration, rate, size
 from outpace_worker.errors import UsageError
+from outpace_worker.profiler.lines import mentions_frame_rate
 
 _MIN_SPEEDUP = 1.1
 _PLAN_SETTINGS = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
@@ -78,10 +79,11 @@ def find_speedups(case: Scenario) -> Iterator[Finding]:
             return 1.0
 
     env_rules = _instances, _settings, _step_overheads, _delay, _resets, _repeat, _images
-    for rule in (*env_rules, _learning, _off_policy):
+    for rule in (*env_rules, _learning):
         found = rule(case, best, gain)
         yield from (finding for finding in found if finding.predicted_speedup >= _MIN_SPEEDUP)
-    yield from _info(case, gain)
+    yield from _off_policy(case, best)
+    yield from _info(case)
 
 
 def _instances(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
@@ -137,9 +139,11 @@ def _step_overheads(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Fin
     env, profile = case.env, case.diagnostics.profile
     rendering, sleeping = (profile.get(name, (0.0, "")) for name in ("rendering", "sleeping"))
     has_images = bool(case.job.network.spec.images)
+    file, _, line = sleeping[1].rpartition(":")
     step = overheads.Step(
-        env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping
-    )
+        env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping,
+        sleeps_for_a_frame_rate=bool(line) and mentions_frame_rate(file, int(line)),
+    )  # fmt: skip
     for found in overheads.in_a_step(step):
         left = found.left if found.is_waiting else max(found.left, _MIN_REMAINING_SHARE)
         cpu = 1.0 if found.is_waiting else min(1.0, left * env.step / max(env.step_cpu, 1e-9))
@@ -166,16 +170,16 @@ def _resets(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
         yield found.finding(gain(case.with_env(reset=found.left * env.reset)))
 
 
-def _info(case: Scenario, gain: Gain) -> Iterator[Finding]:
-    info, step = case.diagnostics.seen.get("info"), case.env.step
+def _info(case: Scenario) -> Iterator[Finding]:
+    info = case.diagnostics.seen.get("info")
     if info and info["bytes"] > _HEAVY_INFO_BYTES:
         yield Finding(
             "info is heavy",
             f"It holds {size(info['bytes'])} a step, most of it in {info['largest']!r}. "
             f"A vector env pickles that, in {duration(info['seconds'])}. Outpace's training does "
-            "not, so the gain assumes that building it takes as long.",
+            "not, but the env still has to build it.",
             "Return it only at an episode's end, or from a method that is called when needed.",
-            max(1.0, gain(case.with_step(max(0.1, 1 - info["seconds"] / step)))),
+            basis=UNKNOWN,
         )
 
 
@@ -239,31 +243,31 @@ def _learning(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     suits_a_gpu = best.plan.backend == "torch" or bool(case.job.network.spec.images)
     if prediction.limit == "learning" and suits_a_gpu and len(machine.devices) < 2:
         cpu = machine.devices[0]
-        quick = Learning(cpu.learning.gradient_step / GPU_GAIN, cpu.learning.each / GPU_GAIN)
+        quick = Learning(cpu.learning.gradient_step / 1000, cpu.learning.each / 1000)
         gpu = replace(cpu, name="cuda:0", learning=quick, learning_alone=quick)
+        with_a_gpu = replace(machine, devices=(cpu, gpu))
         yield Finding(
             "The network learns on the CPU",
-            f"{times} The gain assumes a GPU that learns {GPU_GAIN} times as fast.",
+            times,
             "Train where PyTorch sees a GPU.",
-            gain(
-                replace(
-                    case.with_settings(device="auto"), machine=replace(machine, devices=(cpu, gpu))
-                )
-            ),
+            gain(replace(case.with_settings(device="auto"), machine=with_a_gpu)),
+            basis=UPPER_BOUND,
         )
 
 
-def _off_policy(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
+def _off_policy(case: Scenario, best: Candidate) -> Iterator[Finding]:
     if best.config.algorithm.is_off_policy:
         return
     choice = best_algorithm(case.job.with_network(algo=AUTO), case.env, case.machine_for)
-    yield Finding(
-        "Env steps are expensive, and an off-policy algorithm would reuse them",
-        f"{_step_times(best)} {best.config.algorithm.title} then drops the step. "
-        "The gain is in steps to a return. It is a rule of thumb, not a measurement.",
-        f"Leave --algo unset, and the planner chooses {choice.job.settings.algo}.",
-        choice.gain,
-    )
+    if choice.gain >= _MIN_SPEEDUP:  # That is a rule of thumb, so it is not shown.
+        yield Finding(
+            "Env steps are expensive, and an off-policy algorithm would reuse them",
+            f"{_step_times(best)} {best.config.algorithm.title} then drops the step. The other "
+            f"would take {rate(choice.decision.chosen.prediction.rate)} steps/s, and usually "
+            "needs fewer. How many fewer depends on the task.",
+            f"Leave --algo unset, and the planner chooses {choice.job.settings.algo}.",
+            basis=UNKNOWN,
+        )
 
 
 def _step_times(best: Candidate) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from outpace.tools.profile.sources import calls_within
 from outpace.tools.profile.stacks import Location, Stack
 from outpace_worker.profiler import libraries
-from outpace_worker.profiler.lines import calls_at, is_standard, text_of
+from outpace_worker.profiler.lines import calls_at, is_standard
 
 
 class Activity(NamedTuple):
@@ -40,11 +40,6 @@ def activities_in(stack: Stack, imported: frozenset[str] = frozenset()) -> list[
 
 def has_activity(stack: Stack, *names: str, imported: frozenset[str] = frozenset()) -> bool:
     return any(activity.name in names for activity in activities_in(stack, imported))
-
-
-def mentions_frame_rate(frame: Location) -> bool:
-    text = f"{frame.function} {text_of(frame.file, frame.line)}"
-    return bool(re.fullmatch(libraries.PACING_WORDS, text))
 
 
 @lru_cache(maxsize=65536)

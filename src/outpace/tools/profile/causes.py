@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from outpace.tools.profile.stats import RunStats
-from outpace.tools.report.findings import Finding
+from outpace.tools.report import other_programs
+from outpace.tools.report.findings import MEASURED, UPPER_BOUND, Finding
 
 _ANY = ""  # The key of the fix for a script that uses none of the listed libraries.
 
@@ -15,13 +16,15 @@ class Cause(NamedTuple):
     name: str
     fixes: Mapping[str, str]  # By library. The first library that the script uses is chosen.
     outpace: str = ""  # What Outpace offers, where that is better than the fix.
+    basis: str = MEASURED
 
     def finding(self, run: RunStats, evidence: str, saved: float, **values: Any) -> Finding:
         """`saved` is the seconds that the fix would save, and `values` fill in its text."""
         fix = next(text for key, text in self.fixes.items() if key in run.libraries or key == _ANY)
         if self.outpace and "outpace" not in run.libraries:
             fix += f" Or: {self.outpace}"
-        return Finding(self.name, evidence, fix.format(**values), run.speedup(saved))
+        speedup = run.speedup(saved)
+        return Finding(self.name, evidence, fix.format(**values), speedup, basis=self.basis)
 
 
 SUBPROCESSES = Cause(
@@ -83,6 +86,7 @@ BATCH_OF_ONE = Cause(
 KERAS_PREDICT = Cause(
     "Keras's predict() is called for every step's inference",
     {_ANY: "Call model.predict_on_batch(x), which sets up no data pipeline."},
+    basis=UPPER_BOUND,
 )
 SMALL_ON_GPU = Cause(
     "A small network runs on the GPU",
@@ -92,6 +96,7 @@ SMALL_ON_GPU = Cause(
         _ANY: 'Keep the network and its inputs on the CPU: torch.device("cpu").',
     },
     "`outpace train` benchmarks both devices, and uses the faster one.",
+    basis=UPPER_BOUND,
 )
 LARGE_ON_CPU = Cause(
     "A large network learns on the CPU, beside an idle GPU",
@@ -100,6 +105,7 @@ LARGE_ON_CPU = Cause(
         "sb3": 'Pass device="cuda", with a CUDA build of PyTorch.',
         _ANY: 'Move the network and its batches with .to("cuda"), in a CUDA build of PyTorch.',
     },
+    basis=UPPER_BOUND,
 )
 THREADS = Cause(
     "Thread oversubscription: more threads compete than there are cores",
@@ -151,8 +157,15 @@ EVALUATION = Cause(
         _ANY: "Evaluate {factor} times less often, or from checkpoints in another process.",
     },
 )
+OTHER_PROGRAMS = Cause(other_programs.CAUSE, {_ANY: other_programs.FIX})
 SLEEP = Cause("The loop sleeps", {_ANY: "Remove the sleep while training."})
 HOT_SPOT = Cause(
     "One function takes much of the loop",
     {_ANY: "Make {function} cheaper, or call it less often."},
+    basis=UPPER_BOUND,
+)
+HOT_LINE = Cause(
+    "One line takes much of the env's step",
+    {_ANY: "Make that line cheaper, or run it once in each episode."},
+    basis=UPPER_BOUND,
 )

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 
-from outpace.tools.profile.activities import Activity, activities_in, mentions_frame_rate
+from outpace.tools.profile.activities import Activity, activities_in
 from outpace.tools.profile.breakdown import STARTUP, Breakdown, TimeEntry
 from outpace.tools.profile.samples import StateTimes, ThreadRecord, ThreadState
 from outpace.tools.profile.stacks import WRAPPER, Location, Stack
 from outpace.tools.profile.training_loop import LoopStructure
 from outpace_worker.profiler import counters
 from outpace_worker.profiler import libraries as lib
-from outpace_worker.profiler.lines import is_standard
+from outpace_worker.profiler.lines import line_to_change, mentions_frame_rate
 
 _STEP_FUNCTIONS = (*lib.STEP_METHODS, *lib.SEND_METHODS)
 _HAVE_SENSOR_QUEUES = {each.modules for each in lib.LIBRARIES if each.has_sensor_queues}
@@ -104,7 +104,8 @@ class Classifier:
             return "render", lib.CAPPING if sleeps else lib.RENDERING
         if lib.LEARNING in self._certain_activities(state.stack):
             return "learning", ""
-        if sleeps and mentions_frame_rate(state.stack[-1]):
+        innermost = state.stack[-1] if sleeps else None
+        if innermost and mentions_frame_rate(innermost.file, innermost.line, innermost.function):
             return "env", lib.CAPPING
         return "env", _first(doing, lib.LOGGING, lib.MESSAGING, lib.WAITING, lib.SLEEPING)
 
@@ -166,12 +167,9 @@ class Classifier:
         if activity == lib.RENDERING and "render" in functions[1:]:  # Show who called render().
             return stack[functions.index("render", 1) - 1]
         if is_in_env and not activity:
-            env_code = [
-                frame
-                for frame in stack
-                if not is_standard(frame.file) and not frame.module.startswith("numpy")
-            ]
-            return (env_code or stack)[-1]
+            in_env = [each for each in stack[len(_up_to_step(stack)) :] or stack if each != WRAPPER]
+            if in_env:
+                return in_env[line_to_change([each[:3] for each in in_env])]
         off_path = stack[min(self._loop.depth_of(stack), len(stack) - 1) :]
         if user_code := [frame for frame in off_path if frame.is_user_code and frame != WRAPPER]:
             return user_code[-1]

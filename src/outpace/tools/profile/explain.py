@@ -10,11 +10,13 @@ from outpace.tools.profile.report import MIN_SHOWN_SHARE, PHASE_LABELS, Profile
 from outpace.tools.profile.roles import RunThreads, ThreadProfile
 from outpace.tools.profile.rules import apply_rules
 from outpace.tools.profile.running import FinishedScript
+from outpace.tools.profile.stacks import WRAPPER
 from outpace.tools.profile.stats import RunStats, compute_stats
 from outpace.tools.profile.timeline import build_timeline, find_stalls
 from outpace_worker.profiler import libraries
 
 _MAX_HOT_SPOTS = 10
+_USAGE_KEYS = "cores", "busy_cores", "other_cores", "others", "gpu", "gpu_busy"
 _NO_PYTHON = (
     "No Python process was seen. The command must start Python 3.7 or newer, on this machine, "
     "without -I, -E or -S, and leave PYTHONPATH set."
@@ -41,10 +43,10 @@ def build_profile(script: FinishedScript, run: RunThreads) -> Profile:
         shares=time.shares(),
         waiting={phase: max(0.0, time.of(phase).waited) / seconds for phase in PHASES},
         findings=apply_rules(stats),
-        hot_spots=_hot_spots(time.of("other") if run.steps else time, seconds),
+        hot_spots=_hot_spots(_other_code_and_own_env(stats) if run.steps else time, seconds),
         inference={"batch": forward.batch, "device": forward.device or None} if forward else None,
         workers=_describe_workers(run, stats),
-        usage={key: getattr(usage, key) for key in ("cores", "busy_cores", "gpu", "gpu_busy")},
+        usage={key: getattr(usage, key) for key in _USAGE_KEYS},
         libraries=sorted(stats.libraries),
         stalls=find_stalls(run),
         timeline=build_timeline(run, script.monitor),
@@ -78,6 +80,11 @@ def _libraries_used(run: RunThreads, imported: set[str]) -> frozenset[str]:
     seen = [each for module in modules for each in libraries.libraries_of(module)]
     compiled = [each for each in libraries.LIBRARIES if each.steps and each.modules in imported]
     return frozenset(library.name for library in seen + compiled if library.name)
+
+
+def _other_code_and_own_env(stats: RunStats) -> Breakdown:
+    own_env = stats.training.of("env").at(lambda frame: frame.is_user_code and frame != WRAPPER)
+    return Breakdown(stats.time.of("other") + own_env)
 
 
 def _hot_spots(time: Breakdown, seconds: float) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from outpace.tools.profile.breakdown import STARTUP
-from outpace.tools.report import page
+from outpace.tools.report import other_programs, page
 from outpace.tools.report.findings import Finding
 from outpace.tools.report.terminal import format_hot_spot, format_report
 from outpace.utils.format import counted, duration, rate
@@ -71,7 +71,9 @@ class Profile:
 
     def _hot_spot_lines(self) -> list[str]:
         lines = (
-            ["", "The hottest functions in other code:"] if self.steps and self.hot_spots else []
+            ["", "The hottest functions in your env and in other code:"]
+            if self.steps and self.hot_spots
+            else []
         )
         for spot in self.hot_spots[: _SHOWN_HOT_SPOTS if self.steps else None]:
             under = f"  under {spot['under']}" if spot["under"] else ""
@@ -96,6 +98,10 @@ class Profile:
         if usage["gpu"]:
             gpu = f"The {usage['gpu']} was {usage['gpu_busy'] or 0:.0%} busy"
         notes = [f"Busy cores: {usage['busy_cores']:.1f} of {usage['cores']}. {gpu}."]
+        if usage["others"]:
+            notes.append(
+                f"Cores taken by other programs: {other_programs.listed(usage['others'])}."
+            )
         if self.inference:
             device = f", on {self.inference['device']}" if self.inference["device"] else ""
             notes.append(f"Inference runs on batches of {self.inference['batch']}{device}.")

@@ -9,8 +9,8 @@ from dataclasses import replace
 from outpace.tools.profile import causes
 from outpace.tools.profile.breakdown import Breakdown
 from outpace.tools.profile.stats import RunStats
-from outpace.tools.report import overheads
-from outpace.tools.report.findings import GPU_GAIN, Finding, ranked
+from outpace.tools.report import other_programs, overheads
+from outpace.tools.report.findings import Finding, ranked
 from outpace.utils.format import counted, duration, size
 from outpace_worker.profiler import libraries as lib
 
@@ -22,13 +22,13 @@ _PIPE_SECONDS, _PIPE_COPIES = 1.5e-4, 12
 _SLOW_STEP = 1e-3
 _COLD_CACHE_SECONDS = 1e-4  # What a step loses in a process that has just woken up.
 _MANY_QUEUED = 0.3  # The average number of threads that wait for a core when cores are short.
+_MANY_OTHER_CORES = 0.5
 
 # A batch costs a little more than one row, plus the arithmetic of the other rows.
 _BATCH, _BATCH_OVERHEAD, _FLOPS = 16, 1.25, 3e10
 _IMAGE_BATCH_GAIN, _BOOKKEEPING_BATCH_GAIN = 2.5, 8
-_PREDICT_NETWORK_SHARE = 0.01
 
-_LARGE_NETWORK, _LARGE_BATCH, _CPU_GAIN, _IDLE_GPU = 500_000, 4096, 2, 0.1
+_LARGE_NETWORK, _LARGE_BATCH, _IDLE_GPU = 500_000, 4096, 0.1
 _ADVISED_EPOCHS, _MANY_EPOCHS = 4, 6
 _MIN_ROLLOUT, _MAX_EPOCHS = 16, 200  # Beyond either, the script must be using a replay buffer.
 _ROUND_FACTORS = (10, 20, 50, 100, 200, 500, 1000)
@@ -38,11 +38,15 @@ _ACCEPTABLE_SHARE, _HOT_SPOT_SHARE = 0.1, 0.25
 def apply_rules(run: RunStats) -> list[Finding]:
     if not run.steps or not run.seconds:
         return []
-    rules = (
-        _step_overheads, _slow_resets, _subprocesses, _series, _stragglers, _idle_simulator,
-        _batch_of_one, _keras_predict, _device, _threads, _sample_reuse, _logging_and_evaluation,
-        _sleep, _hot_spot,
-    )  # fmt: skip
+    rules = [
+        _step_overheads, _slow_resets, _batch_of_one, _keras_predict, _device, _threads,
+        _sample_reuse, _logging_and_evaluation, _sleep, _hot_spot, _hot_line_in_env,
+    ]  # fmt: skip
+    # A wait for a core looks like a wait for a simulator or a worker, and no core is free to help.
+    is_crowded = run.usage.other_cores > _MANY_OTHER_CORES and run.usage.queued > _MANY_QUEUED
+    rules += (
+        [_other_programs] if is_crowded else [_subprocesses, _series, _stragglers, _idle_simulator]
+    )
     found = (finding for rule in rules for finding in rule(run))
     return ranked(finding for finding in found if finding.predicted_speedup >= _MIN_SPEEDUP)
 
@@ -51,7 +55,10 @@ def _step_overheads(run: RunStats) -> Iterator[Finding]:
     stepping = run.training.of("env", "render")
     if not stepping.seconds:
         return
-    rendering, sleeping = stepping.of("render"), stepping.of("env", activity=lib.CAPPING)
+    rendering, capping = stepping.of("render"), stepping.of("env", activity=lib.CAPPING)
+    # A library's sleep is its way to wait for a simulator.
+    own = stepping.of("env", activity=lib.SLEEPING).at(lambda frame: frame.is_user_code)
+    sleeping = max(capping, own, key=lambda time: time.seconds)
     per_step = max(run.envs.of("env", "render").seconds, stepping.seconds) / run.steps
     forward = run.training.of("inference").forward
     step = overheads.Step(
@@ -63,6 +70,7 @@ def _step_overheads(run: RunStats) -> Iterator[Finding]:
         has_images=bool(forward and forward.has_images),
         rendering=(rendering.seconds / stepping.seconds, rendering.hottest_line),
         sleeping=(sleeping.seconds / stepping.seconds, sleeping.hottest_line),
+        sleeps_for_a_frame_rate=sleeping is capping,
     )
     capped = rendering.of(activity=lib.CAPPING).seconds
     for overhead in overheads.in_a_step(step):
@@ -84,7 +92,7 @@ def _slow_resets(run: RunStats) -> Iterator[Finding]:
         reset=resetting / run.resets,
         step=run.envs.of("env").seconds / run.steps,
         share=resetting / run.envs.seconds,
-        episode_steps=run.steps / run.resets,
+        episode_steps=None,  # The unfinished episodes would count too.
     ):
         yield overhead.finding(run.speedup((1 - overhead.left) * lost))
 
@@ -123,7 +131,8 @@ def _series(run: RunStats) -> Iterator[Finding]:
     instances = run.instances
     if instances == 1:  # An env that waits has a simulator, of which few may fit on the machine.
         instances = 2 if run.env_waits else cores
-    cores_available = max(cores / max(run.workers.count, 1), 1)
+    free_cores = cores if run.env_waits else cores - run.usage.other_cores
+    cores_available = max(free_cores / max(run.workers.count, 1), 1)
     in_parallel = max(envs.seconds / instances, envs.cpu / cores_available)
     piping = run.steps * (_PIPE_SECONDS + _PIPE_COPIES * run.copy_seconds)
     saved = envs.seconds - in_parallel - piping
@@ -198,11 +207,9 @@ def _keras_predict(run: RunStats) -> Iterator[Finding]:
     callers = {entry.location for entry in run.training.of(activity=lib.PREPARING)}
     time = run.training.of("inference").at(lambda frame: frame in callers)
     evidence = (
-        f"predict() takes {duration(time.seconds / run.steps)} per step, at {time.hottest_line}. "
-        f"The speed-up assumes that the network is {_PREDICT_NETWORK_SHARE:.0%} of that, and that "
-        "the rest is set-up."
+        f"predict() takes {duration(time.seconds / run.steps)} per step, at {time.hottest_line}."
     )
-    yield causes.KERAS_PREDICT.finding(run, evidence, (1 - _PREDICT_NETWORK_SHARE) * time.seconds)
+    yield causes.KERAS_PREDICT.finding(run, evidence, time.seconds)
 
 
 def _device(run: RunStats) -> Iterator[Finding]:
@@ -215,33 +222,47 @@ def _device(run: RunStats) -> Iterator[Finding]:
         busy = "" if usage.gpu_busy is None else f" The GPU is {usage.gpu_busy:.0%} busy."
         evidence = (
             f"The network has {forward.parameters:,} weights and batches of {forward.batch}, so "
-            f"its time goes on launching kernels and copying.{busy} The speed-up assumes that the "
-            f"CPU is {_CPU_GAIN} times as fast."
+            f"its time goes on launching kernels and copying.{busy}"
         )
-        yield causes.SMALL_ON_GPU.finding(run, evidence, (1 - 1 / _CPU_GAIN) * network.seconds)
+        yield causes.SMALL_ON_GPU.finding(run, evidence, network.seconds)
     if forward.device == "cpu" and is_large and usage.gpu and (usage.gpu_busy or 0) < _IDLE_GPU:
         evidence = (
-            f"Learning takes {run.share(learning):.0%} of the time, while the {usage.gpu} is "
-            f"idle. The speed-up assumes that the GPU learns {GPU_GAIN} times as fast."
+            f"Learning takes {run.share(learning):.0%} of the time, while the {usage.gpu} is idle."
         )
-        yield causes.LARGE_ON_CPU.finding(run, evidence, (1 - 1 / GPU_GAIN) * learning.seconds)
+        yield causes.LARGE_ON_CPU.finding(run, evidence, learning.seconds)
 
 
 def _threads(run: RunStats) -> Iterator[Finding]:
     usage = run.usage
-    is_oversubscribed = usage.busy_threads > usage.cores + 0.5 and usage.queued > _MANY_QUEUED
-    if not is_oversubscribed or usage.largest_pool < 1.5:
+    free_cores = usage.cores - usage.other_cores
+    threads = max(1, int((free_cores + 0.5) // (1 + run.workers.count)))
+    is_oversubscribed = usage.busy_threads > free_cores + 0.5 and usage.queued > _MANY_QUEUED
+    if not is_oversubscribed or usage.largest_pool < threads + 0.5:  # It has no more than that.
         return
     phases = ("inference", "learning") if run.env_waits else ("inference", "learning", "env")
     computing = run.training.of(*phases)
+    others = usage.other_cores > _MANY_OTHER_CORES
     evidence = (
-        f"{usage.busy_threads:.0f} threads are busy on {counted(usage.cores, 'core')}, up to "
-        f"{usage.largest_pool:.0f} in one process. On average {usage.queued:.1f} of them wait for "
-        "a core. The speed-up counts that wait and the kernel's time. Spinning threads waste more."
+        f"{usage.busy_threads:.0f} threads are busy on {counted(usage.cores, 'core')}"
+        + (f", of which other programs take {usage.other_cores:.1f}" if others else "")
+        + f". Up to {usage.largest_pool:.0f} are in one process, and on average {usage.queued:.1f} "
+        "wait for a core. The speed-up counts that wait and the kernel's time. Spinning threads "
+        "waste more."
     )
     saved = computing.seconds - (1 - usage.kernel_share) * computing.cpu
-    threads = max(1, int(usage.cores // (1 + run.workers.count)))
     yield causes.THREADS.finding(run, evidence, saved, threads=threads)
+
+
+def _other_programs(run: RunStats) -> Iterator[Finding]:
+    usage = run.usage
+    names = f": {other_programs.listed(usage.others)}" if usage.others else ""
+    evidence = (
+        f"They keep {usage.other_cores:.1f} of {counted(usage.cores, 'core')} busy{names}. On "
+        f"average {usage.queued:.1f} of the script's threads wait for a core."
+    )
+    # A thread that waits for a core holds up the script by its share of the busy threads.
+    saved = run.seconds * min(usage.queued / max(usage.busy_threads, 1), 1)
+    yield causes.OTHER_PROGRAMS.finding(run, evidence, min(saved, run.time.waited))
 
 
 def _sample_reuse(run: RunStats) -> Iterator[Finding]:
@@ -291,12 +312,16 @@ def _hot_spot(run: RunStats) -> Iterator[Finding]:
     unexplained = run.training.of("other", activity="")
     for location, time in unexplained.group_by(lambda entry: entry.function)[:1]:
         if run.share(time) > _HOT_SPOT_SHARE:
-            evidence = (
-                f"{_describe_cost(run, time)} It is neither the env nor the network. The speed-up "
-                "assumes that it becomes 10 times as fast."
-            )
+            evidence = f"{_describe_cost(run, time)} It is neither the env nor the network."
             name = "that line" if location.function.startswith("<") else f"{location.function}()"
-            yield causes.HOT_SPOT.finding(run, evidence, 0.9 * time.seconds, function=name)
+            yield causes.HOT_SPOT.finding(run, evidence, time.seconds, function=name)
+
+
+def _hot_line_in_env(run: RunStats) -> Iterator[Finding]:
+    own = run.training.of("env", activity="").at(lambda frame: frame.is_user_code)
+    for _, time in own.group_by(lambda entry: entry.location)[:1]:
+        if time.cpu > _HOT_SPOT_SHARE * run.seconds:
+            yield causes.HOT_LINE.finding(run, _describe_cost(run, time), time.seconds)
 
 
 def _describe_cost(run: RunStats, time: Breakdown) -> str:

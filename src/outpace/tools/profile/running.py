@@ -25,6 +25,7 @@ from outpace.utils import format
 from outpace_worker import profiler
 from outpace_worker.errors import UsageError
 from outpace_worker.profiler import counters, libraries
+from outpace_worker.profiler.probe import INTERRUPTED_FILE
 from outpace_worker.profiler.sampler import FLUSH_SECONDS
 
 _HOOK_FOLDER = Path(profiler.__file__).with_name("hook")
@@ -52,9 +53,10 @@ def run_script(command: list[str], duration: float) -> FinishedScript:
     with scratch as folder, signals.catching():
         recording = Recording(Path(folder))
         process = _launch(command, folder)
-        script = _RunningScript(process, recording, signals)
+        script = _RunningScript(process, recording, signals, Path(folder))
         stopped_by = script.record(duration)
         recording.stop()
+        script.monitor.stop()
         if stopped_by != "exit":
             script.shut_down(stopped_by, duration)
         recording.read()
@@ -82,8 +84,13 @@ def _launch(command: list[str], folder: str) -> subprocess.Popen[bytes]:
 
 class _RunningScript:
     def __init__(
-        self, process: subprocess.Popen[bytes], recording: Recording, signals: SignalForwarder
+        self,
+        process: subprocess.Popen[bytes],
+        recording: Recording,
+        signals: SignalForwarder,
+        folder: Path,
     ) -> None:
+        self._folder = folder
         self._process, self._recording, self._signals = process, recording, signals
         self.monitor = UsageMonitor(process.pid)
 
@@ -114,6 +121,7 @@ class _RunningScript:
         start, steps, deadline = recording.now(), recording.count_live_steps(), math.inf
         if stopped_by == "duration":
             _notify(f"{format.duration(duration)} are over. Interrupting the script, like Ctrl-C.")
+            (self._folder / INTERRUPTED_FILE).touch()
             send_signal(signal.SIGINT, self.monitor.processes())
             deadline = start + 2 * _INTERRUPT_GRACE
         while self._process.returncode is None or self._is_still_stepping(known):

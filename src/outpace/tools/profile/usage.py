@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from outpace.tools.profile.time_bins import TimeBins
-from outpace.utils.machine import usable_cores
+from outpace.tools.report.other_programs import OtherPrograms
+from outpace.utils.machine import cpu_seconds_of_all, usable_cores, usable_cpus
 
 _MAX_OWN_CPU = 0.003  # The share of a core that measuring may take.
 _BUSY_THREAD = 0.1  # A thread is busy if it runs, or waits for a core, for this share of the time.
@@ -30,6 +31,8 @@ class MachineUsage:
     busy_threads: float = 0.0
     largest_pool: float = 0.0  # The most busy threads in one process.
     kernel_share: float = 0.0  # Of the CPU time.
+    other_cores: float = 0.0  # Busy with other programs.
+    others: dict[str, float] = field(default_factory=dict)  # Their busiest, over the whole run.
     gpu: str | None = None
     gpu_busy: float | None = None  # The share of the time for which the busiest GPU worked.
 
@@ -43,6 +46,11 @@ class UsageMonitor:
         self._process_times: dict[psutil.Process, _TwoTimes] = {}  # User and kernel.
         self._thread_times: dict[str, _TwoTimes] = {}  # Running and queued.
         self._measured_at = self._due = 0.0
+        self._others, self._others_by_name = OtherPrograms(), dict[str, float]()
+        self._outside_cpu = cpu_seconds_of_all() - time.process_time()
+
+    def stop(self) -> None:
+        self._others_by_name = self._others.cores_by_name()
 
     @property
     def has_data(self) -> bool:
@@ -80,6 +88,8 @@ class UsageMonitor:
             busy_threads=mean["busy_threads"],
             largest_pool=mean["largest_pool"],
             kernel_share=mean["kernel"] / (mean["cpu"] or 1),
+            other_cores=min(max(mean["other_cpu"], 0.0), self._cores),
+            others=self._others_by_name,
             gpu=self._gpus.name,
             gpu_busy=mean.get("gpu"),
         )
@@ -99,12 +109,19 @@ class UsageMonitor:
                 thread_times |= threads
         used = _increases(process_times, self._process_times)
         self._process_times, self._thread_times = process_times, thread_times
+        outside_before, self._outside_cpu = (
+            self._outside_cpu,
+            cpu_seconds_of_all() - time.process_time(),
+        )
         if not used:
             return {}
+        # Under a container's quota, other programs first fill the CPUs that are beyond it.
+        beyond = (len(usable_cpus()) - self._cores) * seconds
         amounts = {
             "seconds": seconds,
             "cpu": sum(user + kernel for user, kernel in used),
             "kernel": sum(kernel for _, kernel in used),
+            "other_cpu": self._outside_cpu - outside_before - sum(map(sum, used)) - beyond,
             "queued": queued,
             "busy_threads": sum(busy_threads) * seconds,
             "largest_pool": max(busy_threads) * seconds,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outpace.tools.report.findings import Finding
+from outpace.tools.report.findings import MEASURED, UPPER_BOUND, Finding
 from outpace.utils.format import duration
 
 _MIN_SHARE = 0.15
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     has_images: bool
     rendering: tuple[float, str]  # The share of the step, and the file and line.
     sleeping: tuple[float, str]
+    sleeps_for_a_frame_rate: bool
 
 
 class Overhead(NamedTuple):
@@ -31,9 +32,10 @@ class Overhead(NamedTuple):
     fix: str
     left: float  # The share of the step, or of the reset, that remains after the fix.
     is_waiting: bool = False  # The saved time used no CPU.
+    basis: str = MEASURED
 
     def finding(self, speedup: float) -> Finding:
-        return Finding(self.cause, self.evidence, self.fix, speedup)
+        return Finding(self.cause, self.evidence, self.fix, speedup, basis=self.basis)
 
 
 def in_a_step(step: Step) -> Iterator[Overhead]:
@@ -54,23 +56,24 @@ def in_a_step(step: Step) -> Iterator[Overhead]:
         )
     elif sleeping > _MIN_SHARE:
         yield Overhead(
-            "The env is locked to real time",
+            "The env is locked to real time" if step.sleeps_for_a_frame_rate else "The env sleeps",
             f"{sleeping:.0%} of a step ({duration(sleeping * step.seconds)}) is spent sleeping, at "
             f"{slept_at}.",
             "Remove the sleep or the frame cap while training. If the env waits for a simulator, "
             "make the simulator advance one tick for each step.",
             max(1 - sleeping, step.cpu / step.seconds, _MIN_LEFT),
             is_waiting=True,
+            basis=MEASURED if step.sleeps_for_a_frame_rate else UPPER_BOUND,
         )
     elif step.waits and (frame_rate := _frame_rate(step)):
         yield Overhead(
             "The simulator seems locked to real time",
-            f"Steps come at a steady {frame_rate} per second while this process waits. The "
-            "speed-up assumes that the simulator would run twice as fast when unlocked.",
+            f"Steps come at a steady {frame_rate} per second while this process waits.",
             "Switch off the simulator's frame cap or vertical sync. Use synchronous mode with a "
             "fixed time step, or a higher time scale.",
-            0.5,
+            max(step.cpu / step.seconds, _MIN_LEFT),
             is_waiting=True,
+            basis=UPPER_BOUND,
         )
 
 

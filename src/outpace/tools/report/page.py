@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from outpace.utils.format import duration, rate, short_paths
 
@@ -20,4 +22,10 @@ def render(template: str, **values: Any) -> str:
     )
     templates.filters |= {"duration": duration, "rate": rate}
     templates.filters |= {"short_paths": short_paths, "percent": "{:.0%}".format}
+    templates.filters["with_code"] = _with_code
     return templates.get_template(template).render(**values)
+
+
+def _with_code(text: str) -> Markup:
+    """Show what is between backticks as code. The text is escaped first."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))

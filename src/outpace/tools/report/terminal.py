@@ -6,7 +6,7 @@ import shutil
 import textwrap
 from typing import Any
 
-from outpace.tools.report.findings import BUG, SPEED, Finding
+from outpace.tools.report.findings import BUG, Finding
 from outpace.utils.format import short_paths
 from outpace_worker.errors import printable
 
@@ -40,8 +40,7 @@ def format_hot_spot(hot_spot: dict[str, Any]) -> str:
 
 
 def _headline(finding: Finding) -> str:
-    badge = f"{finding.predicted_speedup:.1f}x" if finding.kind == SPEED else "BUG"
-    return f"{badge:>6}  {finding.cause}"
+    return f"{finding.badge:>6}  {finding.cause}"
 
 
 def _wrap(lines: list[str], width: int) -> list[str]:

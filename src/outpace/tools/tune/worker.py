@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from outpace.planner.inspection import inspect_env
+from outpace.planner.side_by_side import UsageMeter
 from outpace.run.folder import RunFolder
 from outpace.tools.tune.trials import FAILED, INTERRUPTED, NOT_COMPARABLE, Outcome, TrialProgress
 from outpace.training.session import SessionOptions, run_session
@@ -77,8 +78,8 @@ def _train(config: TrialConfig, connection: Connection) -> Outcome:
         steps=run.steps,
         mean_return=run.mean_return,
         device=run.plan["device"],
-        cores=monitor.busy_cores,
-        bytes=monitor.peak_bytes,
+        cores=monitor.usage.busy_cores,
+        bytes=monitor.usage.peak_bytes,
     )
 
 
@@ -86,11 +87,9 @@ class _TrialMonitor:
     """Reports a trial's progress to the study, and never waits for an answer."""
 
     def __init__(self, config: TrialConfig, connection: Connection) -> None:
-        self.busy_cores: float | None = None
-        self.peak_bytes = 0
+        self.usage = UsageMeter(os.getpid())
         self._config, self._connection = config, connection
         self._next_report = 0.0
-        self._first_sample: tuple[float, float] | None = None
 
     def should_stop(self, row: dict[str, Any]) -> bool:
         if "rating" in row:
@@ -102,19 +101,6 @@ class _TrialMonitor:
                 protocol.REPORT, TrialProgress(seconds, row["mean_return"])
             )
             if self._config.measures_usage:
-                self._measure_usage()
+                self.usage.measure()
         # PRUNE is the only message that can arrive during a trial.
         return seconds >= self._config.time_limit or self._connection.receive(0) is not None
-
-    def _measure_usage(self) -> None:
-        cpu_seconds, memory = 0.0, 0
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                cpu_seconds += sum(process.cpu_times()[:4])
-                memory += process.memory_info().rss
-        self.peak_bytes = max(self.peak_bytes, memory)
-        if self._first_sample is None:
-            self._first_sample = cpu_seconds, perf_counter()
-        else:
-            first_cpu_seconds, first_time = self._first_sample
-            self.busy_cores = (cpu_seconds - first_cpu_seconds) / (perf_counter() - first_time)

@@ -91,11 +91,7 @@ export class Bars extends ResizingCanvas {
 }
 
 export class Timeline extends ResizingCanvas {
-  frameAt(x, count) {
-    return Math.floor((x / this.width) * count);
-  }
-
-  // Plots the value of each frame, with a vertical line between clips and between episodes.
+  // Plots the value of each frame, with a vertical line between episodes.
   draw(frames, shown) {
     const ctx = this.clear();
     const values = frames.map((frame) => frame.value).filter((value) => value !== null);
@@ -107,7 +103,7 @@ export class Timeline extends ResizingCanvas {
     ctx.beginPath();
     frames.forEach((frame, i) => {
       const previous = frames[i - 1];
-      const follows = previous?.clip_id === frame.clip_id && previous.step + 1 === frame.step;
+      const follows = previous?.step < frame.step;
       if (previous && !follows) ctx.fillRect(x(i - 0.5), 0, 1, this.height);
       if (frame.value === null) return;
       ctx[follows && previous.value !== null ? "lineTo" : "moveTo"](x(i), y(frame.value));

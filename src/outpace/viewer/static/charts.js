@@ -1,15 +1,7 @@
-// The charts, which overlay the curves of all runs. BokehJS draws them.
+// The charts, with a curve for each run, or a band for each group of seeds. BokehJS draws them.
 
-import { byId, colour, element, onThemeChange } from "./page.js";
+import { byId, colour, dot, element, groupColour, onThemeChange } from "./page.js";
 
-const CHARTS = [
-  { title: "Return", x: "seconds", y: "mean_return" },
-  { title: "Return", x: "steps", y: "mean_return" },
-  { title: "Steps a second", x: "speed_seconds", y: "speed", startsAtZero: true, hasCeiling: true },
-  { title: "Policy loss", x: "steps", y: "policy_loss" },
-  { title: "Value loss", x: "steps", y: "value_loss" },
-  { title: "Policy lag", x: "steps", y: "policy_lag", startsAtZero: true },
-];
 // Each unit's size and name, and the shortest run that uses it.
 const UNITS = {
   steps: [
@@ -24,109 +16,111 @@ const UNITS = {
 };
 
 export class Charts {
-  constructor(statuses) {
+  constructor(data) {
     Bokeh.set_log_level("error"); // Bokeh warns about each chart that has no values yet.
-    const curves = Object.entries(Object.assign({}, ...statuses.map((status) => status.curves)));
-    const own = curves.map(([y, name]) => ({
-      title: y === "rating" ? name : `Return of ${name}`,
-      x: "steps",
-      y,
-    }));
-    this.charts = [...own, ...CHARTS].map((config) => new Chart(config, statuses.length));
+    this.charts = data.charts.map((chart, i) => new Chart(chart, i, data));
+    const switches = data.groups.map(({ name, runs }, i) => {
+      const onchange = ({ target }) => this.charts.forEach((each) => each.show(i, target.checked));
+      const box = element("input", { type: "checkbox", checked: true, onchange });
+      const seeds = runs.length > 1 ? " (median and interval of its seeds)" : "";
+      return element("label", {}, box, dot(groupColour(i)), name + seeds);
+    });
+    if (data.runs.length > 1) byId("legend").prepend(...switches);
     // Redraw one chart at a time, since all at once would delay a live frame.
     setInterval(() => {
       const i = this.charts.findIndex((chart) => chart.isStale);
       if (i < 0 || document.hidden) return;
       this.charts[i].draw();
       this.charts.push(...this.charts.splice(i, 1));
-    }, 250);
+    }, 300);
   }
 
-  async open(statuses) {
-    this.update(statuses);
-    for (const chart of this.charts) chart.draw();
-    await Promise.all(this.charts.map((chart) => chart.open()));
+  async open() {
+    await Promise.all(this.charts.map((chart) => chart.draw()));
     byId("charts").ariaBusy = "false";
   }
 
-  update(statuses) {
-    for (const chart of this.charts) chart.update(statuses);
+  update(data) {
+    for (const chart of this.charts) chart.update(data);
   }
 }
 
 class Chart {
   isStale = false;
-  #statuses = [];
   #note = element("span");
   #box = element("div", { className: "plot" });
+  #card;
+  #data;
 
-  constructor(config, runs) {
-    const { Plotting, ColumnDataSource, DataRange1d, HoverTool } = Bokeh;
-    this.config = config;
-    this.figure = Plotting.figure({
+  constructor([title, x, y], index, data) {
+    const { Plotting, ColumnDataSource, DataRange1d, HoverTool, BoxZoomTool } = Bokeh;
+    Object.assign(this, { x, index, isSpeed: y === "speed" });
+    this.#data = data;
+    const start = this.isSpeed || y.endsWith("policy_lag") ? { start: 0 } : {};
+    const figure = (this.figure = Plotting.figure({
       sizing_mode: "stretch_both",
-      tools: [],
+      tools: [new BoxZoomTool()],
       toolbar_location: null,
       background_fill_color: null,
       border_fill_color: null,
       outline_line_color: null,
       min_border_left: 46,
       min_border_right: 14,
-      x_range: new DataRange1d({ start: 0, range_padding: 0.01 }),
-      y_range: new DataRange1d({ range_padding: 0.12, ...(config.startsAtZero && { start: 0 }) }),
+      x_range: new DataRange1d({ start: 0, range_padding: 0.01, only_visible: true }),
+      y_range: new DataRange1d({ range_padding: 0.12, only_visible: true, ...start }),
+    }));
+    const field = (name) => ({ field: name });
+    this.groups = data.groups.map(({ name }) => {
+      const empty = { x: [], median: [], low: [], high: [], ceiling: [] };
+      const source = new ColumnDataSource({ data: empty });
+      const line = (y, style) => figure.line(field("x"), field(y), { source, ...style });
+      return {
+        source,
+        band: figure.varea(field("x"), field("low"), field("high"), { source, fill_alpha: 0.18 }),
+        ceiling: line("ceiling", { line_width: 1.25, line_dash: [5, 4] }),
+        curve: Object.assign(line("median", { line_width: 1.75, line_join: "round" }), { name }),
+      };
     });
-    const line = (options) => {
-      const source = new ColumnDataSource({ data: { x: [], y: [] } });
-      return this.figure.line({ field: "x" }, { field: "y" }, { source, ...options });
-    };
-    const linePerRun = (options) => Array.from({ length: runs }, () => line(options));
-    this.ceilings = config.hasCeiling ? linePerRun({ line_width: 1.25, line_dash: [5, 4] }) : [];
-    this.curves = linePerRun({ line_width: 1.75, line_join: "round" });
-    const tooltips = "@y{0,0.[000]} at @x{0,0.[0]}";
-    this.figure.add_tools(new HoverTool({ tooltips, mode: "vline", renderers: this.curves }));
+    const renderers = this.groups.map(({ curve }) => curve);
+    const tooltips = [["", "$name: @median{0,0.[000]} at @x{0,0.[0]}"]];
+    figure.add_tools(new HoverTool({ tooltips, mode: "vline", renderers }));
+    this.#box.ondblclick = () => figure.reset.emit();
     this.#applyTheme();
     onThemeChange(() => this.#applyTheme());
-    const title = element("h2", {}, `${config.title} `, this.#note);
-    byId("charts").append(element("div", { className: "card" }, title, this.#box));
+    const heading = element("h2", {}, `${title} `, this.#note);
+    this.#card = element("div", { className: "card", hidden: true }, heading, this.#box);
+    byId("charts").append(this.#card);
   }
 
-  async open() {
-    await Bokeh.Plotting.show(this.figure, this.#box);
+  show(group, isVisible) {
+    const { band, ceiling, curve } = this.groups[group];
+    band.visible = ceiling.visible = curve.visible = isVisible;
   }
 
-  update(statuses) {
-    const differs = (status, i) => status.series !== this.#statuses[i]?.series;
-    this.isStale ||= statuses.some(differs);
-    this.#statuses = statuses;
+  update(data) {
+    this.isStale ||= data.groups.some(({ curves }, i) => curves !== this.#data.groups[i].curves);
+    this.#data = data;
   }
 
-  draw() {
+  async draw() {
     this.isStale = false;
-    const [unit, name] = this.#unit();
-    const hasCeiling = this.config.hasCeiling && this.#statuses.some((status) => status.ceiling);
-    const points = this.#statuses.map(({ series }) => {
-      const ys = series[this.config.y] ?? [];
-      const all = series[this.config.x].map((x, i) => [x / unit, ys[i] ?? null]);
-      return all.filter(([, y]) => y !== null);
+    const { groups, runs } = this.#data;
+    const curves = groups.map((group) => group.curves[this.index]);
+    if (!curves.some(Boolean)) return;
+    const longest = Math.max(...curves.map((curve) => curve?.x.at(-1) ?? 0));
+    const [unit, name] = UNITS[this.x].findLast(([, , from]) => longest >= from);
+    const ceilings = groups.map((group) => (this.isSpeed && runs[group.runs[0]].ceiling) || NaN);
+    curves.forEach((curve, i) => {
+      if (!curve) return;
+      const [x, ceiling] = [curve.x.map((x) => x / unit), curve.x.map(() => ceilings[i])];
+      this.groups[i].source.data = { ...curve, x, ceiling };
     });
-    points.forEach((pairs, i) => {
-      const [x, y] = [pairs.map((pair) => pair[0]), pairs.map((pair) => pair[1])];
-      this.curves[i].data_source.data = { x, y };
-      const ceiling = x.length && this.#statuses[i].ceiling;
-      const level = ceiling ? { x: [0, x.at(-1)], y: [ceiling, ceiling] } : { x: [], y: [] };
-      if (this.config.hasCeiling) this.ceilings[i].data_source.data = level;
-    });
-    const isEmpty = points.every((pairs) => !pairs.length);
-    const note = `by ${name}${hasCeiling ? "; the ceiling is dashed" : ""}`;
-    this.#note.textContent = isEmpty ? "has no values" : note;
-    const largest = Math.max(...points.flat().map(([, y]) => Math.abs(y)));
-    this.figure.left[0].formatter.format = largest < 1 ? "0.[000000]" : "0.[000]a";
-  }
-
-  #unit() {
-    const column = this.config.x === "steps" ? "steps" : "seconds";
-    const longest = Math.max(...this.#statuses.map(({ series }) => series[column].at(-1) ?? 0));
-    return UNITS[column].findLast(([, , from]) => longest >= from);
+    this.#note.textContent = `by ${name}${ceilings.some(Boolean) ? "; the ceiling is dashed" : ""}`;
+    const isSmall = curves.every((curve) => (curve?.median ?? []).every((y) => Math.abs(y) < 1));
+    this.figure.left[0].formatter.format = isSmall ? "0.[000000]" : "0.[000]a";
+    if (!this.#card.hidden) return;
+    this.#card.hidden = false;
+    await Bokeh.Plotting.show(this.figure, this.#box);
   }
 
   #applyTheme() {
@@ -146,8 +140,10 @@ class Chart {
     for (const grid of this.figure.center) {
       grid.grid_line_color = grid.dimension === 1 ? colour("line") : null;
     }
-    for (const lines of [this.curves, this.ceilings]) {
-      lines.forEach((line, i) => (line.glyph.line_color = colour(`hue-${i % 8}`)));
-    }
+    this.groups.forEach(({ band, ceiling, curve }, i) => {
+      band.glyph.fill_color = ceiling.glyph.line_color = curve.glyph.line_color = groupColour(i);
+      // Bokeh would draw a curve under the pointer in its own default colour.
+      for (const each of [band, ceiling, curve]) each.hover_glyph = null;
+    });
   }
 }

@@ -6,7 +6,6 @@ import { byId, element, setChildren, setText } from "./page.js";
 
 const TERMINATED = 2; // The flag in outpace_worker/envs/slots.py.
 const MAX_ACTIONS_AS_TEXT = 4;
-const SLOW_FRAME_SECONDS = 0.03;
 const SMALL_WIDTH = 200; // Such an image is enlarged without blur, to show the agent's pixels.
 
 export class FrameView {
@@ -23,13 +22,14 @@ export class FrameView {
     this.#actionBars.resetScales();
   }
 
-  show(frame) {
-    this.#showObservation(frame);
-    this.#showRender(frame);
+  show(frame, bitmaps) {
+    this.#showObservation(frame, bitmaps);
+    this.#showRender(frame, bitmaps);
     this.#showNumbers(frame);
   }
 
-  #showObservation({ imageNames: names, bitmaps, obs_numbers: numbers, bars, step }) {
+  #showObservation({ obs_images: images, obs_numbers: numbers, bars, step }, bitmaps) {
+    const names = images.map(([name]) => name);
     const box = byId("images");
     setChildren(box, names, (name) => {
       const canvas = element("canvas", { role: "img", ariaLabel: name });
@@ -43,33 +43,30 @@ export class FrameView {
     setText(document.querySelector("#observation .step"), `step ${integer(step)}`);
   }
 
-  #showRender({ hasRender, bitmaps, render_problem: problem, frame_seconds: seconds, step }) {
+  #showRender({ rendered, render_problem: problem, step }, bitmaps) {
     const canvas = document.querySelector("#render canvas");
-    canvas.hidden = !hasRender;
-    if (hasRender) drawBitmap(canvas, bitmaps.at(-1));
-    byId("render-problem").hidden = hasRender;
+    canvas.hidden = !rendered;
+    if (rendered) drawBitmap(canvas, bitmaps.at(-1));
+    byId("render-problem").hidden = Boolean(rendered);
     setText(byId("render-problem"), problem);
-    let caption = `step ${integer(step)}`;
-    if (seconds > SLOW_FRAME_SECONDS) {
-      caption += ` · ${integer(1000 * seconds)} ms to render, so clips are rare`;
-    }
-    setText(document.querySelector("#render .step"), hasRender ? caption : "");
+    setText(document.querySelector("#render .step"), rendered ? `step ${integer(step)}` : "");
   }
 
-  #showNumbers({ step, action, actionParts, reward, value, is_exact: isExact, end_flags: flags }) {
+  #showNumbers(frame) {
+    const { step, action, reward, value, is_exact: isExact, end_flags: flags } = frame;
     const useBars = action !== null && action.length > MAX_ACTIONS_AS_TEXT;
     const end = flags & TERMINATED ? "terminated" : "truncated";
     byId("action").hidden = useBars;
     byId("action-bars").hidden = !useBars;
     if (useBars) this.#actionBars.draw(action, [], 0);
-    else setText(byId("action"), action ? actionText(action, actionParts) : `none: ${end}`);
+    else setText(byId("action"), action ? actionText(frame) : `none: ${end}`);
     setText(byId("step"), integer(step));
     setText(byId("reward"), number(reward));
     setText(byId("value"), (value === null || isExact ? "" : "≈ ") + number(value));
   }
 }
 
-function actionText(action, parts) {
+function actionText({ action, action_parts: parts }) {
   const remaining = action.map(number);
   return parts
     .map(([name, size]) => `${name} ${remaining.splice(0, size).join(", ")}`.trim())

@@ -1,26 +1,27 @@
-// Follow one trajectory of the selected run: fetch its frames, play them, and handle the controls.
+// Follow one trajectory of the selected run: show its frames, and handle the controls.
 
 import { Timeline } from "./canvases.js";
-import { Feed } from "./feed.js";
-import { duration, number } from "./format.js";
+import { duration } from "./format.js";
 import { FrameView } from "./frame_view.js";
+import { Frames, decode } from "./frames.js";
 import { byId, clock, onThemeChange, setChildren, setText, sleep } from "./page.js";
-import { Player } from "./player.js";
 
-const POLL_SECONDS = 0.2;
+const POLL_SECONDS = 0.12;
+const TIMELINE_SECONDS = 0.2; // Between its drawings, which cost more than a frame's.
+const KEYS = { " ": "pause", ArrowLeft: "back", ArrowRight: "forward" };
 
 export class Live {
-  #player = new Player();
-  #view = new FrameView(() => (this.#shown = null));
-  #timeline = new Timeline(byId("timeline"), () => (this.#shown = null));
+  hasFrames = false;
+  #redraw = () => (this.#shown = null);
+  #view = new FrameView(this.#redraw);
+  #timeline = new Timeline(byId("timeline"), this.#redraw);
+  #timelineAt = 0;
   #onFirstFrame;
+  #frames = null;
   #shown = null;
+  #held = null; // The frame at which the user has paused.
   #run = null;
-  #session = null;
-  #feed = null;
-  #agents = 1; // Agent slots in an env instance.
-  #isTraining = false;
-  #hasSwitched = false; // Keeps the controls visible until a new choice has frames.
+  #status = {};
 
   constructor(onFirstFrame) {
     this.#onFirstFrame = onFirstFrame;
@@ -28,125 +29,115 @@ export class Live {
     this.#keepFetching();
   }
 
-  play() {
-    let previous = clock();
-    const tick = () => {
-      requestAnimationFrame(tick);
-      const now = clock();
-      this.#tick(now - previous);
-      previous = now;
-    };
-    tick();
-  }
-
-  get hasFrames() {
-    return Boolean(this.#player.ready) || this.#hasSwitched;
+  async play() {
+    for (;;) {
+      await new Promise(requestAnimationFrame);
+      await this.#showDueFrame();
+    }
   }
 
   follow(run, status) {
-    this.#isTraining = status.state === "training";
-    if (run === this.#run && status.session === this.#session) return;
-    [this.#run, this.#session, this.#hasSwitched] = [run, status.session, false];
-    setOptions(byId("instance"), "Env", status.instances);
+    const isNew = run !== this.#run || status.session !== this.#status.session;
+    [this.#run, this.#status] = [run, status];
+    setOptions(byId("instance"), "Env", status.has_extra_instance ? 1 : status.instances);
+    byId("instance").disabled = byId("agent").disabled = !status.isLive;
+    if (!isNew) return;
     byId("instance").value = byId("agent").value = 0;
+    this.hasFrames = false;
     this.#view.resetScales();
-    this.#openFeed();
+    this.#open();
   }
 
-  // The server is gone, so stop at the last frame and do not replay.
-  stop() {
-    this.#isTraining = false;
-  }
-
-  #openFeed() {
-    const trajectory = Number(byId("instance").value) * this.#agents + Number(byId("agent").value);
-    this.#feed = new Feed(this.#run, trajectory);
-    this.#player.clear();
-    this.#player.isPaused = false;
+  #open() {
+    const agents = this.#frames?.agents ?? 1;
+    const trajectory = Number(byId("instance").value) * agents + Number(byId("agent").value);
+    this.#frames = Object.assign(new Frames(this.#run, trajectory), { agents });
+    this.#hold(null);
   }
 
   // The run captures frames only while they are fetched, so a hidden or paused page is free.
   async #keepFetching() {
     for (;;) {
-      const feed = this.#feed;
-      if (this.#isTraining && !document.hidden && this.#player.wantsFrames) {
-        const response = await feed.next().catch(() => null);
-        if (response && feed === this.#feed) {
-          this.#agents = response.agents;
-          setOptions(byId("agent"), "Agent", response.agents);
-          this.#player.add(response.frames);
-        }
+      if (this.#status.isLive && !document.hidden && !this.#held) {
+        await this.#frames.fetch().catch(() => null);
+        setOptions(byId("agent"), "Agent", this.#frames.agents);
       }
       await sleep(POLL_SECONDS);
     }
   }
 
-  #tick(seconds) {
-    const player = this.#player;
-    player.advance(seconds, this.#isTraining);
-    const frame = player.ready;
+  async #showDueFrame() {
+    const frames = this.#frames;
+    const frame = this.#held ?? frames.due;
     if (frame && frame !== this.#shown) {
-      if (byId("live").hidden) this.#onFirstFrame();
-      this.#shown = frame;
-      this.#view.show(frame);
-      this.#timeline.draw(player.frames, player.index);
-      // For tests and benchmarks, which cannot otherwise tell when a canvas changes.
-      const detail = {
-        fps: frame.fps,
-        isReplay: player.isReplaying,
-        age: clock() - frame.capturedAt,
-      };
-      byId("live").dispatchEvent(new CustomEvent("frame", { detail }));
+      const bitmaps = await decode(frame);
+      if (frames === this.#frames) this.#show(frame, bitmaps);
+      for (const bitmap of bitmaps) bitmap.close();
     }
-    const isPaused = String(player.isPaused);
-    if (byId("pause").ariaPressed !== isPaused) byId("pause").ariaPressed = isPaused;
-    const waiting =
-      this.#agents > 1 ? "No steps yet: this agent slot may be empty" : "Waiting for steps…";
-    setText(byId("age"), frame ? this.#caption(frame) : waiting);
+    const waiting = frames.agents > 1 ? "This agent slot may be empty" : "Waiting for steps…";
+    setText(byId("age"), frame ? this.#caption(frames.ageOf(frame)) : waiting);
     byId("live").classList.toggle("waiting", !frame);
-    byId("live").classList.toggle("decoding", frame !== player.frame); // Tests wait on this.
   }
 
-  #caption(frame) {
-    const { isPaused, isReplaying, fps } = this.#player;
-    const rate = `${number(Number(fps.toPrecision(fps < 100 ? 2 : 3)))} frames/s`;
-    const mode = isPaused ? "Paused" : isReplaying ? "Replay" : "Playing";
-    const age = `${duration(clock() - frame.capturedAt)} old`;
-    if (!this.#isTraining && frame === this.#player.frames.at(-1)) return `The last frame · ${age}`;
-    return [mode, ...(isPaused ? [] : [rate]), age].join(" · ");
+  #show(frame, bitmaps) {
+    if (!this.hasFrames) {
+      this.hasFrames = true;
+      this.#onFirstFrame();
+    }
+    const isRedrawn = !this.#shown;
+    this.#shown = frame;
+    this.#view.show(frame, bitmaps);
+    if (this.#held || isRedrawn || clock() > this.#timelineAt + TIMELINE_SECONDS) {
+      this.#timelineAt = clock();
+      this.#timeline.draw(this.#frames.list, this.#frames.list.indexOf(frame));
+    }
+    // For tests and benchmarks, which cannot otherwise tell when a canvas changes.
+    const detail = { time: frame.time, age: this.#frames.ageOf(frame) };
+    byId("live").dispatchEvent(new CustomEvent("frame", { detail }));
+  }
+
+  #caption(age) {
+    if (this.#held) return "Paused";
+    if (!this.#status.isLive) return "The last frame";
+    if (age > 2) return `The newest frame is ${duration(age)} old`;
+    return this.#status.has_extra_instance ? "The newest policy, in real time" : "Training, live";
+  }
+
+  #hold(frame) {
+    this.#held = frame;
+    byId("pause").ariaPressed = String(Boolean(frame));
+  }
+
+  #goTo(index) {
+    const list = this.#frames.list;
+    if (list.length) this.#hold(list[Math.max(0, Math.min(index, list.length - 1))]);
   }
 
   #bindControls() {
-    const player = this.#player;
-    byId("pause").onclick = () => player.togglePause();
-    byId("back").onclick = () => player.goTo(player.index - 1);
-    byId("forward").onclick = () => player.goTo(player.index + 1);
-    const buttons = { " ": "pause", ArrowLeft: "back", ArrowRight: "forward" };
+    const index = () => this.#frames.list.indexOf(this.#held ?? this.#frames.due);
+    byId("pause").onclick = () => (this.#held ? this.#hold(null) : this.#goTo(index()));
+    byId("back").onclick = () => this.#goTo(index() - 1);
+    byId("forward").onclick = () => this.#goTo(index() + 1);
     // A focused control handles these keys itself only if the user tabbed to it.
     let isTabbing = false;
     addEventListener("pointerdown", () => (isTabbing = false));
     addEventListener("keydown", (event) => {
       isTabbing ||= event.key === "Tab";
-      const controls = event.key === " " ? "button, select" : "select";
+      const controls = event.key === " " ? "button, select, input, summary" : "select";
       const isForControl =
         event.target.matches("video") || (isTabbing && event.target.matches(controls));
       const isUnmodified = !(event.altKey || event.ctrlKey || event.metaKey);
-      if (!buttons[event.key] || isForControl || !isUnmodified || byId("live").hidden) return;
+      if (!KEYS[event.key] || isForControl || !isUnmodified || byId("live").hidden) return;
       event.preventDefault();
       if (!isTabbing) event.target.blur();
-      byId(buttons[event.key]).click();
+      byId(KEYS[event.key]).click();
     });
-    byId("speed").onchange = () => (player.speed = Number(byId("speed").value));
-    byId("speed").onchange(); // The browser may keep the selection across a reload.
-    byId("instance").onchange = byId("agent").onchange = () => {
-      this.#hasSwitched = true;
-      this.#openFeed();
-    };
+    byId("instance").onchange = byId("agent").onchange = () => this.#open();
     byId("timeline").onpointerdown = byId("timeline").onpointermove = (event) => {
-      const i = this.#timeline.frameAt(event.offsetX, player.frames.length);
-      if (event.buttons === 1) player.goTo(i);
+      const share = event.offsetX / this.#timeline.width;
+      if (event.buttons === 1) this.#goTo(Math.floor(share * this.#frames.list.length));
     };
-    onThemeChange(() => (this.#shown = null));
+    onThemeChange(this.#redraw);
   }
 }
 

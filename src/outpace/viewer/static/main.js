@@ -2,79 +2,93 @@
 
 import { Charts } from "./charts.js";
 import { Live } from "./live.js";
-import { byId, dot, element, setChildren, hue, sleep, setText } from "./page.js";
-import { showStatus, showState } from "./status.js";
+import { byId, dot, element, groupColour, setChildren, sleep, setText } from "./page.js";
+import { showSettings, showStatus } from "./status.js";
 import { showVideos } from "./videos.js";
 
-const NO_FRAMES = {
-  training: "Waiting for the env’s next steps…",
-  ended: "To see this agent play: outpace eval RUN --video agent.mp4",
-};
+let data = { runs: [], groups: [] };
+let selectedPath = null;
+let hasServer = true;
+let hasLastAnswer = false;
 
-let statuses = [];
-let selected = 0;
-
-async function refresh() {
-  const revisions = new URLSearchParams(statuses.map((status) => ["revision", status.revision]));
+// Returns whether the server gave the runs' status.
+async function refresh(path, signal) {
+  const revisions = new URLSearchParams(data.groups.map((group) => ["revision", group.revision]));
+  const known = data.groups;
+  let latest;
   try {
-    const response = await fetch(`runs?${revisions}`, { signal: AbortSignal.timeout(20000) });
-    const latest = await response.json();
-    // A new server on this port may have other runs.
-    if (statuses.some((status, i) => status.name !== latest[i]?.name)) location.reload();
-    if (statuses.length && statuses.length !== latest.length) location.reload();
-    statuses = latest.map((status, i) => ({
-      ...status,
-      series: status.series ?? statuses[i].series,
-    }));
-    return true;
+    latest = await (await fetch(`${path}?${revisions}`, { signal })).json();
   } catch {
-    // The server of `train --watch` exits with the run, so a finished run is not an error.
-    if (statuses[selected]?.state !== "finished") showState("lost");
     return false;
   }
+  if (hasLastAnswer) return false; // A slower, earlier answer must not replace the last.
+  const outline = ({ groups, charts }) => JSON.stringify([groups.map(({ name }) => name), charts]);
+  if (known.length && outline(latest) !== outline(data)) location.reload(); // It is a new server.
+  latest.groups.forEach((group, i) => (group.curves ??= known[i].curves));
+  data = latest;
+  return true;
+}
+
+const poll = () => refresh("runs", AbortSignal.timeout(20000));
+
+function selectedStatus() {
+  const status = data.runs.find(({ path }) => path === selectedPath) ?? data.runs[0];
+  const isLive = ["training", "waiting"].includes(status.state);
+  if (hasServer) return { ...status, isLive };
+  const again = `This page’s server has ended. For a new one: outpace watch ${status.path}`;
+  if (isLive) return { ...status, state: "stopped", label: "No server", reason: again };
+  return { ...status, reason: `${status.reason} ${again}` };
 }
 
 function show() {
-  const status = statuses[selected];
-  live.follow(selected, status);
+  const status = selectedStatus();
+  const index = data.runs.findIndex(({ path }) => path === status.path);
+  live.follow(index, status);
   showStatus(status);
-  showVideos(selected, status.videos);
+  showSettings(status, data.runs, data.differing);
+  showVideos(index, status.videos);
   layOutPlayer();
-  const names = statuses.length > 1 ? statuses.map(({ name }, i) => [name, i === selected]) : [];
-  setChildren(byId("runs"), names, ([name, isSelected], i) => {
+  const chips = data.groups.flatMap((group, i) =>
+    group.runs.map((run) => [data.runs[run].name, data.runs[run].path, i, run === index]),
+  );
+  setChildren(byId("runs"), chips.length > 1 ? chips : [], ([name, path, group, isSelected], i) => {
     const onclick = () => {
-      selected = i;
+      selectedPath = path;
       show();
       byId("runs").children[i].focus();
     };
-    const properties = { onclick, title: name, ariaPressed: String(isSelected) };
-    return element("button", properties, dot(hue(i)), element("span", {}, name));
+    const properties = { onclick, ariaPressed: String(isSelected) };
+    return element("button", properties, dot(groupColour(group)), name);
   });
+  charts.update(data);
 }
 
 function layOutPlayer() {
-  const isTraining = statuses[selected].state === "training";
-  const isEmpty = !live.hasFrames && (isTraining || byId("videos").hidden);
+  const { isLive, path } = selectedStatus();
+  const isEmpty = !live.hasFrames && (isLive || byId("videos").hidden);
+  const advice = `To see this agent play: outpace eval ${path} --video agent.mp4`;
   byId("live").hidden = !live.hasFrames;
   byId("no-frames").hidden = !isEmpty;
-  setText(byId("no-frames"), NO_FRAMES[isTraining ? "training" : "ended"]);
-  document.querySelector("main").classList.toggle("no-player", isEmpty && !isTraining);
+  setText(byId("no-frames"), isLive ? "Waiting for the env’s next steps…" : advice);
+  document.querySelector("main").classList.toggle("no-player", isEmpty && !isLive);
 }
 
-while (!(await refresh())) await sleep(1);
-selected = Math.max(
-  0,
-  statuses.findIndex((status) => status.state === "training"),
-);
+while (!(await poll())) await sleep(1);
+selectedPath = data.runs.find(({ state }) => state === "training")?.path;
 const live = new Live(layOutPlayer);
-const charts = new Charts(statuses);
+const charts = new Charts(data);
+// The server of `train --watch` answers this as it ends, which even a hidden tab receives.
+refresh("last").then((isAnswered) => {
+  if (!isAnswered) return;
+  [hasLastAnswer, hasServer] = [true, false];
+  show();
+});
 show();
-await charts.open(statuses);
+await charts.open();
 live.play(); // Start last, since building the charts would freeze playback.
-for (;;) {
+while (!hasLastAnswer) {
   await sleep(1);
-  if (!document.hidden && (await refresh())) {
-    show();
-    charts.update(statuses);
-  } else if (!document.hidden) live.stop();
+  if (document.hidden) continue;
+  hasServer = await poll();
+  show();
 }

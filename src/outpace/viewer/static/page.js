@@ -29,8 +29,6 @@ export function setChildren(node, items, build) {
   node.replaceChildren(...items.map(build));
 }
 
-export const hue = (i) => `var(--hue-${i % 8})`;
-
 const colours = new Map();
 const darkMode = matchMedia("(prefers-color-scheme: dark)");
 export const onThemeChange = (listener) => darkMode.addEventListener("change", listener);
@@ -42,6 +40,14 @@ export function colour(name) {
     colours.set(name, getComputedStyle(document.body).getPropertyValue(`--${name}`).trim());
   }
   return colours.get(name);
+}
+
+// After the theme's own colours, turning by the golden angle never repeats a hue.
+export function groupColour(i) {
+  if (i < 8) return colour(`hue-${i}`);
+  const context = new OffscreenCanvas(1, 1).getContext("2d");
+  context.fillStyle = `hsl(${i * 137.5}, 60%, ${i % 2 ? 42 : 58}%)`;
+  return context.fillStyle; // As #rrggbb, which Bokeh reads.
 }
 
 export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));

@@ -1,48 +1,51 @@
-// Show the selected run's status: its figures, its shares of time, its plan and its restarts.
+// Show the selected run's status: its figures, its shares of time, its plan and its settings.
 
 import { counted, duration, number, percent, compact, integer } from "./format.js";
-import { byId, dot, element, setChildren, hue, setText } from "./page.js";
+import { byId, dot, element, setChildren, setText } from "./page.js";
 
 const PHASE_HUES = { env: 2, reset: 5, inference: 1, learning: 0, other: 7 };
-const STATES = {
-  training: "Training",
-  finished: "Finished",
-  stopped: "Not running",
-  lost: "No server",
-};
-const UNFINISHED = { signal: "Interrupted", error: "Failed", pruned: "Pruned" };
+
+// What is between backticks is code.
+const listItem = (line) =>
+  element("li", {}, ...line.split("`").map((text, i) => element(i % 2 ? "code" : "span", {}, text)));
 
 export function showStatus(status) {
-  document.title = `${status.name} · Outpace`;
+  document.title = `${status.label}: ${status.name} · Outpace`;
   setText(byId("name"), status.name);
-  const env = status.env.replace(/^.*[\\/](?=[^\\/]+\.py:\w+$)/, ""); // Drop the file's folder.
+  const env = status.settings.env?.replace(/^.*[\\/](?=[^\\/]+\.py:\w+$)/, ""); // With no folder.
   setText(byId("subject"), [status.algo, env].filter(Boolean).join(" on "));
-  byId("subject").title = status.env;
-  showState(status.state, status.stopped_by);
+  byId("state").dataset.state = byId("reason").dataset.state = status.state;
+  setText(byId("state"), status.label);
+  setText(byId("reason"), status.reason);
   showFigures(status);
-  byId("learning-card").hidden = !status.learning;
-  setChildren(byId("learning"), status.learning?.lines ?? [], (line) => element("li", {}, line));
+  byId("learning-card").hidden = !status.learning.length;
+  setChildren(byId("learning"), status.learning, listItem);
   showShares(status);
-  setChildren(byId("plan"), status.plan, (line) => element("li", {}, line));
+  setChildren(byId("plan"), status.plan, listItem);
   showRestarts(status);
 }
 
-export function showState(state, stoppedBy) {
-  const unfinished = state === "finished" && UNFINISHED[stoppedBy];
-  byId("state").dataset.state = unfinished ? "stopped" : state;
-  setText(byId("state"), unfinished || STATES[state]);
+export function showSettings({ settings }, runs, differing) {
+  const row = (tag) => (cells) => element("tr", {}, ...cells.map((x) => element(tag, {}, x)));
+  const byRun = runs.map((run) => [run.name, ...differing.map((key) => run.settings[key] ?? "–")]);
+  byId("differences").hidden = !differing.length;
+  setChildren(byId("differences").querySelector("thead"), [["", ...differing]], row("th"));
+  setChildren(byId("differences").querySelector("tbody"), byRun, row("td"));
+  setChildren(byId("settings"), Object.entries(settings), ([key, value]) =>
+    element("li", {}, element("span", {}, `${key} `), value),
+  );
 }
 
-function showFigures({ now, budget, ceiling, state, curves }) {
-  const own = Object.entries(curves).filter(([column]) => column in now);
+function showFigures({ now, budget, ceiling, returns, isLive, seconds_left: secondsLeft }) {
   const episodes = now.episodes ? `after ${counted(now.episodes, "episode")}` : "";
+  const target = budget.until_return == null ? "" : `target ${number(budget.until_return)}`;
+  const names = Object.keys(returns).join(" / ");
   const rate = now.steps_per_second;
-  const secondsLeft =
-    state === "training" && budget.steps && rate ? (budget.steps - now.steps) / rate : 0;
   const texts = {
-    return: own.length
-      ? [own.map(([column]) => number(now[column])).join(" / "), own.map(([, n]) => n).join(" / ")]
-      : [number(now.mean_return), episodes],
+    return: [
+      (names ? Object.values(returns) : [now.mean_return]).map(number).join(" / "),
+      [target, names || episodes].filter(Boolean).join(", "),
+    ],
     steps: [integer(now.steps), budget.steps ? `of ${integer(budget.steps)}` : ""],
     rate: [
       number(rate),
@@ -50,7 +53,7 @@ function showFigures({ now, budget, ceiling, state, curves }) {
     ],
     time: [
       duration(now.seconds),
-      secondsLeft > 0 && !budget.time ? `about ${duration(secondsLeft)} left` : "",
+      isLive && secondsLeft ? `${target ? "at most" : "about"} ${duration(secondsLeft)} left` : "",
     ],
   };
   for (const [id, [figure, note]] of Object.entries(texts)) {
@@ -62,7 +65,7 @@ function showFigures({ now, budget, ceiling, state, curves }) {
 function showShares({ shares, bottleneck }) {
   const visible = shares.filter(([, , share]) => share >= 0.005);
   const rounded = visible.map(([phase, label, share]) => [
-    hue(PHASE_HUES[phase]),
+    `var(--hue-${PHASE_HUES[phase]})`,
     label,
     percent(share),
   ]);

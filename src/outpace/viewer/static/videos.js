@@ -11,7 +11,7 @@ select.onchange = () => {
   advice.hidden = true;
   video.src = select.value;
 };
-video.onerror = () => (advice.hidden = false);
+video.onerror = () => (advice.hidden = false); // Every browser plays H.264, so the server is gone.
 
 export function showVideos(run, videos) {
   const newestFirst = Object.entries(videos).reverse();

@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 Row = dict[str, float]
 
+START_ROW = {"steps": 0.0, "seconds": 0.0}
 _MAX_ROWS = 512
 _TAIL_BYTES = 1 << 17  # A smaller file is read in full.
 
