@@ -119,6 +119,17 @@ def test_a_cause_ranks_first_with_the_speedup_of_its_fix(cause):
             spent("learning", 5, 1),
             usage=MachineUsage(2, 2, queued=5, busy_threads=9, largest_pool=1),
         ),
+        # Six workers share two cores, so their steps are steady and mostly wait.
+        run(
+            spent("ipc", 10, 0),
+            workers=pool_of(
+                6, spent("env", 58, 19)._replace(location=None), mean_busy=0.97, any_busy=1
+            ),
+            usage=MachineUsage(2, 2, queued=3.9, busy_threads=6, largest_pool=1),
+            steps=1400,
+            instances=1,
+            step_median=1 / 24,
+        ),
         run(*(entry._replace(is_evaluation=True) for entry in HEALTHY)),  # It only evaluates.
     ],
 )

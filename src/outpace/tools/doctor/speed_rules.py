@@ -22,6 +22,7 @@ from outpace.training.banner import engine, place
 from outpace.utils.format import counted, duration, rate, size
 from outpace_worker.errors import UsageError
 from outpace_worker.profiler.lines import mentions_frame_rate
+from outpace_worker.spec import CATEGORY
 
 _MIN_SPEEDUP = 1.1
 _PLAN_SETTINGS = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
@@ -186,7 +187,9 @@ def _info(case: Scenario) -> Iterator[Finding]:
 def _repeat(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     env, spec = case.env, case.job.network.spec
     is_long = (env.episode_steps or env.episode_limit or math.inf) >= _LONG_EPISODE
-    if best.config.action_repeat == 1 and is_long and not env.has_masks:
+    # On a board or a grid, a repeated move is another move.
+    has_cells = bool(case.job.network.grids) or all(f.kind == CATEGORY for f in spec.observations)
+    if best.config.action_repeat == 1 and is_long and not (env.has_masks or has_cells):
         repeat = 4 if spec.images else 2
         slower = case.with_step(repeat)
         slower = slower.with_env(reset=env.reset * repeat)  # Episodes take fewer decisions.

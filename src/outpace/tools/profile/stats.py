@@ -79,8 +79,9 @@ class RunStats:
 
     @property
     def env_waits(self) -> bool:
+        """For something other than a core, as when there are more workers than cores."""
         stepping = self.envs.of("env")
-        return stepping.cpu < 0.5 * stepping.seconds
+        return stepping.waited - self.usage.queued * self.seconds > 0.5 * stepping.seconds
 
     def share(self, time: Breakdown) -> float:
         return time.seconds / self.seconds

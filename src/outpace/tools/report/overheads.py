@@ -53,6 +53,7 @@ def in_a_step(step: Step) -> Iterator[Overhead]:
             f"from {rendered_at}.",
             fix,
             max(1 - rendering, _MIN_LEFT),
+            basis=UPPER_BOUND if step.has_images else MEASURED,  # It may draw the observation.
         )
     elif sleeping > _MIN_SHARE:
         yield Overhead(
