@@ -329,15 +329,17 @@ def watching_rows():
     def each(name, statistic="median"):
         return [figure("watching", w, name, statistic) for w in ("arena", "cartpole", "camera")]
 
-    rates, new_shares = each("frames/s"), each("frames that are not replays")
+    def cores(side):
+        trials = (stored("watching")[w]["trials"] for w in ("arena", "cartpole", "camera"))
+        return [median(t[side]["capture"] / t[side]["seconds"] for t in own) for own in trials]
+
     for label, values, style in (
-        ("New frames/s", [a * b for a, b in zip(rates, new_shares, strict=True)], ".0f"),
-        ("with replays", rates, ".0f"),
-        ("Replays", [1 - share for share in new_shares], ".0%"),
-        ("age", each("age, s"), ".1f"),
+        ("Frames/s", each("frames/s"), ".0f"),
+        ("new", each("new frames", "least"), ".0%"),
+        ("oldest", each("oldest frame, s", "most"), ".2f"),
         ("freeze", each("longest freeze, ms", "most"), ".0f"),
-        ("Capture", each("capture's share of CPU, one viewer"), ".1%"),
-        ("no viewer", each("the same, no viewer"), ".1%"),
+        ("Capture", cores("watched"), ".1%"),
+        ("no viewer", cores("unwatched"), ".1%"),
         ("browser", each("steps/s with the browser, to without"), ".0%"),
     ):
         yield label, *(format(value, style) for value in values)
@@ -348,6 +350,13 @@ def profiler_rows():
         if not row.endswith("-cost"):
             gains = (figure("profiler", row, f"{k} speed-up") for k in ("predicted", "measured"))
             yield row, *(f"{gain:.1f}x" for gain in gains)
+
+
+def real_scripts_rows():
+    for row in stored("real_scripts"):
+        gains = (figure("real_scripts", row, f"{k} speed-up") for k in ("predicted", "measured"))
+        assert figure("real_scripts", row, "ranked first", "least") == 1
+        yield row, *(f"{gain:.2f}x" for gain in gains)
 
 
 def cluster_rows():
@@ -437,6 +446,7 @@ TABLES = {
     "Adapters": adapters_rows,
     "Watching": watching_rows,
     "The profiler": profiler_rows,
+    "Other people's scripts": real_scripts_rows,
     "On Ray": cluster_rows,
     "Searching": tuning_rows,
 }
