@@ -100,7 +100,7 @@ def _learner_with_a_rollout(seed: int, threads: int):
     from outpace.config.plan import Plan
     from outpace.data.rollout import rows_needed
     from outpace.nn.policy import NetworkSpec
-    from outpace.utils.machine import Cores
+    from outpace.utils.threads import Cores
     from outpace_worker.envs.factory import EnvFactory, Preprocessing
     from outpace_worker.envs.resolve import EnvSource
 

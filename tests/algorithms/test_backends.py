@@ -15,6 +15,7 @@ from outpace.algorithms import factory
 from outpace.algorithms.impala import impala
 from outpace.algorithms.on_policy import OnPolicyLearner
 from outpace.algorithms.on_policy_compiled import CompiledBackend
+from outpace.algorithms.on_policy_parallel import ParallelBackend, compiled_backend
 from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 from outpace.algorithms.ppo import ppo
 from outpace.config import defaults
@@ -25,7 +26,7 @@ from outpace.nn.compiled.policy import CompiledPolicy
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchPolicy
 from outpace.planner import fast_paths
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 
 CASES = {
     "hybrid": (MIXED_ACTIONS, (16, 9), 2),
@@ -67,7 +68,9 @@ def batches(monkeypatch):
 def learner_for(kind, network, snapshot, state=None, algorithm=ppo, **changes):
     """`kind` is a number of cores for the compiled back end, or a device for PyTorch's."""
     config = replace(PPO_SETTINGS, **changes)
-    if isinstance(kind, int):
+    if isinstance(kind, int) and kind > 2:
+        backend = ParallelBackend(network, config, Cores(kind, kind), kind)
+    elif isinstance(kind, int):
         backend = CompiledBackend(network, config, cores=Cores(kind, kind))
     else:
         backend = OnPolicyTorchBackend(network, config, device=kind, cores=Cores(1, 1))
@@ -130,6 +133,28 @@ def test_both_learners_reach_the_same_weights_and_can_take_over_from_each_other(
         )
     moved = compiled.snapshot().weights["actor.0.weight"] - snapshot.weights["actor.0.weight"]
     assert np.abs(moved).max() > 0.01
+
+
+@pytest.mark.parametrize("algorithm", [ppo, impala], ids=["ppo", "impala"])
+def test_a_minibatch_that_is_divided_among_threads_gives_the_same_weights(case, algorithm):
+    network, snapshot, rollout = case
+    settings = {"algorithm": algorithm, "clip": 10.0, "epochs": 2}
+    alone, divided = (learner_for(cores, network, snapshot, **settings) for cores in (1, 5))
+    for _ in range(2):
+        assert learn(divided, rollout) == pytest.approx(learn(alone, rollout), rel=1e-3, abs=1e-5)
+    assert_close(divided.snapshot().weights, alone.snapshot().weights, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("width", "minibatch", "cores", "threads"),
+    [(64, 256, 64, 2), (256, 256, 64, 4), (256, 4096, 16, 16), (256, 4096, 2, 2)],
+)
+def test_an_mlp_learns_on_over_two_threads_if_each_gets_enough_work(
+    width, minibatch, cores, threads
+):
+    config = replace(PPO_SETTINGS, hidden=(width, width), minibatch=minibatch)
+    network = NetworkSpec.of(open_pool(Anything).spec, config, None)
+    assert compiled_backend(network, config, Cores(cores, cores)).max_threads == threads
 
 
 @pytest.mark.parametrize("kind", [1, "cpu"])

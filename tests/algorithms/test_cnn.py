@@ -14,7 +14,7 @@ from helpers import PPO_SETTINGS, collector_for, open_pool, same_arrays
 from off_policy_cases import make_case, run_update
 from outpace.algorithms.centering import centered
 from outpace.algorithms.on_policy import OnPolicyLearner
-from outpace.algorithms.on_policy_cnn import CompiledCnnBackend
+from outpace.algorithms.on_policy_parallel import CompiledCnnBackend
 from outpace.algorithms.on_policy_torch import OnPolicyTorchBackend
 from outpace.algorithms.ppo import ppo
 from outpace.algorithms.sac.compiled import CompiledSAC
@@ -23,7 +23,7 @@ from outpace.nn.compiled.policy import CompiledPolicy
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchNetwork, TorchPolicy
 from outpace.planner.synthetic import perturbed_snapshot
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 from outpace_worker.envs.spaces import read_spec
 
 
@@ -75,7 +75,7 @@ def test_both_on_policy_learners_find_the_same_gradient(case, cores, max_grad_no
     network, snapshot, rollout = case
     one_step = {"epochs": 1, "minibatch": len(rollout.steps()), "max_grad_norm": max_grad_norm}
     config, found = replace(PPO_SETTINGS, **one_step), []
-    compiled = CompiledCnnBackend(network, config, Cores(cores, cores))
+    compiled = CompiledCnnBackend(network, config, Cores(cores, cores), cores)
     pytorch = OnPolicyTorchBackend(network, config, "cpu", Cores(1, 1))
     assert same_arrays(compiled.weights(), pytorch.weights())
     for backend in (compiled, pytorch):

@@ -25,7 +25,7 @@ from outpace.nn import cuda
 from outpace.nn.atoms import project
 from outpace.nn.compiled.policy import CompiledPolicy
 from outpace.nn.pytorch import TorchPolicy
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 from tasks import Reach
 
 both_algorithms = pytest.mark.parametrize("algo", ACTIONS)

@@ -22,7 +22,7 @@ from outpace.data.sequences import along_trajectories, shuffled_in_chunks
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.pytorch import TorchPolicy
 from outpace.planner.synthetic import perturbed_snapshot
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 from ragged import RaggedPool
 from sims import Sim
 from tasks import Errand, Lobby

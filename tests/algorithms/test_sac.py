@@ -22,7 +22,7 @@ from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.compiled.policy import CompiledPolicy
 from outpace.nn.sampler import Sampler
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 from outpace_worker.envs.spaces import read_spec
 from tasks import Errand, Lobby, Shelf
 

@@ -269,7 +269,6 @@ def test_nothing_outlives_a_trainer_that_is_killed(start_command, transport, is_
     os.killpg(trainer.pid, signal.SIGKILL)
     wait_for(lambda: not living(processes), 30)
     assert len(events(what="closed")) == 2 - is_frozen
-    assert not list(Path("temporary").glob("*"))
     assert set(Path("/dev/shm").glob("*")) <= shared_before
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from outpace.algorithms.on_policy_cnn import compiled_backend
+from outpace.algorithms.on_policy_parallel import compiled_backend
 from outpace.collect.actor import ActorConfig
 from outpace.collect.actor_pool import ActorPool
 from outpace.collect.collector import Collector
@@ -25,7 +25,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.processes.group import split_evenly
 from outpace.processes.process_tree import is_alive
 from outpace.run.folder import RunFolder
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 from outpace_worker.envs.factory import EnvFactory
 from outpace_worker.envs.preprocessing import Preprocessing
 from outpace_worker.envs.resolve import EnvSource

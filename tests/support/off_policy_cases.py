@@ -15,7 +15,7 @@ from outpace.algorithms.sac.sac import SAC
 from outpace.config import defaults
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.synthetic import perturbed_snapshot
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 
 ACTIONS = {"sac": Box(np.float32([1, -50]), np.float32([3, 10])), "rainbow": Discrete(4, start=-1)}
 SMALL = {"hidden": [32, 32], "minibatch": 32, "learning_starts": 100, "learning_rate": 3e-3}

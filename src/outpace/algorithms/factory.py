@@ -23,7 +23,8 @@ from outpace.data.rollout import NO_ROW, Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkPolicy, NetworkSpec, Policy
 from outpace.utils.allocator import keeping_freed_memory
-from outpace.utils.machine import Cores, usable_cores
+from outpace.utils.machine import usable_cores
+from outpace.utils.threads import Cores
 
 
 def make_policy(
@@ -33,14 +34,17 @@ def make_policy(
     trajectories: int,
     seed: int,
     graphs: bool = False,
+    cores: Cores | None = None,
 ) -> NetworkPolicy:
+    """Without `cores`, PyTorch acts on as many threads as the caller has."""
     if backend == "compiled":
         from outpace.nn.compiled.policy import CompiledPolicy
 
         return CompiledPolicy(network, trajectories, seed)
     from outpace.nn.pytorch import TorchPolicy
 
-    return TorchPolicy(network, trajectories, seed, device, graphs and device.startswith("cuda"))
+    graphs &= device.startswith("cuda")
+    return TorchPolicy(network, trajectories, seed, device, graphs, cores)
 
 
 def cpu_backend(network: NetworkSpec) -> str:
@@ -129,8 +133,7 @@ def tuned_libraries(plan: Plan, deterministic: bool) -> Iterator[Cores]:
             torch_threads = stack.enter_context(_tuned_torch(plan, deterministic))
             if plan.backend == "torch":
                 cores = min(cores, torch_threads)
-        threads = min(cores, plan.learn_threads)
-        yield Cores(cores if plan.overlap else threads, threads)
+        yield Cores(cores, min(cores, plan.learn_threads), is_tuned=not deterministic)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.nn.distribution import action_parts, in_policy_units
 from outpace.utils.jit import Array
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 from outpace_worker.envs.hindsight import goal_spans
 
 TARGET_PREFIX = "target."  # It begins the names of the target weights, in the optimiser's state.

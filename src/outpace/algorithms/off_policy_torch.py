@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from threading import current_thread, main_thread
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,9 +14,9 @@ from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.adam import Adam
 from outpace.nn.cuda import GraphedStep, to_device, to_numpy
-from outpace.nn.pytorch import Layers, TorchNetwork, load_tensors
+from outpace.nn.pytorch import Layers, TorchNetwork, load_tensors, torch_threads
 from outpace.utils.jit import Array
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 
 
 class Transitions(NamedTuple):
@@ -96,15 +95,12 @@ class OffPolicyTorchBackend:
                 net.set_normalizer(normalizer)
 
     def fit(self, batch: Minibatch, rng: np.random.Generator) -> tuple[Array, Array]:
-        if (caller_threads := torch.get_num_threads()) != self._cores.for_learning:
-            torch.set_num_threads(self._cores.for_learning)  # This affects only the calling thread.
         *columns, obs, next_obs = batch
         arrays = *columns, self._model.noise(len(batch.weight), rng), *obs, *next_obs
         step = self._graphed_step or self._gradient_step
-        with torch.enable_grad():
+        cores, rows = self._cores, len(batch.weight)
+        with torch.enable_grad(), torch_threads(cores, id(self), rows, cores.total):
             result = step(*(to_device(array, self._net.device) for array in arrays))
-        if torch.get_num_threads() != caller_threads and current_thread() is main_thread():
-            torch.set_num_threads(caller_threads)  # The main thread also acts.
         metrics, errors = np.split(result.cpu().numpy(), [len(self.metrics)])
         return metrics, errors
 

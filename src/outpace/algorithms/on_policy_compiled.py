@@ -25,8 +25,8 @@ from outpace.nn.compiled.mlp import (
 from outpace.nn.distribution import LOG_STD_RANGE, log_prob_and_entropy
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, helper, kernel
-from outpace.utils.machine import Cores
 from outpace.utils.parallel import in_parallel
+from outpace.utils.threads import Cores
 
 
 class FitSettings(NamedTuple):
@@ -50,6 +50,7 @@ class CompiledBackend:
     """The actor and the critic share no weights, so with two cores they learn in parallel."""
 
     recompute_log_probs = False
+    max_threads = 2
 
     def __init__(self, network: NetworkSpec, config: Config, cores: Cores) -> None:
         rng = np.random.default_rng(config.seed)
@@ -117,6 +118,12 @@ class CompiledBackend:
 
     def _fit(self, batch: Batch, loss: Loss, actor: FitSettings, critic: FitSettings) -> Array:
         """The sums of the metrics, and then of the actor's and the critic's gradient norms."""
+        with self._cores.threads_for(id(self), batch.order.size, self.max_threads) as threads:
+            return self._fit_on(threads, batch, loss, actor, critic)
+
+    def _fit_on(
+        self, threads: int, batch: Batch, loss: Loss, actor: FitSettings, critic: FitSettings
+    ) -> Array:
         assert loss.fit_actor is not None
         assert loss.fit_critic is not None
         jobs = (
@@ -124,9 +131,7 @@ class CompiledBackend:
             partial(loss.fit_critic, self._critic, self._inputs, batch, critic),
         )
         (*of_actor, actor_norm), (*of_critic, critic_norm) = (
-            in_parallel(self._threads, jobs)
-            if self._cores.for_learning > 1
-            else [job() for job in jobs]
+            in_parallel(self._threads, jobs) if threads > 1 else [job() for job in jobs]
         )
         return np.array([*of_actor, *of_critic, actor_norm, critic_norm])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import cast
@@ -25,9 +25,9 @@ from outpace.nn.cuda import GraphedStep, to_device
 from outpace.nn.distribution import LOG_STD_RANGE
 from outpace.nn.heads import OnPolicyHead
 from outpace.nn.policy import NetworkSpec
-from outpace.nn.pytorch import TorchNetwork
+from outpace.nn.pytorch import TorchNetwork, torch_threads
 from outpace.utils.jit import Array
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 
 
 class OnPolicyTorchBackend:
@@ -48,7 +48,6 @@ class OnPolicyTorchBackend:
         self._uses_graphs, self._mixed_precision = graphs, mixed_precision
         self._config = config
         self._cores = cores
-        self._caller_threads = torch.get_num_threads()
         self._head = cast(OnPolicyHead, network.head)
         self._net = TorchNetwork(network, device, config.seed)
         named = dict(self._net.named_parameters())
@@ -71,8 +70,11 @@ class OnPolicyTorchBackend:
 
     @torch.no_grad()
     def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
-        size, self._caller_threads = rollout.size, torch.get_num_threads()
-        self._rollout = rollout
+        with self._on_threads("values", rollout.size):
+            return self._load_rollout(rollout, normalizer)
+
+    def _load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
+        size, self._rollout = rollout.size, rollout
         self._net.set_normalizer(normalizer)
         self._images = [self._to_device(images[:size]) for images in rollout.observations.images]
         self._columns = {
@@ -112,14 +114,14 @@ class OnPolicyTorchBackend:
                         sequences = packed(self._rollout, order[start:stop])
                         rows = self._to_device(sequences.rows)
                         step = partial(self._gradient_step, loss, sequences=sequences)
-                    columns = self._select(rows, "fixed", "action", "invalid_actions")
-                    obs = self._observations(rows)
-                    metrics.append(step(weight[rows] / len(rows), *columns, *obs))
+                    with self._on_threads("gradients", stop - start):
+                        columns = self._select(rows, "fixed", "action", "invalid_actions")
+                        obs = self._observations(rows)
+                        metrics.append(step(weight[rows] / len(rows), *columns, *obs))
         for layers, scale in ((self._net.actor, actor_rate_scale), (self._net.critic, 1.0)):
             decay = self._config.input_decay * learning_rate * scale * len(metrics)
             layers.linears[0].weight.data *= math.exp(-decay)
         self._columns, self._images = {}, []
-        torch.set_num_threads(self._caller_threads)  # The warm-up runs on the thread that acts.
         return loss.named_metrics(torch.stack(metrics).mean(dim=0).cpu().numpy())
 
     def _gradient_step(
@@ -197,9 +199,10 @@ class OnPolicyTorchBackend:
     def _select(self, rows: Tensor, *names: str) -> list[Tensor]:
         return [self._columns[name][rows] for name in names]
 
+    def _on_threads(self, work: str, rows: int) -> AbstractContextManager[None]:
+        return torch_threads(self._cores, (id(self), work), rows, self._cores.total)
+
     def _observations(self, rows: Tensor) -> list[Tensor]:
-        if torch.get_num_threads() != (threads := self._cores.for_learning):
-            torch.set_num_threads(threads)  # This affects only the calling thread.
         stacked_rows = self._columns["frames"][rows].unbind(1)
         frames = [images.index_select(0, each) for images in self._images for each in stacked_rows]
         return [self._columns["vector"][rows], *frames]

@@ -8,14 +8,15 @@ from outpace.algorithms.factory import make_policy
 from outpace.collect.expert_policy import ExpertPolicy
 from outpace.collect.several_policies import SeveralPolicies, WithOpponents
 from outpace.nn.policy import NetworkSpec, Policy
+from outpace.utils.threads import Cores
 
 
 def training_policy(
     network: NetworkSpec, backend: str, device: str, trajectories: int, seed: int,
-    graphs: bool = False,
+    graphs: bool = False, cores: Cores | None = None,
 ) -> Policy:  # fmt: skip
     spec = network.spec
-    make = partial(policies_of, network, backend, device, trajectories, seed, graphs)
+    make = partial(policies_of, network, backend, device, trajectories, seed, graphs, cores)
     policy = make()
     if spec.has_two_sides:
         policy = WithOpponents(spec, policy, make, trajectories, policy.rnn_size)
@@ -24,12 +25,12 @@ def training_policy(
 
 def policies_of(
     network: NetworkSpec, backend: str, device: str, trajectories: int, seed: int,
-    graphs: bool = False,
+    graphs: bool = False, cores: Cores | None = None,
 ) -> Policy:  # fmt: skip
     if not network.policies:
-        return make_policy(network, backend, device, trajectories, seed, graphs)
+        return make_policy(network, backend, device, trajectories, seed, graphs, cores)
     policies: dict[str, Policy] = {
-        name: make_policy(own, backend, device, trajectories, seed, graphs)
+        name: make_policy(own, backend, device, trajectories, seed, graphs, cores)
         for name, own in network.policies.items()
     }
     return SeveralPolicies(network.spec, policies, trajectories)

@@ -30,6 +30,7 @@ from outpace_worker.errors import EnvError
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.connection import Connection
 from outpace_worker.ipc.serve import EnvConfig, answer_calls, numbered_from
+from outpace_worker.ipc.shared_memory import Posted
 
 _HEARTBEAT_SECONDS = 0.1
 _SLOW_ROUND_SECONDS = 0.01
@@ -90,6 +91,7 @@ class Actor:
         self._connection, self._config, self._recyclable = connection, config, recyclable
         self._first = config.instances.start
         self._is_fresh = True  # Its next fragment continues nothing that the trainer has.
+        self._has_weights = True
         self._queued_before = 0.0
         self._may_recycle = bool(recyclable and config.recycle_episodes)
         if recyclable:
@@ -106,7 +108,7 @@ class Actor:
         requests: deque[int] = deque()
         while True:
             # Every message is handled first, so that each fragment has the newest weights.
-            message = self._connection.receive(0 if requests else None)
+            message = self._connection.receive(0 if requests and self._has_weights else None)
             if message is None:
                 self._collect(requests.popleft())
             elif message[0] == protocol.STEP:
@@ -116,7 +118,7 @@ class Actor:
 
     def _handle(self, kind: int, payload: bytes) -> None:
         if kind == protocol.WEIGHTS:
-            self._policy.load(pickle.loads(payload))
+            self._load(pickle.loads(payload))
         elif kind == protocol.RESET:
             seed, _ = pickle.loads(payload)
             self._policy.seed(instance_seed(seed, self._first))
@@ -130,6 +132,15 @@ class Actor:
             self._may_recycle = True
         elif kind == protocol.ALIVE:
             self._connection.send(kind, payload)
+
+    def _load(self, weights: Snapshot | Posted) -> None:
+        if isinstance(weights, Snapshot):
+            self._policy.load(weights)
+            return
+        data = weights.read()
+        self._has_weights = data is not None  # If not, the message of the newer ones will follow.
+        if data:
+            self._policy.load(pickle.loads(data))
 
     def _collect(self, steps: int) -> None:
         collector, config = self._collector, self._config

@@ -17,6 +17,7 @@ from outpace.data.episode import Episode
 from outpace.data.rollout import Rollout, rows_needed
 from outpace.data.snapshot import Snapshot
 from outpace.processes import serialization
+from outpace.processes.shared_memory import SharedFile
 from outpace_worker.ipc import protocol
 
 _REQUESTS_AHEAD = 2  # So that an actor never waits for its next request.
@@ -64,7 +65,9 @@ class ActorPool:
         overlap: bool,
         max_steps: float,
         scheduling: Scheduling = Scheduling(),  # noqa: B008  It is immutable.
+        memory: SharedFile | None = None,
     ) -> None:
+        """Weights go through `memory`, if the actors share it, and else to each in a message."""
         self.halt = False
         self.steps = 0
         self.totals = ActorTotals()
@@ -76,7 +79,7 @@ class ActorPool:
         self._states: dict[EnvWorker, _ActorState] = defaultdict(_ActorState)
         self._arrived: deque[_Arrival] = deque()
         self._snapshot: Snapshot | None = None
-        self._weights = b""
+        self._memory, self._weights = memory, b""
         self._turn = 0
         self._overdue_seconds = math.inf
         if scheduling.is_elastic:
@@ -98,6 +101,8 @@ class ActorPool:
     def load(self, snapshot: Snapshot) -> None:
         if snapshot is not self._snapshot:
             self._snapshot, self._weights = snapshot, pickle.dumps(snapshot.for_acting())
+            if self._memory:
+                self._weights = pickle.dumps(self._memory.post(self._weights))
         for worker in self._running():
             self._send_weights(worker)
 
@@ -208,8 +213,6 @@ class ActorPool:
         elif kind == protocol.REPORT:
             fragment: Fragment = pickle.loads(payload)
             self._arrived.append(_Arrival(worker, fragment, is_first=not worker.steps))
-            if self._config.lock_step:
-                self._arrived = deque(sorted(self._arrived, key=lambda a: a.worker.instances.start))
             self._states[worker].requested.popleft()
             self._states[worker].active_at = perf_counter()
             worker.pending -= 1
@@ -222,6 +225,8 @@ class ActorPool:
 
     def _merge_arrived(self, rollout: Rollout, goal: int) -> bool:
         """Add fragments in order of arrival, up to the goal. False if the rollout is full."""
+        if self._config.lock_step:
+            self._arrived = deque(sorted(self._arrived, key=lambda a: a.worker.instances.start))
         while self._arrived and self.steps < goal:
             worker, fragment, is_first = self._arrived[0]
             if not self._merger.add(fragment, worker.instances.start):

@@ -16,6 +16,7 @@ from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec, Policy
 from outpace.processes.faults import FaultLog
 from outpace.processes.process_usage import ProcessUsage
+from outpace.utils.threads import Cores
 from outpace_worker.spec import Spec
 
 
@@ -34,9 +35,11 @@ class CollectorConfig:
         """A policy that acts in this process."""
         plan, network = self.plan, self.network
         trajectories = plan.envs * network.spec.agents
+        cores = Cores(plan.act_threads, plan.act_threads, is_tuned=not self.config.deterministic)
         policy = training_policy(
-            network, plan.act_backend, plan.act_device, trajectories, self.seed, plan.cuda_graphs
-        )
+            network, plan.act_backend, plan.act_device, trajectories, self.seed, plan.cuda_graphs,
+            cores,
+        )  # fmt: skip
         factory.warm_up_policy(policy, self.snapshot)
         return policy
 

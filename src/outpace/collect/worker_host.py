@@ -129,7 +129,10 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         if plan.kind == "actors":
             max_fragment = config.rollout_steps // plan.workers + plan.envs * self.spec.agents
             actor_config = ActorConfig.of(setup, max_fragment)
-            return ActorPool(self, actor_config, setup.capacity, plan.overlap, setup.max_steps)
+            return ActorPool(
+                self, actor_config, setup.capacity, plan.overlap, setup.max_steps,
+                memory=self.transport.memory,
+            )  # fmt: skip
         policy = setup.make_policy()
         pool = WorkerPool(
             self,
@@ -188,6 +191,7 @@ class WorkerHost(EnvWorkers[WorkerGroup]):
         super().on_exit(worker, exit)
 
     def _on_env_info(self, worker: EnvWorker, info: EnvInfo) -> None:
+        self.transport.running[worker].note_pid(info.pid)
         if self._has_env_info:
             super()._on_env_info(worker, info)
             return

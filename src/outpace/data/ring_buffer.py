@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from outpace.utils.files import replace_file
+from outpace.utils.files import delete, replace_file
 from outpace.utils.jit import Array
 from outpace_worker.errors import UsageError
 
@@ -76,7 +76,7 @@ class Ring:
             self._saved = last
         for (_, last), path in self._parts(folder).items():
             if last < self.oldest:
-                path.unlink()
+                delete(path)
 
     def load(self, folder: Path) -> int:
         """Load into an empty ring. Returns the number of saved rows, which may not all fit."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from outpace.utils.files import rename
 from outpace.utils.jit import Array
 from outpace.viewer.mailbox import FrameValues
 from outpace.viewer.policy_frames import PolicyFrames
@@ -113,7 +114,7 @@ class _RecordedEpisode:
             for key, array in arrays.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, array, allow_pickle=False)
-        partial.replace(path)
+        rename(partial, path)
         del arrays, array  # Windows cannot delete a file that is mapped.
         shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -6,6 +6,7 @@ A small kernel takes less time to run than Python takes to launch it. A graph la
 from __future__ import annotations
 
 import gc
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from torch import Tensor
 from outpace.utils.jit import Array
 
 _WARM_UP_RUNS = 2  # Libraries choose kernels and allocate on first use, which cannot be recorded.
+# Before PyTorch 2.7, no graph can be replayed while any thread is recording one.
+_GRAPH_LOCK = threading.Lock()
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
@@ -46,7 +49,7 @@ def _record(
         for _ in range(_WARM_UP_RUNS):
             work()
         stream.synchronize()
-        with _no_garbage_collection():
+        with _GRAPH_LOCK, _no_garbage_collection():
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 result = work()
@@ -81,7 +84,8 @@ class GraphedStep:
         self._inputs[0].zero_()
         for fixed, given in zip(self._inputs, inputs, strict=True):
             fixed[: len(given)].copy_(given)
-        self._graph.replay()
+        with _GRAPH_LOCK:
+            self._graph.replay()
         return self._result.clone()
 
     def _record_for(self, inputs: Sequence[Tensor]) -> None:
@@ -125,6 +129,7 @@ class GraphedForward:
         rows = len(arrays[0])
         for pinned, array in zip(self._inputs, arrays, strict=True):
             pinned[:rows] = array
-        self._graphs[bisect_left(self._sizes, rows)].replay()
+        with _GRAPH_LOCK:
+            self._graphs[bisect_left(self._sizes, rows)].replay()
         self._stream.synchronize()
         return self._result[:rows]

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from threading import current_thread, main_thread
 from typing import Any, cast
 
 import numpy as np
@@ -24,6 +25,7 @@ from outpace.nn.encoders import DefaultEncoder, UserEncoder
 from outpace.nn.policy import NetworkSpec
 from outpace.nn.sampler import Sampler
 from outpace.utils.jit import Array
+from outpace.utils.threads import Cores
 from outpace_worker.errors import UsageError
 
 _LARGEST_UPDATE_GATE_BIAS = 4.0  # A GRU unit with this bias keeps its state for about e**4 steps.
@@ -191,8 +193,10 @@ class TorchPolicy:
     """The network runs in PyTorch. Sampling is compiled, which is faster than small torch calls."""
 
     def __init__(
-        self, network: NetworkSpec, trajectories: int, seed: int, device: str, graphs: bool = False
-    ) -> None:
+        self, network: NetworkSpec, trajectories: int, seed: int, device: str, graphs: bool = False,
+        cores: Cores | None = None,
+    ) -> None:  # fmt: skip
+        self._cores = cores if device == "cpu" else None
         self._net = TorchNetwork(network, device).requires_grad_(False)
         self.rnn_size, self._head = network.rnn_size, network.head
         self._sampler = Sampler(network.spec, trajectories, seed)
@@ -225,7 +229,7 @@ class TorchPolicy:
         outputs = np.zeros((0, width), np.float32)
         if stop > start:
             inputs = self._inputs(rollout, start, stop)
-            with self._on_acting_stream():
+            with self._on_acting_stream(), self._on_threads(stop - start):
                 if self._graphed:
                     outputs = self._graphed(inputs)
                 else:
@@ -276,8 +280,25 @@ class TorchPolicy:
     def _to_device(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._net.device)
 
+    def _on_threads(self, rows: int) -> contextlib.AbstractContextManager[Any]:
+        if self._cores is None or self._cores.total == 1:
+            return contextlib.nullcontext()
+        return torch_threads(self._cores, id(self), rows, torch.get_num_threads())
+
     def _on_acting_stream(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def torch_threads(cores: Cores, work: object, rows: int, most: int) -> Iterator[None]:
+    """Run the block on the threads that `cores` chooses. PyTorch counts them for each caller."""
+    before = torch.get_num_threads()
+    with cores.threads_for(work, rows, most) as threads:
+        if threads != before:
+            torch.set_num_threads(threads)
+        yield
+    if threads != before and current_thread() is main_thread():  # It both acts and learns.
+        torch.set_num_threads(before)
 
 
 @torch.no_grad()

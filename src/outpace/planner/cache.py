@@ -25,7 +25,7 @@ from outpace.processes import serialization
 from outpace.utils.machine import usable_cores
 from outpace_worker.errors import UsageError
 
-FORMAT = 2
+FORMAT = 3
 _KEPT_SECONDS = 7 * 24 * 3600
 _RELEVANT_SETTINGS = (
     *("env_args", "python", "action_repeat", "action_delay", "frame_stack", "image_size"),

@@ -96,6 +96,8 @@ def _candidates(job: PlanRequest, env: EnvMeasurements, machine: Machine) -> Ite
         if base.overlap is not None or base.deterministic:
             overlaps = [bool(base.overlap)]
         for overlap, (learning, acting) in product(overlaps, _device_pairs(base, kind, machine)):
+            if overlap and learning.name == acting.name == "mps":  # Two threads can abort on it.
+                acting = machine.device("cpu")
             plan = Plan(
                 kind, envs, workers, learning.name, learning.backend, overlap,
                 acting.name, acting.act_backend, machine.cores, machine.cores, threaded,
@@ -210,17 +212,13 @@ def _device_pairs(base: Config, kind: str, machine: Machine) -> Iterator[tuple[D
 def _with_threads(
     job: PlanRequest, plan: Plan, config: Config, env: EnvMeasurements, machine: Machine
 ) -> Plan:
-    """Threads spin while they wait for each other, so they get only cores that are really free."""
+    """These are limits, since threads spin while they wait. Training finds the quickest count."""
     if config.deterministic:  # The number of threads changes how sums round.
         return plan
     acting, cores = machine.device(plan.act_device), machine.cores
     batch = plan.envs if plan.kind == "inline" else 1
     threads_help = acting.acting.seconds(batch) < 0.9 * acting.acting_alone.seconds(batch)
     plan = replace(plan, act_threads=cores if threads_help and not plan.overlap else 1)
-    learner = machine.device(plan.device)
-    if learner.learning.gradient_step > learner.learning_alone.gradient_step:
-        # Threads slow it down, as on a busy machine. A plan must not win by having fewer.
-        return replace(plan, learn_threads=1)
     if not plan.overlap:
         return plan
     busy = predict(plan, config, job.network.spec, env, machine).busy_cores

@@ -19,7 +19,7 @@ from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
 from outpace.utils.jit import Array
-from outpace.utils.machine import Cores
+from outpace.utils.threads import Cores
 
 _TRAJECTORIES = 7  # Not a size that has a graph, so that padding is tested.
 # Relative errors. Convolutions round to ten bits even on the plain path, and bfloat16 to seven.

@@ -19,15 +19,10 @@ from outpace.data.snapshot import Snapshot
 from outpace.nn.policy import NetworkSpec, Policy
 from outpace.planner.cache import network_key
 from outpace.planner.fast_paths import with_fast_paths
+from outpace.planner.gpu import found_device, may_have_a_gpu
 from outpace.planner.load import Load
 from outpace.planner.measurements import Acting, Device, Learning
-from outpace.planner.rules import (
-    backend_on,
-    default_device,
-    found_device,
-    learning_backend_on,
-    may_have_a_gpu,
-)
+from outpace.planner.rules import backend_on, default_device, learning_backend_on
 from outpace.planner.synthetic import perturbed_snapshot, synthetic_collector
 
 _BATCH = 8
@@ -87,9 +82,10 @@ def _timed(name: str, config: Config, network: NetworkSpec, cores: int) -> Devic
         policy.load(snapshot)
         acting = alone = _time_acting(network, policy, batch)
         rollout = _synthetic_rollout(config, network, policy, batch, alone)
-        usable.are_all_free = False
+        most = min(usable.total, getattr(backend, "max_threads", usable.total))
+        usable.are_all_free = usable.is_tuned = False
         learning = learning_alone = _time_learning(config, network, backend, snapshot, rollout)
-        if name == "cpu" and usable.total > 1:
+        if name == "cpu" and most > 1:
             usable.are_all_free = True
             learning = _time_learning(config, network, backend, snapshot, rollout)
         weight_sync_seconds = _median_seconds(backend.optimizer_state) + _median_seconds(
@@ -107,6 +103,7 @@ def _timed(name: str, config: Config, network: NetworkSpec, cores: int) -> Devic
         acting_alone=alone,
         learning=learning,
         learning_alone=learning_alone,
+        max_threads=most,
         minibatch=config.minibatch,
         weight_sync_seconds=weight_sync_seconds,
         cuda_graphs=plan.cuda_graphs,

@@ -13,6 +13,7 @@ from outpace.data.rollout import Rollout
 from outpace.planner.env_probe import EnvProbe
 from outpace.planner.measurements import UNTESTED, EnvMeasurements, PlanRequest
 from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
+from outpace_worker.checks.timing import CPU_TICK
 from outpace_worker.errors import Fault
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
@@ -57,6 +58,8 @@ def measure(probe: EnvProbe, job: PlanRequest, thorough: bool) -> EnvMeasurement
         has_crashed=has_crashed,
         sharing=_known_sharing(job, making["runs_as"]),
     )
+    if job.settings.deterministic and CPU_TICK:  # There, a clock decided how many steps it took.
+        probe.replace_first_instance()
     may_be_native = "inline" in job.kinds and tries_native(job.config()) and not job.fixed_num_envs
     is_native_tried = may_be_native and not env.may_be_one_server
     return _with_native(probe, job, env) if is_native_tried else env

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -124,6 +125,7 @@ class Device:
     acting_alone: Acting
     learning: Learning
     learning_alone: Learning
+    max_threads: float = math.inf  # The most that learning can use.
     minibatch: int
     weight_sync_seconds: float = 0.0  # New weights, from the learner to the policy.
     cuda_graphs: bool = False

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from outpace.config import defaults
 from outpace.config.plan import Plan, tries_native
 from outpace.config.schema import Config
-from outpace.nn.policy import NetworkSpec
 from outpace.planner.measurements import Acting, EnvMeasurements, Machine
 from outpace_worker.spec import Spec
 
@@ -20,7 +19,6 @@ _FRAGMENTS_PER_UPDATE = 4  # From each actor.
 _FRAGMENT_ROUND_TRIPS = 6.0  # Round trips to send a fragment. Merging it takes as many.
 _COPY_RATE = 2e9  # Bytes a second, through a pickle and a socket.
 _LOGGING = 4e-4  # For each update.
-_COMPILED_THREADS = 2  # On-policy: one for the actor, and one for the critic.
 _COLD_CACHE_STEP, _COLD_CACHE_SLOWDOWN = 5e-3, 2.0  # After a step this long, the caches are cold.
 _SHARED_CORE_SLOWDOWN = 1.5  # Acting also slows if workers use its core between its calls.
 _BUSY_CORES_SLOWDOWN = 1.15  # Cores that are all busy share caches and memory.
@@ -157,11 +155,8 @@ def update_seconds(plan: Plan, config: Config, spec: Spec, machine: Machine, thr
         )
 
     slowest = seconds(device.learning_alone.gradient_step, device.learning_alone.each)
-    fastest = seconds(device.learning.gradient_step, device.learning.each)
-    is_limited = device.backend == "compiled" and not (
-        config.algorithm.is_off_policy or NetworkSpec.of(spec, config, None).cnns
-    )
-    most = min(machine.cores, _COMPILED_THREADS) if is_limited else machine.cores
+    fastest = min(slowest, seconds(device.learning.gradient_step, device.learning.each))
+    most = min(machine.cores, device.max_threads)
     if threads >= most:
         return fastest
     return fastest + (slowest - fastest) * (1 / threads - 1 / most) / (1 - 1 / most)  # Amdahl.
@@ -197,7 +192,8 @@ def _actors(
     instances = plan.envs / plan.workers
     fragment = max(instances, config.rollout_steps / (plan.workers * _FRAGMENTS_PER_UPDATE))
     sending = _FRAGMENT_ROUND_TRIPS * machine.round_trip / fragment + env.step_bytes / _COPY_RATE
-    inference = acting.seconds(instances) / instances
+    loading = plan.workers * machine.device("cpu").weight_sync_seconds / config.rollout_steps
+    inference = acting.seconds(instances) / instances + loading
     causes = {"env": env.step, "reset": env.reset_per_step, "inference": inference}
     causes["messages"] = sending
     cpu = env.cpu_seconds + inference + 2 * sending

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import sys
 from dataclasses import replace
 
 from outpace.config.plan import Plan, check_workers, workers_for
 from outpace.config.schema import Config
 from outpace.nn.policy import NetworkSpec
+from outpace.planner.gpu import found_device
 from outpace_worker.errors import UsageError
 
 
@@ -23,7 +21,9 @@ def plan_by_rule(
         overlap = (kind != "inline" or network.is_off_policy) and not config.deterministic
     device = default_device(config, network)
     act_device = device if config.act_device == "auto" else found_device(config.act_device)
-    act_device = "cpu" if kind == "actors" else act_device
+    # Two threads that use MPS at once can abort the process.
+    if kind == "actors" or (overlap and device == act_device == "mps"):
+        act_device = "cpu"
     plan = Plan(
         kind, config.envs, workers, device, learning_backend_on(device, config, network), overlap,
         act_device, backend_on(act_device, config, network), cores, cores,
@@ -52,30 +52,3 @@ def backend_on(device: str, config: Config, network: NetworkSpec) -> str:
 
 def learning_backend_on(device: str, config: Config, network: NetworkSpec) -> str:
     return backend_on(device, config, network) if network.algorithm.compiled_backend else "torch"
-
-
-def found_device(wanted: str) -> str:
-    """The name of a device that exists. "auto" is the first GPU, if there is one."""
-    if wanted == "cpu" or (wanted == "auto" and not may_have_a_gpu()):
-        return "cpu"
-    import torch
-
-    found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    found += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    device = {"auto": found[0], "cuda": "cuda:0"}.get(wanted, wanted)
-    if device not in found:
-        raise UsageError(
-            f"PyTorch {torch.__version__} sees no device {wanted!r}, only {', '.join(found)}. "
-            "Use one of those, or install a PyTorch build for your GPU."
-        )
-    return device
-
-
-def may_have_a_gpu() -> bool:
-    """A guess that avoids importing PyTorch, which takes seconds."""
-    nodes = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
-    return (
-        any(map(os.path.exists, nodes))
-        or bool(shutil.which("nvidia-smi"))
-        or sys.platform == "darwin"
-    )

@@ -6,9 +6,7 @@ import contextlib
 import math
 import os
 import selectors
-import shutil
 import sys
-import tempfile
 import time
 from itertools import pairwise
 from typing import Any
@@ -48,19 +46,19 @@ class WorkerGroup:
         self._environment = _environment(python, threads)
         setup = {"path": None, "argv": sys.argv} if python else serialization.import_context()
         self._setup = protocol.pack_portably(setup | {"entry_point": entry_point})
-        is_portable = os.name != "posix" or os.environ.get("OUTPACE_PORTABLE") == "1"
-        self._scratch = tempfile.mkdtemp(prefix="outpace-") if is_portable else None
+        self._is_portable = os.name != "posix" or os.environ.get("OUTPACE_PORTABLE") == "1"
         self._owner_pid = os.getpid()
         self._unreaped: set[WorkerProcess] = set()
         self._selector = selectors.DefaultSelector()
         self.waiter = Waiter(self._selector.select)
-        self.memory = SharedFile(self._scratch)
-        self._reaper = Reaper(self._scratch)
+        self.memory = SharedFile(self._is_portable)
+        self._reaper = Reaper()
 
     def start(self, key: Any) -> WorkerProcess:
         process = WorkerProcess(
-            self.python, self._environment, self._reaper, self._scratch, [self.memory.descriptor]
-        )
+            self.python, self._environment, self._reaper, self._is_portable,
+            [self.memory.descriptor],
+        )  # fmt: skip
         self._unreaped.add(process)
         self.running[key] = process
         self._selector.register(process.socket, selectors.EVENT_READ, key)
@@ -97,8 +95,6 @@ class WorkerGroup:
             process.exit_status_and_stack()
         self._selector.close()
         self.memory.close()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _environment(python: str | None, threads: int) -> dict[str, str]:

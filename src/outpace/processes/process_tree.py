@@ -47,17 +47,16 @@ def tag_resource_limit(process: psutil.Process, tag: int) -> None:
 
 def update_descendants(trees: Iterable[ProcessTree]) -> None:
     children = defaultdict(list)
-    for pid in psutil.pids():
+    # These objects are reused, and on Windows they remember `ppid`, which lists every process.
+    for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
             children[process.ppid()].append(process)
     for tree in trees:
         found = set(filter(is_alive, (tree.worker, *tree.descendants)))
         unvisited = list(found)
         while unvisited:
             parent = unvisited.pop()
-            # Windows reuses ids, so a process older than its parent is not really its child.
-            own = {c for c in children[parent.pid] if c.create_time() >= parent.create_time()}
+            own = {child for child in children[parent.pid] if _is_younger(child, parent)}
             unvisited += own - found
             found |= own
         tree.descendants = frozenset(found - {tree.worker})
@@ -88,6 +87,14 @@ def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
+        return False
+
+
+def _is_younger(child: psutil.Process, parent: psutil.Process) -> bool:
+    """Windows reuses ids, so a process older than its parent is not really its child."""
+    try:
+        return child.create_time() >= parent.create_time()
+    except psutil.Error:  # It has just ended.
         return False
 
 

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -37,9 +36,8 @@ DETACHED: dict[str, Any] = (
 class Reaper:
     """The trainer's side. A thread lists the process trees, and sends them to the helper."""
 
-    def __init__(self, scratch: str | None) -> None:
+    def __init__(self) -> None:
         self._first_tag = (1 << 62) + secrets.randbits(37) * _TAGS
-        self._scratch = scratch or ""
         self._trees: set[ProcessTree] = set()
         self._tags_used = 0
         self._process = self._start()
@@ -78,7 +76,7 @@ class Reaper:
 
     def _start(self) -> subprocess.Popen[bytes]:
         path = json.dumps([str(entry) for entry in sys.path])
-        args = path, str(os.getpid()), str(self._first_tag), self._scratch
+        args = path, str(os.getpid()), str(self._first_tag)
         return subprocess.Popen(
             [sys.executable, "-c", _START, *args],
             stdin=subprocess.PIPE,
@@ -108,7 +106,7 @@ class Reaper:
         self._process.stdin.close()
 
 
-def main(trainer_pid: str, first_tag: str, scratch: str) -> None:
+def main(trainer_pid: str, first_tag: str) -> None:
     """The helper process. Each line of its input lists the trees' ids, with the worker first."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # Meant for the whole job.
         if hasattr(signal, name):
@@ -131,8 +129,6 @@ def main(trainer_pid: str, first_tag: str, scratch: str) -> None:
     reader.join(0.1)
     tags = range(int(first_tag), int(first_tag) + _TAGS)
     process_tree.end(list(trees), tags, _ORPHANS_CLOSE_SECONDS)
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # The reader may still hold the input's lock.
 
 

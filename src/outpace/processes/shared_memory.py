@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import zlib
 from collections.abc import Callable
+from typing import IO
 
 from outpace_worker.errors import UsageError
 from outpace_worker.ipc import shared_memory
@@ -14,14 +16,13 @@ _BLOCK = 1 << 20
 
 
 class SharedFile:
-    """Anonymous, unless it is given a folder: Windows cannot pass descriptors to a child."""
+    """Anonymous, unless `is_named`: Windows cannot pass descriptors to a child."""
 
-    def __init__(self, folder: str | None) -> None:
-        self.handle: shared_memory.Handle
-        if folder is None:
-            self.descriptor = self.handle = _anonymous_file()
-        else:
-            self.descriptor, self.handle = tempfile.mkstemp(dir=folder)
+    def __init__(self, is_named: bool) -> None:
+        # Windows deletes a named one when the last process lets go of it, even in a crash.
+        self._file = tempfile.NamedTemporaryFile(prefix="outpace-") if is_named else _anonymous()  # noqa: SIM115
+        self.descriptor = self._file.fileno()
+        self.handle: shared_memory.Handle = self._file.name if is_named else self.descriptor
 
     def lay_out(
         self, build: Callable[[shared_memory.Allocate], shared_memory.Layout]
@@ -30,9 +31,7 @@ class SharedFile:
         size = shared_memory.size_of(build)
         try:
             for start in range(0, size, _BLOCK):
-                block = bytes(min(_BLOCK, size - start))
-                while block:
-                    block = block[os.write(self.descriptor, block) :]
+                self._write(bytes(min(_BLOCK, size - start)))
         except OSError as error:
             os.ftruncate(self.descriptor, 0)
             raise UsageError(
@@ -41,19 +40,26 @@ class SharedFile:
             ) from None
         return shared_memory.mapped(self.handle, build)
 
+    def post(self, data: bytes) -> shared_memory.Posted:
+        """Write over the last data that was posted."""
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        self._write(data)
+        return shared_memory.Posted(self.handle, len(data), zlib.crc32(data))
+
     def text(self) -> str:
         os.lseek(self.descriptor, 0, os.SEEK_SET)
         return os.read(self.descriptor, _BLOCK).decode(errors="replace")
 
     def close(self) -> None:
-        os.close(self.descriptor)
-        if isinstance(self.handle, str):
-            with contextlib.suppress(OSError):  # Windows refuses while it is mapped.
-                os.unlink(self.handle)
+        self._file.close()
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self.descriptor, data) :]
 
 
-def _anonymous_file() -> int:
+def _anonymous() -> IO[bytes]:
     with contextlib.suppress(AttributeError, OSError):
-        return os.memfd_create("outpace")  # Plain memory, whatever the size of /dev/shm.
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+        # Plain memory, whatever the size of /dev/shm.
+        return open(os.memfd_create("outpace"), "r+b", buffering=0)
+    return tempfile.TemporaryFile()

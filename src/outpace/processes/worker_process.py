@@ -9,6 +9,9 @@ import socket
 import subprocess
 import time
 from collections.abc import Sequence
+from itertools import product
+
+import psutil
 
 from outpace.processes.process_tree import tag_variable
 from outpace.processes.reaper import DETACHED, Reaper
@@ -19,6 +22,7 @@ from outpace_worker.ipc import protocol
 
 _CONNECT_SECONDS = 60.0
 _STACK_SECONDS = 0.1
+_BUFFERS, _BUFFER_BYTES = (socket.SO_SNDBUF, socket.SO_RCVBUF), 200_000  # macOS starts with 8 kB.
 
 
 class WorkerProcess:
@@ -27,11 +31,11 @@ class WorkerProcess:
         python: str,
         environment: dict[str, str],
         reaper: Reaper,
-        scratch: str | None,
+        is_portable: bool,
         inherited: Sequence[int],
     ) -> None:
-        """With a `scratch` folder it uses named files and TCP, which every system has."""
-        self._stack_file = SharedFile(scratch)
+        """If `is_portable`, it uses named files and TCP, which every system has."""
+        self._stack_file = SharedFile(is_portable)
         self._inbox, self._outbox = protocol.Inbox(), bytearray()
         tag = reaper.new_tag()
 
@@ -49,9 +53,13 @@ class WorkerProcess:
                     f"Cannot start a worker with {python}: {error.strerror}."
                 ) from None
             self.tree = reaper.watch(tag, self._process.pid)
+            self.worker = self.tree.worker
 
-        if scratch is None:
+        if not is_portable:
             self.socket, workers_end = socket.socketpair()
+            for end, option in product((self.socket, workers_end), _BUFFERS):
+                if end.getsockopt(socket.SOL_SOCKET, option) < _BUFFER_BYTES:
+                    end.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
             with workers_end:
                 start(
                     str(workers_end.fileno()),
@@ -66,7 +74,14 @@ class WorkerProcess:
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self.worker.pid
+
+    def note_pid(self, pid: int) -> None:
+        """Take the id that the worker gives. What was started may be a launcher, as on Windows."""
+        if pid != self.pid:
+            with contextlib.suppress(psutil.Error):  # In a container, the id means nothing here.
+                children = self.tree.worker.children(recursive=True)
+                self.worker = next((c for c in children if c.pid == pid), self.worker)
 
     @property
     def status(self) -> int | None:
@@ -109,7 +124,8 @@ class WorkerProcess:
 
     def request_stack(self) -> None:
         if hasattr(signal, "SIGUSR2"):
-            self._process.send_signal(signal.SIGUSR2)
+            with contextlib.suppress(psutil.Error):
+                self.worker.send_signal(signal.SIGUSR2)
             time.sleep(_STACK_SECONDS)
 
     def exit_status_and_stack(self) -> tuple[int, str]:

@@ -5,16 +5,18 @@ A checkpoint is written under another name and then renamed, so a crash never le
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 from outpace.config import values
 from outpace.run import checkpoints
 from outpace.run.checkpoints import Checkpoint
-from outpace.utils.files import PARTIAL, sync_folder
+from outpace.utils.files import PARTIAL, delete, rename, sync_folder
 from outpace_worker.errors import UsageError
 
 Kind = Literal["step", "best"]
@@ -77,12 +79,13 @@ class CheckpointStore:
         if not path.exists():  # Two checkpoints with the same steps have the same weights.
             self._add(path, checkpoint, is_temporary)
         elif not is_temporary:
-            (path / _TEMPORARY).unlink(missing_ok=True)
+            delete(path / _TEMPORARY)
         others = [old for _, old in sorted(self._paths(kind).items(), reverse=True) if old != path]
         permanent = [old for old in others if not (old / _TEMPORARY).exists()]
         others_to_keep = keep if is_temporary else keep - 1
         for old in set(others) - set(permanent[:others_to_keep]):
-            _delete(old)
+            with contextlib.suppress(PermissionError):  # It is open on Windows. Try next time.
+                _delete(old, Path.rename)
 
     def save_evaluation(self, checkpoint: Checkpoint, kind: Kind) -> None:
         """Update a saved checkpoint with the result of evaluating it."""
@@ -104,7 +107,7 @@ class CheckpointStore:
             if step > steps:
                 damaged = path.with_name(path.name + ".damaged")
                 shutil.rmtree(damaged, ignore_errors=True)
-                path.rename(damaged)
+                rename(path, damaged)
 
     def _add(self, path: Path, checkpoint: Checkpoint, is_temporary: bool) -> None:
         partial = path.with_name(path.name + PARTIAL)
@@ -115,7 +118,7 @@ class CheckpointStore:
             if is_temporary:
                 (partial / _TEMPORARY).touch()
             checkpoints.write(partial, checkpoint)
-            partial.rename(path)
+            rename(partial, path)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         sync_folder(self._folder)
@@ -136,9 +139,12 @@ class CheckpointStore:
         return {int(match[1]): path for match, path in matches if match}
 
 
-def _delete(path: Path) -> None:
+def _delete(path: Path, move: Callable[[Path, Path], object] = rename) -> None:
     # Rename first, so that a crash during the deletion leaves nothing that looks complete.
-    shutil.rmtree(path.rename(path.with_name(path.name + PARTIAL)), ignore_errors=True)
+    partial = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    move(path, partial)
+    shutil.rmtree(partial, ignore_errors=True)
 
 
 def _read_newest(paths: dict[int, Path]) -> Checkpoint | None:

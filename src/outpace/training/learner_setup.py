@@ -19,7 +19,8 @@ from outpace.nn.policy import NetworkSpec
 from outpace.planner.memory import replay_capacity
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
-from outpace.utils.machine import Cores, free_memory
+from outpace.utils.machine import free_memory
+from outpace.utils.threads import Cores
 from outpace_worker.errors import UsageError
 from outpace_worker.spec import Spec
 

@@ -36,8 +36,8 @@ from outpace.training.curriculum import Curriculum
 from outpace.training.imitation import Imitation
 from outpace.training.run_writer import RunWriter
 from outpace.training.self_play import SelfPlay
-from outpace.utils.machine import Cores
 from outpace.utils.signals import stopping_on_signals
+from outpace.utils.threads import Cores
 from outpace_worker.envs.expert import STOP_ASKING
 from outpace_worker.envs.seeds import instance_seed
 from outpace_worker.errors import EnvError, OutpaceError

@@ -25,7 +25,7 @@ from outpace.processes.trainer_state import SharedState
 from outpace.run import journal
 from outpace.utils import logs
 from outpace.utils.console import fail
-from outpace.utils.signals import stop_signals
+from outpace.utils.signals import outliving_the_console, stop_signals
 from outpace_worker.errors import Fault, OutpaceError, WorkerTraceback
 
 _START = (
@@ -42,7 +42,8 @@ def supervise(command: dict[str, Any]) -> NoReturn:
     """`command` is for `trainer_process.run`. It exits with the trainer's status."""
     with tempfile.TemporaryFile(buffering=0) as file:
         try:
-            with logs.showing():
+            # The trainer hears of a closed console itself, and ends when this process does.
+            with logs.showing(), outliving_the_console(lambda: None):
                 status = _Parent(command, file).run()
         except (OutpaceError, KeyboardInterrupt) as error:
             fail(error, sys.stdout if command["json"] else None)

@@ -27,7 +27,7 @@ from outpace.run.metrics import MetricsFile, policy_column
 from outpace.run.progress import Progress
 from outpace.run.spans import Spans
 from outpace.run.summary import Run
-from outpace.utils.files import replace_file
+from outpace.utils.files import delete, replace_file
 from outpace.utils.jit import Array
 from outpace_worker.capture.queue import FrameQueue
 from outpace_worker.errors import OutpaceError
@@ -74,7 +74,7 @@ class RunWriter:
         with self._writing():
             self.changes = folder.begin_session(progress.steps, stored.text(config), details)
             folder.checkpoints.clear_after(progress.steps)
-            folder.summary.unlink(missing_ok=True)  # It would be stale if this session crashed.
+            delete(folder.summary)  # It would be stale if this session crashed.
             self._metrics = MetricsFile(folder.following(folder.metrics), progress.steps)
             self._evaluations = (
                 MetricsFile(folder.following(folder.evaluations), progress.steps)

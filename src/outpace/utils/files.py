@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +13,7 @@ from typing import IO, Any
 from outpace_worker.errors import UsageError
 
 PARTIAL = ".partial"
+_PAUSES = [0.01] * 10 + [0.1] * 300  # In seconds.
 
 
 def refuse_to_overwrite(path: Path, signature: bytes, option: str) -> None:
@@ -55,9 +57,31 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
-        partial.replace(path)
+        rename(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        delete(partial)
+
+
+def rename(source: Path, target: Path) -> None:
+    """It replaces any file at `target`."""
+    _when_released(lambda: source.replace(target))
+
+
+def delete(path: Path) -> None:
+    _when_released(lambda: path.unlink(missing_ok=True))
+
+
+def _when_released(change: Callable[[], object]) -> None:
+    """Windows refuses the change while a virus scanner, an indexer or a viewer has a file open."""
+    for pause in _PAUSES:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) is None:
+                raise
+        time.sleep(pause)
+    change()
 
 
 def replace_file(path: Path, data: str | bytes) -> None:

@@ -3,26 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-
-
-@dataclass
-class Cores:
-    """How many cores the learner may use. This changes as collection starts and stops."""
-
-    total: int
-    beside_collection: int  # The learner's cores while collection is running.
-    are_all_free: bool = True  # Whether collection is waiting for the learner.
-
-    @property
-    def for_learning(self) -> int:
-        return self.total if self.are_all_free else self.beside_collection
 
 
 def usable_cpus() -> set[int]:

@@ -1,23 +1,27 @@
-"""Turn Ctrl-C, SIGTERM, SIGHUP and a scheduler's SIGUSR1 into a request to stop safely."""
+"""Turn Ctrl-C, a closed console, SIGTERM and SIGUSR1 into a request to stop safely."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
 _HANGUP = getattr(signal, "SIGHUP", None)
 # Signals this close together count as one, since a launcher may forward a signal that we also got.
 _SAME_REQUEST_SECONDS = 1.0
+_CTRL_CLOSE_EVENT = 2  # Logging off and shutting down have higher numbers.
 
 _requested_at = -math.inf
 _expects_repeats = False
+_console_handlers: list[object] = []  # One must not be freed while Windows is calling it.
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -77,7 +81,35 @@ def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():
         previous_handlers = {number: signal.signal(number, handle) for number in stop_signals()}
     try:
-        yield
+        with outliving_the_console(request_stop):
+            yield
     finally:
         if not (is_stopping and _expects_repeats):
             restore_handlers()
+
+
+@contextmanager
+def outliving_the_console(request_stop: Callable[[], None]) -> Iterator[None]:
+    """If the console is closed on Windows, call `request_stop`, and wait for the block to end.
+
+    Windows ends the process as soon as the handler returns, and else after about five seconds.
+    """
+    if sys.platform != "win32":
+        yield
+        return
+    has_ended = threading.Event()
+
+    def handle(event: int) -> bool:
+        if event < _CTRL_CLOSE_EVENT:  # Python turns Ctrl-C and Ctrl-Break into signals.
+            return False
+        request_stop()
+        return has_ended.wait()
+
+    handler = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_ulong)(handle)
+    _console_handlers.append(handler)
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(handler, True)
+    try:
+        yield
+    finally:
+        has_ended.set()
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(handler, False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from time import perf_counter, process_time
 from typing import Any, Callable
 
@@ -19,6 +20,8 @@ _ACTION_ROWS = 64
 _FAST_STEP = 100e-6
 _FAST_GROUP = 8  # Fast steps are taken in groups, as in training, to share the cost of a call.
 _WAITING_SHARE = 0.25
+CPU_TICK = 1 / 64 if sys.platform == "win32" else 0.0  # The CPU clock moves only this often.
+_MIN_TICKS = 10
 
 
 def times_blocked() -> int | None:
@@ -49,16 +52,22 @@ class StepTimer:
         self._reset_times: list[float] = []
         self._seconds = self._cpu_seconds = self._reset_waiting = self._last_heartbeat = 0.0
         self._timed_steps = 0
+        self._whole_seconds = self._whole_cpu_seconds = 0.0  # With the time between steps.
 
     def run(self, seconds: float, min_steps: int, max_steps: float = math.inf) -> float:
         """Step for this long, and return the mean seconds of these steps."""
         try:
             if not self._reset_times:
                 self._start()
-            before, deadline = (self._seconds, self._timed_steps), perf_counter() + seconds
-            steps = 0
-            while steps < min_steps or (steps < max_steps and perf_counter() < deadline):
+            before, steps = (self._seconds, self._timed_steps), 0
+            cpu_start, start = process_time(), perf_counter()
+            least = _MIN_TICKS * CPU_TICK - self._whole_seconds
+            while steps < min_steps or (
+                perf_counter() - start < max(least, seconds if steps < max_steps else 0.0)
+            ):
                 steps += max(1, self._timed_step() // self._trajectories)
+            self._whole_seconds += perf_counter() - start
+            self._whole_cpu_seconds += process_time() - cpu_start
         except EnvError as error:
             group = len(self._ids) // self._trajectories
             error.when = error.when or (
@@ -71,9 +80,11 @@ class StepTimer:
 
     def timings(self) -> dict[str, Any]:
         step, cpu = self._seconds / self._timed_steps, self._cpu_seconds / self._timed_steps
-        has_blocked = (
-            self._blocked >= _WAITING_SHARE * len(self._step_times) or times_blocked() is None
-        )
+        if CPU_TICK:  # Which steps a tick falls into is chance, so only the whole time is known.
+            cpu = step * min(1.0, (self._whole_cpu_seconds + CPU_TICK) / self._whole_seconds)
+        has_blocked = self._blocked >= _WAITING_SHARE * len(self._step_times)
+        if times_blocked() is None:  # Other programs delay only a few of the steps.
+            has_blocked = bool(np.quantile(self._step_times, 1 - _WAITING_SHARE) > cpu)
         waits = has_blocked and step - cpu > _WAITING_SHARE * step
         later_resets = self._reset_times[1:] or self._reset_times
         agent_steps = self._steps * self._usual_trajectories

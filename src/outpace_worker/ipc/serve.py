@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import pickle
 from functools import partial
 from typing import Any, Iterator, NamedTuple
@@ -45,6 +46,7 @@ class EnvConfig(NamedTuple):
 class EnvInfo(NamedTuple):
     """What the first env instance shows. `EnvFactory` explains the fields."""
 
+    pid: int
     spec: dict[str, Any]
     fixed_num_envs: int | None
     steps_as_batch: bool
@@ -53,7 +55,8 @@ class EnvInfo(NamedTuple):
 
     @classmethod
     def of(cls, envs: Any) -> EnvInfo:
-        return cls(envs.spec.to_json(), *(getattr(envs, name) for name in cls._fields[1:]))
+        others = (getattr(envs, name) for name in cls._fields[2:])
+        return cls(os.getpid(), envs.spec.to_json(), *others)
 
 
 def serve(connection: Connection) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
-from typing import Any, Callable, Tuple, TypeVar, Union
+import zlib
+from typing import Any, Callable, NamedTuple, Tuple, TypeVar, Union
 
 import numpy as np
 
@@ -19,7 +20,26 @@ def open_handle(handle: Handle) -> int:
     """Return a descriptor, which the caller must close."""
     if isinstance(handle, int):
         return os.dup(handle)
-    return os.open(handle, os.O_RDWR | getattr(os, "O_BINARY", 0))
+    on_windows = getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)  # As it was created.
+    return os.open(handle, os.O_RDWR | on_windows)
+
+
+class Posted(NamedTuple):
+    """Data at the start of a shared file. The writer does not wait for its readers."""
+
+    handle: Handle
+    size: int
+    checksum: int
+
+    def read(self) -> bytes | None:
+        """None if newer data has been written over it."""
+        descriptor = open_handle(self.handle)
+        try:
+            with mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ) as memory:
+                data = memory.read()
+        finally:
+            os.close(descriptor)
+        return data if zlib.crc32(data) == self.checksum else None
 
 
 def size_of(build: Callable[[Allocate], Any]) -> int:

@@ -41,5 +41,5 @@ ALGORITHM = Algorithm(
         "rollout_steps": Times(1 / 2, 2, 4, 8),
         "epochs": (1, 2, 4),
     },
-    compiled_backend="outpace.algorithms.on_policy_cnn:compiled_backend",
+    compiled_backend="outpace.algorithms.on_policy_parallel:compiled_backend",
 )

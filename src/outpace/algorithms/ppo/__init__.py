@@ -93,5 +93,5 @@ ALGORITHM = Algorithm(
         "epochs": Times(1 / 4, 1 / 2, 3 / 4, 3 / 2, 2),
         "clip": (0.1, 0.2, 0.3, 0.4),
     },
-    compiled_backend="outpace.algorithms.on_policy_cnn:compiled_backend",
+    compiled_backend="outpace.algorithms.on_policy_parallel:compiled_backend",
 )

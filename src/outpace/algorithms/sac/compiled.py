@@ -21,8 +21,8 @@ from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step, mlps_of, normaliz
 from outpace.nn.compiled.pixels import Frames
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, kernel
-from outpace.utils.machine import Cores
 from outpace.utils.parallel import in_parallel, split
+from outpace.utils.threads import Cores
 
 # A smaller part would spend too much of its time on handing over.
 _MIN_PART_ROWS, _MIN_PART_IMAGES = 64, 16
@@ -48,7 +48,7 @@ class CompiledSAC:
         self._copy_critics_to_targets()
         # The parts do not depend on how many cores are free, so neither does the rounding.
         least = _MIN_PART_IMAGES if network.cnns else _MIN_PART_ROWS
-        count = max(1, min(cores.total, config.minibatch // least))
+        count = self.max_threads = max(1, min(cores.total, config.minibatch // least))
         self._parts = [self._new_part(is_first=not index) for index in range(count)]
         self._encoder = CompiledEncoder(network, learns=True)
         self._encoder.initialize(config.seed)
@@ -79,7 +79,9 @@ class CompiledSAC:
             *batch.loss_weights.tolist(),
         )  # fmt: skip
         self._wait()
-        policy_loss, value_loss, entropy, of_choices = self._gradients(steps, obs, next_obs)
+        with self._cores.threads_for(id(self), len(batch.reward), self.max_threads) as threads:
+            sums = self._gradients(steps, obs, next_obs, threads)
+        policy_loss, value_loss, entropy, of_choices = sums
         log_temperature, continuous = self._trained[-1], self._spec.continuous_size
         log_temperature.gradient[:] = entropy / continuous - sac.TARGET_ENTROPY if continuous else 0
         temperature = (
@@ -125,10 +127,10 @@ class CompiledSAC:
         ]
         return self._encoder.observed(inputs, images, self._scales)
 
-    def _gradients(self, steps: Steps, obs: Observed, next_obs: Observed) -> Array:
+    def _gradients(self, steps: Steps, obs: Observed, next_obs: Observed, threads: int) -> Array:
         count = len(self._parts)
         spans = split(len(steps.reward), count)
-        sums, threads = np.zeros((count, SUMS)), min(count, self._cores.for_learning)
+        sums = np.zeros((count, SUMS))
         block = cnn.BLOCK if obs.images else len(steps.reward)
 
         def run(first: int) -> None:

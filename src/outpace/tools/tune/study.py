@@ -13,7 +13,7 @@ from typing import Any
 
 from outpace.tools.tune.space import Choices, Dimension
 from outpace.tools.tune.trials import INTERRUPTED, SEARCH, Objective, Outcome, Trial, TrialProgress
-from outpace.utils.files import PARTIAL
+from outpace.utils.files import PARTIAL, rename
 from outpace_worker.errors import UsageError
 
 FORMAT = 1
@@ -157,7 +157,7 @@ def _create(path: Path, terms: dict[str, Any]) -> None:
     search = optuna.create_study(storage=storage, study_name="search", direction="maximize")
     search.set_user_attr("format", FORMAT)
     search.set_user_attr("terms", terms)
-    partial.replace(path)
+    rename(partial, path)
 
 
 def _storage(path: os.PathLike[str]) -> Any:
