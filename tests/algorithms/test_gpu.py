@@ -6,6 +6,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import outpace
+from device_cases import every_network
 from envs import MIXED_ACTIONS, bit_quiz, picture_quiz
 from helpers import latest, same_arrays
 from outpace.config import defaults
@@ -68,6 +69,14 @@ def test_the_other_learners_learn_on_the_gpu(train, env, settings):
 @pytest.mark.parametrize("observed", [Box(-1, 1, (9,)), Box(0, 255, (84, 84, 3), np.uint8)])
 def test_sacs_graph_matches_plain_calls(observed):
     assert checked(read_spec(observed, Box(-1, 1, (3,))), algo="sac").cuda_graphs
+
+
+@every_network
+def test_every_network_trains_with_overlap_and_loads_on_the_cpu(train, env, settings, caplog):
+    run = train(env, device="cuda", steps=600, envs=2, overlap=True, **settings)
+    assert run.plan["cuda_graphs"] == settings.keys().isdisjoint({"recurrent", "encoder"})
+    assert "so it is off" not in caplog.text
+    outpace.load(run, encoder=settings.get("encoder"))
 
 
 def test_ppo_learns_in_bfloat16(train):

@@ -219,19 +219,15 @@ def test_an_env_that_cannot_be_made_fails_at_once_with_its_traceback(train):
     assert not living(started())
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.parametrize(
-    ("plan", "number"),
-    [
-        ("central", signal.SIGINT),
-        ("central", signal.SIGTERM),
-        ("actors", signal.SIGTERM),
-        ("actors", signal.SIGUSR1),
-    ],
+    ("plan", "name"),
+    [("central", "SIGINT"), ("central", "SIGTERM"), ("actors", "SIGTERM"), ("actors", "SIGUSR1")],
 )
-def test_a_signal_to_the_whole_job_is_no_fault(start_command, plan, number):
+def test_a_signal_to_the_whole_job_is_no_fault(start_command, plan, name):
     trainer, wait = start_command("--plan", plan, children=True)
     for process in [*trainer.children(recursive=True), trainer]:
-        process.send_signal(number)
+        process.send_signal(signal.Signals[name])
     assert wait(60) == 130
     result = json.loads(Path("out").read_text())
     assert (result["stopped_by"], result["restarts"]) == ("signal", 0)

@@ -1,35 +1,15 @@
 """Observations that are a set of entities, or a goal."""
 
-import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
 
 import outpace
+from envs import Tiles
 from outpace.nn.pytorch import TorchNetwork
 
 KEYS = {"entity_keys": ["tiles"], "goal_keys": ["goal"]}
-
-
-class Tiles(gymnasium.Env):
-    """Name the colour of the largest tile or of the smallest, as the goal says."""
-
-    observation_space = Dict(tiles=Box(-2, 2, (6, 2)), goal=Discrete(2), answer=Discrete(2))
-    action_space = Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        rng, tiles = self.np_random, np.zeros((6, 2), np.float32)
-        count, goal = rng.integers(2, 4), int(rng.integers(2))
-        tiles[:count] = np.c_[rng.permutation(8)[:count] / 4 + 0.25, rng.choice([-1, 1], count)]
-        answer = int(tiles[(np.argmax if goal else np.argmin)(tiles[:count, 0]), 1] > 0)
-        self.obs = {"tiles": tiles, "goal": goal, "answer": answer}
-        return self.obs, {}
-
-    def step(self, action):
-        return self.obs, float(action == self.obs["answer"]), True, False, {}
 
 
 def test_a_set_is_read_in_any_order_and_at_any_place(train):

@@ -227,8 +227,12 @@ def test_a_busy_machine_does_not_make_many_actions_learn_with_policy_lag():
     crowded = device("cpu", "compiled", Acting(2e-5, 2e-5), 6.6e-3, 256, threads_gain=0.3)
     env = EnvMeasurements(step=7e-6, step_cpu=7e-6, sharing=INDEPENDENT)
     spec = read_spec(Box(0, 1, (100,)), Box(0, 1, (1000,)))
-    plan = chosen(env, machine(2, crowded), spec, steps=25_000).plan
-    assert (plan.overlap, plan.learn_threads) == (False, 1)
+    candidate = chosen(env, machine(2, crowded), spec, steps=25_000)
+    assert not candidate.plan.overlap
+    # Training finds that one thread is quicker, so the prediction is that of one core.
+    assert (
+        candidate.prediction.updating == chosen(env, machine(1, crowded), spec).prediction.updating
+    )
 
 
 def test_a_plan_that_is_not_the_fastest_says_why():

@@ -119,6 +119,25 @@ MIXED_ACTIONS = Dict(
 )
 
 
+class Tiles(gymnasium.Env):
+    """Name the colour of the largest tile or of the smallest, as the goal says."""
+
+    observation_space = Dict(tiles=Box(-2, 2, (6, 2)), goal=Discrete(2), answer=Discrete(2))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        rng, tiles = self.np_random, np.zeros((6, 2), np.float32)
+        count, goal = rng.integers(2, 4), int(rng.integers(2))
+        tiles[:count] = np.c_[rng.permutation(8)[:count] / 4 + 0.25, rng.choice([-1, 1], count)]
+        answer = int(tiles[(np.argmax if goal else np.argmin)(tiles[:count, 0]), 1] > 0)
+        self.obs = {"tiles": tiles, "goal": goal, "answer": answer}
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.obs["answer"]), True, False, {}
+
+
 class Faulty(gymnasium.Env):
     """Instance 1 has the given fault from its step number `at`."""
 

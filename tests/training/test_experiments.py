@@ -93,6 +93,17 @@ def test_a_callback_gets_the_folder_and_every_evaluation(train):
     assert (notes[-1][0], notes.folder) == (run.steps, run.path)
 
 
+def test_a_callback_may_log_nothing_or_take_only_evaluations(train):
+    class Notes(list):
+        def on_evaluation(self, steps, evaluation):
+            self.append(steps)
+
+    callbacks = [notes := Notes(), lambda update: update.log("unknown", None)]
+    run = train("CartPole-v1", steps=600, callback=callbacks, eval_every=512, max_copies=1)
+    assert notes[-1] == run.steps
+    assert "unknown" not in (run.path / "metrics.csv").read_text()
+
+
 class Reports(gymnasium.Env):
     observation_space = action_space = Discrete(2)
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -44,6 +45,16 @@ def test_a_group_goes_on_only_with_resume_and_can_grow(train):
     assert [len(journal.sessions(run.path / "journal.jsonl")) for run in group] == [2, 2, 1]
 
 
+def test_a_new_seed_does_not_inherit_what_one_seed_changed_later(train):
+    train("CartPole-v1", seeds=2, steps=300, out="group")
+    outpace.resume("group/seed-0", steps=600, gamma=0.5, quiet=True)
+    group = train("CartPole-v1", seeds=3, steps=600, out="group", resume=True)
+    assert [each["gamma"] for each in settings_of(group)] == [0.5, 0.995, 0.995]
+    other = train("CartPole-v1", steps=600, gamma=0.9)
+    found = outpace.compare([group, other]).groups
+    assert [each["settings"]["gamma"] for each in found] == ["mixed", 0.9]
+
+
 @pytest.mark.integration
 def test_the_command_prints_one_object_and_a_usage_error_only_once():
     options = "train", "CartPole-v1", "--seeds=2", "--steps=2000", "--json"
@@ -57,8 +68,9 @@ def test_the_command_prints_one_object_and_a_usage_error_only_once():
 
 @pytest.mark.integration
 @pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_seeds_that_fit_train_side_by_side_and_end_with_the_command(number):
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, seeds take turns")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_seeds_that_fit_train_side_by_side_and_end_with_the_command(name):
     options = "--seeds=3", "--time=10m", "--plan=inline", "--set=overlap=false", "--out=group"
     with subprocess.Popen(command("train", "CartPole-v1", *options)) as trainer:
         try:
@@ -66,9 +78,9 @@ def test_seeds_that_fit_train_side_by_side_and_end_with_the_command(number):
             assert not Path("group/seed-0/summary.json").exists()
             children = [each.pid for each in psutil.Process(trainer.pid).children(recursive=True)]
         finally:
-            os.kill(trainer.pid, number)
+            os.kill(trainer.pid, signal.Signals[name])
     wait_for(lambda: not living(children))
-    if number == signal.SIGINT:
+    if name == "SIGINT":
         assert trainer.returncode == 130
         summary = json.loads(Path("group/seed-1/summary.json").read_text())
         assert summary["stopped_by"] == "signal"

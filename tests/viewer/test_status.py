@@ -81,6 +81,23 @@ def test_a_step_that_blocks_is_not_called_training(train, monkeypatch):
     assert "No step has ended" in seen[0]["reason"]
 
 
+def test_a_status_says_so_while_an_env_that_failed_is_restarting(train):
+    class SlowToReturn(Numbered):
+        def reset(self, **options):
+            if Path("failed").exists():
+                wait_for(lambda: "is restarting" in status_of("run")["reason"])
+            return super().reset(**options)
+
+        def step(self, action):
+            if self.all_steps == 100 and not Path("failed").exists():
+                Path("failed").touch()
+                raise RuntimeError("lost")
+            return super().step(action)
+
+    settings = {"plan": "central", "envs": 1, "env_arg": {"length": 1000}, "rollout_steps": 64}
+    assert train(SlowToReturn, out="run", steps=128, **settings).restarts == 1
+
+
 def test_a_late_heartbeat_counts_only_while_its_process_lives(monkeypatch):
     monkeypatch.setattr("outpace.viewer.mailbox._LATE_SECONDS", 0.0)
     mailbox = Mailbox(".")

@@ -226,7 +226,10 @@ def code(value: Any) -> Any:
 
 
 def callbacks(value: Any) -> Any:
-    return tuple(map(code, value)) or None if type(value) in (list, tuple) else code(value)
+    def one(each: Any) -> Any:
+        return each if hasattr(each, "on_evaluation") else code(each)
+
+    return tuple(map(one, value)) or None if type(value) in (list, tuple) else one(value)
 
 
 def keywords(value: Any) -> dict[str, Any]:

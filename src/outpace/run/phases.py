@@ -11,7 +11,7 @@ class Phase(NamedTuple):
 
 
 PHASES = {
-    "env": Phase("stepping the env", "a cheaper step or more cores would help most"),
+    "env": Phase("stepping the env", "a cheaper step, or more envs at once, would help most"),
     "reset": Phase("resetting the env", "a cheaper reset would help most"),
     "inference": Phase("choosing actions", "more envs would share that cost"),
     "learning": Phase("learning", "fewer gradient steps or a smaller network would cut it"),

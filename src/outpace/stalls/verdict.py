@@ -93,5 +93,5 @@ def _more_steps() -> Finding:
     return _finding(
         "more_steps",
         "The last quarter of the run was clearly better than the one before.",
-        "More steps would help: `outpace resume RUN --steps N`.",
+        "More steps would help. Once the run has ended: `outpace resume RUN --steps N`.",
     )

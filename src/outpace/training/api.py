@@ -129,6 +129,8 @@ def resume_run(run: PathLike, user_settings: dict[str, Any], options: SessionOpt
         checkpoint, progress = _latest_checkpoint(folder)
         settings = resume_settings.for_resume(saved, user_settings, progress)
         if reason := Budget.of(Settings.of(settings), progress).spent(progress):
+            if unused := [key for key in user_settings if key not in LIMITS]:
+                log.warning("No step is left, so these were not saved: %s.", ", ".join(unused))
             return _already_done(folder, checkpoint, reason)
         return run_session(folder, settings, checkpoint, options, new=False)
 

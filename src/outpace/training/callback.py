@@ -39,8 +39,8 @@ class Update:
         """Call a method on every env instance, through any wrappers, and return the results."""
         return self._call(method, *args, **kwargs)
 
-    def log(self, name: str, value: float) -> None:
-        """Add a number to this update's row of metrics.csv, and to TensorBoard."""
+    def log(self, name: str, value: float | None) -> None:
+        """Add a number to this update's row of metrics.csv, and to TensorBoard. None is skipped."""
         if not (isinstance(name, str) and re.fullmatch(LOGGED_NAME, name)):
             raise UsageError(
                 f"update.log cannot take the name {name!r:.80}. Begin with a letter, and use at "
@@ -48,6 +48,8 @@ class Update:
             )
         if name in self._row or name == "rating" or name.startswith(_OWN_PREFIXES):
             raise UsageError(f"Outpace logs {name!r} itself. Give update.log another name.")
+        if value is None:
+            return
         if not is_number(value):
             raise UsageError(f"update.log takes one number for {name}, not {value!r:.80}.")
         number = value.item() if hasattr(value, "item") else value
@@ -60,13 +62,14 @@ class Callbacks:
         loaded = (stored.loaded(each, "callback") for each in stored.each_of(setting))
         self._all = [_call_user_code(each) if inspect.isclass(each) else each for each in loaded]
         self._logged_names: set[str] = set()
-        if not all(callable(each) and parameters_of(each) for each in self._all):
+        self._on_update = [c for c in self._all if callable(c) or not hasattr(c, "on_evaluation")]
+        if not all(callable(each) and parameters_of(each) for each in self._on_update):
             raise UsageError("The callback must be callable with one argument, the update.")
 
     def wants_to_stop(self, row: dict[str, Any], folder: Path, call: Call) -> bool:
         """Run the callbacks, add what they log to `row`, and return whether one called `stop`."""
         update = Update(row, folder, call)
-        for callback in self._all:
+        for callback in self._on_update:
             _call_user_code(callback, update)
         self._logged_names.update(update._logged)
         if len(self._logged_names) > _MAX_LOGGED_NAMES:

@@ -50,7 +50,7 @@ class _ProgressText:
             left = min(left, (budget.steps - steps) / rate)
         if loop.collector.halt:
             parts.append("saving; interrupt again if the env hangs")
-        elif left < float("inf"):
+        elif 0 < left < float("inf"):
             parts.append(f"{duration(max(left, 1))} left")
         return max(steps / budget.steps, seconds / budget.seconds) or None, ", ".join(parts)
 

@@ -43,7 +43,7 @@ def for_resume(saved: dict[str, Any], new: dict[str, Any], progress: Progress) -
     if settings.get("steps"):
         settings["time"] = new.get("time")
     elif new.get("time"):
-        settings["time"] += progress.seconds
+        settings["time"] = round(settings["time"] + progress.seconds, 3)
     asks_for_more = "steps" in new or "time" in new
     if asks_for_more and Budget.of(Settings.of(saved), progress).has_return(progress):
         settings["until_return"] = None
@@ -64,7 +64,8 @@ def require_same_run(path: Path, saved: dict[str, Any], new: dict[str, Any]) -> 
         if key not in _CHANGEABLE and not stored.agrees(key, value, saved):
             raise UsageError(
                 f"{path} holds a run with {key}={saved.get(key)!r}, not {value!r}. "
-                "Use the same settings, or --init-from it into another --out."
+                "Use the same settings, change them with `outpace resume RUN --set`, or "
+                "--init-from it into another --out."
             )
 
 

@@ -133,8 +133,10 @@ class SeedProcesses:
         meter.measure()
         if time.monotonic() < until:
             return None
-        device = journal.sessions(seed.folder.journal)[-1]["plan"]["device"]
-        usage = Usage(device, meter.busy_cores, meter.peak_bytes)
+        plan, cores = journal.sessions(seed.folder.journal)[-1]["plan"], meter.busy_cores
+        if cores and not self._inspected.env.waits:  # On a busy machine it gets less than it wants.
+            cores = max(cores, plan["workers"])
+        usage = Usage(plan["device"], cores, meter.peak_bytes)
         jobs, reason = jobs_that_fit(usage, self._inspected, self._settings)
         if jobs > 1 and Settings.of(seed.folder.settings()).algorithm.is_off_policy:
             jobs, reason = 1, "a replay and its updates take the memory and the time that are free"

@@ -9,7 +9,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from outpace.config import files
 from outpace.config.merge import LIMITS, has_limit, overlay
+from outpace.config.schema import parse
+from outpace.run import journal
 from outpace.run.folder import RunFolder
 from outpace.run.summary import FORMAT, Run
 from outpace.utils.format import counted, duration
@@ -70,14 +73,21 @@ def settings_for(group: RunFolder, index: int, user_settings: dict[str, Any]) ->
     """Every seed gets the first one's config, so that the planner's choices are made only once."""
     settings = {key: value for key, value in user_settings.items() if key != "seeds"}
     own, first = group.seed(index), group.seed(0)
-    source = own if own.holds_a_run() else first
-    saved = source.settings() if source.holds_a_run() else {}
+    saved = own.settings() if own.holds_a_run() else _settings_at_start(first)
     if has_limit(settings):
         saved = {key: value for key, value in saved.items() if key not in LIMITS}
     if saved:
         settings.pop("policy_settings", None)  # The saved ones have their defaults filled in.
     first_seed = settings.get("seed", first.settings()["seed"] if first.holds_a_run() else 0)
     return overlay(saved, settings) | {"seed": first_seed + index}
+
+
+def _settings_at_start(folder: RunFolder) -> dict[str, Any]:
+    """Without what `resume --set` has changed in that one seed since."""
+    if not folder.holds_a_run():
+        return {}
+    sessions = [each for each in journal.sessions(folder.journal) if "config" in each]
+    return parse(files.load(sessions[0]["config"])) if sessions[1:] else folder.settings()
 
 
 def _result(run: Run) -> str:

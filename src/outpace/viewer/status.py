@@ -111,7 +111,8 @@ def _state(
     stopped_by = str(summary.get("stopped_by"))
     if seconds := live.get("seconds_without_steps"):
         state, label = "waiting", "No steps"
-        reason = f"No step has ended for {duration(seconds)}. The env may be hanging."
+        cause = "failed, and is restarting" if live.get("is_restarting") else "may be hanging"
+        reason = f"No step has ended for {duration(seconds)}. The env {cause}."
     elif live:
         state, label, reason = "training", "Training", ""
     elif summary:

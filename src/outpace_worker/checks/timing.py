@@ -34,6 +34,11 @@ def times_blocked() -> int | None:
     return resource.getrusage(who).ru_nvcsw or None
 
 
+def _no_time() -> float:
+    """In place of a CPU clock that is too coarse for one step."""
+    return 0.0
+
+
 class StepTimer:
     """Keeps the time of every step but the first, which may compile or load something."""
 
@@ -81,10 +86,11 @@ class StepTimer:
     def timings(self) -> dict[str, Any]:
         step, cpu = self._seconds / self._timed_steps, self._cpu_seconds / self._timed_steps
         if CPU_TICK:  # Which steps a tick falls into is chance, so only the whole time is known.
-            cpu = step * min(1.0, (self._whole_cpu_seconds + CPU_TICK) / self._whole_seconds)
+            cpu = min(step, (self._whole_cpu_seconds + CPU_TICK) / self._timed_steps)
         has_blocked = self._blocked >= _WAITING_SHARE * len(self._step_times)
         if times_blocked() is None:  # Other programs delay only a few of the steps.
-            has_blocked = bool(np.quantile(self._step_times, 1 - _WAITING_SHARE) > cpu)
+            slow_step = float(np.quantile(self._step_times, 1 - _WAITING_SHARE))
+            has_blocked = slow_step - cpu > _WAITING_SHARE * slow_step
         waits = has_blocked and step - cpu > _WAITING_SHARE * step
         later_resets = self._reset_times[1:] or self._reset_times
         agent_steps = self._steps * self._usual_trajectories
@@ -134,10 +140,11 @@ class StepTimer:
     def _timed_step(self) -> int:
         envs, endings = self._envs, self._endings
         blocked, reset_seconds = times_blocked(), envs.reset_seconds
-        cpu_start, start = process_time(), perf_counter()
+        cpu_clock = _no_time if CPU_TICK else process_time
+        cpu_start, start = cpu_clock(), perf_counter()
         count = self._step()
         now = perf_counter()
-        cpu, reset_seconds = process_time() - cpu_start, envs.reset_seconds - reset_seconds
+        cpu, reset_seconds = cpu_clock() - cpu_start, envs.reset_seconds - reset_seconds
         seconds = now - start - reset_seconds
         if reset_seconds:  # The reset's CPU time is not measured separately, so estimate it.
             per_agent = reset_seconds / max(1, self._endings - endings)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import contextlib
 import functools
 import os
+import signal
 import sys
 import time
 from _thread import get_ident
@@ -28,6 +30,10 @@ def start(folder: str) -> None:
     except OSError:  # This process runs as another user, and cannot use the folder.
         return
     _Probe(folder, launch=time.perf_counter() - (time.time() - launched))
+
+
+class _QuietInterrupt(KeyboardInterrupt, SystemExit):
+    pass
 
 
 class _Probe:
@@ -54,6 +60,7 @@ class _Probe:
         inherited = threads.get(thread)
         threads.clear()
         self._start_sampler()
+        self._hide_it_in_a_child()
         if inherited:  # Reuse the object: a wrapper further up the stack may still refer to it.
             inherited.restart(self._counters_path(thread), self._launch)
             threads[thread] = inherited
@@ -66,11 +73,25 @@ class _Probe:
         real_hook = sys.excepthook
 
         def excepthook(kind: Any, error: Any, traceback: Any) -> None:
-            is_ours = os.path.exists(os.path.join(self._folder, INTERRUPTED_FILE))
-            if not (is_ours and issubclass(kind, KeyboardInterrupt)):
+            if not (self._has_interrupted() and issubclass(kind, KeyboardInterrupt)):
                 real_hook(kind, error, traceback)
 
         sys.excepthook = excepthook
+        if "--multiprocessing-fork" in getattr(sys, "argv", ()):
+            self._hide_it_in_a_child()
+
+    def _hide_it_in_a_child(self) -> None:
+        """`multiprocessing` prints a child's exception itself, unless that is a `SystemExit`."""
+
+        def handle(*_: object) -> None:
+            raise _QuietInterrupt if self._has_interrupted() else KeyboardInterrupt
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            with contextlib.suppress(ValueError):  # This is not the main thread.
+                signal.signal(signal.SIGINT, handle)
+
+    def _has_interrupted(self) -> bool:
+        return os.path.exists(os.path.join(self._folder, INTERRUPTED_FILE))
 
     def _patch_os_exit(self) -> None:
         """Flush on `os._exit` too, since `multiprocessing` workers skip the atexit handlers."""

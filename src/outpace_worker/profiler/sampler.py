@@ -23,6 +23,7 @@ from .counters import FIRST_STEP, SCRIPT, ThreadCounters
 from .networks import forward_pass_in
 
 FLUSH_SECONDS = 0.25
+THREAD_NAME = "outpace-sampler"
 _MAX_UNREAD_BATCHES = 2400  # With more than this, `outpace profile` must have died.
 
 # (Seconds since the first step, seconds between samples until then). Short runs need more samples.
@@ -74,7 +75,7 @@ class StackSampler:
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # A profiler's error must not disturb the script.
-            _reduce_timer_slack()
+            _set_up_thread()
             jitter, interval = 0.0, self._choose_interval()
             while not self._is_done:
                 jitter = (jitter + _GOLDEN_RATIO) % 1
@@ -243,10 +244,11 @@ def _set_switch_interval(seconds: float | None) -> None:
     _last_set_switch = sys.getswitchinterval()
 
 
-def _reduce_timer_slack() -> None:
-    """Stop Linux from waking this thread up to 50 us late, which is several lines of Python."""
+def _set_up_thread() -> None:
+    """Name this thread, and stop Linux from waking it up to 50 us late, which is several lines."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            thread = os.readlink("/proc/thread-self").split("/")[-1]
-            with open(f"/proc/{thread}/timerslack_ns", "w") as file:
-                file.write("1")
+        for setting, value in (("comm", THREAD_NAME), ("timerslack_ns", "1")):
+            with contextlib.suppress(OSError):
+                thread = os.readlink("/proc/thread-self").split("/")[-1]
+                with open(f"/proc/{thread}/{setting}", "w") as file:
+                    file.write(value)

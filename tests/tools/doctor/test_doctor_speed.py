@@ -92,6 +92,13 @@ def test_an_overhead_is_found_with_its_speedup(env, found, cause, evidence, min_
     assert finding.predicted_speedup >= min_speedup
 
 
+@pytest.mark.parametrize(("function", "is_found"), [("keep_books", True), ("step", False)])
+def test_a_part_of_the_step_that_takes_most_of_it_is_found(function, is_found):
+    spot = {"function": function, "file": str(Path("env.py").absolute()), "line": 7, "share": 0.9}
+    findings = findings_for(COMPUTES, Diagnostics(profile={"functions": [spot]}))
+    assert [f.badge[0] for f in findings if "env.py:7" in f.evidence] == ["<"] * is_found
+
+
 def test_only_a_measured_gain_is_shown_as_a_prediction():
     Path("env.py").write_text("\n" * 6 + "time.sleep(1 / fps)")
     capped = Diagnostics(profile={"sleeping": (0.99, f"{Path('env.py').absolute()}:7")})

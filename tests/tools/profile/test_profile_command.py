@@ -48,6 +48,21 @@ def test_a_duration_interrupts_the_script_and_is_not_a_failure(monkeypatch, capf
     assert capfd.readouterr().out == "saved\n"
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_duration_ends_child_processes_without_a_traceback(method, monkeypatch, capfd):
+    skip_a_day_once_running(monkeypatch)
+    Path("child.py").write_text(
+        "import time\ndef work():\n    open('pid', 'w').close()\n    while 1: time.sleep(0.01)\n"
+    )
+    script = (
+        "import multiprocessing, child\nif __name__ == '__main__':\n"
+        f"    each = multiprocessing.get_context({method!r}).Process(target=child.work)\n"
+        "    each.start()\n    each.join()\n"
+    )
+    assert profile(script, duration="10h").stopped_by == "duration"
+    assert "Process" not in capfd.readouterr().err
+
+
 def test_a_duration_also_ends_a_script_that_never_steps(monkeypatch, capfd):
     skip_a_day_once_running(monkeypatch)
     report = profile("open('pid', 'w').close()\nwhile True: time.sleep(0.01)", duration="10h")

@@ -34,21 +34,21 @@ class _SavedRun:
         return self.stopped_by in ("steps", "time", "return", "callback")
 
 
-def compare(*runs: PathLike, plot: PathLike | None = None) -> Comparison:
+def compare(*runs: PathLike | list[PathLike], plot: PathLike | None = None) -> Comparison:
     """Compare the mean return of the last 100 training episodes. Print the result to read it.
 
-    Each of `runs` is a run, or the folder of a group that `seeds` made. `plot` is a .pdf, .svg or
-    .png file for the learning curves.
+    Each of `runs` is a run, the folder of a group that `seeds` made, or a list of those. `plot` is
+    a .pdf, .svg or .png file for the learning curves.
     """
-    if not runs:
+    paths = [path for each in runs for path in (each if isinstance(each, list) else [each])]
+    if not paths:
         raise UsageError("Say which runs to compare.")
     path = None if plot is None else plotting.checked_path(plot)
-    found = find_groups(runs)
-    settings = [stored.flat(folders[0].settings()) for folders in found.values()]
+    found = find_groups(paths)
+    settings = [_shared_settings(name, folders) for name, folders in found.items()]
     keys = [key for key in differing_keys(settings) if key != "seed"]
     groups, curves = [], {}
     for (name, folders), own in zip(found.items(), settings, strict=True):
-        _warn_if_settings_differ(name, folders)
         for policy, column in _return_columns(folders[0]).items():
             saved = [_read(folder, column) for folder in folders]
             label = f"{name}: {policy}" if policy else name
@@ -107,7 +107,9 @@ def _summarize(name: str, saved: list[_SavedRun], column: str) -> dict[str, Any]
     }
 
 
-def _warn_if_settings_differ(name: str, folders: list[RunFolder]) -> None:
-    keys = differing_keys([stored.flat(folder.settings()) for folder in folders])
-    if others := [key for key in keys if key != "seed"]:
-        log.warning("%s", printable(f"The seeds of {name} also differ in {', '.join(others)}."))
+def _shared_settings(name: str, folders: list[RunFolder]) -> dict[str, Any]:
+    """A setting in which the group's own seeds differ is "mixed"."""
+    settings = [stored.flat(folder.settings()) for folder in folders]
+    if mixed := [key for key in differing_keys(settings) if key != "seed"]:
+        log.warning("%s", printable(f"The seeds of {name} also differ in {', '.join(mixed)}."))
+    return settings[0] | dict.fromkeys(mixed, "mixed")

@@ -21,12 +21,13 @@ from outpace.tools.report.findings import UNKNOWN, UPPER_BOUND, Finding
 from outpace.training.banner import engine, place
 from outpace.utils.format import counted, duration, rate, size
 from outpace_worker.errors import UsageError
-from outpace_worker.profiler.lines import mentions_frame_rate
+from outpace_worker.profiler.lines import is_installed, mentions_frame_rate
 from outpace_worker.spec import CATEGORY
 
 _MIN_SPEEDUP = 1.1
 _PLAN_SETTINGS = ("plan", "workers", "device", "act_device", "backend", "overlap", "env_threads")
 _MIN_REMAINING_SHARE = 0.02  # Sampling cannot tell a smaller share of a step from zero.
+_HOT_SHARE = 0.6
 _HEAVY_INFO_BYTES = 20_000
 _LONG_EPISODE = 100
 _SIDES = (84, 64)
@@ -145,10 +146,27 @@ def _step_overheads(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Fin
         env.step, env.step_cpu, env.step_median, env.waits, has_images, rendering, sleeping,
         sleeps_for_a_frame_rate=bool(line) and mentions_frame_rate(file, int(line)),
     )  # fmt: skip
-    for found in overheads.in_a_step(step):
+    overheads_found = list(overheads.in_a_step(step))
+    for found in overheads_found:
         left = found.left if found.is_waiting else max(found.left, _MIN_REMAINING_SHARE)
         cpu = 1.0 if found.is_waiting else min(1.0, left * env.step / max(env.step_cpu, 1e-9))
         yield found.finding(gain(case.with_step(left, cpu)))
+    if not (env.waits or overheads_found):
+        yield from _hot_function(case, gain)
+
+
+def _hot_function(case: Scenario, gain: Gain) -> Iterator[Finding]:
+    for spot in case.diagnostics.profile.get("functions", [])[:1]:
+        is_a_part = spot["function"].rpartition(".")[2] not in ("step", "reset")
+        if spot["share"] > _HOT_SHARE and is_a_part and not is_installed(spot["file"]):
+            yield Finding(
+                "One function takes most of the env's step",
+                f"{spot['function']}() takes {spot['share']:.0%} of the env's time, mostly at "
+                f"{spot['file']}:{spot['line']}.",
+                "Make it cheaper, or call it less often.",
+                gain(case.with_step(max(1 - spot["share"], _MIN_REMAINING_SHARE))),
+                basis=UPPER_BOUND,
+            )
 
 
 def _delay(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:

@@ -101,7 +101,7 @@ def _subprocesses(run: RunStats) -> Iterator[Finding]:
     workers, waited = run.workers, run.time.of("ipc").seconds
     if not workers.count:
         return
-    work = Breakdown(run.envs + workers.time.of("inference", "learning"))
+    work = Breakdown(run.envs + workers.time.of("inference", "learning", "other"))
     if run.envs.seconds > _SLOW_STEP * run.steps:
         needed = work.seconds
     else:  # A fast step that seems to wait is only queueing for a core, unless it sleeps.

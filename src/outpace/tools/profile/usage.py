@@ -14,6 +14,7 @@ import psutil
 from outpace.tools.profile.time_bins import TimeBins
 from outpace.tools.report.other_programs import OtherPrograms
 from outpace.utils.machine import cpu_seconds_of_all, usable_cores, usable_cpus
+from outpace_worker.profiler.sampler import THREAD_NAME
 
 _MAX_OWN_CPU = 0.003  # The share of a core that measuring may take.
 _BUSY_THREAD = 0.1  # A thread is busy if it runs, or waits for a core, for this share of the time.
@@ -162,6 +163,8 @@ def _read_schedstat(pid: int) -> dict[str, _TwoTimes]:
     found = {}
     for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
         with contextlib.suppress(OSError):
+            if path.with_name("comm").read_bytes().strip() == THREAD_NAME.encode():
+                continue  # It is ours, and on a busy machine it queues as much as the script's.
             ran, waited = path.read_bytes().split()[:2]
             found[path.parent.name] = int(ran) / 1e9, int(waited) / 1e9
     return found

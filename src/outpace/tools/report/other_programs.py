@@ -25,7 +25,7 @@ class OtherPrograms:
         seconds, cores = time.perf_counter() - self._began, defaultdict[str, float](float)
         for process, used in _cpu_seconds().items():
             if (share := (used - self._before.get(process, 0.0)) / seconds) > _MIN_CORES / 10:
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError):
                     cores[_name_of(process)] += share if _shares_our_cores(process) else 0.0
         busiest = sorted(cores.items(), key=lambda item: -item[1])[:_MAX_NAMED]
         return {name: share for name, share in busiest if share > _MIN_CORES}

@@ -8,6 +8,7 @@ import { showVideos } from "./videos.js";
 
 let data = { runs: [], groups: [] };
 let selectedPath = null;
+let hasChosen = false; // Until the user does, the page follows a run that is training.
 let hasServer = true;
 let hasLastAnswer = false;
 
@@ -32,10 +33,14 @@ async function refresh(path, signal) {
 const poll = () => refresh("runs", AbortSignal.timeout(20000));
 
 function selectedStatus() {
-  const status = data.runs.find(({ path }) => path === selectedPath) ?? data.runs[0];
-  const isLive = ["training", "waiting"].includes(status.state);
+  const lives = ({ state }) => ["training", "waiting"].includes(state);
+  let status = data.runs.find(({ path }) => path === selectedPath) ?? data.runs[0];
+  if (!hasChosen && !lives(status)) status = data.runs.find(lives) ?? status;
+  selectedPath = status.path;
+  const isLive = lives(status);
   if (hasServer) return { ...status, isLive };
-  const again = `This page’s server has ended. For a new one: outpace watch ${status.path}`;
+  const folder = data.runs.length > 1 ? status.path.replace(/[\\/]seed-\d+$/, "") : status.path;
+  const again = `This page’s server has ended. For a new one: outpace watch ${folder}`;
   if (isLive) return { ...status, state: "stopped", label: "No server", reason: again };
   return { ...status, reason: `${status.reason} ${again}` };
 }
@@ -53,7 +58,7 @@ function show() {
   );
   setChildren(byId("runs"), chips.length > 1 ? chips : [], ([name, path, group, isSelected], i) => {
     const onclick = () => {
-      selectedPath = path;
+      [selectedPath, hasChosen] = [path, true];
       show();
       byId("runs").children[i].focus();
     };
@@ -74,7 +79,6 @@ function layOutPlayer() {
 }
 
 while (!(await poll())) await sleep(1);
-selectedPath = data.runs.find(({ state }) => state === "training")?.path;
 const live = new Live(layOutPlayer);
 const charts = new Charts(data);
 // The server of `train --watch` answers this as it ends, which even a hidden tab receives.
