@@ -65,7 +65,7 @@ class _H264:
         self._to_av_frame = av.VideoFrame.from_ndarray
         self._file = av.open(str(path), "w", "mp4", options={"movflags": "faststart"})
         rate, options = Fraction(fps).limit_denominator(1000), {"preset": "veryfast", "crf": "20"}
-        self._stream = self._file.add_stream("h264", rate, options)
+        self._stream = self._file.add_stream("h264", rate, options=options)
         self._stream.height, self._stream.width = first.shape[:2]
         self._stream.pix_fmt = "yuv420p"
         self._stream.codec_context.thread_count = 1  # Training may be using the other cores.
