@@ -66,8 +66,8 @@ def test_the_planner_sees_a_quick_env_as_quick_and_it_learns():
 
 def test_the_readmes_commands_work():
     assert "steps/s" in run("doctor my_env.py:MyEnv --algo ppo")
-    run("train my_env.py:MyEnv --steps 3k --out runs/mine --algo ppo --set backend=torch")
-    assert run("resume runs/mine --time 1s --json")["steps"] > 3000
+    first = run("train my_env.py:MyEnv --time 2s --out runs/mine --set backend=torch --json")
+    assert run("resume runs/mine --time 1s --json")["steps"] > first["steps"]
     run("compare runs/mine --plot curves.pdf")
     run("eval runs/mine --video agent.mp4 --episodes 1")
     run("export runs/mine --out policy.onnx")
