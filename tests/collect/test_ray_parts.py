@@ -6,6 +6,7 @@ import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,10 @@ from helpers import collector_for, open_pool
 from outpace.collect.actor_pool import ActorTotals
 from outpace.collect.fragments import Fragment, FragmentMerger
 from outpace.collect.ray.bottleneck import Bottleneck
+from outpace.collect.ray.connection import ActorLost
+from outpace.collect.ray.host import RayHost
+from outpace.collect.ray.layout import ClusterLayout
+from outpace.collect.ray.transport import RayTransport
 from outpace.collect.ray.user_code import pack
 from outpace.config.schema import Settings
 from outpace.data.env_weights import EnvWeights
@@ -25,7 +30,11 @@ from outpace.nn.policy import NetworkSpec
 from outpace.planner.inspection import InspectedEnv
 from outpace.planner.measurements import EnvMeasurements
 from outpace.planner.ray_layout import lay_out
+from outpace.run.summary import _cluster_bottleneck
 from outpace_worker.checks.shared_state import INDEPENDENT, SHARED
+from outpace_worker.errors import Fault
+from outpace_worker.ipc import protocol
+from outpace_worker.ipc.serve import EnvConfig
 
 CHEAP = {"step": 1e-5, "step_cpu": 1e-5, "sharing": INDEPENDENT}
 WAITING = {
@@ -140,6 +149,39 @@ def test_the_bottleneck_counts_the_actors_that_the_learner_could_keep_up_with(ro
         "learner_steps_per_second": pytest.approx(learner),
         "more_actors": more,
     }
+
+
+@pytest.mark.parametrize(
+    ("awaited", "update_seconds", "limit"),
+    [(12.0, 0.1, "simulators"), (50.0, 0.1, "network"), (50.0, 5.0, "learner")],
+)
+def test_the_network_is_the_limit_if_round_trips_slow_a_run_the_most(
+    awaited, update_seconds, limit
+):
+    totals = ActorTotals(1000, 10.0, 0.01, awaited)
+    host = SimpleNamespace(running_actors=lambda: [("a", range(4))], totals=totals)
+    bottleneck = Bottleneck(host, overlap=True, min_update_ratio=1)
+    for steps in (50, 100):
+        row = {"steps": steps, "learning_rate": 1e-3, "update_seconds": update_seconds}
+        figures = bottleneck.update(row)
+    assert (figures["limit"], figures["more_actors"] > 0) == (limit, limit == "simulators")
+    assert _cluster_bottleneck(figures).startswith(f"The {limit} ")
+
+
+@pytest.mark.parametrize(
+    ("stop", "told"), [(lambda *_: (-9, ""), "did not answer"), (None, "its actor was lost")]
+)
+def test_silence_is_blamed_on_the_env_only_if_its_node_answers(stop, told):
+    cluster = mock.MagicMock(**{"get.side_effect": stop or ActorLost})
+    layout = ClusterLayout([range(1)], 1, None)
+    host = RayHost(RayTransport(cluster, 1, b""), EnvConfig("", {}, {}, 0), None, {}, layout, 0, 0)
+    causes, worker = [], host.workers[0]
+    host.faults.listen(causes.append)
+    worker.process.node, worker.stage = "far", protocol.RUNNING
+    host._supervisor.stop(worker, Fault(Fault.HUNG, protocol.overdue(60)))
+    host.on_exit(worker, worker.exit.result())
+    host.close()
+    assert told in causes[0]
 
 
 def test_the_env_file_travels_with_what_it_imports_and_names_and_no_more():

@@ -39,6 +39,7 @@ class ActorTotals:
     steps: int = 0
     actor_seconds: float = 0.0
     trainer_seconds: float = 0.0  # CPU time, to request and join the fragments.
+    awaited_seconds: float = 0.0  # That the trainer waited for each actor's fragments, summed.
 
 
 @dataclass
@@ -46,6 +47,7 @@ class _ActorState:
     requested: deque[int] = field(default_factory=deque)  # Steps, for each open request.
     weights: bytes | None = None  # The last that it was sent.
     active_at: float = 0.0  # When it last sent a fragment, or got a request while idle.
+    awaited_seconds: float = 0.0  # They count when a fragment comes, so a hung env's never do.
 
 
 class _Arrival(NamedTuple):
@@ -123,7 +125,7 @@ class ActorPool:
             else:
                 self._request_up_to(horizon, steps)
             if not self._arrived or (self._config.lock_step and self._has_open_requests()):
-                self._actors.poll(deadline)
+                self._await_fragments(deadline)
             elif not self._merge_arrived(rollout, goal):
                 break
             self._merger.waited += perf_counter() - began
@@ -157,6 +159,13 @@ class ActorPool:
             rows = rows_needed(most, instances * spec.agents, spec.frame_stack, endings=most)
             self._capacity = max(self._capacity, rows)
         return steps
+
+    def _await_fragments(self, deadline: float) -> None:
+        asked, began = [s for s in self._states.values() if s.requested], perf_counter()
+        self._actors.poll(deadline)
+        seconds = perf_counter() - began
+        for state in asked:
+            state.awaited_seconds += seconds
 
     def _request_one_round(self, goal: int) -> None:
         """One fragment from each actor, and only when the last round has been used."""
@@ -213,8 +222,10 @@ class ActorPool:
         elif kind == protocol.REPORT:
             fragment: Fragment = pickle.loads(payload)
             self._arrived.append(_Arrival(worker, fragment, is_first=not worker.steps))
-            self._states[worker].requested.popleft()
-            self._states[worker].active_at = perf_counter()
+            state = self._states[worker]
+            state.requested.popleft()
+            self.totals.awaited_seconds += state.awaited_seconds
+            state.active_at, state.awaited_seconds = perf_counter(), 0.0
             worker.pending -= 1
             worker.steps += fragment.steps
             fragment.note_episode_ends(worker.restart_policy, len(worker.instances))

@@ -163,6 +163,12 @@ def _cluster_bottleneck(figures: dict[str, Any]) -> str:
         rate(figures[f"{side}_steps_per_second"]) for side in ("simulators", "learner")
     )
     actors = f"{counted(figures['actors'], 'actor')} on {counted(figures['nodes'], 'node')}"
+    if figures["limit"] == "network":
+        return (
+            f"The network is the limit: {actors} could give {supply} steps/s, and the learner "
+            f"could take {demand}, but the actors mostly wait on round trips, which the shares "
+            "above include. A larger rollout_steps needs fewer round trips."
+        )
     if more := figures["more_actors"]:
         return (
             f"The simulators are the limit: {actors} can give {supply} steps/s, and the learner "

@@ -1,4 +1,4 @@
-"""Whether the learner or the simulators limit a run on a cluster, and what more actors would do."""
+"""Whether the learner, the simulators or the network limit a run, and what more actors would do."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 from typing import Any
 
 from outpace.collect.ray.host import RayHost
+
+_MIN_BUSY_SHARE = 0.5  # Of the time that actors are waited for. The rest goes to round trips.
 
 
 class Bottleneck:
@@ -30,11 +32,16 @@ class Bottleneck:
         learner_rate = 1 / (max(costs) if self._overlap else sum(costs))
         actor_rate = totals.steps / totals.actor_seconds
         more_actors = max(0, math.ceil(learner_rate / actor_rate) - len(actors))
+        limit = "simulators" if more_actors else "learner"
+        # A trainer that is busy learning hardly waits, so a slow learner is not taken for this.
+        busy_share = totals.actor_seconds / max(totals.awaited_seconds, totals.actor_seconds)
+        if busy_share < _MIN_BUSY_SHARE and busy_share * actor_rate * len(actors) < learner_rate:
+            limit, more_actors = "network", 0
         return {
             "nodes": len({node for node, _ in actors}),
             "actors": len(actors),
             "envs": sum(len(instances) for _, instances in actors),
-            "limit": "simulators" if more_actors else "learner",
+            "limit": limit,
             "simulators_steps_per_second": actor_rate * len(actors),
             "learner_steps_per_second": learner_rate,
             "more_actors": more_actors,

@@ -116,6 +116,10 @@ def this_node() -> str:
     return str(_import_ray().get_runtime_context().get_node_id())
 
 
+def head_address() -> str:
+    return str(_import_ray().get_runtime_context().gcs_address)
+
+
 def _import_ray() -> Any:
     try:
         import ray

@@ -13,7 +13,9 @@ from outpace.collect.actor_pool import ActorPool, ActorTotals, Scheduling
 from outpace.collect.env_workers import EnvWorker, EnvWorkers, Listener
 from outpace.collect.host import CollectorConfig
 from outpace.collect.ray.layout import ClusterLayout
-from outpace.collect.ray.transport import RayTransport
+from outpace.collect.ray.transport import UNREACHABLE, RayTransport
+from outpace.processes.faults import LOST_ACTOR
+from outpace.processes.supervisor import Exit
 from outpace.utils.format import counted
 from outpace_worker.errors import Fault, UsageError
 from outpace_worker.ipc import protocol
@@ -89,6 +91,11 @@ class RayHost(EnvWorkers[RayTransport]):
 
     def time_limit(self, worker: EnvWorker) -> float:
         return super().time_limit(worker) if self.transport.running[worker].node else math.inf
+
+    def on_exit(self, worker: EnvWorker, exit: Exit) -> None:
+        # The step timeout may pass before Ray gives up on a node, and then no env is to blame.
+        is_lost = exit.status == UNREACHABLE and exit.fault.kind in (Fault.HUNG, Fault.DIED)
+        super().on_exit(worker, exit._replace(fault=LOST_ACTOR) if is_lost else exit)
 
     def _add_actor(self, instances: range) -> None:
         self.workers.append(worker := EnvWorker(instances))

@@ -5,13 +5,16 @@ So a crash, a hang or a leftover simulator is handled on a cluster as it is on o
 
 from __future__ import annotations
 
+import contextlib
+import os
 import pickle
 import select
+import socket
 import tempfile
 import threading
-from time import monotonic
+from time import monotonic, sleep
 
-from outpace.collect.ray.connection import this_node
+from outpace.collect.ray.connection import head_address, this_node
 from outpace.processes.group import WorkerGroup
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.protocol import Message
@@ -20,6 +23,9 @@ THREADS = 16  # Ray runs this many calls at once: a `receive`, and any sends tha
 _HEARTBEAT = (protocol.ALIVE, b"")
 _HEARTBEAT_SECONDS = 5.0  # Heartbeats are passed on only this often, since Ray calls are slow.
 _POLL_SECONDS = 0.5
+_HEAD_CHECK_SECONDS = 5.0
+# Ray's own setting. Ray applies it only once a connection breaks, and a partition breaks none.
+_HEADLESS_SECONDS = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
 
 
 class Relay:
@@ -32,6 +38,7 @@ class Relay:
         self._sending = threading.Lock()
         self._early: dict[int, list[Message]] = {}
         self._next_batch = 0
+        threading.Thread(target=self._exit_if_cut_off, args=[head_address()], daemon=True).start()
 
     def node(self) -> str:
         return this_node()
@@ -65,3 +72,16 @@ class Relay:
         self._group.close()
         self._scratch.cleanup()
         return status_and_stack
+
+    def _exit_if_cut_off(self, head: str) -> None:
+        """The trainer cannot stop it then, and its simulators may hold ports or licences."""
+        host, _, port = head.rpartition(":")
+        failures = 0  # Counted and not timed, since the machine may have been suspended.
+        while failures * _HEAD_CHECK_SECONDS < _HEADLESS_SECONDS:
+            failures, due = failures + 1, monotonic() + _HEAD_CHECK_SECONDS
+            with contextlib.suppress(OSError):
+                socket.create_connection((host.strip("[]"), int(port)), _HEAD_CHECK_SECONDS).close()
+                failures = 0
+            sleep(max(0.0, due - monotonic()))
+        self._scratch.cleanup()
+        os._exit(1)  # The reaper's helper ends the worker and its simulators.

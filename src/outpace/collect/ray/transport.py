@@ -17,6 +17,7 @@ from outpace_worker.errors import Fault, OutpaceError
 from outpace_worker.ipc import protocol
 from outpace_worker.ipc.protocol import Message
 
+UNREACHABLE = 256  # In place of an exit status, if the actor did not answer when it was stopped.
 _PLACEMENT_SECONDS = 20.0  # An actor that Ray has not placed by then is waiting for a CPU.
 _STOP_SECONDS = 15.0
 
@@ -101,17 +102,19 @@ class RayTransport:
         for process in self.running.values():
             if process.node and process.needs_flush:
                 process.flush()
-            elif process.is_waiting_for_cpu and not self._has_warned:
-                self._has_warned = True
-                log.warning("An actor is waiting for a free CPU. Add a node, or free one.")
         keys = {process.reply: key for key, process in self.running.items()}
-        return [keys[reply] for reply in self.cluster.wait(list(keys), timeout)]
+        ready = [keys.pop(reply) for reply in self.cluster.wait(list(keys), timeout)]
+        # Only those that are still silent, since the trainer may have been compiling until now.
+        if not self._has_warned and any(self.running[k].is_waiting_for_cpu for k in keys.values()):
+            self._has_warned = True
+            log.warning("An actor is waiting for a free CPU. Add a node, or free one.")
+        return ready
 
     def disconnect(self, process: RayProcess) -> None:
         self.running = {key: other for key, other in self.running.items() if other is not process}
 
     def reap(self, process: RayProcess, is_hung: bool) -> tuple[int, str]:
-        status_and_stack = 1, ""
+        status_and_stack = UNREACHABLE, ""
         with contextlib.suppress(Exception):  # The actor or the whole cluster may be gone.
             if process.node:
                 stopping = process.actor.stop.remote(is_hung)
