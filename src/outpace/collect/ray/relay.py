@@ -24,7 +24,7 @@ _HEARTBEAT = (protocol.ALIVE, b"")
 _HEARTBEAT_SECONDS = 5.0  # Heartbeats are passed on only this often, since Ray calls are slow.
 _POLL_SECONDS = 0.5
 _HEAD_CHECK_SECONDS = 5.0
-# Ray's own setting. Ray applies it only once a connection breaks, and a partition breaks none.
+# Ray's own setting. Ray itself keeps a node running for much longer if its packets are dropped.
 _HEADLESS_SECONDS = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
 
 
