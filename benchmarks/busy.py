@@ -13,7 +13,7 @@ from benchmarks.harness import alternating, main, rate, rate_ratio, spread, tria
 from benchmarks.trials import train
 from benchmarks.workloads import WORKLOADS
 
-_BUSY_PROCESSES, _ROUNDS, _SECONDS = 4, 2, 5
+_BUSY_PROCESSES, _ROUNDS, _SECONDS = 4, 2, 4
 _TORCH = {"cnn": "nature", "rollout_steps": 128}
 CASES = {
     "torch-cnn": ("arena", _TORCH),

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 _WINDOW_SECONDS = 0.04  # Of work. It spans several of the scheduler's time slices.
-# In windows. Each time that a count loses, it waits longer for its next trial.
+# In windows. Each time that a count loses, it waits longer for its next trial, the more so if it
+# was over twice as slow.
 _FIRST_WAIT, _WAIT_GROWTH, _LONGEST_WAIT = 4, 4, 128
 
 
@@ -49,7 +50,8 @@ class ThreadTuner:
         if self._best is not was_best:  # That may have been noise, so it is soon tried again.
             was_best.due, was_best.wait = self._windows + 1, _FIRST_WAIT
         elif current is not was_best:
-            current.wait = min(_WAIT_GROWTH * current.wait, _LONGEST_WAIT)
+            growth = _WAIT_GROWTH * max(1.0, current.seconds / was_best.seconds / 2)
+            current.wait = min(round(growth * current.wait), _LONGEST_WAIT)
             current.due = self._windows + current.wait
         due = (c for c in self._near_the_best() if c is not self._best and c.due <= self._windows)
         self._current = next(due, self._best)

@@ -53,7 +53,7 @@ class _CaptureScheduler:
         self._mailbox = Mailbox(folder.live)
         self._live = LiveFrames(self._mailbox, planned, loop, _LatestEstimator(planned, loop))
         self._steps, self._moved_at, self._longest_pause = -1, time.monotonic(), 0.0
-        self._restarts = 0  # At the last step.
+        self._restarts = self._restarts_before_step = 0
         self._video: PeriodicVideo | None = None
         self._requests = CaptureRequests()
         self._heartbeat_at = 0.0
@@ -136,9 +136,10 @@ class _CaptureScheduler:
         if steps != self._steps or not loop.is_waiting_for_envs:
             self._longest_pause = max(self._longest_pause, pause)
             self._steps, self._moved_at, pause = steps, now, 0.0
-            self._restarts = loop.collector.restarts
+            self._restarts_before_step = self._restarts  # A newer one may have come after it.
+        self._restarts = loop.collector.restarts
         is_unusual = pause > min(max(_MIN_HANG_SECONDS, 2 * self._longest_pause), _MAX_HANG_SECONDS)
-        is_restarting = loop.collector.restarts > self._restarts
+        is_restarting = self._restarts > self._restarts_before_step
         self._mailbox.write_heartbeat(
             steps=steps,
             seconds=seconds,

@@ -6,7 +6,8 @@ import os
 from time import perf_counter
 from typing import Any, Callable
 
-_SPIN_SECONDS = 500e-6
+_SPIN_SECONDS, _TIME_SLICE = 500e-6, 1e-3
+_PAUSE_FACTOR = 20  # Spinning stops for so many times the delay that it caused.
 _yield_cpu = getattr(os, "sched_yield", lambda: None)
 
 
@@ -17,16 +18,21 @@ class Waiter:
         self.may_spin = False  # Only with a core to spare.
         self._ready = ready
         self._was_quick = False
+        self._paused_until = 0.0
 
     def wait(self, timeout: float | None) -> Any:
         if not self.may_spin or timeout == 0:
             return self._ready(timeout)
-        too_slow = perf_counter() + _SPIN_SECONDS
-        while self._was_quick and perf_counter() < too_slow:
+        now = perf_counter()
+        too_slow = now + _SPIN_SECONDS
+        while self._was_quick and self._paused_until <= now < too_slow:
             ready = self._ready(0)
             if ready:
                 return ready
             _yield_cpu()
+            before, now = now, perf_counter()
+            if now - before > _TIME_SLICE:  # Another program took the core, so none is spare.
+                self._paused_until = now + _PAUSE_FACTOR * (now - before)
         ready = self._ready(timeout)
         self._was_quick = perf_counter() < too_slow
         return ready
