@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 import pytest
 
 import manual
-from benchmarks import expensive, pixel_trials, pixels, suite_report, suite_zoo
+from benchmarks import busy, expensive, pixel_trials, pixels, suite_report, suite_zoo
 from benchmarks.peers.tasks import TASKS as PEER_TASKS
 from benchmarks.suite_tasks import TASKS
 
@@ -126,6 +126,14 @@ def limits_rows():
             with_range("limits", row, "share of the ceiling", ".2g", "%"),
             *(f"{share:.0%}" for share in (env + reset, acting, learning)),
         )
+
+
+def busy_rows():
+    for row in busy.CASES:
+        shares = (
+            with_range("busy", row, f"share, load {k}", ".0f", "%") for k in ("before", "after")
+        )
+        yield row, f"{figure('busy', row, 'steps/s alone'):,.0f}", *shares
 
 
 def workers_rows():
@@ -427,6 +435,7 @@ def games_rows():
 TABLES = {
     "Beside the peers": peers_rows,
     "Near the limits": limits_rows,
+    "On a busy machine": busy_rows,
     "Workers": workers_rows,
     "The planner": planner_rows,
     "Learning under each plan": learning_rows,

@@ -40,11 +40,11 @@ def test_it_follows_a_load_that_comes_and_goes(most):
         assert spent[best] > 0.7 * spent.total()
 
 
-def test_one_slow_moment_costs_little():
+def test_after_one_slow_moment_it_is_back_within_a_second():
     tuner = ThreadTuner(2)
     seconds_by_threads(tuner, quiet)
     tuner.add(1.0, 1)
-    assert seconds_by_threads(tuner, quiet, 2.0)[1] < 0.2
+    assert seconds_by_threads(tuner, quiet, 5.0)[1] < 1.0
 
 
 @pytest.mark.parametrize(("are_all_free", "most", "expected"), [(1, 16, 8), (1, 2, 2), (0, 16, 3)])

@@ -70,7 +70,7 @@ class OnPolicyTorchBackend:
 
     @torch.no_grad()
     def load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
-        with self._on_threads("values", rollout.size):
+        with self._on_threads():
             return self._load_rollout(rollout, normalizer)
 
     def _load_rollout(self, rollout: Rollout, normalizer: Normalizer) -> Array:
@@ -114,7 +114,7 @@ class OnPolicyTorchBackend:
                         sequences = packed(self._rollout, order[start:stop])
                         rows = self._to_device(sequences.rows)
                         step = partial(self._gradient_step, loss, sequences=sequences)
-                    with self._on_threads("gradients", stop - start):
+                    with self._on_threads(stop - start):
                         columns = self._select(rows, "fixed", "action", "invalid_actions")
                         obs = self._observations(rows)
                         metrics.append(step(weight[rows] / len(rows), *columns, *obs))
@@ -199,8 +199,8 @@ class OnPolicyTorchBackend:
     def _select(self, rows: Tensor, *names: str) -> list[Tensor]:
         return [self._columns[name][rows] for name in names]
 
-    def _on_threads(self, work: str, rows: int) -> AbstractContextManager[None]:
-        return torch_threads(self._cores, (id(self), work), rows, self._cores.total)
+    def _on_threads(self, timed_rows: int = 0) -> AbstractContextManager[None]:
+        return torch_threads(self._cores, id(self), timed_rows, self._cores.total)
 
     def _observations(self, rows: Tensor) -> list[Tensor]:
         stacked_rows = self._columns["frames"][rows].unbind(1)

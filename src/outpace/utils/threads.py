@@ -15,6 +15,7 @@ _WINDOW_SECONDS = 0.04  # Of work. It spans several of the scheduler's time slic
 # In windows. Each time that a count loses, it waits longer for its next trial, the more so if it
 # was over twice as slow.
 _FIRST_WAIT, _WAIT_GROWTH, _LONGEST_WAIT = 4, 4, 128
+_SOON = 16
 
 
 @dataclass
@@ -38,6 +39,10 @@ class ThreadTuner:
     def threads(self) -> int:
         return self._current.threads
 
+    @property
+    def best_threads(self) -> int:
+        return self._best.threads
+
     def add(self, seconds: float, units: int) -> None:
         """Record work that was done with `threads` threads."""
         self._seconds, self._units = self._seconds + seconds, self._units + units
@@ -48,7 +53,8 @@ class ThreadTuner:
         self._windows += 1
         self._best = min(self._near_the_best(), key=lambda count: count.seconds)
         if self._best is not was_best:  # That may have been noise, so it is soon tried again.
-            was_best.due, was_best.wait = self._windows + 1, _FIRST_WAIT
+            times_slower = round(min(was_best.seconds / self._best.seconds, _SOON))
+            was_best.due, was_best.wait = self._windows + times_slower, _FIRST_WAIT
         elif current is not was_best:
             growth = _WAIT_GROWTH * max(1.0, current.seconds / was_best.seconds / 2)
             current.wait = min(round(growth * current.wait), _LONGEST_WAIT)
@@ -77,7 +83,10 @@ class Cores:
 
     @contextmanager
     def threads_for(self, work: object, rows: int, most: int) -> Iterator[int]:
-        """Time the block, and yield its threads. `work` tells apart what has other timings."""
+        """Time the block, and yield its threads. `work` tells apart what has other timings.
+
+        With no `rows`, the block is not timed, and gets the best count so far.
+        """
         most = min(most, self.for_learning)
         if most == 1 or not self.is_tuned:
             yield most
@@ -85,5 +94,6 @@ class Cores:
         if (work, most) not in self._tuners:
             self._tuners[work, most] = ThreadTuner(most)
         tuner, began = self._tuners[work, most], perf_counter()
-        yield tuner.threads
-        tuner.add(perf_counter() - began, rows)
+        yield tuner.threads if rows else tuner.best_threads
+        if rows:
+            tuner.add(perf_counter() - began, rows)
