@@ -53,9 +53,12 @@ def _with_an_env_and_no_files_left(monkeypatch):
 def run(line):
     """As a user would: the script that pip installed, which starts the venv's launcher."""
     script = Path(sys.executable).with_name("outpace.exe")
-    done = subprocess.run([script, *line.split()], capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout) if "--json" in line.split() else done.stdout
+    # Not pipes: under Wine, reading them can hang after `eval --video`, which starts a desktop.
+    with open("out.txt", "w") as out, open("errors.txt", "w") as errors:
+        status = subprocess.call([script, *line.split()], stdout=out, stderr=errors, timeout=600)
+    assert status == 0, Path("errors.txt").read_text(errors="replace")
+    text = Path("out.txt").read_text(errors="replace")
+    return json.loads(text) if "--json" in line.split() else text
 
 
 def test_the_planner_sees_a_quick_env_as_quick_and_it_learns():
