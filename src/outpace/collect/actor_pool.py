@@ -161,7 +161,8 @@ class ActorPool:
         return steps
 
     def _await_fragments(self, deadline: float) -> None:
-        asked, began = [s for s in self._states.values() if s.requested], perf_counter()
+        timed = self._states.values() if self._scheduling.is_elastic else ()  # Only Ray reads it.
+        asked, began = [state for state in timed if state.requested], perf_counter()
         self._actors.poll(deadline)
         seconds = perf_counter() - began
         for state in asked:

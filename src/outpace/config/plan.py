@@ -23,7 +23,7 @@ class Plan:
     act_device: str
     act_backend: str
     act_threads: int
-    learn_threads: int  # With `overlap`, an update takes every core while collection waits.
+    learn_threads: int  # The most beside collection. While that waits, it may use every core.
     env_threads: bool = False  # Whether each of a worker's env instances has a thread.
     cuda_graphs: bool = False
     mixed_precision: bool = False

@@ -15,7 +15,7 @@ _WINDOW_SECONDS = 0.04  # Of work. It spans several of the scheduler's time slic
 # In windows. Each time that a count loses, it waits longer for its next trial, the more so if it
 # was over twice as slow.
 _FIRST_WAIT, _WAIT_GROWTH, _LONGEST_WAIT = 4, 4, 128
-_SOON = 16
+_LONGEST_WAIT_OF_THE_LAST_BEST = 16
 
 
 @dataclass
@@ -46,15 +46,16 @@ class ThreadTuner:
     def add(self, seconds: float, units: int) -> None:
         """Record work that was done with `threads` threads."""
         self._seconds, self._units = self._seconds + seconds, self._units + units
-        if self._seconds < _WINDOW_SECONDS or not self._units:
+        if self._seconds < _WINDOW_SECONDS:
             return
         current, was_best = self._current, self._best
         current.seconds, self._seconds, self._units = self._seconds / self._units, 0.0, 0
         self._windows += 1
         self._best = min(self._near_the_best(), key=lambda count: count.seconds)
         if self._best is not was_best:  # That may have been noise, so it is soon tried again.
-            times_slower = round(min(was_best.seconds / self._best.seconds, _SOON))
-            was_best.due, was_best.wait = self._windows + times_slower, _FIRST_WAIT
+            times_slower = was_best.seconds / self._best.seconds
+            was_best.due = self._windows + round(min(times_slower, _LONGEST_WAIT_OF_THE_LAST_BEST))
+            was_best.wait = _FIRST_WAIT
         elif current is not was_best:
             growth = _WAIT_GROWTH * max(1.0, current.seconds / was_best.seconds / 2)
             current.wait = min(round(growth * current.wait), _LONGEST_WAIT)
