@@ -63,6 +63,4 @@ def shares(case: str) -> dict:
 
 
 if __name__ == "__main__":
-    from benchmarks.busy import shares  # A trial's function must be importable by name.
-
     main({case: partial(shares, case) for case in CASES}, "busy", __doc__)

@@ -3,16 +3,15 @@
 A peer's trial runs in the peer's own Python, so Outpace is imported only where it is used.
 """
 
-import csv
 import statistics
 import tempfile
 import time
 from itertools import pairwise
-from pathlib import Path
 
 import gymnasium
 import numpy as np
 
+from benchmarks.trials import metrics_rows
 from benchmarks.update_setup import compiled_learning
 from benchmarks.worker_trials import timed
 from benchmarks.workloads.waiting import Waiting, episodes
@@ -40,8 +39,7 @@ def outpace_run(seed: int, env: str, wait: float, goal: float | None = None, **s
             callback=None if goal is None else stop_at_the_goal, out=f"{folder}/run", quiet=True,
             **settings,
         )  # fmt: skip
-        with Path(run, "metrics.csv").open(newline="") as file:
-            ratios = [float(row.get("update_ratio") or 0) for row in csv.DictReader(file)]
+        ratios = [float(row.get("update_ratio") or 0) for row in metrics_rows(run)]
         evaluation = outpace.evaluate(run, env, episodes=EVALUATION_EPISODES, seed=1000)
         means = _mean_returns(log)
         return {

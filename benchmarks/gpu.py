@@ -91,8 +91,6 @@ def tests(path: str, selection: str) -> dict:
 
 
 if __name__ == "__main__":
-    from benchmarks.gpu import devices, scaling  # A trial's function must be importable by name.
-
     rows = {f"tests-{name}": partial(tests, *where) for name, where in _TESTS.items()}
     rows |= {f"devices-{name}": partial(devices, name) for name in NETWORKS}
     on_cores = "ppo-mlp", "ppo-wide-mlp", "ppo-small-cnn", "sac-mlp"

@@ -27,7 +27,8 @@ _TRIAL = (
 
 def trial(function, source: Path | None = None, python=sys.executable, **arguments) -> dict:
     """Call `function` in a new process. With `source`, import Outpace from that folder."""
-    names = function.__module__, function.__name__
+    # Under `python -m`, the module calls itself `__main__`, and only its spec has its real name.
+    names = sys.modules[function.__module__].__spec__.name, function.__name__
     command = [python, "-c", _TRIAL, *names, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as cache:  # The planner remembers nothing between trials.
         variables = os.environ | {"OUTPACE_CACHE": cache}

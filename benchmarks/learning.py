@@ -1,14 +1,13 @@
 """Return against steps under each plan: `python -m benchmarks.learning [ROW...]`."""
 
-import csv
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import outpace
 from benchmarks.harness import main, spread
+from benchmarks.trials import metrics_rows
 
 SEEDS = {"CartPole-v1": 3, "Hopper-v5": 6}  # Hopper's seeds vary much more.
 STEPS = 300_000
@@ -19,8 +18,7 @@ SHOWN_STEPS = (20_000, 50_000, 100_000, 200_000, 300_000)
 def curve(env: str, plan: str, seed: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         outpace.train(env, plan=plan, seed=seed, steps=STEPS, out=folder, quiet=True)
-        with Path(folder, "metrics.csv").open(newline="") as file:
-            rows = [row for row in csv.DictReader(file) if row["mean_return"]]
+        rows = [row for row in metrics_rows(folder) if row["mean_return"]]
     steps, returns, lags = (
         [float(row[key]) for row in rows] for key in ("steps", "mean_return", "policy_lag")
     )

@@ -1,12 +1,11 @@
 """The trials of `benchmarks.pixels`. Each function measures one side, once."""
 
-import csv
 import math
 import tempfile
 from pathlib import Path
 
 from benchmarks.planner_trials import DOOM
-from benchmarks.trials import to_a_return
+from benchmarks.trials import metrics_rows, to_a_return
 from benchmarks.update_setup import compiled_learning
 from benchmarks.worker_trials import timed
 from benchmarks.workloads import Arena, Camera
@@ -41,8 +40,7 @@ def to_the_goal(seed: int, task: str, time: str | None = None) -> dict:
 
 def _steps_for_10_episodes(run: Path, goal: float) -> int:
     """When the last 10 episodes reached the goal. Most of a run only fills the window of 100."""
-    with (run / "metrics.csv").open(newline="", encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if int(row["episodes"]) <= 100]
+    rows = [row for row in metrics_rows(run) if int(row["episodes"]) <= 100]
     totals = {int(row["episodes"]): float(row["mean_return"] or 0) for row in rows}
     totals = {episodes: episodes * mean for episodes, mean in totals.items()} | {0: 0.0}
     for row in rows:

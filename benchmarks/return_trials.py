@@ -1,6 +1,5 @@
 """The trials of `benchmarks.returns`. Each function measures one side, once."""
 
-import csv
 import statistics
 import tempfile
 import time
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import gymnasium
 
+from benchmarks.trials import metrics_rows
 from benchmarks.workloads import Bandit
 
 EPISODES = 30
@@ -27,8 +27,7 @@ def outpace_return(seed: int, env: str, algo: str, steps: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         run = outpace.train(source, algo=algo, steps=steps, seed=seed, out=folder, quiet=True)
         evaluated = outpace.evaluate(run, episodes=EPISODES, seed=1000).mean_return
-        with Path(folder, "metrics.csv").open(newline="") as file:
-            rows = [row for row in csv.DictReader(file) if int(row["episodes"]) >= 100]
+        rows = [row for row in metrics_rows(folder) if int(row["episodes"]) >= 100]
     best = max((float(row["mean_return"]) for row in rows), default=run.mean_return)
     return {"return": run.mean_return, "best": best, "evaluated": evaluated, "seconds": run.seconds}
 

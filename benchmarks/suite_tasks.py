@@ -1,10 +1,8 @@
 """The tasks of `benchmarks.suite`, and one run of a task."""
 
-import csv
 import os
 import statistics
 import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium
@@ -77,8 +75,7 @@ def train_and_evaluate(task: str, seed: int, core: int, settings: list[str]) -> 
                 raise
             return random_play(task) | {"refused": str(error), "findings": [], "curve": []}
         evaluation = outpace.evaluate(run, episodes=episodes, seed=1000, max_steps=2000)
-        with Path(folder, "metrics.csv").open(newline="") as file:
-            rows = list(csv.DictReader(file))
+        rows = trials.metrics_rows(folder)
     reached = [
         float(row["seconds"])
         for row in rows

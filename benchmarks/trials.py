@@ -1,8 +1,10 @@
-"""The trials of `benchmarks.speed`. Each function measures one side, once."""
+"""The trials of `benchmarks.speed`, and what other benchmarks' trials share with them."""
 
+import csv
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Bandit, cartpole
 from benchmarks.workloads.bandit import InteriorBandit
@@ -26,6 +28,11 @@ def train(env, **settings):
     with tempfile.TemporaryDirectory() as folder:
         run = outpace.train(env, out=folder, quiet=True, **settings)
         return run, outpace.load(run)
+
+
+def metrics_rows(run) -> list[dict[str, str]]:
+    with Path(run, "metrics.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def figures(run) -> dict:

@@ -1,7 +1,6 @@
 """The trials of `benchmarks.watching`. They measure capture's CPU time from outside it."""
 
 import contextlib
-import csv
 import functools
 import json
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import outpace
+from benchmarks.trials import metrics_rows
 from benchmarks.workloads import WORKLOADS
 from outpace_worker.capture.hook import CaptureHook
 
@@ -88,8 +88,7 @@ def unviewed(workload: str, is_watchable: bool, seed: int) -> dict:
         if workload == "camera":  # The default rollout would give too few updates to time.
             settings["rollout_steps"] = 48
         outpace.train(WORKLOADS[workload].make, out=folder, quiet=True, **settings)
-        with Path(folder, "metrics.csv").open(newline="") as file:
-            rows = list(csv.DictReader(file))[:-1]  # The last rollout is cut short.
+        rows = metrics_rows(folder)[:-1]  # The last rollout is cut short.
     first = next(row for row in rows if float(row["seconds"]) > _WARM_UP_SECONDS)
     return {key: float(rows[-1][key]) - float(first[key]) for key in ("steps", "seconds")}
 

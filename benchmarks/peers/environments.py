@@ -11,11 +11,12 @@ from pathlib import Path
 FOLDER = Path(os.environ.get("OUTPACE_PEERS", Path.home() / ".cache" / "outpace-peers"))
 _TORCH = "torch==2.13.0"
 _FIRST_PERSON = ["vizdoom==1.3.3", "miniworld==2.1.0", "opencv-python-headless"]
+_PHYSICS = ["box2d", "mujoco", "imageio"]
 _REQUIREMENTS = {
-    "sb3": ["stable-baselines3==2.9.2", "gymnasium[mujoco]", *_FIRST_PERSON],
-    "sbx": ["sbx-rl==0.28.0", "gymnasium[mujoco]"],
-    "sample_factory": ["sample-factory==2.1.1", "setuptools<81", *_FIRST_PERSON],
-    "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython"],
+    "sb3": ["stable-baselines3==2.9.2", *_PHYSICS, *_FIRST_PERSON],
+    "sbx": ["sbx-rl==0.28.0", *_PHYSICS],
+    "sample_factory": ["sample-factory==2.1.1", "setuptools<81", *_PHYSICS, *_FIRST_PERSON],
+    "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython", *_PHYSICS],
     "rllib": ["ray[rllib]==2.61.0", "mpe2==1.2.0"],
 }
 PEERS = tuple(_REQUIREMENTS)

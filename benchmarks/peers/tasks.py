@@ -29,6 +29,8 @@ class Task:
     has_images: bool = False  # If so, the network is the Nature CNN.
     is_slow_env: bool = False  # If so, each env instance gets a process.
     reward_scale: float = 1.0
+    normalizes: bool = False  # If so, SB3 and SBX standardise observations and rewards.
+    initial_log_std: float = 0.0
     threads: int = 1  # For a peer's PyTorch.
     seeds: int = 3
     peers: tuple[str, ...] = ()  # If there are none, every peer runs.
@@ -42,6 +44,7 @@ _PIXELS = {"rollout_steps": 256, "minibatch": 64, "epochs": 4, "learning_rate": 
 _PIXELS |= {"has_images": True, "threads": os.cpu_count()}
 # The two peers that have been soonest from pixels.
 _PIXEL_RACE = _PIXELS | {"envs": 8, "entropy": 0.01, "peers": ("sb3", "sample_factory")}
+_OLD_GYMNASIUM = "sample_factory", "pufferlib"
 
 TASKS = {
     "target-1": Task("target", 4, envs=1, **_TARGET),
@@ -75,6 +78,19 @@ TASKS = {
     "cheetah": Task(
         "HalfCheetah-v5", 2400, envs=1, rollout_steps=512, minibatch=64, epochs=20,
         learning_rate=2.0633e-5, hidden=(256, 256), gamma=0.98, gae_lambda=0.92,
-        entropy=0.000401762, goal=2000, seeds=1, peers=("sb3",),
+        entropy=0.000401762, normalizes=True, initial_log_std=-2, goal=2000, seeds=1,
+        peers=("sb3",),
+    ),
+    "lander": Task(
+        "LunarLander-v3", 120, envs=32, rollout_steps=2048, minibatch=256, epochs=4,
+        learning_rate=2e-3, gamma=0.999, gae_lambda=0.98, entropy=0.01, normalizes=True,
+        goal=200, seeds=5, peers=("sb3", "sbx"),
+        overrides={peer: {"workload": "LunarLander-v2"} for peer in _OLD_GYMNASIUM},
+    ),
+    "hopper": Task(
+        "Hopper-v5", 150, envs=16, rollout_steps=2048, minibatch=256, epochs=10,
+        learning_rate=1e-3, normalizes=True, initial_log_std=-0.5, goal=2000, seeds=5,
+        peers=("sb3", "sbx"),
+        overrides={peer: {"workload": "Hopper-v4"} for peer in _OLD_GYMNASIUM},
     ),
 }  # fmt: skip
