@@ -74,7 +74,7 @@ def test_a_search_leaves_no_trials_network_to_the_planner(is_only_own):
     config = defaults.resolve(Settings.of({"algo": "sac"}), spec, None, False)
     space = Space({"algo": "sac"}, config, config, {}, is_only_own)
     for _, settings in (space.first(), space.defaults()):
-        assert space.whole(settings)["hidden"] == config.hidden
+        assert space.all_settings(settings)["hidden"] == config.hidden
 
 
 def test_an_unknown_name_is_an_error():

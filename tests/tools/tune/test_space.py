@@ -14,7 +14,8 @@ def space_for(env, own=(), only=False, **settings):
     spec, given = open_pool(env).spec, Settings.of({"env": env, "seed": 0} | settings)
     first = defaults.resolve(given, spec, None, False)
     default = defaults.resolve(without_the_searched(given, first), spec, None, False)
-    return Space(given.set_values(), first, default, read_dimensions(dict(own)), only), spec
+    dimensions = read_dimensions(dict(own))
+    return Space(given.set_values(), first, default, dimensions, only, bool(spec.images)), spec
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def test_every_point_in_a_space_can_be_trained(env, algo):
             key: rng.integers(len(each.values)) if isinstance(each, Choices) else each.high
             for key, each in space.dimensions.items()
         }
-        settings = defaults.before_launch(space.whole(space.settings_at(params)))
+        settings = defaults.before_launch(space.all_settings(space.settings_at(params)))
         config = defaults.resolve(settings, spec, None, False)
         assert config.first_rollout_steps <= config.rollout_steps
     assert space.defaults() == space.first()
@@ -46,10 +47,20 @@ def test_the_space_includes_given_values_and_the_users_dimensions_replace_ours()
     assert space.dimensions["learning_rate"] == Range(1e-4, 0.5)
     assert 0.25 in space.dimensions["clip"].values
     assert space.first()[1] == {"learning_rate": 0.5, "clip": 0.25, "gamma": 0.5}
-    default = space.whole(space.defaults()[1])
+    default = space.all_settings(space.defaults()[1])
     assert default.keys() == {"env", "seed", "envs", "gamma", "epochs", "hidden"}
     assert (default["gamma"], default["epochs"], default["hidden"]) == (0.5, 3, (8, 8))
     assert list(space_for("CartPole-v1", {"clip": "0.1..0.3"}, only=True)[0].dimensions) == ["clip"]
+
+
+def test_every_trial_names_its_cnn_so_that_the_planner_does_not_choose_one():
+    images = f"{ENVS}:picture_quiz"
+    assert space_for(images)[0].all_settings({})["cnn"] == "small"
+    assert space_for(images, cnn="nature")[0].all_settings({})["cnn"] == "nature"
+    searched, _ = space_for(images, {"cnn": ["small", "large"]})
+    assert searched.first()[1] == {}  # The report must not say that the user gave a CNN.
+    assert searched.all_settings({})["cnn"] == "small"
+    assert searched.all_settings({"cnn": "large"})["cnn"] == "large"
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,6 @@ def tune(
         user_settings["algo"] = defaults.algos_for(settings.updated(**searched), inspected.spec)[0]
         settings = settings.updated(algo=user_settings["algo"])
         first_config = _resolve(settings, inspected)
-        if inspected.spec.images:  # Nor in their CNN.
-            user_settings.setdefault("cnn", first_config.cnn)
         default_config = _resolve(without_the_searched(settings, first_config), inspected)
         stack.enter_context(folder.locked())
         study = Study(folder.following(folder.study), terms)
@@ -94,7 +92,10 @@ def tune(
         objective = Objective(user_settings.get("until_return"), study.terms["trial_seconds"])
         if objective.target is None:
             user_settings["time"] = objective.trial_seconds
-        space = Space(user_settings, first_config, default_config, dimensions, options.only)
+        has_images = bool(inspected.spec.images)
+        space = Space(
+            user_settings, first_config, default_config, dimensions, options.only, has_images
+        )
         tries_defaults = space.defaults()[0] != space.first()[0]
         schedule = Schedule(study.trials, objective, budget, tries_defaults)
         cores_for = partial(assign_cores, jobs, inspected, settings)
@@ -113,7 +114,7 @@ def _search_and_save(search: Search) -> StudyReport:
         )
     jobs = len(search.pool.workers)
     report = StudyReport.of(folder.path, schedule, search.seconds, stopped_by, jobs)
-    chosen = search.space.whole(report.settings)
+    chosen = search.space.all_settings(report.settings)
     chosen.pop("time", None)  # That is a trial's time, which is too short for a real run.
     _write_config(folder, search.study, stored.text_of(chosen))
     replace_file(folder.summary, report.to_json() + "\n")
@@ -137,10 +138,9 @@ def _settings_and_budget(user_settings: dict[str, Any]) -> tuple[dict[str, Any],
         raise UsageError("Say which env to tune for: a Gymnasium id, or file.py:Name.")
     if not user_settings.get("time"):
         raise UsageError("Say how long the whole search may take, as in --time 10m.")
-    user_settings = stored.with_absolute_names(user_settings)
-    return {key: value for key, value in user_settings.items() if key != "time"}, user_settings[
-        "time"
-    ]
+    shared = dict(stored.with_absolute_names(user_settings))
+    budget = shared.pop("time")
+    return shared, budget
 
 
 def _trial_seconds_and_jobs(options: Options, budget: float) -> tuple[float | None, int | None]:

@@ -85,7 +85,7 @@ class Search:
                 return
             trial = self._new_trial(*planned)
             config = TrialConfig(
-                settings=self.space.whole(trial.settings) | {"seed": trial.seed},
+                settings=self.space.all_settings(trial.settings) | {"seed": trial.seed},
                 folder=self.folder.trials / trial.folder_name,
                 # With no target, the trial's own `time` setting ends it.
                 time_limit=math.inf if schedule.objective.target is None else schedule.time_limit,
@@ -144,7 +144,7 @@ class Search:
 def _title(trial: Trial) -> str:
     if trial.role == SEARCH:
         return f"Trial {trial.number}"
-    if trial.of != trial.number:
+    if trial.is_rerun:
         return f"Trial {trial.number} (confirms {trial.of})"
     has_defaults = trial.role == DEFAULTS or not trial.settings
     return f"Trial {trial.number} ({'our defaults' if has_defaults else 'your settings'})"

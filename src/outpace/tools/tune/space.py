@@ -24,7 +24,7 @@ class Range:
     high: float
 
     @property
-    def is_whole(self) -> bool:
+    def is_integer(self) -> bool:
         return isinstance(self.low, int)
 
     @property
@@ -35,7 +35,7 @@ class Range:
         return min(max(self.low if value is None else value, self.low), self.high)
 
     def value_at(self, position: float) -> float:
-        return int(position) if self.is_whole else self.position_of(float(f"{position:.3g}"))
+        return int(position) if self.is_integer else self.position_of(float(f"{position:.3g}"))
 
     def __str__(self) -> str:
         return f"{self.low:g}..{self.high:g}"
@@ -48,7 +48,7 @@ class Choices:
     values: tuple[Any, ...]
 
     @property
-    def is_held(self) -> bool:
+    def is_fixed(self) -> bool:
         return len(self.values) == 1
 
     def position_of(self, value: Any) -> int:
@@ -78,22 +78,27 @@ class Space:
         default: Config,
         own: dict[str, Dimension],
         is_only_own: bool,
+        has_images: bool = False,
     ) -> None:
         """`first` is the config from the given settings, and `default` from the defaults."""
-        self._given, self._first, self._usual, self._own = user_settings, first, default, own
+        self._given, self._first, self._default, self._own = user_settings, first, default, own
         self.dimensions = ({} if is_only_own else _built_in_dimensions(default, first)) | own
+        # The planner would otherwise enlarge the network in some trials and not in others.
+        self._network: dict[str, Any] = {"cnn": default.cnn} if has_images else {}
+        if default.algorithm.larger_networks:
+            self._network["hidden"] = default.hidden
 
     def first(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The first trial's position in the space, and its settings."""
         settings = {key: self._given[key] for key in self.dimensions if key in self._given}
-        held = {
-            k: d.values[0] for k, d in self._own.items() if isinstance(d, Choices) and d.is_held
+        fixed = {
+            k: d.values[0] for k, d in self._own.items() if isinstance(d, Choices) and d.is_fixed
         }
-        return self._position_of(self._first), settings | held
+        return self._position_of(self._first), settings | fixed
 
     def defaults(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The same for the defaults, moved to the nearest point of the user's own dimensions."""
-        position = self._position_of(self._usual)
+        position = self._position_of(self._default)
         return position, self.settings_at({key: position[key] for key in self._own})
 
     def settings_at(self, position: Mapping[str, float]) -> dict[str, Any]:
@@ -109,16 +114,15 @@ class Space:
             grows = schema.applies("first_rollout_steps", self._first.algo)
             # Rollouts that were given a size would otherwise no longer start small.
             if grows and "rollout_steps" in settings and "first_rollout_steps" not in self._given:
-                least = max(minibatch, self._usual.first_rollout_steps)
+                least = max(minibatch, self._default.first_rollout_steps)
                 settings.setdefault("first_rollout_steps", min(rollout, least))
         return settings
 
-    def whole(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def all_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A trial's settings, with everything else that the user gave."""
         kept = {key: value for key, value in self._given.items() if key not in self.dimensions}
-        if self._usual.algorithm.larger_networks:  # Else the planner might widen the network.
-            kept.setdefault("hidden", self._usual.hidden)
-        return kept | schema.parse(settings)
+        network = {key: value for key, value in self._network.items() if key not in kept}
+        return kept | network | schema.parse(settings)
 
     def _position_of(self, config: Config) -> dict[str, float]:
         return {

@@ -78,7 +78,7 @@ class Study:
         """Record a trial's progress, and return whether the pruner wants to stop the trial."""
         step = _step_at(progress.seconds)
         is_new_step = step > self._last_steps.get(trial.number, 0)
-        if trial.of != trial.number or progress.mean_return is None or not is_new_step:
+        if trial.is_rerun or progress.mean_return is None or not is_new_step:
             return False
         self._last_steps[trial.number] = step
         self._running[trial.number].report(progress.mean_return, step)
@@ -124,7 +124,7 @@ class Study:
         kinds = self._optuna.distributions
         if isinstance(dimension, Choices):
             return kinds.IntDistribution(0, len(dimension.values) - 1)
-        kind = kinds.IntDistribution if dimension.is_whole else kinds.FloatDistribution
+        kind = kinds.IntDistribution if dimension.is_integer else kinds.FloatDistribution
         return kind(dimension.low, dimension.high, log=dimension.is_log_scale)
 
 

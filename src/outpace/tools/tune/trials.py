@@ -51,8 +51,12 @@ class Trial:
     outcome: Outcome | None = None  # None while the trial runs.
 
     @property
+    def is_rerun(self) -> bool:
+        return self.of != self.number
+
+    @property
     def folder_name(self) -> str:
-        if self.of != self.number:
+        if self.is_rerun:
             return f"{self.number:03}-{self.role}-of-{self.of:03}"
         return f"{self.number:03}" if self.role == SEARCH else f"{self.number:03}-{self.role}"
 
