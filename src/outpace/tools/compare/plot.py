@@ -8,7 +8,8 @@ from pathlib import Path
 
 from outpace.config.files import PathLike
 from outpace.run.seeds import Band
-from outpace.utils.files import refuse_to_overwrite, replace_file
+from outpace.tools.report.outputs import write_output
+from outpace.utils.files import refuse_to_overwrite
 from outpace_worker import names
 from outpace_worker.errors import UsageError, printable
 
@@ -68,8 +69,4 @@ def write(path: Path, curves: Mapping[str, Mapping[str, Band | None]]) -> None:
         )
         data, metadata = io.BytesIO(), {"Creator": _SIGNATURE}
         figure.savefig(data, format=path.suffix[1:].lower(), dpi=300, metadata=metadata)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, data.getvalue())
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --plot.") from None
+    write_output(path, data.getvalue(), "--plot")

@@ -103,10 +103,8 @@ def _episode_bugs(diagnostics: Diagnostics, env: EnvMeasurements) -> Iterator[Fi
             "There would be no return to report, and an agent that is stuck would stay stuck.",
             "Return terminated or truncated, or give --set max_episode_steps=1000.",
         )
-    (lowest, highest), (shortest, longest) = (
-        diagnostics.seen["rewards"],
-        diagnostics.seen["lengths"],
-    )
+    lowest, highest = diagnostics.seen["rewards"]
+    shortest, longest = diagnostics.seen["lengths"]
     # A constant reward is still a signal if the actions affect the length of the episode.
     is_return_fixed = lowest == 0 or is_endless or (episodes > 1 and shortest == longest)
     if lowest == highest and is_return_fixed and steps >= _MIN_CONSTANT_STEPS:

@@ -35,13 +35,17 @@ class Diagnostics:
     render_seconds: float | None = None
     fault: Fault | None = None
 
+    @property
+    def has_dangerous_leak(self) -> bool:
+        return self.leak is not None and self.leak.bytes > _DANGEROUS_LEAK_BYTES
+
 
 def run_checks(probe: EnvProbe, env: EnvMeasurements) -> Diagnostics:
     """Stop at the env's first fault, and keep the results up to that point."""
     found = Diagnostics()
     try:
         _step_randomly(probe, env, found)
-        if found.leak and found.leak.bytes > _DANGEROUS_LEAK_BYTES:
+        if found.has_dangerous_leak:
             return found
         found.render_seconds = _ask(probe, "render_seconds")
         found.profile = _ask(probe, "hot_spots", _PROFILE_SECONDS)
@@ -85,7 +89,7 @@ def _step_randomly(probe: EnvProbe, env: EnvMeasurements, found: Diagnostics) ->
             raise _EnvFailed(found.seen["fault"])
         memory.append((probe.process_usage().bytes(), found.seen["steps"]))
         found.leak = find_leak(memory)
-        if found.leak and found.leak.bytes > _DANGEROUS_LEAK_BYTES:
+        if found.has_dangerous_leak:
             return
 
 

@@ -80,8 +80,8 @@ def find_speedups(case: Scenario) -> Iterator[Finding]:
         except UsageError:  # It would not fit.
             return 1.0
 
-    env_rules = _instances, _settings, _step_overheads, _delay, _resets, _repeat, _images
-    for rule in (*env_rules, _learning):
+    rules = _instances, _settings, _step_overheads, _delay, _resets, _repeat, _images, _learning
+    for rule in rules:
         found = rule(case, best, gain)
         yield from (finding for finding in found if finding.predicted_speedup >= _MIN_SPEEDUP)
     yield from _off_policy(case, best)
@@ -157,7 +157,7 @@ def _step_overheads(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Fin
 
 def _hot_function(case: Scenario, gain: Gain) -> Iterator[Finding]:
     for spot in case.diagnostics.profile.get("functions", [])[:1]:
-        is_a_part = spot["function"].rpartition(".")[2] not in ("step", "reset")
+        is_a_part = spot["function"] not in ("step", "reset")
         if spot["share"] > _HOT_SHARE and is_a_part and not is_installed(spot["file"]):
             yield Finding(
                 "One function takes most of the env's step",
@@ -226,10 +226,12 @@ def _images(case: Scenario, best: Candidate, gain: Gain) -> Iterator[Finding]:
     side = next((side for side in _SIDES if height * width > 1.5 * side**2), None)
     if side is None or case.job.is_atari or network.encoder is not None:
         return
-    size = side, side
-    fields = tuple(replace(f, resize=size) if f.axes else f for f in network.spec.observations)
+    image_size = side, side
+    fields = tuple(
+        replace(f, resize=image_size) if f.axes else f for f in network.spec.observations
+    )
     network = replace(network, spec=replace(network.spec, observations=fields))
-    small = replace(case.job.with_settings(image_size=size), network=network)
+    small = replace(case.job.with_settings(image_size=image_size), network=network)
     changed = replace(
         case,
         job=small,

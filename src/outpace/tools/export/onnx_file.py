@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from outpace.evaluation.agent import Agent, load
-from outpace.utils.files import refuse_to_overwrite, replace_file
+from outpace.tools.report.outputs import write_output
+from outpace.utils.files import refuse_to_overwrite
 from outpace.utils.format import actions
 from outpace_worker import names
 from outpace_worker.errors import OutpaceError, UsageError, printable
@@ -70,6 +71,7 @@ def export(
         import onnx
     except ImportError:
         raise UsageError("Exporting needs ONNX. Run: pip install onnx") from None
+    # The first release documented `export(policy=RUN, out=...)`.
     source, name = (policy, None) if run is None else (run, policy)
     if isinstance(source, Agent) and checkpoint != "latest":
         raise UsageError("This policy is loaded already. Give checkpoint to outpace.load.")
@@ -89,11 +91,7 @@ def export(
     model = onnx.load_from_string(_traced(signature, agent._network.encoder is not None))
     _declare(onnx, model, signature)
     onnx.helper.set_model_props(model, {"outpace": json.dumps(note)})
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, model.SerializeToString())
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    write_output(path, model.SerializeToString(), "--out")
     return Exported(path, note)
 
 

@@ -1,1 +1,1 @@
-"""What the doctor and the profiler share: findings, and how they are printed and saved."""
+"""The doctor's and the profiler's findings, and how the tools print and save their results."""

@@ -1,4 +1,4 @@
-"""Write a report to the file that an option names."""
+"""Write a report, a plot or a policy to the file that an option names."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class ReportFile:
                 target.touch()
                 target.unlink()
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise _unwritable(self.path, self._option, error) from None
 
     def write(self, text: str) -> None:
         try:
@@ -44,9 +44,16 @@ class ReportFile:
             else:
                 replace_file(self.path, text)
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise _unwritable(self.path, self._option, error) from None
 
-    def _unwritable(self, error: OSError) -> UsageError:
-        return UsageError(
-            f"{self.path} cannot be written: {error.strerror}. Give {self._option} another path."
-        )
+
+def write_output(path: Path, data: bytes, option: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, data)
+    except OSError as error:
+        raise _unwritable(path, option, error) from None
+
+
+def _unwritable(path: Path, option: str, error: OSError) -> UsageError:
+    return UsageError(f"Cannot write {path}: {error.strerror}. Choose another {option}.")
