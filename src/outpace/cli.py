@@ -104,6 +104,11 @@ class _TrainingOptions:
     demos: Annotated[
         Texts, _option("--demos", "PATH", "Learn first from these recordings. Repeatable.")
     ] = None
+    # Ignored unless a command declares its own, so that `doctor` or `tune` can replace `train`.
+    out: Annotated[Text, typer.Option("--out", hidden=True)] = None
+    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False
+    seeds: Annotated[Text, typer.Option("--seeds", hidden=True)] = None
+    watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False
 
 
 def _with_training_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -119,8 +124,10 @@ def _with_training_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _merge_arguments(options: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]]:
-    """Arrange the values of `_TrainingOptions` as the arguments of `merge_settings`."""
+def _merge_arguments(shared: dict[str, Any], **own: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
+    """Arrange the `_TrainingOptions` and a command's `own` as `merge_settings` takes them."""
+    ignored = "out", "resume", "seeds", "watch"
+    options = {key: value for key, value in shared.items() if key not in ignored} | own
     config, pairs, env_arg = options.pop("config"), options.pop("pairs"), options.pop("env_arg")
     options["deterministic"] = options["deterministic"] or None  # Leave a config file's value.
     return config, pairs, env_arg, options
@@ -169,7 +176,7 @@ def train(
     **options: Any,
 ) -> None:
     """Train a policy on ENV."""
-    arguments = _merge_arguments(options | {"seeds": seeds})
+    arguments = _merge_arguments(options, seeds=seeds)
     _train(options["ray"], settings=arguments, out=out, resume=resume, watch=watch, json=json)
 
 
@@ -177,11 +184,6 @@ def train(
 @_with_training_options
 def doctor(
     html: Annotated[Text, _option("--html", "FILE", "Also write a page with charts.")] = None,
-    # Accepted and ignored, so that `doctor` can replace `train` in any command.
-    out: Annotated[Text, typer.Option("--out", hidden=True)] = None,
-    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
-    watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
-    seeds: Annotated[Text, typer.Option("--seeds", hidden=True)] = None,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -213,10 +215,6 @@ def tune(
     ] = None,
     jobs: Annotated[Text, _option("--jobs", "N", "Parallel trials. Default: by the cores.")] = None,
     out: Annotated[Text, _option("--out", "DIR", "The study's folder, new or existing.")] = None,
-    # Accepted and ignored, so that `tune` can replace `train` in any command.
-    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
-    watch: Annotated[bool, typer.Option("--watch", hidden=True)] = False,
-    seeds: Annotated[Text, typer.Option("--seeds", hidden=True)] = None,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -226,10 +224,10 @@ def tune(
         from outpace.tools.tune import command
         from outpace.training.user_settings import merge_settings
 
-        if watch:
+        if options["watch"]:
             print("To watch trials, run `outpace watch` on the study's folder.", file=sys.stderr)
         with logs.showing():
-            arguments = _merge_arguments(options | {"time": time, "until_return": until_return})
+            arguments = _merge_arguments(options, time=time, until_return=until_return)
             # This --time limits the search and not a run, so the config file's limits still apply.
             user_settings = merge_settings(*arguments, keep_file_limits=True)
             search = command.Options(space, only, trial_time, jobs)
