@@ -62,6 +62,13 @@ def test_a_run_that_reached_its_return_is_done_until_more_is_asked_for(train):
     assert outpace.resume(run, steps=run.steps + 2048, quiet=True).stopped_by == "steps"
 
 
+@pytest.mark.parametrize(("new", "target"), [({}, None), ({"until_return": 9.0}, 9.0)])
+def test_more_steps_drop_the_target_that_was_reached_and_keep_a_new_one(new, target):
+    reached = Progress(steps=500, episodes=100, returns=[5.0] * 100)
+    settings = for_resume({"until_return": 4.0}, {"steps": 900, **new}, reached)
+    assert settings["until_return"] == target
+
+
 def test_what_a_file_cannot_name_is_asked_for(train):
     run = train(lambda: Counter(), steps=100, **SMALL)
     with pytest.raises(UsageError, match="Pass it again as env="):

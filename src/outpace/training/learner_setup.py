@@ -19,6 +19,7 @@ from outpace.nn.policy import NetworkSpec
 from outpace.planner.memory import replay_capacity
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.folder import RunFolder
+from outpace.training.resume_settings import overlay_policies
 from outpace.utils.machine import free_memory
 from outpace.utils.threads import Cores
 from outpace_worker.errors import UsageError
@@ -75,7 +76,7 @@ def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     settings = inherited | {"encoder": encoder} | user_settings
     if policies := inherited.get("policy_settings"):
         given = user_settings.get("policy_settings") or {}
-        settings["policy_settings"] = given | {n: x | given.get(n, {}) for n, x in policies.items()}
+        settings["policy_settings"] = overlay_policies(policies, given)
     return start, settings
 
 

@@ -39,14 +39,14 @@ def for_resume(saved: dict[str, Any], new: dict[str, Any], progress: Progress) -
         for name, own in given.items():
             _refuse_fixed(saved | policies.get(name, {}), own)
         kept = without_overridden(policies, new.keys() - set(_FIXED))
-        settings["policy_settings"] = given | {n: x | given.get(n, {}) for n, x in kept.items()}
+        settings["policy_settings"] = overlay_policies(kept, given)
     if settings.get("steps"):
         settings["time"] = new.get("time")
     elif new.get("time"):
         settings["time"] = round(settings["time"] + progress.seconds, 3)
     asks_for_more = "steps" in new or "time" in new
     if asks_for_more and Budget.of(Settings.of(saved), progress).has_return(progress):
-        settings["until_return"] = None
+        settings["until_return"] = new.get("until_return")  # The old target would stop it at once.
     return settings
 
 
@@ -72,6 +72,11 @@ def require_same_run(path: Path, saved: dict[str, Any], new: dict[str, Any]) -> 
 def without_planned(saved: dict[str, Any], planned: dict[str, Any]) -> dict[str, Any]:
     """Remove what the planner chose for the last machine, unless the user has edited it since."""
     return {key: value for key, value in saved.items() if (key, value) not in planned.items()}
+
+
+def overlay_policies(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Merge two values of `policy_settings`, one setting at a time."""
+    return given | {name: own | given.get(name, {}) for name, own in saved.items()}
 
 
 def _refuse_fixed(saved: dict[str, Any], new: dict[str, Any]) -> None:
