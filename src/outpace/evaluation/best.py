@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from outpace.evaluation.episodes import (
     ReturnStats,
     run_episodes,
     run_greedy_or_sampled,
+    uncounted_steps,
 )
 from outpace.run.checkpoints import Checkpoint
 from outpace.run.progress import WINDOW, Progress
@@ -108,7 +109,7 @@ def final_check(
     training = ReturnStats.of(progress.returns)
 
     def evaluate(checkpoint: Checkpoint, expected: ReturnStats) -> Evaluation | None:
-        with _after_training(source):
+        with uncounted_steps(source), suppress(OutpaceError):  # The run is already saved.
             return run_greedy_or_sampled(
                 source, instances, checkpoint.snapshot, eval_spec, expected, deadline
             )
@@ -149,22 +150,11 @@ def random_play(
         return None
     eval_spec = EvalSpec(episodes, seed, 2 * longest, _ROLLOUT_STEPS, sample=True)
     evaluation = None
-    with _after_training(source):
+    with uncounted_steps(source), suppress(OutpaceError):  # The run is already saved.
         evaluation = run_episodes(source, instances, untrained, eval_spec, deadline)
     if evaluation is None or any(row["capped"] for row in evaluation.rows):
         return None
     return [row["return"] for row in evaluation.rows]
-
-
-@contextmanager
-def _after_training(source: RolloutSource) -> Iterator[None]:
-    """These steps are not counted. The run is already saved, so an error does not fail it now."""
-    training_steps = source.steps
-    try:
-        with suppress(OutpaceError):
-            yield
-    finally:
-        source.steps = training_steps
 
 
 def _is_too_expensive(steps: float, source: RolloutSource, progress: Progress) -> bool:

@@ -6,7 +6,8 @@ import itertools
 import json
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
@@ -127,6 +128,16 @@ def means_of(evaluation: Evaluation) -> dict[str, float]:
         values = (row["info"][key] for row in rows if key in row["info"])
         means[f"info/{key}"] = statistics.fmean(values)
     return means
+
+
+@contextmanager
+def uncounted_steps(source: RolloutSource) -> Iterator[None]:
+    """Keep an evaluation on training's envs out of the run's step count."""
+    training_steps = source.steps
+    try:
+        yield
+    finally:
+        source.steps = training_steps
 
 
 def run_episodes(

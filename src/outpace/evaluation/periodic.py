@@ -24,6 +24,7 @@ from outpace.evaluation.episodes import (
     ReturnStats,
     run_episodes,
     run_greedy_or_sampled,
+    uncounted_steps,
 )
 from outpace.nn.policy import NetworkSpec
 from outpace.planner.extra_env import MAX_ROLLOUT_STEPS, open_extra_env
@@ -120,13 +121,9 @@ class Evaluator:
 
     def evaluate_on_training_envs(self, snapshot: Snapshot, steps: int, deadline: float) -> None:
         """Evaluate on training's envs, between rollouts. This cuts their current episodes."""
-        source, training_steps = self._training_source, self._training_source.steps
-        try:
-            self._evaluate(
-                source, self._plan.envs, snapshot, steps, self._training_returns(), deadline
-            )
-        finally:
-            source.steps = training_steps
+        source, training = self._training_source, self._training_returns()
+        with uncounted_steps(source):
+            self._evaluate(source, self._plan.envs, snapshot, steps, training, deadline)
         self._every.mark(steps)
 
     def finish(self, snapshot: Snapshot, steps: int, deadline: float) -> None:

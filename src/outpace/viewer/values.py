@@ -65,20 +65,17 @@ class _PolicyValues:
             state = self._states[batch.trajectory] = _ClipState(batch.clip_id)
         with_action = [frame for frame in batch.frames if frame.action is not None]
         outputs = iter(self._run_network(state, with_action) if with_action else [])
-        mean, std = self._snapshot.normalizer.return_scale
         stack = self._network.spec.frame_stack
         result = FrameValues([], [])
         for frame in batch.frames:
             value, first_step = next(outputs) if frame.action is not None else (None, 0)
             has_full_stack = first_step == 0 or frame.step - first_step >= stack - 1
-            result.values.append(
-                float(mean + std * value) if value is not None and has_full_stack else None
-            )
+            result.values.append(value if has_full_stack else None)
             result.are_exact.append(first_step == 0 or not self._network.rnn_size)
         return result
 
     def _run_network(self, state: _ClipState, new: list[Frame]) -> list[tuple[float, int]]:
-        """Return each new frame's normalised value, and the clip's `first_step` at that frame."""
+        """Return each new frame's value, and the clip's `first_step` at that frame."""
         spec, frames, start = self._network.spec, state.last_frames + new, len(state.last_frames)
         rollout = Rollout(spec, len(frames), self._network.rnn_size)
         rollout.size, first_steps = len(frames), []
@@ -98,5 +95,6 @@ class _PolicyValues:
                 self._policy.act(rollout, row, row + 1)
             state.rnn_state = rollout.rnn_state[-1]
         state.last_frames = frames[-spec.frame_stack :]
-        values = self._policy.values(rollout, start, len(frames)).tolist()
-        return list(zip(values, first_steps, strict=True))
+        values = self._policy.values(rollout, start, len(frames))
+        values = self._snapshot.normalizer.unscale_values(values)
+        return list(zip(values.tolist(), first_steps, strict=True))
