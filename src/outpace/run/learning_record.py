@@ -57,7 +57,7 @@ def describe_decision(decision: dict[str, Any]) -> str:
 
 def describe(learning: dict[str, Any]) -> list[str]:
     """The lines that the last printout and the live page show, from a `summary`."""
-    measure = learning.get("measure", "return")
+    measure = learning["measure"]
     verdict = {
         IMPROVING: f"Learning: the {measure} is still improving.",
         CONVERGED: f"Learning: the {measure} has converged.",

@@ -71,8 +71,8 @@ def _step_lines(spec: Spec, config: Config) -> list[str]:
         usual = f"about {spec.usual_agents} and " if spec.spare_slots else ""
         lines.append(f"{usual}up to {spec.agents} agents in each env{shares}")
     if spec.team_inputs and (config.teams or spec.is_endless):
-        paid = "" if spec.is_turn_based else ", and one that leaves early is paid with it"
-        lines.append(f"the critic sees an agent's team{paid}")
+        leavers = "" if spec.is_turn_based else ", and one that leaves still gets the team's reward"
+        lines.append(f"the critic sees an agent's team{leavers}")
     elif spec.team_inputs:
         lines.append("each critic also sees the other agents")
     if spec.has_goals:

@@ -66,7 +66,7 @@ class Callbacks:
         if not all(callable(each) and parameters_of(each) for each in self._on_update):
             raise UsageError("The callback must be callable with one argument, the update.")
 
-    def wants_to_stop(self, row: dict[str, Any], folder: Path, call: Call) -> bool:
+    def run(self, row: dict[str, Any], folder: Path, call: Call) -> bool:
         """Run the callbacks, add what they log to `row`, and return whether one called `stop`."""
         update = Update(row, folder, call)
         for callback in self._on_update:

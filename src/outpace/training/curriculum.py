@@ -1,4 +1,4 @@
-"""Move the env's parameters from lesson to lesson, as the policy earns it."""
+"""Move each of the env's parameters to its next lesson when the current one is passed."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from outpace.utils.format import counted
 # The expert plays whole episodes if it can, so that its return is known.
 _MIN_EXPERT_STEPS, _MAX_EXPERT_STEPS = 1000, 10_000
 _BUDGET_SHARE = 0.25  # The most that the expert's own play may take, and also pretraining.
-_PRETRAINING_ROUND = 100  # Gradient steps between two looks at the clock.
+_PRETRAINING_ROUND = 100  # Gradient steps between two checks of the time limit.
 _MIN_ROUNDS, _MAX_ROUNDS, _STEPS_FOR_EACH_ROUND = 15, 200, 400
 _FULL_WEIGHT_STEPS = 2000
 _HALF_LIFE = 1000  # The steps in which the weight halves or doubles.
@@ -98,7 +98,7 @@ class Imitation:
         return []
 
     def pretrain(self, clock: Callable[[], float], is_halted: Callable[[], bool]) -> None:
-        """A signal leaves it to be done again."""
+        """After a signal, the next session pretrains again."""
         progress, began = self._progress, clock()
         rounds = (self._demonstrated_steps + progress.steps) // _STEPS_FOR_EACH_ROUND
         for _ in range(min(max(rounds, _MIN_ROUNDS), _MAX_ROUNDS)):
@@ -120,7 +120,7 @@ class Imitation:
             )
 
     def advance(self, steps: int) -> None:
-        """Move on, after an update on so many steps."""
+        """Adjust imitation's weight after an update on `steps` env steps."""
         if not self.has_ended and self._age > _FULL_WEIGHT_STEPS:
             self._follow_returns(steps)
         self._tell_learner()

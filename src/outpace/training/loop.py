@@ -77,10 +77,10 @@ class Loop:
     overlap: bool
     cores: Cores
     on_metrics: Callable[[Row, Progress], None] | None
-    should_prune: Callable[[Row], bool] | None = None
-    imitation: Imitation | None = None
-    self_play: SelfPlay | None = None
-    curriculum: Curriculum | None = None
+    should_prune: Callable[[Row], bool] | None
+    imitation: Imitation | None
+    self_play: SelfPlay | None
+    curriculum: Curriculum | None
 
     def __post_init__(self) -> None:
         self._keep_last_good()
@@ -96,9 +96,7 @@ class Loop:
         self._was_signalled = False
         self._is_evaluating = False  # On the training envs. Those steps do not count.
         self.is_waiting_for_envs = False
-        self.calls: list[
-            tuple[str, Any, Any]
-        ] = []  # On the envs, for an instance that starts later.
+        self.calls: list[tuple[str, Any, Any]] = []  # To repeat on the live page's env instance.
         self._asks_expert = self.config.expert is not None
 
     def position(self) -> tuple[int, float]:
@@ -245,7 +243,7 @@ class Loop:
         has_updated = "learning_rate" in row
         self._log_evaluations()
         callbacks = self.callbacks if has_updated else None
-        if callbacks and callbacks.wants_to_stop(row, self.writer.path, self._call):
+        if callbacks and callbacks.run(row, self.writer.path, self._call):
             self._stopped_by = "callback"
         elif self.budget.has_return(self.progress):
             self._stopped_by = "return"

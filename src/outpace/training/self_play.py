@@ -141,7 +141,7 @@ class SelfPlay:
         return last + every if every else last * _GROWTH_BETWEEN_SNAPSHOTS
 
     def _has_evidence(self) -> bool:
-        """Then the answer stands, so that a game that is nearly zero-sum does not change late."""
+        """Stop judging after enough games, or a nearly zero-sum one could start self-play late."""
         is_full = len(self._judged) == _JUDGED_GAMES
         return is_full and any(game.scores[0] != game.scores[1] for game in self._judged)
 

@@ -169,7 +169,6 @@ class _Session:
             "lines": self._banner,
             "directory": directory,
             "policies": list(planned.network.policies),
-            "has_rating": self._plays_itself,
         }
         opponents = self._folder.opponents.all()
         writer = RunWriter(self._folder, config, progress, learners.replays, opponents, details)
