@@ -177,6 +177,14 @@ def test_updating_the_normalizer_does_not_change_ppos_ratio(train, env):
     assert [row["clip_fraction"] for row in metrics(run)] == ["0"] * 4
 
 
+@pytest.mark.parametrize(("target_kl", "change"), [(1e-12, 1 / 1.5), (100.0, 1.0)])
+def test_target_kl_only_lowers_the_actors_rate_and_a_resumed_run_keeps_it(train, target_kl, change):
+    run = train(bit_quiz, steps=192, rollout_steps=64, target_kl=target_kl)
+    rows = metrics(outpace.resume(run, env=bit_quiz, steps=384, quiet=True))
+    shares = [float(row["actor_learning_rate"]) / float(row["learning_rate"]) for row in rows]
+    assert shares == pytest.approx([change**update for update in range(6)], rel=1e-3)
+
+
 def test_learning_that_diverges_stops_with_the_last_finite_weights_saved(train, tmp_path):
     with pytest.raises(outpace.OutpaceError, match=r"diverged.*learning_rate"):
         train(Anything, steps=5000, learning_rate=1e30, out="run")
