@@ -17,7 +17,6 @@ from outpace.algorithms.on_policy_compiled import (
     FitSettings,
     add_critic_gradient,
     count_minibatches,
-    fit_critic,
     log_std_of,
     minibatch_rows,
 )
@@ -172,7 +171,6 @@ _LOSS = Loss(
     function=_cloning_loss,
     metrics=("imitation_loss", "value_loss"),
     fit_actor=_fit_actor,
-    fit_critic=fit_critic,
     add_gradients=_add_gradients,
     trains_noise=False,
 )

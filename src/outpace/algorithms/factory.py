@@ -43,7 +43,6 @@ def make_policy(
         return CompiledPolicy(network, trajectories, seed)
     from outpace.nn.pytorch import TorchPolicy
 
-    graphs &= device.startswith("cuda")
     return TorchPolicy(network, trajectories, seed, device, graphs, cores)
 
 

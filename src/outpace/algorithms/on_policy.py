@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.outliers import Outliers
 from outpace.data.recent_rollouts import RecentRollouts
-from outpace.data.returns import advantages
+from outpace.data.returns import advantages, v_trace
 from outpace.data.rollout import Rollout
 from outpace.data.snapshot import Snapshot
 from outpace.utils.jit import Array
@@ -139,8 +140,8 @@ class OnPolicyLearner:
         self._outliers.restore(snapshot.normalizer, state)
         self._normalizer, self._version = snapshot.normalizer, snapshot.version
         self._recent.clear()
-        is_saved = state and _RATE_SCALE_KEY in state and self._config.target_kl
-        self._actor_rate_scale = float(state[_RATE_SCALE_KEY][0]) if state and is_saved else 1.0
+        saved = state.get(_RATE_SCALE_KEY) if state and self._config.target_kl else None
+        self._actor_rate_scale = 1.0 if saved is None else float(saved[0])
 
     def _follow_schedules(self, rate_scale: float) -> None:
         config, left = self._config, round(rate_scale, 2)  # Each change records new CUDA graphs.
@@ -227,6 +228,18 @@ class OnPolicyLearner:
         sums = advantages(table, usual, _NOVELTY_DISCOUNT, 1.0, math.inf)
         mean, std = _mean_and_std(sums[rows])
         return (sums - mean) * (self._config.curiosity / (std + 1e-3))
+
+
+def returns_and_advantages(
+    experience: Experience, values: Array, ratio: Array, config: Config
+) -> tuple[Array, Array]:
+    """`v_trace`, with the critic's reward clip for the returns, and the actor's for advantages."""
+    table = experience.rollout.table
+    estimate = partial(v_trace, table, values, ratio, config.gamma, config.gae_lambda)
+    returns, advantage = estimate(experience.reward_clip)
+    if experience.critic_reward_clip < experience.reward_clip:
+        returns, _ = estimate(experience.critic_reward_clip)
+    return returns, advantage
 
 
 def standardized(advantage: Array, experience: Experience, normalizer: Normalizer) -> Array:

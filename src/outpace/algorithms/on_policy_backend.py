@@ -38,11 +38,10 @@ class Loss(NamedTuple):
     # For PyTorch. It returns each step's loss, and each step's value of every metric.
     function: Callable[[LossInputs, Config], tuple[Any, list[Any]]]
     metrics: tuple[str, ...]
-    # For the compiled back end: kernels that run all gradient steps of the actor and of the critic.
-    # Each returns the sums of its metrics, and last the sum of its gradient norms.
+    # For the compiled back end: a kernel that runs all of the actor's gradient steps. It returns
+    # the sums of its metrics, and last of its gradient norms. The critic has a squared error.
     fit_actor: Callable[..., tuple[float, ...]] | None = None
-    fit_critic: Callable[..., tuple[float, ...]] | None = None
-    # With a shared encoder: a kernel that adds to both gradients and to the sums, for a few rows.
+    # For split minibatches: a kernel that adds a few rows to both gradients and to the sums.
     add_gradients: Callable[..., None] | None = None
     trains_noise: bool = True  # Whether `log_std` gets a gradient.
 

@@ -125,10 +125,9 @@ class CompiledBackend:
         self, threads: int, batch: Batch, loss: Loss, actor: FitSettings, critic: FitSettings
     ) -> Array:
         assert loss.fit_actor is not None
-        assert loss.fit_critic is not None
         jobs = (
             partial(loss.fit_actor, self._actor, self._inputs, batch, actor, self._columns),
-            partial(loss.fit_critic, self._critic, self._inputs, batch, critic),
+            partial(_fit_critic, self._critic, self._inputs, batch, critic),
         )
         (*of_actor, actor_norm), (*of_critic, critic_norm) = (
             in_parallel(self._threads, jobs) if threads > 1 else [job() for job in jobs]
@@ -175,7 +174,7 @@ def add_critic_gradient(
 
 
 @kernel
-def fit_critic(
+def _fit_critic(
     net: Trainable, inputs: Array, batch: Batch, settings: FitSettings
 ) -> tuple[float, ...]:
     total_loss = total_norm = 0.0

@@ -17,7 +17,15 @@ from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.rollout import Rollout
 from outpace.nn.compiled import cnn, mlp
-from outpace.nn.compiled.adam import Weights, add_up, apply_gradient, clip_scale, sum_of_squares
+from outpace.nn.compiled.adam import (
+    MIN_PART_IMAGES,
+    MIN_PART_ROWS,
+    Weights,
+    add_up,
+    apply_gradient,
+    clip_scale,
+    sum_of_squares,
+)
 from outpace.nn.compiled.encoder import CompiledEncoder, frames_of
 from outpace.nn.compiled.mlp import Trainable, add_input_derivatives
 from outpace.nn.policy import NetworkSpec
@@ -25,8 +33,6 @@ from outpace.utils.jit import Array
 from outpace.utils.parallel import in_parallel, split
 from outpace.utils.threads import Cores
 
-# Each thread reads all the weights and has its gradient added, which fewer rows would not repay.
-_MIN_PART_ROWS, _MIN_PART_IMAGES = 64, 16
 _MIN_PART_WORK = 4e6  # Rows times weights. Less takes no longer than handing it to a thread.
 
 
@@ -44,10 +50,10 @@ class _Part(NamedTuple):
 
 def compiled_backend(network: NetworkSpec, config: Config, cores: Cores) -> CompiledBackend:
     if network.cnns:
-        parts = min(cores.total, config.minibatch // _MIN_PART_IMAGES)
+        parts = min(cores.total, config.minibatch // MIN_PART_IMAGES)
         return CompiledCnnBackend(network, config, cores, max(1, parts))
     weights = sum(net.count for net in mlp.mlps_of(network))
-    part_rows = max(_MIN_PART_ROWS, math.ceil(_MIN_PART_WORK / weights))
+    part_rows = max(MIN_PART_ROWS, math.ceil(_MIN_PART_WORK / weights))
     parts = min(cores.total, config.minibatch // part_rows)
     if parts > CompiledBackend.max_threads:
         return ParallelBackend(network, config, cores, parts)
@@ -125,7 +131,7 @@ class ParallelBackend(CompiledBackend):
         return actor_norm, critic_norm
 
     def _shares(self, rows: Array, threads: int) -> Iterator[tuple[_Part, Array]]:
-        spans = split(len(rows), max(1, min(threads, len(rows) // _MIN_PART_IMAGES)))
+        spans = split(len(rows), max(1, min(threads, len(rows) // MIN_PART_IMAGES)))
         return zip(self._parts, (rows[span] for span in spans), strict=False)
 
 

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     has_critic: bool = True
     critic_action_inputs: int = 0  # A Q critic reads this many action values after the features.
     layer_norm: bool = False  # Hidden layers use layer norm and ReLU if true, and else tanh.
-    compact_features: bool = False  # A CNN ends in a few bounded features if true.
+    compact_features: bool = False  # The Nature CNN ends in a few bounded features if true.
     critic_outputs: int = 1
 
 

@@ -1,4 +1,4 @@
-"""The network and the policy in PyTorch: for a GRU, the user's own encoder, and GPUs."""
+"""The network and the policy in PyTorch: for GPUs, and for what `compiled/` cannot run."""
 
 from __future__ import annotations
 

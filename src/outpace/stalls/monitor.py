@@ -91,12 +91,12 @@ class LearningMonitor:
         if not config.stall_recovery or config.max_episode_steps or self._spec.is_multi_agent:
             return False
         self._ages.add(rollout, episodes)
-        return self._ages.are_mostly_over(self._limit)
+        return self._ages.are_mostly_over(episode_limit(self._record))
 
     def decides_to_reset(self) -> bool:
         """Whether those episodes should be cut. No update may be under way."""
         self._ages.clear()
-        record, limit = self._record, self._limit
+        record, limit = self._record, episode_limit(self._record)
         if not self._evidence().has_sparse_rewards:  # Then the policy can learn without episodes.
             return False
         record.resets, record.last_reset_at = record.resets + 1, self._progress.steps
@@ -128,10 +128,6 @@ class LearningMonitor:
             normalizer = self._learner.snapshot().normalizer
             explained_by_past = share_explained_by_the_past(self._recent, normalizer)
         record.state, record.findings = judge(evidence, self._config, explained_by_past)
-
-    @property
-    def _limit(self) -> int:
-        return episode_limit(self._record)
 
     def _evidence(self) -> Evidence:
         is_off_policy = self._config.algorithm.is_off_policy

@@ -23,15 +23,8 @@ ALGORITHM = Algorithm(
     head="outpace.nn.heads:ActorCriticHead",
     learning="outpace.algorithms.impala.impala:update",
     settings=(
-        *(
-            "gae_lambda",
-            "entropy",
-            "final_entropy",
-            "value_weight",
-            "max_grad_norm",
-            "max_policy_lag",
-        ),
-        *("epochs", "recurrent", "memory_size", "initial_std"),
+        *("gae_lambda", "entropy", "final_entropy", "value_weight", "max_grad_norm"),
+        *("max_policy_lag", "epochs", "recurrent", "memory_size", "initial_std"),
     ),
     defaults=_defaults,
     min_steps_per_env=16,  # With fewer, a V-trace target would be mostly the bootstrap value.

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 
-from outpace.algorithms.on_policy import Experience, explained_variance, standardized
+from outpace.algorithms.on_policy import (
+    Experience,
+    explained_variance,
+    returns_and_advantages,
+    standardized,
+)
 from outpace.algorithms.on_policy_backend import Batch, OnPolicyBackend
 from outpace.algorithms.ppo.ppo import PPO_LOSS
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
-from outpace.data.returns import v_trace
 from outpace.data.sequences import along_trajectories
 
 
@@ -33,10 +35,7 @@ def update(
         weight = rollout["weight"].astype(np.float64)
         ratio[stale] = weight[stale] = 0.0
 
-        estimate = partial(v_trace, rollout.table, values, ratio, config.gamma, config.gae_lambda)
-        returns, advantage = estimate(experience.reward_clip)
-        if experience.critic_reward_clip < experience.reward_clip:
-            returns, _ = estimate(experience.critic_reward_clip)
+        returns, advantage = returns_and_advantages(experience, values, ratio, config)
         normalizer = normalizer.with_returns(returns, rows)
 
         batch = Batch(

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from outpace.algorithms.on_policy import Experience, explained_variance, standardized
+from outpace.algorithms.on_policy import (
+    Experience,
+    explained_variance,
+    returns_and_advantages,
+    standardized,
+)
 from outpace.algorithms.on_policy_backend import Batch, Loss, LossInputs, OnPolicyBackend
 from outpace.algorithms.on_policy_compiled import (
     ActionColumns,
@@ -16,13 +20,11 @@ from outpace.algorithms.on_policy_compiled import (
     add_critic_gradient,
     clamp_log_std,
     count_minibatches,
-    fit_critic,
     log_std_of,
     minibatch_rows,
 )
 from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
-from outpace.data.returns import v_trace
 from outpace.data.sequences import shuffled_in_chunks
 from outpace.nn.compiled.mlp import BLOCK, Trainable, adam_step, backward, forward_rows
 from outpace.nn.distribution import log_prob_and_entropy, log_prob_backward
@@ -47,10 +49,7 @@ def update(
     old_log_prob, importance = _correct_for_lag(backend, experience, config.max_policy_lag)
 
     ratio = np.minimum(importance, 1.0)  # Where it is 1, V-trace is GAE.
-    estimate = partial(v_trace, rollout.table, values, ratio, config.gamma, config.gae_lambda)
-    returns, advantage = estimate(experience.reward_clip)
-    if experience.critic_reward_clip < experience.reward_clip:
-        returns, _ = estimate(experience.critic_reward_clip)
+    returns, advantage = returns_and_advantages(experience, values, ratio, config)
     normalizer = normalizer.with_returns(returns, new_rows)
 
     minibatches = math.ceil(len(new_rows) / config.minibatch)
@@ -199,6 +198,5 @@ PPO_LOSS = Loss(
     function=ppo_loss,
     metrics=("policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"),
     fit_actor=_fit_actor,
-    fit_critic=fit_critic,
     add_gradients=_add_gradients,
 )

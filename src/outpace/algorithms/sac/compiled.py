@@ -15,7 +15,7 @@ from outpace.config.schema import Config
 from outpace.data.normalize import Normalizer
 from outpace.data.snapshot import LEARNER_PREFIX
 from outpace.nn.compiled import cnn
-from outpace.nn.compiled.adam import add_up, apply_gradient
+from outpace.nn.compiled.adam import MIN_PART_IMAGES, MIN_PART_ROWS, add_up, apply_gradient
 from outpace.nn.compiled.encoder import CompiledEncoder, Observed
 from outpace.nn.compiled.mlp import Mlp, Trainable, adam_step, mlps_of, normalize_hidden_weights
 from outpace.nn.compiled.pixels import Frames
@@ -23,9 +23,6 @@ from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array, kernel
 from outpace.utils.parallel import in_parallel, split
 from outpace.utils.threads import Cores
-
-# A smaller part would spend too much of its time on handing over.
-_MIN_PART_ROWS, _MIN_PART_IMAGES = 64, 16
 
 
 class CompiledSAC:
@@ -47,7 +44,7 @@ class CompiledSAC:
         self._targets = self._critic_mlp.new_parameters(), self._critic_mlp.new_parameters()
         self._copy_critics_to_targets()
         # The parts do not depend on how many cores are free, so neither does the rounding.
-        least = _MIN_PART_IMAGES if network.cnns else _MIN_PART_ROWS
+        least = MIN_PART_IMAGES if network.cnns else MIN_PART_ROWS
         count = self.max_threads = max(1, min(cores.total, config.minibatch // least))
         self._parts = [self._new_part(is_first=not index) for index in range(count)]
         self._encoder = CompiledEncoder(network, learns=True)

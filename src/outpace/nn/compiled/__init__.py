@@ -1,1 +1,1 @@
-"""An MLP in Numba kernels, for the CPU."""
+"""MLPs and the built-in CNNs in Numba kernels, for the CPU."""

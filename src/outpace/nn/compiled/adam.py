@@ -11,6 +11,8 @@ import numpy as np
 from outpace.utils.jit import Array, kernel
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
+# The least for one thread. It reads all the weights and has its gradient added, however few it has.
+MIN_PART_ROWS, MIN_PART_IMAGES = 64, 16
 
 
 class Weights(NamedTuple):

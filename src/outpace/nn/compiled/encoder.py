@@ -18,7 +18,7 @@ from outpace.nn.compiled.pixels import Frames, PixelScale
 from outpace.nn.policy import NetworkSpec
 from outpace.utils.jit import Array
 
-NO_SHIFTS = np.zeros((0, 2), np.int64)
+_NO_SHIFTS = np.zeros((0, 2), np.int64)
 
 
 class Observed(NamedTuple):
@@ -103,11 +103,11 @@ class CompiledEncoder:
 
 def _grid_frames(inputs: Array, columns: Array) -> Frames:
     stored = inputs.take(columns, axis=1).reshape(-1, *columns.shape[1:])
-    return Frames(stored, np.arange(len(stored)).reshape(-1, len(columns)), NO_SHIFTS)
+    return Frames(stored, np.arange(len(stored)).reshape(-1, len(columns)), _NO_SHIFTS)
 
 
 def frames_of(rollout: Rollout, start: int, stop: int) -> list[Frames]:
     if not (images := rollout.observations.images):
         return []
     stacks = rollout.frames(np.arange(start, stop))
-    return [Frames(stored, stacks, NO_SHIFTS) for stored in images]
+    return [Frames(stored, stacks, _NO_SHIFTS) for stored in images]
