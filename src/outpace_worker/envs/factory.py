@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Callable, Iterator, Union
 
@@ -90,10 +90,6 @@ class EnvFactory:
     def steps_as_batch(self) -> bool:
         """Whether the instances can only be stepped all at once."""
         return is_vector(self._first) and not is_bare_sync_vector(self._first)
-
-    @property
-    def preprocessing(self) -> dict[str, Any]:
-        return asdict(self._preprocessing)
 
     @property
     def made(self) -> list[Any]:

@@ -72,8 +72,6 @@ def serve(connection: Connection) -> None:
             connection.send_object(protocol.ANSWER, (answer, len(env_factory.made)))
             kind, payload = connection.next()
         connection.send(protocol.ALIVE, protocol.MAKING)
-        # A probe may have changed the image size.
-        env_config = env_config._replace(preprocessing=env_factory.preprocessing)
         env_config = env_config.with_args(env_factory.resolved_env_args)
         module, config = pickle.loads(payload)
         importlib.import_module(module).serve(connection, env_config, env_factory, config)
