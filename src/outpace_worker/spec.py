@@ -157,6 +157,10 @@ class Spec:
         return [field for field in self.observations if field.kind != IMAGE]
 
     @property
+    def env_vector_size(self) -> int:
+        return sum(field.size for field in self.env_vectors)
+
+    @property
     def vectors(self) -> list[Field]:
         """All fields of the observation vector, including any team inputs and pending action."""
         fields, size = self.env_vectors, self.team_inputs

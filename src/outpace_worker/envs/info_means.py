@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from outpace_worker.envs.compat import info_numbers
+from outpace_worker.envs.vector_api import FINAL_OBS_KEYS
 
 SUFFIX = ".episode_mean"
 _MAX_KEYS = 128  # An env may keep inventing new keys.
+_FINAL_KEYS = ("final_info", *FINAL_OBS_KEYS)
 _PLAIN = {float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_}
 
 
@@ -67,7 +69,7 @@ class VectorInfoMeans(InfoMeans):
             return
         for key, values in info.items():
             name = f"{prefix}{key}"
-            if str(key).startswith("_") or name in ("final_info", "final_obs", "final_observation"):
+            if str(key).startswith("_") or name in _FINAL_KEYS:
                 continue
             if isinstance(values, Mapping):
                 self.add_batch(values, counts & info.get(f"_{key}", True), f"{name}.")

@@ -97,6 +97,15 @@ def _without_number(name: str) -> str:
     return re.sub(r"[\W\d_]+$", "", name)
 
 
+def reset_pettingzoo(env: Any, seed: int | None, seed_all_generators: bool) -> Any:
+    if seed is not None and seed_all_generators:
+        seed_globals(seed)
+    result = env.reset(seed=seed) if seed is not None and accepts_seed(env) else env.reset()
+    if not env.agents:
+        raise EnvError("it has no agents after a reset. Begin with at least one.")
+    return result
+
+
 class ParallelEnvAdapter:
     """Wraps one env. Returns an `AgentStep` for each agent that is present or has just left."""
 
@@ -108,17 +117,12 @@ class ParallelEnvAdapter:
 
     def reset(self, seed: int | None = None) -> dict[Any, AgentStep]:
         self._ticks = 0
-        if seed is not None and self.seed_all_generators:
-            seed_globals(seed)
-        is_seeded = seed is not None and accepts_seed(self.env)
-        result = self.env.reset(seed=seed) if is_seeded else self.env.reset()
+        result = reset_pettingzoo(self.env, seed, self.seed_all_generators)
         parts: Any = (result, {}) if isinstance(result, Mapping) else result
         is_pair = isinstance(parts, (tuple, list)) and len(parts) == 2
         if not (is_pair and all(isinstance(part, Mapping) for part in parts)):
             raise EnvError("reset() must return two dicts by agent: observations and infos.")
         observations, infos = parts
-        if not self.env.agents:
-            raise EnvError("it has no agents after a reset. Begin with at least one.")
         return {
             a: AgentStep(_observation_of(a, observations), 0.0, 0, infos.get(a))
             for a in self.env.agents

@@ -112,11 +112,11 @@ def all_columns(spec: Spec) -> PolicyColumns:
 
 def columns_by_policy(spec: Spec) -> list[PolicyColumns]:
     found, width, choices, images = [], 0, 0, 0
-    env_width = sum(field.size for field in spec.env_vectors)
+    env_width = spec.env_vector_size
     for name, own in spec.policies:
         own_spans = [s for f, s in zip(spec.actions, spans(spec.actions)) if f.path[0] == name]
         actions = np.r_[tuple(own_spans)]
-        env_vector = slice(width, width + sum(field.size for field in own.env_vectors))
+        env_vector = slice(width, width + own.env_vector_size)
         pending = env_width + spec.team_inputs + actions[: None if spec.action_delay else 0]
         vector = np.r_[env_vector, env_width : env_width + spec.team_inputs, pending]
         slots = np.array([role.policy == name for role in spec.roles])

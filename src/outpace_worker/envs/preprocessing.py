@@ -58,7 +58,6 @@ def spec_of(env: Any, settings: Preprocessing, is_atari: bool) -> Spec:
     if settings.teams is None and not spec.is_turn_based:
         # A critic that sees little, as a speaker's does, needs what the other agents see.
         has_teams = env.has_teams if spec.is_endless else bool(spec.policies)
-    width = sum(field.size for field in spec.env_vectors)
 
     def preprocessed(own: Spec) -> Spec:
         return replace(
@@ -69,7 +68,7 @@ def spec_of(env: Any, settings: Preprocessing, is_atari: bool) -> Spec:
             is_endless=spec.is_endless,
             is_turn_based=spec.is_turn_based,
             spare_slots=spec.agents - 1 if spec.is_turn_based else own.spare_slots,
-            team_inputs=OWN_INPUTS + width if has_teams else 0,
+            team_inputs=OWN_INPUTS + spec.env_vector_size if has_teams else 0,
         )
 
     policies = [(name, preprocessed(_with_flags(own, settings))) for name, own in spec.policies]

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from outpace_worker.capture.hook import CaptureHook, PendingFrame
-from outpace_worker.envs.expert import Expert
+from outpace_worker.envs.expert import STOP_ASKING, Expert
 from outpace_worker.envs.masks import MaskReader
 from outpace_worker.envs.slots import Slots
 from outpace_worker.spec import Spec
@@ -50,8 +50,7 @@ class Runner(ABC):
         """Apply one action row to each of `ids`. Return the trajectories that have a new result."""
 
     @abstractmethod
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method, or read an attribute, of every instance."""
+    def _call_instances(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]: ...
 
     @abstractmethod
     def age(self, trajectory: int) -> int:
@@ -61,8 +60,10 @@ class Runner(ABC):
     def info_of(self, trajectory: int) -> Any:
         """Return the `info` of the trajectory's latest step."""
 
-    def stop_asking_the_expert(self) -> list[Any]:
-        """Return what `call` does."""
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method, or read an attribute, of every instance."""
+        if name != STOP_ASKING:
+            return self._call_instances(name, args, kwargs)
         self.expert, self.slots.expert_action[:] = None, np.nan
         return [None] * (len(self.slots.status) // self.spec.agents)
 

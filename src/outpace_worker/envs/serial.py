@@ -14,7 +14,6 @@ from outpace_worker.capture.hook import PendingFrame
 from outpace_worker.envs.actions import each_decoder
 from outpace_worker.envs.arrays import copied
 from outpace_worker.envs.compat import final_info, find_attribute, method_of
-from outpace_worker.envs.expert import STOP_ASKING
 from outpace_worker.envs.info_means import InfoMeans
 from outpace_worker.envs.masks import MASK_METHOD, MaskReader
 from outpace_worker.envs.observations import ObservationWriter
@@ -133,9 +132,7 @@ class SerialRunner(Runner):
     def info_of(self, trajectory: int) -> Any:
         return self._infos[trajectory]
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        if name == STOP_ASKING:
-            return self.stop_asking_the_expert()
+    def _call_instances(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         results = []
         for instance, adapter in enumerate(self.instances):
             member = find_attribute(adapter.env, name)

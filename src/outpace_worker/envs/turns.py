@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from outpace_worker.envs.agent_step import ABSENT, AgentStep
-from outpace_worker.envs.compat import accepts_seed, as_flag, as_reward
-from outpace_worker.envs.seeds import seed_globals
+from outpace_worker.envs.compat import as_flag, as_reward
+from outpace_worker.envs.pettingzoo import reset_pettingzoo
 from outpace_worker.envs.slots import TERMINATED, TRUNCATED
 from outpace_worker.errors import EnvError
 
@@ -25,11 +25,7 @@ class TurnsAdapter:
 
     def reset(self, seed: int | None = None) -> dict[Any, AgentStep]:
         self._turns, self._early_rewards, self._last_steps = {}, {}, {}
-        if seed is not None and self.seed_all_generators:
-            seed_globals(seed)
-        self.env.reset(**{"seed": seed} if seed is not None and accepts_seed(self.env) else {})
-        if not self.env.agents:
-            raise EnvError("it has no agents after a reset. Begin with at least one.")
+        reset_pettingzoo(self.env, seed, self.seed_all_generators)
         return self._until_a_turn({})
 
     def step(self, actions: dict[Any, Any]) -> dict[Any, AgentStep]:

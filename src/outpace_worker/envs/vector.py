@@ -13,7 +13,6 @@ from outpace_worker.envs import vector_api
 from outpace_worker.envs.actions import batch_decoder
 from outpace_worker.envs.arrays import to_numpy
 from outpace_worker.envs.compat import info_numbers, unwrapped
-from outpace_worker.envs.expert import STOP_ASKING
 from outpace_worker.envs.info_means import VectorInfoMeans
 from outpace_worker.envs.masks import KEY, MaskReader, call_mask_method
 from outpace_worker.envs.observations import ObservationWriter
@@ -109,9 +108,7 @@ class VectorRunner(Runner):
     def info_of(self, trajectory: int) -> Any:
         return instance_info(self._info, trajectory)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        if name == STOP_ASKING:
-            return self.stop_asking_the_expert()
+    def _call_instances(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         base = unwrapped(self.env)
         if not hasattr(base, "call"):
             raise UsageError(
@@ -209,7 +206,7 @@ class VectorRunner(Runner):
     def _replace_if_overwritten(self, i: int, terminated: Any) -> None:
         """Use the previous observation if the final one equals the next episode's first."""
         final, current = self.slots.final, self.slots.current
-        from_env = slice(sum(field.size for field in self.spec.env_vectors))
+        from_env = slice(self.spec.env_vector_size)
         pairs = [(final.vector[:, from_env], current.vector[:, from_env])]
         pairs += zip(final.images, current.images)
         self._may_overwrite = all(np.array_equal(a[i], b[i]) for a, b in pairs)

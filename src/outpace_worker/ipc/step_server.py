@@ -7,7 +7,7 @@ import pickle
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,10 +67,11 @@ class StepServer:
         self._is_quick = False
         inner = undelayed(self._envs)
         self._serial = inner if isinstance(inner, SerialRunner) else None  # Or a vector env.
-        self._ticks_ahead = bool(self._serial and spec.action_delay)
+        self._ticks_ahead = bool(self._serial and spec.action_delay and not spec.is_multi_agent)
         self._resizer = None  # A thread that shrinks one tick's images during the next.
         if self._serial:
-            self._serial.autoreset = False  # To report an episode's end before a slow reset.
+            # A single agent's episode end is reported first, since the reset may be slow.
+            self._serial.autoreset = spec.is_multi_agent
             self._serial.recycle_after(config.recycle_episodes)
             if config.lock_step:
                 self._serial.separate_global_generators()
@@ -162,34 +163,25 @@ class StepServer:
 class MultiAgentStepServer(StepServer):
     """It reports env instances as `StepServer` does, and sends each agent's status as well."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        env_factory: EnvFactory,
-        instances: range,
-        config: WorkerConfig,
-    ) -> None:
-        super().__init__(connection, env_factory, instances, config)
-        self._multi_agent = cast(MultiAgentRunner, self._serial)
-        self._multi_agent.autoreset, self._ticks_ahead = True, False
+    _serial: MultiAgentRunner
 
     def _step(self, ids: np.ndarray[Any, Any]) -> None:
         for instance in ids.tolist():
-            trajectories = self._multi_agent.trajectories_of(instance)
+            trajectories = self._serial.trajectories_of(instance)
             ready = trajectories.start + np.flatnonzero(self._slots.status[trajectories] & READY)
             self._envs.step(ready, self._actions[ready])
             self._report([instance])
 
     def _report(self, ids: list[int]) -> None:
         (instance,) = ids
-        trajectories, number = self._multi_agent.trajectories_of(instance), self._first + instance
+        trajectories, number = self._serial.trajectories_of(instance), self._first + instance
         statuses = self._slots.status[trajectories]
         for slot in np.flatnonzero(statuses & ENDED).tolist():
             self._send_info(trajectories.start + slot, number * len(statuses) + slot)
         self._connection.send(
             protocol.AGENT_STATUS, number.to_bytes(8, "little") + statuses.tobytes()
         )
-        status = PARKED if self._multi_agent.is_parked(instance) else READY
+        status = PARKED if self._serial.is_parked(instance) else READY
         self._connection.send(
             protocol.REPORT, array("q", [number << STATUS_BITS | status]).tobytes()
         )
