@@ -13,9 +13,7 @@ class ProcessUsage:
 
     def __init__(self, pid: int | None = None, own_port: int | None = None) -> None:
         self._root = psutil.Process(pid)
-        self._own_port = (
-            own_port  # The trainer's end of the worker's connection, where that is TCP.
-        )
+        self._own_port = own_port  # The trainer's end of a worker's TCP connection.
         self._old_children: set[psutil.Process] = set()
         self._old_sockets: set[Any] = set()
         self._old_bytes = 0

@@ -17,7 +17,8 @@ from outpace_worker.errors import EnvError, UsageError
 from outpace_worker.spec import Spec
 
 RANDOM = "random"
-STOP_ASKING = "outpace.stop_asking_the_expert"  # For `Runner.call`, which restarts repeat.
+# A name for `Runner.call`, because calls are replayed after a restart.
+STOP_ASKING = "outpace.stop_asking_the_expert"
 _OPTIONAL = ("env", "agent", "mask")  # An expert gets these if it has parameters of these names.
 
 
@@ -36,8 +37,8 @@ def takes_env(code: Any) -> bool:
     return "env" in parameters_of(code.__call__ if isinstance(code, type) else code)
 
 
-def _owner_of(player: Any) -> Any:
-    return player.__self__ if inspect.ismethod(player) else player
+def _owner_of(policy: Any) -> Any:
+    return policy.__self__ if inspect.ismethod(policy) else policy
 
 
 class Expert:
@@ -51,7 +52,7 @@ class Expert:
         self._code, self._slots, self._columns = code, slots, columns_by_slot(spec)
         slots.expert_action[:] = idle_action(spec)  # In the columns of other policies.
         self._rng = np.random.RandomState(seed)
-        self._players: dict[int, tuple[Callable[..., Any], list[str]]] = {}
+        self._policies: dict[int, tuple[Callable[..., Any], list[str]]] = {}
 
     def ask(self, trajectory: int, obs: Any, is_first: bool, env: Any, agent: Any = None) -> None:
         """`is_first` says that the observation begins an episode. Its mask must be in place."""
@@ -63,31 +64,31 @@ class Expert:
             return
         offered = {"env": env, "agent": agent, "mask": allowed}
         try:
-            player, names = self._players.get(trajectory) or self._add(trajectory)
-            if is_first and hasattr(_owner_of(player), "reset"):
-                _owner_of(player).reset()
-            keywords = {name: offered[name] for name in names if name in offered}
-            if not names or names[0] in offered:
-                action = player(**keywords, **dict.fromkeys(set(names) - set(offered), obs))
+            policy, takes = self._policies.get(trajectory) or self._add(trajectory)
+            if is_first and hasattr(_owner_of(policy), "reset"):
+                _owner_of(policy).reset()
+            keywords = {name: offered[name] for name in takes if name in offered}
+            if not takes or takes[0] in offered:
+                action = policy(**keywords, **dict.fromkeys(set(takes) - set(offered), obs))
             else:
-                action = player(obs, **keywords)
+                action = policy(obs, **keywords)
         except Exception as error:
             raise EnvError(f"the expert raised {type(error).__name__}: {error}") from error
         row[own.actions] = row_of(own.spec, action, "the expert's action")
 
     def _add(self, trajectory: int) -> tuple[Callable[..., Any], list[str]]:
-        player = self._code
-        if isinstance(player, type):
-            player = player()
-        elif hasattr(_owner_of(player), "reset") and self._players:
-            player = copy.deepcopy(player)
+        policy = self._code
+        if isinstance(policy, type):
+            policy = policy()
+        elif hasattr(_owner_of(policy), "reset") and self._policies:
+            policy = copy.deepcopy(policy)
         # The names of its parameters, in order. One that is not optional gets the observation.
-        parameters = list(parameters_of(player).values())
+        parameters = list(parameters_of(policy).values())
         others = [each for each in parameters if each.name not in _OPTIONAL]
         takes_obs = [each for each in others if each.default is each.empty or each is parameters[0]]
-        names = [each.name for each in parameters if each not in others or each in takes_obs[:1]]
-        self._players[trajectory] = player, names
-        return self._players[trajectory]
+        takes = [each.name for each in parameters if each not in others or each in takes_obs[:1]]
+        self._policies[trajectory] = policy, takes
+        return self._policies[trajectory]
 
     def _random_action(self, spec: Spec, allowed: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         rng = self._rng

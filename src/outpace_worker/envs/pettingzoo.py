@@ -35,7 +35,7 @@ def takes_turns(env: Any) -> bool:
     return hasattr(env, "agent_iter")
 
 
-def parallel_if_it_can_be(env: Any) -> Any:
+def as_parallel_if_possible(env: Any) -> Any:
     """In some AEC envs the agents really act together. They step faster as a parallel env."""
     if not (takes_turns(env) and getattr(env, "metadata", {}).get("is_parallelizable")):
         return env
@@ -69,9 +69,8 @@ def pettingzoo_spec(
         sides = list(map(match_names(teams, names, "teams").get, names, names))
     kinds = list(map(AgentKind, names, specs, _default_policies(names, specs), sides))
     spec = multi_agent_spec(kinds, policies)
-    if (
-        max_agents and max_agents != len(agents) and not spec.policies
-    ):  # Then any agent may take any slot.
+    if max_agents and max_agents != len(agents) and not spec.policies:
+        # Then any agent may take any slot.
         anyone = AgentKind("", specs[0], spec.roles[0].policy, None, max_agents, max_agents)
         spec = multi_agent_spec([anyone], None)
     return replace(spec, is_turn_based=takes_turns(env))

@@ -29,7 +29,7 @@ class Preprocessing:
     max_agents: int | None = None
     hindsight: bool = False
     critic_only: tuple[str, ...] | None = None
-    # These four are None for whatever the env says of itself.
+    # These four are None to use what the env declares.
     entity_keys: tuple[str, ...] | None = None
     goal_keys: tuple[str, ...] | None = None
     policies: Patterns | None = None
@@ -47,7 +47,7 @@ class Preprocessing:
 
 def spec_of(env: Any, settings: Preprocessing, is_atari: bool) -> Spec:
     """Read the Spec of an env of any API."""
-    spec = _as_the_env_has_it(env, settings)
+    spec = _raw_spec(env, settings)
     if is_atari:
         screen = (*env.unwrapped.observation_space.shape[:2], 3)
         spec = replace(spec, observations=(replace(spec.observations[0], screen=screen),))
@@ -77,7 +77,7 @@ def spec_of(env: Any, settings: Preprocessing, is_atari: bool) -> Spec:
     return preprocessed(_with_flags(spec, settings))
 
 
-def _as_the_env_has_it(env: Any, settings: Preprocessing) -> Spec:
+def _raw_spec(env: Any, settings: Preprocessing) -> Spec:
     size, policies = settings.image_size, settings.policies
     if has_async_agents(env):
         if settings.teams:

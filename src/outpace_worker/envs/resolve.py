@@ -10,7 +10,7 @@ from typing import Any
 from outpace_worker import names, simulators
 from outpace_worker.envs import atari
 from outpace_worker.envs.compat import parameters_of, unwrapped
-from outpace_worker.envs.pettingzoo import parallel_if_it_can_be
+from outpace_worker.envs.pettingzoo import as_parallel_if_possible
 from outpace_worker.envs.registry import creator_of, find_registration, make_registered
 from outpace_worker.errors import UsageError, raise_env_error, suggest
 from outpace_worker.simulators import habitat
@@ -78,7 +78,7 @@ class EnvSource:
         """Make the instance with this index. Only Atari envs use `repeat`."""
         env = self._target if self.is_instance else self._call(index, repeat, image_size)
         is_habitat = habitat.is_rl_env(type(unwrapped(env)))
-        return habitat.from_env(env, index) if is_habitat else parallel_if_it_can_be(env)
+        return habitat.from_env(env, index) if is_habitat else as_parallel_if_possible(env)
 
     def _call(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         args = {**dict.fromkeys(self.index_names, index), **self.args}

@@ -18,9 +18,7 @@ READY, TERMINATED, TRUNCATED = 1, 2, 4
 ENDED = TERMINATED | TRUNCATED
 STEP_DROPPED = 8  # The env was restarted or reset, so the step in progress is dropped.
 PARKED = 16  # The episode has ended, and the env instance waits to be recycled.
-ENV_CONTINUES = (
-    32  # This agent's episode has ended, but the env's episode ends with a later agent's.
-)
+ENV_CONTINUES = 32  # This agent's episode has ended, but the env's ends with a later agent's.
 STATUS_BITS = 8
 
 

@@ -1,4 +1,4 @@
-"""Teams of agents in one env instance, which are paid together.
+"""Teams of agents in one env instance, which share a reward.
 
 An agent that leaves before its team goes on taking steps, which do nothing and earn the team's
 reward. So it is credited, with the right discount, for what its teammates achieve afterwards.
@@ -24,12 +24,12 @@ class _Team:
     def __init__(self) -> None:
         self.present: list[Any] = []  # The oldest first.
         self.absent: dict[Any, Any] = {}  # The last `info` of each.
-        self.paid: dict[Any, float] = {}  # Each member's sum of `team_reward`.
+        self.earned: dict[Any, float] = {}  # Each member's sum of `team_reward`.
 
 
 class Teams:
     def __init__(self, spec: Spec, patterns: Patterns) -> None:
-        """`patterns` are for PettingZoo. With none, a critic sees all agents, each paid alone."""
+        """`patterns` are for PettingZoo. With none, only the critic treats all as a team."""
         self._patterns = patterns or ({} if spec.is_endless else {"all": ["*"]})
         # In a game of turns, a teammate's reward would include what the agent has had already.
         self._keeps_the_absent = spec.is_endless or (bool(patterns) and not spec.is_turn_based)
@@ -82,15 +82,15 @@ class Teams:
     def _step_team(self, team: _Team, results: dict[Any, AgentStep]) -> None:
         # Every member reports the same reward, each at its own time. So only one is followed.
         for agent in results.keys() & team.present:
-            team.paid[agent] += results[agent].team_reward or 0.0
-        oldest, total = results.get(team.present[0]), team.paid[team.present[0]]
+            team.earned[agent] += results[agent].team_reward or 0.0
+        oldest, total = results.get(team.present[0]), team.earned[team.present[0]]
         leaving = [agent for agent in team.present if agent in results and results[agent].ending]
         team.present = [agent for agent in team.present if agent not in leaving]
         for agent, info in team.absent.items():
             if oldest is None:
                 break
-            reward = oldest.reward if oldest.team_reward is None else total - team.paid[agent]
-            team.paid[agent] = total
+            reward = oldest.reward if oldest.team_reward is None else total - team.earned[agent]
+            team.earned[agent] = total
             results[agent] = (
                 AgentStep(ABSENT, reward, 0, None)
                 if team.present
@@ -104,10 +104,10 @@ class Teams:
     def _join(
         self, team: _Team, agent: Any, step: AgentStep, results: dict[Any, AgentStep]
     ) -> None:
-        """A new member replaces one that left. Or else a team that never ends would fill up."""
+        """A new member replaces one that left. Otherwise a team that never ends would fill up."""
         members = [*team.present, *team.absent]
-        paid = team.paid[members[0]] if members else 0.0
-        team.paid = {**{each: team.paid[each] for each in members}, agent: paid}
+        earned = team.earned[members[0]] if members else 0.0
+        team.earned = {**{each: team.earned[each] for each in members}, agent: earned}
         team.present.append(agent)
         if team.absent:
             replaced = agent if agent in team.absent else next(iter(team.absent))

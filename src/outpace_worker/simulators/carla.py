@@ -133,9 +133,7 @@ class Carla(Adapter):
         return obs, drive
 
     def _wait_for_sensors(self) -> None:
-        """Tick until every sensor reports. Each subscribes in the background, and misses early
-        ticks.
-        """
+        """Tick until all report. A sensor subscribes in the background, and misses early ticks."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             self._world.tick()
