@@ -77,8 +77,9 @@ class EnvSource:
     def make(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         """Make the instance with this index. Only Atari envs use `repeat`."""
         env = self._target if self.is_instance else self._call(index, repeat, image_size)
-        is_habitat = habitat.is_rl_env(type(unwrapped(env)))
-        return habitat.from_env(env, index) if is_habitat else as_parallel_if_possible(env)
+        if habitat.is_rl_env(type(unwrapped(env))):
+            return habitat.from_env(env, index, user_closes=self.is_instance)
+        return as_parallel_if_possible(env)
 
     def _call(self, index: int, repeat: int, image_size: tuple[int, int] | None) -> Any:
         args = {**dict.fromkeys(self.index_names, index), **self.args}

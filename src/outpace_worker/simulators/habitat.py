@@ -17,7 +17,7 @@ _INSTALL = (
     "`pip install habitat-lab` for the same version"
 )
 _OBS_SETTINGS = ("obs_keys", "desired_goal_keys", "achieved_goal_keys")  # Keys of `habitat.gym`.
-_open_envs: list[Habitat] = []  # The envs that are open in this process.
+_open_envs: list[Habitat] = []  # The envs that Outpace has open in this process.
 
 EpisodeLoader = Callable[[Sequence[str]], Any]  # Takes scene names, and returns their episodes.
 
@@ -87,7 +87,7 @@ def is_rl_env(cls: Any) -> bool:
     return any((c.__module__, c.__name__) == ("habitat.core.env", "RLEnv") for c in ancestors)
 
 
-def from_env(env: Any, index: int) -> Habitat:
+def from_env(env: Any, index: int, user_closes: bool) -> Habitat:
     """Wrap the user's own `RLEnv`, whose episodes are already loaded."""
     _check_none_is_open()
     episodes = list(env.unwrapped.habitat_env.episodes)
@@ -96,7 +96,10 @@ def from_env(env: Any, index: int) -> Habitat:
         selected = set(scenes)
         return [episode for episode in episodes if episode.scene_id in selected]
 
-    return Habitat(env, index, sorted({episode.scene_id for episode in episodes}), load)
+    adapter = Habitat(env, index, sorted({episode.scene_id for episode in episodes}), load)
+    if user_closes:  # Outpace would not see that, and would refuse every later env.
+        _open_envs.remove(adapter)
+    return adapter
 
 
 def _check_none_is_open() -> None:
