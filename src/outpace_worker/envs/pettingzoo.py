@@ -35,7 +35,7 @@ def takes_turns(env: Any) -> bool:
     return hasattr(env, "agent_iter")
 
 
-def parallel_if_it_can_be(env: Any) -> Any:
+def as_parallel_if_possible(env: Any) -> Any:
     """In some AEC envs the agents really act together. They step faster as a parallel env."""
     if not (takes_turns(env) and getattr(env, "metadata", {}).get("is_parallelizable")):
         return env
@@ -69,9 +69,8 @@ def pettingzoo_spec(
         sides = list(map(match_names(teams, names, "teams").get, names, names))
     kinds = list(map(AgentKind, names, specs, _default_policies(names, specs), sides))
     spec = multi_agent_spec(kinds, policies)
-    if (
-        max_agents and max_agents != len(agents) and not spec.policies
-    ):  # Then any agent may take any slot.
+    if max_agents and max_agents != len(agents) and not spec.policies:
+        # Then any agent may take any slot.
         anyone = AgentKind("", specs[0], spec.roles[0].policy, None, max_agents, max_agents)
         spec = multi_agent_spec([anyone], None)
     return replace(spec, is_turn_based=takes_turns(env))
@@ -97,6 +96,15 @@ def _without_number(name: str) -> str:
     return re.sub(r"[\W\d_]+$", "", name)
 
 
+def reset_pettingzoo(env: Any, seed: int | None, seed_all_generators: bool) -> Any:
+    if seed is not None and seed_all_generators:
+        seed_globals(seed)
+    result = env.reset(seed=seed) if seed is not None and accepts_seed(env) else env.reset()
+    if not env.agents:
+        raise EnvError("it has no agents after a reset. Begin with at least one.")
+    return result
+
+
 class ParallelEnvAdapter:
     """Wraps one env. Returns an `AgentStep` for each agent that is present or has just left."""
 
@@ -108,17 +116,12 @@ class ParallelEnvAdapter:
 
     def reset(self, seed: int | None = None) -> dict[Any, AgentStep]:
         self._ticks = 0
-        if seed is not None and self.seed_all_generators:
-            seed_globals(seed)
-        is_seeded = seed is not None and accepts_seed(self.env)
-        result = self.env.reset(seed=seed) if is_seeded else self.env.reset()
+        result = reset_pettingzoo(self.env, seed, self.seed_all_generators)
         parts: Any = (result, {}) if isinstance(result, Mapping) else result
         is_pair = isinstance(parts, (tuple, list)) and len(parts) == 2
         if not (is_pair and all(isinstance(part, Mapping) for part in parts)):
             raise EnvError("reset() must return two dicts by agent: observations and infos.")
         observations, infos = parts
-        if not self.env.agents:
-            raise EnvError("it has no agents after a reset. Begin with at least one.")
         return {
             a: AgentStep(_observation_of(a, observations), 0.0, 0, infos.get(a))
             for a in self.env.agents
