@@ -25,9 +25,7 @@ _OVERDUE_FRAGMENTS = 4
 
 
 class Scheduling(NamedTuple):
-    fragments_per_actor: int = (
-        4  # In one rollout. Smaller fragments lag less, and cost more to send.
-    )
+    fragments_per_actor: int = 4  # In one rollout. Smaller ones lag less, and cost more to send.
     is_elastic: bool = False  # Whether actors may join, or be away for long.
     min_steps_per_trajectory: int = 0  # For each trajectory. It makes rollouts grow as actors join.
 
@@ -56,6 +54,16 @@ class _Arrival(NamedTuple):
     is_first: bool  # Since the actor's process started.
 
 
+class _Running:
+    """The running actors. It is rebuilt when they change, so that a fragment costs no scan."""
+
+    def __init__(self, workers: list[EnvWorker]) -> None:
+        self.workers = workers
+        self.instances = _count_instances(workers)
+        self.positions = {worker: position for position, worker in enumerate(workers)}
+        self.askable = {worker for worker in workers if worker.pending < _REQUESTS_AHEAD}
+
+
 class ActorPool:
     """A `RolloutSource`. Fast actors simply get more requests."""
 
@@ -80,12 +88,11 @@ class ActorPool:
         self._planned_instances = _count_instances(actors.workers)
         self._states: dict[EnvWorker, _ActorState] = defaultdict(_ActorState)
         self._arrived: deque[_Arrival] = deque()
+        self._promised_steps = 0  # Requested or arrived, and not yet in a rollout.
+        self._running = _Running([])
         self._snapshot: Snapshot | None = None
         self._memory, self._weights = memory, b""
         self._turn = 0
-        self._overdue_seconds = math.inf
-        if scheduling.is_elastic:
-            self._overdue_seconds = _OVERDUE_FRAGMENTS * config.fragment_seconds
         actors.start_jobs(self._job, self._on_message)
 
     @property
@@ -96,8 +103,9 @@ class ActorPool:
         while self._has_open_requests():
             self._actors.poll()
         self._arrived.clear()
+        self._promised_steps = 0
         self._actors.reset(seed)
-        while not self._running():
+        while not self._actors.running():
             self._actors.poll()
 
     def load(self, snapshot: Snapshot) -> None:
@@ -105,7 +113,7 @@ class ActorPool:
             self._snapshot, self._weights = snapshot, pickle.dumps(snapshot.for_acting())
             if self._memory:
                 self._weights = pickle.dumps(self._memory.post(self._weights))
-        for worker in self._running():
+        for worker in self._actors.running():
             self._send_weights(worker)
 
     def collect(
@@ -151,7 +159,7 @@ class ActorPool:
 
     def _grow(self, steps: int) -> int:
         """Make room for actors that have joined. Returns the steps for this rollout."""
-        instances, spec = _count_instances(self._running()), self._spec
+        instances, spec = _count_instances(self._actors.running()), self._spec
         min_steps = self._scheduling.min_steps_per_trajectory * instances * spec.usual_agents
         steps = int(max(steps, min(min_steps, self._max_steps - self.steps)))
         if instances > self._planned_instances:
@@ -171,28 +179,32 @@ class ActorPool:
     def _request_one_round(self, goal: int) -> None:
         """One fragment from each actor, and only when the last round has been used."""
         workers, agents = self._actors.workers, self._spec.agents
-        if self._arrived or self._has_open_requests() or len(self._running()) < len(workers):
+        if self._arrived or self._has_open_requests() or len(self._actors.running()) < len(workers):
             return
         steps_each = math.ceil((goal - self.steps) / (self._planned_instances * agents))
         for worker in workers:
             self._request(worker, steps_each * len(worker.instances) * agents)
 
     def _request_up_to(self, horizon: float, rollout_steps: int) -> None:
-        workers, agents = self._running(), self._spec.usual_agents
-        if not workers:
+        if self._running.workers is not self._actors.running():
+            self._running = _Running(self._actors.running())
+        running, agents = self._running, self._spec.usual_agents
+        if not running.askable:
             return
-        room = horizon - self.steps - sum(arrival.fragment.steps for arrival in self._arrived)
-        # The requests of an actor whose node may be gone are made again, of the others.
-        recently = perf_counter() - self._overdue_seconds
-        room -= sum(sum(s.requested) for s in self._states.values() if s.active_at > recently)
-        trajectories = _count_instances(workers) * agents
-        steps_each = math.ceil(
-            rollout_steps / (trajectories * self._scheduling.fragments_per_actor)
-        )
+        room = horizon - self.steps - self._promised_steps
+        if self._scheduling.is_elastic:
+            # The requests of an actor whose node may be gone are made again, of the others.
+            recently = perf_counter() - _OVERDUE_FRAGMENTS * self._config.fragment_seconds
+            room += sum(sum(s.requested) for s in self._states.values() if s.active_at <= recently)
+        if room <= 0:
+            return
+        fragments = running.instances * agents * self._scheduling.fragments_per_actor
+        steps_each = math.ceil(rollout_steps / fragments)
         # In turn. Otherwise a slow learner would only ever get steps from the first actors.
-        turn = self._turn % len(workers)
+        turn, count = self._turn, len(running.workers)
+        in_turn = sorted(running.askable, key=lambda w: (running.positions[w] - turn) % count)
         for pending in range(_REQUESTS_AHEAD):
-            for worker in workers[turn:] + workers[:turn]:
+            for worker in in_turn:
                 if worker.pending == pending and room > 0:
                     own = len(worker.instances) * agents
                     # Small at first, so that an env which soon crashes still gives some steps.
@@ -209,7 +221,10 @@ class ActorPool:
         if not state.requested:
             state.active_at = perf_counter()
         state.requested.append(steps)
+        self._promised_steps += steps
         worker.pending += 1
+        if worker.pending == _REQUESTS_AHEAD:
+            self._running.askable.discard(worker)
 
     def _send_weights(self, worker: EnvWorker) -> None:
         state = self._states[worker]
@@ -219,15 +234,16 @@ class ActorPool:
 
     def _on_message(self, worker: EnvWorker, kind: int, payload: bytes) -> None:
         if kind == STOPPED:
-            self._states.pop(worker, None)
+            self._promised_steps -= sum(self._states.pop(worker, _ActorState()).requested)
         elif kind == protocol.REPORT:
             fragment: Fragment = pickle.loads(payload)
             self._arrived.append(_Arrival(worker, fragment, is_first=not worker.steps))
             state = self._states[worker]
-            state.requested.popleft()
+            self._promised_steps += fragment.steps - state.requested.popleft()
             self.totals.awaited_seconds += state.awaited_seconds
             state.active_at, state.awaited_seconds = perf_counter(), 0.0
             worker.pending -= 1
+            self._running.askable.add(worker)
             worker.steps += fragment.steps
             fragment.note_episode_ends(worker.restart_policy, len(worker.instances))
             self.totals.steps += fragment.steps
@@ -247,10 +263,8 @@ class ActorPool:
                 rollout.newcomers += worker.instances
             self._arrived.popleft()
             self.steps += fragment.steps
+            self._promised_steps -= fragment.steps
         return True
-
-    def _running(self) -> list[EnvWorker]:
-        return [worker for worker in self._actors.workers if worker.is_running]
 
     def _has_open_requests(self) -> bool:
         return any(worker.pending for worker in self._actors.workers)

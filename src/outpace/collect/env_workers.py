@@ -71,12 +71,20 @@ class EnvWorkers(Generic[T]):
         self._listener: Listener = lambda *_: None
         self._seed: int | None = None
         self._calls = EnvCalls()
+        self._running: list[EnvWorker] | None = None
+
+    def running(self) -> list[EnvWorker]:
+        """It returns the same list object until a worker starts, stops or is reset."""
+        if self._running is None:
+            self._running = [worker for worker in self.workers if worker.is_running]
+        return self._running
 
     def start_jobs(self, job: Callable[[EnvWorker], bytes], listener: Listener) -> None:
         """Give each worker its job, and wait until the workers have made their envs."""
         self._job, self._listener = job, listener
         for worker in self.workers:
-            worker.stage, worker.exit_due = protocol.MAKING, 0.0
+            self._set_stage(worker, protocol.MAKING)
+            worker.exit_due = 0.0
             self._supervisor.restart_timer(worker)
             self.send(worker, protocol.START, job(worker))
         while any(map(self._is_starting, self.workers)):
@@ -124,7 +132,8 @@ class EnvWorkers(Generic[T]):
 
     def on_message(self, worker: EnvWorker, kind: int, payload: bytes) -> None:
         if kind == protocol.ALIVE:
-            worker.stage = payload or worker.stage
+            if payload:
+                self._set_stage(worker, payload)
         elif kind == protocol.REPLY:
             self._calls.add_reply(worker.instances, *pickle.loads(payload))
         elif kind == protocol.ENV_INFO:
@@ -146,7 +155,7 @@ class EnvWorkers(Generic[T]):
         return self.step_timeout if is_asked else math.inf
 
     def on_stop(self, worker: EnvWorker, fault: Fault | None) -> float:
-        worker.pending = 0
+        worker.pending, self._running = 0, None
         self._listener(worker, STOPPED, b"")
         if fault and fault.kind in (Fault.USAGE, Fault.INVALID):  # It would only happen again.
             self._give_up(worker, fault)
@@ -177,7 +186,8 @@ class EnvWorkers(Generic[T]):
             )
         self._supervisor.start(worker)
         worker.generation += 1
-        worker.stage, worker.steps = protocol.MAKING, 0
+        worker.steps = 0
+        self._set_stage(worker, protocol.MAKING)
         opening = self._packed_env_config, worker.instances.start
         self.send(worker, protocol.OPEN, protocol.pack_portably(opening))
         if self._job:
@@ -196,7 +206,10 @@ class EnvWorkers(Generic[T]):
         if not is_silent:
             self.send(worker, protocol.ALIVE, protocol.RUNNING)  # It is echoed after the reset.
         if worker.stage == protocol.RUNNING:
-            worker.stage = protocol.FIRST_RESET
+            self._set_stage(worker, protocol.FIRST_RESET)
+
+    def _set_stage(self, worker: EnvWorker, stage: bytes) -> None:
+        worker.stage, self._running = stage, None
 
     def _report(self, worker: EnvWorker, fault: Fault, outcome: str) -> None:
         offset, instances = self._env_config.offset, worker.instances

@@ -22,9 +22,7 @@ from outpace_worker.ipc import protocol
 from outpace_worker.ipc.serve import EnvConfig, EnvInfo
 from outpace_worker.spec import Spec
 
-MIN_STEPS_PER_TRAJECTORY = (
-    16  # For each trajectory in a rollout, so that no fragment is just a step or two.
-)
+MIN_STEPS_PER_TRAJECTORY = 16  # In a rollout, so that no fragment is just a step or two.
 _FRAGMENTS_PER_ACTOR = 2
 _FRAGMENT_SECONDS = 0.5
 _MAX_FRAGMENTS_A_SECOND = 200  # With many slow actors, fragments get longer instead.
