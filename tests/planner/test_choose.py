@@ -12,6 +12,7 @@ from outpace import UsageError
 from outpace.config import defaults
 from outpace.config.plan import allowed_kinds
 from outpace.nn.policy import NetworkSpec
+from outpace.planner import rules
 from outpace.planner.choose import choose
 from outpace.planner.explain import reasons
 from outpace.planner.measurements import (
@@ -78,6 +79,17 @@ def test_where_a_crash_would_end_the_run_inline_must_be_clearly_faster():
     assert kind(CHEAP, in_a_script, until_return=1) == "inline"  # It should last seconds.
     native = replace(CHEAP, native_step=3e-7)
     assert (kind(native, in_a_script, time=60), kind(native, crashed)) == ("inline", "actors")
+
+
+@pytest.mark.parametrize(("overlap", "act_device"), [(True, "cpu"), (False, "mps")])
+def test_two_threads_never_use_mps_at_once(monkeypatch, overlap, act_device):
+    settings = {"device": "mps", "overlap": overlap, "action_delay": 1}  # So it is `central`.
+    mac = machine(8, CNN_ON_CPU, replace(CNN_ON_GPU, name="mps"))
+    assert chosen(PHYSICS, mac, PIXELS, **settings).plan.act_device == act_device
+    monkeypatch.setattr(rules, "found_device", lambda name: name)
+    named = job(PIXELS, **settings)
+    plan = rules.plan_by_rule(named.config(), named.network, "central", False, 8)
+    assert plan.act_device == act_device
 
 
 def test_steps_cheaper_than_a_message_are_never_sent_one_by_one():

@@ -41,7 +41,7 @@ def choose_algorithm(job: PlanRequest, env: EnvMeasurements, machine_for: Machin
         return best
     if job.network.spec.images and job.network.encoder is None and job.is_unset("cnn"):
         return _with_the_large_cnn_if_free(best, env, machine_for)
-    # An encoder or a memory would take the time that a wider MLP needs.
+    # An encoder or a GRU would take the time that a wider MLP needs.
     if best.job.network.is_plain and job.is_unset("hidden"):
         return _with_the_widest_mlp(best, env, machine_for)
     return best

@@ -22,6 +22,7 @@ from outpace.planner.measurements import (
     PlanRequest,
 )
 from outpace.planner.predict import Prediction, predict
+from outpace.planner.rules import acting_device, default_overlap
 from outpace.utils.format import counted, size
 from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.errors import UsageError
@@ -83,6 +84,8 @@ def choose(job: PlanRequest, env: EnvMeasurements, machine: Machine) -> Decision
 
 def _candidates(job: PlanRequest, env: EnvMeasurements, machine: Machine) -> Iterator[Candidate]:
     base = job.config()
+    is_overlap_open = base.plan == "auto" and base.overlap is None
+    is_overlap_open &= not (base.deterministic or job.network.is_off_policy)
     configs: dict[int, Config] = {}
     for kind, envs, workers in sorted(set(_layouts(job, base, env, machine.cores))):
         if envs not in configs:
@@ -91,13 +94,9 @@ def _candidates(job: PlanRequest, env: EnvMeasurements, machine: Machine) -> Ite
         threaded = kind == "central" and envs > workers and not job.fixed_num_envs
         threaded &= not base.deterministic
         threaded &= env.gets_threads(base.env_threads)
-        overlaps = [False, True] if base.plan == "auto" else [bool(workers)]
-        overlaps = [True] if job.network.is_off_policy else overlaps  # To fill idle time.
-        if base.overlap is not None or base.deterministic:
-            overlaps = [bool(base.overlap)]
-        for overlap, (learning, acting) in product(overlaps, _device_pairs(base, kind, machine)):
-            if overlap and learning.name == acting.name == "mps":  # Two threads can abort on it.
-                acting = machine.device("cpu")
+        overlaps = [False, True] if is_overlap_open else [default_overlap(base, job.network, kind)]
+        for overlap, (learning, wanted) in product(overlaps, _device_pairs(base, kind, machine)):
+            acting = machine.device(acting_device(wanted.name, learning.name, kind, overlap))
             plan = Plan(
                 kind, envs, workers, learning.name, learning.backend, overlap,
                 acting.name, acting.act_backend, machine.cores, machine.cores, threaded,
@@ -136,10 +135,7 @@ def _layouts(
     if kinds == ("inline",) and not may_share_process and min(counts) > 1:
         raise refusal_to_share(env.sharing, env.failure_reason)
     for kind, envs in product(kinds, counts):
-        # A simulator's crash should affect only its own instance, so each gets a process.
-        needs_own_process = (env.waits or env.has_children) and envs <= max(
-            MAX_WAITING_INSTANCES, cores
-        )
+        needs_own_process = envs <= _max_own_processes(env, cores)
         if kind == "inline":
             could_win = len(kinds) == 1 or not needs_own_process or env.step < _SLOW_SERIAL_STEP
             options = (
@@ -175,12 +171,15 @@ def _env_counts(job: PlanRequest, base: Config, env: EnvMeasurements, cores: int
     useful = max(base.envs, base.rollout_steps // steps_per_env)
     if not base.algorithm.splits_rollouts:  # Its rollouts are short, and may grow to use each core.
         useful = max(useful, cores)
-    most = min(most, useful)
-    if env.waits or env.has_children:
-        most = min(most, max(MAX_WAITING_INSTANCES, cores))
+    most = min(most, useful, _max_own_processes(env, cores) or most)
     workers = [base.workers] if base.workers else _worker_counts(cores)
     counts = {w * each for w in workers for each in (*_INSTANCES_PER_WORKER, 16)}
     return sorted({count for count in counts if count <= most} | {max(least, most)})
+
+
+def _max_own_processes(env: EnvMeasurements, cores: int) -> int:
+    """A simulator's crash should affect only its own instance, so each gets a process."""
+    return max(MAX_WAITING_INSTANCES, cores) if env.waits or env.has_children else 0
 
 
 def _worker_counts(cores: int) -> list[int]:

@@ -91,7 +91,7 @@ def z_score(inputs: Array, outputs: Array, treated: Array) -> float:
 
 
 def _varying(table: Array) -> Array:
-    """Standardised, and with its last columns kept if there are too many."""
+    """Its columns that vary, scaled. Of too many, every nth is kept, counted from the last."""
     table = np.nan_to_num(table, posinf=0, neginf=0)
     table = table[:, table.std(axis=0) > 0]
     table = table[:, :: -(1 + table.shape[1] // _MAX_COLUMNS)]

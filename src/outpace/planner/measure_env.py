@@ -29,7 +29,7 @@ _USUAL_ROUND_TRIP = 100e-6
 
 
 def measure(probe: EnvProbe, job: PlanRequest, thorough: bool) -> EnvMeasurements:
-    timings, has_crashed = first_timings(probe)
+    timings, has_crashed = _first_timings(probe)
     usage, making = probe.process_usage(), probe.ask("creation_info")
     has_children, is_connected = bool(usage.children()), usage.is_connected()
     process_bytes, children_cpu = usage.bytes(), 0.0
@@ -107,7 +107,7 @@ def _with_native(probe: EnvProbe, job: PlanRequest, env: EnvMeasurements) -> Env
     return replace(env, native_step=max(0.0, few_seconds - tick / few), native_tick=tick)
 
 
-def first_timings(probe: EnvProbe) -> tuple[dict[str, Any], bool]:
+def _first_timings(probe: EnvProbe) -> tuple[dict[str, Any], bool]:
     """Time a reset and three steps. Also returns whether that took a second try."""
     timings = probe.ask("time_random_steps", 0.0, _FIRST_STEPS, _FIRST_STEPS)
     if not isinstance(timings, Fault):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from outpace.config import defaults
@@ -53,27 +55,26 @@ def predict(
     acting = device.acting_alone if alone else device.acting
     if device.act_backend == "torch" and device.name == "cpu":
         is_crowded = plan.kind == "central" and plan.workers >= machine.cores
-        slowdown = (
-            _COLD_CACHE_SLOWDOWN
-            if env.step > _COLD_CACHE_STEP
-            else _SHARED_CORE_SLOWDOWN
-            if is_crowded
-            else 1.0
-        )
+        slowdown = _SHARED_CORE_SLOWDOWN if is_crowded else 1.0
+        slowdown = _COLD_CACHE_SLOWDOWN if env.step > _COLD_CACHE_STEP else slowdown
         acting = Acting(slowdown * acting.fixed, slowdown * acting.each)
     collection = _collection(plan, config, spec.usual_agents, env, acting, machine)
     collecting = max(collection.seconds, 1 / (env.max_rate or math.inf))
-    threads = machine.cores if plan.overlap else plan.learn_threads
-    updating = update_seconds(plan, config, spec, machine, threads)
+    updating_on = partial(update_seconds, plan, config, spec, machine)
+    updating = updating_on(machine.cores if plan.overlap else plan.learn_threads)
     seconds = collecting + updating
     if plan.overlap:
-        seconds = _overlapped(plan, config, spec, machine, collecting, collection.cpu)
+        seconds = _overlapped(plan, machine, collecting, collection.cpu, updating_on)
     if plan.kind == "actors" and (plan.act_backend, plan.device) == ("torch", "cpu"):
         seconds += _ACTOR_CONTENTION * min(seconds, updating)
     update_ratio, most = defaults.update_ratios(config, spec)
-    if plan.overlap and most > update_ratio:
-        update_ratio, shared = _filling(plan, config, spec, machine, collecting, collection.cpu)
-        seconds = max(seconds, shared)
+    if plan.overlap and most > update_ratio:  # The learner runs for as long as collection does.
+        gradient_step = updating_on(plan.learn_threads) / update_ratio
+        update_ratio = min(max(collecting / gradient_step, update_ratio), most)
+        # Where threads outnumber the cores, both sides are slowed alike.
+        threads = plan.learn_threads if plan.device == "cpu" else 1
+        cpu = collection.cpu + update_ratio * gradient_step * threads
+        seconds = max(seconds, cpu / machine.cores)
     total = sum(collection.causes.values())
     causes = {name: collecting * part / total for name, part in collection.causes.items()}
     causes["learning"] = seconds - collecting
@@ -94,16 +95,13 @@ def predict(
 
 def _overlapped(
     plan: Plan,
-    config: Config,
-    spec: Spec,
     machine: Machine,
     collecting: float,
     collecting_cpu: float,
+    updating_on: Callable[[int], float],
 ) -> float:
-    alone, overlapping, updating = (
-        update_seconds(plan, config, spec, machine, threads)
-        for threads in (1, plan.learn_threads, machine.cores)
-    )
+    """A step's time at the least update ratio. `updating_on` takes a number of threads."""
+    alone, overlapping, updating = map(updating_on, (1, plan.learn_threads, machine.cores))
     if plan.device != "cpu":
         return _smooth_max(collecting, overlapping)
     work = _spread_over_cores(collecting_cpu + alone, machine)
@@ -114,23 +112,6 @@ def _overlapped(
     if overlapping > collecting:  # It takes every core once collection waits.
         overlapping = collecting + (1 - collecting / overlapping) * updating
     return max(collecting, work, overlapping)
-
-
-def _filling(
-    plan: Plan,
-    config: Config,
-    spec: Spec,
-    machine: Machine,
-    collecting: float,
-    collecting_cpu: float,
-) -> tuple[float, float]:
-    """The update ratio of a learner that runs whenever collection does, and a step's time then."""
-    least, most = defaults.update_ratios(config, spec)
-    gradient_step = update_seconds(plan, config, spec, machine, plan.learn_threads) / least
-    ratio = min(max(collecting / gradient_step, least), most)
-    # Where threads outnumber the cores, both sides are slowed alike.
-    threads = plan.learn_threads if plan.device == "cpu" else 1
-    return ratio, (collecting_cpu + ratio * gradient_step * threads) / machine.cores
 
 
 def ceiling(instances: int, config: Config, env: EnvMeasurements, cores: int) -> float:
@@ -208,21 +189,15 @@ def _central(
 ) -> _Collection:
     """The policy acts for whichever instances are ready, so its batch grows with the load."""
     trip, per_thread = machine.round_trip, 1 if plan.env_threads else plan.envs / plan.workers
-    group = (
-        per_thread if env.step < _QUICK_STEP or env.is_vector_env else 1
-    )  # Steps in one message.
+    group = per_thread if env.step < _QUICK_STEP or env.is_vector_env else 1  # Steps in a message.
     workers_part = _WORKER_MESSAGE * trip / group
-    fixed, each = (
-        acting.fixed + _TRAINER_ROUND * trip,
-        acting.each + _TRAINER_MESSAGE * trip / group,
-    )
+    fixed = acting.fixed + _TRAINER_ROUND * trip
+    each = acting.each + _TRAINER_MESSAGE * trip / group
     threads = plan.envs / per_thread
     stepping = group * (env.seconds + workers_part)
     if config.deterministic:  # Every round waits for its slowest instance.
         slowest = env.step + (env.step_tail - env.step) * min(1.0, (threads - 1) / 10)
-        seconds = per_thread * (
-            max(slowest, env.step) + plan.envs / per_thread * env.reset_per_step
-        )
+        seconds = per_thread * (max(slowest, env.step) + threads * env.reset_per_step)
         seconds = (seconds + trip + fixed + each * plan.envs) / plan.envs
         batch: float = plan.envs
     else:
@@ -251,5 +226,4 @@ def _spread_over_cores(cpu_seconds: float, machine: Machine) -> float:
 
 
 def _smooth_max(*seconds: float) -> float:
-    """A smooth maximum."""
     return float(sum(each**_SMOOTH_MAX_POWER for each in seconds) ** (1 / _SMOOTH_MAX_POWER))

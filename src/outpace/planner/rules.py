@@ -16,14 +16,9 @@ def plan_by_rule(
 ) -> Plan:
     workers = workers_for(kind, 1 if is_vector_env else config.envs, config.workers, cores)
     check_workers(workers, config.envs, is_vector_env)
-    overlap = config.overlap
-    if overlap is None:
-        overlap = (kind != "inline" or network.is_off_policy) and not config.deterministic
-    device = default_device(config, network)
-    act_device = device if config.act_device == "auto" else found_device(config.act_device)
-    # Two threads that use MPS at once can abort the process.
-    if kind == "actors" or (overlap and device == act_device == "mps"):
-        act_device = "cpu"
+    overlap, device = default_overlap(config, network, kind), default_device(config, network)
+    wanted = device if config.act_device == "auto" else found_device(config.act_device)
+    act_device = acting_device(wanted, device, kind, overlap)
     plan = Plan(
         kind, config.envs, workers, device, learning_backend_on(device, config, network), overlap,
         act_device, backend_on(act_device, config, network), cores, cores,
@@ -32,6 +27,18 @@ def plan_by_rule(
         return plan
     left = max(0, cores - workers)
     return replace(plan, act_threads=1 + left // 4, learn_threads=max(1, left - 1 - left // 4))
+
+
+def default_overlap(config: Config, network: NetworkSpec, kind: str) -> bool:
+    """An off-policy learner overlaps even under `inline`, to fill idle time."""
+    if config.overlap is not None:
+        return config.overlap
+    return (kind != "inline" or network.is_off_policy) and not config.deterministic
+
+
+def acting_device(wanted: str, learning_device: str, kind: str, overlap: bool) -> str:
+    shares_mps = overlap and wanted == learning_device == "mps"  # Two threads can abort on it.
+    return "cpu" if kind == "actors" or shares_mps else wanted
 
 
 def default_device(config: Config, network: NetworkSpec) -> str:
