@@ -54,7 +54,7 @@ def read(path: Path) -> ArenaFile:
         raise UsageError(printable(f"The arena file {path} {error}")) from None
     raise UsageError(
         f"The arena file {path} {problem}. Write it as `!ArenaConfig`, then `arenas:` with "
-        "`0: !Arena`, whose `items:` section have a `name` and lists of `!Vector3`."
+        "`0: !Arena`, whose `items:` each have a `name` and lists of `!Vector3`."
     )
 
 

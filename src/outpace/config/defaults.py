@@ -113,7 +113,7 @@ def algos_for(user: Settings, spec: Spec) -> list[str]:
     """Those of `user.algos` that suit the env's spaces. If none does, they are all returned."""
     suitable = [name for name in user.algos if not algorithms.get(name).check_actions(spec)]
     relabelling = [name for name in suitable if spec.has_goals and applies("hindsight", name)]
-    if spec.is_turn_based or len(spec.policy_names) > 1:  # A replay would hold outdated rivals.
+    if spec.is_turn_based or len(spec.policy_names) > 1:  # A replay would hold old opponents.
         suitable = suitable[:1]
     return relabelling or suitable or user.algos
 

@@ -271,6 +271,7 @@ class Settings:
         number(0, 1),
         "Lambda of GAE or V-trace.",
         0.95,
+        auto="0.95, or by spaces",
         algo_specific=True,
     )
     clip: float = _setting(
@@ -294,7 +295,11 @@ class Settings:
         number(0), "The weight of the entropy bonus.", 0.0, auto="by spaces", algo_specific=True
     )
     final_entropy: float | None = _setting(
-        number(0), "entropy falls to this as the learning rate falls.", None, algo_specific=True
+        number(0),
+        "entropy falls to this as the learning rate falls.",
+        None,
+        auto="none, or by spaces",
+        algo_specific=True,
     )
     final_clip: float | None = _setting(
         number(0, above=True),
@@ -429,7 +434,7 @@ class Settings:
 
     @property
     def may_relabel_goals(self) -> bool:
-        """A memory learns from sequences, in which a step cannot have a goal of its own."""
+        """A GRU learns from sequences, in which a step cannot have a goal of its own."""
         can_relabel = any(applies("hindsight", algo) for algo in self.algos)
         return can_relabel and self.hindsight and not self.recurrent
 

@@ -21,7 +21,7 @@ MODEL_KEYS = (
     *("frame_stack", "image_size", "action_repeat", "action_delay", "critic_only"),
     *("entity_keys", "goal_keys", "policies", "teams"),
 )
-# Such a run goes on as it began.
+# Format 1 had no entity encoder, goal encoder or teams, and its runs go on without them.
 PLAIN_INPUTS: dict[str, Any] = {"entity_keys": (), "goal_keys": (), "teams": {}}
 _IN_FORMAT_1: dict[str, Any] = {
     "algo": "ppo", "stall_recovery": False, "target_kl": None, "kept_rollouts": 1,

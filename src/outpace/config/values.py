@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from outpace.config.algorithms import one_of_these
 from outpace_worker import names
 from outpace_worker.errors import UsageError
 
@@ -128,7 +129,7 @@ def flag(value: Any) -> bool:
 def one_of(*choices: str) -> Parse:
     def parse(value: Any) -> str:
         if str(value).strip().lower() not in choices:
-            raise InvalidValue(f"{', '.join(choices[:-1])} or {choices[-1]}")
+            raise InvalidValue(one_of_these([*choices]))
         return str(value).strip().lower()
 
     return parse
