@@ -214,6 +214,15 @@ def test_the_outlier_counts_survive_a_resume(train):
     assert inputs(run, -1, 1) == pytest.approx([-1, 1], abs=0.2)
 
 
+def test_a_reward_that_was_usual_at_first_is_no_outlier_after_a_resume(train, capsys):
+    def make():  # Most rewards are 1. The rest are tiny, but of more different sizes.
+        return Scripted(reward=lambda step: 1.0 if step % 4 else 4.0 ** -(5 + step // 4 % 8))
+
+    run = train(make, steps=512, envs=1)
+    outpace.resume(run, steps=1024, env=make, quiet=True)
+    assert "A reward was" not in capsys.readouterr().err
+
+
 def test_an_extreme_frame_is_left_out_of_a_depth_images_statistics(train):
     def depth(step, rng):
         return 1e6 if step in (1, 2, 3, 4, 5) else rng.normal(size=(16, 16, 1))

@@ -93,7 +93,7 @@ class Outliers:
             for part, array in vars(deviations).items()
         }
         arrays["reward_counts"] = self._reward_counts.copy()
-        arrays["totals"] = np.array([self._steps, self._largest_reward])
+        arrays["totals"] = np.array([self._steps, self._largest_reward, self._least_limit])
         return {_PREFIX + name: array for name, array in arrays.items()}
 
     def restore(self, normalizer: Normalizer, state: dict[str, Array] | None) -> None:
@@ -106,7 +106,7 @@ class Outliers:
                 for part, array in vars(deviations).items():
                     array[...] = state[f"{_PREFIX}{name}.{part}"]
             self._reward_counts[...] = state[f"{_PREFIX}reward_counts"]
-            steps, self._largest_reward = state[f"{_PREFIX}totals"].tolist()
+            steps, self._largest_reward, self._least_limit = state[f"{_PREFIX}totals"].tolist()
             self._steps = int(steps)
             return
         for name, deviations in self._observations.items():
