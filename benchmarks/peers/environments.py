@@ -11,7 +11,7 @@ from pathlib import Path
 FOLDER = Path(os.environ.get("OUTPACE_PEERS", Path.home() / ".cache" / "outpace-peers"))
 _TORCH = "torch==2.13.0"
 _FIRST_PERSON = ["vizdoom==1.3.3", "miniworld==2.1.0", "opencv-python-headless"]
-_PHYSICS = ["box2d", "mujoco", "imageio"]
+_PHYSICS = ["box2d", "pygame-ce", "mujoco", "imageio"]
 _REQUIREMENTS = {
     "sb3": ["stable-baselines3==2.9.2", *_PHYSICS, *_FIRST_PERSON],
     "sbx": ["sbx-rl==0.28.0", *_PHYSICS],

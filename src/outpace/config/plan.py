@@ -93,11 +93,9 @@ def check_workers(workers: int, envs: int, is_vector_env: bool) -> None:
 
 
 ALREADY_MADE = "An env that is already made cannot move to a worker. Give a function that makes it."
-
-
-_MAX_WAITING_WORKERS = 16  # On a machine with fewer cores, since each costs memory.
+MAX_WAITING_INSTANCES = 16  # Or one per core, if that is more. Each may be a whole simulator.
 
 
 def count_workers(envs: int, wanted: int | None, cores: int) -> int:
     """One process for each instance, up to a limit, so that a crash or a stall affects no other."""
-    return wanted or min(envs, max(cores, _MAX_WAITING_WORKERS))
+    return wanted or min(envs, max(cores, MAX_WAITING_INSTANCES))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from outpace.config import defaults
-from outpace.config.plan import Plan, check_workers, workers_for
+from outpace.config.plan import MAX_WAITING_INSTANCES, Plan, check_workers, workers_for
 from outpace.config.schema import Config
 from outpace.planner import memory, slow_env_settings
 from outpace.planner.independence_messages import refusal_to_share
@@ -28,7 +28,6 @@ from outpace_worker.checks.shared_state import INDEPENDENT
 from outpace_worker.errors import UsageError
 from outpace_worker.simulators.adapter import LIBRARY, PROGRAM
 
-MAX_WAITING_INSTANCES = 16  # Or one per core, if that is more. Each may be a whole simulator.
 _MAX_INSTANCES = 256
 _INSTANCES_PER_WORKER = (1, 2, 4, 8)
 _MEMORY_SHARE = 0.8

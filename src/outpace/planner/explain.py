@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, Decision, choose
+from outpace.config.plan import MAX_WAITING_INSTANCES
+from outpace.planner.choose import Candidate, Decision, choose
 from outpace.planner.independence_messages import NO_THREADS, ONE_SERVER, why_not_shared
 from outpace.planner.measurements import UNTESTED, EnvMeasurements, Machine, PlanRequest
 from outpace.utils.format import counted, duration, rate, size

@@ -6,9 +6,8 @@ import math
 
 from outpace.collect.ray.layout import ActorLayout, ClusterLayout
 from outpace.config import defaults
-from outpace.config.plan import NEED_WORKERS, check_workers
+from outpace.config.plan import MAX_WAITING_INSTANCES, NEED_WORKERS, check_workers
 from outpace.config.schema import Settings
-from outpace.planner.choose import MAX_WAITING_INSTANCES
 from outpace.planner.inspection import InspectedEnv
 from outpace.planner.measurements import EnvMeasurements
 from outpace.processes.group import split_evenly

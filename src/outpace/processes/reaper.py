@@ -8,7 +8,6 @@ import os
 import secrets
 import signal
 import subprocess
-import sys
 import threading
 from typing import Any
 
@@ -16,15 +15,12 @@ import psutil
 
 from outpace.processes import process_tree
 from outpace.processes.process_tree import ProcessTree
+from outpace.utils.python_command import python_command
 
 _UPDATE_SECONDS = 2.0
 _CLOSE_SECONDS = 8.0  # For envs to close.
 _ORPHANS_CLOSE_SECONDS = 3.0  # Whoever kills a trainer is in a hurry.
 _TAGS = 1 << 24  # Each reaper has this many, starting from a random 62-bit number.
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from outpace.processes.reaper import main; main(*sys.argv[2:])"
-)
 # Popen's options for a process that Ctrl-C must not reach, since the trainer handles that.
 DETACHED: dict[str, Any] = (
     {"start_new_session": True}
@@ -75,10 +71,8 @@ class Reaper:
             self._close_pipe()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        path = json.dumps([str(entry) for entry in sys.path])
-        args = path, str(os.getpid()), str(self._first_tag)
         return subprocess.Popen(
-            [sys.executable, "-c", _START, *args],
+            python_command(f"{__name__}:main", os.getpid(), self._first_tag),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,

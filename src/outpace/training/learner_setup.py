@@ -63,8 +63,10 @@ def build_learners(
     return Learners(whole, learners, replays, untrained, cores)
 
 
-def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+def inherit(user_settings: dict[str, Any]) -> tuple[Checkpoint | None, dict[str, Any]]:
     """For `init_from`: the checkpoint to start from, and the settings with its network's shape."""
+    if not user_settings.get("init_from"):
+        return None, user_settings
     parent = RunFolder(user_settings["init_from"])
     encoder = parent.settings().get("encoder")
     start = parent.checkpoints.pick("latest")

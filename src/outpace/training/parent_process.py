@@ -25,13 +25,10 @@ from outpace.processes.trainer_state import SharedState
 from outpace.run import journal
 from outpace.utils import logs
 from outpace.utils.console import fail
+from outpace.utils.python_command import python_command
 from outpace.utils.signals import outliving_the_console, stop_signals
 from outpace_worker.errors import Fault, OutpaceError, WorkerTraceback
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from outpace.training.trainer_process import main; main(*map(int, sys.argv[1:3]))"
-)
 _REPORT_BYTES = 8192  # Room for what the trainer adds to its command, which includes a path.
 _TICK_SECONDS = 1.0  # Ticks are counted, so that time while the job is suspended is not.
 _STACK_SECONDS = 0.2
@@ -112,7 +109,8 @@ class _Parent:
 
             handle = msvcrt.get_osfhandle(handle)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        arguments = [sys.executable, *flags, "-c", _START, str(handle), str(self._size), *sys.path]
+        main = "outpace.training.trainer_process:main"
+        arguments = python_command(main, handle, self._size, flags=flags)
         # It keeps our terminal and descriptors, for a debugger and for `--config <(...)`.
         trainer = self._trainer = subprocess.Popen(arguments, close_fds=False)
         for number in self._signals[:1]:  # It came while the process was being started.
@@ -197,5 +195,5 @@ class _Parent:
         self._file.seek(self._size)
         stack = self._file.read().decode(errors="replace")
         self._file.truncate(self._file.seek(self._size))
-        start_frame = '  File "<string>", line 1 in <module>'  # That is _START.
+        start_frame = '  File "<string>", line 1 in <module>'  # The code after `python -c`.
         return stack.partition(start_frame)[0].strip()

@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -30,14 +29,12 @@ from outpace.training.seeds import Group, settings_for
 from outpace.training.session import prepare_settings
 from outpace.utils.console import BAD_USAGE
 from outpace.utils.logs import print_line
+from outpace.utils.python_command import python_command
 from outpace.utils.signals import stopping_on_signals
 from outpace.viewer.server_process import server_process
 from outpace_worker.errors import OutpaceError, UsageError
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from outpace.training.parent_process import supervise_seed; supervise_seed(sys.argv[1])"
-)
+_ENTRY_POINT = "outpace.training.parent_process:supervise_seed"
 _POLL_SECONDS = 0.1
 _MEASURED_SECONDS = 1.5
 
@@ -54,7 +51,7 @@ class _SeedProcess:
         self._output = config.with_suffix(".json")
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, json.dumps(command), *sys.path],
+                python_command(_ENTRY_POINT, json.dumps(command)),
                 stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE,
                 text=True, errors="replace",
             )  # fmt: skip
@@ -89,9 +86,7 @@ class SeedProcesses:
 
     def run(self) -> Group:
         settings = settings_for(self._group, 0, self._user_settings)
-        self._settings = prepare_settings(
-            inherit(settings)[1] if settings.get("init_from") else settings
-        )[0]
+        self._settings = prepare_settings(inherit(settings)[1])[0]
         # A simulator may allow only one instance, so it is inspected before any seed starts.
         is_alone = self._settings.ray or len(self._waiting) == 1
         self._inspected = None if is_alone else inspect_env(self._settings.without("callback"))

@@ -81,7 +81,7 @@ def run_session(
     if options.is_in_script and not faulthandler.is_enabled():
         faulthandler.enable(2)  # Never disabled, since that would undo a simulator's handlers.
     start, directory = resumed, os.getcwd()  # Read before an env can change it.
-    if start is None and user_settings.get("init_from"):
+    if start is None:
         start, user_settings = inherit(user_settings)
     settings, encoder = prepare_settings(user_settings)
     callbacks = None if settings.callback is None else Callbacks(settings.callback)

@@ -26,15 +26,16 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG = 1
 
 
-def main(descriptor: int, size: int) -> NoReturn:
+def main(handle: str, size: str) -> NoReturn:
     """Started by `parent_process.py`, with the file that the two share."""
     expect_repeats()
+    descriptor = int(handle)
     if sys.platform == "win32":
         import msvcrt
 
         descriptor = msvcrt.open_osfhandle(descriptor, os.O_RDWR)
     os.set_inheritable(descriptor, False)
-    shared = trainer_state.SharedState(descriptor, size)
+    shared = trainer_state.SharedState(descriptor, int(size))
     trainer_state.attach(shared)
     state = shared.read()
     exit_with_parent(state["parent"])

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from outpace.utils.python_command import python_command
 from outpace.viewer.address import listen
 
 if TYPE_CHECKING:
@@ -21,9 +22,8 @@ def server_process(folder: RunFolder) -> Iterator[str]:
     """Yield a line for the user that gives the page's address."""
     from outpace.processes.reaper import DETACHED  # Not at the top, so that `main` starts quickly.
 
-    # Use the trainer's import path, since a file in the working directory could hide a module.
-    code = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(sys.argv[1])"
-    command = [sys.executable, "-c", code, str(folder.path), *filter(None, map(str, sys.path))]
+    # Leave out the working directory, where a file could hide a module.
+    command = python_command(f"{__name__}:main", folder.path, path=filter(None, sys.path))
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, **DETACHED) as server:
         assert server.stdin is not None

@@ -60,8 +60,7 @@ def run_doctor(user_settings: dict[str, Any], html: PathLike | None) -> Report:
         raise UsageError("Say which env to check: a Gymnasium id, or file.py:Name.")
     output = None if html is None else ReportFile(html, "--html", "doctor.html")
     name = _name_of(user_settings["env"])
-    if user_settings.get("init_from"):
-        user_settings = inherit(user_settings)[1]
+    user_settings = inherit(user_settings)[1]
     settings, encoder = prepare_settings(user_settings)
     if settings.ray:
         log.warning("This report covers only this machine. For a cluster, see a run's summary.")

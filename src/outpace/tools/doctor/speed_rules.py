@@ -10,9 +10,9 @@ from typing import Any
 
 from outpace.config import defaults
 from outpace.config.algorithms import AUTO
-from outpace.config.plan import allowed_kinds
+from outpace.config.plan import MAX_WAITING_INSTANCES, allowed_kinds
 from outpace.planner.algorithm import MachineFor, best_algorithm
-from outpace.planner.choose import MAX_WAITING_INSTANCES, Candidate, choose
+from outpace.planner.choose import Candidate, choose
 from outpace.planner.explain import with_more_instances
 from outpace.planner.measurements import EnvMeasurements, Learning, Machine, PlanRequest
 from outpace.tools.doctor.checks import Diagnostics

@@ -55,9 +55,7 @@ def tune(
 ) -> StudyReport:
     user_settings, budget = _settings_and_budget(user_settings)
     trial_seconds, jobs = _trial_seconds_and_jobs(options, budget)
-    settings = prepare_settings(
-        inherit(user_settings)[1] if user_settings.get("init_from") else user_settings
-    )[0]
+    settings = prepare_settings(inherit(user_settings)[1])[0]
     dimensions = read_dimensions(files.pairs(options.space, "--space"))
     if options.only and not dimensions:
         raise UsageError("--only searches the settings that --space names. Name at least one.")

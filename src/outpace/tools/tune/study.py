@@ -142,7 +142,7 @@ def import_optuna() -> Any:
     try:
         import optuna
     except ImportError:
-        raise UsageError("`outpace tune` needs Optuna. Run: pip install optuna") from None
+        raise UsageError('`outpace tune` needs Optuna. Run: pip install "optuna<6"') from None
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     return optuna
 
