@@ -11,12 +11,11 @@ from pathlib import Path
 FOLDER = Path(os.environ.get("OUTPACE_PEERS", Path.home() / ".cache" / "outpace-peers"))
 _TORCH = "torch==2.13.0"
 _FIRST_PERSON = ["vizdoom==1.3.3", "miniworld==2.1.0", "opencv-python-headless"]
-_PHYSICS = ["box2d", "pygame-ce", "mujoco", "imageio"]
 _REQUIREMENTS = {
-    "sb3": ["stable-baselines3==2.9.2", *_PHYSICS, *_FIRST_PERSON],
-    "sbx": ["sbx-rl==0.28.0", *_PHYSICS],
-    "sample_factory": ["sample-factory==2.1.1", "setuptools<81", *_PHYSICS, *_FIRST_PERSON],
-    "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython", *_PHYSICS],
+    "sb3": ["stable-baselines3==2.9.2", "gymnasium[box2d,mujoco]", *_FIRST_PERSON],
+    "sbx": ["sbx-rl==0.28.0", "gymnasium[box2d,mujoco]"],
+    "sample_factory": ["sample-factory==2.1.1", "setuptools<81", *_FIRST_PERSON],
+    "pufferlib": ["numpy<2", "setuptools<81", "wheel", "Cython"],
     "rllib": ["ray[rllib]==2.61.0", "mpe2==1.2.0"],
 }
 PEERS = tuple(_REQUIREMENTS)

@@ -30,7 +30,6 @@ class Task:
     is_slow_env: bool = False  # If so, each env instance gets a process.
     reward_scale: float = 1.0
     normalizes: bool = False  # If so, SB3 and SBX standardise observations and rewards.
-    initial_log_std: float = 0.0
     threads: int = 1  # For a peer's PyTorch.
     seeds: int = 3
     peers: tuple[str, ...] = ()  # If there are none, every peer runs.
@@ -44,14 +43,16 @@ _PIXELS = {"rollout_steps": 256, "minibatch": 64, "epochs": 4, "learning_rate": 
 _PIXELS |= {"has_images": True, "threads": os.cpu_count()}
 # The two peers that have been soonest from pixels.
 _PIXEL_RACE = _PIXELS | {"envs": 8, "entropy": 0.01, "peers": ("sb3", "sample_factory")}
-_OLD_GYMNASIUM = "sample_factory", "pufferlib"
+# Sample Factory and PufferLib need a Gymnasium that has only earlier versions of these envs.
+_PHYSICS_RACE = {"envs": 32, "rollout_steps": 2048, "learning_rate": 2e-3, "normalizes": True}
+_PHYSICS_RACE |= {"seeds": 5, "peers": ("sb3", "sbx")}
 
 TASKS = {
     "target-1": Task("target", 4, envs=1, **_TARGET),
     "target-16": Task("target", 5, envs=16, threads=os.cpu_count(), **_TARGET),
     "cartpole": Task(
         "cartpole", 30, envs=32, rollout_steps=1024, minibatch=512, epochs=4, learning_rate=4e-3,
-        gamma=0.98, gae_lambda=0.8, goal=WORKLOADS["cartpole"].goal,
+        gamma=0.98, gae_lambda=0.8, goal=WORKLOADS["cartpole"].goal, seeds=5,
         overrides={
             "sample_factory": _LOWER_RATE | {"reward_scale": 0.1},
             "rllib": {"reward_scale": 0.1},
@@ -78,19 +79,13 @@ TASKS = {
     "cheetah": Task(
         "HalfCheetah-v5", 2400, envs=1, rollout_steps=512, minibatch=64, epochs=20,
         learning_rate=2.0633e-5, hidden=(256, 256), gamma=0.98, gae_lambda=0.92,
-        entropy=0.000401762, normalizes=True, initial_log_std=-2, goal=2000, seeds=1,
-        peers=("sb3",),
+        entropy=0.000401762, normalizes=True, goal=2000, seeds=1, peers=("sb3",),
     ),
     "lander": Task(
-        "LunarLander-v3", 120, envs=32, rollout_steps=2048, minibatch=256, epochs=4,
-        learning_rate=2e-3, gamma=0.999, gae_lambda=0.98, entropy=0.01, normalizes=True,
-        goal=200, seeds=5, peers=("sb3", "sbx"),
-        overrides={peer: {"workload": "LunarLander-v2"} for peer in _OLD_GYMNASIUM},
+        "LunarLander-v3", 60, **_PHYSICS_RACE, minibatch=256, epochs=4, gamma=0.999,
+        gae_lambda=0.98, entropy=0.01, goal=200,
     ),
     "hopper": Task(
-        "Hopper-v5", 150, envs=16, rollout_steps=2048, minibatch=256, epochs=10,
-        learning_rate=1e-3, normalizes=True, initial_log_std=-0.5, goal=2000, seeds=5,
-        peers=("sb3", "sbx"),
-        overrides={peer: {"workload": "Hopper-v4"} for peer in _OLD_GYMNASIUM},
+        "Hopper-v5", 120, **_PHYSICS_RACE, minibatch=512, epochs=10, gamma=0.995, goal=2000,
     ),
 }  # fmt: skip

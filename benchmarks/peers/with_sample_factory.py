@@ -1,6 +1,5 @@
 """Sample Factory's side: serial and batched for fast envs, asynchronous for slow ones."""
 
-import math
 from functools import partial
 
 import torch
@@ -51,7 +50,6 @@ def train(setup: TrialSetup) -> None:
         "exploration_loss_coeff": task.entropy,
         "ppo_clip_ratio": 0.2,
         "adaptive_stddev": False,
-        "initial_stddev": math.exp(task.initial_log_std),
         "use_rnn": False,
         "recurrence": 1,
         "actor_critic_share_weights": task.has_images,

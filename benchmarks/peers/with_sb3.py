@@ -25,12 +25,12 @@ def train(setup: TrialSetup) -> None:
         "ent_coef": task.entropy,
         "policy_kwargs": {} if task.has_images else {"net_arch": list(task.hidden)},
     }
-    settings["policy_kwargs"]["log_std_init"] = task.initial_log_std
     if task.normalizes:
         envs = VecNormalize(envs, gamma=task.gamma)
     if setup.row == "cheetah":  # The rest of the zoo's settings.
         settings |= {"clip_range": 0.1, "max_grad_norm": 0.8, "vf_coef": 0.58096}
-        settings["policy_kwargs"] |= {"ortho_init": False, "activation_fn": torch.nn.ReLU}
+        network = {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU}
+        settings["policy_kwargs"] |= network
     policy = "CnnPolicy" if task.has_images else "MlpPolicy"
     PPO(policy, envs, seed=setup.seed, device="cpu", **settings).learn(10**9)
 
