@@ -66,9 +66,10 @@ class _H264:
         self._file = av.open(str(path), "w", "mp4", options={"movflags": "faststart"})
         rate, options = Fraction(fps).limit_denominator(1000), {"preset": "veryfast", "crf": "20"}
         self._stream = self._file.add_stream("h264", rate, options=options)
-        self._stream.height, self._stream.width = first.shape[:2]
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.codec_context.thread_count = 1  # Training may be using the other cores.
+        codec = self._stream.codec_context
+        codec.height, codec.width = first.shape[:2]
+        codec.pix_fmt = "yuv420p"
+        codec.thread_count = 1  # Training may be using the other cores.
 
     def add(self, image: RgbImage) -> None:
         self._file.mux(self._stream.encode(self._to_av_frame(image, format="rgb24")))

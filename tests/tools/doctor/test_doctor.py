@@ -12,6 +12,7 @@ import outpace
 from envs import Endless
 from faulty_envs import Film, Walker
 from helpers import cli
+from outpace.tools.report import other_programs
 
 pytestmark = pytest.mark.integration
 
@@ -33,6 +34,8 @@ def test_the_command_prints_a_consistent_report_and_leaves_no_run():
         assert finding.keys() >= {"cause", "evidence", "fix", "predicted_speedup"}
         assert finding["kind"] == "speed"
     speedups = [finding["predicted_speedup"] for finding in report["findings"]]
+    if speedups and report["findings"][0]["cause"] == other_programs.CAUSE:  # Such as other tests.
+        del speedups[0]
     assert speedups == sorted(speedups, reverse=True)
     assert list(Path().iterdir()) == []
 
