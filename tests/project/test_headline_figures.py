@@ -107,11 +107,23 @@ def peers_rows():
         (best,) = (name for name in figures if name.startswith("times the best"))
         cells = [f"{rate['median']:,.0f}" if rate else "" for rate in rates]
         yield row.partition("-")[0], *cells, ratio("peers", row, best)
-    for row in ("cartpole", "bandit"):
-        sides = stored("peers")[row]["runs"]
-        ranked = {name: sorted(sides[name], key=lambda run: run["seconds"]) for name in LIBRARIES}
-        shown = [*(ranked[library][1] for library in LIBRARIES), ranked["outpace"][-1]]
-        yield row, *(f"{r['seconds']:.1f}" if r["reached"] else f">{r['seconds']:g}" for r in shown)
+    for row in ("cartpole", "bandit", "lander", "hopper", "cheetah"):
+        sides, task = stored("peers")[row]["runs"], PEER_TASKS[row]
+        ranked = {name: sorted(sides[name], key=lambda run: run["seconds"]) for name in sides}
+        middle = {name: seconds_cell(runs[len(runs) // 2]) for name, runs in ranked.items()}
+        (best,) = (name for name in stored("peers")[row]["figures"] if name.startswith("times"))
+        yield (
+            task.workload,
+            str(task.seeds),
+            middle["outpace"],
+            seconds_cell(ranked["outpace"][-1]),
+            *(middle.get(library, "") for library in LIBRARIES[1:]),
+            ratio("peers", row, best),
+        )
+
+
+def seconds_cell(run):
+    return f"{run['seconds']:.1f}" if run["reached"] else f">{run['seconds']:g}"
 
 
 def limits_rows():
