@@ -89,6 +89,17 @@ def test_a_few_lucky_random_episodes_do_not_outweigh_a_clear_rise(random_returns
     assert evidence.is_at_chance == is_at_chance
 
 
+@pytest.mark.parametrize(("rise", "is_tested"), [(0.4, True), (4.0, False)])
+def test_a_tiny_rise_does_not_rule_out_the_test_for_a_memory(rise, is_tested):
+    record = LearningRecord(random_returns=[0.0] * 8, has_measured_random_play=True)
+    for steps in range(1024, 100_000, 1024):
+        level = 1 + rise * steps / 100_000
+        curve.add(record.returns, steps, [level - 1, level + 1] * 100)
+    evidence = Evidence(record, RecentSteps(open_pool(Cue).spec), steps)
+    assert evidence.is_rising
+    assert evidence.may_need_memory == is_tested
+
+
 def test_a_few_large_rewards_are_no_evidence_for_a_memory():
     rollout = steps_of_noise(1600)
     rollout["reward"][:] = rollout.observations.vector[:, 0]

@@ -17,6 +17,7 @@ _RECENT, _EARLIER = 0.75, 0.5  # The windows begin at these shares of the steps 
 _MIN_VALUES = 4  # In a window.
 _RISING_ERRORS, _CLEAR_ERRORS = 2.0, 3.0  # In standard errors of a difference.
 _MIN_RISE = 0.03  # A share of all that the curve has gained.
+_SLOW_RISE = 0.25  # In standard deviations of single values.
 
 
 class Sample(NamedTuple):
@@ -82,6 +83,14 @@ def is_rising(curve: Curve) -> bool | None:
         return None
     is_large = now.mean - before.mean > _MIN_RISE * _gain(curve, now)
     return is_large and now.is_above(before, _RISING_ERRORS)
+
+
+def changes_little(curve: Curve) -> bool:
+    """Whether the last quarter moved far less than its values differ. It may still be rising."""
+    now, before = recent(curve), _window(curve, _EARLIER, _RECENT)
+    if now is None or before is None:
+        return False
+    return abs(now.mean - before.mean) < _SLOW_RISE * math.sqrt(now.variance)
 
 
 def _gain(curve: Curve, now: Sample) -> float:

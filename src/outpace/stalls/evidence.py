@@ -79,8 +79,10 @@ class Evidence:
 
     @property
     def may_need_memory(self) -> bool:
-        """Whether the return is flat, yet unsteady. A policy that always succeeds lacks nothing."""
-        if not (self.is_flat and self.returns):
+        """Whether the return is nearly flat, yet unsteady. Steady success needs no memory."""
+        # Among thousands of episodes, even a tiny rise is more than noise.
+        is_slow = self.steps >= MIN_STEPS and curve.changes_little(self.record.returns)
+        if not ((self.is_flat or is_slow) and self.returns):
             return False
         gain = self.returns.mean - self.random_play.mean
         return math.sqrt(self.returns.variance) > _STEADY * gain
