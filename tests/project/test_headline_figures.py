@@ -135,7 +135,7 @@ def limits_rows():
         yield (
             row,
             f"{figure('limits', row, 'training steps/s'):,.0f}",
-            with_range("limits", row, "share of the ceiling", ".2g", "%"),
+            with_range("limits", row, "share of the ceiling", ".2g", "%").replace("1e+02", "100"),
             *(f"{share:.0%}" for share in (env + reset, acting, learning)),
         )
 
