@@ -31,6 +31,7 @@ def plot(results_file: Path) -> None:
     for index, row in enumerate(rows, 1):
         panel, goal = figure.add_subplot(lines, _COLUMNS, index), TASKS[row].goal
         panel.set(title=f"{row}: {'equal work' if goal is None else 'a race'}", xscale="log")
+        panel.minorticks_off()  # Their labels run together on a short axis.
         if goal is not None:
             panel.axhline(goal, color="grey", linestyle=":")
         for side, runs in results[row]["runs"].items():
