@@ -28,7 +28,7 @@ from outpace_worker.simulators.unity_connection import connect, find_player
 
 _INSTALL = (
     "Animal-AI needs Python 3.14. In an environment with that and without mlagents-envs, run "
-    "`pip install animalai==6.2.0`"
+    '`pip install animalai==6.2.0 "pillow<13.1"`'
 )
 _RESOLUTION = 84
 _HEALTH, _VELOCITY, _POSITION = 0, slice(1, 4), slice(4, 7)  # Positions in the state vector.
