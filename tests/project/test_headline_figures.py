@@ -100,25 +100,28 @@ def test_the_readme_compares_with_the_best_peer_and_names_the_right_winner(row, 
     assert ranking[:2] == fastest
 
 
+def ratio_to_best_peer(row, prefix):
+    (best,) = (name for name in stored("peers")[row]["figures"] if name.startswith(prefix))
+    return ratio("peers", row, best)
+
+
 def peers_rows():
     for row in ("target-1", "target-16", "straggler", "camera", "rgbd"):
         figures = stored("peers")[row]["figures"]
         rates = [figures.get(f"{library} steps/s") for library in LIBRARIES]
-        (best,) = (name for name in figures if name.startswith("times the best"))
         cells = [f"{rate['median']:,.0f}" if rate else "" for rate in rates]
-        yield row.partition("-")[0], *cells, ratio("peers", row, best)
+        yield row.partition("-")[0], *cells, ratio_to_best_peer(row, "times the best")
     for row in ("cartpole", "bandit", "lander", "hopper", "cheetah"):
         sides, task = stored("peers")[row]["runs"], PEER_TASKS[row]
         ranked = {name: sorted(sides[name], key=lambda run: run["seconds"]) for name in sides}
         middle = {name: seconds_cell(runs[len(runs) // 2]) for name, runs in ranked.items()}
-        (best,) = (name for name in stored("peers")[row]["figures"] if name.startswith("times"))
         yield (
             task.workload,
             str(task.seeds),
             middle["outpace"],
             seconds_cell(ranked["outpace"][-1]),
             *(middle.get(library, "") for library in LIBRARIES[1:]),
-            ratio("peers", row, best),
+            ratio_to_best_peer(row, "times"),
         )
 
 
@@ -306,14 +309,13 @@ def pixel_race_rows():
         "hallway": "Hallway",
     }
     for row, label in labels.items():
-        (best,) = (name for name in stored("peers")[row]["figures"] if name.startswith("times"))
         columns = ("outpace", "median"), ("outpace", "most"), ("sb3", "median")
         seconds = (
             f"{figure('peers', row, f'{side} seconds', statistic):.1f}"
             for side, statistic in (*columns, ("sample_factory", "median"))
         )
         task = PEER_TASKS[row]
-        yield label, f"{task.goal:g}", str(task.seeds), *seconds, ratio("peers", row, best)
+        yield label, f"{task.goal:g}", str(task.seeds), *seconds, ratio_to_best_peer(row, "times")
 
 
 def cnn_rows():

@@ -78,7 +78,7 @@ def parts_clearly_below(curve: Curve, level: Sample) -> list[Sample]:
 
 def is_rising(curve: Curve) -> bool | None:
     """Compare the last quarter with the one before. None means that there are too few values."""
-    now, before = recent(curve), _window(curve, _EARLIER, _RECENT)
+    now, before = _last_two_quarters(curve)
     if now is None or before is None:
         return None
     is_large = now.mean - before.mean > _MIN_RISE * _gain(curve, now)
@@ -87,10 +87,14 @@ def is_rising(curve: Curve) -> bool | None:
 
 def changes_little(curve: Curve) -> bool:
     """Whether the last quarter moved far less than its values differ. It may still be rising."""
-    now, before = recent(curve), _window(curve, _EARLIER, _RECENT)
+    now, before = _last_two_quarters(curve)
     if now is None or before is None:
         return False
     return abs(now.mean - before.mean) < _SLOW_RISE * math.sqrt(now.variance)
+
+
+def _last_two_quarters(curve: Curve) -> tuple[Sample | None, Sample | None]:
+    return recent(curve), _window(curve, _EARLIER, _RECENT)
 
 
 def _gain(curve: Curve, now: Sample) -> float:
