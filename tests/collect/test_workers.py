@@ -32,6 +32,7 @@ from helpers import (
     same_arrays,
     wait_for,
 )
+from outpace.algorithms.on_policy import OnPolicyLearner
 from outpace.collect.worker_pool import WorkerPool
 from outpace.data.env_weights import EnvWeights
 from outpace.data.rollout import NO_ROW, Rollout
@@ -52,8 +53,24 @@ def test_it_learns_while_it_collects_and_logs_a_bounded_lag(train, plan, transpo
     assert 30_000 <= run.steps < 30_008
     assert run.restarts == 0
     assert (run.plan["kind"], run.plan["workers"], run.plan["overlap"]) == (plan, 2, True)
-    assert 0.05 < np.mean([float(row["policy_lag"]) for row in metrics(run)]) < 3
+    assert np.mean([float(row["policy_lag"]) for row in metrics(run)]) < 3
     assert sum(run.shares.values()) == pytest.approx(1, abs=0.02)
+
+
+@any_plan
+def test_envs_step_during_an_update_and_those_steps_count_as_lag(
+    train, monkeypatch, plan, transport
+):
+    step = OnPolicyLearner.step
+
+    def step_after_two_rollouts(learner, rate_scale):
+        if rate_scale:  # The warm-up has a rate of 0, and comes before any rollout.
+            wait_for(lambda: len(events(what="episode")) >= 20)
+        return step(learner, rate_scale)
+
+    monkeypatch.setattr(OnPolicyLearner, "step", step_after_two_rollouts)
+    run = train(Sim, plan=plan, envs=1, rollout_steps=200, steps=600)
+    assert [float(row["policy_lag"]) for row in metrics(run)[:2]] == [0, 1]
 
 
 @any_plan
