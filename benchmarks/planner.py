@@ -64,7 +64,8 @@ GRIDS = {
 def against_a_grid(workload: str) -> dict:
     """Find the grid's fastest plan, then measure it again so that a lucky run does not count."""
     seconds, given, grid = GRIDS[workload]
-    timed = partial(trial, trials.timed, workload=workload, seconds=seconds)
+    # An off-policy learner fills whatever time a plan leaves, so its steps/s would not rank plans.
+    timed = partial(trial, trials.timed, workload=workload, seconds=seconds, algo="ppo")
     first = timed(seed=0, **given)
     learning = first["learning"]  # So that every plan does the same work.
     if import_module("torch").cuda.is_available():

@@ -10,7 +10,7 @@ from benchmarks.workloads import WORKLOADS
 
 DOOM = "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"
 _IDS = {"cheetah": "HalfCheetah-v5", "doom": DOOM}
-_LEARNING = ("rollout_steps", "first_rollout_steps", "minibatch", "epochs")
+_LEARNING = ("rollout_steps", "first_rollout_steps", "minibatch", "epochs", "cnn")
 _SHOWN = ("kind", "envs", "workers", "overlap", "device", "act_device")
 
 
@@ -25,5 +25,5 @@ def timed(seed: int, workload: str, seconds: float, **settings) -> dict:
         "predicted": run.plan["predicted_steps_per_second"],
         "measuring": run.plan["measuring_seconds"],
         "plan": {key: run.plan[key] for key in _SHOWN},
-        "learning": {key: config[key] for key in _LEARNING if config[key]},
+        "learning": {key: config[key] for key in _LEARNING if config.get(key)},
     }

@@ -14,13 +14,6 @@ from benchmarks.harness import alternating, main, spread, trial
 TASKS = {"cartpole": ("CartPole-v1", 475, 1e-3), "pendulum": ("Pendulum-v1", -200, 5e-4)}
 SEEDS = 10  # Seeds 0 to 9. A study draws its own from a billion.
 MAX_STEPS = 1_000_000
-# Other envs, to test whether the settings that the winners share should be defaults.
-OTHER_TASKS = {
-    "acrobot": ("Acrobot-v1", -100, 1e-3),
-    "lander": ("LunarLander-v3", 200, 1e-3),
-    "hopper": ("Hopper-v5", 1000, 5e-4),
-}
-OTHER_TASK_SEEDS = 5
 
 
 def tune_and_compare(task: str, factor: float) -> dict:
@@ -31,23 +24,16 @@ def tune_and_compare(task: str, factor: float) -> dict:
         command = [sys.executable, "-m", "outpace", "tune", env, f"--out={folder}"]
         study = json.loads(subprocess.check_output([*command, *options.split()]))
     assert not {each["seed"] for each in study["trials"]} & set(range(SEEDS))
-    compared = compare_with_defaults(env, goal, SEEDS, tuned=study["settings"], start=start)
+    compared = compare_with_defaults(env, goal, tuned=study["settings"], start=start)
     compared["figures"]["trials"] = spread([len(study["trials"])])
     kept = {"settings": study["settings"], "verdict": study["verdict"]}
     return compared | kept | {"winner": study["winner"]["role"]}
 
 
-def on_another_env(task: str) -> dict:
-    env, goal, default = OTHER_TASKS[task]
-    faster = {"learning_rate": 2 * default}
-    narrower = faster | {"hidden": [32, 32]}
-    return compare_with_defaults(env, goal, OTHER_TASK_SEEDS, faster=faster, narrower=narrower)
-
-
-def compare_with_defaults(env: str, goal: float, seeds: int, **sides: dict) -> dict:
+def compare_with_defaults(env: str, goal: float, **sides: dict) -> dict:
     timed = partial(trial, trials.outpace_settings, env=env, goal=goal, steps=MAX_STEPS)
     sides = {"defaults": {}} | sides
-    runs = alternating(seeds, **{name: partial(timed, settings=s) for name, s in sides.items()})
+    runs = alternating(SEEDS, **{name: partial(timed, settings=s) for name, s in sides.items()})
     default_seconds = median(run["seconds"] for run in runs["defaults"])
     figures = {}
     for name, side in runs.items():
@@ -61,7 +47,7 @@ ROWS = {
     f"{task}-{name}": partial(tune_and_compare, task, factor)
     for task in TASKS
     for name, factor in (("low", 0.1), ("high", 10))
-} | {task: partial(on_another_env, task) for task in OTHER_TASKS}
+}
 
 if __name__ == "__main__":
     main(ROWS, "tuning", __doc__)
