@@ -32,6 +32,7 @@ class LossInputs(NamedTuple):
     old_log_prob: Any
     advantage: Any
     target: Any
+    is_discrete: bool  # Of the whole action space. Otherwise `log_prob` is of a density.
 
 
 class Loss(NamedTuple):

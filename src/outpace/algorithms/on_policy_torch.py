@@ -142,7 +142,11 @@ class OnPolicyTorchBackend:
         log_prob, entropy = self._head.log_prob_and_entropy(
             log_std, net.outputs(features), action, invalid_actions
         )
-        inputs = LossInputs(log_prob, entropy, net.values(features), *fixed.unbind(1))
+        old_log_prob, advantage, target = fixed.unbind(1)
+        inputs = LossInputs(
+            log_prob, entropy, net.values(features), old_log_prob, advantage, target,
+            is_discrete=not len(log_std),
+        )  # fmt: skip
         losses, metrics = loss.function(inputs, config)
 
         self._adam.zero_grad()

@@ -34,6 +34,11 @@ _LOG_RATIO_LIMIT = 20.0  # A larger ratio would overflow the gradient, so such a
 _NOISE = 0.02  # Advantages this small, as a share of the returns' standard deviation.
 _SURVIVAL_STEPS = 512  # In fewer steps, a poor policy can avoid a termination by luck.
 _MAX_IMPORTANCE = 2.0  # The largest importance weight of a step from an older policy.
+# A near-certain discrete action's alternatives are seldom tried, so no data keeps it in place.
+_NEAR_CERTAIN = math.log(0.95)
+# Below this it has a penalty. The clip does not stop the entropy bonus, momentum or other states.
+_MIN_LOG_RATIO = math.log(0.95)
+_MIN_ADVANTAGE_STD = 0.25  # To standardise its advantage by, as a share of the returns'.
 
 
 def update(
@@ -58,7 +63,7 @@ def update(
         # Equal parts, so that no step is dropped and no minibatch is a small, noisy remainder.
         edges=np.arange(minibatches + 1, dtype=np.int64) * len(new_rows) // minibatches,
         log_prob=old_log_prob,
-        advantage=importance * standardized(advantage, experience, normalizer),
+        advantage=importance * _scaled(advantage, old_log_prob, experience, normalizer),
         target=normalizer.scale_returns(returns),
         weight=rollout["weight"] * np.sign(importance),
     )
@@ -67,6 +72,20 @@ def update(
     metrics = backend.fit(batch, PPO_LOSS, learning_rate, actor_rate_scale)
     metrics["explained_variance"] = explained_variance(values, returns, new_rows)
     return metrics, normalizer
+
+
+def _scaled(
+    advantage: Array, log_prob: Array, experience: Experience, normalizer: Normalizer
+) -> Array:
+    """Standardised advantages, but small ones of near-certain actions stay small.
+
+    Once a task is solved they are only the critic's errors, which would undo the policy.
+    """
+    scaled = standardized(advantage, experience, normalizer)
+    if normalizer.enabled and experience.novelty is None and not normalizer.spec.continuous_size:
+        min_std = _MIN_ADVANTAGE_STD * normalizer.return_scale[1]
+        scaled[log_prob > _NEAR_CERTAIN] *= min(advantage[experience.rows].std() / min_std, 1.0)
+    return scaled
 
 
 def _is_only_noise(advantage: Array, experience: Experience, normalizer: Normalizer) -> bool:
@@ -119,6 +138,9 @@ def ppo_loss(step: LossInputs, config: Config) -> tuple[Any, list[Any]]:
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - config.clip, 1 + config.clip)
     policy_loss = -(ratio * step.advantage).minimum(clipped_ratio * step.advantage)
+    if step.is_discrete:
+        is_near_certain = step.old_log_prob > _NEAR_CERTAIN
+        policy_loss = policy_loss + is_near_certain * (_MIN_LOG_RATIO - log_ratio).relu()
     value_loss = (step.value - step.target).square()
     loss = policy_loss - config.entropy * step.entropy + config.value_weight * value_loss
 
@@ -132,16 +154,20 @@ def ppo_loss(step: LossInputs, config: Config) -> tuple[Any, list[Any]]:
 
 
 @helper
-def _policy_loss(log_ratio: float, advantage: float, clip: float) -> tuple[float, ...]:
+def _policy_loss(
+    log_ratio: float, advantage: float, clip: float, is_near_certain: bool
+) -> tuple[float, ...]:
     """One step's loss, the loss's derivative by the log-probability, and two metrics."""
     is_in_range = abs(log_ratio) <= _LOG_RATIO_LIMIT
     log_ratio = min(max(log_ratio, -_LOG_RATIO_LIMIT), _LOG_RATIO_LIMIT)
     ratio = math.exp(log_ratio)
     gain = ratio * advantage
     clipped_gain = min(max(ratio, 1 - clip), 1 + clip) * advantage
-    derivative = -gain if gain <= clipped_gain and is_in_range else 0.0
+    loss, derivative = -min(gain, clipped_gain), -gain if gain <= clipped_gain else 0.0
+    if is_near_certain and log_ratio < _MIN_LOG_RATIO:
+        loss, derivative = loss + _MIN_LOG_RATIO - log_ratio, derivative - 1
     is_clipped = 1.0 if abs(ratio - 1) > clip else 0.0
-    return -min(gain, clipped_gain), derivative, ratio - 1 - log_ratio, is_clipped
+    return loss, derivative if is_in_range else 0.0, ratio - 1 - log_ratio, is_clipped
 
 
 @helper
@@ -158,9 +184,10 @@ def _add_actor_gradient(
     )
     d_log_prob, d_entropy = np.empty(len(rows)), np.empty(len(rows))
     for i, row in enumerate(rows):
-        weight = share * batch.weight[row]
+        weight, old_log_prob = share * batch.weight[row], batch.log_prob[row]
+        is_near_certain = len(log_std) == 0 and old_log_prob > _NEAR_CERTAIN
         loss, derivative, approx_kl, is_clipped = _policy_loss(
-            log_prob[i] - batch.log_prob[row], batch.advantage[row], settings.clip
+            log_prob[i] - old_log_prob, batch.advantage[row], settings.clip, is_near_certain
         )
         d_log_prob[i], d_entropy[i] = weight * derivative, -weight * settings.entropy
         for k, metric in enumerate((loss, entropy[i], approx_kl, is_clipped)):
