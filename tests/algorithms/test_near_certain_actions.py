@@ -70,6 +70,28 @@ def test_a_near_certain_choice_that_loses_over_a_twentieth_is_pulled_back(
     assert_close(*found, 1e-4)
 
 
+def advantages_for(rewards, chances, monkeypatch, action_space=CHOICE, normalize=True):
+    """What PPO learns from, for 64 one-step episodes and a critic that expects nothing."""
+    network, snapshot, rollout = played(action_space)
+    for weights in snapshot.weights.values():
+        weights[:] = 0
+    # So many earlier returns, with a standard deviation of 1, that this rollout changes nothing.
+    earlier = np.resize([-1.0, 1.0], 10**6)
+    normalizer = snapshot.normalizer.with_returns(earlier, np.arange(len(earlier)))
+    snapshot = replace(snapshot, normalizer=replace(normalizer, enabled=normalize))
+    rows = rollout.steps()
+    rollout["reward"][rows], rollout["terminated"][rows] = rewards, True
+    rollout["log_prob"][rows] = np.log(chances)
+
+    backend, batches = CompiledBackend(network, PPO_SETTINGS, Cores(1, 1)), []
+    monkeypatch.setattr(backend, "fit", lambda batch, *rest: batches.append(batch) or {})
+    learner = OnPolicyLearner(ppo.update, PPO_SETTINGS, backend, snapshot.normalizer)
+    learner.restore(snapshot, None)
+    learner.observe(rollout)
+    learner.step(1.0)
+    return batches[0].advantage[rows]
+
+
 @pytest.mark.parametrize(
     ("action_space", "spread", "normalize", "expected"),
     [
@@ -82,26 +104,14 @@ def test_a_near_certain_choice_that_loses_over_a_twentieth_is_pulled_back(
 def test_small_advantages_stay_small_only_for_near_certain_choices(
     action_space, spread, normalize, expected, monkeypatch
 ):
-    network, snapshot, rollout = played(action_space)
-    for weights in snapshot.weights.values():
-        weights[:] = 0
-    # So many earlier returns, with a standard deviation of 1, that this rollout changes nothing.
-    earlier = np.resize([-1.0, 1.0], 10**6)
-    normalizer = snapshot.normalizer.with_returns(earlier, np.arange(len(earlier)))
-    snapshot = replace(snapshot, normalizer=replace(normalizer, enabled=normalize))
-    rows = rollout.steps()
-    signs, chances = np.resize([-1, 1], len(rows)), np.resize([0.96, 0.96, 0.94, 0.94], len(rows))
-    rollout["reward"][rows], rollout["terminated"][rows] = spread * signs, True
-    rollout["log_prob"][rows] = np.log(chances)
+    signs, chances = np.resize([-1, 1], 64), np.resize([0.96, 0.96, 0.94, 0.94], 64)
+    found = advantages_for(spread * signs, chances, monkeypatch, action_space, normalize)
+    assert found == pytest.approx(signs * np.where(chances > 0.95, expected, 1), rel=1e-3)
 
-    backend, batches = CompiledBackend(network, PPO_SETTINGS, Cores(1, 1)), []
-    monkeypatch.setattr(backend, "fit", lambda batch, *rest: batches.append(batch) or {})
-    learner = OnPolicyLearner(ppo.update, PPO_SETTINGS, backend, snapshot.normalizer)
-    learner.restore(snapshot, None)
-    learner.observe(rollout)
-    learner.step(1.0)
-    sizes = np.where(chances > 0.95, expected, 1)
-    assert batches[0].advantage[rows] == pytest.approx(signs * sizes, rel=1e-3)
+
+def test_a_rare_large_advantage_of_a_near_certain_choice_counts_in_full(monkeypatch):
+    found = advantages_for(-np.eye(64)[0], np.full(64, 0.99), monkeypatch)
+    assert found[0] == pytest.approx(-math.sqrt(63), rel=1e-3)
 
 
 @pytest.mark.integration

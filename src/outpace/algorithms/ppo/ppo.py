@@ -84,7 +84,9 @@ def _scaled(
     scaled = standardized(advantage, experience, normalizer)
     if normalizer.enabled and experience.novelty is None and not normalizer.spec.continuous_size:
         min_std = _MIN_ADVANTAGE_STD * normalizer.return_scale[1]
-        scaled[log_prob > _NEAR_CERTAIN] *= min(advantage[experience.rows].std() / min_std, 1.0)
+        is_small = np.abs(advantage) < min_std  # A rare, large one is a real reward or penalty.
+        share = min(advantage[experience.rows].std() / min_std, 1.0)
+        scaled[is_small & (log_prob > _NEAR_CERTAIN)] *= share
     return scaled
 
 
