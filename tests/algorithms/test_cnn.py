@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import outpace
 from backends import assert_close
-from envs import Anything, Quiz
+from envs import Anything, Quiz, stripes
 from helpers import PPO_SETTINGS, collector_for, open_pool, same_arrays
 from off_policy_cases import make_case, run_update
 from outpace.algorithms.centering import centered
@@ -159,12 +159,6 @@ def dot(bit, rng):
     frame = np.full((150, 150, 3), 40, np.uint8)
     y, x = 70 * bit + rng.integers(60), rng.integers(148)
     frame[y : y + 2, x : x + 2] = 255
-    return frame
-
-
-def stripes(bit, rng):
-    frame = np.zeros((150, 150, 3), np.uint8)
-    frame.swapaxes(0, bit)[rng.integers(2) :: 2] = 255
     return frame
 
 

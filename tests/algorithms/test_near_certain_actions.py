@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from backends import any_device, assert_close
-from envs import Anything, Quiz
+from envs import Anything, Quiz, stripes
 from helpers import PPO_SETTINGS, collector_for, open_pool, random_snapshot
 from outpace.algorithms.on_policy import OnPolicyLearner
 from outpace.algorithms.on_policy_backend import Batch
@@ -22,9 +22,13 @@ CHOICE, CONTINUOUS = Discrete(2), Box(-1, 1, (1,))
 
 
 def played(action_space):
+    """A network, a snapshot of it whose weights are all zero, and a rollout."""
     pool = open_pool(lambda: Anything(action_space=action_space))
     network = NetworkSpec(pool.spec, (8,))
-    return network, random_snapshot(network), collector_for(pool).collect(64)
+    snapshot = random_snapshot(network)
+    for weights in snapshot.weights.values():
+        weights[:] = 0
+    return network, snapshot, collector_for(pool).collect(64)
 
 
 @any_device
@@ -42,8 +46,6 @@ def test_a_near_certain_choice_that_loses_over_a_twentieth_is_pulled_back(
     action_space, before, now, penalty, device
 ):
     network, snapshot, rollout = played(action_space)
-    for weights in snapshot.weights.values():
-        weights[:] = 0
     rollout.actions[:] = 0
     if action_space is CHOICE:
         snapshot.weights["actor.1.bias"][:] = np.log([now, 1 - now])
@@ -73,8 +75,6 @@ def test_a_near_certain_choice_that_loses_over_a_twentieth_is_pulled_back(
 def advantages_for(rewards, chances, monkeypatch, action_space=CHOICE, normalize=True):
     """What PPO learns from, for 64 one-step episodes and a critic that expects nothing."""
     network, snapshot, rollout = played(action_space)
-    for weights in snapshot.weights.values():
-        weights[:] = 0
     # So many earlier returns, with a standard deviation of 1, that this rollout changes nothing.
     earlier = np.resize([-1.0, 1.0], 10**6)
     normalizer = snapshot.normalizer.with_returns(earlier, np.arange(len(earlier)))
@@ -118,13 +118,7 @@ def test_a_rare_large_advantage_of_a_near_certain_choice_counts_in_full(monkeypa
 def test_a_solved_task_stays_solved(train):
     def make():
         rng = np.random.default_rng(0)
-
-        def stripes(bit):
-            frame = np.zeros((48, 48, 3), np.uint8)
-            frame.swapaxes(0, bit)[rng.integers(2) :: 2] = 255
-            return frame
-
-        return Quiz(Box(0, 255, (48, 48, 3), np.uint8), stripes)
+        return Quiz(Box(0, 255, (48, 48, 3), np.uint8), lambda bit: stripes(bit, rng, 48))
 
     returns = []
     train(

@@ -75,6 +75,13 @@ class Quiz(gymnasium.Env):
         return self.show(self.bit), reward, True, False, {"success": reward > 0.5}
 
 
+def stripes(bit, rng, size=150):
+    """An image for `Quiz`: lines one pixel wide, across or down."""
+    frame = np.zeros((size, size, 3), np.uint8)
+    frame.swapaxes(0, bit)[rng.integers(2) :: 2] = 255
+    return frame
+
+
 def bit_quiz():
     return Quiz(Box(0, 1, (3,)), lambda bit: np.array([bit, 1 - bit, 1], np.float32))
 

@@ -10,6 +10,7 @@ import numpy as np
 from outpace.algorithms.on_policy import (
     Experience,
     explained_variance,
+    mean_and_std,
     returns_and_advantages,
     standardized,
 )
@@ -84,9 +85,10 @@ def _scaled(
     scaled = standardized(advantage, experience, normalizer)
     if normalizer.enabled and experience.novelty is None and not normalizer.spec.continuous_size:
         min_std = _MIN_ADVANTAGE_STD * normalizer.return_scale[1]
-        is_small = np.abs(advantage) < min_std  # A rare, large one is a real reward or penalty.
-        share = min(advantage[experience.rows].std() / min_std, 1.0)
-        scaled[is_small & (log_prob > _NEAR_CERTAIN)] *= share
+        _, std = mean_and_std(advantage[experience.rows])
+        if std < min_std:
+            is_small = np.abs(advantage) < min_std  # A rare, large one is a real reward or penalty.
+            scaled[is_small & (log_prob > _NEAR_CERTAIN)] *= std / min_std
     return scaled
 
 
