@@ -13,6 +13,8 @@ from benchmarks.peers.plots import plot
 from benchmarks.peers.running import SideFailed, trial
 from benchmarks.peers.tasks import TASKS
 
+_WARM_UP_SECONDS = 120
+
 
 def compared(row: str) -> dict:
     absent: dict[str, str] = {}
@@ -23,7 +25,8 @@ def compared(row: str) -> dict:
         except NotInstalled as reason:
             absent[peer] = f"The install failed: {reason}"
 
-    trial("outpace", row, 0, seconds=1, goal=1e9)  # Compile the kernels, untimed.
+    # Compile the kernels, untimed. A race runs to its goal, since planning alone can take seconds.
+    trial("outpace", row, 0, seconds=1 if TASKS[row].goal is None else _WARM_UP_SECONDS)
 
     def attempt(side: str, seed: int) -> dict | None:
         try:
