@@ -196,7 +196,6 @@ def learning_rows():
 
 
 SUITE = suite_report.read(suite_report.RESULTS)
-BESIDE_ZOO = "954be08"  # Its code was timed on the same machine as the zoo's settings.
 
 
 def suite_rows():
@@ -209,7 +208,7 @@ def suite_rows():
 
 def zoo_rows():
     for name in suite_zoo.SETTINGS:
-        *seconds, ratio = suite_report.times_sooner(SUITE, BESIDE_ZOO, name)
+        *seconds, ratio = suite_report.times_sooner(SUITE, suite_report.DEFAULTS, name)
         cells = (f"{each:.1f}" if each < math.inf else "Never" for each in seconds)
         yield name, *cells, f"{ratio:.1f}x"
 
@@ -229,7 +228,10 @@ def test_the_suites_overall_figures_match_the_results():
     for side in (suite_report.DEFAULTS, suite_report.RELEASE):
         mean = suite_report.interquartile_mean(SUITE, side, list(TASKS))
         assert (mean if side == suite_report.DEFAULTS else mean.split()[0]) in text
-    ratios = [suite_report.times_sooner(SUITE, BESIDE_ZOO, name)[-1] for name in suite_zoo.SETTINGS]
+    ratios = [
+        suite_report.times_sooner(SUITE, suite_report.DEFAULTS, name)[-1]
+        for name in suite_zoo.SETTINGS
+    ]
     assert f"{geometric_mean(ratios):.1f}x sooner" in text
 
 
