@@ -32,7 +32,7 @@ def update(backend, experience, config, learning_rate, rng):
         order=rows[None],
         edges=np.array([0, len(rows)]),
         log_prob=rollout["log_prob"],
-        advantage=standardized(advantage, experience, normalizer),
+        advantage=standardized(advantage, experience, normalizer)[0],
         target=normalizer.scale_returns(values + advantage),
         weight=rollout["weight"],
     )

@@ -226,7 +226,7 @@ class OnPolicyLearner:
         table["reward"] = self._novelty.bonus(self._rollout, normalizer)
         usual = np.full(len(table), table["reward"][rows].mean() / (1 - _NOVELTY_DISCOUNT))
         sums = advantages(table, usual, _NOVELTY_DISCOUNT, 1.0, math.inf)
-        mean, std = mean_and_std(sums[rows])
+        mean, std = _mean_and_std(sums[rows])
         return (sums - mean) * (self._config.curiosity / (std + 1e-3))
 
 
@@ -242,19 +242,21 @@ def returns_and_advantages(
     return returns, advantage
 
 
-def standardized(advantage: Array, experience: Experience, normalizer: Normalizer) -> Array:
-    """The advantages with mean 0 and standard deviation 1, plus those of any novelty bonus."""
-    mean, std = mean_and_std(advantage[experience.rows])
+def standardized(
+    advantage: Array, experience: Experience, normalizer: Normalizer
+) -> tuple[Array, float]:
+    """Standardised advantages plus those of any novelty bonus, and the std they were divided by."""
+    mean, std = _mean_and_std(advantage[experience.rows])
     scaled = (advantage - mean) / (std + 1e-8 * normalizer.return_scale[1])
-    return scaled if experience.novelty is None else scaled + experience.novelty
+    return (scaled if experience.novelty is None else scaled + experience.novelty), std
 
 
 def explained_variance(values: Array, returns: Array, rows: Array) -> float:
-    error_std, return_std = (mean_and_std(x[rows])[1] for x in (returns - values, returns))
+    error_std, return_std = (_mean_and_std(x[rows])[1] for x in (returns - values, returns))
     return 1 - (error_std / return_std) ** 2 if return_std else 0.0
 
 
-def mean_and_std(values: Array) -> tuple[float, float]:
+def _mean_and_std(values: Array) -> tuple[float, float]:
     """NumPy's own functions have an overhead that shows in an update of two milliseconds."""
     mean = float(values.sum()) / len(values)
     deviations = values - mean

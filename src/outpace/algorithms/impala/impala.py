@@ -42,7 +42,7 @@ def update(
             order=along_trajectories(rollout, rows)[None],
             edges=np.array([0, len(rows)], np.int64),
             log_prob=log_prob,
-            advantage=ratio * standardized(advantage, experience, normalizer),
+            advantage=ratio * standardized(advantage, experience, normalizer)[0],
             target=normalizer.scale_returns(returns),
             weight=weight,
         )

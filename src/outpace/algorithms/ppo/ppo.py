@@ -10,7 +10,6 @@ import numpy as np
 from outpace.algorithms.on_policy import (
     Experience,
     explained_variance,
-    mean_and_std,
     returns_and_advantages,
     standardized,
 )
@@ -57,6 +56,8 @@ def update(
     ratio = np.minimum(importance, 1.0)  # Where it is 1, V-trace is GAE.
     returns, advantage = returns_and_advantages(experience, values, ratio, config)
     normalizer = normalizer.with_returns(returns, new_rows)
+    scaled, std = standardized(advantage, experience, normalizer)
+    scaled *= _near_certain_scale(advantage, std, old_log_prob, experience, normalizer)
 
     minibatches = math.ceil(len(new_rows) / config.minibatch)
     batch = Batch(
@@ -64,35 +65,33 @@ def update(
         # Equal parts, so that no step is dropped and no minibatch is a small, noisy remainder.
         edges=np.arange(minibatches + 1, dtype=np.int64) * len(new_rows) // minibatches,
         log_prob=old_log_prob,
-        advantage=importance * _scaled(advantage, old_log_prob, experience, normalizer),
+        advantage=importance * scaled,
         target=normalizer.scale_returns(returns),
         weight=rollout["weight"] * np.sign(importance),
     )
-    is_noise = _is_only_noise(advantage, experience, normalizer)
+    is_noise = _is_only_noise(std, experience, normalizer)
     actor_rate_scale = 0.0 if is_noise else experience.actor_rate_scale
     metrics = backend.fit(batch, PPO_LOSS, learning_rate, actor_rate_scale)
     metrics["explained_variance"] = explained_variance(values, returns, new_rows)
     return metrics, normalizer
 
 
-def _scaled(
-    advantage: Array, log_prob: Array, experience: Experience, normalizer: Normalizer
-) -> Array:
-    """Standardised advantages, but small ones of near-certain actions stay small.
+def _near_certain_scale(
+    advantage: Array, std: float, log_prob: Array, experience: Experience, normalizer: Normalizer
+) -> Array | float:
+    """A factor on standardised advantages that keeps small ones of near-certain actions small.
 
     Once a task is solved they are only the critic's errors, which would undo the policy.
     """
-    scaled = standardized(advantage, experience, normalizer)
-    if normalizer.enabled and experience.novelty is None and not normalizer.spec.continuous_size:
-        min_std = _MIN_ADVANTAGE_STD * normalizer.return_scale[1]
-        _, std = mean_and_std(advantage[experience.rows])
-        if std < min_std:
-            is_small = np.abs(advantage) < min_std  # A rare, large one is a real reward or penalty.
-            scaled[is_small & (log_prob > _NEAR_CERTAIN)] *= std / min_std
-    return scaled
+    applies = normalizer.enabled and experience.novelty is None
+    min_std = _MIN_ADVANTAGE_STD * normalizer.return_scale[1]
+    if not applies or normalizer.spec.continuous_size or std >= min_std:
+        return 1.0
+    is_small = np.abs(advantage) < min_std  # A rare, large one is a real reward or penalty.
+    return np.where(is_small & (log_prob > _NEAR_CERTAIN), std / min_std, 1.0)
 
 
-def _is_only_noise(advantage: Array, experience: Experience, normalizer: Normalizer) -> bool:
+def _is_only_noise(advantage_std: float, experience: Experience, normalizer: Normalizer) -> bool:
     """Whether every step went equally well, as when a balancing task is solved.
 
     The advantages are then the critic's errors. Standardised, they would undo the policy.
@@ -104,7 +103,7 @@ def _is_only_noise(advantage: Array, experience: Experience, normalizer: Normali
     if rewards[0] > 0 and len(rows) >= _SURVIVAL_STEPS:
         return True
     # Without a reward for surviving, the critic's values may still lead toward a distant goal.
-    return bool(normalizer.enabled and advantage[rows].std() < _NOISE * normalizer.return_scale[1])
+    return bool(normalizer.enabled and advantage_std < _NOISE * normalizer.return_scale[1])
 
 
 def _shuffled(experience: Experience, config: Config, rng: np.random.Generator) -> Array:
