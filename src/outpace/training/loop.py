@@ -93,7 +93,7 @@ class Loop:
         self._saving: Future[None] | None = None
         self._idle_since: float | None = None  # When collection began to wait for the update.
         self._stopped_by: str | None = None
-        self._was_signalled = False
+        self._was_signalled = self._is_in_last_save = False
         self._is_evaluating = False  # On the training envs. Those steps do not count.
         self.is_waiting_for_envs = False
         self.calls: list[tuple[str, Any, Any]] = []  # To repeat on the live page's env instance.
@@ -113,7 +113,7 @@ class Loop:
 
     def run(self, announce: Callable[[], None]) -> Run:
         """From the moment of `announce`, a signal saves the run."""
-        with stopping_on_signals(self._halt):
+        with stopping_on_signals(self._halt, lambda: self._is_in_last_save):
             try:
                 announce()
                 stopped_by = self._train()
@@ -353,12 +353,14 @@ class Loop:
         }
 
     def _finish(self, stopped_by: str) -> Run:
+        self._is_in_last_save = True  # Which begins with the wait for any update.
         if self._learner_thread:
             self.cores.are_all_free = True  # So that an update stops filling the time.
             self._learner_thread.shutdown()
         self.progress.stopped_by = stopped_by
         self.progress.restarts = self._restarts_before + self.collector.restarts
         self._save(self._last_good)
+        self._is_in_last_save = False
         if stopped_by not in ("signal", "error"):
             self._evaluate_last_policy()
         try:

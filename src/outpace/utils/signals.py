@@ -56,8 +56,14 @@ def _is_duplicate() -> bool:
 
 
 @contextmanager
-def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
-    """Call `request_stop` on a signal. A second raises KeyboardInterrupt, in case an env hangs."""
+def stopping_on_signals(
+    request_stop: Callable[[], None], is_saving: Callable[[], bool] = lambda: False
+) -> Iterator[None]:
+    """Call `request_stop` on a signal. Duplicates may call it again.
+
+    A second request raises KeyboardInterrupt in case an env hangs, but not while `is_saving`.
+    Closing the terminal is no second request.
+    """
     is_stopping = False
     previous_handlers: dict[int, Any] = {}
     trainer_pid = os.getpid()
@@ -68,14 +74,16 @@ def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
 
     def handle(number: int, _: object) -> None:
         nonlocal is_stopping
+        # A duplicate can run this handler again between any two lines, so their order matters.
+        was_stopping = is_stopping
         is_duplicate = _is_duplicate()
         if os.getpid() != trainer_pid:  # A simulator that the env forked must stay killable.
             restore_handlers()
             signal.raise_signal(number)
-        elif not is_stopping:
+        elif not was_stopping:
             is_stopping = True
             request_stop()
-        elif not is_duplicate and number != _HANGUP:  # Closing a terminal must not abort the save.
+        elif not (is_duplicate or is_saving() or number == _HANGUP):
             raise KeyboardInterrupt
 
     if threading.current_thread() is threading.main_thread():
