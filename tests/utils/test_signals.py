@@ -1,6 +1,5 @@
 """One request to stop may arrive as several signals, and no signal may cost the last save."""
 
-import contextlib
 import itertools
 import math
 import signal
@@ -65,7 +64,7 @@ def test_a_second_request_does_not_abort_the_last_save(train, monkeypatch):
 
     save, steps = RunWriter.checkpoint, []
     monkeypatch.setattr(RunWriter, "checkpoint", interrupted)
-    with contextlib.suppress(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="Saved in"):
         train(Endless, out="run", callback=callback)
     assert latest("run").progress.stopped_by == "signal"
     assert latest("run").steps >= steps[0] > 0

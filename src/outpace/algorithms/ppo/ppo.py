@@ -83,9 +83,10 @@ def _near_certain_scale(
 
     Once a task is solved they are only the critic's errors, which would undo the policy.
     """
-    applies = normalizer.enabled and experience.novelty is None
+    if not normalizer.enabled or experience.novelty is not None or normalizer.spec.continuous_size:
+        return 1.0
     min_std = _MIN_ADVANTAGE_STD * normalizer.return_scale[1]
-    if not applies or normalizer.spec.continuous_size or std >= min_std:
+    if std >= min_std:
         return 1.0
     is_small = np.abs(advantage) < min_std  # A rare, large one is a real reward or penalty.
     return np.where(is_small & (log_prob > _NEAR_CERTAIN), std / min_std, 1.0)
